@@ -1,0 +1,47 @@
+cmake_minimum_required(VERSION 3.22)
+project(graftfs VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Mount a changed model as safetensors files without copying it")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+option(BUILD_TESTING "Build the tests" ON)
+option(GRAFTFS_BENCHMARKS "Build the benchmark programs" OFF)
+option(GRAFTFS_CODEC_ONLY "Build only the codec and its tests, as for a cross build" OFF)
+option(GRAFTFS_WERROR "Treat warnings as errors" OFF)
+set(GRAFTFS_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
+
+# Output bytes must not depend on whether the CPU can fuse a multiply and an add.
+add_compile_options(-ffp-contract=off -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
+if(GRAFTFS_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(GRAFTFS_SANITIZE)
+  add_compile_options(-fsanitize=${GRAFTFS_SANITIZE} -fno-sanitize-recover=all -g1)
+  add_link_options(-fsanitize=${GRAFTFS_SANITIZE})
+endif()
+
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
+
+# Every .cpp file below the calling folder.
+macro(graftfs_sources variable)
+  file(GLOB_RECURSE ${variable} CONFIGURE_DEPENDS *.cpp)
+endmacro()
+
+add_subdirectory(codec)
+if(NOT GRAFTFS_CODEC_ONLY)
+  add_subdirectory(overlay)
+  add_subdirectory(fs)
+  add_subdirectory(cli)
+endif()
+if(BUILD_TESTING)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,13 @@
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+pkg_check_modules(hwy REQUIRED IMPORTED_TARGET GLOBAL libhwy)
+
+graftfs_sources(sources)
+add_library(graftfs_codec STATIC ${sources})
+target_include_directories(graftfs_codec PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(graftfs_codec PUBLIC fmt::fmt nlohmann_json::nlohmann_json PkgConfig::hwy)
+
+# Highway compiles a kernel by including its file once per target, which a unity build would
+# break. Unoptimised intrinsics are too slow even for tests.
+file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cpp)
+set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O2)

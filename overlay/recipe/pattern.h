@@ -1,0 +1,66 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace re2 {
+class RE2;
+}
+
+namespace graftfs {
+
+// What a pattern kept of a name.
+struct Captures {
+  std::vector<std::string> stars;            // Each `*`, in order.
+  std::vector<std::string> groups;           // Each group of a `re:` pattern, in order.
+  std::map<std::string, std::string> named;  // Each `{x}`, and each named group.
+
+  bool operator==(const Captures&) const = default;
+  auto operator<=>(const Captures&) const = default;
+};
+
+// Matches whole names: `*` is any text, `{x}` is dot-free text, and `re:` starts an expression.
+class Pattern {
+ public:
+  explicit Pattern(std::string text);
+
+  const std::string& text() const { return text_; }
+  bool matches(std::string_view name) const;
+  std::optional<Captures> match(std::string_view name) const;
+
+ private:
+  std::string text_;
+  std::shared_ptr<const re2::RE2> expression_;
+  // For each group of a plain pattern, its name, or "" for a star.
+  std::vector<std::string> slots_;
+};
+
+// Makes a name from captures: `*`, `{x}`, `{x-1:02}` and `\1`.
+class Template {
+ public:
+  explicit Template(std::string text);
+
+  const std::string& text() const { return text_; }
+  // Throws if it uses something that was not captured, or does arithmetic on other than digits.
+  std::string expand(const Captures& captures) const;
+
+ private:
+  struct Piece {
+    enum class Kind : uint8_t { Literal, Star, Group, Named } kind;
+    std::string text;  // The literal, or the name.
+    size_t index = 0;  // Of the star or group, from 0.
+    std::vector<std::pair<char, int64_t>> arithmetic;
+    size_t width = 0;
+  };
+
+  static Piece parse_field(std::string_view field);
+  std::string expand_named(const Piece& piece, const Captures& captures) const;
+
+  std::string text_;
+  std::vector<Piece> pieces_;
+};
+
+}  // namespace graftfs

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "overlay/support/digest.h"
+#include "overlay/support/file.h"
+
+namespace graftfs {
+
+struct ByteRange {
+  uint64_t offset, length;
+};
+
+// Bytes at an offset, with an identity: a local file or a Hub file. Reading is thread-safe.
+class SourceFile {
+ public:
+  struct Facts {
+    std::string name;   // Relative to its folder, as pins name it.
+    std::string label;  // For messages: with the folder as the user gave it.
+    uint64_t size;
+    mode_t mode;                   // The read bits that a file made from this one may have.
+    Digest identity;               // Changes whenever the content may have.
+    std::optional<Digest> sha256;  // Of the content, where it is known.
+  };
+
+  explicit SourceFile(Facts facts) : facts_(std::move(facts)) {}
+  virtual ~SourceFile() = default;
+
+  const Facts& facts() const { return facts_; }
+  // Makes a checked hash the identity. Call it before any tensor refers to the file.
+  void identify_by(const Digest& sha256) {
+    facts_.sha256 = sha256;
+    facts_.identity = sha256;
+  }
+
+  // Fills `out` with the bytes the file had when it was opened, or throws.
+  virtual void read(uint64_t offset, Bytes out) const = 0;
+  // Throws if the content has changed since it was opened.
+  virtual void check_unchanged() const {}
+  // A local file with all the same bytes at the same offsets, for the kernel to read directly.
+  virtual const File* local() const { return nullptr; }
+  // How many bytes of `ranges` (sorted, disjoint) a read would have to download.
+  virtual uint64_t missing_bytes(const std::vector<ByteRange>& /*ranges*/) const { return 0; }
+
+ private:
+  Facts facts_;
+};
+
+using SourceFilePtr = std::shared_ptr<SourceFile>;
+
+}  // namespace graftfs

@@ -1,0 +1,51 @@
+#pragma once
+
+// Choosing tensors by pattern, with the errors and warnings that all steps share: matching
+// nothing is an error that shows the closest names, and an idle pattern in a list, or one that
+// names only the companions of a quantized weight, is a warning. `optional` silences them.
+
+#include <string>
+#include <vector>
+
+#include "overlay/steps/step.h"
+
+namespace graftfs {
+
+// Compiles one pattern, or a list of them; errors name the place.
+std::vector<Pattern> patterns_of(const Node& patterns);
+Template template_of(const Node& text);
+bool matches_any(const std::vector<Pattern>& patterns, std::string_view name);
+
+// For steps written `step: PATTERNS` or `step: {tensors: PATTERNS}`.
+const Node& tensors_argument(const Node& arguments);
+
+struct Match {
+  std::string name;
+  size_t pattern;  // The first of the list that matches.
+  Captures captures;
+};
+
+// In name order.
+std::vector<Match> match_tensors(const Tensors& tensors, const Node& patterns,
+                                 StepContext& context);
+std::vector<std::string> select_tensors(const Tensors& tensors, const Node& patterns,
+                                        StepContext& context);
+// `names` without those that `skip` matches. A pattern of `skip` that matches no tensor at all
+// is a warning.
+std::vector<std::string> skip_tensors(std::vector<std::string> names, const Tensors& tensors,
+                                      const Node& skip, StepContext& context);
+
+// The keys of a `{PATTERN: TEMPLATE}` map, as a list of patterns.
+Node pattern_keys(const Node& mapping);
+
+struct Renaming {
+  std::string from, to;
+};
+
+// Applies a `{PATTERN: TEMPLATE}` map, in which the first match wins. In name order.
+std::vector<Renaming> map_names(const Tensors& tensors, const Node& mapping, StepContext& context);
+
+// Renames all at once, so that swaps work. Throws if two tensors would end with one name.
+void rename_tensors(Tensors& tensors, const std::vector<Renaming>& renamings);
+
+}  // namespace graftfs

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "overlay/checkpoint.h"
+#include "overlay/recipe/node.h"
+#include "overlay/recipe/pattern.h"
+
+namespace graftfs {
+
+class Sources;
+
+struct LeftAlone {
+  std::string tensor, reason;
+};
+
+// What `plan` says of one step.
+struct StepReport {
+  std::string step, place;
+  // Names that appeared, names that went, and names whose tensor is now another.
+  size_t added = 0, removed = 0, changed = 0;
+  std::vector<std::string> notes;
+  std::vector<LeftAlone> left_alone;
+};
+
+struct LoadRequest {
+  enum class Kind : uint8_t {
+    Model,
+    Adapter,   // adapter_model.safetensors, whatever else the folder holds.
+    FilesOnly  // No tensors; the source needs no weights.
+  };
+  Kind kind = Kind::Model;
+  // If set, a remote shard is read only when the index gives it a tensor that is wanted, or that
+  // belongs to the same module as one. The other tensors are absent.
+  std::function<bool(std::string_view name)> wanted = {};
+};
+
+// A step's way to other sources and to the user.
+class StepContext {
+ public:
+  virtual ~StepContext() = default;
+
+  // Any source: a path, a Hub model, `view:NAME`, or the long form with pins.
+  virtual Checkpoint load(const Node& source, const LoadRequest& request) = 0;
+  virtual Sources& sources() = 0;
+  // A warning, which is an error under --strict.
+  virtual void warn(const Node& where, std::string_view message) = 0;
+
+  void note(std::string text) { report.notes.push_back(std::move(text)); }
+  void leave_alone(std::string tensor, std::string reason) {
+    report.left_alone.push_back({std::move(tensor), std::move(reason)});
+  }
+
+  // The step had `optional: true`, which is gone from its arguments.
+  bool optional = false;
+  StepReport report;
+};
+
+// A step sees headers and configs, never tensor data. An Error that it throws gets the step's
+// place and name put in front.
+using Step = Checkpoint(Checkpoint model, const Node& arguments, StepContext& context);
+
+// Throws for an unknown name, suggesting the nearest.
+Step* find_step(const Node& name);
+
+}  // namespace graftfs

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <string>
+
+namespace graftfs {
+
+// Keeps the order of keys. Finding or adding a key takes linear time.
+using Json = nlohmann::ordered_json;
+
+inline constexpr uint64_t kMaxJsonBytes = uint64_t{64} << 20;
+inline constexpr size_t kMaxNesting = 100;
+
+// Reads JSON as Python does, so with NaN, Infinity and integers of any size. Errors start with
+// `where`.
+Json parse_json(std::string_view text, std::string_view where);
+
+// Writes what parse_json reads, with an indent of two and a final newline.
+std::string dump_json(const Json& value);
+
+// The value at a dotted path such as "text_config.hidden_size", or null if there is none.
+const Json* find_path(const Json& root, std::string_view path);
+
+}  // namespace graftfs

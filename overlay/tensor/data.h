@@ -1,0 +1,84 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "overlay/source/source_file.h"
+
+namespace graftfs {
+
+class Data;
+class Reduction;
+using DataPtr = std::shared_ptr<const Data>;
+
+struct SourceSpan {
+  const SourceFile* file;
+  uint64_t offset, length;
+};
+
+// What reading some bytes depends on. The pointers live as long as the data does.
+struct Needs {
+  std::vector<SourceSpan> spans;             // May overlap, and may cover more than is read.
+  std::vector<const Reduction*> reductions;  // Their own inputs are not among the spans.
+};
+
+// An immutable expression for a run of bytes. Any part can be read, from any thread.
+class Data {
+ public:
+  struct Traits {
+    uint64_t size = 0;
+    Digest digest{};        // Equal digests mean equal bytes, in any process.
+    bool computed = false;  // False for a copy, which only moves bytes.
+    mode_t mode = 0444;     // No wider than that of any input.
+    uint64_t grain = 0;     // Reads smaller than this waste work.
+    uint32_t depth = 1;
+    uint32_t terms = 1;
+
+    // Takes on what an input passes to its results. Throws past the limits on depth and terms.
+    void inherit(const Traits& input);
+  };
+
+  explicit Data(const Traits& traits) : traits_(traits) {}
+  virtual ~Data() = default;
+
+  const Traits& traits() const { return traits_; }
+  uint64_t size() const { return traits_.size; }
+
+  virtual void read(uint64_t offset, Bytes out) const = 0;
+  virtual void collect(uint64_t offset, uint64_t length, Needs& needs) const = 0;
+  // Where the bytes come from, as "lora(base/model.safetensors:lm_head.weight, ...)".
+  virtual std::string origin() const = 0;
+  // Set if the data is one run of one source file.
+  virtual std::optional<SourceSpan> as_span() const { return std::nullopt; }
+
+ private:
+  Traits traits_;
+};
+
+// `tensor` is the name these bytes have in their file, if any.
+DataPtr source_data(std::shared_ptr<const SourceFile> file, uint64_t offset, uint64_t length,
+                    std::string tensor = {});
+DataPtr whole_file_data(std::shared_ptr<const SourceFile> file);
+DataPtr inline_data(std::string bytes, mode_t mode = 0444);
+DataPtr zero_data(uint64_t size);
+
+// In row r of a weave, a strand gives `length` bytes of `data` from `start + r * stride`.
+struct Strand {
+  DataPtr data;
+  uint64_t start, length, stride;
+};
+
+// `rows` rows, each made of a piece of every strand in turn. This cuts, joins and pads along
+// any axis, and is a copy if the strands are.
+DataPtr weave(uint64_t rows, std::vector<Strand> strands);
+DataPtr slice(DataPtr data, uint64_t offset, uint64_t length);
+DataPtr join(const std::vector<DataPtr>& parts);
+
+// Everything a read of all of `data` depends on, the inputs of its reductions included.
+void collect_all(const Data& data, Needs& needs);
+std::string read_all(const Data& data);
+// "label(a, b, c and 5 more)", from the origins of `inputs`.
+std::string origin_of(std::string_view label, const std::vector<const Data*>& inputs);
+
+}  // namespace graftfs

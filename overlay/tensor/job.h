@@ -1,0 +1,124 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <mutex>
+
+#include "overlay/tensor/data.h"
+
+namespace graftfs {
+
+// No unit of a job, such as a row or a band of rows, may take more memory than this.
+inline constexpr uint64_t kMaxUnitBytes = 32 * kMiB;
+
+// A small value that takes a whole pass over its inputs. It is computed once, before any chunk
+// that needs it, and is kept in the cache.
+class Reduction {
+ public:
+  // Fills the value. It must visit the inputs in a fixed order, within a fixed memory budget.
+  using Kernel = std::function<void(const std::vector<DataPtr>& inputs, Bytes value)>;
+
+  // `definition` names the algorithm, its version and every parameter that affects the value.
+  Reduction(std::string_view definition, std::vector<DataPtr> inputs, uint64_t size, Kernel kernel);
+
+  const Data::Traits& traits() const { return traits_; }
+  const std::vector<DataPtr>& inputs() const { return inputs_; }
+
+  bool ready() const { return ready_; }
+  // Computes the value unless it is ready.
+  ConstBytes value() const;
+  void restore(ConstBytes value) const;
+
+ private:
+  Data::Traits traits_;
+  std::vector<DataPtr> inputs_;
+  Kernel kernel_;
+  mutable std::mutex mutex_;
+  mutable std::vector<std::byte> value_;
+  mutable std::atomic<bool> ready_ = false;
+};
+
+using ReductionPtr = std::shared_ptr<const Reduction>;
+
+// Units [a, b) of a job are bytes [a * unit_bytes, b * unit_bytes) of each input and output,
+// cut at its size.
+struct JobInput {
+  DataPtr data;
+  uint64_t unit_bytes;  // 0 if the kernel reads what it needs of this input itself.
+};
+
+struct JobOutput {
+  uint64_t size;
+  uint64_t unit_bytes;
+};
+
+struct JobSpec;
+
+// A run of units small enough for the CPU's cache.
+struct Pass {
+  const JobSpec& spec;
+  uint64_t first, count;
+  std::span<const ConstBytes> in;  // Empty for the inputs that the kernel reads itself.
+  std::span<const Bytes> out;
+};
+
+struct JobSpec {
+  std::string label;  // For origins, as "cast f16".
+  // With the label, this decides the cache key: the algorithm's version and every parameter
+  // that affects a byte. Change it whenever the bytes change.
+  std::string definition;
+  uint64_t units;
+  std::vector<JobInput> inputs;
+  std::vector<JobOutput> outputs;
+  // Fills every output. Returns false if it met NaN or infinity or a result overflowed. The
+  // bytes must not depend on how the units are cut into passes.
+  std::function<bool(const Pass&)> kernel;
+  std::vector<ReductionPtr> reductions = {};
+  // About how many bytes a pass covers, in its largest input or output.
+  uint64_t pass_bytes = 256 * kKiB;
+};
+
+// One computation with all its outputs.
+class Job {
+ public:
+  explicit Job(JobSpec spec);
+
+  const JobSpec& spec() const { return spec_; }
+  const Data::Traits& traits() const { return traits_; }
+
+  // A chunk is the run of units that is scheduled and cached as one.
+  uint64_t chunk_units() const { return chunk_units_; }
+  ByteRange output_range(size_t output, uint64_t first, uint64_t count) const;
+
+  // Fills one span for each output, of the length that output_range gives.
+  void run(uint64_t first, uint64_t count, std::span<const Bytes> out) const;
+  void collect(uint64_t first, uint64_t count, Needs& needs) const;
+  std::string origin() const;
+
+ private:
+  JobSpec spec_;
+  Data::Traits traits_;
+  uint64_t pass_units_, chunk_units_;
+};
+
+// One output of a job.
+class JobData final : public Data {
+ public:
+  JobData(std::shared_ptr<const Job> job, size_t output);
+
+  const std::shared_ptr<const Job>& job() const { return job_; }
+  size_t output() const { return output_; }
+
+  void read(uint64_t offset, Bytes out) const override;
+  void collect(uint64_t offset, uint64_t length, Needs& needs) const override;
+  std::string origin() const override { return job_->origin(); }
+
+ private:
+  std::shared_ptr<const Job> job_;
+  size_t output_;
+};
+
+// The data of each output, in order.
+std::vector<DataPtr> make_job(JobSpec spec);
+
+}  // namespace graftfs

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "codec/safetensors.h"
+#include "overlay/tensor/data.h"
+
+namespace graftfs {
+
+inline constexpr size_t kMaxTensors = 4'000'000;
+
+// A safetensors file of a source.
+struct Shard {
+  std::shared_ptr<const SourceFile> file;
+  Metadata metadata;
+  size_t tensor_count;
+};
+
+struct Quantized;
+
+// A dtype, a shape and an expression for the bytes. Immutable, and cheap to copy.
+class Tensor {
+ public:
+  Tensor(Dtype dtype, Shape shape, DataPtr data);
+  // A quantized weight with its scales. `dtype` and `shape` are those it decodes to.
+  Tensor(Dtype dtype, Shape shape, Quantized quantized);
+  // A tensor exactly as `shard` holds it, where its data start at `data_start`.
+  static Tensor stored(std::shared_ptr<const Shard> shard, HeaderEntry entry, uint64_t data_start);
+  // A name whose shard is missing or unusable. It can be renamed or stripped; anything else
+  // throws `reason`.
+  static Tensor absent(std::string reason);
+
+  bool is_absent() const;
+  Dtype dtype() const;
+  const Shape& shape() const;
+  // Throws for a quantized weight, pointing to `dequantize`.
+  const DataPtr& data() const;
+  // Null unless it is a quantized weight.
+  const Quantized* quantized() const;
+  // The shard that holds this very tensor under `name`, or null.
+  const Shard* shard_holding(std::string_view name) const;
+
+  // Whether both are copies of one object.
+  bool operator==(const Tensor& other) const = default;
+
+ private:
+  struct Body;
+  explicit Tensor(std::shared_ptr<const Body> body) : body_(std::move(body)) {}
+  const Body& present() const;
+
+  std::shared_ptr<const Body> body_;
+};
+
+struct QuantFormat;  // In overlay/quant/.
+
+struct QuantizedPart {
+  std::string suffix;  // Follows module_of(name), as ".weight_scale" or "_blocks".
+  Tensor tensor;
+};
+
+struct Quantized {
+  std::shared_ptr<const QuantFormat> format;
+  std::vector<QuantizedPart> parts;  // The codes come first.
+};
+
+// By name. A quantized weight is one entry, under `P.weight`.
+using Tensors = std::map<std::string, Tensor, std::less<>>;
+
+// `name` without a final ".weight".
+std::string_view module_of(std::string_view name);
+
+struct NamedTensor {
+  std::string name;
+  Tensor tensor;
+};
+
+// The tensors as files hold them, each quantized weight as its parts, sorted by name.
+std::vector<NamedTensor> stored_tensors(const Tensors& tensors);
+
+// Throws if the name is taken or cannot be stored.
+void add_tensor(Tensors& tensors, std::string name, Tensor tensor);
+
+}  // namespace graftfs

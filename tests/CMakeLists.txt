@@ -1,0 +1,20 @@
+find_package(GTest REQUIRED)
+
+# One test program for each layer, from the folder of the same name.
+function(graftfs_tests layer)
+  file(GLOB sources CONFIGURE_DEPENDS ${layer}/*.cpp)
+  if(NOT sources)
+    return()
+  endif()
+  add_executable(${layer}_tests ${sources})
+  target_link_libraries(${layer}_tests PRIVATE graftfs_${layer} GTest::gmock_main ${ARGN})
+  add_test(NAME ${layer} COMMAND ${layer}_tests --gtest_brief=1)
+  set_tests_properties(${layer} PROPERTIES TIMEOUT 600 ENVIRONMENT "RC_PARAMS=seed=20261225")
+endfunction()
+
+graftfs_tests(codec)
+if(NOT GRAFTFS_CODEC_ONLY)
+  find_library(rapidcheck_library rapidcheck REQUIRED)
+  graftfs_tests(overlay ${rapidcheck_library})
+  graftfs_tests(fs ${rapidcheck_library})
+endif()

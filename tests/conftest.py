@@ -1,0 +1,27 @@
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+import harness  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """Each test has a cache of its own."""
+    monkeypatch.setenv("GRAFTFS_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def mnt(tmp_path):
+    """An empty folder to mount on, cleared of any mount that a failed test leaves."""
+    folder = tmp_path / "mnt"
+    folder.mkdir()
+    yield folder
+    if harness.is_mounted(folder):
+        harness.graftfs("unmount", folder, "--force")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return harness.published_model(harness.SMOLLM)
