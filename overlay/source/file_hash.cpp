@@ -1,0 +1,70 @@
+#include "overlay/source/file_hash.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "overlay/support/buffer.h"
+#include "overlay/support/parallel.h"
+#include "overlay/support/progress.h"
+
+namespace graftfs {
+namespace {
+
+Digest hash_note_key(const SourceFile& file) {
+  return Hasher().add("sha256 of source").add(file.facts().identity).finish();
+}
+
+std::optional<Digest> known_sha256(const SourceFile& file, Stash* stash) {
+  if (file.facts().sha256) return file.facts().sha256;
+  const auto note = stash != nullptr ? stash->recall(hash_note_key(file)) : std::nullopt;
+  return note ? parse_digest(*note) : std::nullopt;
+}
+
+Digest hash_content(const SourceFile& file, Progress& progress) {
+  const uint64_t size = file.facts().size;
+  Buffer buffer(std::min(size, kMiB));
+  Hasher hasher;
+  for (uint64_t offset = 0; offset < size; offset += buffer.size()) {
+    const Bytes piece = buffer.bytes().first(std::min<uint64_t>(buffer.size(), size - offset));
+    file.read(offset, piece);
+    hasher.update(piece);
+    progress.advance(piece.size());
+  }
+  file.check_unchanged();
+  return hasher.finish();
+}
+
+}  // namespace
+
+Digest file_sha256(const SourceFile& file, Stash* stash) {
+  return file_sha256s({&file}, stash, 1).front();
+}
+
+std::vector<Digest> file_sha256s(const std::vector<const SourceFile*>& files, Stash* stash,
+                                 unsigned threads) {
+  std::vector<Digest> hashes(files.size());
+  std::vector<size_t> unknown;
+  uint64_t total = 0;
+  for (size_t i = 0; i < files.size(); ++i) {
+    if (const auto known = known_sha256(*files[i], stash)) {
+      hashes[i] = *known;
+    } else {
+      unknown.push_back(i);
+      total += files[i]->facts().size;
+    }
+  }
+  if (unknown.empty()) return hashes;
+
+  // One file cannot be shared between threads, so the largest must not start last.
+  std::ranges::stable_sort(unknown, std::greater(),
+                           [&](size_t i) { return files[i]->facts().size; });
+  Progress progress("hashing", total);
+  parallel_for(unknown.size(), threads, [&](size_t turn) {
+    const size_t i = unknown[turn];
+    hashes[i] = hash_content(*files[i], progress);
+    if (stash != nullptr) stash->remember(hash_note_key(*files[i]), to_hex(hashes[i]));
+  });
+  return hashes;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <vector>
+
+#include "overlay/source/source_file.h"
+#include "overlay/source/stash.h"
+
+namespace graftfs {
+
+// The SHA-256 of a file's content. The file is read only if neither it nor `stash`, which may be
+// null, knows the hash.
+Digest file_sha256(const SourceFile& file, Stash* stash);
+
+// The same for many files, in their order: read in parallel, under one progress bar.
+std::vector<Digest> file_sha256s(const std::vector<const SourceFile*>& files, Stash* stash,
+                                 unsigned threads);
+
+}  // namespace graftfs
