@@ -1,0 +1,101 @@
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "codec/arithmetic.h"
+#include "overlay/steps/about.h"
+#include "overlay/steps/elementwise.h"
+#include "overlay/steps/numbers.h"
+#include "overlay/steps/selection.h"
+#include "overlay/tensor/job.h"
+
+namespace graftfs {
+namespace {
+
+constexpr size_t kMaxBlendSources = 64;
+
+struct BlendSource {
+  std::string label;
+  Tensors tensors;
+  float weight;
+};
+
+// Counters, masks and index tables, of which a weighted sum means nothing.
+bool holds_whole_numbers(Dtype dtype) {
+  const char kind = dtype_name(dtype).front();
+  return dtype == Dtype::BOOL || kind == 'I' || kind == 'U';
+}
+
+const Tensor& blend_partner(const BlendSource& source, const std::string& name, const Tensor& own) {
+  const auto found = source.tensors.find(name);
+  if (found == source.tensors.end())
+    fail("{} has no such tensor; leave it out of `tensors`, or rename it in a view", source.label);
+  const Tensor& partner = found->second;
+  about_tensor("in " + source.label, [&] { float_data(partner); });
+  if (partner.shape() != own.shape())
+    fail("its shape is {} here and {} in {}; resize one, or leave it out of `tensors`",
+         shape_text(own.shape()), shape_text(partner.shape()), source.label);
+  return partner;
+}
+
+Tensor blend_tensor(const std::string& name, const Tensor& own, float own_weight,
+                    const std::vector<BlendSource>& sources) {
+  JobSpec spec{.label = "blend", .definition = "1", .units = element_count(own.shape())};
+  std::vector<WeightedTerm> terms;
+  const auto add_term = [&](const Tensor& tensor, float weight) {
+    spec.inputs.push_back({float_data(tensor), dtype_width(tensor.dtype())});
+    spec.definition += fmt::format(" {} {:a}", dtype_name(tensor.dtype()), weight);
+    terms.push_back({tensor.dtype(), {}, weight});
+  };
+  add_term(own, own_weight);
+  for (const BlendSource& source : sources)
+    add_term(blend_partner(source, name, own), source.weight);
+  if (spec.units == 0) return own;
+
+  spec.outputs = {{own.data()->size(), dtype_width(own.dtype())}};
+  spec.kernel = [terms, dtype = own.dtype()](const Pass& pass) {
+    std::vector<WeightedTerm> filled = terms;
+    for (size_t i = 0; i < filled.size(); ++i) filled[i].values = pass.in[i];
+    return weighted_sum(filled, dtype, pass.out[0]);
+  };
+  return {own.dtype(), own.shape(), make_job(std::move(spec))[0]};
+}
+
+}  // namespace
+
+Checkpoint blend_step(Checkpoint model, const Node& arguments, StepContext& context) {
+  arguments.allow_keys({"with", "self", "tensors"});
+  const Node& with = arguments.at("with");
+  if (with.entries().empty() || with.entries().size() > kMaxBlendSources)
+    with.refuse("`with` takes from 1 to {} sources, each with its weight", kMaxBlendSources);
+  const Node* chosen = arguments.find("tensors");
+  const Node patterns = chosen != nullptr ? *chosen : Node::of_text("*", arguments.place());
+  const std::vector<std::string> names = select_tensors(model.tensors, patterns, context);
+
+  const LoadRequest request{.wanted = [compiled = patterns_of(patterns)](std::string_view name) {
+    return matches_any(compiled, name);
+  }};
+  std::vector<BlendSource> sources;
+  double rest = 0;
+  for (const auto& [source, weight] : with.entries()) {
+    rest += weight.number();
+    sources.push_back(
+        {source.text(), context.load(source, request).tensors, to_f32(weight.number(), weight)});
+  }
+  const Node* self = arguments.find("self");
+  const float own_weight = to_f32(self != nullptr ? self->number() : 1 - rest, arguments);
+  context.note(fmt::format("the view so far weighs {}", own_weight));
+
+  for (const std::string& name : names) {
+    Tensor& tensor = model.tensors.at(name);
+    about_tensor(name, [&] {
+      if (holds_whole_numbers(tensor.dtype()))
+        context.leave_alone(name, "not floating point");
+      else
+        tensor = blend_tensor(name, tensor, own_weight, sources);
+    });
+  }
+  return model;
+}
+
+}  // namespace graftfs

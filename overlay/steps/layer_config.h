@@ -1,0 +1,36 @@
+#pragma once
+
+// What a model's config says of one stack of layers, and how it follows a new order.
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "overlay/steps/step.h"
+
+namespace graftfs {
+
+enum class LayerStack : uint8_t { Decoder, Encoder, Vision, Audio, Mtp };
+
+// Judges by the words of a prefix such as "model.visual.blocks".
+LayerStack layer_stack_of(std::string_view prefix);
+
+std::optional<uint64_t> declared_layer_count(const Json& config, LayerStack stack);
+
+struct LayerOrder {
+  std::vector<uint64_t> sources;  // The old number of each new layer.
+  uint64_t old_count;
+  uint64_t trailing;  // Layers past the old count, which follow the last.
+
+  // The new numbers of each old layer below `old_count`.
+  std::vector<std::vector<uint64_t>> places() const;
+};
+
+// Updates the count and every setting that goes by layer. Warns, at `where`, of a setting that
+// cannot describe the new order.
+void reorder_layer_settings(Json& config, LayerStack stack, const LayerOrder& order,
+                            const Node& where, StepContext& context);
+
+}  // namespace graftfs

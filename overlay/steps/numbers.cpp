@@ -1,0 +1,36 @@
+#include "overlay/steps/numbers.h"
+
+#include <charconv>
+#include <cmath>
+#include <limits>
+
+#include "codec/dtype.h"
+
+namespace graftfs {
+
+std::optional<uint64_t> parse_place(std::string_view text) {
+  uint64_t value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc{} || end != text.data() + text.size()) return std::nullopt;
+  return value;
+}
+
+uint64_t side_of(const Node& number) {
+  const int64_t side = number.integer();
+  if (side < 0 || side > static_cast<int64_t>(kMaxBytes))
+    number.refuse("a size must be from 0 to {}, not {}", kMaxBytes, side);
+  return static_cast<uint64_t>(side);
+}
+
+int64_t axis_argument(const Node& arguments) {
+  const Node* axis = arguments.find("axis");
+  return axis != nullptr ? axis->integer() : 0;
+}
+
+float to_f32(double value, const Node& where) {
+  if (std::abs(value) > std::numeric_limits<float>::max())
+    where.refuse("{} does not fit F32, in which the arithmetic is done", value);
+  return static_cast<float>(value);
+}
+
+}  // namespace graftfs

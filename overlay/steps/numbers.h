@@ -1,0 +1,23 @@
+#pragma once
+
+// Numbers in the arguments of steps and in tensor names.
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "overlay/recipe/node.h"
+
+namespace graftfs {
+
+// Nothing unless `text` is all digits, and fits.
+std::optional<uint64_t> parse_place(std::string_view text);
+
+// A length along an axis, from 0 to kMaxBytes.
+uint64_t side_of(const Node& number);
+// The `axis` of a step, which defaults to 0. It counts from the end if negative.
+int64_t axis_argument(const Node& arguments);
+// Rounds to F32, and refuses at `where` a value that does not fit.
+float to_f32(double value, const Node& where);
+
+}  // namespace graftfs

@@ -1,0 +1,75 @@
+#include <algorithm>
+#include <string>
+#include <utility>
+
+#include "overlay/steps/about.h"
+#include "overlay/steps/numbers.h"
+#include "overlay/steps/selection.h"
+#include "overlay/tensor/reshape.h"
+
+namespace graftfs {
+namespace {
+
+Tensor resize_tensor(const Tensor& tensor, size_t axis, uint64_t size) {
+  Shape padding = tensor.shape();
+  if (size <= padding[axis]) return cut(tensor, axis, 0, size);
+  padding[axis] = size - padding[axis];
+  return concatenate({tensor, zeros(tensor.dtype(), std::move(padding))}, axis);
+}
+
+// Whether it is an embedding or a head with as many rows as the config's `vocab_size`.
+bool spans_vocabulary(const std::string& name, const Tensor& tensor, const Json& vocab_size) {
+  return (is_input_embedding(name) || is_output_head(name)) && !tensor.is_absent() &&
+         tensor.shape().size() == 2 && vocab_size == tensor.shape()[0];
+}
+
+void set_vocabulary_size(Json& settings, uint64_t size, const Node& where, StepContext& context) {
+  if (settings.contains("vocab_size")) settings["vocab_size"] = size;
+  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+    const auto ids = settings.find(key);
+    const auto is_cut = [&](const Json& id) { return id.is_number_unsigned() && id >= size; };
+    // Iterating over a number visits the number.
+    if (ids != settings.end() && std::any_of(ids->begin(), ids->end(), is_cut))
+      context.warn(where, fmt::format("{} lies outside the vocabulary of {}", key, size));
+  }
+}
+
+// The config follows once no embedding or head has the old size, which may take several steps.
+void follow_vocabulary(const Tensors& before, Checkpoint& model, uint64_t size, const Node& where,
+                       StepContext& context) {
+  Json config = model.read_json();
+  const Json* old_size = find_setting(config, "vocab_size");
+  const auto spans = [&](const auto& entry) {
+    return spans_vocabulary(entry.first, entry.second, *old_size);
+  };
+  if (old_size == nullptr || std::ranges::none_of(before, spans) ||
+      std::ranges::any_of(model.tensors, spans))
+    return;
+  set_vocabulary_size(config, size, where, context);
+  if (config.contains("text_config"))
+    set_vocabulary_size(config["text_config"], size, where, context);
+  model.write_json(config);
+  context.note(fmt::format("vocab_size is now {}", size));
+}
+
+}  // namespace
+
+Checkpoint resize_step(Checkpoint model, const Node& arguments, StepContext& context) {
+  arguments.allow_keys({"tensors", "axis", "size"});
+  const int64_t axis = axis_argument(arguments);
+  const uint64_t size = side_of(arguments.at("size"));
+
+  Tensors before;
+  for (const std::string& name : select_tensors(model.tensors, arguments.at("tensors"), context)) {
+    Tensor& tensor = model.tensors.at(name);
+    before.emplace(name, tensor);
+    tensor = about_tensor(name, [&] {
+      tensor.data();  // Refuses a quantized weight.
+      return resize_tensor(tensor, resolve_axis(tensor.shape(), axis), size);
+    });
+  }
+  follow_vocabulary(before, model, size, arguments, context);
+  return model;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,60 @@
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "overlay/steps/about.h"
+#include "overlay/steps/numbers.h"
+#include "overlay/steps/selection.h"
+#include "overlay/tensor/reshape.h"
+
+namespace graftfs {
+namespace {
+
+// Removes `{i}` from the captures, since the stack's name cannot depend on it.
+uint64_t take_stack_place(Match& match, const Node& pattern) {
+  const auto capture = match.captures.named.extract("i");
+  if (capture.empty())
+    pattern.refuse("'{}' needs {{i}}, the place of each tensor in the stack", pattern.text());
+  const auto place = parse_place(capture.mapped());
+  if (!place)
+    fail("{}: {{i}} is '{}', which is no number; narrow the pattern", match.name, capture.mapped());
+  return *place;
+}
+
+}  // namespace
+
+Checkpoint stack_step(Checkpoint model, const Node& arguments, StepContext& context) {
+  const auto& rules = arguments.entries();
+  std::vector<Template> targets;
+  targets.reserve(rules.size());
+  for (const auto& rule : rules) targets.push_back(template_of(rule.second));
+
+  // The members of each stack, by place.
+  std::map<std::string, std::map<uint64_t, std::string>> stacks;
+  for (Match& match : match_tensors(model.tensors, pattern_keys(arguments), context)) {
+    const uint64_t place = take_stack_place(match, rules[match.pattern].first);
+    const std::string target = targets[match.pattern].expand(match.captures);
+    const auto [holder, placed] = stacks[target].try_emplace(place, match.name);
+    if (!placed)
+      fail("{} and {} would both take place {} of {}; use every other capture in the template",
+           holder->second, match.name, place, target);
+  }
+
+  std::vector<NamedTensor> stacked;
+  for (const auto& [target, members] : stacks) {
+    std::vector<Tensor> parts;
+    for (const auto& [place, name] : members) {
+      if (place != parts.size())
+        fail("{} lacks place {}, before {}; {{i}} must run from 0 without gaps", target,
+             parts.size(), name);
+      parts.push_back(model.tensors.extract(name).mapped());
+    }
+    stacked.push_back({target, about_tensor(target, [&] { return stack(parts); })});
+  }
+  for (auto& [name, tensor] : stacked)
+    add_tensor(model.tensors, std::move(name), std::move(tensor));
+  return model;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,41 @@
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "overlay/steps/about.h"
+#include "overlay/steps/selection.h"
+#include "overlay/tensor/reshape.h"
+
+namespace graftfs {
+
+Checkpoint unstack_step(Checkpoint model, const Node& arguments, StepContext& context) {
+  const auto& rules = arguments.entries();
+  std::vector<Template> targets;
+  targets.reserve(rules.size());
+  for (const auto& rule : rules) targets.push_back(template_of(rule.second));
+
+  std::vector<NamedTensor> members;
+  for (Match& match : match_tensors(model.tensors, pattern_keys(arguments), context)) {
+    const Node& pattern = rules[match.pattern].first;
+    if (match.captures.named.contains("i"))
+      pattern.refuse("{{i}} is the place in the stack; give the pattern's capture another name");
+    const Tensor whole = model.tensors.extract(match.name).mapped();
+    about_tensor(match.name, [&] {
+      const uint64_t count = whole.shape()[resolve_axis(whole.shape(), 0)];
+      if (members.size() + count > kMaxTensors)
+        fail("the result would have more than {} tensors", kMaxTensors);
+      for (uint64_t place = 0; place < count; ++place) {
+        match.captures.named["i"] = std::to_string(place);
+        std::string name = targets[match.pattern].expand(match.captures);
+        if (place == 1 && name == members.back().name)
+          pattern.refuse("the template needs {{i}}, the place of each tensor in the stack");
+        members.push_back({std::move(name), take(whole, place)});
+      }
+    });
+  }
+  for (auto& [name, tensor] : members)
+    add_tensor(model.tensors, std::move(name), std::move(tensor));
+  return model;
+}
+
+}  // namespace graftfs
