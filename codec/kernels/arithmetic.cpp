@@ -61,7 +61,7 @@ template <Dtype T>
 void add_term(const std::byte* values, size_t count, float weight, float* sums) {
   for_each_vector(count, [&](size_t i, size_t lanes) GRAFTFS_INLINE {
     const Floats product = floats(weight) * load<T>(values + i * kWidth<T>, lanes);
-    hn::Store(hn::Load(FloatTag(), sums + i) + product, FloatTag(), sums + i);
+    store_aligned(load_aligned(sums + i) + product, sums + i);
   });
 }
 

@@ -58,8 +58,10 @@ HWY_INLINE Floats floats(float value) { return hn::Set(FloatTag(), value); }
 HWY_INLINE Words words(uint32_t value) { return hn::Set(WordTag(), value); }
 HWY_INLINE Words bits_of(Floats values) { return hn::BitCast(WordTag(), values); }
 HWY_INLINE Floats from_bits(Words bits) { return hn::BitCast(FloatTag(), bits); }
+HWY_INLINE Floats load_aligned(const float* from) { return hn::Load(FloatTag(), from); }
+HWY_INLINE void store_aligned(Floats values, float* to) { hn::Store(values, FloatTag(), to); }
 
-// The cheapest way to lose the sign. Highway's scalar Abs keeps that of -0.
+// Highway's scalar Abs keeps the sign of -0.
 HWY_INLINE Floats magnitude_of(Floats values) {
   return from_bits(bits_of(values) & words(~kSignBit));
 }
@@ -184,17 +186,22 @@ HWY_INLINE void store(Floats values, std::byte* to) {
     hn::StoreU(values, FloatTag(), reinterpret_cast<float*>(to));
 }
 
-// Loads 1 to kLanes elements. Spare lanes repeat the first, so they trip no check of their own.
+// Spare lanes repeat the first element, so they trip no check of their own.
+inline HWY_NOINLINE void pad_to_vector(const std::byte* from, size_t count, size_t width,
+                                       std::byte* to) {
+  for (size_t i = 0; i < kLanes; ++i)
+    std::memcpy(to + i * width, from + (i < count ? i : 0) * width, width);
+}
+
+// These two move only the first `count` lanes, from 1 to kLanes.
 template <Dtype T>
 HWY_INLINE Floats load(const std::byte* from, size_t count) {
-  if (HWY_LIKELY(count == kLanes)) return load<T>(from);
+  if (HWY_LIKELY(count >= kLanes)) return load<T>(from);
   std::byte padded[kLanes * kWidth<T>];
-  for (size_t i = 0; i < kLanes; ++i)
-    std::memcpy(padded + i * kWidth<T>, from + (i < count ? i : 0) * kWidth<T>, kWidth<T>);
+  pad_to_vector(from, count, kWidth<T>, padded);
   return load<T>(padded);
 }
 
-// Stores the first 1 to kLanes lanes.
 template <Dtype T>
 HWY_INLINE void store(Floats values, std::byte* to, size_t count) {
   if (HWY_LIKELY(count >= kLanes)) return store<T>(values, to);

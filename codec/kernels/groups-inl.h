@@ -1,0 +1,93 @@
+// What the quantizers with short groups share. They take a tile through three stages: the extremes
+// of each group, then the scales, with a group in each lane, then the codes.
+
+#if defined(GRAFTFS_KERNELS_GROUPS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef GRAFTFS_KERNELS_GROUPS_INL_H
+#undef GRAFTFS_KERNELS_GROUPS_INL_H
+#else
+#define GRAFTFS_KERNELS_GROUPS_INL_H
+#endif
+
+#include <algorithm>
+
+#include "codec/kernels/codes-inl.h"
+#include "codec/kernels/quantize.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace graftfs::HWY_NAMESPACE {
+
+// Every group is a multiple of this, and this of every target's kLanes.
+inline constexpr size_t kSmallestGroup = 16;
+inline constexpr size_t kTileGroups = kTileElements / kSmallestGroup;
+
+// Calls `visit(first, values)` for each vector of a group.
+template <Dtype T, typename Visit>
+HWY_INLINE void visit_group(const std::byte* group, size_t group_size, const Visit& visit) {
+  size_t start = 0;
+  do {
+#pragma GCC unroll 4
+    for (size_t lane = 0; lane < kSmallestGroup; lane += kLanes)
+      visit(start + lane, load<T>(group + (start + lane) * kWidth<T>));
+    start += kSmallestGroup;
+  } while (start < group_size);
+}
+
+// The extreme of each group, in each lane apart. Reducing kLanes groups together takes a
+// fraction of the shuffles of reducing each alone.
+class GroupExtremes {
+ public:
+  HWY_INLINE void set(size_t group, Floats lanes) { store_aligned(lanes, lanes_ + group * kLanes); }
+
+  // Repeats the first group up to a multiple of kLanes.
+  HWY_INLINE void pad(size_t groups) {
+    for (; groups % kLanes != 0; ++groups) set(groups, load_aligned(lanes_));
+  }
+
+  // One lane for each of the kLanes groups from `first`.
+  template <size_t kGroups = kLanes, typename Pick>
+  HWY_INLINE Floats reduce(size_t first, [[maybe_unused]] const Pick& pick) const {
+#if HWY_TARGET != HWY_SCALAR
+    if constexpr (kGroups > 1) {
+      const Floats low = reduce<kGroups / 2>(first, pick);
+      const Floats high = reduce<kGroups / 2>(first + kGroups / 2, pick);
+      return pick(hn::ConcatEven(FloatTag(), high, low), hn::ConcatOdd(FloatTag(), high, low));
+    }
+#endif
+    return load_aligned(lanes_ + first * kLanes);
+  }
+
+ private:
+  HWY_ALIGN float lanes_[kTileGroups * kLanes];
+};
+
+struct PickLarger {
+  HWY_INLINE Floats operator()(Floats a, Floats b) const { return hn::Max(a, b); }
+};
+
+struct PickSmaller {
+  HWY_INLINE Floats operator()(Floats a, Floats b) const { return hn::Min(a, b); }
+};
+
+// Calls `encode(values, first_group, groups, codes)` for each tile, and packs the codes that it
+// leaves, a byte each. Stops when it returns false.
+template <Dtype T, typename Encode>
+HWY_INLINE bool encode_tiles(const GroupRun& run, const Encode& encode) {
+  const size_t group_bytes = run.group_size * kWidth<T>;
+  const size_t packed_bytes = run.group_size * run.bits / 8;
+  const size_t total = run.values.size() / group_bytes;
+  const size_t tile_groups = kTileElements / run.group_size;
+  CodeTile tile;
+  for (size_t first = 0; first < total; first += tile_groups) {
+    const size_t groups = std::min(tile_groups, total - first);
+    const Bytes packed = run.codes.subspan(first * packed_bytes, groups * packed_bytes);
+    std::byte* codes = run.bits == 8 ? packed.data() : tile.bytes;
+    if (!encode(run.values.data() + first * group_bytes, first, groups, codes)) return false;
+    if (run.bits != 8) pack_codes(tile, run.bits, packed);
+  }
+  return true;
+}
+
+}  // namespace graftfs::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,235 @@
+#include "codec/scheme.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "codec/error.h"
+#include "codec/kernels/quantize.h"
+
+namespace graftfs {
+namespace {
+
+constexpr uint64_t kFp8BlockSide = 128;
+
+Shape with_last_axis(Shape shape, uint64_t size) {
+  shape.back() = size;
+  return shape;
+}
+
+// A part that describes the whole weight is asked for with the first unit only.
+void fill_whole_part(Bytes out, const void* value) {
+  if (!out.empty()) std::memcpy(out.data(), value, out.size());
+}
+
+// The kernels trust their spans, so a caller's slip must stop here.
+void check_part_sizes(const Scheme& scheme, const EncodeRun& run, std::span<const Bytes> out) {
+  const std::vector<SchemePart> parts = scheme.parts(run.dtype, run.shape);
+  const uint64_t count = run.values.size() / dtype_width(run.dtype);
+  const uint64_t units = ceil_div(count, scheme.unit_elements(run.shape));
+  if (out.size() != parts.size() || out[0].size() < count * scheme.facts().bits / 8 ||
+      out[1].size() < units * parts[1].unit_bytes)
+    fail("internal error: the output of {} does not fit its buffers", scheme.facts().name);
+}
+
+// A scheme whose unit is one group.
+class GroupScheme : public Scheme {
+ public:
+  using Scheme::Scheme;
+
+  uint64_t unit_elements(const Shape&) const override { return facts().group_size; }
+
+ protected:
+  SchemePart packed_part(std::string_view suffix, Dtype word, const Shape& shape) const {
+    return {suffix, word, with_last_axis(shape, shape.back() * facts().bits / dtype_bits(word)),
+            facts().group_size * facts().bits / 8};
+  }
+
+  SchemePart group_part(std::string_view suffix, Dtype dtype, const Shape& shape) const {
+    return {suffix, dtype, with_last_axis(shape, shape.back() / facts().group_size),
+            dtype_width(dtype)};
+  }
+
+  GroupRun group_run(const EncodeRun& run, std::span<const Bytes> out) const {
+    check_part_sizes(*this, run, out);
+    return {run.dtype, run.values, facts().group_size, facts().bits, out[0], out[1]};
+  }
+};
+
+class MlxAffineScheme final : public GroupScheme {
+ public:
+  using GroupScheme::GroupScheme;
+
+  std::vector<SchemePart> parts(Dtype dtype, const Shape& shape) const override {
+    return {packed_part(".weight", Dtype::U32, shape), group_part(".scales", dtype, shape),
+            group_part(".biases", dtype, shape)};
+  }
+
+  bool encode(const EncodeRun& run, std::span<const Bytes> out) const override {
+    const GroupRun groups = group_run(run, out);
+    return quantize_mlx_affine(groups, out[2]);
+  }
+};
+
+// The schemes whose only other part is a byte of scale for each group.
+template <SymmetricFormat kFormat>
+class MicroscaleScheme final : public GroupScheme {
+ public:
+  using GroupScheme::GroupScheme;
+
+  std::vector<SchemePart> parts(Dtype, const Shape& shape) const override {
+    if (facts().family == SchemeFamily::Mlx)
+      return {packed_part(".weight", Dtype::U32, shape), group_part(".scales", Dtype::U8, shape)};
+    return {packed_part(".weight_packed", Dtype::U8, shape),
+            group_part(".weight_scale", Dtype::U8, shape)};
+  }
+
+  bool encode(const EncodeRun& run, std::span<const Bytes> out) const override {
+    return quantize_symmetric(group_run(run, out), kFormat, 1);
+  }
+};
+
+class PackedIntegerScheme final : public GroupScheme {
+ public:
+  using GroupScheme::GroupScheme;
+
+  std::vector<SchemePart> parts(Dtype dtype, const Shape& shape) const override {
+    return {packed_part(".weight_packed", Dtype::I32, shape),
+            group_part(".weight_scale", dtype, shape),
+            {".weight_shape", Dtype::I64, {shape.size()}, shape.size() * sizeof(uint64_t)}};
+  }
+
+  bool encode(const EncodeRun& run, std::span<const Bytes> out) const override {
+    const GroupRun groups = group_run(run, out);
+    fill_whole_part(out[2], run.shape.data());
+    return quantize_symmetric(groups, SymmetricFormat::Integer, 1);
+  }
+};
+
+class Nvfp4Scheme final : public GroupScheme {
+ public:
+  using GroupScheme::GroupScheme;
+
+  std::vector<SchemePart> parts(Dtype, const Shape& shape) const override {
+    return {packed_part(".weight_packed", Dtype::U8, shape),
+            group_part(".weight_scale", Dtype::F8_E4M3, shape),
+            {".weight_global_scale", Dtype::F32, {1}, sizeof(float)}};
+  }
+
+  bool encode(const EncodeRun& run, std::span<const Bytes> out) const override {
+    if (!std::isfinite(run.shared_magnitude)) return false;
+    const GroupRun groups = group_run(run, out);
+    const float global_scale = nvfp4_global_scale(run.dtype, run.shared_magnitude);
+    fill_whole_part(out[2], &global_scale);
+    return quantize_symmetric(groups, SymmetricFormat::Nvfp4, global_scale);
+  }
+};
+
+// A scale for each square block, or with kBlocks false for each row.
+template <bool kBlocks>
+class Fp8Scheme final : public Scheme {
+ public:
+  using Scheme::Scheme;
+
+  uint64_t unit_elements(const Shape& shape) const override {
+    return kBlockRows * std::max<uint64_t>(shape.back(), 1);
+  }
+
+  std::vector<SchemePart> parts(Dtype dtype, const Shape& shape) const override {
+    Shape scales = with_last_axis(shape, ceil_div(shape.back(), block_columns(shape)));
+    if (shape.size() >= 2) {
+      uint64_t& rows = scales[shape.size() - 2];
+      if (shape.size() > 2 && rows % kBlockRows != 0)
+        fail("the matrices stacked in {} do not have a multiple of {} rows; unstack them first",
+             shape_text(shape), kBlockRows);
+      rows = ceil_div(rows, kBlockRows);
+    }
+    return {{".weight", Dtype::F8_E4M3, shape, unit_elements(shape)},
+            {".weight_scale", dtype, scales, scales.back() * dtype_width(dtype)}};
+  }
+
+  bool encode(const EncodeRun& run, std::span<const Bytes> out) const override {
+    check_part_sizes(*this, run, out);
+    return run.values.empty() || quantize_fp8({run.dtype, run.values, run.shape.back(), kBlockRows,
+                                               block_columns(run.shape), out[0], out[1]});
+  }
+
+ private:
+  static constexpr uint64_t kBlockRows = kBlocks ? kFp8BlockSide : 1;
+
+  static uint64_t block_columns(const Shape& shape) {
+    return kBlocks ? kFp8BlockSide : std::max<uint64_t>(shape.back(), 1);
+  }
+};
+
+template <typename Kind>
+std::shared_ptr<const Scheme> construct_scheme(Scheme::Facts facts) {
+  return std::make_shared<Kind>(std::move(facts));
+}
+
+struct SchemeEntry {
+  std::string_view name;
+  SchemeFamily family;
+  unsigned bits;
+  uint64_t group_size;
+  bool group_size_varies;
+  std::shared_ptr<const Scheme> (*construct)(Scheme::Facts);
+  bool needs_shared_magnitude = false;
+};
+
+constexpr std::array<uint64_t, 3> kVariableGroupSizes{32, 64, 128};
+
+constexpr auto kSchemeTable = [] {
+  using enum SchemeFamily;
+  using enum SymmetricFormat;
+  return std::to_array<SchemeEntry>({
+      {"fp8", CompressedTensors, 8, 1, false, construct_scheme<Fp8Scheme<false>>},
+      {"fp8-block", CompressedTensors, 8, 1, false, construct_scheme<Fp8Scheme<true>>},
+      {"w8a16", CompressedTensors, 8, 128, true, construct_scheme<PackedIntegerScheme>},
+      {"w4a16", CompressedTensors, 4, 128, true, construct_scheme<PackedIntegerScheme>},
+      {"nvfp4", CompressedTensors, 4, 16, false, construct_scheme<Nvfp4Scheme>, true},
+      {"mxfp4", CompressedTensors, 4, 32, false, construct_scheme<MicroscaleScheme<Mxfp4>>},
+      {"mlx-q2", Mlx, 2, 64, true, construct_scheme<MlxAffineScheme>},
+      {"mlx-q3", Mlx, 3, 64, true, construct_scheme<MlxAffineScheme>},
+      {"mlx-q4", Mlx, 4, 64, true, construct_scheme<MlxAffineScheme>},
+      {"mlx-q5", Mlx, 5, 64, true, construct_scheme<MlxAffineScheme>},
+      {"mlx-q6", Mlx, 6, 64, true, construct_scheme<MlxAffineScheme>},
+      {"mlx-q8", Mlx, 8, 64, true, construct_scheme<MlxAffineScheme>},
+      {"mlx-mxfp4", Mlx, 4, 32, false, construct_scheme<MicroscaleScheme<MlxMxfp4>>},
+      {"mlx-nvfp4", Mlx, 4, 16, false, construct_scheme<MicroscaleScheme<MlxNvfp4>>},
+      {"mlx-mxfp8", Mlx, 8, 32, false, construct_scheme<MicroscaleScheme<MlxMxfp8>>},
+  });
+}();
+
+void check_group_size(const SchemeEntry& entry, uint64_t size) {
+  if (entry.group_size_varies) {
+    if (std::ranges::count(kVariableGroupSizes, size) == 0)
+      fail("{} has no group size {}; use one of {}", entry.name, size,
+           fmt::join(kVariableGroupSizes, ", "));
+  } else if (size != entry.group_size) {
+    fail("{} has no group size {}; its groups are fixed, so leave the size out", entry.name, size);
+  }
+}
+
+}  // namespace
+
+std::vector<std::string_view> scheme_names() {
+  std::vector<std::string_view> names(kSchemeTable.size());
+  std::ranges::transform(kSchemeTable, names.begin(), &SchemeEntry::name);
+  return names;
+}
+
+std::shared_ptr<const Scheme> make_scheme(std::string_view name,
+                                          std::optional<uint64_t> group_size) {
+  const auto* entry = std::ranges::find(kSchemeTable, name, &SchemeEntry::name);
+  if (entry == kSchemeTable.end())
+    fail("unknown scheme '{}'; use one of {}", name, fmt::join(scheme_names(), ", "));
+  if (group_size) check_group_size(*entry, *group_size);
+  return entry->construct({std::string(name), entry->family, entry->bits,
+                           group_size.value_or(entry->group_size), entry->needs_shared_magnitude});
+}
+
+}  // namespace graftfs
