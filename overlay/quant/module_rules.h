@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace re2 {
+class RE2;
+}
+
+namespace graftfs {
+
+// A list from a quantization config that picks modules by name: an ignore list, or targets.
+class ModuleRules {
+ public:
+  enum class Style : uint8_t {
+    Strict,  // A whole name, or `re:` and an expression anchored at the start.
+    Loose    // The first or last components of a name, with `*` for any text.
+  };
+
+  ModuleRules(const std::vector<std::string>& entries, Style style);
+
+  bool names(std::string_view module) const { return plain_.contains(module); }
+  bool covers(std::string_view module) const;
+  // Sets the flag of each entry that covers the module.
+  void mark_covering(std::string_view module, std::vector<bool>& flags) const;
+  // False if an expression needs what only Python has, such as lookahead. It covers nothing here.
+  bool understood() const { return understood_; }
+
+ private:
+  using Expression = std::shared_ptr<const re2::RE2>;
+
+  template <typename Visit>
+  void visit_plain_entries(std::string_view module, const Visit& visit) const;
+
+  Style style_;
+  std::multimap<std::string, size_t, std::less<>> plain_;
+  std::vector<std::pair<Expression, size_t>> expressions_;
+  Expression any_expression_;  // One pass over a name, however long the list.
+  bool understood_ = true;
+};
+
+}  // namespace graftfs

@@ -1,0 +1,109 @@
+#include <algorithm>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "codec/arithmetic.h"
+#include "overlay/quant/changes.h"
+#include "overlay/quant/units.h"
+#include "overlay/steps/about.h"
+#include "overlay/steps/float_dtypes.h"
+#include "overlay/steps/selection.h"
+#include "overlay/tensor/job.h"
+
+namespace graftfs {
+namespace {
+
+// E8M0 is left out: it only ever holds scales.
+bool is_castable(Dtype dtype) {
+  return is_plain_float(dtype) || dtype == Dtype::F64 || dtype == Dtype::F8_E4M3 ||
+         dtype == Dtype::F8_E5M2 || dtype == Dtype::F8_E4M3FNUZ || dtype == Dtype::F8_E5M2FNUZ;
+}
+
+bool cast_pass(Dtype from, Dtype to, const Pass& pass) {
+  if (is_plain_float(from)) return convert(from, pass.in[0], to, pass.out[0]);
+  std::vector<float> values(pass.count);
+  if (from == Dtype::F64) {
+    for (size_t i = 0; i < values.size(); ++i) {
+      double value = 0;
+      std::memcpy(&value, &pass.in[0][i * sizeof value], sizeof value);
+      values[i] = static_cast<float>(value);
+    }
+  } else {
+    widen(from, pass.in[0], values);
+  }
+  return narrow(values, to, pass.out[0]);
+}
+
+Tensor cast_tensor(const Tensor& tensor, Dtype to) {
+  const DataPtr& input = tensor.data();
+  const Dtype from = tensor.dtype();
+  if (from == to) return tensor;
+  if (input->size() == 0) return {to, tensor.shape(), input};
+  const auto outputs = make_job({
+      .label = fmt::format("cast {}", dtype_name(to)),
+      .definition = fmt::format("1 {}", dtype_name(from)),
+      .units = element_count(tensor.shape()),
+      .inputs = {{input, dtype_width(from)}},
+      .outputs = {{byte_size(to, tensor.shape()), dtype_width(to)}},
+      .kernel = [from, to](const Pass& pass) { return cast_pass(from, to, pass); },
+  });
+  return {to, tensor.shape(), outputs[0]};
+}
+
+// A model of several parts has a dtype in the config of each.
+void set_config_dtype(Json& config, Dtype dtype) {
+  if (!config.is_object()) return;
+  for (auto& [key, value] : config.get_ref<Json::object_t&>()) {
+    if ((key == "torch_dtype" || key == "dtype") && value.is_string())
+      value = config_dtype_name(dtype);
+    else if (key.ends_with("_config") && key != "quantization_config")
+      set_config_dtype(value, dtype);
+  }
+}
+
+std::vector<std::string> tensors_to_cast(const Tensors& tensors, const Node& arguments,
+                                         StepContext& context) {
+  std::vector<std::string> names;
+  if (const Node* patterns = arguments.find("tensors"))
+    names = select_tensors(tensors, *patterns, context);
+  else
+    for (const auto& entry : tensors) names.push_back(entry.first);
+  const Node* skip = arguments.find("skip");
+  if (skip != nullptr) return skip_tensors(std::move(names), tensors, *skip, context);
+  return names;
+}
+
+}  // namespace
+
+Checkpoint cast_step(Checkpoint model, const Node& arguments, StepContext& context) {
+  if (arguments.is_map()) arguments.allow_keys({"to", "tensors", "skip"});
+  const Dtype dtype = target_dtype(arguments);
+  refuse_unknown_quantization(model);
+
+  bool found = false;
+  for (const std::string& name : tensors_to_cast(model.tensors, arguments, context)) {
+    Tensor& tensor = model.tensors.at(name);
+    if (is_plain(tensor) && !is_castable(tensor.dtype())) {
+      context.leave_alone(name, "not floating point");
+      continue;
+    }
+    tensor = about_tensor(name, [&] { return cast_tensor(tensor, dtype); });
+    found = true;
+  }
+  if (!found && !context.optional)
+    fail("none of the tensors is floating point; leave the step out, or mark it `optional: true`");
+
+  const bool whole = std::ranges::all_of(model.tensors, [&](const auto& entry) {
+    const Tensor& tensor = entry.second;
+    return is_plain(tensor) && (tensor.dtype() == dtype || !is_castable(tensor.dtype()));
+  });
+  if (whole && model.files.contains(kConfigFile)) {
+    Json config = model.read_json();
+    set_config_dtype(config, dtype);
+    model.write_json(config);
+  }
+  return model;
+}
+
+}  // namespace graftfs

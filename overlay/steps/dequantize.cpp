@@ -1,0 +1,40 @@
+#include <string>
+#include <vector>
+
+#include "overlay/quant/changes.h"
+#include "overlay/quant/decoded.h"
+#include "overlay/quant/units.h"
+#include "overlay/steps/about.h"
+#include "overlay/steps/float_dtypes.h"
+#include "overlay/steps/selection.h"
+
+namespace graftfs {
+
+Checkpoint dequantize_step(Checkpoint model, const Node& arguments, StepContext& context) {
+  if (arguments.is_map()) arguments.allow_keys({"to", "tensors"});
+  const bool has_dtype =
+      arguments.is_map() ? arguments.find("to") != nullptr : !arguments.is_null();
+  const Dtype dtype = has_dtype ? target_dtype(arguments) : Dtype::BF16;
+  refuse_unknown_quantization(model);
+
+  bool found = false;
+  const auto decode_weight = [&](const std::string& name, Tensor& tensor) {
+    // An absent weight stays absent, and is an error unless a later step removes it.
+    found |= tensor.is_absent();
+    if (format_of(tensor) == nullptr) return;
+    tensor = about_tensor(name, [&] { return decoded(tensor, dtype); });
+    found = true;
+  };
+  const Node* patterns = arguments.find("tensors");
+  if (patterns != nullptr)
+    for (const std::string& name : select_tensors(model.tensors, *patterns, context))
+      decode_weight(name, model.tensors.at(name));
+  else
+    for (auto& [name, tensor] : model.tensors) decode_weight(name, tensor);
+  if (!found && !context.optional)
+    fail("no {} is quantized; leave the step out, or mark it `optional: true`",
+         patterns != nullptr ? "tensor that matches" : "tensor");
+  return model;
+}
+
+}  // namespace graftfs
