@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "overlay/steps/about.h"
+#include "overlay/steps/carry.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
 #include "overlay/tensor/reshape.h"
@@ -51,7 +52,7 @@ Checkpoint concat_step(Checkpoint model, const Node& arguments, StepContext& con
     std::vector<Tensor> parts;
     for (const std::string* name : names) parts.push_back(model.tensors.extract(*name).mapped());
     fused.push_back({into.expand(captures), about_tensor(*names[0], [&] {
-                       return concatenate(parts, resolve_axis(parts[0].shape(), axis));
+                       return concatenate_weights(parts, resolve_axis(parts[0].shape(), axis));
                      })});
   }
   for (auto& [name, tensor] : fused) add_tensor(model.tensors, std::move(name), std::move(tensor));

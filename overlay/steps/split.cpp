@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "overlay/steps/about.h"
+#include "overlay/steps/carry.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
 #include "overlay/tensor/reshape.h"
@@ -29,7 +30,7 @@ std::vector<Tensor> split_tensor(const Tensor& tensor, int64_t signed_axis, size
   std::vector<Tensor> parts;
   uint64_t start = 0;
   for (const uint64_t size : sizes) {
-    parts.push_back(cut(tensor, axis, start, size));
+    parts.push_back(cut_weight(tensor, axis, start, size));
     start += size;
   }
   return parts;

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "overlay/steps/about.h"
+#include "overlay/steps/carry.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
-#include "overlay/tensor/reshape.h"
 
 namespace graftfs {
 namespace {
@@ -50,7 +50,7 @@ Checkpoint stack_step(Checkpoint model, const Node& arguments, StepContext& cont
              parts.size(), name);
       parts.push_back(model.tensors.extract(name).mapped());
     }
-    stacked.push_back({target, about_tensor(target, [&] { return stack(parts); })});
+    stacked.push_back({target, about_tensor(target, [&] { return stack_weights(parts); })});
   }
   for (auto& [name, tensor] : stacked)
     add_tensor(model.tensors, std::move(name), std::move(tensor));

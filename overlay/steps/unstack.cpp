@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "overlay/steps/about.h"
+#include "overlay/steps/carry.h"
 #include "overlay/steps/selection.h"
 #include "overlay/tensor/reshape.h"
 
@@ -29,7 +30,7 @@ Checkpoint unstack_step(Checkpoint model, const Node& arguments, StepContext& co
         std::string name = targets[match.pattern].expand(match.captures);
         if (place == 1 && name == members.back().name)
           pattern.refuse("the template needs {{i}}, the place of each tensor in the stack");
-        members.push_back({std::move(name), take(whole, place)});
+        members.push_back({std::move(name), take_weight(whole, place)});
       }
     });
   }

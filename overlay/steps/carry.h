@@ -1,0 +1,18 @@
+#pragma once
+
+// The cuts and joins of tensor/reshape.h, for tensors that may be quantized weights. The scales
+// are carried along; a move that cuts across them is an error that points to `dequantize`.
+
+#include <cstdint>
+#include <vector>
+
+#include "overlay/tensor/tensor.h"
+
+namespace graftfs {
+
+Tensor cut_weight(const Tensor& weight, size_t axis, uint64_t start, uint64_t length);
+Tensor take_weight(const Tensor& weight, uint64_t place);
+Tensor concatenate_weights(const std::vector<Tensor>& weights, size_t axis);
+Tensor stack_weights(const std::vector<Tensor>& weights);
+
+}  // namespace graftfs
