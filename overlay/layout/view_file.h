@@ -52,9 +52,12 @@ struct ViewFile {
 using ViewFilePtr = std::shared_ptr<const ViewFile>;
 
 ViewFilePtr plain_file(std::string path, DataPtr content);
+// A source shard byte for byte. `tensors` are all of its own, in the order of their bytes.
+ViewFilePtr whole_shard_file(std::string path, const Shard& shard,
+                             std::vector<NamedTensor> tensors);
 // `header`, then the tensors in order. If any is computed, all come from tasks.
 ViewFilePtr tensor_file(std::string path, std::string header, std::vector<NamedTensor> tensors);
 // Throws for a dtype that numpy lacks.
-ViewFilePtr npy_file(std::string path, const NamedTensor& tensor);
+ViewFilePtr npy_file(std::string path, const NamedTensor& named);
 
 }  // namespace graftfs

@@ -35,6 +35,13 @@ std::vector<std::string> select_tensors(const Tensors& tensors, const Node& patt
 std::vector<std::string> skip_tensors(std::vector<std::string> names, const Tensors& tensors,
                                       const Node& skip, StepContext& context);
 
+// The checkpoint's other files that match.
+std::vector<std::string> select_files(const Checkpoint& checkpoint, const Node& patterns,
+                                      StepContext& context);
+
+// A request for a model of which only the tensors that match are wanted.
+LoadRequest wanting(const Node& patterns);
+
 // The keys of a `{PATTERN: TEMPLATE}` map, as a list of patterns.
 Node pattern_keys(const Node& mapping);
 

@@ -20,5 +20,7 @@ std::string dump_json(const Json& value);
 
 // The value at a dotted path such as "text_config.hidden_size", or null if there is none.
 const Json* find_path(const Json& root, std::string_view path);
+// The same place for writing, with any objects on the way created.
+Json& make_path(Json& root, std::string_view path);
 
 }  // namespace graftfs

@@ -10,6 +10,9 @@ namespace graftfs {
 // Escapes control characters and invalid UTF-8, so that the text is inert on a terminal.
 std::string printable(std::string_view text);
 
+bool is_utf8(std::string_view text);
+std::string lower_case(std::string_view text);
+
 // As "1.5 GB".
 std::string human_size(uint64_t bytes);
 // Reads "5GB" (decimal), "512MiB" and "200G" (binary), or plain bytes.
@@ -21,7 +24,7 @@ std::string count_of(uint64_t count, std::string_view noun);
 // Orders runs of digits by value, so that layers.2 comes before layers.10.
 bool natural_less(std::string_view left, std::string_view right);
 
-// Up to `count` of the candidates, nearest to `text` first.
+// Up to `count` of the candidates, nearest to `text` first. A `*` in `text` matches anything.
 std::vector<std::string_view> closest(std::string_view text,
                                       const std::vector<std::string_view>& candidates,
                                       size_t count);

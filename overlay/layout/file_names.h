@@ -1,0 +1,32 @@
+#pragma once
+
+// The names that loaders look for in a model folder.
+
+#include <string>
+#include <string_view>
+
+namespace graftfs {
+
+inline constexpr std::string_view kShardEnding = ".safetensors";
+inline constexpr std::string_view kIndexEnding = ".safetensors.index.json";
+inline constexpr std::string_view kAdapterStem = "adapter_model";
+inline constexpr std::string_view kAdapterConfigFile = "adapter_config.json";
+inline constexpr std::string_view kManifestFile = "graftfs-manifest.json";
+inline constexpr std::string_view kInspectionFolder = ".graftfs";
+
+bool is_valid_stem(std::string_view stem);
+std::string single_shard_name(std::string_view stem);
+// `number` counts from 1.
+std::string shard_name(std::string_view stem, size_t number, size_t total);
+std::string index_name(std::string_view stem);
+// NAME.npy, with whatever a file name cannot hold percent-encoded.
+std::string npy_name(std::string_view tensor);
+
+// Whether a part of the path is the name that a mount keeps for itself.
+bool is_reserved_path(std::string_view path);
+bool has_weights_extension(std::string_view path);
+// Whether the file holds or describes the source's weights, so that a loader might take it in
+// place of a changed view's.
+bool stands_for_weights(std::string_view path);
+
+}  // namespace graftfs

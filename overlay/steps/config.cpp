@@ -1,0 +1,61 @@
+#include "overlay/layout/file_names.h"
+#include "overlay/steps/values.h"
+
+namespace graftfs {
+namespace {
+
+// The tensors stay quantized whichever part of the config describes them.
+Json lifted_root(const Json& whole, const Node& root) {
+  const Json* inner = find_path(whole, root.text());
+  if (inner == nullptr || !inner->is_object()) fail("there is no object '{}' to lift", root.text());
+  Json lifted = *inner;
+  for (const char* key : {"quantization", "quantization_config"})
+    if (whole.contains(key)) lifted[key] = whole.at(key);
+  return lifted;
+}
+
+void drop_path(Json& root, std::string_view path) {
+  if (!root.is_object() || root.erase(std::string(path)) > 0) return;
+  const size_t dot = path.find('.');
+  const auto inner = root.find(std::string(path.substr(0, dot)));
+  if (inner != root.end()) drop_path(*inner, path.substr(dot + 1));
+}
+
+// The keys and values of `set` or `default`, which may as a whole be a $ref.
+Json assignments(const Node& node, StepContext& context) {
+  Json values = resolve_value(node, context);
+  if (!values.is_object()) node.refuse("expected `key: value` pairs");
+  return values;
+}
+
+}  // namespace
+
+Checkpoint config_step(Checkpoint model, const Node& arguments, StepContext& context) {
+  arguments.allow_keys({"file", "root", "set", "default", "drop"});
+  const Node* named = arguments.find("file");
+  const std::string file = named != nullptr ? named->text() : std::string(kConfigFile);
+  if (!is_plain_relative_path(file) || is_reserved_path(file) || file.ends_with(kIndexEnding))
+    fail("'{}' is not a file that a view can write", file);
+
+  Json config = model.read_json(file);
+  if (const Node* root = arguments.find("root")) {
+    if (!context.optional || find_path(config, root->text()) != nullptr)
+      config = lifted_root(config, *root);
+  }
+  if (const Node* set = arguments.find("set")) {
+    const Json values = assignments(*set, context);
+    for (const auto& item : values.items()) make_path(config, item.key()) = item.value();
+  }
+  if (const Node* defaults = arguments.find("default")) {
+    const Json values = assignments(*defaults, context);
+    for (const auto& item : values.items())
+      if (find_path(config, item.key()) == nullptr) make_path(config, item.key()) = item.value();
+  }
+  if (const Node* drop = arguments.find("drop"))
+    for (const Node& key : drop->items()) drop_path(config, key.text());
+  context.note(fmt::format("{} {}", model.files.contains(file) ? "edited" : "created", file));
+  model.write_json(config, file);
+  return model;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,16 @@
+#include "overlay/steps/selection.h"
+
+namespace graftfs {
+
+Checkpoint copy_step(Checkpoint model, const Node& arguments, StepContext& context) {
+  for (const auto& [from, to] : map_names(model.tensors, arguments, context)) {
+    add_tensor(model.tensors, to, model.tensors.at(from));
+    if (is_input_embedding(from) && is_output_head(to)) {
+      untie_embeddings(model);
+      context.note("cleared tie_word_embeddings");
+    }
+  }
+  return model;
+}
+
+}  // namespace graftfs

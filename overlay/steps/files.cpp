@@ -1,0 +1,36 @@
+#include "overlay/steps/selection.h"
+#include "overlay/support/text.h"
+
+namespace graftfs {
+namespace {
+
+void filter_files(Checkpoint& holder, const Node& arguments, StepContext& context) {
+  if (const Node* keep = arguments.find("keep")) {
+    decltype(holder.files) kept;
+    for (const std::string& name : select_files(holder, *keep, context))
+      kept.insert(holder.files.extract(name));
+    holder.files = std::move(kept);
+  }
+  if (const Node* drop = arguments.find("drop"))
+    for (const std::string& name : select_files(holder, *drop, context)) holder.files.erase(name);
+}
+
+}  // namespace
+
+Checkpoint files_step(Checkpoint model, const Node& arguments, StepContext& context) {
+  arguments.allow_keys({"from", "keep", "drop"});
+  if (arguments.entries().empty()) fail("it needs `from`, `keep` or `drop`");
+  if (const Node* from = arguments.find("from")) {
+    Checkpoint other = context.load(*from, {.kind = LoadRequest::Kind::FilesOnly});
+    filter_files(other, arguments, context);
+    context.note("brought in " + count_of(other.files.size(), "file"));
+    for (auto& [name, file] : other.files) model.files[name] = std::move(file);
+  } else {
+    const size_t before = model.files.size();
+    filter_files(model, arguments, context);
+    context.note("dropped " + count_of(before - model.files.size(), "file"));
+  }
+  return model;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,78 @@
+#include "overlay/steps/selection.h"
+
+namespace graftfs {
+namespace {
+
+std::optional<uint64_t> hidden_size_of(const Checkpoint& checkpoint) {
+  const Json config = checkpoint.read_json();
+  for (const std::string_view key : {"hidden_size", "n_embd", "d_model", "dim"}) {
+    const Json* size = find_setting(config, key);
+    if (size != nullptr && size->is_number_unsigned()) return size->get<uint64_t>();
+  }
+  for (const auto& [name, tensor] : checkpoint.tensors)
+    if (is_input_embedding(name) && !tensor.is_absent() && tensor.shape().size() == 2)
+      return tensor.shape()[1];
+  return std::nullopt;
+}
+
+void check_hidden_sizes(const Checkpoint& model, const Checkpoint& donor) {
+  const auto own = hidden_size_of(model), other = hidden_size_of(donor);
+  if (own && other && *own != *other) {
+    fail(
+        "{} has hidden size {}, but the target has {}; the donor must come from the same base "
+        "model",
+        donor.stored ? donor.stored->folder->label() : "the donor", *other, *own);
+  }
+}
+
+bool has_text_config(const Json& config) {
+  return config.contains("text_config") && config.at("text_config").is_object();
+}
+
+void fill_config_from(const Checkpoint& donor, const Node& keys, Checkpoint& model,
+                      StepContext& context) {
+  const Json given = donor.read_json();
+  Json config = model.read_json();
+  for (const Node& item : keys.items()) {
+    const std::string& key = item.text();
+    if (find_setting(config, key) != nullptr) continue;
+    const Json* value = find_setting(given, key);
+    if (value == nullptr) {
+      context.note(fmt::format("neither config has {}", key));
+      continue;
+    }
+    make_path(config, key) = *value;
+    if (has_text_config(config) && has_text_config(given))
+      make_path(config["text_config"], key) = *value;
+    context.note(fmt::format("filled {} from the donor's config", key));
+  }
+  if (!config.empty()) model.write_json(config);
+}
+
+}  // namespace
+
+Checkpoint graft_step(Checkpoint model, const Node& arguments, StepContext& context) {
+  arguments.allow_keys({"from", "tensors", "rename", "replace", "config"});
+  const Node* given_patterns = arguments.find("tensors");
+  const Node patterns =
+      given_patterns != nullptr ? *given_patterns : Node::of_text("*", arguments.place());
+  const bool replace = arguments.find("replace") != nullptr && arguments.at("replace").boolean();
+
+  Checkpoint donor = context.load(arguments.at("from"), wanting(patterns));
+  check_hidden_sizes(model, donor);
+  Tensors grafted;
+  for (const std::string& name : select_tensors(donor.tensors, patterns, context))
+    grafted.insert(grafted.end(), donor.tensors.extract(name));
+  if (const Node* mapping = arguments.find("rename"))
+    rename_tensors(grafted, map_names(grafted, *mapping, context));
+
+  for (auto& [name, tensor] : grafted) {
+    if (model.tensors.erase(name) > 0 && !replace)
+      fail("the target already has '{}'; strip it first, or say `replace: true`", name);
+    add_tensor(model.tensors, name, std::move(tensor));
+  }
+  if (const Node* keys = arguments.find("config")) fill_config_from(donor, *keys, model, context);
+  return model;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,138 @@
+#include "overlay/tensor/data.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstring>
+#include <unordered_set>
+
+#include "codec/error.h"
+#include "overlay/tensor/job.h"
+
+namespace graftfs {
+namespace {
+
+constexpr uint32_t kMaxExpressionDepth = 256;
+constexpr uint32_t kMaxExpressionTerms = 1'000'000;
+
+class SourceData final : public Data {
+ public:
+  SourceData(std::shared_ptr<const SourceFile> file, uint64_t offset, uint64_t length,
+             std::string tensor)
+      : Data({.size = length,
+              .digest = Hasher()
+                            .add("source")
+                            .add(file->facts().identity)
+                            .add(offset)
+                            .add(length)
+                            .finish(),
+              .mode = file->facts().mode}),
+        file_(std::move(file)),
+        offset_(offset),
+        tensor_(std::move(tensor)) {}
+
+  void read(uint64_t offset, Bytes out) const override { file_->read(offset_ + offset, out); }
+  void collect(uint64_t offset, uint64_t length, Needs& needs) const override {
+    needs.spans.push_back({file_.get(), offset_ + offset, length});
+  }
+  std::string origin() const override {
+    return tensor_.empty() ? file_->facts().label : file_->facts().label + ":" + tensor_;
+  }
+  std::optional<SourceSpan> as_span() const override {
+    return SourceSpan{file_.get(), offset_, size()};
+  }
+
+ private:
+  std::shared_ptr<const SourceFile> file_;
+  uint64_t offset_;
+  std::string tensor_;
+};
+
+class InlineData final : public Data {
+ public:
+  InlineData(std::string bytes, mode_t mode)
+      : Data({.size = bytes.size(),
+              .digest = Hasher().add("inline").add(bytes).finish(),
+              .mode = mode}),
+        bytes_(std::move(bytes)) {}
+
+  void read(uint64_t offset, Bytes out) const override {
+    std::ranges::copy(bytes_of(bytes_).subspan(offset, out.size()), out.begin());
+  }
+  void collect(uint64_t /*offset*/, uint64_t /*length*/, Needs& /*needs*/) const override {}
+  std::string origin() const override { return "constant"; }
+
+ private:
+  std::string bytes_;
+};
+
+class ZeroData final : public Data {
+ public:
+  explicit ZeroData(uint64_t size)
+      : Data({.size = size, .digest = Hasher().add("zeros").add(size).finish()}) {}
+
+  void read(uint64_t /*offset*/, Bytes out) const override {
+    if (!out.empty()) std::memset(out.data(), 0, out.size());
+  }
+  void collect(uint64_t /*offset*/, uint64_t /*length*/, Needs& /*needs*/) const override {}
+  std::string origin() const override { return "zeros"; }
+};
+
+}  // namespace
+
+void Data::Traits::inherit(const Traits& input) {
+  computed |= input.computed;
+  mode &= input.mode;
+  grain = std::max(grain, input.grain);
+  depth = std::max(depth, input.depth + 1);
+  terms += input.terms;
+  if (depth > kMaxExpressionDepth)
+    fail("a tensor passes through more than {} operations", kMaxExpressionDepth);
+  if (terms > kMaxExpressionTerms)
+    fail("a tensor is made from more than {} pieces", kMaxExpressionTerms);
+}
+
+DataPtr source_data(std::shared_ptr<const SourceFile> file, uint64_t offset, uint64_t length,
+                    std::string tensor) {
+  return std::make_shared<SourceData>(std::move(file), offset, length, std::move(tensor));
+}
+
+DataPtr whole_file_data(std::shared_ptr<const SourceFile> file) {
+  const uint64_t size = file->facts().size;
+  return source_data(std::move(file), 0, size);
+}
+
+DataPtr inline_data(std::string bytes, mode_t mode) {
+  return std::make_shared<InlineData>(std::move(bytes), mode);
+}
+
+DataPtr zero_data(uint64_t size) { return std::make_shared<ZeroData>(size); }
+
+void collect_all(const Data& data, Needs& needs) {
+  size_t next = needs.reductions.size();
+  data.collect(0, data.size(), needs);
+  std::unordered_set<const Reduction*> seen;
+  for (; next < needs.reductions.size(); ++next) {
+    const Reduction* reduction = needs.reductions[next];
+    if (!seen.insert(reduction).second) continue;
+    for (const DataPtr& input : reduction->inputs()) input->collect(0, input->size(), needs);
+  }
+}
+
+std::string read_all(const Data& data) {
+  std::string bytes(data.size(), '\0');
+  data.read(0, std::as_writable_bytes(std::span(bytes)));
+  return bytes;
+}
+
+std::string origin_of(std::string_view label, const std::vector<const Data*>& inputs) {
+  constexpr size_t kShown = 3, kLongest = 2000;
+  std::string list;
+  size_t shown = 0;
+  for (; shown < std::min(kShown, inputs.size()) && list.size() < kLongest; ++shown)
+    list += (shown == 0 ? "" : ", ") + inputs[shown]->origin();
+  if (shown < inputs.size()) list += fmt::format(" and {} more", inputs.size() - shown);
+  return fmt::format("{}({})", label, list);
+}
+
+}  // namespace graftfs

@@ -1,0 +1,200 @@
+#include "overlay/tensor/job.h"
+
+#include <algorithm>
+
+#include "codec/error.h"
+#include "overlay/support/buffer.h"
+#include "overlay/support/text.h"
+
+namespace graftfs {
+namespace {
+
+// A chunk is large enough to make its bookkeeping cheap, and small enough that one page fault
+// does not wait long.
+constexpr uint64_t kChunkOutputBytes = 512 * kKiB;
+constexpr uint64_t kChunkInputBytes = 4 * kMiB;
+
+ByteRange units_range(uint64_t size, uint64_t unit_bytes, uint64_t first, uint64_t count) {
+  const auto place = [&](uint64_t unit) {
+    return static_cast<uint64_t>(std::min<__uint128_t>(size, __uint128_t{unit} * unit_bytes));
+  };
+  return {place(first), place(first + count) - place(first)};
+}
+
+}  // namespace
+
+Reduction::Reduction(std::string_view definition, std::vector<DataPtr> inputs, uint64_t size,
+                     Kernel kernel)
+    : traits_{.size = size, .computed = true},
+      inputs_(std::move(inputs)),
+      kernel_(std::move(kernel)) {
+  Hasher hasher;
+  hasher.add("reduction").add(definition).add(size);
+  for (const DataPtr& input : inputs_) {
+    traits_.inherit(input->traits());
+    hasher.add(input->traits().digest);
+  }
+  traits_.digest = hasher.finish();
+  traits_.grain = 0;  // Readers of the value never read the inputs.
+}
+
+ConstBytes Reduction::value() const {
+  if (ready_) return value_;
+  const std::lock_guard lock(mutex_);
+  if (!ready_) {
+    value_.resize(traits_.size);
+    kernel_(inputs_, value_);
+    ready_ = true;
+  }
+  return value_;
+}
+
+void Reduction::restore(ConstBytes value) const {
+  // Whoever holds the lock is computing the same value.
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || ready_) return;
+  value_.assign(value.begin(), value.end());
+  ready_ = true;
+}
+
+Job::Job(JobSpec spec) : spec_(std::move(spec)), traits_{.computed = true} {
+  Hasher hasher;
+  hasher.add("job").add(spec_.label).add(spec_.definition).add(spec_.units);
+  uint64_t read = 1, written = 1;  // By one unit, in the largest input and output.
+  hasher.add(spec_.inputs.size());
+  for (const JobInput& input : spec_.inputs) {
+    traits_.inherit(input.data->traits());
+    hasher.add(input.data->traits().digest).add(input.unit_bytes);
+    read = std::max(read, std::min(input.unit_bytes, input.data->size()));
+  }
+  hasher.add(spec_.outputs.size());
+  for (const JobOutput& output : spec_.outputs) {
+    if (units_range(output.size, output.unit_bytes, 0, spec_.units).length != output.size)
+      fail("the units of {} do not cover its output", spec_.label);
+    hasher.add(output.size).add(output.unit_bytes);
+    traits_.size += output.size;
+    // An output that the first unit fills says nothing about the size of the others.
+    if (output.unit_bytes < output.size) written = std::max(written, output.unit_bytes);
+  }
+  for (const ReductionPtr& reduction : spec_.reductions) {
+    traits_.inherit(reduction->traits());
+    hasher.add(reduction->traits().digest);
+  }
+  traits_.digest = hasher.finish();
+
+  const uint64_t widest = std::max(read, written);
+  if (widest > kMaxUnitBytes) {
+    fail("{} would hold {} of rows in memory at once, over the limit of {}", origin(),
+         human_size(widest), human_size(kMaxUnitBytes));
+  }
+  traits_.grain = std::max(traits_.grain, spec_.pass_bytes);
+  pass_units_ = std::max<uint64_t>(1, traits_.grain / widest);
+  const uint64_t wanted = std::min(kChunkOutputBytes / written, kChunkInputBytes / read);
+  chunk_units_ = pass_units_ * std::max<uint64_t>(1, wanted / pass_units_);
+}
+
+ByteRange Job::output_range(size_t output, uint64_t first, uint64_t count) const {
+  return units_range(spec_.outputs[output].size, spec_.outputs[output].unit_bytes, first, count);
+}
+
+void Job::run(uint64_t first, uint64_t count, std::span<const Bytes> out) const {
+  std::vector<Buffer> scratch;
+  for (const JobInput& input : spec_.inputs) {
+    scratch.emplace_back(
+        units_range(input.data->size(), input.unit_bytes, first, std::min(count, pass_units_))
+            .length);
+  }
+  std::vector<ConstBytes> pass_in(scratch.size());
+  std::vector<Bytes> pass_out(out.size());
+  for (uint64_t done = 0; done < count; done += pass_units_) {
+    const uint64_t units = std::min(pass_units_, count - done);
+    for (size_t i = 0; i < scratch.size(); ++i) {
+      const JobInput& input = spec_.inputs[i];
+      const ByteRange range =
+          units_range(input.data->size(), input.unit_bytes, first + done, units);
+      const Bytes bytes = scratch[i].bytes().first(range.length);
+      if (!bytes.empty()) input.data->read(range.offset, bytes);
+      pass_in[i] = bytes;
+    }
+    for (size_t i = 0; i < out.size(); ++i) {
+      pass_out[i] = out[i].subspan(output_range(i, first, done).length,
+                                   output_range(i, first + done, units).length);
+    }
+    if (!spec_.kernel({spec_, first + done, units, pass_in, pass_out}))
+      fail("NaN, infinity or overflow in {}", origin());
+  }
+}
+
+void Job::collect(uint64_t first, uint64_t count, Needs& needs) const {
+  for (const JobInput& input : spec_.inputs) {
+    const uint64_t size = input.data->size();
+    const ByteRange range = input.unit_bytes == 0
+                                ? ByteRange{0, size}
+                                : units_range(size, input.unit_bytes, first, count);
+    input.data->collect(range.offset, range.length, needs);
+  }
+  for (const ReductionPtr& reduction : spec_.reductions)
+    needs.reductions.push_back(reduction.get());
+}
+
+std::string Job::origin() const {
+  std::vector<const Data*> inputs;
+  for (const JobInput& input : spec_.inputs) inputs.push_back(input.data.get());
+  return origin_of(spec_.label, inputs);
+}
+
+namespace {
+
+Data::Traits output_traits(const Job& job, size_t output) {
+  Data::Traits traits = job.traits();
+  traits.size = job.spec().outputs[output].size;
+  traits.digest = Hasher().add("output").add(traits.digest).add(output).finish();
+  return traits;
+}
+
+}  // namespace
+
+JobData::JobData(std::shared_ptr<const Job> job, size_t output)
+    : Data(output_traits(*job, output)), job_(std::move(job)), output_(output) {}
+
+void JobData::read(uint64_t offset, Bytes out) const {
+  const size_t outputs = job_->spec().outputs.size();
+  const uint64_t unit_bytes = job_->spec().outputs[output_].unit_bytes;
+  while (!out.empty()) {
+    const uint64_t first = offset / unit_bytes;
+    const uint64_t count =
+        std::min(job_->chunk_units(), ceil_div(offset + out.size(), unit_bytes) - first);
+    const ByteRange range = job_->output_range(output_, first, count);
+    // Whole units go straight to the caller; a cut one, and the other outputs, go to scratch.
+    const bool direct = range.offset == offset && range.length <= out.size();
+    std::vector<Buffer> scratch(outputs);
+    std::vector<Bytes> spans(outputs);
+    for (size_t i = 0; i < outputs; ++i) {
+      if (i != output_ || !direct) scratch[i] = Buffer(job_->output_range(i, first, count).length);
+      spans[i] = i == output_ && direct ? out.first(range.length) : scratch[i].bytes();
+    }
+    job_->run(first, count, spans);
+    const uint64_t taken = std::min(out.size(), range.offset + range.length - offset);
+    if (!direct)
+      std::ranges::copy(spans[output_].subspan(offset - range.offset, taken), out.begin());
+    offset += taken;
+    out = out.subspan(taken);
+  }
+}
+
+void JobData::collect(uint64_t offset, uint64_t length, Needs& needs) const {
+  if (length == 0) return;
+  const uint64_t unit_bytes = job_->spec().outputs[output_].unit_bytes;
+  const uint64_t first = offset / unit_bytes;
+  job_->collect(first, ceil_div(offset + length, unit_bytes) - first, needs);
+}
+
+std::vector<DataPtr> make_job(JobSpec spec) {
+  const auto job = std::make_shared<const Job>(std::move(spec));
+  std::vector<DataPtr> outputs;
+  for (size_t output = 0; output < job->spec().outputs.size(); ++output)
+    outputs.push_back(std::make_shared<JobData>(job, output));
+  return outputs;
+}
+
+}  // namespace graftfs

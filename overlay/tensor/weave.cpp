@@ -1,0 +1,140 @@
+#include <algorithm>
+#include <cstring>
+
+#include "codec/dtype.h"
+#include "codec/error.h"
+#include "overlay/support/buffer.h"
+#include "overlay/tensor/data.h"
+
+namespace graftfs {
+namespace {
+
+// Reading this much that is not wanted costs about as much as one more read.
+constexpr uint64_t kCheapGap = 8 * kKiB;
+constexpr uint64_t kWeaveBandBytes = 256 * kKiB;
+
+Data::Traits weave_traits(uint64_t rows, const std::vector<Strand>& strands) {
+  Data::Traits traits;
+  Hasher hasher;
+  hasher.add("weave").add(rows);
+  for (const Strand& strand : strands) {
+    const auto reach = static_cast<__uint128_t>(rows - 1) * strand.stride + strand.start;
+    if (reach + strand.length > strand.data->size()) fail("a cut reaches past the end of a tensor");
+    if (static_cast<__uint128_t>(rows) * strand.length + traits.size > kMaxBytes)
+      fail("a tensor would be over the limit of 1 PiB");
+    traits.size += rows * strand.length;
+    traits.inherit(strand.data->traits());
+    hasher.add(strand.data->traits().digest)
+        .add(strand.start)
+        .add(strand.length)
+        .add(strand.stride);
+  }
+  traits.digest = hasher.finish();
+  return traits;
+}
+
+class Weave final : public Data {
+ public:
+  Weave(uint64_t rows, std::vector<Strand> strands)
+      : Data(weave_traits(rows, strands)), strands_(std::move(strands)), row_bytes_(size() / rows) {
+    uint64_t column = 0;
+    for (const Strand& strand : strands_)
+      columns_.push_back(std::exchange(column, column + strand.length));
+  }
+
+  void read(uint64_t offset, Bytes out) const override {
+    each_block(offset, out.size(), [&](const Strand& block, uint64_t rows, uint64_t position) {
+      read_block(block, rows, out.subspan(position - offset));
+    });
+  }
+
+  void collect(uint64_t offset, uint64_t length, Needs& needs) const override {
+    each_block(offset, length, [&](const Strand& block, uint64_t rows, uint64_t /*position*/) {
+      block.data->collect(block.start, (rows - 1) * block.stride + block.length, needs);
+    });
+  }
+
+  std::string origin() const override {
+    std::vector<const Data*> inputs;
+    for (const Strand& strand : strands_) inputs.push_back(strand.data.get());
+    return origin_of(inputs.size() == 1 ? "slice" : "join", inputs);
+  }
+
+  std::optional<SourceSpan> as_span() const override {
+    if (strands_.size() != 1 || row_bytes_ != size()) return std::nullopt;
+    const auto whole = strands_[0].data->as_span();
+    if (!whole) return std::nullopt;
+    return SourceSpan{whole->file, whole->offset + strands_[0].start, size()};
+  }
+
+ private:
+  // Cuts a range into blocks, each the same columns of one strand over some rows, and calls
+  // `visit(block, rows, position of its first byte)`.
+  void each_block(uint64_t offset, uint64_t length, const auto& visit) const {
+    for (const uint64_t end = offset + length; offset < end;) {
+      const uint64_t row = offset / row_bytes_, left = offset % row_bytes_;
+      const uint64_t right = std::min(row_bytes_, left + end - offset);
+      const uint64_t rows = right - left == row_bytes_ ? (end - offset) / row_bytes_ : 1;
+      size_t index = std::ranges::upper_bound(columns_, left) - columns_.begin() - 1;
+      for (; index < strands_.size() && columns_[index] < right; ++index) {
+        const Strand& strand = strands_[index];
+        const uint64_t from = std::max(left, columns_[index]);
+        const uint64_t to = std::min(right, columns_[index] + strand.length);
+        const uint64_t start = strand.start + row * strand.stride + from - columns_[index];
+        visit(Strand{strand.data, start, to - from, strand.stride}, rows, row * row_bytes_ + from);
+      }
+      offset += rows * (right - left);
+    }
+  }
+
+  void read_block(const Strand& block, uint64_t rows, Bytes out) const {
+    const bool dense = block.stride <= block.length + kCheapGap;
+    const uint64_t band_bytes = std::max(kWeaveBandBytes, block.data->traits().grain);
+    const uint64_t band_rows =
+        dense ? std::min(rows, band_bytes / std::max<uint64_t>(block.stride, 1)) : 1;
+    if (band_rows <= 1) {
+      for (uint64_t row = 0; row < rows; ++row)
+        block.data->read(block.start + row * block.stride,
+                         out.subspan(row * row_bytes_, block.length));
+      return;
+    }
+    Buffer band((band_rows - 1) * block.stride + block.length);
+    for (uint64_t first = 0; first < rows; first += band_rows) {
+      const uint64_t count = std::min(band_rows, rows - first);
+      block.data->read(block.start + first * block.stride,
+                       band.bytes().first((count - 1) * block.stride + block.length));
+      for (uint64_t row = 0; row < count; ++row)
+        std::memcpy(&out[(first + row) * row_bytes_], &band.bytes()[row * block.stride],
+                    block.length);
+    }
+  }
+
+  std::vector<Strand> strands_;
+  std::vector<uint64_t> columns_;  // Where each strand starts in a row.
+  uint64_t row_bytes_;
+};
+
+}  // namespace
+
+DataPtr weave(uint64_t rows, std::vector<Strand> strands) {
+  std::erase_if(strands, [](const Strand& strand) { return strand.length == 0; });
+  if (rows == 0 || strands.empty()) return zero_data(0);
+  if (Strand& only = strands.front(); strands.size() == 1) {
+    if (only.stride == only.length) only.length *= std::exchange(rows, 1);
+    if (rows == 1 && only.start == 0 && only.length == only.data->size()) return only.data;
+  }
+  return std::make_shared<Weave>(rows, std::move(strands));
+}
+
+DataPtr slice(DataPtr data, uint64_t offset, uint64_t length) {
+  return weave(1, {{std::move(data), offset, length, 0}});
+}
+
+DataPtr join(const std::vector<DataPtr>& parts) {
+  std::vector<Strand> strands;
+  strands.reserve(parts.size());
+  for (const DataPtr& part : parts) strands.push_back({part, 0, part->size(), 0});
+  return weave(1, std::move(strands));
+}
+
+}  // namespace graftfs
