@@ -22,7 +22,7 @@ class EventReader : public nlohmann::json_sax<nlohmann::json> {
   void read(std::string_view json) {
     // The parser would take a NUL for the end of the text.
     if (json.find('\0') != std::string_view::npos) fail("invalid JSON: it holds a NUL byte");
-    nlohmann::json::sax_parse(json, this);
+    nlohmann::json::sax_parse(json, static_cast<json_sax*>(this));
   }
 
  protected:

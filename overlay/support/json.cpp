@@ -156,7 +156,7 @@ Json parse_json(std::string_view text, std::string_view where) {
     if (text.find('\0') != std::string_view::npos) fail("not UTF-8 text; save it as UTF-8");
     const NonFinite masked = mask_non_finite(text);
     JsonBuilder builder(masked);
-    Json::sax_parse(masked.text, &builder);
+    Json::sax_parse(masked.text, static_cast<nlohmann::json_sax<Json>*>(&builder));
     return builder.take();
   } catch (const Error& error) {
     fail("{}: {}", where, error.what());
