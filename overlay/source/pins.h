@@ -1,0 +1,21 @@
+#pragma once
+
+#include "overlay/source/folder.h"
+#include "overlay/source/pin_file.h"
+#include "overlay/source/sources.h"
+
+namespace graftfs {
+
+// A file differs from its pin. It is a RecipeError so that steps pass it on as it is.
+class PinMismatch : public RecipeError {
+ public:
+  using RecipeError::RecipeError;
+};
+
+// Checks every file of `folder` that has a pin, and makes its hash its identity. In the folder
+// that is returned, a weight file without a pin cannot be opened. `pin_file` names the pins in
+// errors.
+FolderPtr check_pins(FolderPtr folder, Pins pins, const Path& pin_file,
+                     const SourceOptions& options);
+
+}  // namespace graftfs
