@@ -1,8 +1,11 @@
 #include "overlay/source/sources.h"
 
+#include <algorithm>
 #include <cstdlib>
 
+#include "overlay/hub/hub.h"
 #include "overlay/source/local_folder.h"
+#include "overlay/source/pins.h"
 
 namespace graftfs {
 namespace {
@@ -39,8 +42,27 @@ Sources::Sources(SourceOptions options, Path base)
 
 FolderPtr Sources::open(const Node& source) {
   if (!source.is_map()) return open_location(source);
-  source.allow_keys({"path"});
-  return open_location(source.at("path"));
+  source.allow_keys({"path", "pins"});
+  FolderPtr folder = open_location(source.at("path"));
+  const Node* pins = source.find("pins");
+  return pins != nullptr ? with_pins(folder, *pins) : folder;
+}
+
+FolderPtr Sources::with_pins(const FolderPtr& folder, const Node& pins) {
+  FolderPtr& pinned = by_pins_[{folder.get(), pins.text()}];
+  if (pinned) return pinned;
+  const std::string& text = pins.text();
+  const size_t mark = text.find("#/");
+  const std::string name = expand_variables(pins, text.substr(0, mark));
+  const std::string content = read_input(pins, base_ / name);
+  try {
+    const std::string pointer = mark == text.npos ? "" : text.substr(mark + 1);
+    return pinned = check_pins(folder, parse_pins(content, pointer, name), name, options_);
+  } catch (const PinMismatch&) {
+    throw;
+  } catch (const Error& error) {
+    pins.refuse("{}", error.what());
+  }
 }
 
 Path Sources::resolve_path(const Node& where, std::string_view path) const {
@@ -60,9 +82,17 @@ std::string Sources::read_input(const Node& where, const Path& path) {
 
 FolderPtr Sources::open_location(const Node& location) {
   const std::string text = expand_variables(location, location.text());
+  if (text.starts_with(kHubScheme)) return open_hub(location, text, text + ": ");
   const Path path = base_ / text;
   std::error_code error;
   const Path real = std::filesystem::canonical(path, error);
+  std::error_code ignored;
+  if (error && !std::filesystem::exists(std::filesystem::symlink_status(path, ignored)) &&
+      HubLocation::parse(text)) {
+    return open_hub(location, text,
+                    fmt::format("{}: no such folder in {}, and as a Hub model: ", text,
+                                std::filesystem::weakly_canonical(base_ / ".", ignored).native()));
+  }
   if (error) location.refuse("{}: {}", path.lexically_normal().native(), error.message());
   FolderPtr& folder = by_location_[real];
   if (!folder) {
@@ -74,6 +104,20 @@ FolderPtr Sources::open_location(const Node& location) {
     folders_.push_back(folder);
   }
   return folder;
+}
+
+FolderPtr Sources::open_hub(const Node& where, const std::string& text,
+                            const std::string& lead_in) {
+  try {
+    const auto location = HubLocation::parse(text);
+    if (!location) fail("write a Hub model as hf://org/name[@revision][/subfolder]");
+    if (!hub_) hub_ = std::make_shared<Hub>(options_.stash);
+    FolderPtr folder = hub_->open(*location);
+    if (std::ranges::find(folders_, folder) == folders_.end()) folders_.push_back(folder);
+    return folder;
+  } catch (const Error& error) {
+    where.refuse("{}{}", lead_in, error.what());
+  }
 }
 
 void Sources::add_input(const Node& where, const Path& canonical) {

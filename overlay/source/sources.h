@@ -10,6 +10,8 @@
 
 namespace graftfs {
 
+class Hub;
+
 struct SourceOptions {
   std::shared_ptr<Stash> stash;
   unsigned threads = 1;
@@ -44,11 +46,15 @@ class Sources {
 
  private:
   FolderPtr open_location(const Node& location);
+  FolderPtr open_hub(const Node& where, const std::string& text, const std::string& lead_in);
+  FolderPtr with_pins(const FolderPtr& folder, const Node& pins);
   void add_input(const Node& where, const Path& canonical);
 
   SourceOptions options_;
   Path base_;
   std::map<std::string, FolderPtr> by_location_;
+  std::map<std::pair<const Folder*, std::string>, FolderPtr> by_pins_;
+  std::shared_ptr<Hub> hub_;  // Made when a source first needs it.
   std::vector<FolderPtr> folders_;
   std::vector<Path> inputs_;
   std::vector<std::string> warnings_;

@@ -1,0 +1,121 @@
+#include "overlay/hub/hub.h"
+
+#include <mutex>
+
+#include "overlay/hub/content_check.h"
+#include "overlay/hub/hub_file.h"
+#include "overlay/source/local_file.h"
+#include "overlay/support/buffer.h"
+
+namespace graftfs {
+namespace {
+
+// People edit the configs in their Hub cache, so small files are checked. Large ones are taken on
+// their size, as huggingface_hub takes them.
+bool is_sound_copy(const SourceFile& copy, const ListedFile& listed) {
+  if (copy.facts().size != listed.size) return false;
+  if (listed.size > HubFile::kSmallBytes || listed.hash.empty()) return true;
+  Buffer content(listed.size);
+  copy.read(0, content.bytes());
+  return ContentCheck(listed).update(content.bytes()).matches();
+}
+
+class HubFolder final : public Folder {
+ public:
+  // The revision of `location` is a commit.
+  HubFolder(HubLocation location, const Listing& listing, std::shared_ptr<HubClient> client,
+            std::shared_ptr<Stash> stash)
+      : location_(std::move(location)),
+        label_(location_.text()),
+        client_(std::move(client)),
+        stash_(std::move(stash)) {
+    const std::string& part = location_.subfolder;
+    if (const auto file = listing.files.find(part); file != listing.files.end()) {
+      prefix_ = part.substr(0, part.rfind('/') + 1);
+      files_.emplace(part.substr(prefix_.size()), file->second);
+    } else {
+      prefix_ = part.empty() ? "" : part + '/';
+      for (const auto& [path, listed] : listing.files) {
+        if (path.starts_with(prefix_)) files_.emplace(path.substr(prefix_.size()), listed);
+      }
+    }
+    if (files_.empty()) fail("the repository has nothing at '/{}'", part);
+    for (const auto& [name, listed] : files_) names_.push_back(name);
+  }
+
+  const std::string& label() const override { return label_; }
+  const std::vector<std::string>& names() const override { return names_; }
+  bool is_remote() const override { return true; }
+
+  SourceFilePtr open(const std::string& name) override {
+    const std::lock_guard lock(mutex_);
+    SourceFilePtr& file = opened_[name];
+    if (file) return file;
+    HubLocation place = location_;
+    place.subfolder = prefix_ + name;
+    const auto listed = files_.find(name);
+    if (listed == files_.end()) fail("{}: the file is missing", place.text());
+    file = open_user_copy(name, place, listed->second);
+    if (!file) file = open_remote(name, place, listed->second);
+    return file;
+  }
+
+ private:
+  SourceFilePtr open_user_copy(const std::string& name, const HubLocation& place,
+                               const ListedFile& listed) const {
+    const Path root = user_cache_folder(client_->settings(), place.repository);
+    for (const Path& path :
+         {root / "snapshots" / place.revision / place.subfolder, root / "blobs" / listed.hash}) {
+      try {
+        SourceFilePtr copy = open_local_file(path, name, place.text());
+        if (is_sound_copy(*copy, listed)) return copy;
+      } catch (const Error&) {
+        continue;  // Absent or unreadable, so the Hub has to serve.
+      }
+    }
+    return nullptr;
+  }
+
+  SourceFilePtr open_remote(const std::string& name, const HubLocation& place,
+                            const ListedFile& listed) const {
+    const std::string label = place.text();
+    const std::optional<Digest> sha256 = parse_digest(listed.hash);
+    const Digest identity =
+        sha256 ? *sha256 : Hasher().add(label).add(listed.hash).add(listed.size).finish();
+    return std::make_shared<HubFile>(
+        SourceFile::Facts{name, label, listed.size, 0444, identity, sha256}, listed,
+        client_->url(fmt::format("/{}/resolve/{}/{}", place.repository, place.revision,
+                                 url_encode(place.subfolder, "/"))),
+        client_, stash_);
+  }
+
+  HubLocation location_;
+  std::string label_;
+  std::string prefix_;  // What makes a name a path in the repository.
+  std::map<std::string, ListedFile> files_;
+  std::vector<std::string> names_;
+  std::shared_ptr<HubClient> client_;
+  std::shared_ptr<Stash> stash_;
+  std::mutex mutex_;
+  std::map<std::string, SourceFilePtr> opened_;
+};
+
+}  // namespace
+
+Hub::Hub(std::shared_ptr<Stash> stash)
+    : stash_(std::move(stash)),
+      client_(std::make_shared<HubClient>(HubSettings::from_environment())) {}
+
+FolderPtr Hub::open(HubLocation location) {
+  const std::pair key(location.repository, location.revision);
+  if (!listings_.contains(key)) {
+    listings_[key] = list_repository(*client_, stash_.get(), key.first, key.second);
+  }
+  const Listing& listing = listings_[key];
+  location.revision = listing.commit;
+  FolderPtr& folder = folders_[location.text()];
+  if (!folder) folder = std::make_shared<HubFolder>(location, listing, client_, stash_);
+  return folder;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace graftfs {
+
+inline constexpr std::string_view kHubScheme = "hf://";
+
+// hf://org/name[@revision][/subfolder]
+struct HubLocation {
+  std::string repository;
+  std::string revision;
+  std::string subfolder;  // May name one .safetensors file instead. Empty for the top.
+
+  // Null if `text` does not have that form. Without the scheme, only org/name does, with an
+  // optional revision: anything longer is more likely a local path.
+  static std::optional<HubLocation> parse(std::string_view text);
+  std::string text() const;
+};
+
+bool is_git_hash(std::string_view text);
+
+// Percent-encodes all but unreserved characters and those in `keep`.
+std::string url_encode(std::string_view text, std::string_view keep = {});
+
+}  // namespace graftfs

@@ -1,0 +1,81 @@
+#include "overlay/hub/settings.h"
+
+#include <re2/re2.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <initializer_list>
+
+#include "codec/error.h"
+#include "overlay/support/text.h"
+
+namespace graftfs {
+namespace {
+
+// The first of the variables that is set and not empty.
+std::string first_variable(std::initializer_list<const char*> names, std::string fallback = {}) {
+  for (const char* name : names) {
+    const char* value = std::getenv(name);
+    if (value != nullptr && *value != '\0') return value;
+  }
+  return fallback;
+}
+
+Path path_variable(std::initializer_list<const char*> names, const Path& fallback) {
+  const std::string path = first_variable(names, fallback);
+  return path.starts_with("~/") ? first_variable({"HOME"}) + path.substr(1) : path;
+}
+
+bool flag_variable(std::initializer_list<const char*> names) {
+  return RE2::FullMatch(first_variable(names), "(?i)1|on|yes|true");
+}
+
+std::chrono::seconds seconds_variable(const char* name, const char* fallback) {
+  constexpr double kDay = 86'400;
+  const std::string text = first_variable({name}, fallback);
+  double seconds = 0;
+  if (!RE2::FullMatch(text, R"((\d+(?:\.\d*)?))", &seconds) || seconds <= 0) {
+    fail("{} is '{}'; set it to a number of seconds above 0", name, printable(text));
+  }
+  return std::chrono::seconds(std::lround(std::ceil(std::min(seconds, kDay))));
+}
+
+std::string find_hub_token(const Path& home) {
+  if (flag_variable({"HF_HUB_DISABLE_IMPLICIT_TOKEN"})) return {};
+  std::string text = first_variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
+  std::string origin = "HF_TOKEN";
+  const Path file = path_variable({"HF_TOKEN_PATH"}, home / "token");
+  if (text.empty() && ::access(file.c_str(), F_OK) == 0) {
+    text = read_file(file, 64 * kKiB);
+    origin = file;
+  }
+  // A line break inside would end the HTTP header that carries the token.
+  std::string token;
+  if (!RE2::FullMatch(text, R"(\x{FEFF}?\s*([[:graph:]]*)\s*)", &token)) {
+    fail("{}: a Hub token is one word of ASCII; log in again with 'hf auth login'", origin);
+  }
+  return token;
+}
+
+}  // namespace
+
+HubSettings HubSettings::from_environment() {
+  const Path home =
+      path_variable({"HF_HOME"}, path_variable({"XDG_CACHE_HOME"}, "~/.cache") / "huggingface");
+  HubSettings settings{
+      .endpoint = first_variable({"HF_ENDPOINT"}, "https://huggingface.co"),
+      .token = find_hub_token(home),
+      .user_cache = path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub"),
+      .offline = flag_variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}),
+      .ca_file = first_variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}),
+      .ca_folder = first_variable({"SSL_CERT_DIR"}),
+      .stall_timeout = seconds_variable("HF_HUB_DOWNLOAD_TIMEOUT", "10"),
+      .read_deadline = seconds_variable("GRAFTFS_READ_DEADLINE", "30"),
+  };
+  while (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
+  return settings;
+}
+
+}  // namespace graftfs
