@@ -1,0 +1,195 @@
+#include "codec/scheme.h"
+
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "codec/error.h"
+#include "tests/codec/scheme_model.h"
+#include "tests/codec/targets.h"
+
+namespace graftfs::numbers {
+namespace {
+
+// Each row is of one awkward kind, times a power of two within the given range.
+Values awkward_weight(Dtype dtype, const Shape& shape, int lowest, int highest) {
+  std::mt19937 random(7);
+  std::uniform_real_distribution<float> unit(-1, 1);
+  std::uniform_int_distribution<int> exponents(lowest, highest), quarters(-24, 24);
+  Values weight;
+  for (uint64_t row = 0; row < shape[0]; ++row) {
+    const int exponent = exponents(random);
+    const float constant = unit(random);
+    for (uint64_t column = 0; column < shape[1]; ++column) {
+      const float x = unit(random);
+      const float tie = static_cast<float>(quarters(random)) / 32;
+      const std::array kinds{x,
+                             std::abs(x),
+                             -std::abs(x),
+                             constant,
+                             0.75F + x / 100,
+                             x * 0,
+                             column % 16 == 0 ? 0.75F : tie,
+                             column % 16 == 0 ? 15.0F / 16 : tie,
+                             column % 50 == 0 ? x : 0,
+                             std::ldexp(x, exponents(random) - highest)};
+      weight.push_back(rounded(dtype, std::ldexp(kinds[row % kinds.size()], exponent)));
+    }
+  }
+  return weight;
+}
+
+// Encodes `step` units at a time. Returns no parts if the scheme refuses.
+std::vector<OddBuffer> encode_in_runs(const Scheme& scheme, Dtype dtype, const Shape& shape,
+                                      ConstBytes values, float magnitude, uint64_t step) {
+  const std::vector<SchemePart> layout = scheme.parts(dtype, shape);
+  std::vector<OddBuffer> parts;
+  parts.reserve(layout.size());
+  for (const SchemePart& part : layout) parts.emplace_back(byte_size(part.dtype, part.shape));
+  const uint64_t unit_bytes = scheme.unit_elements(shape) * dtype_width(dtype);
+  // Backwards, so that a run that writes past its end spoils one already made.
+  for (uint64_t run = ceil_div(values.size(), unit_bytes * step); run-- > 0;) {
+    const auto cut = [&](auto all, uint64_t unit) {
+      const auto rest = all.subspan(std::min(run * step * unit, all.size()));
+      return rest.first(std::min(step * unit, rest.size()));
+    };
+    std::vector<Bytes> out(parts.size());
+    for (size_t i = 0; i < out.size(); ++i) out[i] = cut(parts[i].bytes(), layout[i].unit_bytes);
+    if (!scheme.encode({dtype, shape, cut(values, unit_bytes), magnitude}, out)) return {};
+  }
+  return parts;
+}
+
+void expect_as_modelled(const Scheme& scheme, Dtype dtype, const Shape& shape,
+                        const Values& weight) {
+  SCOPED_TRACE(fmt::format("{} {} in groups of {}", dtype_name(dtype), shape_text(shape),
+                           scheme.facts().group_size));
+  const std::vector<Blob> expected = SchemeModel(scheme, dtype).encode(weight, shape);
+  const float peak = SchemeModel::peak_of(weight);
+  OddBuffer in(stored(dtype, weight));
+  on_every_target([&] {
+    for (const uint64_t step : {1, 19, 100000}) {
+      const auto parts = encode_in_runs(scheme, dtype, shape, in.bytes(), peak, step);
+      ASSERT_EQ(parts.size(), expected.size());
+      for (size_t i = 0; i < parts.size(); ++i)
+        EXPECT_TRUE(parts[i].holds(expected[i])) << "part " << i << ", step " << step;
+    }
+  });
+}
+
+bool accepts_row(std::string_view scheme, Dtype dtype, const Values& row, float magnitude = 1) {
+  return !encode_in_runs(*make_scheme(scheme), dtype, {1, row.size()}, stored(dtype, row),
+                         magnitude, 1000)
+              .empty();
+}
+
+class EveryScheme : public testing::TestWithParam<std::string_view> {};
+
+TEST_P(EveryScheme, FollowsItsDefinitionOnAwkwardValues) {
+  const Shape shape{131, 128};
+  for (const Dtype dtype : kPlainFloats) {
+    const Format format = format_of(dtype);
+    const int least = -format.bias - format.mantissa_bits;
+    for (const auto& [lowest, highest] : {std::pair{-8, 2},
+                                          {least, format.bias - 1},
+                                          {least, 10 - format.bias},
+                                          {format.bias - 3, format.bias - 1}}) {
+      expect_as_modelled(*make_scheme(GetParam()), dtype, shape,
+                         awkward_weight(dtype, shape, lowest, highest));
+    }
+  }
+}
+
+TEST_P(EveryScheme, RefusesNanAndInfinityAnywhere) {
+  on_every_target([] {
+    for (const Dtype dtype : kPlainFloats) {
+      Values row(384, 1);
+      EXPECT_TRUE(accepts_row(GetParam(), dtype, row));
+      for (const float bad : {kNan, kInfinity, -kInfinity}) {
+        for (const size_t at : {0, 1, 15, 16, 200, 383}) {
+          row[at] = bad;
+          EXPECT_FALSE(accepts_row(GetParam(), dtype, row)) << bad << " at " << at;
+          row[at] = 1;
+        }
+      }
+    }
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Schemes, EveryScheme, testing::ValuesIn(scheme_names()));
+
+TEST(Schemes, FollowTheirDefinitionAtEveryGroupSize) {
+  const Shape shape{23, 384};
+  const Values weight = awkward_weight(Dtype::BF16, shape, -8, 2);
+  for (const auto* name :
+       {"mlx-q2", "mlx-q3", "mlx-q4", "mlx-q5", "mlx-q6", "mlx-q8", "w4a16", "w8a16"}) {
+    SCOPED_TRACE(name);
+    for (const uint64_t size : {32, 64, 128})
+      expect_as_modelled(*make_scheme(name, size), Dtype::BF16, shape, weight);
+  }
+}
+
+TEST(Schemes, Fp8TakesRowsOfAnyLength) {
+  for (const Shape& shape : {Shape{1, 1}, {257, 7}, {130, 261}, {3, 4357}}) {
+    for (const Dtype dtype : kPlainFloats) {
+      const Values weight = awkward_weight(dtype, shape, -3, 2);
+      expect_as_modelled(*make_scheme("fp8"), dtype, shape, weight);
+      expect_as_modelled(*make_scheme("fp8-block"), dtype, shape, weight);
+    }
+  }
+}
+
+TEST(Schemes, MlxAffineMatchesAGroupFromMlx) {
+  Values ramp(32);
+  for (size_t i = 0; i < ramp.size(); ++i) ramp[i] = (static_cast<float>(i) - 10) / 16;
+  const auto parts = encode_in_runs(*make_scheme("mlx-q4", 32), Dtype::BF16, {1, 32},
+                                    stored(Dtype::BF16, ramp), 0, 1);
+  ASSERT_EQ(parts.size(), 3);
+  EXPECT_TRUE(parts[0].holds(packed({0xBCCDDEEF, 0x8899AAAB, 0x44556677, 0x00112233}, 32)));
+  EXPECT_TRUE(parts[1].holds(packed({0xBE06}, 16)));
+  EXPECT_TRUE(parts[2].holds(packed({0x3FA8}, 16)));
+}
+
+TEST(Schemes, RefuseAScaleThatIsNotFinite) {
+  on_every_target([] {
+    Values extremes(64, 0x1.8p127F);
+    extremes[1] = -extremes[0];
+    EXPECT_FALSE(accepts_row("mlx-q4", Dtype::BF16, extremes));
+    EXPECT_FALSE(accepts_row("mxfp4", Dtype::BF16, Values(32, 0x1.Cp127F)));
+    EXPECT_FALSE(accepts_row("mxfp4", Dtype::F16, Values(32, 57344)));
+    EXPECT_TRUE(accepts_row("mxfp4", Dtype::F16, Values(32, 57312)));
+    EXPECT_FALSE(accepts_row("nvfp4", Dtype::BF16, Values(16, 1), kNan));
+  });
+}
+
+TEST(Schemes, NameAndShapeTheirParts) {
+  const auto describe = [](std::string_view name, const Shape& shape) {
+    std::string text;
+    for (const SchemePart& part : make_scheme(name)->parts(Dtype::F16, shape))
+      text += fmt::format("{} {}{} ", part.suffix, dtype_name(part.dtype), shape_text(part.shape));
+    return text;
+  };
+  EXPECT_EQ(describe("mlx-q3", {2, 5, 128}),
+            ".weight U32[2, 5, 12] .scales F16[2, 5, 2] .biases F16[2, 5, 2] ");
+  EXPECT_EQ(describe("mlx-nvfp4", {5, 32}), ".weight U32[5, 4] .scales U8[5, 2] ");
+  EXPECT_EQ(describe("fp8", {5, 7}), ".weight F8_E4M3[5, 7] .weight_scale F16[5, 1] ");
+  EXPECT_EQ(describe("fp8-block", {129, 7}), ".weight F8_E4M3[129, 7] .weight_scale F16[2, 1] ");
+  EXPECT_EQ(describe("w4a16", {5, 128}),
+            ".weight_packed I32[5, 16] .weight_scale F16[5, 1] .weight_shape I64[2] ");
+  EXPECT_EQ(describe("nvfp4", {5, 32}),
+            ".weight_packed U8[5, 16] .weight_scale F8_E4M3[5, 2] .weight_global_scale F32[1] ");
+  EXPECT_EQ(describe("mxfp4", {5, 32}), ".weight_packed U8[5, 16] .weight_scale U8[5, 1] ");
+  EXPECT_THROW(describe("fp8-block", {2, 100, 128}), Error);
+}
+
+TEST(Schemes, SayWhatIsWrongWithARequest) {
+  const auto says = [](const char* text) {
+    return testing::ThrowsMessage<Error>(testing::HasSubstr(text));
+  };
+  EXPECT_THAT([] { make_scheme("q4"); }, says("unknown scheme 'q4'; use one of fp8, "));
+  EXPECT_THAT([] { make_scheme("mlx-q4", 48); }, says("use one of 32, 64, 128"));
+  EXPECT_THAT([] { make_scheme("nvfp4", 32); }, says("nvfp4 has no group size 32"));
+}
+
+}  // namespace
+}  // namespace graftfs::numbers
