@@ -1,0 +1,153 @@
+"""Compare each kernel with its reference library and with memcpy, on the same weight.
+
+Times are CPU time, so every rate is that of one core. Rates count bytes of BF16.
+"""
+
+import argparse
+import json
+import re
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import mlx.core as mx
+import torch
+from compressed_tensors.compressors import compress_module, decompress_module
+from compressed_tensors.quantization import preset_name_to_scheme
+from llmcompressor.entrypoints.model_free.lifecycle import (
+    calibrate_weight,
+    initialize_quantized_linear,
+)
+
+SHAPE = (2048, 4096)  # kernel_bench expects these columns.
+REPEATS = 3
+
+PRESETS = {
+    "fp8": "FP8_DYNAMIC",
+    "fp8-block": "FP8_BLOCK",
+    "w8a16": "W8A16",
+    "w4a16": "W4A16",
+    "nvfp4": "NVFP4A16",
+    "mxfp4": "MXFP4A16",
+}
+MLX_OPTIONS: dict[str, dict[str, object]] = {
+    **{f"mlx-q{bits}": {"bits": bits, "group_size": 64} for bits in (2, 3, 4, 5, 6, 8)},
+    **{f"mlx-{mode}": {"mode": mode} for mode in ("mxfp4", "nvfp4", "mxfp8")},
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    """Rates are in GB/s."""
+
+    name: str
+    rate: float
+    reference_rate: float
+    memcpy_rate: float
+
+
+def cpu_seconds(work: Callable[[], object]) -> float:
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+
+
+def time_llm_compressor(scheme: str, weight: torch.Tensor) -> dict[str, float]:
+    """What model_free_ptq does to one weight, less its copying and its files."""
+    preset = preset_name_to_scheme(PRESETS[scheme], ["Linear"])
+    module = initialize_quantized_linear(weight, preset, "cpu")
+    calibrating = cpu_seconds(lambda: calibrate_weight(module))
+    return {
+        f"quantize/{scheme}": calibrating + cpu_seconds(lambda: compress_module(module)),
+        f"decode/{scheme}": cpu_seconds(lambda: decompress_module(module)),
+    }
+
+
+def time_mlx(scheme: str, weight: torch.Tensor) -> dict[str, float]:
+    options = MLX_OPTIONS[scheme]
+    with mx.stream(mx.cpu):
+        array = mx.array(weight.view(torch.uint16).numpy()).view(mx.bfloat16)
+        mx.eval(array)
+        parts = mx.quantize(array, **options)
+        return {
+            f"quantize/{scheme}": cpu_seconds(lambda: mx.eval(parts)),
+            f"decode/{scheme}": cpu_seconds(lambda: mx.eval(mx.dequantize(*parts, **options))),
+        }
+
+
+# Each runs once, and gives its seconds under the names that kernel_bench uses.
+REFERENCES: dict[str, Callable[[torch.Tensor], dict[str, float]]] = {
+    **{scheme: partial(time_llm_compressor, scheme) for scheme in PRESETS},
+    **{scheme: partial(time_mlx, scheme) for scheme in MLX_OPTIONS},
+}
+
+
+def reference_rates(weight: torch.Tensor, only: str) -> dict[str, float]:
+    """The best of each reference's runs, which leaves out its warming up."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    rates = {}
+    try:
+        for key, reference in REFERENCES.items():
+            if re.search(only, key):
+                runs = [reference(weight) for _ in range(REPEATS)]
+                for name in runs[0]:
+                    rates[name] = weight.nbytes / min(run[name] for run in runs) / 1e9
+    finally:
+        torch.set_num_threads(threads)
+    return rates
+
+
+def graftfs_rates(program: Path, weight: torch.Tensor, names: list[str]) -> dict[str, float]:
+    """The median of each kernel's runs."""
+    with tempfile.NamedTemporaryFile() as file:
+        weight.view(torch.uint16).numpy().tofile(file.name)
+        flags = [
+            f"--benchmark_filter=^({'|'.join(names)})$",
+            f"--benchmark_repetitions={REPEATS}",
+            "--benchmark_min_time=0.1",
+            "--benchmark_format=json",
+        ]
+        runs = json.loads(subprocess.check_output([program, *flags, file.name]))["benchmarks"]
+    return {
+        name: statistics.median(run["bytes_per_second"] for run in runs if run["name"] == name)
+        / 1e9
+        for name in names
+    }
+
+
+def measure(program: Path, only: str = "") -> list[Row]:
+    """Run `program`, which is kernel_bench, and the references whose key matches `only`."""
+    generator = torch.Generator().manual_seed(1)
+    weight = (torch.randn(SHAPE, generator=generator) * 0.02).bfloat16()
+    references = reference_rates(weight, only)
+    ours = graftfs_rates(program.resolve(), weight, ["memcpy", *references])
+    return [Row(name, ours[name], rate, ours["memcpy"]) for name, rate in references.items()]
+
+
+def table(rows: list[Row]) -> str:
+    lines = [f"{'kernel':<20}{'GB/s':>7}{'reference':>11}{'x reference':>13}{'x memcpy':>10}"]
+    for row in sorted(rows, key=lambda row: row.name.partition("/")[0], reverse=True):
+        lines.append(
+            f"{row.name:<20}{row.rate:>7.2f}{row.reference_rate:>11.3f}"
+            f"{row.rate / row.reference_rate:>13.1f}{row.rate / row.memcpy_rate:>10.2f}"
+        )
+    lines += [f"{'memcpy':<20}{row.memcpy_rate:>7.2f}" for row in rows[:1]]
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("program", type=Path, help="kernel_bench, from -DGRAFTFS_BENCHMARKS=ON")
+    parser.add_argument("--only", default="", metavar="REGEX", help="time only these schemes")
+    arguments = parser.parse_args()
+    print(table(measure(arguments.program, arguments.only)))
+
+
+if __name__ == "__main__":
+    main()

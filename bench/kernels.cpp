@@ -1,0 +1,170 @@
+// Times memcpy and each kernel on one thread. Kernel rates count bytes of BF16.
+//
+//   kernel_bench [--benchmark_...] [WEIGHT]
+//
+// WEIGHT holds raw BF16 in rows of 4096. Without it, the weight is random.
+
+#include <benchmark/benchmark.h>
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "codec/arithmetic.h"
+#include "codec/decode.h"
+#include "codec/error.h"
+#include "codec/scheme.h"
+
+namespace graftfs {
+namespace {
+
+constexpr Dtype kDtype = Dtype::BF16;
+constexpr uint64_t kColumns = 4096;
+constexpr uint64_t kRowBytes = kColumns * 2;
+constexpr uint64_t kBlockSide = 128;
+
+using Block = std::vector<std::byte>;
+
+Block random_weight() {
+  std::vector<float> values(2048 * kColumns);
+  std::mt19937 random(1);
+  std::normal_distribution<float> normal(0, 0.02F);
+  std::ranges::generate(values, [&] { return normal(random); });
+  Block weight(values.size() * 2);
+  if (!narrow(values, kDtype, weight)) fail("the random weight is not finite");
+  return weight;
+}
+
+Block read_weight(const char* path) {
+  Block weight(std::filesystem::file_size(path));
+  std::ifstream file(path, std::ios::binary);
+  file.read(reinterpret_cast<char*>(weight.data()), std::ssize(weight));
+  if (!file || weight.empty() || weight.size() % (kBlockSide * kRowBytes) != 0)
+    fail("{}: expected a multiple of {} rows of {} BF16 values", path, kBlockSide, kColumns);
+  return weight;
+}
+
+// Repeats `work`, which handles `bytes` bytes and says whether it succeeded.
+void measure(benchmark::State& state, uint64_t bytes, const auto& work) {
+  for ([[maybe_unused]] auto iteration : state) {
+    if (!work()) return state.SkipWithError("a value is not finite");
+    benchmark::ClobberMemory();
+  }
+  state.SetBytesProcessed(state.iterations() * static_cast<int64_t>(bytes));
+}
+
+class QuantizedWeight {
+ public:
+  QuantizedWeight(std::string_view scheme, ConstBytes weight)
+      : scheme_(make_scheme(scheme)),
+        weight_(weight),
+        shape_{weight.size() / kRowBytes, kColumns},
+        layout_(scheme_->parts(kDtype, shape_)) {
+    for (const SchemePart& part : layout_) parts_.emplace_back(byte_size(part.dtype, part.shape));
+  }
+
+  // In passes of the size that a mount uses.
+  bool encode() {
+    const bool shares = scheme_->facts().needs_shared_magnitude;
+    const float magnitude = shares ? largest_magnitude(kDtype, weight_) : 0;
+    const uint64_t unit_bytes = scheme_->unit_elements(shape_) * 2;
+    const uint64_t units = ceil_div(256 * kKiB, unit_bytes);
+    std::vector<Bytes> out(parts_.size());
+    for (uint64_t first = 0; first * unit_bytes < weight_.size(); first += units) {
+      for (size_t i = 0; i < out.size(); ++i) {
+        const uint64_t size = layout_[i].unit_bytes;
+        const Bytes rest = Bytes(parts_[i]).subspan(std::min(first * size, parts_[i].size()));
+        out[i] = rest.first(std::min(units * size, rest.size()));
+      }
+      const ConstBytes values = weight_.subspan(first * unit_bytes, units * unit_bytes);
+      if (!scheme_->encode({kDtype, shape_, values, magnitude}, out)) return false;
+    }
+    return true;
+  }
+
+  // In bands of rows, since each band of fp8-block has its own row of scales.
+  bool decode_to(Bytes out) const {
+    const Encoding format = encoding();
+    const uint64_t bands = shape_[0] / kBlockSide;
+    for (uint64_t band = 0; band < bands; ++band) {
+      const auto cut = [&](auto all) {
+        return all.subspan(all.size() / bands * band, all.size() / bands);
+      };
+      DecodeRun run{kColumns, cut(ConstBytes(parts_[0])), cut(ConstBytes(parts_[1]))};
+      if (format.kind == CodeKind::MlxAffine) run.offsets = cut(ConstBytes(parts_[2]));
+      if (format.global != GlobalScale::None)
+        std::memcpy(&run.global_scale, parts_[2].data(), sizeof run.global_scale);
+      if (!decode(format, run, kDtype, cut(out))) return false;
+    }
+    return true;
+  }
+
+ private:
+  Encoding encoding() const {
+    const Scheme::Facts& facts = scheme_->facts();
+    Encoding format{CodeKind::Offset, facts.bits, kColumns / layout_[1].shape[1], kDtype, kDtype};
+    if (facts.name.starts_with("mlx-q")) format.kind = CodeKind::MlxAffine;
+    if (facts.name.find("fp8") != std::string::npos) format.kind = CodeKind::E4M3;
+    if (facts.name.ends_with("fp4")) format.kind = CodeKind::E2M1;
+    if (layout_[1].dtype != kDtype)
+      format.scale_dtype = facts.name.ends_with("nvfp4") ? Dtype::F8_E4M3 : Dtype::F8_E8M0;
+    if (facts.needs_shared_magnitude) format.global = GlobalScale::Divides;
+    return format;
+  }
+
+  std::shared_ptr<const Scheme> scheme_;
+  ConstBytes weight_;
+  Shape shape_;
+  std::vector<SchemePart> layout_;
+  std::vector<Block> parts_;
+};
+
+void time_memcpy(benchmark::State& state) {
+  const Block from(512 * kMiB, std::byte{1});  // Well beyond any cache.
+  Block to(from.size());
+  measure(state, from.size(), [&] {
+    benchmark::DoNotOptimize(std::memcpy(to.data(), from.data(), from.size()));
+    return true;
+  });
+}
+
+void time_quantize(benchmark::State& state, std::string_view scheme, ConstBytes weight) {
+  QuantizedWeight quantized(scheme, weight);
+  measure(state, weight.size(), [&] { return quantized.encode(); });
+}
+
+void time_decode(benchmark::State& state, std::string_view scheme, ConstBytes weight) {
+  QuantizedWeight quantized(scheme, weight);
+  if (!quantized.encode()) return state.SkipWithError("a value is not finite");
+  Block out(weight.size());
+  measure(state, weight.size(), [&] { return quantized.decode_to(out); });
+}
+
+// kernel_rates.py pairs each name with a reference of the same name.
+void register_benchmarks(ConstBytes weight) {
+  using benchmark::RegisterBenchmark;
+  RegisterBenchmark("memcpy", time_memcpy);
+  for (const std::string_view scheme : scheme_names())
+    RegisterBenchmark(fmt::format("quantize/{}", scheme).c_str(), time_quantize, scheme, weight);
+  for (const std::string_view scheme : scheme_names())
+    RegisterBenchmark(fmt::format("decode/{}", scheme).c_str(), time_decode, scheme, weight);
+}
+
+}  // namespace
+}  // namespace graftfs
+
+int main(int argc, char** argv) try {
+  benchmark::Initialize(&argc, argv);
+  const auto weight = argc > 1 ? graftfs::read_weight(argv[1]) : graftfs::random_weight();
+  graftfs::register_benchmarks(weight);
+  benchmark::RunSpecifiedBenchmarks();
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "kernel_bench: %s\n", error.what());
+  return 1;
+}
