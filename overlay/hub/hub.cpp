@@ -23,8 +23,8 @@ bool is_sound_copy(const SourceFile& copy, const ListedFile& listed) {
 class HubFolder final : public Folder {
  public:
   // The revision of `location` is a commit.
-  HubFolder(HubLocation location, const Listing& listing, std::shared_ptr<HubClient> client,
-            std::shared_ptr<Stash> stash)
+  HubFolder(HubLocation location, const RepositoryListing& listing,
+            std::shared_ptr<HubClient> client, std::shared_ptr<Stash> stash)
       : location_(std::move(location)),
         label_(location_.text()),
         client_(std::move(client)),
@@ -111,7 +111,7 @@ FolderPtr Hub::open(HubLocation location) {
   if (!listings_.contains(key)) {
     listings_[key] = list_repository(*client_, stash_.get(), key.first, key.second);
   }
-  const Listing& listing = listings_[key];
+  const RepositoryListing& listing = listings_[key];
   location.revision = listing.commit;
   FolderPtr& folder = folders_[location.text()];
   if (!folder) folder = std::make_shared<HubFolder>(location, listing, client_, stash_);

@@ -21,8 +21,9 @@ class Hub {
  private:
   std::shared_ptr<Stash> stash_;
   std::shared_ptr<HubClient> client_;
-  std::map<std::pair<std::string, std::string>, Listing> listings_;  // By repository and revision.
-  std::map<std::string, FolderPtr> folders_;                         // By label.
+  std::map<std::pair<std::string, std::string>, RepositoryListing>
+      listings_;                              // By repository and revision.
+  std::map<std::string, FolderPtr> folders_;  // By label.
 };
 
 }  // namespace graftfs

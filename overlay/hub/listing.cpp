@@ -30,7 +30,7 @@ Json parse_hub_reply(const std::string& body) {
   }
 }
 
-void add_listed_file(Listing& listing, const std::string& name, ListedFile file) {
+void add_listed_file(RepositoryListing& listing, const std::string& name, ListedFile file) {
   if (!is_plain_relative_path(name)) {
     fail("the listing names '{}', which is not a path inside the repository", printable(name));
   }
@@ -43,7 +43,7 @@ void add_listed_file(Listing& listing, const std::string& name, ListedFile file)
   }
 }
 
-void add_listing_page(Listing& listing, const Json& page) {
+void add_listing_page(RepositoryListing& listing, const Json& page) {
   if (!page.is_array()) fail("the listing is not a list of files; check HF_ENDPOINT");
   for (const Json& item : page) {
     if (listed_text(item, "type") != "file") continue;
@@ -66,7 +66,7 @@ void add_listing_page(Listing& listing, const Json& page) {
   }
 }
 
-void check_no_file_is_a_folder(const Listing& listing) {
+void check_no_file_is_a_folder(const RepositoryListing& listing) {
   for (const auto& [name, file] : listing.files) {
     const auto below = listing.files.lower_bound(name + '/');
     if (below != listing.files.end() && below->first.starts_with(name + '/')) {
@@ -76,7 +76,7 @@ void check_no_file_is_a_folder(const Listing& listing) {
 }
 
 // The form that the Hub sends, so that one parser reads both.
-std::string listing_note(const Listing& listing) {
+std::string listing_note(const RepositoryListing& listing) {
   Json items = Json::array();
   for (const auto& [name, file] : listing.files) {
     Json item = {{"type", "file"}, {"path", name}, {"size", file.size}};
@@ -94,9 +94,9 @@ class RepositoryLister {
         repository_(repository),
         user_cache_(user_cache_folder(client.settings(), repository)) {}
 
-  Listing from_hub(const std::string& revision, bool patient) {
+  RepositoryListing from_hub(const std::string& revision, bool patient) {
     const std::string commit = is_git_hash(revision) ? revision : fetch_commit(revision, patient);
-    std::optional<Listing> listing = remembered(commit);
+    std::optional<RepositoryListing> listing = remembered(commit);
     if (!listing) {
       listing = fetch_files(commit, patient || !is_git_hash(revision));
       remember("files", commit, listing_note(*listing));
@@ -105,7 +105,7 @@ class RepositoryLister {
     return std::move(*listing);
   }
 
-  std::optional<Listing> from_caches(const std::string& revision) const {
+  std::optional<RepositoryListing> from_caches(const std::string& revision) const {
     std::vector<std::string> commits{revision};
     if (!is_git_hash(revision)) commits = {recall("commit", revision), user_ref(revision)};
     for (const std::string& commit : commits) {
@@ -128,8 +128,8 @@ class RepositoryLister {
     return commit;
   }
 
-  Listing fetch_files(const std::string& commit, bool patient) {
-    Listing listing{commit};
+  RepositoryListing fetch_files(const std::string& commit, bool patient) {
+    RepositoryListing listing{commit};
     std::set<std::string> visited;
     std::optional<Url> url = api("tree/" + commit + "?recursive=true&expand=false");
     while (url) {
@@ -156,10 +156,10 @@ class RepositoryLister {
     if (stash_ != nullptr) stash_->remember(note_key(kind, revision), note);
   }
 
-  std::optional<Listing> remembered(const std::string& commit) const {
+  std::optional<RepositoryListing> remembered(const std::string& commit) const {
     const std::string note = recall("files", commit);
     if (note.empty()) return std::nullopt;
-    Listing listing{commit};
+    RepositoryListing listing{commit};
     add_listing_page(listing, parse_json(note, "the cached listing"));
     return listing;
   }
@@ -172,9 +172,9 @@ class RepositoryLister {
     return text.substr(0, text.find_first_of("\r\n"));
   }
 
-  std::optional<Listing> user_snapshot(const std::string& commit) const {
+  std::optional<RepositoryListing> user_snapshot(const std::string& commit) const {
     const Path snapshot = user_cache_ / "snapshots" / commit;
-    Listing listing{commit};
+    RepositoryListing listing{commit};
     std::error_code absent;
     for (const auto& entry : std::filesystem::recursive_directory_iterator(snapshot, absent)) {
       if (!entry.is_regular_file(absent) || entry.path().extension() == ".incomplete") continue;
@@ -198,10 +198,10 @@ Path user_cache_folder(const HubSettings& settings, const std::string& repositor
          fmt::format("models--{}--{}", repository.substr(0, slash), repository.substr(slash + 1));
 }
 
-Listing list_repository(HubClient& client, Stash* stash, const std::string& repository,
-                        const std::string& revision) {
+RepositoryListing list_repository(HubClient& client, Stash* stash, const std::string& repository,
+                                  const std::string& revision) {
   RepositoryLister lister(client, stash, repository);
-  std::optional<Listing> cached = lister.from_caches(revision);
+  std::optional<RepositoryListing> cached = lister.from_caches(revision);
   try {
     return lister.from_hub(revision, /*patient=*/!cached);
   } catch (const HubUnavailable& error) {

@@ -15,15 +15,15 @@ struct ListedFile {
 };
 
 // A repository at one commit.
-struct Listing {
+struct RepositoryListing {
   std::string commit;
   std::map<std::string, ListedFile> files;  // Every name is a plain relative path.
 };
 
 // Asks the Hub which commit the revision is. If the Hub is out of reach, takes what `stash`
 // (which may be null) remembers, or else what the user's Hub cache holds.
-Listing list_repository(HubClient& client, Stash* stash, const std::string& repository,
-                        const std::string& revision);
+RepositoryListing list_repository(HubClient& client, Stash* stash, const std::string& repository,
+                                  const std::string& revision);
 
 // The repository's folder in the user's Hub cache.
 Path user_cache_folder(const HubSettings& settings, const std::string& repository);
