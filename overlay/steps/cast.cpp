@@ -1,3 +1,5 @@
+#include "overlay/steps/cast.h"
+
 #include <algorithm>
 #include <cstring>
 #include <string>
@@ -35,22 +37,6 @@ bool cast_pass(Dtype from, Dtype to, const Pass& pass) {
   return narrow(values, to, pass.out[0]);
 }
 
-Tensor cast_tensor(const Tensor& tensor, Dtype to) {
-  const DataPtr& input = tensor.data();
-  const Dtype from = tensor.dtype();
-  if (from == to) return tensor;
-  if (input->size() == 0) return {to, tensor.shape(), input};
-  const auto outputs = make_job({
-      .label = fmt::format("cast {}", dtype_name(to)),
-      .definition = fmt::format("1 {}", dtype_name(from)),
-      .units = element_count(tensor.shape()),
-      .inputs = {{input, dtype_width(from)}},
-      .outputs = {{byte_size(to, tensor.shape()), dtype_width(to)}},
-      .kernel = [from, to](const Pass& pass) { return cast_pass(from, to, pass); },
-  });
-  return {to, tensor.shape(), outputs[0]};
-}
-
 // A model of several parts has a dtype in the config of each.
 void set_config_dtype(Json& config, Dtype dtype) {
   if (!config.is_object()) return;
@@ -75,6 +61,22 @@ std::vector<std::string> tensors_to_cast(const Tensors& tensors, const Node& arg
 }
 
 }  // namespace
+
+Tensor cast_tensor(const Tensor& tensor, Dtype to) {
+  const DataPtr& input = tensor.data();
+  const Dtype from = tensor.dtype();
+  if (from == to) return tensor;
+  if (input->size() == 0) return {to, tensor.shape(), input};
+  const auto outputs = make_job({
+      .label = fmt::format("cast {}", dtype_name(to)),
+      .definition = fmt::format("1 {}", dtype_name(from)),
+      .units = element_count(tensor.shape()),
+      .inputs = {{input, dtype_width(from)}},
+      .outputs = {{byte_size(to, tensor.shape()), dtype_width(to)}},
+      .kernel = [from, to](const Pass& pass) { return cast_pass(from, to, pass); },
+  });
+  return {to, tensor.shape(), outputs[0]};
+}
 
 Checkpoint cast_step(Checkpoint model, const Node& arguments, StepContext& context) {
   if (arguments.is_map()) arguments.allow_keys({"to", "tensors", "skip"});

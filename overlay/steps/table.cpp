@@ -9,7 +9,11 @@
   STEP(rename)              \
   STEP(copy)                \
   STEP(layers)              \
+  STEP(lora)                \
   STEP(blend)               \
+  STEP(cast)                \
+  STEP(quantize)            \
+  STEP(dequantize)          \
   STEP(concat)              \
   STEP(split)               \
   STEP(stack)               \
