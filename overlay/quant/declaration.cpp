@@ -2,8 +2,6 @@
 
 #include <array>
 
-#include "codec/error.h"
-
 namespace graftfs {
 namespace {
 
@@ -80,7 +78,6 @@ void write_declaration(Checkpoint& checkpoint, const Declaration& declaration) {
   if (!declaration.side_file.is_null()) checkpoint.write_json(declaration.side_file, kModelOptFile);
   if (declaration.config.is_null()) return;
   Json config = checkpoint.read_json();
-  if (!config.is_object()) fail("{} holds no JSON object to declare quantization in", kConfigFile);
   bool written = false;
   visit_declarations(config, [&](Json& holder, const char* key) {
     holder[key] = declaration.config;

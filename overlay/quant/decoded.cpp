@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 
 #include "codec/arithmetic.h"
 #include "codec/error.h"
@@ -12,6 +13,7 @@
 namespace graftfs {
 namespace {
 
+constexpr size_t kCodeInput = 0, kScaleInput = 1;
 constexpr uint64_t kPackedZeroPointRows = 32;  // So many rows fill whole words at any width.
 constexpr uint64_t kTransposeTileRows = 64;
 constexpr uint64_t kTransposePassBytes = 4 * kMiB;
@@ -21,6 +23,8 @@ struct CodeLayout {
   Encoding encoding;
   Dtype dtype;  // Of the result.
   uint64_t matrices, rows, columns, block_rows;
+  // The places, among a job's inputs, of the parts that not every format has.
+  std::optional<uint8_t> offset_input = {}, global_input = {}, shape_input = {};
 
   uint64_t code_row_bytes() const { return columns * encoding.bits / 8; }
   uint64_t groups() const { return ceil_div(columns, encoding.group_size); }
@@ -38,20 +42,14 @@ struct CodeLayout {
   }
 };
 
-// The places of a decoding job's inputs. Those that a format lacks are empty.
-enum DecodeInput : uint8_t { kCodeInput, kScaleInput, kOffsetInput, kGlobalInput, kShapeInput };
-
-Buffer read_input(const Pass& pass, DecodeInput input, uint64_t offset, uint64_t length) {
-  const Data& data = *pass.spec.inputs[input].data;
-  Buffer buffer(data.size() != 0 ? length : 0);
-  if (buffer.size() != 0) data.read(offset, buffer.bytes());
+Buffer read_input(const Pass& pass, size_t input, uint64_t offset, uint64_t length) {
+  Buffer buffer(length);
+  pass.spec.inputs[input].data->read(offset, buffer.bytes());
   return buffer;
 }
 
 // Packed rows may end in padding, which no header shows.
-void check_stored_shape(const Pass& pass, uint64_t columns) {
-  const Data& stored = *pass.spec.inputs[kShapeInput].data;
-  if (stored.size() == 0) return;
+void check_stored_shape(const Data& stored, uint64_t columns) {
   uint64_t stated = 0;
   stored.read(0, std::as_writable_bytes(std::span(&stated, 1)).first(stored.size()));
   if (stated != columns)
@@ -60,10 +58,12 @@ void check_stored_shape(const Pass& pass, uint64_t columns) {
 }
 
 bool decode_rows(const CodeLayout& layout, const Pass& pass) {
-  check_stored_shape(pass, layout.columns);
-  DecodeRun run{layout.columns, pass.in[kCodeInput], pass.in[kScaleInput], pass.in[kOffsetInput]};
-  if (layout.encoding.global != GlobalScale::None)
-    pass.spec.inputs[kGlobalInput].data->read(
+  if (layout.shape_input)
+    check_stored_shape(*pass.spec.inputs[*layout.shape_input].data, layout.columns);
+  DecodeRun run{layout.columns, pass.in[kCodeInput], pass.in[kScaleInput], {}};
+  if (layout.offset_input) run.offsets = pass.in[*layout.offset_input];
+  if (layout.global_input)
+    pass.spec.inputs[*layout.global_input].data->read(
         0, std::as_writable_bytes(std::span(&run.global_scale, 1)));
   if (layout.block_rows == 1) return decode(layout.encoding, run, layout.dtype, pass.out[0]);
 
@@ -74,7 +74,8 @@ bool decode_rows(const CodeLayout& layout, const Pass& pass) {
         std::min({end - row, layout.rows - within, layout.block_rows - within % layout.block_rows});
     const uint64_t start = layout.scale_row_of(row) * scale_bytes;
     const Buffer scales = read_input(pass, kScaleInput, start, scale_bytes);
-    const Buffer offsets = read_input(pass, kOffsetInput, start, scale_bytes);
+    const Buffer offsets =
+        layout.offset_input ? read_input(pass, *layout.offset_input, start, scale_bytes) : Buffer();
     run.codes = pass.in[kCodeInput].subspan(done * layout.code_row_bytes(),
                                             count * layout.code_row_bytes());
     run.scales = scales.bytes();
@@ -88,7 +89,7 @@ bool decode_rows(const CodeLayout& layout, const Pass& pass) {
 }
 
 // Bytes [start, start + length) of each of some rows of an input.
-Buffer read_columns(const Pass& pass, DecodeInput input, ByteRange rows, uint64_t row_bytes,
+Buffer read_columns(const Pass& pass, size_t input, ByteRange rows, uint64_t row_bytes,
                     ByteRange columns) {
   const Buffer whole = read_input(pass, input, rows.offset * row_bytes, rows.length * row_bytes);
   Buffer cut(rows.length * columns.length);
@@ -180,28 +181,30 @@ DataPtr widened_zero_points(const Tensor& stored, const Tensor& scales, const Co
       .front();
 }
 
-std::vector<JobInput> decode_inputs(const Quantized& weight, const CodeLayout& layout) {
+std::vector<JobInput> decode_inputs(const Quantized& weight, CodeLayout& layout) {
   const QuantFormat& format = *weight.format;
   const Tensor& scales = *find_part(weight, PartRole::Scales);
   const uint64_t scale_unit =
       layout.block_rows == 1 && !format.transposed ? layout.scale_row_bytes() : 0;
-  static const DataPtr nothing = zero_data(0);
-  std::vector<JobInput> inputs(kShapeInput + 1, {nothing, 0});
-  inputs[kCodeInput] = {weight.parts.front().tensor.data(),
-                        format.transposed ? 0 : layout.code_row_bytes()};
-  inputs[kScaleInput] = {scales.data(), scale_unit};
+  std::vector<JobInput> inputs{
+      {weight.parts.front().tensor.data(), format.transposed ? 0 : layout.code_row_bytes()},
+      {scales.data(), scale_unit}};
+  const auto add = [&](DataPtr data, uint64_t unit_bytes) {
+    inputs.push_back({std::move(data), unit_bytes});
+    return static_cast<uint8_t>(inputs.size() - 1);
+  };
   if (format.offsets != QuantFormat::Offsets::None) {
     const Tensor& stored = *find_part(weight, PartRole::Offsets);
     const bool ready = format.offsets == QuantFormat::Offsets::LikeScales;
-    inputs[kOffsetInput] = {ready ? stored.data() : widened_zero_points(stored, scales, layout),
-                            scale_unit};
+    layout.offset_input =
+        add(ready ? stored.data() : widened_zero_points(stored, scales, layout), scale_unit);
   }
   if (layout.encoding.global != GlobalScale::None)
-    inputs[kGlobalInput].data = find_part(weight, PartRole::GlobalScale)->data();
+    layout.global_input = add(find_part(weight, PartRole::GlobalScale)->data(), 0);
   const Tensor* shape = find_part(weight, PartRole::WeightShape);
   if (shape != nullptr && shape->data()->size() != 0 && !shape->data()->traits().computed) {
     const uint64_t width = dtype_width(shape->dtype());
-    inputs[kShapeInput].data = slice(shape->data(), shape->data()->size() - width, width);
+    layout.shape_input = add(slice(shape->data(), shape->data()->size() - width, width), 0);
   }
   return inputs;
 }
@@ -222,10 +225,11 @@ Tensor decoded(const Tensor& weight, Dtype dtype) {
   layout.block_rows = format.block_rows != 0 ? format.block_rows : layout.rows;
   if (layout.encoding.group_size == 0) layout.encoding.group_size = layout.columns;
 
+  std::vector<JobInput> inputs = decode_inputs(quantized, layout);
   JobSpec spec{.label = "dequantize " + format.name,
                .definition = layout.definition(),
                .units = layout.matrices * layout.rows,
-               .inputs = decode_inputs(quantized, layout),
+               .inputs = std::move(inputs),
                .outputs = {{size, layout.value_row_bytes()}},
                .kernel = [layout](const Pass& pass) { return decode_rows(layout, pass); }};
   if (format.transposed) {

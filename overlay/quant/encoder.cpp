@@ -72,6 +72,8 @@ Tensor Encoder::encode(const Tensor& weight, const ReductionPtr& magnitude) {
                .inputs = {{weight.data(), unit_elements * dtype_width(dtype)}},
                .outputs = {},
                .kernel = [layout](const Pass& pass) { return layout->encode(pass); }};
+  // So that a later step asks for whole bands of blocks.
+  spec.pass_bytes = std::max(spec.pass_bytes, spec.inputs[0].unit_bytes);
   spec.outputs.reserve(layout->parts.size());
   for (const SchemePart& part : layout->parts)
     spec.outputs.push_back({byte_size(part.dtype, part.shape), part.unit_bytes});

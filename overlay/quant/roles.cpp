@@ -5,6 +5,8 @@
 #include <charconv>
 #include <initializer_list>
 
+#include "overlay/checkpoint.h"
+
 namespace graftfs {
 namespace {
 
@@ -73,14 +75,13 @@ bool is_norm(std::string_view name) {
 bool is_embedding(std::string_view name) {
   const std::string_view leaf = leaf_of(module_of(name));
   if (has_text(leaf, "proj")) return false;
-  return (has_text(leaf, "embed") && leaf != "embed_out") || leaf.ends_with("_emb") ||
-         is_one_of(leaf, {"wte", "wpe", "shared", "relative_attention_bias"});
+  return is_input_embedding(name) || (has_text(leaf, "embed") && !is_output_head(name)) ||
+         leaf.ends_with("_emb") || is_one_of(leaf, {"wpe", "relative_attention_bias"});
 }
 
 bool is_head(std::string_view name) {
-  const std::string_view module = module_of(name);
-  return module == "output" || is_one_of(leaf_of(module), {"lm_head", "head", "embed_out",
-                                                           "output_layer", "score", "classifier"});
+  return is_output_head(name) ||
+         is_one_of(leaf_of(module_of(name)), {"head", "score", "classifier"});
 }
 
 bool is_router(std::string_view name) {

@@ -85,6 +85,16 @@ void require_block_border(const Tensor& weight, uint64_t place, uint64_t block) 
     refuse_carry(weight, fmt::format("row {} is inside a block of {} rows", place, block));
 }
 
+Tensor with_suffixes_for(std::string_view name, const Tensor& weight) {
+  const Quantized* old = weight.quantized();
+  if (old == nullptr || old->parts.size() != 2 || !old->parts[1].suffix.ends_with("_scale_inv"))
+    return weight;
+  Quantized result = *old;
+  result.parts[0].suffix = name.substr(module_of(name).size());
+  result.parts[1].suffix = result.parts[0].suffix + "_scale_inv";
+  return {weight.dtype(), weight.shape(), std::move(result)};
+}
+
 }  // namespace
 
 Tensor cut_weight(const Tensor& weight, size_t axis, uint64_t start, uint64_t length) {
@@ -103,7 +113,7 @@ Tensor cut_weight(const Tensor& weight, size_t axis, uint64_t start, uint64_t le
 Tensor take_weight(const Tensor& weight, uint64_t place) {
   if (weight.quantized() == nullptr) return take(weight, place);
   const Shape shape(weight.shape().begin() + 1, weight.shape().end());
-  if (shape.size() < 2) refuse_carry(weight, "a single row cannot be");
+  if (shape.size() < 2) refuse_carry(weight, "must stay a matrix");
   return carry_parts(
       {weight}, shape, shape.size(),
       [&](const std::vector<Tensor>& parts, uint64_t) { return take(parts[0], place); });
@@ -124,6 +134,13 @@ Tensor stack_weights(const std::vector<Tensor>& weights) {
   if (!are_quantized_alike(weights)) return stack(weights);
   return carry_parts(weights, stacked_shape(weights), weights.front().shape().size(),
                      [](const std::vector<Tensor>& parts, uint64_t) { return stack(parts); });
+}
+
+void add_weights(Tensors& tensors, std::vector<NamedTensor> weights) {
+  for (auto& [name, weight] : weights) {
+    Tensor stored = with_suffixes_for(name, weight);
+    add_tensor(tensors, std::move(name), std::move(stored));
+  }
 }
 
 }  // namespace graftfs

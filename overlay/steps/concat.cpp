@@ -55,7 +55,7 @@ Checkpoint concat_step(Checkpoint model, const Node& arguments, StepContext& con
                        return concatenate_weights(parts, resolve_axis(parts[0].shape(), axis));
                      })});
   }
-  for (auto& [name, tensor] : fused) add_tensor(model.tensors, std::move(name), std::move(tensor));
+  add_weights(model.tensors, std::move(fused));
   return model;
 }
 

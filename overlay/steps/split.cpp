@@ -64,7 +64,7 @@ Checkpoint split_step(Checkpoint model, const Node& arguments, StepContext& cont
     for (size_t i = 0; i < parts.size(); ++i)
       pieces.push_back({into[i].expand(match.captures), parts[i]});
   }
-  for (auto& [name, tensor] : pieces) add_tensor(model.tensors, std::move(name), std::move(tensor));
+  add_weights(model.tensors, std::move(pieces));
   return model;
 }
 

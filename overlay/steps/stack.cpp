@@ -52,8 +52,7 @@ Checkpoint stack_step(Checkpoint model, const Node& arguments, StepContext& cont
     }
     stacked.push_back({target, about_tensor(target, [&] { return stack_weights(parts); })});
   }
-  for (auto& [name, tensor] : stacked)
-    add_tensor(model.tensors, std::move(name), std::move(tensor));
+  add_weights(model.tensors, std::move(stacked));
   return model;
 }
 

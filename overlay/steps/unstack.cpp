@@ -34,8 +34,7 @@ Checkpoint unstack_step(Checkpoint model, const Node& arguments, StepContext& co
       }
     });
   }
-  for (auto& [name, tensor] : members)
-    add_tensor(model.tensors, std::move(name), std::move(tensor));
+  add_weights(model.tensors, std::move(members));
   return model;
 }
 
