@@ -5,6 +5,7 @@
 
 #include "overlay/layout/layout.h"
 #include "overlay/planner.h"
+#include "overlay/report/mismatches.h"
 #include "overlay/support/text.h"
 
 namespace graftfs {
@@ -58,6 +59,9 @@ Plan make_plan(const Target& target, const PlanOptions& options) {
     Layout layout = lay_out(view.checkpoint, shown[i]->output);
     view.files = std::move(layout.files);
     view.hidden = std::move(layout.hidden);
+    for (const std::string& mismatch : find_mismatches(view.checkpoint))
+      view.warnings.push_back(view.name == "." ? mismatch
+                                               : fmt::format("view '{}': {}", view.name, mismatch));
     if (options.strict && !view.warnings.empty())
       fail("{} (a warning, which --strict makes an error)", view.warnings.front());
   }

@@ -20,7 +20,8 @@ struct Column {
 };
 
 // Aligned columns. Cells may hold any bytes: they are made printable. If the rows are too wide
-// for the terminal, a long first cell gets a line to itself.
+// for the terminal, first cells that start alike, as the tensors of a layer do, go under a line
+// with that start, and any other long one gets a line to itself.
 //
 //   Table table({{"name"}, {"size", Column::Kind::Number}});
 //   table.add({name, human_size(size)});
@@ -30,18 +31,26 @@ class Table {
   // There is no line of headings if all are empty.
   explicit Table(std::vector<Column> columns) : columns_(std::move(columns)) {}
 
-  // One cell for each column. `colour` is that of the first.
+  // One cell for each column. `colour` is that of the cells whose column has none.
   void add(std::vector<std::string> cells, Colour colour = Colour::None);
   bool empty() const { return rows_.empty(); }
+  // Whether every row takes one line, with nothing cut.
+  bool fits(const Terminal& terminal) const;
   std::string render(const Terminal& terminal, size_t indent = 0) const;
 
  private:
   struct Row {
     std::vector<std::string> cells;
     Colour colour;
+    std::string stem = {};  // A line that goes before it.
   };
 
-  std::vector<size_t> fit(const Row& headings, size_t room) const;
+  std::vector<size_t> natural_widths() const;
+  std::vector<size_t> widths_within(size_t room) const;
+  std::string line(const Row& row, const std::vector<size_t>& widths, const Terminal& terminal,
+                   size_t indent) const;
+  std::string render_rows(const Terminal& terminal, size_t indent) const;
+  Table with_stems_lifted(size_t width) const;
 
   std::vector<Column> columns_;
   std::vector<Row> rows_;

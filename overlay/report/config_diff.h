@@ -1,0 +1,19 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "overlay/checkpoint.h"
+
+namespace graftfs {
+
+struct ConfigChange {
+  std::string file, key;  // The key is a dotted path.
+  std::optional<Json> before, after;
+};
+
+// For config.json and adapter_config.json. The order of keys makes no difference.
+std::vector<ConfigChange> config_changes(const Checkpoint& before, const Checkpoint& after);
+
+}  // namespace graftfs

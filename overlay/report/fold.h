@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace graftfs {
+
+struct FoldItem {
+  std::string_view name;
+  std::string kind = {};  // Only items of one kind fold together.
+};
+
+// Names that differ only in their numbers, as "layers.[0-63].experts.[0-7].w1.weight". The text
+// stands for exactly its members: every combination of its sets.
+struct Fold {
+  std::string text;
+  std::vector<size_t> members;  // Places in the list that was folded, in natural order.
+};
+
+// In natural order of their first members.
+std::vector<Fold> fold_names(const std::vector<FoldItem>& items);
+// The same rows, with nothing folded.
+std::vector<Fold> unfolded_names(const std::vector<FoldItem>& items);
+
+}  // namespace graftfs
