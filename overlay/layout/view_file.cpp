@@ -54,11 +54,28 @@ ViewFilePtr sealed(ViewFile file) {
   return std::make_shared<ViewFile>(std::move(file));
 }
 
+// Calls `visit(extent, offset in the file, length)` for each part of a range.
+void each_extent(const ViewFile& file, uint64_t offset, uint64_t length, const auto& visit) {
+  const uint64_t end = offset + length;
+  for (size_t index = file.extent_at(offset); offset < end; ++index) {
+    const Extent& extent = file.extents.at(index);
+    const uint64_t count = std::min(end, extent.offset + extent.data->size()) - offset;
+    visit(extent, offset, count);
+    offset += count;
+  }
+}
+
 }  // namespace
 
 const SourceFile* ViewFile::whole_source() const {
   const auto span = extents.size() == 1 ? extents[0].data->as_span() : std::nullopt;
   return span && span->length == span->file->facts().size ? span->file : nullptr;
+}
+
+std::optional<Path> ViewFile::link_target() const {
+  const SourceFile* source = tensors.empty() ? nullptr : whole_source();
+  if (source == nullptr || source->local() == nullptr) return std::nullopt;
+  return std::filesystem::canonical(source->local()->path());
 }
 
 size_t ViewFile::extent_at(uint64_t offset) const {
@@ -75,13 +92,15 @@ std::string_view ViewFile::tensor_at(uint64_t offset) const {
 }
 
 void ViewFile::read(uint64_t offset, Bytes out) const {
-  for (size_t index = extent_at(offset); !out.empty(); ++index) {
-    const Extent& extent = extents.at(index);
-    const uint64_t length = std::min(out.size(), extent.offset + extent.data->size() - offset);
-    extent.data->read(offset - extent.offset, out.first(length));
-    offset += length;
-    out = out.subspan(length);
-  }
+  each_extent(*this, offset, out.size(), [&](const Extent& extent, uint64_t from, uint64_t count) {
+    extent.data->read(from - extent.offset, out.subspan(from - offset, count));
+  });
+}
+
+void ViewFile::collect(uint64_t offset, uint64_t length, Needs& needs) const {
+  each_extent(*this, offset, length, [&](const Extent& extent, uint64_t from, uint64_t count) {
+    extent.data->collect(from - extent.offset, count, needs);
+  });
 }
 
 Needs ViewFile::needs() const {

@@ -37,14 +37,19 @@ struct ViewFile {
   uint64_t data_start = 0;
 
   bool computed() const { return !tasks.empty(); }
+  // Whether graftfs puts it together from a header and tensors.
+  bool is_composed() const { return extents.size() > 1; }
   // The source that this file shows byte for byte, if any.
   const SourceFile* whole_source() const;
+  // For a whole shard of a local source, its canonical path.
+  std::optional<Path> link_target() const;
   // The index of the extent that holds `offset`.
   size_t extent_at(uint64_t offset) const;
   // The tensor that holds `offset`, for messages.
   std::string_view tensor_at(uint64_t offset) const;
   // Reads through the extents on this thread, without any cache.
   void read(uint64_t offset, Bytes out) const;
+  void collect(uint64_t offset, uint64_t length, Needs& needs) const;
   // Everything that reading the whole file depends on.
   Needs needs() const;
 };

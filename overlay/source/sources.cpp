@@ -125,6 +125,10 @@ void Sources::add_input(const Node& where, const Path& canonical) {
     where.refuse("the input {} lies under the mount point or export folder {}", canonical.native(),
                  options_.destination.native());
   }
+  if (!options_.cache_folder.empty() && is_within(options_.cache_folder, canonical)) {
+    where.refuse("the cache {} lies inside the source {}, which is never written; use --cache",
+                 options_.cache_folder.native(), canonical.native());
+  }
   inputs_.push_back(canonical);
 }
 

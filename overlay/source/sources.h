@@ -19,6 +19,8 @@ struct SourceOptions {
   bool reads_data = true;
   // The mount point or export folder, canonical. No input may lie in it.
   Path destination;
+  // Canonical. It must not lie in an input, since sources are never written.
+  Path cache_folder;
   // Leaves out non-weight links that lead out of their source, for mounts that others can read.
   bool confine_links = false;
 };

@@ -1,0 +1,167 @@
+#include "fs/cache/cache.h"
+
+#include <fcntl.h>
+#include <spdlog/spdlog.h>
+#include <unistd.h>
+
+#include "codec/error.h"
+
+namespace graftfs {
+namespace {
+
+// The format's version. A release that changes the format takes a new folder.
+constexpr std::string_view kFormatFolder = "v1";
+// The kernel searches a file's locks one by one.
+constexpr size_t kMaxHeldEntries = 20'000;
+constexpr auto kEvictionPatience = std::chrono::seconds(5);
+// The entry's folder and record, and the rounding of its files up to whole blocks.
+constexpr uint64_t kEntryOverheadBytes = 20 * kKiB;
+constexpr uint64_t kMaxNoteBytes = 64 * kMiB;
+
+void create_private_folder(const Path& path) {
+  if (::mkdir(path.c_str(), 0700) != 0 && errno != EEXIST) fail_errno(path, "create");
+}
+
+}  // namespace
+
+class Cache::Entry final : public StashEntry {
+ public:
+  // The cache has already counted it among the holders.
+  Entry(std::shared_ptr<Cache> cache, const Digest& key, EntryRecord record)
+      : cache_(std::move(cache)),
+        key_(key),
+        record_(std::move(record)),
+        folder_(cache_->folder_ / to_hex(key)) {}
+
+  ~Entry() override {
+    mark_used();
+    unlock();
+    const std::lock_guard lock(cache_->mutex_);
+    if (--cache_->holders_[key_] > 0) return;
+    cache_->holders_.erase(key_);
+    cache_->locks_->unlock(LockFile::use_of(key_));
+  }
+
+  const Path& folder() const override { return folder_; }
+
+  bool reserve(uint64_t bytes) override {
+    try {
+      cache_->create_folder();
+      Inventory inventory(cache_->folder_);
+      const EntryRecord record{record_.kind, record_.label, bytes + kEntryOverheadBytes};
+      if (!inventory.make_room(key_, record.reserved, inventory.limit(cache_->limit_)))
+        return false;
+      create_private_folder(folder_);
+      replace_file(folder_ / kEntryRecordFile, encode_entry_record(record));
+      return true;
+    } catch (const std::exception& error) {
+      spdlog::debug("{}", error.what());
+      return false;
+    }
+  }
+
+  bool try_lock() override {
+    const std::lock_guard lock(cache_->mutex_);
+    if (!writing_ && !cache_->writers_.contains(key_) &&
+        cache_->locks_->lock(LockFile::writer_of(key_), LockFile::Mode::Exclusive)) {
+      writing_ = cache_->writers_.insert(key_).second;
+    }
+    return writing_;
+  }
+
+  void unlock() override {
+    const std::lock_guard lock(cache_->mutex_);
+    if (!std::exchange(writing_, false)) return;
+    cache_->writers_.erase(key_);
+    cache_->locks_->unlock(LockFile::writer_of(key_));
+  }
+
+  // An entry that is held cannot be evicted, so its last use is the moment it is let go.
+  void mark_used() const {
+    ::utimensat(AT_FDCWD, (folder_ / kEntryRecordFile).c_str(), nullptr, 0);
+  }
+
+ private:
+  std::shared_ptr<Cache> cache_;
+  Digest key_;
+  EntryRecord record_;
+  Path folder_;
+  bool writing_ = false;
+};
+
+Cache::Cache(Path root, std::optional<uint64_t> limit)
+    : root_(std::move(root)), folder_(root_ / kFormatFolder), limit_(limit) {
+  // Whoever can write to the cache decides which weights are served.
+  struct stat status {};
+  if (!is_off() && ::stat(folder_.c_str(), &status) == 0 && status.st_uid != ::geteuid())
+    fail("{}: this cache belongs to another user; choose another with --cache", root_.native());
+}
+
+void Cache::create_folder() const {
+  std::error_code reported_below;
+  std::filesystem::create_directories(root_.parent_path(), reported_below);
+  create_private_folder(root_);
+  create_private_folder(folder_);
+}
+
+bool Cache::open_locks() {
+  if (locks_ || unusable_) return !unusable_;
+  try {
+    create_folder();
+    locks_.emplace(folder_);
+  } catch (const Error& error) {
+    spdlog::warn("going on without a cache: {}", error.what());
+    unusable_ = true;
+  }
+  return !unusable_;
+}
+
+std::optional<std::string> Cache::recall(const Digest& key) {
+  if (is_off()) return std::nullopt;
+  try {
+    return decode_note(key, read_file(folder_ / kNotesFolder / to_hex(key), kMaxNoteBytes));
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+void Cache::remember(const Digest& key, std::string_view note) {
+  if (is_off()) return;
+  try {
+    create_folder();
+    create_private_folder(folder_ / kNotesFolder);
+    replace_file(folder_ / kNotesFolder / to_hex(key), encode_note(key, note));
+  } catch (const Error& error) {
+    spdlog::debug("{}", error.what());
+  }
+}
+
+std::shared_ptr<StashEntry> Cache::entry(const Digest& key, std::string_view kind,
+                                         std::string_view label) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (is_off() || holders_.size() >= kMaxHeldEntries || !open_locks() ||
+        !locks_->lock(LockFile::use_of(key), LockFile::Mode::Shared, kEvictionPatience)) {
+      return nullptr;
+    }
+    ++holders_[key];
+  }
+  const auto held = std::make_shared<Entry>(shared_from_this(), key,
+                                            EntryRecord{std::string(kind), std::string(label)});
+  held->mark_used();
+  return held;
+}
+
+Cache::Listing Cache::list() const {
+  if (!std::filesystem::exists(folder_)) return {{}, limit_};
+  const Inventory inventory(folder_);
+  return {inventory.items(), inventory.limit(limit_)};
+}
+
+std::vector<CacheItem> Cache::prune() const {
+  if (!std::filesystem::exists(folder_)) return {};
+  if (limit_.value_or(0) == 0) std::filesystem::remove_all(folder_ / kNotesFolder);
+  return Inventory(folder_).trim(limit_.value_or(0));
+}
+
+}  // namespace graftfs

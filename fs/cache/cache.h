@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "fs/cache/inventory.h"
+#include "overlay/source/stash.h"
+
+namespace graftfs {
+
+// A folder of entries that processes share. It is only an optimisation: when it cannot be read
+// or written, callers do without it.
+class Cache final : public Stash, public std::enable_shared_from_this<Cache> {
+ public:
+  // A limit of 0 turns the cache off. Nothing is created until something is stored.
+  Cache(Path root, std::optional<uint64_t> limit);
+
+  const Path& root() const { return root_; }
+  bool is_off() const { return limit_ == 0; }
+
+  std::optional<std::string> recall(const Digest& key) override;
+  void remember(const Digest& key, std::string_view note) override;
+  std::shared_ptr<StashEntry> entry(const Digest& key, std::string_view kind,
+                                    std::string_view label) override;
+
+  struct Listing {
+    std::vector<CacheItem> items;  // Least recently used first.
+    std::optional<uint64_t> limit;
+  };
+  Listing list() const;
+  // Evicts what is not in use: down to the limit if one was given, else all of it.
+  std::vector<CacheItem> prune() const;
+
+ private:
+  class Entry;
+
+  void create_folder() const;
+  bool open_locks();
+
+  Path root_, folder_;
+  std::optional<uint64_t> limit_;
+
+  std::mutex mutex_;
+  bool unusable_ = false;
+  std::optional<LockFile> locks_;
+  // One open file holds all of this process's locks, so its own claims are counted here.
+  std::map<Digest, size_t> holders_;
+  std::set<Digest> writers_;
+};
+
+}  // namespace graftfs

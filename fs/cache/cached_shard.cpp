@@ -1,0 +1,240 @@
+#include "fs/cache/cached_shard.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+
+#include "codec/error.h"
+#include "overlay/support/text.h"
+
+namespace graftfs {
+namespace {
+
+constexpr auto kWriterIdleTime = std::chrono::seconds(1);
+constexpr auto kRetryAfterFailure = std::chrono::seconds(10);
+
+bool all_present(const std::vector<bool>& chunks) {
+  return !chunks.empty() && std::find(chunks.begin(), chunks.end(), false) == chunks.end();
+}
+
+}  // namespace
+
+CachedShard::CachedShard(Cache* cache, const ViewFilePtr& file, std::string_view label)
+    : chunks_(file),
+      entry_(cache == nullptr
+                 ? nullptr
+                 : cache->entry(file->digest, file->computed() ? "computed" : "copy", label)) {}
+
+std::shared_ptr<const FinishedShard> CachedShard::finished() const {
+  const std::lock_guard lock(mutex_);
+  return finished_;
+}
+
+std::shared_ptr<const FinishedShard> CachedShard::find_finished() {
+  std::shared_ptr<const FinishedShard> found = finished();
+  if (!entry_ || (found && found->is_intact() && is_still_linked(found->file()))) return found;
+  found = FinishedShard::open(entry_->folder(), chunks_.file().size);
+  const std::lock_guard lock(mutex_);
+  if (found && !is_writer_) {
+    partial_ = nullptr;
+    present_.clear();
+  }
+  return finished_ = found;
+}
+
+void CachedShard::drop_finished(const std::shared_ptr<const FinishedShard>& damaged) {
+  damaged->drop();
+  const std::lock_guard lock(mutex_);
+  if (finished_ == damaged) finished_ = nullptr;
+}
+
+const SumsLayout& CachedShard::sums_layout() {
+  std::call_once(layout_made_, [&] { sums_layout_.emplace(chunks_); });
+  return *sums_layout_;
+}
+
+std::shared_ptr<PartialShard> CachedShard::partial() {
+  {
+    const std::lock_guard lock(mutex_);
+    if (partial_ || !entry_) return partial_;
+  }
+  auto opened = PartialShard::open(entry_->folder(), chunks_);
+  std::vector<bool> listed = opened ? opened->listed_chunks() : std::vector<bool>();
+  const std::lock_guard lock(mutex_);
+  if (!partial_) {
+    partial_ = std::move(opened);
+    present_ = std::move(listed);
+  }
+  return partial_;
+}
+
+bool CachedShard::has(size_t index) const {
+  const std::lock_guard lock(mutex_);
+  return finished_ || (!present_.empty() && present_[index]);
+}
+
+Piece CachedShard::load(size_t index, size_t slot) {
+  const ChunkMap::Chunk chunk = chunks_.chunk(index);
+  std::shared_ptr<const FinishedShard> whole = finished();
+  if (!whole) {
+    if (const auto files = partial()) {
+      Piece piece = files->load(chunk, slot);
+      const std::lock_guard lock(mutex_);
+      if (!piece && partial_ == files) present_[index] = false;
+      return piece;
+    }
+    if (!(whole = find_finished())) return nullptr;
+  }
+  const ByteRange range = chunks_.piece_range(chunk, slot);
+  const auto piece = std::make_shared<Buffer>(range.length);
+  if (whole->read(range.offset, piece->bytes())) return piece;
+  drop_finished(whole);
+  return nullptr;
+}
+
+CachedShard::Claim CachedShard::claim() {
+  if (!entry_) return Claim::NoRoom;
+  {
+    const std::lock_guard lock(mutex_);
+    if (is_writer_) return Claim::Writing;
+  }
+  const std::lock_guard role(role_mutex_);
+  if (is_writer_) return Claim::Writing;
+  if (Clock::now() < retry_after_) return Claim::NoRoom;
+  if (!entry_->try_lock()) return Claim::Busy;
+  if (find_finished()) {
+    entry_->unlock();
+    return Claim::Finished;
+  }
+  try {
+    const uint64_t bytes = chunks_.file().size + sums_layout().size;
+    if (!entry_->reserve(bytes)) fail("the cache cannot take {} more", human_size(bytes));
+    auto files = PartialShard::create(entry_->folder(), chunks_, sums_layout().size);
+    std::vector<bool> listed = files->listed_chunks();
+    const std::lock_guard lock(mutex_);
+    partial_ = std::move(files);
+    present_ = std::move(listed);
+    is_writer_ = true;
+    last_write_ = Clock::now();
+    return Claim::Writing;
+  } catch (const Error& error) {
+    stop_writing(error.what());
+    return Claim::NoRoom;
+  }
+}
+
+// The caller holds `role_mutex_`.
+void CachedShard::stop_writing(std::string_view failure) {
+  if (!failure.empty()) {
+    retry_after_ = Clock::now() + kRetryAfterFailure;
+    if (!std::exchange(warned_, true))
+      spdlog::warn("{} is not cached: {}", chunks_.file().path, failure);
+  }
+  const std::lock_guard lock(mutex_);
+  is_writer_ = publishing_ = false;
+  // Whoever writes next may replace the files.
+  partial_ = nullptr;
+  present_.clear();
+  entry_->unlock();
+}
+
+bool CachedShard::write(const std::function<void(const PartialShard&)>& action) {
+  std::shared_ptr<PartialShard> files;
+  while (!files) {
+    if (claim() != Claim::Writing) return false;
+    const std::lock_guard lock(mutex_);
+    if (publishing_) return false;
+    // The idle writer may have stepped down just now.
+    if (!is_writer_) continue;
+    files = partial_;
+    ++writes_under_way_;
+  }
+  std::string failure;
+  try {
+    action(*files);
+  } catch (const std::exception& error) {
+    failure = error.what();
+  }
+  if (!failure.empty()) {
+    const std::lock_guard role(role_mutex_);
+    stop_writing(failure);
+  }
+  const std::lock_guard lock(mutex_);
+  --writes_under_way_;
+  last_write_ = Clock::now();
+  return failure.empty();
+}
+
+bool CachedShard::store(size_t index, const std::vector<Piece>& pieces) {
+  return write([&](const PartialShard& files) {
+    files.store(chunks_.chunk(index), pieces);
+    const std::lock_guard lock(mutex_);
+    if (partial_.get() == &files) present_[index] = true;
+  });
+}
+
+void CachedShard::restore_reduction(const Reduction& reduction) {
+  if (const auto files = partial())
+    files->restore_reduction(reduction, sums_layout().reductions.at(&reduction));
+}
+
+void CachedShard::store_reduction(const Reduction& reduction) {
+  write([&](const PartialShard& files) {
+    files.store_reduction(reduction, sums_layout().reductions.at(&reduction));
+  });
+}
+
+uint64_t CachedShard::stored_bytes() {
+  if (find_finished()) return chunks_.file().size;
+  const auto files = entry_ ? PartialShard::open(entry_->folder(), chunks_) : nullptr;
+  const std::vector<bool> listed = files ? files->listed_chunks() : std::vector<bool>();
+  uint64_t bytes = 0;
+  for (size_t index = 0; index < listed.size(); ++index)
+    if (listed[index]) bytes += chunks_.chunk_bytes(index);
+  return bytes;
+}
+
+bool CachedShard::tend(bool closing) {
+  // A process that was killed may have left every chunk but no finished file.
+  if (const auto files = finished() ? nullptr : partial();
+      files && all_present(files->listed_chunks()))
+    claim();
+
+  std::shared_ptr<PartialShard> full;
+  {
+    const std::lock_guard role(role_mutex_);
+    {
+      const std::lock_guard lock(mutex_);
+      if (!is_writer_) return false;
+      if (writes_under_way_ > 0) return true;
+      if (all_present(present_)) full = partial_;
+      if (!full && !closing && Clock::now() - last_write_ < kWriterIdleTime) return true;
+      publishing_ = full != nullptr;
+      is_writer_ = publishing_;
+    }
+    if (!full) {
+      stop_writing("");
+      return false;
+    }
+  }
+
+  std::vector<size_t> unsound;
+  std::string failure;
+  try {
+    unsound = full->publish();
+    for (const size_t index : unsound) full->forget(chunks_.chunk(index));
+  } catch (const std::exception& error) {
+    failure = error.what();
+    full->discard();
+  }
+  if (!unsound.empty()) {
+    spdlog::warn("{}: {} in the cache had been damaged, and will be computed again",
+                 chunks_.file().path, count_of(unsound.size(), "chunk"));
+  }
+  find_finished();
+  const std::lock_guard role(role_mutex_);
+  stop_writing(failure);
+  return false;
+}
+
+}  // namespace graftfs

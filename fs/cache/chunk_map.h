@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "overlay/layout/view_file.h"
+#include "overlay/support/buffer.h"
+
+namespace graftfs {
+
+using Piece = std::shared_ptr<const Buffer>;
+
+// Numbers the chunks of a computed file, task by task. A chunk has one piece for each extent
+// that its task fills; pieces are what the caches hold and check.
+class ChunkMap {
+ public:
+  struct Chunk {
+    const Task& task;
+    uint64_t first_unit, units;
+    size_t first_piece;
+  };
+
+  struct Place {
+    size_t chunk, slot;  // `slot` counts among the chunk's pieces.
+    ByteRange range;     // Of the piece, in the file.
+  };
+
+  explicit ChunkMap(ViewFilePtr file);
+
+  const ViewFile& file() const { return *file_; }
+  size_t chunk_count() const { return starts_.back().chunk; }
+  size_t piece_count() const { return starts_.back().piece; }
+
+  Chunk chunk(size_t index) const;
+  ByteRange piece_range(const Chunk& chunk, size_t slot) const;
+  uint64_t chunk_bytes(size_t index) const;
+  // The piece that holds a byte after the header.
+  Place place_of(uint64_t offset) const;
+
+  Needs needs(size_t index) const;
+  // Errors name the file and the tensor.
+  std::vector<Piece> compute(size_t index) const;
+  // `error` with the file and tensor of the chunk in front.
+  std::string describe(size_t index, std::string_view error) const;
+
+ private:
+  struct Start {
+    size_t chunk, piece;
+  };
+
+  ViewFilePtr file_;
+  std::vector<Start> starts_;  // Of each task, then the totals.
+};
+
+}  // namespace graftfs

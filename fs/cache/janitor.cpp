@@ -1,0 +1,36 @@
+#include "fs/cache/janitor.h"
+
+#include <spdlog/spdlog.h>
+
+namespace graftfs {
+
+Janitor::Janitor() : thread_([this](const std::stop_token& stop) { run(stop); }) {}
+
+Janitor::~Janitor() = default;
+
+void Janitor::watch(const std::shared_ptr<CachedShard>& shard) {
+  const std::lock_guard lock(mutex_);
+  if (watched_.insert(shard).second) woken_.notify_one();
+}
+
+void Janitor::run(const std::stop_token& stop) {
+  for (bool closing = false; !closing;) {
+    std::set<std::shared_ptr<CachedShard>> shards;
+    {
+      std::unique_lock lock(mutex_);
+      woken_.wait(lock, stop, [&] { return !watched_.empty(); });
+      woken_.wait_for(lock, stop, std::chrono::milliseconds(100), [] { return false; });
+      closing = stop.stop_requested();
+      shards.swap(watched_);
+    }
+    for (const auto& shard : shards) {
+      try {
+        if (shard->tend(closing)) watch(shard);
+      } catch (const std::exception& error) {
+        spdlog::warn("{}", error.what());
+      }
+    }
+  }
+}
+
+}  // namespace graftfs

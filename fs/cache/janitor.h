@@ -1,0 +1,29 @@
+#pragma once
+
+#include <condition_variable>
+#include <set>
+#include <thread>
+
+#include "fs/cache/cached_shard.h"
+
+namespace graftfs {
+
+// Tends shards in the background, so that no reader waits for a sync.
+class Janitor {
+ public:
+  Janitor();
+  // Publishes whatever is full, so that the next mount finds it finished.
+  ~Janitor();
+
+  void watch(const std::shared_ptr<CachedShard>& shard);
+
+ private:
+  void run(const std::stop_token& stop);
+
+  std::mutex mutex_;
+  std::condition_variable_any woken_;
+  std::set<std::shared_ptr<CachedShard>> watched_;
+  std::jthread thread_;
+};
+
+}  // namespace graftfs

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <chrono>
+
+#include "overlay/support/digest.h"
+#include "overlay/support/file.h"
+
+namespace graftfs {
+
+// The locks of a cache, as bytes of one file that is never unlinked. They belong to the open
+// file, so unlike classic fcntl locks they exclude threads too and survive unrelated closes.
+class LockFile {
+ public:
+  enum class Mode : uint8_t { Shared, Exclusive };
+
+  // Held while entries are counted, added or evicted.
+  static constexpr uint64_t kInventory = 0;
+  // Shared by whoever uses the entry; eviction takes it exclusively.
+  static uint64_t use_of(const Digest& key);
+  static uint64_t writer_of(const Digest& key) { return use_of(key) + 1; }
+
+  // On a read-only file system, only shared locks can be taken.
+  explicit LockFile(const Path& folder);
+
+  // Polls, so that a stopped process cannot hold anyone up for longer than `patience`.
+  bool lock(uint64_t place, Mode mode, std::chrono::milliseconds patience = {}) const;
+  void unlock(uint64_t place) const;
+  bool is_locked_elsewhere(uint64_t place) const;
+
+ private:
+  File file_;
+};
+
+}  // namespace graftfs
