@@ -1,0 +1,32 @@
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <mutex>
+#include <string>
+#include <vector>
+
+namespace graftfs {
+
+// What has happened to a view's files. Thread-safe.
+class ReadStats {
+ public:
+  struct Failure {
+    int64_t time;  // Seconds since 1970.
+    std::string message;
+  };
+
+  // Logs the message unless it is among the last few, since the kernel retries page by page.
+  void record_error(const std::string& message);
+  std::vector<Failure> last_errors() const;
+
+  std::atomic<uint64_t> bytes_served = 0;  // By the daemon; passthrough reads never reach it.
+  std::atomic<uint64_t> bytes_computed = 0, chunks_computed = 0;
+  std::atomic<uint64_t> opens = 0, passthrough_opens = 0, errors = 0;
+
+ private:
+  mutable std::mutex mutex_;
+  std::deque<Failure> last_errors_;
+};
+
+}  // namespace graftfs

@@ -1,0 +1,96 @@
+#include "fs/read/warm.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "fs/read/materialize.h"
+#include "overlay/support/progress.h"
+#include "overlay/support/text.h"
+
+namespace graftfs {
+namespace {
+
+struct WarmJob {
+  std::string path;
+  ViewFilePtr file;
+  std::unique_ptr<CachedShard> shard;
+};
+
+// Largest first, each to the part with least so far. It depends on the plan alone, so every
+// host agrees.
+std::vector<const WarmJob*> share_of(std::vector<WarmJob>& jobs, const WarmOptions& options) {
+  std::ranges::stable_sort(jobs, std::greater(), [](const WarmJob& job) { return job.file->size; });
+  std::vector<uint64_t> loads(options.parts);
+  std::vector<const WarmJob*> share;
+  for (const WarmJob& job : jobs) {
+    const auto lightest = std::ranges::min_element(loads);
+    *lightest += job.file->size;
+    if (lightest - loads.begin() == options.part) share.push_back(&job);
+  }
+  std::ranges::sort(share, {}, &WarmJob::path);
+  return share;
+}
+
+[[noreturn]] void refuse_for_room(const WarmJob& job, const Cache& cache) {
+  fail("{}: cannot store its {} in the cache {}; raise --cache-size or free some disk", job.path,
+       human_size(job.file->size), cache.root().native());
+}
+
+// Does nothing while another process is writing the file.
+void try_to_finish(const WarmJob& job, Cache& cache, unsigned threads, const Advance& advance) {
+  CachedShard& shard = *job.shard;
+  if (shard.entry() == nullptr) refuse_for_room(job, cache);
+  if (!job.file->computed()) {
+    clone_into_cache(cache, *job.file, job.path);
+    if (!shard.entry()->try_lock()) return;
+    if (!shard.find_finished()) {
+      if (!shard.entry()->reserve(job.file->size)) refuse_for_room(job, cache);
+      copy_into_cache(*shard.entry(), job.file, threads, advance);
+    }
+    return shard.entry()->unlock();
+  }
+  const CachedShard::Claim claim = shard.claim();
+  if (claim == CachedShard::Claim::NoRoom) refuse_for_room(job, cache);
+  if (claim != CachedShard::Claim::Writing) return;
+  compute_missing(shard, threads, [&](size_t index, const std::vector<Piece>& pieces) {
+    if (!shard.store(index, pieces)) refuse_for_room(job, cache);
+    advance(shard.chunks().chunk_bytes(index));
+  });
+  shard.tend(true);
+}
+
+}  // namespace
+
+std::vector<WarmedFile> warm_cache(const Plan& plan, Cache& cache, const WarmOptions& options) {
+  if (cache.is_off()) fail("the cache is off, so there is nothing to warm");
+  // Every part holds every file, so that none evicts what another has finished.
+  std::vector<WarmJob> jobs;
+  std::set<Digest> seen;
+  for (const View& view : plan.views) {
+    for (const ViewFilePtr& file : view.files) {
+      if (!(options.copies ? file->is_composed() : file->computed()) ||
+          !seen.insert(file->digest).second)
+        continue;
+      const std::string path = view.path_of(*file);
+      jobs.push_back({path, file, std::make_unique<CachedShard>(&cache, file, path)});
+    }
+  }
+  std::vector<const WarmJob*> waiting = share_of(jobs, options);
+  std::vector<WarmedFile> warmed;
+  uint64_t total = 0;
+  for (const WarmJob* job : waiting) {
+    warmed.push_back({job->path, job->file->size, job->shard->find_finished() != nullptr});
+    total += job->file->size - job->shard->stored_bytes();
+  }
+
+  Progress progress("warm", total);
+  const auto is_done = [](const WarmJob* job) { return job->shard->find_finished() != nullptr; };
+  for (bool first = true; std::erase_if(waiting, is_done), !waiting.empty(); first = false) {
+    if (!first) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    for (const WarmJob* job : waiting)
+      try_to_finish(*job, cache, options.threads, [&](uint64_t bytes) { progress.advance(bytes); });
+  }
+  return warmed;
+}
+
+}  // namespace graftfs
