@@ -1,0 +1,33 @@
+#pragma once
+
+// How commands reach a mount's daemon: by ioctl on the mount's root, so that there is no socket
+// or pid file to go stale.
+
+#include <sys/ioctl.h>
+
+#include <chrono>
+
+#include "overlay/support/file.h"
+#include "overlay/support/json.h"
+
+namespace graftfs {
+
+struct ControlAnswer {
+  uint64_t pid, pid_namespace;
+  uint64_t reloads_requested;
+};
+
+inline constexpr unsigned kIdentifyCommand = _IOR('g', 1, ControlAnswer);
+inline constexpr unsigned kReloadCommand = _IOR('g', 2, ControlAnswer);
+
+// Throws unless a graftfs is mounted on `folder`, which is canonical.
+void require_mount(const Path& folder);
+// Whether a graftfs is mounted there whose daemon has ended.
+bool is_dead_mount(const Path& folder);
+
+// Each throws if the daemon is dead or does not answer in time.
+ControlAnswer command_daemon(const Path& folder, unsigned command);
+// `folder` may also be that of one view.
+Json read_status(const Path& folder);
+
+}  // namespace graftfs

@@ -1,0 +1,183 @@
+#include "fs/fuse/kernel_mount.h"
+
+#include <fcntl.h>
+#include <poll.h>
+#include <spawn.h>
+#include <spdlog/spdlog.h>
+#include <sys/mount.h>
+#include <sys/socket.h>
+#include <sys/sysmacros.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <cstring>
+
+#include "codec/error.h"
+#include "fs/fuse/mount_table.h"
+
+namespace graftfs {
+namespace {
+
+constexpr const char* kDevice = "/dev/fuse";
+constexpr const char* kHelper = GRAFTFS_FUSERMOUNT;
+
+[[noreturn]] void fail_to_mount(const Path& folder, std::string_view cause) {
+  fail("{}: cannot mount: {}. Where FUSE is not to be had, `graftfs export` writes the same files",
+       folder.native(), cause);
+}
+
+std::pair<File, File> socket_pair() {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
+    fail_errno(kHelper, "make a socket for");
+  return {File::adopt(ends[0], kHelper), File::adopt(ends[1], kHelper)};
+}
+
+// A run of the setuid helper, which sends the open /dev/fuse over a socket.
+class Helper {
+ public:
+  explicit Helper(std::vector<std::string> arguments) {
+    auto [our_socket, its_socket] = socket_pair();
+    auto [our_errors, its_errors] = socket_pair();
+    socket = std::move(our_socket);
+    errors_ = std::move(our_errors);
+    arguments.insert(arguments.begin(), "fusermount3");
+    std::vector<char*> argv;
+    argv.reserve(arguments.size() + 1);
+    for (std::string& argument : arguments) argv.push_back(argument.data());
+    argv.push_back(nullptr);
+    constexpr int kSocketNumber = 3;
+    std::string variable = fmt::format("_FUSE_COMMFD={}", kSocketNumber);
+    const std::array<char*, 2> environment{variable.data(), nullptr};
+    posix_spawn_file_actions_t actions;
+    ::posix_spawn_file_actions_init(&actions);
+    // With auto_unmount it outlives the command, whose output it must not hold open.
+    ::posix_spawn_file_actions_adddup2(&actions, its_errors.fd(), STDOUT_FILENO);
+    ::posix_spawn_file_actions_adddup2(&actions, its_errors.fd(), STDERR_FILENO);
+    ::posix_spawn_file_actions_adddup2(&actions, its_socket.fd(), kSocketNumber);
+    start_error_ =
+        ::posix_spawn(&pid_, kHelper, &actions, nullptr, argv.data(), environment.data());
+    ::posix_spawn_file_actions_destroy(&actions);
+  }
+
+  // Waits for it, and returns what it said if it failed.
+  std::optional<std::string> failure() const {
+    if (start_error_ != 0)
+      return fmt::format("{}: {} (install the fuse3 package)", kHelper,
+                         std::strerror(start_error_));
+    std::array<char, 1024> said{};
+    ::recv(errors_.fd(), said.data(), said.size() - 1, MSG_WAITALL);
+    int status = 0;
+    ::waitpid(pid_, &status, 0);
+    if (status == 0) return std::nullopt;
+    const std::string text = said.data();
+    return text.substr(0, text.find('\n'));
+  }
+
+  File socket;
+
+ private:
+  File errors_;
+  pid_t pid_ = 0;
+  int start_error_;
+};
+
+int receive_descriptor(const File& socket) {
+  char byte = 0;
+  iovec data{&byte, 1};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
+  msghdr message{.msg_iov = &data,
+                 .msg_iovlen = 1,
+                 .msg_control = control.data(),
+                 .msg_controllen = control.size()};
+  int fd = -1;
+  if (::recvmsg(socket.fd(), &message, MSG_CMSG_CLOEXEC) > 0 && CMSG_FIRSTHDR(&message) != nullptr)
+    std::memcpy(&fd, CMSG_DATA(CMSG_FIRSTHDR(&message)), sizeof fd);
+  return fd;
+}
+
+std::string access_options(const MountOptions& options) {
+  return std::string(options.admits_others() ? ",allow_other" : "") +
+         (options.default_permissions ? ",default_permissions" : "");
+}
+
+}  // namespace
+
+KernelMount::KernelMount(Path folder, const MountOptions& options) : folder_(std::move(folder)) {
+  if (options.auto_unmount || !mount_directly(options)) mount_through_helper(options);
+  if (const auto entry = find_mount(folder_)) device_ = entry->device;
+}
+
+KernelMount::~KernelMount() {
+  try {
+    // Once a connection has ended, its device number may be another mount's.
+    pollfd state{channel_.fd()};
+    const bool ended = ::poll(&state, 1, 0) > 0 && (state.revents & POLLERR) != 0;
+    const auto entry = find_mount(folder_);
+    channel_ = File();
+    if (!ended && entry && entry->device == device_) unmount(folder_, Unmounting::Detach);
+  } catch (const std::exception& error) {
+    spdlog::warn("{}", error.what());
+  }
+}
+
+bool KernelMount::mount_directly(const MountOptions& options) {
+  const int fd = ::open(kDevice, O_RDWR | O_CLOEXEC);
+  if (fd < 0) {
+    fail_to_mount(folder_,
+                  fmt::format("{}: {} (a container needs --device /dev/fuse --cap-add SYS_ADMIN)",
+                              kDevice, std::strerror(errno)));
+  }
+  channel_ = File::adopt(fd, kDevice);
+  const std::string data = fmt::format("fd={},rootmode={:o},user_id={},group_id={}{}", fd, S_IFDIR,
+                                       ::getuid(), ::getgid(), access_options(options));
+  const unsigned long flags = MS_RDONLY | MS_NOSUID | MS_NODEV | (options.noexec ? MS_NOEXEC : 0);
+  if (::mount(options.fsname.c_str(), folder_.c_str(), std::string(kMountType).c_str(), flags,
+              data.c_str()) == 0)
+    return true;
+  if (errno != EPERM) fail_to_mount(folder_, std::strerror(errno));
+  return false;
+}
+
+void KernelMount::mount_through_helper(const MountOptions& options) {
+  std::string list = "ro,nosuid,nodev,subtype=graftfs,fsname=";
+  for (const char letter : options.fsname) {
+    if (letter == ',' || letter == '\\') list += '\\';
+    list += letter;
+  }
+  list += access_options(options) + (options.noexec ? ",noexec" : "") +
+          (options.auto_unmount ? ",auto_unmount" : "");
+  Helper helper({"-o", list, "--", folder_});
+  const int fd = receive_descriptor(helper.socket);
+  if (fd < 0) fail_to_mount(folder_, helper.failure().value_or("fusermount3 failed"));
+  channel_ = File::adopt(fd, kDevice);
+  if (options.auto_unmount) {
+    helper_socket_ = std::move(helper.socket);
+  } else {
+    helper.failure();
+  }
+}
+
+bool KernelMount::set_readahead(uint64_t bytes) const {
+  try {
+    File(fmt::format("/sys/class/bdi/{}:{}/read_ahead_kb", major(device_), minor(device_)),
+         O_WRONLY)
+        .write(0, bytes_of(std::to_string(bytes / kKiB)));
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+bool unmount(const Path& folder, Unmounting how) {
+  const int flags =
+      (how == Unmounting::IfIdle ? 0 : MNT_DETACH) | (how == Unmounting::Abort ? MNT_FORCE : 0);
+  if (::umount2(folder.c_str(), flags | UMOUNT_NOFOLLOW) == 0) return true;
+  if (errno == EBUSY) return false;
+  if (errno != EPERM && errno != EACCES) fail_errno(folder, "unmount");
+  const auto failure = Helper({how == Unmounting::IfIdle ? "-u" : "-uz", "--", folder}).failure();
+  if (failure && !failure->ends_with(std::strerror(EBUSY))) fail("{}", *failure);
+  return !failure;
+}
+
+}  // namespace graftfs

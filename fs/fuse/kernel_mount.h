@@ -1,0 +1,44 @@
+#pragma once
+
+// Mounting and unmounting. libfuse is not asked to, since a copy of it from outside the system
+// would run its own fusermount3, which is not setuid.
+
+#include "fs/fuse/mount_options.h"
+#include "overlay/support/file.h"
+
+namespace graftfs {
+
+// Unmounts when it ends, unless something else is mounted on the folder by then.
+class KernelMount {
+ public:
+  KernelMount(Path folder, const MountOptions& options);
+  KernelMount(const KernelMount&) = delete;
+  KernelMount& operator=(const KernelMount&) = delete;
+  ~KernelMount();
+
+  // The open /dev/fuse. Readers get errors once it and every copy of it are closed.
+  const File& channel() const { return channel_; }
+  dev_t device() const { return device_; }
+  // Only root may. Call it after INIT, whose reply would lower the value again.
+  bool set_readahead(uint64_t bytes) const;
+
+ private:
+  bool mount_directly(const MountOptions& options);
+  void mount_through_helper(const MountOptions& options);
+
+  Path folder_;
+  File channel_;
+  File helper_socket_;  // With auto_unmount, the helper unmounts when this closes.
+  dev_t device_ = 0;
+};
+
+enum class Unmounting : uint8_t {
+  IfIdle,
+  Detach,  // Open files keep the file system alive.
+  Abort    // Where that is permitted, open files fail from now on.
+};
+
+// Returns false if the mount is busy.
+bool unmount(const Path& folder, Unmounting how);
+
+}  // namespace graftfs

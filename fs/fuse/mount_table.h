@@ -1,0 +1,24 @@
+#pragma once
+
+// Mounts as the kernel lists them. Nothing here touches a mount, whose daemon may be dead.
+
+#include <optional>
+
+#include "overlay/support/file.h"
+
+namespace graftfs {
+
+inline constexpr std::string_view kMountType = "fuse.graftfs";
+
+struct MountEntry {
+  dev_t device;
+  std::string type;
+};
+
+// The topmost mount on `folder`, which is canonical.
+std::optional<MountEntry> find_mount(const Path& folder);
+
+// The canonical path of a folder that may be a mount point.
+Path resolve_mount_point(const Path& folder);
+
+}  // namespace graftfs

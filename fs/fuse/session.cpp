@@ -1,0 +1,99 @@
+#include "fs/fuse/session.h"
+
+#include <spdlog/spdlog.h>
+
+#include <csignal>
+
+namespace graftfs {
+namespace {
+
+// They wait only for local disks, never for compute or the network.
+constexpr unsigned kReceivers = 16;
+
+struct RequestBuffer {
+  ~RequestBuffer() { std::free(buffer.mem); }
+  fuse_buf buffer{};
+};
+
+fuse_session* new_session(const MountOptions& options, Operations& operations) {
+  fuse_args arguments = FUSE_ARGS_INIT(0, nullptr);
+  fuse_opt_add_arg(&arguments, "graftfs");
+  if (options.allow_root && !options.allow_other) fuse_opt_add_arg(&arguments, "-oallow_root");
+  fuse_session* session =
+      fuse_session_new(&arguments, &Operations::table(), sizeof(fuse_lowlevel_ops), &operations);
+  fuse_opt_free_args(&arguments);
+  if (session == nullptr) fail("libfuse could not start a session");
+  return session;
+}
+
+// Without SA_RESTART, this signal ends a thread's wait for a request.
+int wake_signal() {
+  struct sigaction action {};
+  action.sa_handler = [](int) {};
+  ::sigaction(SIGRTMIN, &action, nullptr);
+  return SIGRTMIN;
+}
+
+}  // namespace
+
+Session::Session(const Path& folder, const MountOptions& options, Operations& operations,
+                 std::function<void()> on_unmount)
+    : operations_(operations),
+      on_unmount_(std::move(on_unmount)),
+      mount_(folder, options),
+      session_(new_session(options, operations), fuse_session_destroy) {
+  const int channel = ::fcntl(mount_.channel().fd(), F_DUPFD_CLOEXEC, 0);
+  RequestBuffer init;
+  if (fuse_session_mount(session_.get(), fmt::format("/dev/fd/{}", channel).c_str()) != 0 ||
+      !serve_one(init.buffer)) {
+    fail("{}: the kernel ended the mount at once", folder.native());
+  }
+  operations_.passthrough.probe(mount_.channel().fd());
+  try {
+    receivers_.reserve(kReceivers);
+    while (receivers_.size() < kReceivers) {
+      std::packaged_task<void(std::stop_token)> task(
+          [this](const std::stop_token& stop) { serve(stop); });
+      receivers_.push_back({task.get_future(), std::jthread(std::move(task))});
+    }
+  } catch (...) {
+    stop_receivers();
+    throw;
+  }
+}
+
+Session::~Session() {
+  stop_receivers();
+  operations_.waiting_reads.fail_all();
+}
+
+bool Session::serve_one(fuse_buf& buffer) {
+  const int size = fuse_session_receive_buf(session_.get(), &buffer);
+  if (size > 0) fuse_session_process_buf(session_.get(), &buffer);
+  return size > 0 || size == -EINTR || size == -EAGAIN;
+}
+
+void Session::serve(const std::stop_token& stop) {
+  ::pthread_setname_np(::pthread_self(), "graftfs-fuse");
+  sigset_t wake;
+  ::sigemptyset(&wake);
+  ::sigaddset(&wake, SIGRTMIN);
+  ::pthread_sigmask(SIG_UNBLOCK, &wake, nullptr);
+  RequestBuffer request;
+  while (!stop.stop_requested())
+    if (!serve_one(request.buffer)) return on_unmount_();
+}
+
+void Session::stop_receivers() {
+  const int signal = wake_signal();
+  for (Receiver& receiver : receivers_) receiver.thread.request_stop();
+  // A signal that comes just before the wait begins is lost, so it is repeated.
+  for (Receiver& receiver : receivers_) {
+    do {
+      ::pthread_kill(receiver.thread.native_handle(), signal);
+    } while (receiver.ended.wait_for(std::chrono::milliseconds(10)) != std::future_status::ready);
+  }
+  receivers_.clear();
+}
+
+}  // namespace graftfs

@@ -1,0 +1,120 @@
+#include "fs/tree/served_view.h"
+
+#include <algorithm>
+#include <climits>
+#include <csignal>
+
+#include "codec/npy.h"
+#include "overlay/layout/file_names.h"
+#include "overlay/report/listing.h"
+#include "overlay/report/plan_report.h"
+
+namespace graftfs {
+namespace {
+
+// A dtype that numpy lacks, such as F4, is shown as its bytes.
+NamedTensor as_numpy_can_hold(const NamedTensor& named) {
+  if (npy_dtype(named.tensor.dtype())) return named;
+  const DataPtr& data = named.tensor.data();
+  return {named.name, Tensor(Dtype::U8, {data->size()}, data)};
+}
+
+}  // namespace
+
+ServedView::ServedView(View view, uint64_t generation, Engine& engine, bool symlinks)
+    : view_(std::move(view)), generation_(generation), engine_(engine) {
+  std::shared_ptr<FileReader> previous_shard;
+  for (const ViewFilePtr& file : view_.files) {
+    const auto& served = files_.emplace_back(serve(file, true));
+    if (symlinks) served->link = file->link_target();
+    if (file->tensors.empty() || served->link) continue;
+    if (previous_shard) previous_shard->set_successor(served->reader);
+    previous_shard = served->reader;
+  }
+}
+
+std::shared_ptr<ServedFile> ServedView::serve(ViewFilePtr file, bool may_cache) {
+  auto served = std::make_shared<ServedFile>();
+  std::string label = view_.path_of(*file);
+  served->reader =
+      FileReader::create({engine_, std::move(file), stats_, std::move(label), may_cache});
+  return served;
+}
+
+ViewFilePtr ServedView::text_file(std::string path, std::string text) const {
+  mode_t mode = 0444;
+  for (const ViewFilePtr& file : view_.files) mode &= file->mode;
+  return plain_file(std::move(path), inline_data(std::move(text), mode));
+}
+
+const std::vector<std::pair<std::string, const NamedTensor*>>& ServedView::tensor_files() {
+  std::call_once(tensors_listed_, [&] {
+    for (const ViewFilePtr& file : view_.files) {
+      for (const NamedTensor& entry : file->tensors) {
+        std::string name = npy_name(entry.name);
+        if (name.size() <= NAME_MAX) tensor_files_.emplace_back(std::move(name), &entry);
+      }
+    }
+    std::ranges::sort(tensor_files_);
+  });
+  return tensor_files_;
+}
+
+std::shared_ptr<ServedFile> ServedView::file(uint64_t number) {
+  if (number < plan_number()) return files_.at(number - file_number(0));
+  if (number == plan_number()) {
+    std::call_once(plan_made_,
+                   [&] { plan_ = serve(text_file("plan.txt", plan_text(view_)), false); });
+    return plan_;
+  }
+  if (number == table_number()) {
+    std::call_once(table_made_,
+                   [&] { table_ = serve(text_file("tensors.tsv", tensors_tsv(view_)), false); });
+    return table_;
+  }
+  // Never passed through, so there is no state to keep between opens.
+  const auto& [name, tensor] = tensor_files().at(number - tensor_number(0));
+  return serve(npy_file(name, as_numpy_can_hold(*tensor)), false);
+}
+
+bool ServedView::can_stand_for(const ServedView& other) const {
+  const auto same = [](const auto& left, const auto& right) {
+    const ViewFile &ours = left->reader->file(), &theirs = right->reader->file();
+    return ours.path == theirs.path && ours.digest == theirs.digest && ours.mode == theirs.mode &&
+           left->link == right->link;
+  };
+  if (!std::ranges::equal(files_, other.files_, same)) return false;
+  try {
+    for (const auto& file : files_) file->reader->check_sources();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+void ServedView::note_open() {
+  ++stats_->opens;
+  const std::lock_guard lock(mutex_);
+  ++use_.open_files;
+  use_.last = Clock::now();
+}
+
+void ServedView::note_mapper(pid_t process) {
+  constexpr size_t kSweepEvery = 256;
+  const std::lock_guard lock(mutex_);
+  if (use_.mappers.insert(process).second && use_.mappers.size() % kSweepEvery == 0)
+    std::erase_if(use_.mappers, [](pid_t pid) { return ::kill(pid, 0) != 0 && errno == ESRCH; });
+}
+
+void ServedView::note_close() {
+  const std::lock_guard lock(mutex_);
+  --use_.open_files;
+  use_.last = Clock::now();
+}
+
+ServedView::Use ServedView::use() const {
+  const std::lock_guard lock(mutex_);
+  return use_;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <chrono>
+#include <set>
+
+#include "fs/read/file_reader.h"
+#include "overlay/plan.h"
+
+namespace graftfs {
+
+// A file's inode. The kernel wants all opens of an inode in one mode, so the first one chooses.
+struct ServedFile {
+  std::shared_ptr<FileReader> reader;
+  std::optional<Path> link;  // Set if it is shown as a symlink.
+
+  std::mutex mutex;
+  size_t opens = 0;
+  int backing_id = 0;  // Positive while it is open by passthrough.
+  Backing backing;
+};
+
+// One generation of a view. Its inode numbers are the generation followed by 32 bits of index:
+// first its files, then plan.txt and tensors.tsv, then a .npy for each tensor. Thread-safe.
+class ServedView {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  struct Use {
+    size_t open_files = 0;
+    std::optional<Clock::time_point> last;
+    std::set<pid_t> mappers;  // Processes that opened a file by passthrough.
+  };
+
+  ServedView(View view, uint64_t generation, Engine& engine, bool symlinks);
+
+  static uint64_t generation_of(uint64_t number) { return number >> 32; }
+
+  const View& view() const { return view_; }
+  uint64_t generation() const { return generation_; }
+  time_t created() const { return created_; }
+  const ReadStats& stats() const { return *stats_; }
+  ReadStats& stats() { return *stats_; }
+  const std::vector<std::shared_ptr<ServedFile>>& files() const { return files_; }
+
+  uint64_t file_number(size_t index) const { return generation_ << 32 | index; }
+  uint64_t plan_number() const { return file_number(files_.size()); }
+  uint64_t table_number() const { return plan_number() + 1; }
+  uint64_t tensor_number(size_t index) const { return table_number() + 1 + index; }
+  // The names in `.graftfs/tensors`, sorted.
+  const std::vector<std::pair<std::string, const NamedTensor*>>& tensor_files();
+  std::shared_ptr<ServedFile> file(uint64_t number);
+
+  // Whether it shows the same files as `other`, and can still read them.
+  bool can_stand_for(const ServedView& other) const;
+
+  void note_open();
+  void note_mapper(pid_t process);
+  void note_close();
+  Use use() const;
+
+ private:
+  std::shared_ptr<ServedFile> serve(ViewFilePtr file, bool may_cache);
+  ViewFilePtr text_file(std::string path, std::string text) const;
+
+  View view_;
+  uint64_t generation_;
+  time_t created_ = std::time(nullptr);
+  Engine& engine_;
+  std::shared_ptr<ReadStats> stats_ = std::make_shared<ReadStats>();
+  std::vector<std::shared_ptr<ServedFile>> files_;
+
+  // Made at first use, since they are large for a large model and seldom read.
+  std::once_flag plan_made_, table_made_, tensors_listed_;
+  std::shared_ptr<ServedFile> plan_, table_;
+  std::vector<std::pair<std::string, const NamedTensor*>> tensor_files_;
+
+  mutable std::mutex mutex_;
+  Use use_;
+};
+
+using ServedViewPtr = std::shared_ptr<ServedView>;
+
+}  // namespace graftfs

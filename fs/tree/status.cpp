@@ -1,0 +1,132 @@
+#include "fs/tree/status.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "overlay/support/text.h"
+
+namespace graftfs {
+namespace {
+
+Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(printable(text)); }
+
+Json view_status(const ServedView& view, bool pending) {
+  uint64_t bytes = 0, needed = 0, stored = 0, computed_files = 0, finished_files = 0;
+  for (const auto& file : view.files()) {
+    const FileReader& reader = *file->reader;
+    bytes += reader.file().size;
+    if (!reader.file().computed()) continue;
+    needed += reader.file().size;
+    stored += reader.cached().stored_bytes();
+    ++computed_files;
+    finished_files += reader.cached().finished() ? 1 : 0;
+  }
+  const ReadStats& stats = view.stats();
+  Json errors = Json::array();
+  for (const ReadStats::Failure& failure : stats.last_errors())
+    errors.push_back({{"time", failure.time}, {"message", printable(failure.message)}});
+  return {{"name", view.view().name},
+          {"folder", view.view().folder},
+          {"generation", view.generation()},
+          {"reload_pending", pending},
+          {"files", view.files().size()},
+          {"bytes", bytes},
+          {"cache",
+           {{"needed_bytes", needed},
+            {"stored_bytes", stored},
+            {"files", computed_files},
+            {"finished_files", finished_files}}},
+          {"open_files", view.use().open_files},
+          {"opens", stats.opens.load()},
+          {"passthrough_opens", stats.passthrough_opens.load()},
+          {"bytes_served", stats.bytes_served.load()},
+          {"bytes_computed", stats.bytes_computed.load()},
+          {"chunks_computed", stats.chunks_computed.load()},
+          {"errors", stats.errors.load()},
+          {"last_errors", errors}};
+}
+
+struct Metric {
+  std::string_view name, path, help;
+
+  std::string heading() const {
+    return fmt::format("# HELP graftfs_{0} {1}\n# TYPE graftfs_{0} {2}\n", name, help,
+                       name.ends_with("_total") ? "counter" : "gauge");
+  }
+
+  std::string sample(const Json& status, std::string_view labels) const {
+    const Json& value = *find_path(status, path);
+    return fmt::format("graftfs_{}{} {}\n", name, labels,
+                       value.is_boolean() ? uint64_t{value.get<bool>()} : value.get<uint64_t>());
+  }
+};
+
+constexpr Metric kMountMetrics[] = {
+    {"passthrough", "passthrough.enabled", "Whether the kernel may read whole files directly."},
+    {"reloads_total", "reload.finished", "Times the recipe was read again."},
+    {"reload_failures_total", "reload.failures", "Reloads that left the old views serving."}};
+
+constexpr Metric kViewMetrics[] = {
+    {"view_bytes", "bytes", "Size of the view's files."},
+    {"view_generation", "generation", "Rises when a reload replaces the view."},
+    {"view_reload_pending", "reload_pending", "Whether a reload waits for the view to be idle."},
+    {"cache_needed_bytes", "cache.needed_bytes", "Size of the view's computed files."},
+    {"cache_stored_bytes", "cache.stored_bytes", "How much of them the cache holds."},
+    {"open_files", "open_files", "Files that are open now."},
+    {"opens_total", "opens", "Files opened."},
+    {"passthrough_opens_total", "passthrough_opens", "Files opened by kernel passthrough."},
+    {"served_bytes_total", "bytes_served", "Bytes that the daemon sent, so not by passthrough."},
+    {"computed_bytes_total", "bytes_computed", "Bytes computed."},
+    {"computed_chunks_total", "chunks_computed", "Chunks computed."},
+    {"errors_total", "errors", "Opens and reads that failed."}};
+
+std::string view_label(const Json& view) {
+  std::string label = "{view=\"";
+  for (const char letter : printable(view["name"].get<std::string>())) {
+    if (letter == '\\' || letter == '"') label += '\\';
+    label += letter;
+  }
+  return label + "\"}";
+}
+
+}  // namespace
+
+Json mount_status(const MountFacts& facts, const Engine& engine, const Generations& generations,
+                  const ServedView* only) {
+  const std::vector<std::string> pending = generations.pending();
+  const auto tree = generations.tree();
+  Json views = Json::array();
+  for (const auto& [folder, view] : tree->views()) {
+    if (only == nullptr || only == view.get())
+      views.push_back(view_status(*view, std::ranges::binary_search(pending, folder)));
+  }
+  const ReloadState& reloads = facts.reloads;
+  return {{"version", GRAFTFS_VERSION},
+          {"pid", ::getpid()},
+          {"mount", printable(facts.folder.native())},
+          {"cache", text_or_null(engine.cache->is_off() ? "" : engine.cache->root())},
+          {"passthrough",
+           {{"enabled", facts.why_no_passthrough.empty()},
+            {"reason", text_or_null(facts.why_no_passthrough)}}},
+          {"readahead", engine.readahead.load()},
+          {"reload",
+           {{"requested", reloads.requested},
+            {"finished", reloads.finished},
+            {"failures", reloads.failures},
+            {"error", text_or_null(reloads.error)},
+            {"pending", pending}}},
+          {"views", views}};
+}
+
+std::string metrics_text(const Json& status) {
+  std::string text;
+  for (const Metric& metric : kMountMetrics) text += metric.heading() + metric.sample(status, "");
+  for (const Metric& metric : kViewMetrics) {
+    text += metric.heading();
+    for (const Json& view : status["views"]) text += metric.sample(view, view_label(view));
+  }
+  return text;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,27 @@
+#pragma once
+
+// `.graftfs/status.json` and `.graftfs/metrics`. docs/commands.md gives their shapes.
+
+#include "fs/tree/generations.h"
+
+namespace graftfs {
+
+struct ReloadState {
+  uint64_t requested = 0, finished = 0, failures = 0;
+  std::string error;  // Of the last reload.
+};
+
+struct MountFacts {
+  Path folder;
+  std::string why_no_passthrough;  // Empty if it is on.
+  ReloadState reloads;
+};
+
+// About one view, or all of them if `only` is null.
+Json mount_status(const MountFacts& facts, const Engine& engine, const Generations& generations,
+                  const ServedView* only);
+
+// The same numbers in Prometheus's text format.
+std::string metrics_text(const Json& status);
+
+}  // namespace graftfs

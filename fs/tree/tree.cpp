@@ -1,0 +1,101 @@
+#include "fs/tree/tree.h"
+
+#include <algorithm>
+
+#include "overlay/layout/file_names.h"
+
+namespace graftfs {
+namespace {
+
+Inode::Kind kind_of(const ServedFile& file) {
+  return file.link ? Inode::Kind::Link : Inode::Kind::File;
+}
+
+}  // namespace
+
+Tree::Tree(ServedViews views, const Tree& before)
+    : views_(std::move(views)), numbers_(before.numbers_) {
+  add_reports(kInspectionFolder, nullptr);
+  for (const auto& [folder, view] : views_) add_view(folder, view);
+}
+
+uint64_t Tree::number_of(const Path& path, Inode::Kind kind) {
+  return numbers_.try_emplace({path, kind}, kRoot + 1 + numbers_.size()).first->second;
+}
+
+uint64_t Tree::make_folder(const Path& path) {
+  if (path.empty()) return kRoot;
+  const uint64_t number = number_of(path, Inode::Kind::Folder);
+  if (!folders_.contains(number)) {
+    add(path, {number, Inode::Kind::Folder});
+    folders_[number].parent = make_folder(path.parent_path());
+  }
+  return number;
+}
+
+void Tree::add(const Path& path, Child child) {
+  if (!folders_[make_folder(path.parent_path())].children.emplace(path.filename(), child).second)
+    fail("two files would be called '{}'", path.native());
+}
+
+void Tree::add_reports(const Path& folder, const ServedViewPtr& view) {
+  for (const auto& [name, kind] :
+       {std::pair{"status.json", Inode::Kind::Status}, {"metrics", Inode::Kind::Metrics}}) {
+    const uint64_t number = number_of(folder / name, kind);
+    add(folder / name, {number, kind});
+    reports_.emplace(number, Inode{number, kind, view});
+  }
+}
+
+void Tree::add_view(const Path& folder, const ServedViewPtr& view) {
+  by_generation_[view->generation()] = view;
+  for (size_t index = 0; index < view->files().size(); ++index) {
+    const ServedFile& file = *view->files()[index];
+    add(folder / file.reader->file().path, {view->file_number(index), kind_of(file)});
+  }
+  const Path hidden = folder / kInspectionFolder;
+  add(hidden / "plan.txt", {view->plan_number(), Inode::Kind::File});
+  add(hidden / "tensors.tsv", {view->table_number(), Inode::Kind::File});
+  folders_[make_folder(hidden / "tensors")].tensors_of = view;
+  if (!folder.empty()) add_reports(hidden, view);
+}
+
+std::optional<Inode> Tree::find(uint64_t number) const {
+  if (folders_.contains(number)) return Inode{number, Inode::Kind::Folder};
+  if (const auto report = reports_.find(number); report != reports_.end()) return report->second;
+  const auto view = by_generation_.find(ServedView::generation_of(number));
+  if (view == by_generation_.end()) return std::nullopt;
+  const auto file = view->second->file(number);
+  return Inode{number, kind_of(*file), view->second, file};
+}
+
+std::optional<Inode> Tree::look_up(uint64_t folder, std::string_view name) const {
+  const auto parent = folders_.find(folder);
+  if (parent == folders_.end()) return std::nullopt;
+  if (const ServedViewPtr& view = parent->second.tensors_of) {
+    const auto& files = view->tensor_files();
+    const auto found = std::ranges::lower_bound(
+        files, name, {}, [](const auto& file) { return std::string_view(file.first); });
+    if (found == files.end() || found->first != name) return std::nullopt;
+    return find(view->tensor_number(found - files.begin()));
+  }
+  const auto child = parent->second.children.find(name);
+  if (child == parent->second.children.end()) return std::nullopt;
+  return find(child->second.number);
+}
+
+std::vector<FolderEntry> Tree::list(uint64_t folder) const {
+  const Folder& listed = folders_.at(folder);
+  std::vector<FolderEntry> entries{{".", folder, Inode::Kind::Folder},
+                                   {"..", listed.parent, Inode::Kind::Folder}};
+  for (const auto& [name, child] : listed.children)
+    if (name != kInspectionFolder) entries.push_back({name, child.number, child.kind});
+  if (const ServedViewPtr& view = listed.tensors_of) {
+    size_t index = 0;
+    for (const auto& file : view->tensor_files())
+      entries.push_back({file.first, view->tensor_number(index++), Inode::Kind::File});
+  }
+  return entries;
+}
+
+}  // namespace graftfs

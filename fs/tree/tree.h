@@ -1,0 +1,72 @@
+#pragma once
+
+#include <map>
+
+#include "fs/tree/served_view.h"
+
+namespace graftfs {
+
+// By the folder that each has in the mount.
+using ServedViews = std::map<std::string, ServedViewPtr>;
+
+struct Inode {
+  enum class Kind : uint8_t { Folder, File, Link, Status, Metrics };
+
+  uint64_t number;
+  Kind kind;
+  // For a status or metrics file, the view that it is about; null at the root, for all of them.
+  ServedViewPtr view = nullptr;
+  std::shared_ptr<ServedFile> file = nullptr;
+};
+
+struct FolderEntry {
+  std::string name;
+  uint64_t number;
+  Inode::Kind kind;
+};
+
+// The names in a mount at one moment. Immutable.
+class Tree {
+ public:
+  static constexpr uint64_t kRoot = 1;
+
+  Tree() = default;
+  // Folders keep the numbers they had in `before`, so that a working folder survives a reload.
+  // Throws if two of the views claim one path.
+  Tree(ServedViews views, const Tree& before);
+
+  const ServedViews& views() const { return views_; }
+  time_t created() const { return created_; }
+
+  // Null for an inode that is no longer shown.
+  std::optional<Inode> find(uint64_t number) const;
+  std::optional<Inode> look_up(uint64_t folder, std::string_view name) const;
+  std::vector<FolderEntry> list(uint64_t folder) const;
+
+ private:
+  struct Child {
+    uint64_t number;
+    Inode::Kind kind;
+  };
+
+  struct Folder {
+    uint64_t parent = kRoot;
+    std::map<std::string, Child, std::less<>> children;
+    ServedViewPtr tensors_of;  // Set for `.graftfs/tensors`, which has no children of its own.
+  };
+
+  uint64_t number_of(const Path& path, Inode::Kind kind);
+  uint64_t make_folder(const Path& path);
+  void add(const Path& path, Child child);
+  void add_reports(const Path& folder, const ServedViewPtr& view);
+  void add_view(const Path& folder, const ServedViewPtr& view);
+
+  ServedViews views_;
+  time_t created_ = std::time(nullptr);
+  std::map<std::pair<Path, Inode::Kind>, uint64_t> numbers_;
+  std::map<uint64_t, Folder> folders_{{kRoot, {}}};
+  std::map<uint64_t, Inode> reports_;
+  std::map<uint64_t, ServedViewPtr> by_generation_;
+};
+
+}  // namespace graftfs
