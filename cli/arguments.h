@@ -4,13 +4,17 @@
 #include <string>
 #include <vector>
 
+#include "fs/fuse/mount_options.h"
 #include "overlay/recipe/recipe.h"
 
 namespace graftfs {
 
+struct Arguments;
+using Command = int(const Arguments&);
+
 // A parsed command line. Each command reads the fields of the flags it takes.
 struct Arguments {
-  std::string command;          // As "mount" or "cache ls".
+  Command* command = nullptr;
   std::vector<Target> targets;  // Two for diff.
   Path folder;                  // DIR
 
@@ -21,10 +25,11 @@ struct Arguments {
   bool strict = false;
   bool json = false;
   std::string log_level = "info";
+  std::optional<Path> log_file;
 
   // mount, run, export and unmount
   bool foreground = false;
-  std::vector<std::string> mount_options;
+  MountOptions mount;
   bool symlinks = false;
   bool lazy = false;
   bool force = false;

@@ -1,0 +1,298 @@
+#include "cli/arguments.h"
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <charconv>
+#include <map>
+
+#include "cli/commands.h"
+#include "cli/session.h"
+#include "overlay/support/parallel.h"
+#include "overlay/support/text.h"
+
+namespace graftfs {
+namespace {
+
+constexpr unsigned kMostDefaultThreads = 16, kMostThreads = 256, kMostParts = 100'000;
+
+constexpr const char* kOverview =
+    R"(TARGET is a recipe (.yaml, .yml, .json), or a model followed by step flags. A model is
+a folder, one .safetensors file, or a Hub id such as org/name or hf://org/name@revision.
+
+Examples:
+  graftfs mount ./finetune /mnt/model --graft 'mtp.*=./base'
+  graftfs run ./finetune --quantize nvfp4 -- vllm serve {}
+  graftfs plan recipe.yaml
+
+Exit status: 0 success; 1 diff found differences or verify a fault; 2 refused or failed.)";
+
+struct StepFlagHelp {
+  const char *name, *value, *help;
+};
+
+constexpr StepFlagHelp kStepFlags[] = {
+    {"--strip", "PATTERN", "Remove the tensors that match; * is any text"},
+    {"--keep", "PATTERN", "Remove all other tensors"},
+    {"--rename", "PATTERN=TEMPLATE", "Rename, as in '_orig_mod.*=*'"},
+    {"--graft", "PATTERN=SOURCE", "Add the matching tensors of another model"},
+    {"--lora", "SOURCE", "Merge a PEFT adapter"},
+    {"--cast", "DTYPE", "Convert to f32, f16 or bf16"},
+    {"--dequantize", nullptr, "Decode quantized weights to bf16"},
+    {"--quantize", "SCHEME",
+     "fp8, fp8-block, w8a16, w4a16, nvfp4, mxfp4,\nmlx-q2 to mlx-q6, mlx-q8, mlx-mxfp4, "
+     "mlx-nvfp4,\nmlx-mxfp8"},
+    {"--step", "YAML", "Any step, as in 'layers: 0-15'"}};
+
+// The flags that -o can give too, since an fstab line has no other way.
+constexpr std::string_view kFlagsAsOptions[] = {"cache", "cache_size", "threads",
+                                                "view",  "strict",     "symlinks",
+                                                "lazy",  "log_level",  "log_file"};
+
+uint64_t size_of_flag(const std::string& text) {
+  try {
+    return parse_size(text);
+  } catch (const Error& error) {
+    fail("--cache-size: {}", error.what());
+  }
+}
+
+void parse_part(const std::string& text, Arguments& arguments) {
+  const auto number = [](std::string_view digits, unsigned& value) {
+    const auto [end, error] = std::from_chars(digits.begin(), digits.end(), value);
+    return error == std::errc() && end == digits.end();
+  };
+  const size_t slash = text.find('/');
+  if (slash == std::string::npos || !number(text.substr(0, slash), arguments.part) ||
+      !number(text.substr(slash + 1), arguments.parts) || arguments.part >= arguments.parts ||
+      arguments.parts > kMostParts) {
+    fail("--part: expected I/N with I from 0 to N-1, as in 0/4, but found '{}'", text);
+  }
+}
+
+// Declares one command and its flags, which fill in `arguments` as they are parsed.
+class CommandFlags {
+ public:
+  CommandFlags(CLI::App& parent, Arguments& arguments, const char* name, const char* help,
+               Command* command)
+      : app_(*parent.add_subcommand(name, help)), arguments_(arguments) {
+    app_.footer("");
+    app_.callback([&arguments, command] { arguments.command = command; });
+    app_.add_option("--log-level", arguments.log_level, "debug, info, warning or error")
+        ->check(CLI::IsMember({"debug", "info", "warning", "error"}).description(""))
+        ->type_name("LEVEL");
+  }
+
+  CommandFlags& flag(const char* name, bool& value, const char* help) {
+    app_.add_flag(name, value, help);
+    return *this;
+  }
+
+  CommandFlags& option(const char* name, const char* value, const char* help,
+                       const std::function<void(const std::string&)>& take) {
+    app_.add_option_function<std::string>(name, take, help)->type_name(value);
+    return *this;
+  }
+
+  CommandFlags& folder(const char* help) {
+    option("DIR", "", help, [&folder = arguments_.folder](const std::string& text) {
+      if (text.empty()) fail("DIR is empty");
+      folder = text;
+    });
+    app_.get_option("DIR")->required();
+    return *this;
+  }
+
+  CommandFlags& json() { return flag("--json", arguments_.json, "Report as JSON"); }
+
+  CommandFlags& cache() {
+    Arguments& arguments = arguments_;
+    option("--cache", "DIR", "Default: $GRAFTFS_CACHE, else ~/.cache/graftfs",
+           [&](const std::string& text) {
+             if (text.empty()) fail("--cache is empty");
+             arguments.cache = text;
+           });
+    return option("--cache-size", "SIZE", "As 200G; 0 is off. Default: half the free disk",
+                  [&](const std::string& text) { arguments.cache_size = size_of_flag(text); });
+  }
+
+  CommandFlags& targets(std::initializer_list<const char*> names = {"TARGET"}) {
+    for (const char* name : names)
+      app_.add_option(name)->description("A recipe, or a model with step flags")->required();
+    for (const auto& [name, value, help] : kStepFlags) {
+      CLI::Option* step =
+          value == nullptr ? app_.add_flag(name) : app_.add_option(name)->type_name(value);
+      step->description(help)->take_all()->group("Steps, applied in the order typed");
+    }
+    app_.add_option("--threads", arguments_.threads,
+                    "Compute threads. Default: one a core, up to 16")
+        ->check(CLI::Range(1U, kMostThreads).description(""))
+        ->type_name("N");
+    option("--view", "NAME", "That view of the recipe alone, at the root",
+           [&view = arguments_.view](const std::string& text) { view = text; });
+    return flag("--strict", arguments_.strict, "Make warnings errors").cache();
+  }
+
+  CommandFlags& symlinks() {
+    return flag("--symlinks", arguments_.symlinks, "Show whole source shards as links");
+  }
+
+  CommandFlags& serving() {
+    app_.add_option("-o")
+        ->description("Mount options, such as allow_other")
+        ->type_name("A,B=C")
+        ->take_all();
+    option("--log-file", "FILE", "Append the daemon's log to a file",
+           [&file = arguments_.log_file](const std::string& text) {
+             file = std::filesystem::absolute(text);
+           });
+    return symlinks().flag("--lazy", arguments_.lazy,
+                           "Download from the Hub on read, not beforehand");
+  }
+
+ private:
+  CLI::App& app_;
+  Arguments& arguments_;
+};
+
+void declare_commands(CLI::App& app, Arguments& arguments) {
+  const auto command = [&](const char* name, Command* run, const char* help) {
+    return CommandFlags(app, arguments, name, help, run);
+  };
+  constexpr const char* kUnfolded = "Do not fold repeated layers into one row";
+  command("mount", run_mount, "Show the changed model in a folder")
+      .targets()
+      .folder("The mount point")
+      .serving()
+      .flag("-f,--foreground", arguments.foreground, "Stay in the foreground");
+  command("unmount", run_unmount, "Unmount, and wait for the daemon to end")
+      .folder("The mount point")
+      .flag("--force", arguments.force, "Even if files are open, which then fail");
+  command("run", run_run, "Mount while `-- CMD...` runs; {} is the folder").targets().serving();
+  command("export", run_export, "Write the same bytes as real files")
+      .targets()
+      .folder("A new or empty folder")
+      .symlinks()
+      .flag("--manifest", arguments.write_manifest, "Add graftfs-manifest.json")
+      .json();
+  command("plan", run_plan, "Say what each step does and what it costs").targets().json();
+  command("ls", run_ls, "List tensors")
+      .targets()
+      .option("PATTERN", "", "Only the tensors that match",
+              [&](const std::string& text) { arguments.pattern = text; })
+      .flag("--all", arguments.all, kUnfolded)
+      .json();
+  command("diff", run_diff, "Compare two targets")
+      .targets({"A", "B"})
+      .flag("--values", arguments.values, "Measure how far the values differ")
+      .flag("--all", arguments.all, kUnfolded)
+      .json();
+  command("verify", run_verify, "Read every byte, and check pins, values and cache")
+      .targets()
+      .option("--manifest", "FILE", "Write the provenance record",
+              [&](const std::string& text) { arguments.manifest = text; })
+      .json();
+  command("warm", run_warm, "Fill the cache")
+      .targets()
+      .option("--part", "I/N", "Do one share of the work; I counts from 0",
+              [&](const std::string& text) { parse_part(text, arguments); })
+      .flag("--copies", arguments.copies, "Also store shards that only move bytes")
+      .json();
+  command("status", run_status, "Show how a mount is doing").folder("The mount point").json();
+  command("reload", run_reload, "Make a mount read its recipe again")
+      .folder("The mount point")
+      .json();
+  CLI::App& cache =
+      *app.add_subcommand("cache", "Show or trim the cache")->require_subcommand(1)->footer("");
+  CommandFlags(cache, arguments, "ls", "List what the cache holds", run_cache_ls).cache().json();
+  CommandFlags(cache, arguments, "prune", "Evict what is not in use, down to --cache-size if given",
+               run_cache_prune)
+      .cache()
+      .json();
+}
+
+// Step flags bind to the target before them; those before any, to the first.
+std::vector<Target> targets_in_order(const CLI::App& command) {
+  std::vector<Target> targets;
+  std::vector<StepFlag> leading;
+  std::map<const CLI::Option*, size_t> seen;
+  for (const CLI::Option* option : command.parse_order()) {
+    const std::string name = option->get_name();
+    const auto value = [&] { return option->results().at(seen[option]++); };
+    if (name == "TARGET" || name == "A" || name == "B") {
+      targets.push_back({value(), std::exchange(leading, {}), std::filesystem::current_path()});
+    } else if (option->get_group().starts_with("Steps")) {
+      (targets.empty() ? leading : targets.back().flags).push_back({name, value()});
+    }
+  }
+  return targets;
+}
+
+// Moves `-o` lists out of the words: flags go back in as flags, and the rest are returned.
+std::vector<std::string> take_mount_options(std::vector<std::string>& words) {
+  std::vector<std::string> kept, options;
+  for (auto word = words.begin(); word != words.end(); ++word) {
+    if (!word->starts_with("-o") || (*word == "-o" && word + 1 == words.end())) {
+      kept.push_back(*word);
+      continue;
+    }
+    std::istringstream list(*word == "-o" ? *++word : word->substr(2));
+    for (std::string option; std::getline(list, option, ',');) {
+      const std::string name = option.substr(0, option.find('='));
+      if (std::ranges::count(kFlagsAsOptions, name) > 0) {
+        std::replace(option.begin(), option.begin() + std::ssize(name), '_', '-');
+        kept.push_back("--" + option);
+      } else if (!option.empty()) {
+        options.push_back(option);
+      }
+    }
+  }
+  words = std::move(kept);
+  return options;
+}
+
+}  // namespace
+
+std::optional<Arguments> parse_arguments(int argc, char** argv) {
+  Arguments arguments;
+  arguments.threads = std::min(default_threads(), kMostDefaultThreads);
+  CLI::App app("Mount a changed model as safetensors files, without copying it.", "graftfs");
+  app.get_formatter()->column_width(30);
+  app.set_version_flag("--version", "graftfs " GRAFTFS_VERSION);
+  app.require_subcommand(1)->footer(kOverview);
+  declare_commands(app, arguments);
+  std::vector<std::string_view> names;
+  for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
+
+  std::vector<std::string> words(argv + 1, argv + argc), options;
+  if (words.empty()) fail("a command is needed; see `graftfs --help`");
+  if (!words[0].starts_with('-') && std::ranges::count(names, words[0]) == 0) {
+    // mount(8) runs `graftfs SOURCE DIR -o OPTIONS` for the type fuse.graftfs, and knows a mount
+    // that it has made by that source.
+    if (words.size() != 4 || words[2] != "-o")
+      fail("unknown command '{}'{}", words[0], suggestion(words[0], names));
+    options.push_back("fsname=" + words[0]);
+    words.insert(words.begin(), "mount");
+  }
+  if (const auto dashes = std::ranges::find(words, "--");
+      words[0] == "run" && dashes != words.end()) {
+    arguments.program.assign(dashes + 1, words.end());
+    words.erase(dashes, words.end());
+  }
+  if (words[0] == "mount" || words[0] == "run")
+    std::ranges::move(take_mount_options(words), std::back_inserter(options));
+  const std::string help = words[0].starts_with('-') ? "--help" : words[0] + " --help";
+  try {
+    std::ranges::reverse(words);
+    app.parse(words);
+  } catch (const CLI::Success& request) {
+    app.exit(request);
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    fail("{}; see `graftfs {}`", error.what(), help);
+  }
+  arguments.targets = targets_in_order(*app.get_subcommands().front());
+  arguments.mount = parse_mount_options(options);
+  return arguments;
+}
+
+}  // namespace graftfs

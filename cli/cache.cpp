@@ -1,0 +1,76 @@
+#include <fmt/chrono.h>
+
+#include "cli/commands.h"
+#include "cli/session.h"
+#include "overlay/report/table.h"
+#include "overlay/support/text.h"
+
+namespace graftfs {
+namespace {
+
+time_t last_used(const CacheItem& item) { return item.last_used / 1'000'000'000; }
+
+uint64_t disk_bytes(const std::vector<CacheItem>& items) {
+  uint64_t bytes = 0;
+  for (const CacheItem& item : items) bytes += item.disk_bytes;
+  return bytes;
+}
+
+Json items_json(const std::vector<CacheItem>& items) {
+  Json list = Json::array();
+  for (const CacheItem& item : items) {
+    list.push_back({{"key", to_hex(item.key)},
+                    {"kind", item.record.kind},
+                    {"label", item.record.label},
+                    {"bytes", item.disk_bytes},
+                    {"reserved", item.record.reserved},
+                    {"finished", item.finished},
+                    {"in_use", item.in_use},
+                    {"last_used", last_used(item)}});
+  }
+  return list;
+}
+
+std::string count_of_entries(size_t count) {
+  return count == 1 ? "1 entry" : fmt::format("{} entries", count);
+}
+
+}  // namespace
+
+int run_cache_ls(const Arguments& arguments) {
+  const std::shared_ptr<Cache> cache = open_cache(arguments);
+  const auto [items, limit] = cache->list();
+  if (arguments.json) {
+    print(dump_json({{"folder", cache->root().native()},
+                     {"limit", limit ? Json(*limit) : Json()},
+                     {"bytes", disk_bytes(items)},
+                     {"entries", items_json(items)}}));
+    return kExitSuccess;
+  }
+  Table table({{"file", Column::Kind::Elastic},
+               {"kind"},
+               {"on disk", Column::Kind::Number},
+               {"last used"}});
+  for (const CacheItem& item : items) {
+    const bool is_partial = item.record.kind == "computed" && !item.finished;
+    table.add({item.record.label, is_partial ? "partial" : item.record.kind,
+               human_size(item.disk_bytes),
+               item.in_use ? "in use" : fmt::format("{:%F %R}", fmt::localtime(last_used(item)))});
+  }
+  if (!table.empty()) print(table.render(Terminal::of_stdout()) + "\n");
+  print(fmt::format("{}: {}, {}{}\n", printable(cache->root().native()),
+                    count_of_entries(items.size()), human_size(disk_bytes(items)),
+                    limit ? " of at most " + human_size(*limit) : ""));
+  return kExitSuccess;
+}
+
+int run_cache_prune(const Arguments& arguments) {
+  const std::vector<CacheItem> removed = open_cache(arguments)->prune();
+  print(arguments.json
+            ? dump_json({{"bytes", disk_bytes(removed)}, {"removed", items_json(removed)}})
+            : fmt::format("Removed {}, {}.\n", count_of_entries(removed.size()),
+                          human_size(disk_bytes(removed))));
+  return kExitSuccess;
+}
+
+}  // namespace graftfs

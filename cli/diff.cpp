@@ -1,0 +1,50 @@
+#include "overlay/report/diff.h"
+
+#include <algorithm>
+#include <array>
+
+#include "cli/commands.h"
+#include "cli/session.h"
+
+namespace graftfs {
+namespace {
+
+using ViewChoice = std::array<std::optional<std::string>, 2>;
+
+// `--view A..B` names one for each target. A plain name spares a target that has only one view,
+// so that a model can be compared with a view of a recipe.
+ViewChoice chosen_views(const Arguments& arguments) {
+  if (!arguments.view) return {};
+  const std::string& name = *arguments.view;
+  if (const size_t dots = name.find(".."); dots != std::string::npos)
+    return {name.substr(0, dots), name.substr(dots + 2)};
+  ViewChoice choice;
+  for (size_t side = 0; side < choice.size(); ++side) {
+    const std::vector<ViewRecipe> views = read_recipe(arguments.targets[side]).views;
+    if (views.size() > 1 || views.front().name == name) choice[side] = name;
+  }
+  return choice[0] || choice[1] ? choice : ViewChoice{name, name};
+}
+
+}  // namespace
+
+int run_diff(const Arguments& arguments) {
+  const std::shared_ptr<Cache> cache = open_cache(arguments);
+  const ViewChoice views = chosen_views(arguments);
+  const auto plan_side = [&](size_t side) {
+    Arguments own = arguments;
+    own.view = views[side];
+    own.lazy = true;  // Much is never read: what one side lacks, and what both take from one place.
+    return plan_target(own, arguments.targets[side], cache, Reads::Data);
+  };
+  const Plan before = plan_side(0), after = plan_side(1);
+  const std::vector<ViewDiff> diffs =
+      diff_plans(before, after, {.values = arguments.values, .threads = arguments.threads});
+  if (arguments.json)
+    write_diff_json(diffs, print);
+  else
+    print(diff_text(diffs, !arguments.all, Terminal::of_stdout()));
+  return std::ranges::all_of(diffs, &ViewDiff::same) ? kExitSuccess : kExitFound;
+}
+
+}  // namespace graftfs

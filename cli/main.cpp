@@ -1,0 +1,22 @@
+#include <spdlog/spdlog.h>
+
+#include "cli/log.h"
+#include "cli/process.h"
+#include "cli/session.h"
+
+int main(int argc, char** argv) {
+  using namespace graftfs;
+  try {
+    prepare_process();
+    start_log({});
+    const std::optional<Arguments> arguments = parse_arguments(argc, argv);
+    if (!arguments) return kExitSuccess;
+    start_log(*arguments);
+    return arguments->command(*arguments);
+  } catch (const std::bad_alloc&) {
+    spdlog::error("out of memory");
+  } catch (const std::exception& error) {
+    spdlog::error("{}", error.what());
+  }
+  return kExitFailure;
+}

@@ -1,0 +1,59 @@
+#include "cli/session.h"
+
+#include <spdlog/spdlog.h>
+
+#include "overlay/hub/download.h"
+
+namespace graftfs {
+namespace {
+
+Path default_cache_folder() {
+  for (const auto& [variable, below] : {std::pair{"GRAFTFS_CACHE", "."},
+                                        {"XDG_CACHE_HOME", "graftfs"},
+                                        {"HOME", ".cache/graftfs"}}) {
+    if (const char* value = std::getenv(variable); value != nullptr && *value != '\0')
+      return Path(value) / below;
+  }
+  fail("HOME is not set, so there is no default cache; give --cache or GRAFTFS_CACHE");
+}
+
+}  // namespace
+
+std::shared_ptr<Cache> open_cache(const Arguments& arguments) {
+  if (arguments.cache_size == 0 && !arguments.targets.empty())
+    return std::make_shared<Cache>("", 0);
+  const Path given =
+      std::filesystem::absolute(arguments.cache ? *arguments.cache : default_cache_folder());
+  std::error_code error;
+  Path folder = std::filesystem::weakly_canonical(given, error);
+  if (error) folder = given.lexically_normal();
+  if (!folder.has_filename()) folder = folder.parent_path();
+  return std::make_shared<Cache>(folder, arguments.cache_size);
+}
+
+Plan plan_target(const Arguments& arguments, const Target& target,
+                 const std::shared_ptr<Cache>& cache, Reads reads, const Path& destination) {
+  if (!cache->is_off() && !destination.empty() && is_within(cache->root(), destination)) {
+    fail("the cache {} lies under the mount point or export folder {}; choose another with --cache",
+         cache->root().native(), destination.native());
+  }
+  const SourceOptions sources{.stash = cache,
+                              .threads = arguments.threads,
+                              .reads_data = reads == Reads::Data,
+                              .destination = destination,
+                              .cache_folder = cache->is_off() ? Path() : cache->root(),
+                              .confine_links = arguments.mount.admits_others()};
+  Plan plan = make_plan(target, {sources, arguments.view, arguments.strict});
+  for (const View& view : plan.views)
+    for (const std::string& warning : view.warnings) spdlog::warn("{}", warning);
+  if (reads == Reads::Data && std::ranges::any_of(plan.folders, &Folder::is_remote))
+    prepare_hub_files(source_uses(all_files(plan)), arguments.lazy);
+  return plan;
+}
+
+void print(std::string_view text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0)
+    fail_errno("standard output", "write to");
+}
+
+}  // namespace graftfs

@@ -1,0 +1,30 @@
+#include "fs/verify/verify.h"
+
+#include "cli/commands.h"
+#include "cli/session.h"
+
+namespace graftfs {
+namespace {
+
+Verdict verify_target(const Arguments& arguments) {
+  const std::shared_ptr<Cache> cache = open_cache(arguments);
+  const Plan plan = plan_target(arguments, arguments.targets.front(), cache, Reads::Data);
+  if (arguments.manifest) check_manifest_path(plan, *arguments.manifest);
+  Verdict verdict = verify_plan(plan, *cache, arguments.threads, arguments.manifest.has_value());
+  if (arguments.manifest && verdict.faults.empty())
+    write_manifest(plan, verdict.hashes, *arguments.manifest, nullptr, arguments.threads);
+  return verdict;
+}
+
+}  // namespace
+
+int run_verify(const Arguments& arguments) {
+  const Verdict verdict = verify_target(arguments);
+  if (arguments.json)
+    write_verdict_json(verdict, print);
+  else
+    print(verdict_text(verdict, Terminal::of_stdout()));
+  return verdict.faults.empty() ? kExitSuccess : kExitFound;
+}
+
+}  // namespace graftfs
