@@ -1,0 +1,7 @@
+# Repairs a checkpoint that was saved from a torch.compile wrapper, whose names no loader knows.
+#   MODEL=~/checkpoint-500 graftfs mount examples/remove-orig-mod.yaml /mnt/fixed
+from: ${MODEL}
+steps:
+  # The wrapper may be around the whole model or around each layer.
+  - rename: {"*_orig_mod.*": "**"}
+  - expect: {lacks: "*_orig_mod.*"}

@@ -1,0 +1,9 @@
+# Gives a tied model a head of its own, and 128 more tokens than its 49,152 to train.
+#   MODEL=~/SmolLM2-135M-Instruct graftfs mount examples/untie-and-pad.yaml /mnt/padded
+from: ${MODEL}
+steps:
+  - expect: {shape: {model.embed_tokens.weight: [49152, null]}}
+  # This also clears tie_word_embeddings.
+  - copy: {model.embed_tokens.weight: lm_head.weight}
+  # This also sets vocab_size. The new rows are zeros, so a new token's logit is 0 until trained.
+  - resize: {tensors: [model.embed_tokens.weight, lm_head.weight], size: 49280}
