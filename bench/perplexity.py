@@ -1,0 +1,100 @@
+#!/usr/bin/env python3
+"""Prints a table of each scheme's size and perplexity, with every model loaded from a mount."""
+
+import argparse
+import contextlib
+import math
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import mlx.core as mx
+import mlx.nn
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from mlx_lm.utils import dequantize_model, load_model
+
+HERE = Path(__file__).resolve().parent
+SERVER_SCHEMES = ["fp8", "fp8-block", "w8a16", "w4a16", "nvfp4", "mxfp4"]
+MLX_SCHEMES = [f"mlx-{kind}" for kind in "q8 q6 q5 q4 q3 q2 mxfp8 nvfp4 mxfp4".split()]  # noqa: SIM905
+
+Loss = Callable[[Path, list[int]], float]
+
+
+@contextlib.contextmanager
+def mounted(program: Path, model: Path, flags: list[str]) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "mnt")
+        folder.mkdir()
+        cache = ["--cache", f"{scratch}/cache"]
+        subprocess.run([program, "mount", model, folder, *flags, *cache], check=True)
+        try:
+            yield folder
+        finally:
+            subprocess.run([program, "unmount", folder, "--force"], check=True)
+
+
+def transformers_loss(folder: Path, tokens: list[int]) -> float:
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
+    inputs = torch.tensor([tokens])
+    with torch.no_grad():
+        return float(model(inputs, labels=inputs).loss)
+
+
+def mlx_loss(folder: Path, tokens: list[int]) -> float:
+    # On a CPU, mlx multiplies quickly only in float32, so it decodes the weights first.
+    model = dequantize_model(load_model(folder)[0])
+    model.set_dtype(mx.float32)
+    logits = model(mx.array([tokens[:-1]]))
+    return float(mlx.nn.losses.cross_entropy(logits, mx.array([tokens[1:]]), reduction="mean"))
+
+
+def cases() -> Iterator[tuple[str, list[str], Loss]]:
+    """The label, step flags and loader of each row; an original comes before its schemes."""
+    yield "original", [], transformers_loss
+    for scheme in SERVER_SCHEMES:
+        yield scheme, ["--quantize", scheme], transformers_loss
+    for scheme in ("w8a16", "w4a16"):
+        step = f"quantize: {{scheme: {scheme}, group_size: 64}}"
+        yield f"{scheme}, groups of 64", ["--step", step], transformers_loss
+    yield "original", [], mlx_loss
+    for scheme in MLX_SCHEMES:
+        yield scheme, ["--quantize", scheme], mlx_loss
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--program", type=Path, default=HERE.parent / "build" / "graftfs")
+    options = parser.parse_args()
+    model = Path(options.model)
+    if not model.exists():
+        wanted = ["*.json", "*.safetensors", "*.txt"]
+        model = Path(snapshot_download(options.model, allow_patterns=wanted))
+    text = (HERE / "perplexity.txt").read_text()
+    tokens = transformers.AutoTokenizer.from_pretrained(model).encode(text)
+    print(f"{options.model}, {len(tokens)} tokens", file=sys.stderr)
+
+    print("| scheme | loader | bytes | perplexity | against the original |")
+    print("|---|---|--:|--:|--:|")
+    original = math.nan
+    for label, flags, loss in cases():
+        loader = "mlx-lm" if loss is mlx_loss else "transformers"
+        with mounted(options.program, model, flags) as folder:
+            size = sum(shard.stat().st_size for shard in folder.glob("*.safetensors"))
+        if label == "fp8-block":
+            # transformers misreads the partial blocks that most small models have.
+            flags, loader = [*flags, "--dequantize"], "transformers, after `dequantize`"
+        with mounted(options.program, model, flags) as folder:
+            perplexity = math.exp(loss(folder, tokens))
+        if not flags:
+            original = perplexity
+        ratio = perplexity / original
+        print(f"| {label} | {loader} | {size:,} | {perplexity:,.2f} | {ratio:,.3f}× |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
