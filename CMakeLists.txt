@@ -11,6 +11,12 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
 endif()
 
+# Parsing the libraries' headers takes most of a file's time, so a release is built in batches.
+if(NOT DEFINED CMAKE_UNITY_BUILD AND CMAKE_BUILD_TYPE STREQUAL "Release")
+  set(CMAKE_UNITY_BUILD ON)
+endif()
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 48 CACHE STRING "Files compiled together; 0 is a whole layer")
+
 option(BUILD_TESTING "Build the tests" ON)
 option(GRAFTFS_BENCHMARKS "Build the benchmark programs" OFF)
 option(GRAFTFS_CODEC_ONLY "Build only the codec and its tests, as for a cross build" OFF)

@@ -9,7 +9,9 @@
 namespace graftfs {
 namespace {
 
-Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(printable(text)); }
+Json printable_or_null(const std::string& text) {
+  return text.empty() ? Json() : Json(printable(text));
+}
 
 Json view_status(const ServedView& view, bool pending) {
   uint64_t bytes = 0, needed = 0, stored = 0, computed_files = 0, finished_files = 0;
@@ -105,16 +107,16 @@ Json mount_status(const MountFacts& facts, const Engine& engine, const Generatio
   return {{"version", GRAFTFS_VERSION},
           {"pid", ::getpid()},
           {"mount", printable(facts.folder.native())},
-          {"cache", text_or_null(engine.cache->is_off() ? "" : engine.cache->root())},
+          {"cache", printable_or_null(engine.cache->is_off() ? "" : engine.cache->root())},
           {"passthrough",
            {{"enabled", facts.why_no_passthrough.empty()},
-            {"reason", text_or_null(facts.why_no_passthrough)}}},
+            {"reason", printable_or_null(facts.why_no_passthrough)}}},
           {"readahead", engine.readahead.load()},
           {"reload",
            {{"requested", reloads.requested},
             {"finished", reloads.finished},
             {"failures", reloads.failures},
-            {"error", text_or_null(reloads.error)},
+            {"error", printable_or_null(reloads.error)},
             {"pending", pending}}},
           {"views", views}};
 }

@@ -35,11 +35,11 @@ bool flag_variable(std::initializer_list<const char*> names) {
 std::chrono::seconds seconds_variable(const char* name, const char* fallback) {
   constexpr double kDay = 86'400;
   const std::string text = first_variable({name}, fallback);
-  double seconds = 0;
-  if (!RE2::FullMatch(text, R"((\d+(?:\.\d*)?))", &seconds) || seconds <= 0) {
+  double count = 0;
+  if (!RE2::FullMatch(text, R"((\d+(?:\.\d*)?))", &count) || count <= 0) {
     fail("{} is '{}'; set it to a number of seconds above 0", name, printable(text));
   }
-  return std::chrono::seconds(std::lround(std::ceil(std::min(seconds, kDay))));
+  return std::chrono::seconds(std::lround(std::ceil(std::min(count, kDay))));
 }
 
 std::string find_hub_token(const Path& home) {

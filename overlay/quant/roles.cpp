@@ -14,10 +14,6 @@ bool is_one_of(std::string_view word, std::initializer_list<std::string_view> wo
   return std::ranges::find(words, word) != words.end();
 }
 
-bool has_text(std::string_view text, std::string_view part) {
-  return text.find(part) != std::string_view::npos;
-}
-
 // The first component of a dotted path that passes the test, or "".
 template <typename Test>
 std::string_view first_component(std::string_view path, const Test& test) {

@@ -13,10 +13,6 @@ namespace {
 
 using TensorEntry = Tensors::value_type;
 
-bool has_text(std::string_view text, std::string_view part) {
-  return text.find(part) != std::string_view::npos;
-}
-
 // An adapter holds only the layers it changes, often beside its base's config.
 bool is_adapter_checkpoint(const Checkpoint& checkpoint) {
   return checkpoint.stem.starts_with("adapter") ||
