@@ -7,6 +7,8 @@
 
 #include "overlay/checkpoint.h"
 
+#include "overlay/support/has_text.h"
+
 namespace graftfs {
 namespace {
 

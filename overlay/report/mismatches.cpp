@@ -8,6 +8,8 @@
 #include "overlay/report/numbering.h"
 #include "overlay/report/origins.h"
 
+#include "overlay/support/has_text.h"
+
 namespace graftfs {
 namespace {
 
