@@ -20,6 +20,7 @@ set(CMAKE_UNITY_BUILD_BATCH_SIZE 48 CACHE STRING "Files compiled together; 0 is 
 option(BUILD_TESTING "Build the tests" ON)
 option(GRAFTFS_BENCHMARKS "Build the benchmark programs" OFF)
 option(GRAFTFS_CODEC_ONLY "Build only the codec and its tests, as for a cross build" OFF)
+option(GRAFTFS_FUZZ "Build only the libFuzzer targets, with clang" OFF)
 option(GRAFTFS_WERROR "Treat warnings as errors" OFF)
 set(GRAFTFS_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
 
@@ -40,6 +41,11 @@ find_package(Threads REQUIRED)
 macro(graftfs_sources variable)
   file(GLOB_RECURSE ${variable} CONFIGURE_DEPENDS *.cpp)
 endmacro()
+
+if(GRAFTFS_FUZZ)
+  add_subdirectory(tests/fuzz)
+  return()
+endif()
 
 add_subdirectory(codec)
 if(NOT GRAFTFS_CODEC_ONLY)

@@ -23,8 +23,10 @@ from llmcompressor.entrypoints.model_free.lifecycle import (
     calibrate_weight,
     initialize_quantized_linear,
 )
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 SHAPE = (2048, 4096)  # kernel_bench expects these columns.
+LORA_RANK = 16  # And this rank.
 REPEATS = 3
 
 PRESETS = {
@@ -80,10 +82,28 @@ def time_mlx(scheme: str, weight: torch.Tensor) -> dict[str, float]:
         }
 
 
+def time_gpt_oss(weight: torch.Tensor) -> dict[str, float]:
+    module = initialize_quantized_linear(
+        weight, preset_name_to_scheme(PRESETS["mxfp4"], ["Linear"]), "cpu"
+    )
+    calibrate_weight(module)
+    compress_module(module)
+    blocks, scales = module.weight_packed.view(1, len(weight), -1, 16), module.weight_scale[None]
+    return {"decode/gpt-oss": cpu_seconds(lambda: convert_moe_packed_tensors(blocks, scales))}
+
+
+def time_lora(weight: torch.Tensor) -> dict[str, float]:
+    rows, columns = weight.shape
+    b, a = torch.randn(rows, LORA_RANK) * 0.02, torch.randn(LORA_RANK, columns) * 0.02
+    return {"merge/lora": cpu_seconds(lambda: (weight.float() + 2 * (b @ a)).bfloat16())}
+
+
 # Each runs once, and gives its seconds under the names that kernel_bench uses.
 REFERENCES: dict[str, Callable[[torch.Tensor], dict[str, float]]] = {
     **{scheme: partial(time_llm_compressor, scheme) for scheme in PRESETS},
     **{scheme: partial(time_mlx, scheme) for scheme in MLX_OPTIONS},
+    "gpt-oss": time_gpt_oss,
+    "lora": time_lora,
 }
 
 

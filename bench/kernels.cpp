@@ -19,7 +19,9 @@
 #include "codec/arithmetic.h"
 #include "codec/decode.h"
 #include "codec/error.h"
+#include "codec/lora.h"
 #include "codec/scheme.h"
+#include "codec/strided.h"
 
 namespace graftfs {
 namespace {
@@ -28,14 +30,21 @@ constexpr Dtype kDtype = Dtype::BF16;
 constexpr uint64_t kColumns = 4096;
 constexpr uint64_t kRowBytes = kColumns * 2;
 constexpr uint64_t kBlockSide = 128;
+constexpr uint64_t kPassBytes = 256 * kKiB;  // What a mount computes at a time.
+constexpr uint64_t kLoraRank = 16;
 
 using Block = std::vector<std::byte>;
 
-Block random_weight() {
-  std::vector<float> values(2048 * kColumns);
+std::vector<float> random_values(size_t count) {
+  std::vector<float> values(count);
   std::mt19937 random(1);
   std::normal_distribution<float> normal(0, 0.02F);
   std::ranges::generate(values, [&] { return normal(random); });
+  return values;
+}
+
+Block random_weight() {
+  const std::vector<float> values = random_values(2048 * kColumns);
   Block weight(values.size() * 2);
   if (!narrow(values, kDtype, weight)) fail("the random weight is not finite");
   return weight;
@@ -69,12 +78,11 @@ class QuantizedWeight {
     for (const SchemePart& part : layout_) parts_.emplace_back(byte_size(part.dtype, part.shape));
   }
 
-  // In passes of the size that a mount uses.
   bool encode() {
     const bool shares = scheme_->facts().needs_shared_magnitude;
     const float magnitude = shares ? largest_magnitude(kDtype, weight_) : 0;
     const uint64_t unit_bytes = scheme_->unit_elements(shape_) * 2;
-    const uint64_t units = ceil_div(256 * kKiB, unit_bytes);
+    const uint64_t units = ceil_div(kPassBytes, unit_bytes);
     std::vector<Bytes> out(parts_.size());
     for (uint64_t first = 0; first * unit_bytes < weight_.size(); first += units) {
       for (size_t i = 0; i < out.size(); ++i) {
@@ -101,6 +109,23 @@ class QuantizedWeight {
       if (format.global != GlobalScale::None)
         std::memcpy(&run.global_scale, parts_[2].data(), sizeof run.global_scale);
       if (!decode(format, run, kDtype, cut(out))) return false;
+    }
+    return true;
+  }
+
+  // As for gpt-oss, whose plain weight is the transpose of what its codes hold.
+  bool decode_transposed_to(Bytes out) const {
+    constexpr uint64_t kTileRows = 64;
+    const Encoding format = encoding();
+    const uint64_t rows = shape_[0];
+    Block tile(kTileRows * kRowBytes);
+    for (uint64_t row = 0; row < rows; row += kTileRows) {
+      const auto cut = [&](ConstBytes all) {
+        return all.subspan(all.size() / rows * row, all.size() / rows * kTileRows);
+      };
+      if (!decode(format, {kColumns, cut(parts_[0]), cut(parts_[1])}, kDtype, tile)) return false;
+      copy_strided({{kTileRows, kRowBytes, 2}, {kColumns, 2, rows * 2}}, 2, tile,
+                   out.subspan(row * 2));
     }
     return true;
   }
@@ -139,11 +164,30 @@ void time_quantize(benchmark::State& state, std::string_view scheme, ConstBytes 
   measure(state, weight.size(), [&] { return quantized.encode(); });
 }
 
-void time_decode(benchmark::State& state, std::string_view scheme, ConstBytes weight) {
+void time_decode(benchmark::State& state, std::string_view scheme, ConstBytes weight,
+                 bool transposed) {
   QuantizedWeight quantized(scheme, weight);
   if (!quantized.encode()) return state.SkipWithError("a value is not finite");
   Block out(weight.size());
-  measure(state, weight.size(), [&] { return quantized.decode_to(out); });
+  measure(state, weight.size(), [&] {
+    return transposed ? quantized.decode_transposed_to(out) : quantized.decode_to(out);
+  });
+}
+
+void time_lora(benchmark::State& state, ConstBytes weight) {
+  const PackedFactor right(random_values(kLoraRank * kColumns), kLoraRank);
+  const std::vector<float> left = random_values(kLoraRank * weight.size() / kRowBytes);
+  constexpr uint64_t kBand = kLoraRank * kPassBytes / kRowBytes;
+  Block out(weight.size());
+  measure(state, weight.size(), [&] {
+    for (uint64_t pass = 0; pass < weight.size() / kPassBytes; ++pass) {
+      const LowRankUpdate update{std::span(left).subspan(pass * kBand, kBand), right, 2};
+      if (!add_low_rank(update, kDtype, weight.subspan(pass * kPassBytes), kDtype,
+                        Bytes(out).subspan(pass * kPassBytes), kColumns))
+        return false;
+    }
+    return true;
+  });
 }
 
 // kernel_rates.py pairs each name with a reference of the same name.
@@ -153,7 +197,9 @@ void register_benchmarks(ConstBytes weight) {
   for (const std::string_view scheme : scheme_names())
     RegisterBenchmark(fmt::format("quantize/{}", scheme).c_str(), time_quantize, scheme, weight);
   for (const std::string_view scheme : scheme_names())
-    RegisterBenchmark(fmt::format("decode/{}", scheme).c_str(), time_decode, scheme, weight);
+    RegisterBenchmark(fmt::format("decode/{}", scheme).c_str(), time_decode, scheme, weight, false);
+  RegisterBenchmark("decode/gpt-oss", time_decode, "mxfp4", weight, true);
+  RegisterBenchmark("merge/lora", time_lora, weight);
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ int run_export(const Arguments& arguments) {
     options.finish = [&](const Path& staging) {
       add_manifest(plan, staging, cache.get(), arguments.threads);
     };
-  catch_signals({SIGINT, SIGTERM, SIGHUP, SIGXFSZ});
+  catch_signals({SIGINT, SIGTERM, SIGHUP});
   options.poll = [&] {
     if (caught_signal() != 0) fail("{}: interrupted, so nothing was written", folder.native());
   };

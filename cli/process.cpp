@@ -34,6 +34,8 @@ void prepare_process() {
   ::getrlimit(RLIMIT_NOFILE, &original_open_files);
   const rlimit raised{original_open_files.rlim_max, original_open_files.rlim_max};
   ::setrlimit(RLIMIT_NOFILE, &raised);
+  // Under `ulimit -f` a write to the cache must fail, not kill. Unlike SIG_IGN, exec resets this.
+  std::signal(SIGXFSZ, [](int) {});
   // Chunk buffers are reused, not mapped and zeroed anew each time, and few arenas hoard them.
   ::mallopt(M_MMAP_THRESHOLD, 16 * kMiB);
   ::mallopt(M_TRIM_THRESHOLD, 32 * kMiB);

@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include "overlay/hub/download.h"
+#include "overlay/source/file_hash.h"
 
 namespace graftfs {
 namespace {
@@ -37,16 +38,17 @@ Plan plan_target(const Arguments& arguments, const Target& target,
     fail("the cache {} lies under the mount point or export folder {}; choose another with --cache",
          cache->root().native(), destination.native());
   }
-  const SourceOptions sources{.stash = cache,
-                              .threads = arguments.threads,
-                              .reads_data = reads == Reads::Data,
-                              .destination = destination,
-                              .cache_folder = cache->is_off() ? Path() : cache->root(),
-                              .confine_links = arguments.mount.admits_others()};
+  const SourceOptions sources{
+      .stash = reads == Reads::DataAndPins ? without_remembered_hashes(cache) : cache,
+      .threads = arguments.threads,
+      .reads_data = reads != Reads::Headers,
+      .destination = destination,
+      .cache_folder = cache->is_off() ? Path() : cache->root(),
+      .confine_links = arguments.mount.admits_others()};
   Plan plan = make_plan(target, {sources, arguments.view, arguments.strict});
   for (const View& view : plan.views)
     for (const std::string& warning : view.warnings) spdlog::warn("{}", warning);
-  if (reads == Reads::Data && std::ranges::any_of(plan.folders, &Folder::is_remote))
+  if (sources.reads_data && std::ranges::any_of(plan.folders, &Folder::is_remote))
     prepare_hub_files(source_uses(all_files(plan)), arguments.lazy);
   return plan;
 }

@@ -12,7 +12,11 @@ inline constexpr int kExitSuccess = 0;
 inline constexpr int kExitFound = 1;  // diff found differences, or verify a fault.
 inline constexpr int kExitFailure = 2;
 
-enum class Reads : uint8_t { Headers, Data };
+enum class Reads : uint8_t {
+  Headers,
+  Data,
+  DataAndPins  // Hashes pinned files even if their hashes are remembered.
+};
 
 std::shared_ptr<Cache> open_cache(const Arguments& arguments);
 

@@ -2,17 +2,23 @@
 
 #include "cli/commands.h"
 #include "cli/session.h"
+#include "overlay/source/pins.h"
 
 namespace graftfs {
 namespace {
 
-Verdict verify_target(const Arguments& arguments) {
+Verdict verify_target(const Arguments& arguments) try {
   const std::shared_ptr<Cache> cache = open_cache(arguments);
-  const Plan plan = plan_target(arguments, arguments.targets.front(), cache, Reads::Data);
+  const Plan plan = plan_target(arguments, arguments.targets.front(), cache, Reads::DataAndPins);
   if (arguments.manifest) check_manifest_path(plan, *arguments.manifest);
   Verdict verdict = verify_plan(plan, *cache, arguments.threads, arguments.manifest.has_value());
   if (arguments.manifest && verdict.faults.empty())
     write_manifest(plan, verdict.hashes, *arguments.manifest, nullptr, arguments.threads);
+  return verdict;
+} catch (const PinMismatch& mismatch) {
+  Verdict verdict;
+  for (const auto& [label, cause] : mismatch.files)
+    verdict.faults.push_back({Fault::Kind::Pin, label, {}, cause});
   return verdict;
 }
 

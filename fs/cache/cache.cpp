@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "codec/error.h"
+#include "fs/cache/finished_shard.h"
 
 namespace graftfs {
 namespace {
@@ -47,6 +48,7 @@ class Cache::Entry final : public StashEntry {
   bool reserve(uint64_t bytes) override {
     try {
       cache_->create_folder();
+      cache_->renew_locks();
       Inventory inventory(cache_->folder_);
       const EntryRecord record{record_.kind, record_.label, bytes + kEntryOverheadBytes};
       if (!inventory.make_room(key_, record.reserved, inventory.limit(cache_->limit_)))
@@ -114,6 +116,22 @@ bool Cache::open_locks() {
     unusable_ = true;
   }
   return !unusable_;
+}
+
+// Someone may have deleted the whole cache. Locks on the old file no longer protect anything.
+void Cache::renew_locks() {
+  const std::lock_guard lock(mutex_);
+  if (is_still_linked(locks_->file())) return;
+  locks_ = LockFile(folder_);
+  for (const auto& [key, count] : holders_)
+    locks_->lock(LockFile::use_of(key), LockFile::Mode::Shared);
+  for (const Digest& key : writers_)
+    locks_->lock(LockFile::writer_of(key), LockFile::Mode::Exclusive);
+}
+
+bool Cache::is_writable() {
+  const std::lock_guard lock(mutex_);
+  return !is_off() && open_locks() && (::fcntl(locks_->file().fd(), F_GETFL) & O_ACCMODE) == O_RDWR;
 }
 
 std::optional<std::string> Cache::recall(const Digest& key) {

@@ -18,6 +18,7 @@ class Cache final : public Stash, public std::enable_shared_from_this<Cache> {
 
   const Path& root() const { return root_; }
   bool is_off() const { return limit_ == 0; }
+  bool is_writable();
 
   std::optional<std::string> recall(const Digest& key) override;
   void remember(const Digest& key, std::string_view note) override;
@@ -37,6 +38,7 @@ class Cache final : public Stash, public std::enable_shared_from_this<Cache> {
 
   void create_folder() const;
   bool open_locks();
+  void renew_locks();
 
   Path root_, folder_;
   std::optional<uint64_t> limit_;

@@ -195,10 +195,11 @@ uint64_t CachedShard::stored_bytes() {
 }
 
 bool CachedShard::tend(bool closing) {
-  // A process that was killed may have left every chunk but no finished file.
-  if (const auto files = finished() ? nullptr : partial();
-      files && all_present(files->listed_chunks()))
-    claim();
+  // The disk decides: a process that was killed may have left every chunk but no finished file,
+  // and a load that misses just before a store clears that chunk's bit in `present_`.
+  const auto files = finished() ? nullptr : partial();
+  const bool all_listed = files && all_present(files->listed_chunks());
+  if (all_listed) claim();
 
   std::shared_ptr<PartialShard> full;
   {
@@ -207,7 +208,7 @@ bool CachedShard::tend(bool closing) {
       const std::lock_guard lock(mutex_);
       if (!is_writer_) return false;
       if (writes_under_way_ > 0) return true;
-      if (all_present(present_)) full = partial_;
+      if (all_listed || all_present(present_)) full = partial_;
       if (!full && !closing && Clock::now() - last_write_ < kWriterIdleTime) return true;
       publishing_ = full != nullptr;
       is_writer_ = publishing_;

@@ -7,7 +7,7 @@
 
 namespace graftfs {
 
-// The locks of a cache, as bytes of one file that is never unlinked. They belong to the open
+// The locks of a cache, as bytes of one file that we never unlink. They belong to the open
 // file, so unlike classic fcntl locks they exclude threads too and survive unrelated closes.
 class LockFile {
  public:
@@ -26,6 +26,7 @@ class LockFile {
   bool lock(uint64_t place, Mode mode, std::chrono::milliseconds patience = {}) const;
   void unlock(uint64_t place) const;
   bool is_locked_elsewhere(uint64_t place) const;
+  const File& file() const { return file_; }
 
  private:
   File file_;

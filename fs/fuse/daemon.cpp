@@ -69,11 +69,9 @@ struct Daemon::State {
   }
 
   void swap_idle() {
-    generations.swap_idle([&](const ServedView& view, const std::set<pid_t>& processes) {
-      return std::ranges::any_of(processes, [&](pid_t process) {
-        return maps_file(process, device, [&](uint64_t number) {
-          return ServedView::generation_of(number) == view.generation();
-        });
+    generations.swap_idle([&](const ServedView& view) {
+      return is_file_mapped(device, [&](uint64_t number) {
+        return ServedView::generation_of(number) == view.generation();
       });
     });
   }

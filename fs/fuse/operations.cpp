@@ -56,6 +56,12 @@ const fuse_lowlevel_ops& Operations::table() {
 void Operations::init(fuse_conn_info& connection) {
   connection.max_background = kBackgroundRequests;
   connection.congestion_threshold = kBackgroundRequests * 3 / 4;
+  // The kernel never interrupts an asynchronous O_DIRECT read, so its reader could not be killed.
+#if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 17)
+  fuse_unset_feature_flag(&connection, FUSE_CAP_ASYNC_DIO);
+#else
+  connection.want &= ~FUSE_CAP_ASYNC_DIO;
+#endif
   passthrough.negotiate(connection, setup_.options.passthrough);
 }
 
@@ -132,13 +138,11 @@ std::string Operations::report(const Inode& inode) const {
   return inode.kind == Inode::Kind::Status ? dump_json(status) : metrics_text(status);
 }
 
-void Operations::open_file(const Inode& inode, pid_t thread, fuse_file_info& info) {
+void Operations::open_file(const Inode& inode, fuse_file_info& info) {
   // An error here reaches the loader as an error; one in a read would reach it as SIGBUS.
   inode.file->reader->check_sources();
   inode.file->reader->on_open();
-  if (!passthrough.open(*inode.file, info)) return;
-  ++inode.view->stats().passthrough_opens;
-  if (const pid_t process = process_of(thread)) inode.view->note_mapper(process);
+  if (passthrough.open(*inode.file, info)) ++inode.view->stats().passthrough_opens;
 }
 
 void Operations::open(fuse_req_t request, fuse_ino_t number, fuse_file_info* info) {
@@ -155,7 +159,7 @@ void Operations::open(fuse_req_t request, fuse_ino_t number, fuse_file_info* inf
   } else {
     if (!setup_.generations.hold(inode->view)) return refuse(request, ESTALE);
     try {
-      open_file(*inode, fuse_req_ctx(request)->pid, *info);
+      open_file(*inode, *info);
     } catch (const std::exception& error) {
       inode->view->note_close();
       inode->view->stats().record_error(error.what());

@@ -54,7 +54,7 @@ class Operations {
   static void guarded(fuse_req_t request, Arguments... arguments) noexcept;
 
   struct stat attributes(const Inode& inode) const;
-  void open_file(const Inode& inode, pid_t thread, fuse_file_info& info);
+  void open_file(const Inode& inode, fuse_file_info& info);
   std::string report(const Inode& inode) const;
   std::shared_ptr<const Handle> handle(uint64_t id);
   void close(uint64_t id);

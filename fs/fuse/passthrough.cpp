@@ -48,9 +48,11 @@ void Passthrough::probe(int channel) {
 
 bool Passthrough::open(ServedFile& file, fuse_file_info& info) const {
   const std::lock_guard lock(file.mutex);
-  if (file.opens == 0) {
+  if (file.opens == 0 && !why_off_.empty()) {
+    file.reader->cached().find_finished();
+  } else if (file.opens == 0) {
     file.backing = file.reader->find_backing();
-    if (why_off_.empty() && file.backing.file != nullptr) {
+    if (file.backing.file != nullptr) {
       file.backing_id = std::max(0, register_backing(channel_, file.backing.file->fd()));
       if (file.backing_id == 0)
         spdlog::debug("{}: no passthrough: {}", file.backing.file->path().native(),

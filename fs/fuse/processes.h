@@ -10,11 +10,9 @@
 
 namespace graftfs {
 
-// The process of a thread, or 0.
-pid_t process_of(pid_t thread);
 bool is_being_killed(pid_t thread);
-// Whether the process maps a file of `device` whose inode number passes `matches`.
-bool maps_file(pid_t process, dev_t device, const std::function<bool(uint64_t)>& matches);
+// Whether any process maps a file of `device` whose inode number passes `matches`.
+bool is_file_mapped(dev_t device, const std::function<bool(uint64_t)>& matches);
 // Identifies this process's PID namespace.
 uint64_t own_pid_namespace();
 

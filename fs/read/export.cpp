@@ -90,7 +90,7 @@ void export_plan(const Plan& plan, const Path& folder, const ExportOptions& opti
   for (const ViewFilePtr& file : all_files(plan)) total += file->size;
 
   Staging staging(folder);
-  Progress progress("export", total);
+  Progress progress("exporting", total);
   const Advance advance = [&](uint64_t bytes) {
     options.poll();
     progress.advance(bytes);

@@ -97,7 +97,9 @@ void start_writeback(const File& out, uint64_t offset, uint64_t length) {
 
 void finish_in_cache(StashEntry& entry, uint64_t size,
                      const std::function<void(const File&)>& fill) {
-  const File part(entry.folder() / "part", O_RDWR | O_CREAT | O_TRUNC);
+  // A file of its own, since no checksum would show that another writer had truncated it.
+  ::unlink((entry.folder() / "part").c_str());
+  const File part(entry.folder() / "part", O_RDWR | O_CREAT | O_EXCL);
   try {
     part.resize(size);
     fill(part);

@@ -1,5 +1,7 @@
 #include "fs/read/warm.h"
 
+#include <spdlog/spdlog.h>
+
 #include <algorithm>
 #include <thread>
 
@@ -39,6 +41,8 @@ std::vector<const WarmJob*> share_of(std::vector<WarmJob>& jobs, const WarmOptio
 // Does nothing while another process is writing the file.
 void try_to_finish(const WarmJob& job, Cache& cache, unsigned threads, const Advance& advance) {
   CachedShard& shard = *job.shard;
+  if (!cache.is_writable())
+    fail("{}: the cache cannot be written; choose another with --cache", cache.root().native());
   if (shard.entry() == nullptr) refuse_for_room(job, cache);
   if (!job.file->computed()) {
     clone_into_cache(cache, *job.file, job.path);
@@ -83,10 +87,13 @@ std::vector<WarmedFile> warm_cache(const Plan& plan, Cache& cache, const WarmOpt
     total += job->file->size - job->shard->stored_bytes();
   }
 
-  Progress progress("warm", total);
+  Progress progress("warming", total);
   const auto is_done = [](const WarmJob* job) { return job->shard->find_finished() != nullptr; };
-  for (bool first = true; std::erase_if(waiting, is_done), !waiting.empty(); first = false) {
-    if (!first) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  constexpr uint64_t kRoundsBeforeNotice = 50;
+  for (uint64_t round = 0; std::erase_if(waiting, is_done), !waiting.empty(); ++round) {
+    if (round == kRoundsBeforeNotice)
+      spdlog::info("waiting for another process that is writing {}", waiting.front()->path);
+    if (round > 0) std::this_thread::sleep_for(std::chrono::milliseconds(100));
     for (const WarmJob* job : waiting)
       try_to_finish(*job, cache, options.threads, [&](uint64_t bytes) { progress.advance(bytes); });
   }

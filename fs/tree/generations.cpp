@@ -7,6 +7,8 @@
 namespace graftfs {
 namespace {
 
+constexpr auto kSearchPause = std::chrono::milliseconds(500);
+
 ServedViewPtr view_at(const ServedViews& views, const std::string& folder) {
   const auto found = views.find(folder);
   return found == views.end() ? nullptr : found->second;
@@ -50,9 +52,18 @@ void Generations::offer(std::vector<View> views) {
   wanted_.swap(offered);
 }
 
-bool Generations::is_settled(const ServedView& view) const {
+bool Generations::is_settled(const ServedView& view, uint64_t opens, const IsMapped& is_mapped) {
   const ServedView::Use use = view.use();
-  return use.open_files == 0 && (!use.last || Clock::now() - *use.last >= settle_);
+  if (use.open_files > 0) return false;
+  if (view.stats().passthrough_opens == 0) return !use.last || Clock::now() - *use.last >= settle_;
+  // The kernel reports a file as closed while a passthrough mapping of it lives on, and never
+  // reports the mapping's end. So the idle time starts when a search finds none.
+  MappingSearch& search = searches_[view.generation()];
+  if ((search.found || search.opens != opens) && Clock::now() - search.time >= kSearchPause) {
+    const bool found = is_mapped(view);
+    search = {Clock::now(), opens, found};
+  }
+  return !search.found && search.opens == opens && Clock::now() - search.time >= settle_;
 }
 
 void Generations::swap_idle(const IsMapped& is_mapped) {
@@ -63,11 +74,7 @@ void Generations::swap_idle(const IsMapped& is_mapped) {
   for (const std::string& folder : pending()) {
     if (const ServedViewPtr old = view_at(next, folder)) {
       const uint64_t opens = old->stats().opens;
-      // The kernel reports a file as closed while a passthrough mapping of it lives on.
-      if (is_mapped(*old, old->use().mappers)) last_seen_mapped_[old->generation()] = Clock::now();
-      const auto mapped = last_seen_mapped_.find(old->generation());
-      if (mapped != last_seen_mapped_.end() && Clock::now() - mapped->second < settle_) continue;
-      if (!is_settled(*old)) continue;
+      if (!is_settled(*old, opens, is_mapped)) continue;
       retiring.emplace_back(old, opens);
       next.erase(folder);
     }
@@ -87,7 +94,7 @@ void Generations::swap_idle(const IsMapped& is_mapped) {
     tree_ = built;
   }
   for (const auto& [view, opens] : retiring) {
-    last_seen_mapped_.erase(view->generation());
+    searches_.erase(view->generation());
     spdlog::info("view '{}' now follows the new recipe", view->view().name);
   }
 }

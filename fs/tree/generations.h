@@ -7,8 +7,8 @@ namespace graftfs {
 // The views that a mount shows, and those that wait to replace them. Thread-safe.
 class Generations {
  public:
-  // Whether any of the processes has a file of the view mapped.
-  using IsMapped = std::function<bool(const ServedView&, const std::set<pid_t>& processes)>;
+  // Whether any process has a file of the view mapped.
+  using IsMapped = std::function<bool(const ServedView&)>;
 
   Generations(Engine& engine, bool symlinks, std::chrono::milliseconds settle)
       : engine_(engine), symlinks_(symlinks), settle_(settle) {}
@@ -27,7 +27,14 @@ class Generations {
  private:
   using Clock = ServedView::Clock;
 
-  bool is_settled(const ServedView& view) const;
+  // A search for mappings of a view, made while none of its files was open.
+  struct MappingSearch {
+    Clock::time_point time;
+    uint64_t opens = 0;
+    bool found = false;
+  };
+
+  bool is_settled(const ServedView& view, uint64_t opens, const IsMapped& is_mapped);
 
   Engine& engine_;
   bool symlinks_;
@@ -35,7 +42,7 @@ class Generations {
 
   std::mutex change_mutex_;  // Taken before `mutex_`.
   uint64_t generations_ = 0;
-  std::map<uint64_t, Clock::time_point> last_seen_mapped_;
+  std::map<uint64_t, MappingSearch> searches_;  // By generation.
 
   mutable std::mutex mutex_;
   std::shared_ptr<const Tree> tree_ = std::make_shared<Tree>(ServedViews(), Tree());

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <climits>
-#include <csignal>
 
 #include "codec/npy.h"
 #include "overlay/layout/file_names.h"
@@ -93,17 +92,10 @@ bool ServedView::can_stand_for(const ServedView& other) const {
 }
 
 void ServedView::note_open() {
-  ++stats_->opens;
   const std::lock_guard lock(mutex_);
+  ++stats_->opens;
   ++use_.open_files;
   use_.last = Clock::now();
-}
-
-void ServedView::note_mapper(pid_t process) {
-  constexpr size_t kSweepEvery = 256;
-  const std::lock_guard lock(mutex_);
-  if (use_.mappers.insert(process).second && use_.mappers.size() % kSweepEvery == 0)
-    std::erase_if(use_.mappers, [](pid_t pid) { return ::kill(pid, 0) != 0 && errno == ESRCH; });
 }
 
 void ServedView::note_close() {

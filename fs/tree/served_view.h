@@ -1,7 +1,6 @@
 #pragma once
 
 #include <chrono>
-#include <set>
 
 #include "fs/read/file_reader.h"
 #include "overlay/plan.h"
@@ -28,7 +27,6 @@ class ServedView {
   struct Use {
     size_t open_files = 0;
     std::optional<Clock::time_point> last;
-    std::set<pid_t> mappers;  // Processes that opened a file by passthrough.
   };
 
   ServedView(View view, uint64_t generation, Engine& engine, bool symlinks);
@@ -54,7 +52,6 @@ class ServedView {
   bool can_stand_for(const ServedView& other) const;
 
   void note_open();
-  void note_mapper(pid_t process);
   void note_close();
   Use use() const;
 

@@ -6,6 +6,7 @@
 
 #include "codec/arithmetic.h"
 #include "codec/error.h"
+#include "codec/strided.h"
 #include "overlay/quant/format.h"
 #include "overlay/support/buffer.h"
 #include "overlay/tensor/job.h"
@@ -99,18 +100,9 @@ Buffer read_columns(const Pass& pass, size_t input, ByteRange rows, uint64_t row
   return cut;
 }
 
-template <size_t Width>
-void transpose_tile(const std::byte* in, uint64_t rows, uint64_t columns, std::byte* out,
-                    uint64_t out_columns) {
-  for (uint64_t column = 0; column < columns; ++column)
-    for (uint64_t row = 0; row < rows; ++row)
-      std::memcpy(out + (column * out_columns + row) * Width, in + (row * columns + column) * Width,
-                  Width);
-}
-
 // Decodes some groups of every row of one matrix, into as many bands of rows of its transpose.
 bool decode_bands(const CodeLayout& layout, const Pass& pass, uint64_t matrix, ByteRange groups,
-                  std::byte* out) {
+                  Bytes out) {
   const uint64_t width = dtype_width(layout.dtype);
   const uint64_t columns = groups.length * layout.encoding.group_size;
   const uint64_t group_bytes = layout.code_row_bytes() / layout.groups();
@@ -125,8 +117,8 @@ bool decode_bands(const CodeLayout& layout, const Pass& pass, uint64_t matrix, B
     if (!decode(layout.encoding, {columns, codes.bytes(), scales.bytes(), {}}, layout.dtype,
                 values))
       return false;
-    const auto transpose = width == 2 ? transpose_tile<2> : transpose_tile<4>;
-    transpose(values.data(), rows.length, columns, out + row * width, layout.rows);
+    copy_strided({{rows.length, columns * width, width}, {columns, width, layout.rows * width}},
+                 width, values, out.subspan(row * width));
   }
   return true;
 }
@@ -138,7 +130,7 @@ bool decode_transposed(const CodeLayout& layout, const Pass& pass) {
     const uint64_t group = unit % layout.groups();
     count = std::min(end - unit, layout.groups() - group);
     if (!decode_bands(layout, pass, unit / layout.groups(), {group, count},
-                      &pass.out[0][(unit - pass.first) * band_bytes]))
+                      pass.out[0].subspan((unit - pass.first) * band_bytes)))
       return false;
   }
   return true;

@@ -10,6 +10,8 @@
 namespace graftfs {
 namespace {
 
+constexpr std::string_view kHashNoteTag = "sha256:";
+
 Digest hash_note_key(const SourceFile& file) {
   return Hasher().add("sha256 of source").add(file.facts().identity).finish();
 }
@@ -17,7 +19,8 @@ Digest hash_note_key(const SourceFile& file) {
 std::optional<Digest> known_sha256(const SourceFile& file, Stash* stash) {
   if (file.facts().sha256) return file.facts().sha256;
   const auto note = stash != nullptr ? stash->recall(hash_note_key(file)) : std::nullopt;
-  return note ? parse_digest(*note) : std::nullopt;
+  if (!note || !note->starts_with(kHashNoteTag)) return std::nullopt;
+  return parse_digest(note->substr(kHashNoteTag.size()));
 }
 
 Digest hash_content(const SourceFile& file, Progress& progress) {
@@ -34,7 +37,30 @@ Digest hash_content(const SourceFile& file, Progress& progress) {
   return hasher.finish();
 }
 
+class RehashingStash final : public Stash {
+ public:
+  explicit RehashingStash(std::shared_ptr<Stash> stash) : stash_(std::move(stash)) {}
+
+  std::optional<std::string> recall(const Digest& key) override {
+    std::optional<std::string> note = stash_->recall(key);
+    if (note && note->starts_with(kHashNoteTag)) note.reset();
+    return note;
+  }
+  void remember(const Digest& key, std::string_view note) override { stash_->remember(key, note); }
+  std::shared_ptr<StashEntry> entry(const Digest& key, std::string_view kind,
+                                    std::string_view label) override {
+    return stash_->entry(key, kind, label);
+  }
+
+ private:
+  std::shared_ptr<Stash> stash_;
+};
+
 }  // namespace
+
+std::shared_ptr<Stash> without_remembered_hashes(std::shared_ptr<Stash> stash) {
+  return std::make_shared<RehashingStash>(std::move(stash));
+}
 
 Digest file_sha256(const SourceFile& file, Stash* stash) {
   return file_sha256s({&file}, stash, 1).front();
@@ -62,7 +88,8 @@ std::vector<Digest> file_sha256s(const std::vector<const SourceFile*>& files, St
   parallel_for(unknown.size(), threads, [&](size_t turn) {
     const size_t i = unknown[turn];
     hashes[i] = hash_content(*files[i], progress);
-    if (stash != nullptr) stash->remember(hash_note_key(*files[i]), to_hex(hashes[i]));
+    if (stash != nullptr)
+      stash->remember(hash_note_key(*files[i]), std::string(kHashNoteTag) + to_hex(hashes[i]));
   });
   return hashes;
 }

@@ -15,4 +15,7 @@ Digest file_sha256(const SourceFile& file, Stash* stash);
 std::vector<Digest> file_sha256s(const std::vector<const SourceFile*>& files, Stash* stash,
                                  unsigned threads);
 
+// The same stash, except that every file is hashed again. Rot leaves a file's identity as it was.
+std::shared_ptr<Stash> without_remembered_hashes(std::shared_ptr<Stash> stash);
+
 }  // namespace graftfs

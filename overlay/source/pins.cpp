@@ -37,17 +37,25 @@ Pins relative_to(const Folder& folder, Pins pins) {
   return pins;
 }
 
-[[noreturn]] void fail_pin(const SourceFile& file, std::string_view what, std::string_view actual,
-                           const Path& pin_file, std::string_view pinned) {
-  throw PinMismatch(
-      fmt::format("{}: its {} is {}, but {} pins {}; fetch the file again, or correct the pin",
-                  file.facts().label, what, actual, pin_file.native(), pinned));
+WrongFile wrong_file(const SourceFile& file, std::string_view what, std::string_view actual,
+                     const Path& pin_file, std::string_view pinned) {
+  return {file.facts().label,
+          fmt::format("its {} is {}, but {} pins {}; fetch the file again, or correct the pin",
+                      what, actual, pin_file.native(), pinned)};
+}
+
+std::string mismatch_message(const std::vector<WrongFile>& wrong) {
+  const std::string first = wrong.front().label + ": " + wrong.front().cause;
+  if (wrong.size() == 1) return first;
+  return fmt::format("{} (and {}, which verify lists)", first,
+                     count_of(wrong.size() - 1, "more file"));
 }
 
 // Opens the files that have pins, checking their sizes.
 std::vector<SourceFilePtr> open_pinned(Folder& folder, const Pins& pins, const Path& pin_file) {
   const bool single_file = folder.label().ends_with(kShardEnding);
   std::vector<SourceFilePtr> files;
+  std::vector<WrongFile> wrong;
   for (const auto& [name, pin] : pins) {
     // A list of sums often has a line for itself, which cannot be right.
     if (name == pin_file.filename() && !needs_pin(name)) continue;
@@ -60,10 +68,11 @@ std::vector<SourceFilePtr> open_pinned(Folder& folder, const Pins& pins, const P
     }
     const SourceFile::Facts& facts = files.back()->facts();
     if (pin.size && *pin.size != facts.size) {
-      fail_pin(*files.back(), "size", std::to_string(facts.size), pin_file,
-               std::to_string(*pin.size));
+      wrong.push_back(wrong_file(*files.back(), "size", std::to_string(facts.size), pin_file,
+                                 std::to_string(*pin.size)));
     }
   }
+  if (!wrong.empty()) throw PinMismatch(std::move(wrong));
   return files;
 }
 
@@ -73,13 +82,17 @@ void check_pinned_hashes(const std::vector<SourceFilePtr>& files, const Pins& pi
   plain.reserve(files.size());
   for (const SourceFilePtr& file : files) plain.push_back(file.get());
   const std::vector<Digest> hashes = file_sha256s(plain, options.stash.get(), options.threads);
+  std::vector<WrongFile> wrong;
   for (size_t i = 0; i < files.size(); ++i) {
     const Digest& pinned = pins.at(files[i]->facts().name).sha256;
-    if (hashes[i] != pinned) {
-      fail_pin(*files[i], "SHA-256", to_hex(hashes[i]), pin_file, to_hex(pinned));
+    if (hashes[i] == pinned) {
+      files[i]->identify_by(pinned);
+    } else {
+      wrong.push_back(
+          wrong_file(*files[i], "SHA-256", to_hex(hashes[i]), pin_file, to_hex(pinned)));
     }
-    files[i]->identify_by(pinned);
   }
+  if (!wrong.empty()) throw PinMismatch(std::move(wrong));
 }
 
 class PinnedFolder final : public Folder {
@@ -106,6 +119,9 @@ class PinnedFolder final : public Folder {
 };
 
 }  // namespace
+
+PinMismatch::PinMismatch(std::vector<WrongFile> wrong)
+    : RecipeError(mismatch_message(wrong)), files(std::move(wrong)) {}
 
 FolderPtr check_pins(FolderPtr folder, Pins pins, const Path& pin_file,
                      const SourceOptions& options) {

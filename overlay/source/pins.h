@@ -6,10 +6,17 @@
 
 namespace graftfs {
 
-// A file differs from its pin. It is a RecipeError so that steps pass it on as it is.
+struct WrongFile {
+  std::string label, cause;
+};
+
+// Files of one source differ from their pins. It is a RecipeError so that steps pass it on as it
+// is.
 class PinMismatch : public RecipeError {
  public:
-  using RecipeError::RecipeError;
+  explicit PinMismatch(std::vector<WrongFile> wrong);
+
+  std::vector<WrongFile> files;
 };
 
 // Checks every file of `folder` that has a pin, and makes its hash its identity. In the folder

@@ -10,7 +10,7 @@ def stack_of(prefix, numbers):
     return {
         f"{prefix}.{place}.{part}": np.array([number], np.uint8)
         for place, number in enumerate(numbers)
-        for part in ("norm.weight", "mlp.experts.1.weight")
+        for part in ("norm.weight", "mlp.experts.0.weight")
     }
 
 

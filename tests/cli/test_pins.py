@@ -9,6 +9,7 @@ from harness import (
     read_tensors,
     read_tree,
     refusal,
+    report,
     write_model,
     write_recipe,
 )
@@ -171,3 +172,17 @@ def test_a_checked_hash_is_remembered(tmp_path):
     recipe = pinned(model, records(model), steps=[{"keep": "small"}])
     assert bytes_read("export", recipe, tmp_path / "first") > size
     assert bytes_read("export", recipe, tmp_path / "second") < size / 4
+    assert bytes_read("verify", recipe) > size
+
+
+@pytest.mark.parametrize("step", ["graft", "files"])
+def test_verify_reports_the_pins_of_a_step_as_faults(model, tmp_path, step):
+    (tmp_path / "pins").write_text(sums(model))
+    source = {"path": model, "pins": "pins"}
+    steps = {"graft": {"from": source, "tensors": "a.*"}, "files": {"from": source, "keep": "*"}}
+    target = write_model(tmp_path / "target", {"own": random_bf16(3, 8)})
+    recipe = write_recipe(tmp_path / "r.json", {"from": target, "steps": [{step: steps[step]}]})
+    graftfs("verify", recipe)
+    flip_last_byte(model / FIRST)
+    [fault] = report("verify", recipe, status=1)["faults"]
+    assert (fault["kind"], fault["file"]) == ("pin", str(model / FIRST))

@@ -1,0 +1,27 @@
+# Sourced by the other scripts, which then work from the project's root.
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+
+# What is installed for this project alone: a newer libfuse, and the Python oracles.
+deps=${GRAFTFS_DEPS:-$PWD/.deps}
+venv=$deps/venv
+newer_libfuse=$deps/libfuse/lib/pkgconfig
+
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
+install_packages() {
+  if dpkg-query --show --showformat='${db:Status-Status}\n' "$@" 2>&1 | grep -qv '^installed$'; then
+    echo "Installing Debian packages"
+    as_root apt-get update -qq
+    as_root env DEBIAN_FRONTEND=noninteractive \
+      apt-get install -qq --no-install-recommends --no-upgrade "$@" >/dev/null
+  fi
+}
+
+# build FOLDER [CMAKE OPTION...] takes the newer libfuse if there is one, unless $libfuse is set.
+build() {
+  PKG_CONFIG_PATH=${libfuse-${PKG_CONFIG_PATH:+$PKG_CONFIG_PATH:}$newer_libfuse} \
+    cmake -S . -B "$@" | { grep libfuse || true; }
+  cmake --build "$1" --parallel "${JOBS:-$(nproc)}" | { grep -v -E '^\[ *[0-9]+%\]' || true; }
+}

@@ -1,0 +1,27 @@
+# Only the parsers are built here, with coverage for libFuzzer. It needs clang; see scripts/fuzz.
+find_package(fmt REQUIRED)
+find_package(nlohmann_json REQUIRED)
+pkg_check_modules(parser_libraries REQUIRED IMPORTED_TARGET re2 yaml-cpp libxxhash)
+
+set(parsers
+  codec/dtype.cpp codec/safetensors_read.cpp codec/safetensors_write.cpp
+  fs/cache/records.cpp
+  overlay/hub/piece_index.cpp overlay/hub/piece_log.cpp overlay/hub/ranges.cpp
+  overlay/layout/file_names.cpp
+  overlay/recipe/node.cpp overlay/recipe/pattern.cpp overlay/recipe/recipe.cpp
+  overlay/recipe/yaml.cpp
+  overlay/support/file.cpp overlay/support/json.cpp overlay/support/text.cpp)
+list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)
+
+add_library(graftfs_parsers STATIC entry.cpp ${parsers})
+set_target_properties(graftfs_parsers PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_include_directories(graftfs_parsers PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(graftfs_parsers
+  PUBLIC fmt::fmt nlohmann_json::nlohmann_json PkgConfig::parser_libraries)
+target_compile_options(graftfs_parsers PUBLIC -fsanitize=fuzzer-no-link)
+
+foreach(target config header index pattern recipe record)
+  add_executable(fuzz_${target} ${target}.cpp)
+  target_link_libraries(fuzz_${target} PRIVATE graftfs_parsers)
+  target_link_options(fuzz_${target} PRIVATE -fsanitize=fuzzer)
+endforeach()

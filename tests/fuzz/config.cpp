@@ -1,0 +1,14 @@
+// The input is a config.json. Whatever is accepted must keep its values when it is written again.
+
+#include "overlay/support/json.h"
+#include "tests/fuzz/fuzz.h"
+
+using namespace graftfs;
+
+void fuzz(std::string_view input) {
+  Json config = parse_json(input, "config.json");
+  const std::string text = dump_json(config);
+  require(must_accept([&] { return dump_json(parse_json(text, "config.json")); }) == text);
+  make_path(config, "text_config.hidden_size") = 8;
+  require(*find_path(config, "text_config.hidden_size") == 8);
+}

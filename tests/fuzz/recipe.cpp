@@ -1,0 +1,15 @@
+// The input is a recipe. Whatever is accepted must go into a manifest as JSON.
+
+#include "overlay/recipe/recipe.h"
+
+#include "tests/fuzz/fuzz.h"
+
+using namespace graftfs;
+
+void fuzz(std::string_view input) {
+  const Node document = Node::parse(input, "recipe.yaml");
+  const std::string text = dump_json(document.json());
+  require(must_accept([&] { return dump_json(parse_json(text, "manifest")); }) == text);
+  for (const ViewRecipe& view : parse_views(document))
+    require(view.name == "." || is_plain_relative_path(view.name));
+}
