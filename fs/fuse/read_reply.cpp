@@ -1,6 +1,7 @@
 #include "fs/fuse/read_reply.h"
 
 #include <climits>
+#include <utility>
 
 #include "fs/fuse/processes.h"
 

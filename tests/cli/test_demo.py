@@ -1,0 +1,17 @@
+import os
+import re
+
+import pytest
+from harness import PROGRAM, ROOT, SMOLLM
+from mounts import shell
+
+
+@pytest.mark.parametrize("model", ["made", "folder", "hub"])
+def test_the_demo_shows_the_cache_filling(model, request):
+    given = {"made": [], "hub": [SMOLLM]}.get(model)
+    given = [request.getfixturevalue("smollm")] if given is None else given
+    env = os.environ | {"GRAFTFS_PROGRAM": str(PROGRAM)}
+    output = shell(ROOT / "scripts" / "demo", *given, env=env).stdout
+    assert all(step in output for step in ("graft", "strip", "rename", "quantize"))
+    before, after = re.findall(r"^(\S+)\tcache$", output, re.MULTILINE)
+    assert after.endswith("M") and before != after
