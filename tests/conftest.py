@@ -17,7 +17,8 @@ def mnt(tmp_path):
     """An empty folder to mount on, cleared of any mount that a failed test leaves."""
     folder = tmp_path / "mnt"
     folder.mkdir()
-    yield folder
+    with harness.watchdog(folder):
+        yield folder
     if harness.is_mounted(folder):
         harness.graftfs("unmount", folder, "--force")
 

@@ -11,7 +11,7 @@ import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAM = Path(os.environ.get("GRAFTFS_PROGRAM", ROOT / "build" / "graftfs")).resolve()
-TIMEOUT = 180
+TIMEOUT = int(os.environ.get("GRAFTFS_TEST_TIMEOUT", 180))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 NUMPY_DTYPES = {
@@ -44,13 +44,20 @@ def is_mounted(folder):
     return any(line.split()[4] == str(folder).replace(" ", "\\040") for line in mounts)
 
 
+def watchdog(folder):
+    """A context that ends a hung mount, so its test fails. A hung reader may hold the GIL."""
+    script = f'timeout {2 * TIMEOUT} cat || "$0" unmount --force "$1"'
+    return subprocess.Popen(["sh", "-c", script, PROGRAM, folder], stdin=subprocess.PIPE)
+
+
 @contextlib.contextmanager
 def mounted(target, folder, *flags):
     """Mounts `target` on `folder` for the length of a `with` block."""
     folder.mkdir(exist_ok=True)
     graftfs("mount", target, folder, *flags)
     try:
-        yield folder
+        with watchdog(folder):
+            yield folder
     finally:
         # A loader may keep a mapping, which must not keep the mount.
         if graftfs("unmount", folder, status=None).returncode != 0:

@@ -4,6 +4,8 @@
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
+#include <utility>
+
 #include "codec/error.h"
 #include "fs/cache/finished_shard.h"
 

@@ -1,5 +1,6 @@
 #include "fs/fuse/session.h"
 
+#include <linux/fuse.h>
 #include <spdlog/spdlog.h>
 
 #include <csignal>
@@ -32,6 +33,17 @@ int wake_signal() {
   action.sa_handler = [](int) {};
   ::sigaction(SIGRTMIN, &action, nullptr);
   return SIGRTMIN;
+}
+
+// libfuse 3.18, where it was built without statx as conda-forge's is, never answers that request,
+// and its caller hangs beyond SIGKILL. After one refusal the kernel asks with GETATTR.
+bool refuse_statx(int channel, const fuse_buf& request) {
+  constexpr uint32_t kStatx = 52;
+  const auto& header = *static_cast<const fuse_in_header*>(request.mem);
+  if (header.opcode != kStatx) return false;
+  const fuse_out_header refusal{sizeof refusal, -ENOSYS, header.unique};
+  std::ignore = ::write(channel, &refusal, sizeof refusal);
+  return true;
 }
 
 }  // namespace
@@ -69,7 +81,8 @@ Session::~Session() {
 
 bool Session::serve_one(fuse_buf& buffer) {
   const int size = fuse_session_receive_buf(session_.get(), &buffer);
-  if (size > 0) fuse_session_process_buf(session_.get(), &buffer);
+  if (size > 0 && !refuse_statx(mount_.channel().fd(), buffer))
+    fuse_session_process_buf(session_.get(), &buffer);
   return size > 0 || size == -EINTR || size == -EAGAIN;
 }
 

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <utility>
+
 #include "fs/read/page_in.h"
 
 namespace graftfs {

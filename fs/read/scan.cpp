@@ -1,5 +1,7 @@
 #include "fs/read/scan.h"
 
+#include <utility>
+
 #include "codec/error.h"
 #include "fs/cache/cached_shard.h"
 #include "overlay/support/parallel.h"

@@ -3,6 +3,7 @@
 #include <re2/re2.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "overlay/hub/retry.h"
 #include "overlay/support/text.h"

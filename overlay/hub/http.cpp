@@ -7,6 +7,7 @@
 #include <cctype>
 #include <exception>
 #include <new>
+#include <utility>
 
 namespace graftfs {
 namespace {

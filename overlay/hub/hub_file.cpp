@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "overlay/hub/content_check.h"
 #include "overlay/hub/retry.h"

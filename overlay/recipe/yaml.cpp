@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <set>
 #include <sstream>
+#include <utility>
 
 #include "codec/bytes.h"
 #include "overlay/recipe/node.h"

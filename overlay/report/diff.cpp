@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "codec/error.h"
 #include "overlay/support/text.h"

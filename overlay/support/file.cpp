@@ -7,6 +7,7 @@
 #include <array>
 #include <climits>
 #include <system_error>
+#include <utility>
 
 #include "codec/error.h"
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "codec/dtype.h"
 #include "codec/error.h"

@@ -245,7 +245,10 @@ def test_an_adapter_stays_one_file_with_its_config(source, mnt):
     steps = {"strip": "c"}, {"cast": {"to": "f32", "tensors": "a"}}
     with mounted(recipe_for(source, *steps, shard_size=1), mnt):
         assert listing(mnt) == ["adapter_config.json", "adapter_model.safetensors"]
-        assert {name: t[0] for name, t in loadable_tensors(mnt).items()} == {"a": "F32", "b": "BF16"}
+        assert {name: t[0] for name, t in loadable_tensors(mnt).items()} == {
+            "a": "F32",
+            "b": "BF16",
+        }
 
 
 def test_a_single_file_brings_no_siblings(source, mnt):

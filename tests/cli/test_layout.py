@@ -50,7 +50,10 @@ def test_steps_that_cancel_out_show_the_source(source, mnt):
 def test_copies_keep_source_order_apart_from_computed_tensors(source, mnt):
     steps = {"rename": {"*": "x.*"}}, {"cast": {"to": "f32", "tensors": ["x.a", "x.y"]}}
     with mounted(recipe_for(source, *steps), mnt):
-        assert [list(starts) for _, starts in headers(mnt)] == [["x.z", "x.m", "x.b"], ["x.a", "x.y"]]
+        assert [list(starts) for _, starts in headers(mnt)] == [
+            ["x.z", "x.m", "x.b"],
+            ["x.a", "x.y"],
+        ]
 
 
 def test_a_jobs_outputs_stay_together_and_a_cheap_job_comes_first(tmp_path, mnt):
@@ -72,7 +75,13 @@ def test_a_large_run_keeps_its_offset_in_a_block(tmp_path, mnt):
 
 
 def test_what_would_break_alignment_goes_last_widest_first(tmp_path, mnt):
-    kinds = {"u8": ("u1", 3), "f16": ("f2", 1), "even": ("u1", 8), "f32": ("f4", 1), "i64": ("i8", 1)}
+    kinds = {
+        "u8": ("u1", 3),
+        "f16": ("f2", 1),
+        "even": ("u1", 8),
+        "f32": ("f4", 1),
+        "i64": ("i8", 1),
+    }
     tensors = {name: np.ones(count, dtype) for name, (dtype, count) in kinds.items()}
     with mounted(write_model(tmp_path / "source", tensors | named("x")), mnt, "--strip", "x"):
         assert list(headers(mnt)[0][1]) == ["even", "i64", "f32", "f16", "u8"]
@@ -130,7 +139,9 @@ def test_npy_refuses_a_dtype_that_numpy_lacks(tmp_path):
 
 def test_the_bytes_depend_on_neither_paths_nor_threads(source, tmp_path, mnt):
     write_model(tmp_path / "donor", named("d", "e"))
-    moved = [shutil.copytree(tmp_path / a, tmp_path / b) for a, b in [("source", "a"), ("donor", "z")]]
+    moved = [
+        shutil.copytree(tmp_path / a, tmp_path / b) for a, b in [("source", "a"), ("donor", "z")]
+    ]
 
     def recipe(target, donor):
         steps = [{"graft": {"from": donor}}, {"rename": {"*": "x*"}}, {"zero": "xe"}]

@@ -142,7 +142,9 @@ def test_only_weights_in_another_form(tmp_path, refused, name):
     refused(tmp_path / "old" / name, name, "safetensors is needed")
 
 
-@pytest.mark.parametrize("config", [{"hidden_size": 48}, {"text_config": {"hidden_size": 48}}, None])
+@pytest.mark.parametrize(
+    "config", [{"hidden_size": 48}, {"text_config": {"hidden_size": 48}}, None]
+)
 def test_a_donor_of_another_hidden_size(tmp_path, refused, config):
     target = write_model(tmp_path / "target", named("a"), config={"hidden_size": 32})
     tensors = named("mtp.a") | {"model.embed_tokens.weight": random_bf16(0, 2, 48)}
@@ -164,7 +166,10 @@ def test_a_cache_inside_a_source(source, refused):
 
 
 def test_views_in_a_circle(source, tmp_path, refused):
-    views = {"a": {"from": "view:b"}, "b": {"from": source, "steps": [{"graft": {"from": "view:a"}}]}}
+    views = {
+        "a": {"from": "view:b"},
+        "b": {"from": source, "steps": [{"graft": {"from": "view:a"}}]},
+    }
     refused(write_recipe(tmp_path / "r.yaml", {"views": views}), "r.yaml", "a -> b -> a")
 
 

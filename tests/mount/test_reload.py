@@ -55,7 +55,9 @@ def test_no_load_mixes_two_generations(models, recipe, mnt, steps):
 
 
 def test_a_mapping_holds_its_view_and_no_other(models, recipe, mnt):
-    write_recipe(recipe, {"views": {name: {"from": models[0]} for name in ("held", "idle", "gone")}})
+    write_recipe(
+        recipe, {"views": {name: {"from": models[0]} for name in ("held", "idle", "gone")}}
+    )
     with mounted(recipe, mnt, "-o", "settle=1"):
         loader = python(MAP_AND_CLOSE, next((mnt / "held").glob("*.safetensors")))
         loader.stdout.readline()

@@ -116,6 +116,11 @@ def test_symlinks_lead_to_whole_source_shards_only(model, mnt):
         assert differing(mnt, exported(model, *MOVES)) == []
 
 
+def test_asking_for_a_files_birth_time_is_answered(model, mnt):
+    with mounted(model, mnt):
+        assert shell("stat", "--format=%W %h", mnt / "config.json").stdout == "0 1\n"
+
+
 def test_nothing_can_be_written(model, mnt):
     with mounted(model, mnt):
         config = mnt / "config.json"
