@@ -14,6 +14,7 @@ namespace graftfs {
 namespace {
 
 constexpr size_t kMaxHeaderNesting = 100;
+constexpr size_t kMaxMetadataKeys = 100'000;
 
 // Turns the parser's events into calls that know their depth. A DOM of a large header would
 // cost several times its text.
@@ -113,6 +114,8 @@ class HeaderReader final : public EventReader {
     if (depth == 1 && (event == Event::Null || event == Event::Object)) return;
     if (depth == 1 || event != Event::Text) fail("__metadata__ must be an object of strings");
     header.metadata[keys_[1]] = text_;
+    if (header.metadata.size() > kMaxMetadataKeys)
+      fail("__metadata__ has over {} keys", kMaxMetadataKeys);
   }
 
   void on_list(std::optional<Shape>& list, Event event, size_t depth) {

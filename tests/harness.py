@@ -53,7 +53,8 @@ def watchdog(folder):
 @contextlib.contextmanager
 def mounted(target, folder, *flags):
     """Mounts `target` on `folder` for the length of a `with` block."""
-    folder.mkdir(exist_ok=True)
+    if not is_mounted(folder):
+        folder.mkdir(exist_ok=True)
     graftfs("mount", target, folder, *flags)
     try:
         with watchdog(folder):

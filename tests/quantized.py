@@ -180,7 +180,7 @@ def reference_inputs(folder, published, dtype):
     awkward = awkward_values(dtype)
     tensors["awkward.mixed.weight"] = awkward
     tensors["awkward.zero.weight"] = awkward * 0
-    tensors["awkward.subnormal.weight"] = awkward[8:12].repeat(32, 1)
+    tensors["awkward.tiny.weight"] = awkward[8:12].repeat(32, 1)
     folder.mkdir()
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text("{}")

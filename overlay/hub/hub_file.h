@@ -24,6 +24,7 @@ class HubFile : public SourceFile {
 
   void read(uint64_t offset, Bytes out) const override;
   void check_unchanged() const override;
+  bool is_download() const override { return true; }
   const File* local() const override { return checked_file_; }
   uint64_t missing_bytes(const std::vector<ByteRange>& ranges) const override;
 

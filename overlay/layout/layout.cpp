@@ -174,8 +174,10 @@ Layout lay_out(const Checkpoint& checkpoint, const OutputOptions& output) {
   WeightLayout weights = lay_out_weights(checkpoint, output, stem);
   Layout layout{std::move(weights.files), {}};
   for (const auto& [name, file] : checkpoint.files) {
-    const bool belongs = file.content || (name == kAdapterConfigFile && stem == kAdapterStem) ||
-                         (weights.as_stored && file.folder == checkpoint.stored->folder);
+    const bool belongs =
+        file.content ||
+        (name == kAdapterConfigFile && (stem == kAdapterStem || checkpoint.tensors.empty())) ||
+        (weights.as_stored && file.folder == checkpoint.stored->folder);
     if (belongs || !stands_for_weights(name)) {
       layout.files.push_back(plain_file(name, file.open(name)));
     } else {

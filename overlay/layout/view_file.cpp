@@ -74,7 +74,7 @@ const SourceFile* ViewFile::whole_source() const {
 
 std::optional<Path> ViewFile::link_target() const {
   const SourceFile* source = tensors.empty() ? nullptr : whole_source();
-  if (source == nullptr || source->local() == nullptr) return std::nullopt;
+  if (source == nullptr || source->local() == nullptr || source->is_download()) return std::nullopt;
   return std::filesystem::canonical(source->local()->path());
 }
 

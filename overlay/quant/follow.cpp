@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 #include <unordered_set>
 
 #include "codec/error.h"
@@ -117,6 +118,29 @@ Declaration adopted_declaration(const QuantFormat& format, Checkpoint& checkpoin
   return declaration;
 }
 
+// The format of more than half of the quantized weights, or null.
+const QuantFormat* majority_format(const Tensors& tensors) {
+  std::map<std::string_view, size_t> counts;
+  const auto total = static_cast<size_t>(
+      std::ranges::count_if(tensors, [](const auto& entry) { return format_of(entry.second); }));
+  for (const auto& [name, tensor] : tensors) {
+    const QuantFormat* format = format_of(tensor);
+    if (format != nullptr && ++counts[format->settings->key] > total / 2) return format;
+  }
+  return nullptr;
+}
+
+// MLX lists each module that departs from the default, so a new majority becomes the default.
+const QuantFormat* new_mlx_default(const Tensors& before, const Tensors& now) {
+  const QuantFormat* majority = majority_format(now);
+  const bool is_new =
+      majority != nullptr && std::ranges::none_of(before, [&](const auto& entry) {
+        const QuantFormat* format = format_of(entry.second);
+        return format != nullptr && format->settings->key == majority->settings->key;
+      });
+  return is_new && majority->declaration->method == QuantMethod::Mlx ? majority : nullptr;
+}
+
 bool all_plain(const Tensors& tensors) {
   return std::ranges::all_of(tensors, [](const auto& entry) { return is_plain(entry.second); });
 }
@@ -150,6 +174,9 @@ void follow_quantization(const Tensors& before, Checkpoint& checkpoint) {
                            (!method_is_new && has_layer_settings(declaration)));
     if (!can_grow && (method_is_new || has_layer_settings(*leader->declaration))) {
       declaration = adopted_declaration(*leader, checkpoint);
+      first = true;
+    } else if (const QuantFormat* majority = new_mlx_default(before, now)) {
+      declaration = adopted_declaration(*majority, checkpoint);
       first = true;
     }
     first |= method_is_new;

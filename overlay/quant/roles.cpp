@@ -6,7 +6,6 @@
 #include <initializer_list>
 
 #include "overlay/checkpoint.h"
-
 #include "overlay/support/has_text.h"
 
 namespace graftfs {

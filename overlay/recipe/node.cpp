@@ -14,11 +14,15 @@ namespace {
 Json typed_scalar(const std::string& text) {
   static const RE2 whole(R"(\+?(-?)0*(\d+))");
   static const RE2 real(R"([-+]?(\.\d+|\d+(\.\d*)?)([eE][-+]?\d+)?)");
+  static const RE2 hexadecimal("0x([[:xdigit:]]+)"), octal("0o([0-7]+)");
   static const RE2 infinite(R"([-+]?\.(inf|Inf|INF))");
   if (text == "true" || text == "True" || text == "TRUE") return true;
   if (text == "false" || text == "False" || text == "FALSE") return false;
   if (std::string sign, digits; RE2::FullMatch(text, whole, &sign, &digits))
     return parse_json(sign + digits, text);
+  if (uint64_t number = 0; RE2::FullMatch(text, hexadecimal, RE2::Hex(&number)) ||
+                           RE2::FullMatch(text, octal, RE2::Octal(&number)))
+    return number;
   if (RE2::FullMatch(text, real)) return std::strtod(text.c_str(), nullptr);
   if (RE2::FullMatch(text, infinite)) return text[0] == '-' ? -HUGE_VAL : HUGE_VAL;
   if (text == ".nan" || text == ".NaN" || text == ".NAN") return std::nan("");
@@ -103,8 +107,10 @@ const Node& Node::at(std::string_view key) const {
 
 void Node::allow_keys(const std::vector<std::string_view>& keys) const {
   for (const auto& [key, value] : entries()) {
-    if (std::ranges::find(keys, key.text_) == keys.end())
-      key.refuse("unknown key '{}'{}", key.text_, suggestion(key.text_, keys));
+    if (std::ranges::find(keys, key.text_) != keys.end()) continue;
+    if (entries_.size() == 1 && value.is_null() && key.line_ == line_)
+      key.refuse("unknown key '{0}'; if that is a pattern, quote it, as in \"{{{0}}}\"", key.text_);
+    key.refuse("unknown key '{}'{}", key.text_, suggestion(key.text_, keys));
   }
 }
 

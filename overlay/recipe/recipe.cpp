@@ -94,6 +94,7 @@ ViewRecipe parse_view(std::string name, const Node& body) {
 
 Node flag_step(const StepFlag& step) {
   const std::string& flag = step.flag;
+  if (flag == "--step" && step.value.empty()) fail("--step is empty");
   if (flag == "--step") return Node::parse(step.value, flag);
   const auto text = [&](std::string value) { return Node::of_text(std::move(value), flag); };
   Node arguments = text(flag == "--dequantize" ? "bf16" : step.value);

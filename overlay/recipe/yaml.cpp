@@ -1,3 +1,4 @@
+#include <re2/re2.h>
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
@@ -166,13 +167,35 @@ std::string_view syntax_hint(std::string_view yaml, int line) {
   return "";
 }
 
+// JSON writes a character past U+FFFF as two escapes, which YAML takes only as one.
+std::string with_surrogates_joined(std::string_view json) {
+  static const RE2 escape(
+      R"((?i)(?s)([^\\]*)(?:\\u(d[89ab][\da-f][\da-f])\\u(d[c-f][\da-f][\da-f])|(\\.)))",
+      RE2::Latin1);
+  re2::StringPiece rest(json.data(), json.size());
+  std::string joined;
+  for (std::string plain, high, low, other;
+       RE2::Consume(&rest, escape, &plain, &high, &low, &other);) {
+    const auto bits = [](const std::string& half) { return std::stoul(half, nullptr, 16) & 0x3ff; };
+    joined += plain + other;
+    if (other.empty()) joined += fmt::format("\\U{:08x}", 0x10000 + (bits(high) << 10 | bits(low)));
+  }
+  return joined.append(rest.data(), rest.size());
+}
+
 }  // namespace
 
 Node Node::parse(std::string_view yaml, const std::string& file) {
   // The parser reports endless empty documents for some stray tokens.
   constexpr int kMaxDocuments = 16;
+  // It also holds all the tokens of a bracketed value at once, before any limit of ours applies.
+  constexpr ptrdiff_t kMaxFlowValues = 200'000;
+  if (std::ranges::count_if(yaml, [](char c) { return c == '[' || c == '{' || c == ','; }) >
+      kMaxFlowValues)
+    throw RecipeError(fmt::format("{}: it holds over {} values", file, kMaxFlowValues));
   YamlBuilder builder(file);
-  std::istringstream stream{std::string(yaml)};
+  std::istringstream stream(lower_case(file).ends_with(".json") ? with_surrogates_joined(yaml)
+                                                                : std::string(yaml));
   try {
     YAML::Parser parser(stream);
     for (int documents = 0; parser.HandleNextDocument(builder); ++documents)

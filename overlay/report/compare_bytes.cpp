@@ -8,11 +8,17 @@
 namespace graftfs {
 namespace {
 
+// A step and a source may list the same parts in different orders.
+std::vector<QuantizedPart> sorted_parts(const Tensor& tensor) {
+  std::vector<QuantizedPart> parts = tensor.quantized()->parts;
+  std::ranges::sort(parts, {}, &QuantizedPart::suffix);
+  return parts;
+}
+
 std::vector<const Data*> stored_data(const Tensor& tensor) {
   if (tensor.quantized() == nullptr) return {tensor.data().get()};
   std::vector<const Data*> data;
-  for (const QuantizedPart& part : tensor.quantized()->parts)
-    data.push_back(part.tensor.data().get());
+  for (const QuantizedPart& part : sorted_parts(tensor)) data.push_back(part.tensor.data().get());
   return data;
 }
 
@@ -42,7 +48,7 @@ std::string storage_form(const Tensor& tensor) {
   if (tensor.quantized() == nullptr)
     return std::string(dtype_name(tensor.dtype())) + shape_text(tensor.shape());
   std::string form = shape_text(tensor.shape());
-  for (const QuantizedPart& part : tensor.quantized()->parts)
+  for (const QuantizedPart& part : sorted_parts(tensor))
     form += part.suffix + storage_form(part.tensor);
   return form;
 }

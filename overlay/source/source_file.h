@@ -44,6 +44,8 @@ class SourceFile {
   virtual void check_unchanged() const {}
   // A local file with all the same bytes at the same offsets, for the kernel to read directly.
   virtual const File* local() const { return nullptr; }
+  // Whether local() is the cache's file, which may be evicted and so is never linked to.
+  virtual bool is_download() const { return false; }
   // How many bytes of `ranges` (sorted, disjoint) a read would have to download.
   virtual uint64_t missing_bytes(const std::vector<ByteRange>& /*ranges*/) const { return 0; }
 

@@ -14,13 +14,6 @@ Json lifted_root(const Json& whole, const Node& root) {
   return lifted;
 }
 
-void drop_path(Json& root, std::string_view path) {
-  if (!root.is_object() || root.erase(std::string(path)) > 0) return;
-  const size_t dot = path.find('.');
-  const auto inner = root.find(std::string(path.substr(0, dot)));
-  if (inner != root.end()) drop_path(*inner, path.substr(dot + 1));
-}
-
 // The keys and values of `set` or `default`, which may as a whole be a $ref.
 Json assignments(const Node& node, StepContext& context) {
   Json values = resolve_value(node, context);

@@ -1,3 +1,4 @@
+#include "overlay/layout/file_names.h"
 #include "overlay/steps/selection.h"
 #include "overlay/support/text.h"
 
@@ -22,6 +23,9 @@ Checkpoint files_step(Checkpoint model, const Node& arguments, StepContext& cont
   if (arguments.entries().empty()) fail("it needs `from`, `keep` or `drop`");
   if (const Node* from = arguments.find("from")) {
     Checkpoint other = context.load(*from, {.kind = LoadRequest::Kind::FilesOnly});
+    std::erase_if(other.files, [](const auto& file) {
+      return file.first != kAdapterConfigFile && stands_for_weights(file.first);
+    });
     filter_files(other, arguments, context);
     context.note("brought in " + count_of(other.files.size(), "file"));
     for (auto& [name, file] : other.files) model.files[name] = std::move(file);

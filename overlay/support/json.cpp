@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 #include <unordered_map>
 
 #include "codec/error.h"
@@ -148,6 +149,16 @@ void append_json(std::string& out, const Json& value, size_t indent) {
   }
 }
 
+// A key may itself hold dots, as the per-module keys of a quantization config do. So this takes
+// the longest start of `path` that `holder` has, or else its first word, and returns the rest too.
+std::pair<std::string, std::optional<std::string_view>> first_key(const Json& holder,
+                                                                  std::string_view path) {
+  std::string key(path);
+  while (key.find('.') != std::string::npos && !holder.contains(key)) key.resize(key.rfind('.'));
+  if (key.size() == path.size()) return {key, std::nullopt};
+  return {key, path.substr(key.size() + 1)};
+}
+
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view where) {
@@ -170,26 +181,31 @@ std::string dump_json(const Json& value) {
 }
 
 const Json* find_path(const Json& root, std::string_view path) {
-  // A key may itself hold dots, as the per-module keys of a quantization config do.
-  if (const auto whole = root.find(std::string(path)); whole != root.end()) return &*whole;
-  const size_t dot = path.find('.');
-  const auto inner = root.find(std::string(path.substr(0, dot)));
-  return inner == root.end() ? nullptr : find_path(*inner, path.substr(dot + 1));
+  const auto [key, rest] = first_key(root, path);
+  const auto inner = root.find(key);
+  if (inner == root.end()) return nullptr;
+  return rest ? find_path(*inner, *rest) : &*inner;
 }
 
 Json& make_path(Json& root, std::string_view path) {
   if (static_cast<size_t>(std::ranges::count(path, '.')) >= kMaxNesting)
     fail("the key '{:.80}' is nested over {} deep", path, kMaxNesting);
   Json* place = &root;
-  for (std::string_view rest = path;;) {
+  for (std::optional<std::string_view> left = path; left;) {
     if (!place->is_object() && !place->is_null())
-      fail("cannot set '{}': what would hold '{}' is not an object", path, rest);
-    const size_t dot = rest.find('.');
-    if (dot == std::string_view::npos || place->contains(std::string(rest)))
-      return (*place)[std::string(rest)];
-    place = &(*place)[std::string(rest.substr(0, dot))];
-    rest.remove_prefix(dot + 1);
+      fail("cannot set '{}': what would hold '{}' is not an object", path, *left);
+    const auto [key, rest] = first_key(*place, *left);
+    place = &(*place)[key];
+    left = rest;
   }
+  return *place;
+}
+
+void drop_path(Json& root, std::string_view path) {
+  const auto [key, rest] = first_key(root, path);
+  if (!root.contains(key)) return;
+  if (rest) return drop_path(root[key], *rest);
+  root.erase(key);
 }
 
 }  // namespace graftfs

@@ -22,5 +22,7 @@ std::string dump_json(const Json& value);
 const Json* find_path(const Json& root, std::string_view path);
 // The same place for writing, with any objects on the way created.
 Json& make_path(Json& root, std::string_view path);
+// Does nothing if there is no such key.
+void drop_path(Json& root, std::string_view path);
 
 }  // namespace graftfs

@@ -87,9 +87,11 @@ def test_every_dtype_and_odd_shape_survives_the_steps_that_move(source, tmp_path
     )
     with mounted(recipe, mnt):
         shown = loadable_tensors(mnt)
-        starts = read_header(mnt / "model.safetensors")[1]
+        # The first shard is the donor's, shown whole.
+        starts = read_header(mnt / "model-00002-of-00002.safetensors")[1]
     assert shown == {p + name: tensor for p in ("r.", "c.", "") for name, tensor in tensors.items()}
-    assert [name for name in shown if starts[name] % math.ceil(BITS[shown[name][0]] / 8)] == []
+    assert len(starts) == 2 * len(tensors)
+    assert [name for name in starts if starts[name] % math.ceil(BITS[shown[name][0]] / 8)] == []
 
 
 @pytest.mark.parametrize(

@@ -53,8 +53,9 @@ MODEL_FILES = {
 
 RECIPES = {
     "size": (lambda: "#" * (4 * MIB + 1), "limit"),
-    "nested lists": (lambda: "[" * (4 * MIB), "100 deep"),
-    "nested maps": (lambda: "steps: " + "{a: " * (MIB - 2), "100 deep"),
+    "nested lists": (lambda: "[" * 150_000, "100 deep"),
+    "brackets": (lambda: "[" * (4 * MIB), "values"),
+    "nested maps": (lambda: "steps: " + "{a: " * 150_000, "100 deep"),
     "nested blocks": (lambda: "- " * MIB, "100 deep"),
     "one long line": (lambda: "[" + "0," * (2 * MIB - 1) + "]", "values"),
     "aliases": (lambda: "a0: &a0 x\n" + doubling("a#: &a# [*a@, *a@]\n", 60), "64 MiB"),

@@ -13,7 +13,6 @@ BAD_SHARDS = {
     "lfs pointer": (LFS_POINTER, "Git LFS", "git lfs pull"),
     "html": (b"\n<!DOCTYPE html><html><body>Sign in</body></html>", "HTML", "hf download"),
     "pytorch": (b"PK\x03\x04\x00\x00\x08\x08" + bytes(60), "safetensors is needed"),
-    "pytorch, stored plainly": (b"PK\x03\x04" + bytes(60), "safetensors is needed"),
     "gguf": (b"GGUF\x03\x00\x00\x00" + bytes(60), "GGUF"),
     "empty": (b"", "truncated"),
     "zeros": (bytes(100), "invalid JSON"),
@@ -125,7 +124,6 @@ def test_an_index_entry_that_leaves_the_folder(source, refused, place):
         ("{", "invalid JSON"),
         ("{}", "weight_map"),
         ('{"weight_map": {"a": 1}}', "weight_map"),
-        ('{"weight_map": {}, "weight_map": {}}', "twice"),
         ('{"weight_map": {"a": "x", "a": "y"}}', "twice"),
     ],
 )

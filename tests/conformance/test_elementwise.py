@@ -98,7 +98,7 @@ def test_blend_needs_only_the_chosen_tensors(view):
     [
         ({"add": {"tensors": "ids", "value": 1}}, "ids: arithmetic needs BF16, F16 or F32"),
         ({"scale": {"tensors": "x", "value": 1e39}}, "does not fit F32"),
-        ({"scale": {"tensors": "x", "value": 1e5}}, " x"),
+        ({"scale": {"tensors": "x", "value": 1e5}}, "tensor 'x'"),
         ({"add": {"tensors": "broken", "value": 1}}, "broken"),
         ({"blend": {"with": {"a.safetensors": 0.5}}}, "broken: a.safetensors has no such tensor"),
         ({"blend": {"with": {"a.safetensors": 0.5}, "tensors": "x"}}, "[2] here and [1, 2] in a"),

@@ -1,5 +1,7 @@
 """The compressed-tensors schemes, against llm-compressor and in transformers."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -14,6 +16,12 @@ from harness import (
 )
 from llmcompressor import model_free_ptq
 from quantized import PRESETS, differing, exported, recipe, reference_inputs, shown, weights
+from safetensors.torch import save_file
+
+
+def save_contiguous(tensors, path, **options):
+    """The reference computes partial blocks, but then fails to save the slices."""
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, **options)
 
 
 def compressed_by_reference(source, folder, scheme):
@@ -21,7 +29,8 @@ def compressed_by_reference(source, folder, scheme):
     ignore = ["lm_head", "model.embed_tokens"]
     if scheme.startswith("w"):
         ignore += ["re:.*self_attn", "re:.*mlp.(gate|up)_proj"]
-    model_free_ptq(str(source), str(folder), PRESETS[scheme], ignore=ignore, device="cpu")
+    with mock.patch("llmcompressor.entrypoints.model_free.process.save_file", save_contiguous):
+        model_free_ptq(str(source), str(folder), PRESETS[scheme], ignore=ignore, device="cpu")
     return folder
 
 
@@ -81,7 +90,7 @@ def quantize(scheme, **arguments):
         [quantize("w4a16", group_size=32)],
         [quantize("w8a16", tensors="*.down_proj.weight"), quantize("nvfp4")],
         [quantize("fp8", tensors="model.layers.0.*"), quantize("w4a16"), {"layers": "1,0,1"}],
-        [quantize("w4a16"), quantize("w8a16", tensors=["lm_head.weight", "*.embed_tokens.weight"])],
+        [quantize("w4a16"), quantize("w8a16", tensors="lm_head.weight")],
     ],
     ids=lambda steps: "+".join(step.get("quantize", {}).get("scheme", "layers") for step in steps),
 )

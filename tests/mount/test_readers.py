@@ -116,6 +116,7 @@ def test_sigterm_releases_a_waiting_reader(stalled, mnt):
     os.kill(daemon, signal.SIGTERM)
     assert reader.wait(8) == 1
     wait_until(lambda: not is_mounted(mnt))
+    stalled.fault = lambda *_: None
     stalled.closed.set()
     wait_until(lambda: has_ended(daemon))
 

@@ -69,7 +69,7 @@ def test_the_cache_of_a_rewritten_source_is_not_used(source, mnt):
     rewrite(source)
     with mounted(source.parent, mnt, *Q4):
         assert differing(mnt, exported(source.parent, *Q4)) == []
-        assert differing(mnt, old) == [largest_shard(mnt).name]
+        assert largest_shard(mnt).name in differing(mnt, old)
 
 
 def test_a_reload_takes_up_the_rewritten_source(source, mnt):

@@ -1,0 +1,40 @@
+include(GNUInstallDirs)
+
+# A libfuse from outside the system must still be found after installing.
+set_target_properties(graftfs PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS graftfs)
+
+find_program(gzip_program gzip REQUIRED)
+foreach(name graftfs.1 changelog)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${name})
+  execute_process(COMMAND ${gzip_program} -9n INPUT_FILE ${CMAKE_CURRENT_SOURCE_DIR}/${name}
+                  OUTPUT_FILE ${CMAKE_CURRENT_BINARY_DIR}/${name}.gz COMMAND_ERROR_IS_FATAL ANY)
+endforeach()
+
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/graftfs.1.gz DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
+install(FILES graftfs.bash RENAME graftfs
+        DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
+install(FILES graftfs.zsh RENAME _graftfs
+        DESTINATION ${CMAKE_INSTALL_DATADIR}/zsh/vendor-completions)
+install(FILES graftfs@.service DESTINATION lib/systemd/system)
+install(FILES copyright ${CMAKE_CURRENT_BINARY_DIR}/changelog.gz TYPE DOC)
+install(DIRECTORY ../docs ../examples TYPE DOC)
+
+set(CPACK_GENERATOR DEB)
+set(CPACK_STRIP_FILES ON)
+set(CPACK_PACKAGE_CONTACT "The graftfs project <graftfs@example.org>"
+    CACHE STRING "The package's maintainer")
+set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "mount changed language models without copying them")
+set(CPACK_DEBIAN_PACKAGE_DESCRIPTION
+"A FUSE daemon that shows a grafted, stripped, renamed, merged or quantized
+checkpoint as safetensors files. They are made on read from the source shards,
+and only computed tensors take room in a cache.")
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION otherosfs)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+set(CPACK_DEBIAN_PACKAGE_DEPENDS fuse3)
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS ca-certificates)
+set(CPACK_DEBIAN_PACKAGE_CONTROL_STRICT_PERMISSION ON)
+set(CPACK_INSTALL_DEFAULT_DIRECTORY_PERMISSIONS
+    OWNER_READ OWNER_WRITE OWNER_EXECUTE GROUP_READ GROUP_EXECUTE WORLD_READ WORLD_EXECUTE)
+include(CPack)

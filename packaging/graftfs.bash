@@ -1,0 +1,21 @@
+# Completion for graftfs. Commands and flags come from its own --help, so they cannot go stale.
+_graftfs() {
+  local word=${COMP_WORDS[COMP_CWORD]} command=("${COMP_WORDS[@]:1:1}") choices=
+  [[ ${command[0]} != cache ]] || command=("${COMP_WORDS[@]:1:2}")
+  case ${COMP_WORDS[COMP_CWORD - 1]} in
+    --quantize)
+      choices="fp8 fp8-block w8a16 w4a16 nvfp4 mxfp4 $(echo mlx-{q2,q3,q4,q5,q6,q8,mxfp4,nvfp4,mxfp8})" ;;
+    --cast) choices="f32 f16 bf16" ;;
+    --log-level) choices="debug info warning error" ;;
+    *)
+      if ((COMP_CWORD == 1)); then
+        choices=$("$1" --help | sed -n '/^Subcommands:/,/^$/s/^  \([a-z]*\) .*/\1/p')
+      elif ((COMP_CWORD == 2)) && [[ ${command[0]} == cache ]]; then
+        choices="ls prune"
+      elif [[ $word == -* ]]; then
+        choices=$("$1" "${command[@]}" --help 2>/dev/null | grep -oP '^  (-\w,)?\K--?[a-z-]+(?= )')
+      fi ;;
+  esac
+  mapfile -t COMPREPLY < <(compgen -W "$choices" -- "$word")
+}
+complete -o default -F _graftfs graftfs

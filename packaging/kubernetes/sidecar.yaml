@@ -1,0 +1,53 @@
+# A server with graftfs beside it. Needs Kubernetes 1.29, where an init container can keep running.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: graftfs-recipe
+data:
+  recipe.yaml: |
+    from: /models/finetune
+    steps:
+      - quantize: fp8
+---
+apiVersion: v1
+kind: Pod
+metadata:
+  name: server
+spec:
+  initContainers:
+    - name: graftfs
+      image: graftfs
+      restartPolicy: Always
+      command: [sh, -c]
+      args:
+        - mkdir -p /views/model;
+          exec graftfs mount --foreground /recipe/recipe.yaml /views/model -o allow_other
+      securityContext:
+        privileged: true
+      # The server starts only once this passes. An hour leaves time for pins and downloads.
+      startupProbe:
+        exec: {command: [graftfs, status, /views/model]}
+        periodSeconds: 2
+        failureThreshold: 1800
+      readinessProbe:
+        exec: {command: [graftfs, status, /views/model]}
+        timeoutSeconds: 10
+      volumeMounts:
+        - {name: views, mountPath: /views, mountPropagation: Bidirectional}
+        - {name: recipe, mountPath: /recipe}
+        - {name: models, mountPath: /models, readOnly: true}
+        - {name: cache, mountPath: /var/cache/graftfs}
+  containers:
+    - name: server
+      image: vllm/vllm-openai
+      args: [/views/model]
+      resources:
+        limits: {nvidia.com/gpu: 1}
+      volumeMounts:
+        # The parent of the mount point, so that a restarted sidecar's mount arrives too.
+        - {name: views, mountPath: /views, mountPropagation: HostToContainer}
+  volumes:
+    - {name: views, emptyDir: {}}
+    - {name: recipe, configMap: {name: graftfs-recipe}}
+    - {name: models, persistentVolumeClaim: {claimName: models}}
+    - {name: cache, persistentVolumeClaim: {claimName: graftfs-cache}}
