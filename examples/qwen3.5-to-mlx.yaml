@@ -6,6 +6,7 @@ views:
   q4:
     from: &model {path: "${MODEL}", pins: "${PINS}"}
     steps:
+      # The config keeps its MTP keys for the sidecar below, so `plan` warns of a missing head.
       - strip: {tensors: "mtp.*", optional: true}
       # mlx-vlm's sanitize: its names, channels last, and norms that hold the whole factor.
       - rename:

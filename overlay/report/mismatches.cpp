@@ -7,7 +7,6 @@
 #include "overlay/quant/units.h"
 #include "overlay/report/numbering.h"
 #include "overlay/report/origins.h"
-
 #include "overlay/support/has_text.h"
 
 namespace graftfs {

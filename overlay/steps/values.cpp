@@ -8,7 +8,10 @@ namespace {
 Json referenced_document(const Node& reference, const std::string& file, StepContext& context) {
   if (const Node* from = reference.find("from")) {
     const Checkpoint holder = context.load(*from, {.kind = LoadRequest::Kind::FilesOnly});
-    if (!holder.files.contains(file)) reference.refuse("$ref: its source has no file '{}'", file);
+    if (!holder.files.contains(file)) {
+      const FolderPtr folder = holder.files.empty() ? nullptr : holder.files.begin()->second.folder;
+      reference.refuse("$ref: {} has no file '{}'", folder ? folder->label() : "its source", file);
+    }
     return holder.read_json(file);
   }
   Sources& sources = context.sources();

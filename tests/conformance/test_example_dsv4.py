@@ -203,7 +203,7 @@ FAULTS = {
     f"{Q_A}.weight": lambda job: job.standard.update({f"{Q_A}.weight": torch.ones(96, HIDDEN)}),
     "[96, 7]": lambda job: job.standard.update({f"{Q_A}.lora_A.weight": torch.ones(RANK, 7)}),
     "up_lora_a": lambda job: job.fused.pop(UP_A),
-    UP_A: lambda job: job.fused.update({UP_A: job.fused[UP_A][:2]}),
+    "[2, 8, 160]": lambda job: job.fused.update({UP_A: job.fused[UP_A][:2]}),
     "bias": lambda job: job.fused.update({"layers.0.experts.bias": torch.ones(1)}),
     "layers.2.": lambda job: move_layer(job.fused),
 }

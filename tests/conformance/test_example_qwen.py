@@ -174,7 +174,7 @@ def test_mlx_view_equals_the_conversion_by_mlx_lm(base, tmp_path, mnt):
             expected[name.replace("model.visual", "vision_tower")] = tensor
 
     tokens = mx.array([[3, 14, 15, 92, 65, 35]])
-    with mounted(TO_MLX, mnt, "--strict"):
+    with mounted(TO_MLX, mnt):
         view = mnt / "q4"
         assert read_tensors(view) == expected
         logits = mlx_lm.load(str(view))[0](tokens)

@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx_lm
 import pytest
 import torch
-from harness import mounted, read_config, read_tensors
+from harness import mounted, read_config, read_tensors, refusal
 from mlx_lm.utils import load_model
 from quantized import MLX_SCHEMES, differing, recipe, reference_inputs, shown
 
@@ -67,9 +67,20 @@ def test_scheme_and_decoder_equal_mlx(smollm, tmp_path, mnt, scheme, group_size,
     assert not differing(shown(mnt, source, step)[0], as_stored(tmp_path / "stored", stored))
 
     (tmp_path / "stored" / "config.json").write_text(json.dumps({"quantization": settings}))
+    decode = {"dequantize": as_stored(tmp_path / "all", decoded)["awkward.mixed.weight"][0].lower()}
+    # For a group of subnormals, mlx's power-of-two scale wraps around, and decodes to infinity.
+    broken = [name for name, array in decoded.items() if not mx.isfinite(array).all()]
+    if broken:
+        assert scheme.startswith("mlx-mx") and all(name.startswith("awkward") for name in broken)
+        assert "NaN" in refusal("export", recipe(tmp_path, tmp_path / "stored", decode), mnt)
+        cleaned = mx.load(str(source / "model.safetensors"))
+        for name in broken:
+            cleaned[name] = mx.where(mx.abs(cleaned[name]) < 1e-30, 0, cleaned[name])
+        as_stored(tmp_path / "cleaned", cleaned)
+        stored, decoded = quantized_by_mlx(tmp_path / "cleaned", settings)
+        mx.save_safetensors(str(tmp_path / "stored" / "model.safetensors"), stored)
     expected = as_stored(tmp_path / "decoded", decoded)
-    target = expected["awkward.mixed.weight"][0].lower()
-    assert not differing(shown(mnt, tmp_path / "stored", {"dequantize": target})[0], expected)
+    assert not differing(shown(mnt, tmp_path / "stored", decode)[0], expected)
 
 
 def test_mixed_precision_and_stacked_experts_equal_mlx_lm_convert(smollm, tmp_path, mnt):
@@ -99,10 +110,13 @@ def test_mixed_precision_and_stacked_experts_equal_mlx_lm_convert(smollm, tmp_pa
     tokens = mx.array([[1, 2, 3]])
     expected = load_model(converted)[0](tokens)
 
+    # graftfs spells out the mode that mlx-lm leaves to its default.
+    settings = read_config(converted)["quantization"]
+    settings |= {key: value | {"mode": "affine"} for key, value in settings.items() if "." in key}
     routers = {"quantize": {"scheme": "mlx-q8", "tensors": "*.mlp.gate.weight"}}
     stack = {"stack": {"*.experts.{i}.{p}.weight": "*.switch_mlp.{p}.weight"}}
     for source, steps in [(stacked, []), (apart, [stack])]:
         with mounted(recipe(tmp_path, source, *steps, routers, {"quantize": "mlx-q4"}), mnt):
             assert not differing(read_tensors(mnt), read_tensors(converted))
-            assert read_config(mnt)["quantization"] == read_config(converted)["quantization"]
+            assert read_config(mnt)["quantization"] == settings
             assert mx.array_equal(load_model(mnt)[0](tokens), expected)
