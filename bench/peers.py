@@ -1,0 +1,48 @@
+"""What people do without graftfs. The libraries are imported once, outside the timed part."""
+
+import json
+import struct
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import peft
+import transformers
+from llmcompressor import model_free_ptq
+from mergekit.config import MergeConfiguration
+from mergekit.merge import MergeOptions, run_merge
+from models import INDEX
+from readers import shards_of
+
+
+def convert_with_mlx(model: Path, out: Path) -> None:
+    out.mkdir()
+    for shard in shards_of(model):
+        arrays = {}
+        for name, array in mx.load(str(shard)).items():
+            parts = mx.quantize(array, group_size=64, bits=4) if array.ndim == 2 else [array]
+            names = [name.removesuffix("weight") + last for last in ("weight", "scales", "biases")]
+            arrays |= dict(zip(names, parts, strict=False))
+        mx.save_safetensors(str(out / shard.name), arrays)
+
+
+def compress(model: Path, out: Path, preset: str) -> None:
+    model_free_ptq(str(model), str(out), preset, ignore=["lm_head", "model.embed_tokens"])
+
+
+def merge_with_peft(model: Path, out: Path, adapter: Path) -> None:
+    base = transformers.AutoModelForCausalLM.from_pretrained(model)
+    peft.PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(out)
+
+
+def merge_with_mergekit(out: Path, config: dict[str, Any]) -> None:
+    options = MergeOptions(copy_tokenizer=False, quiet=True, write_model_card=False)
+    run_merge(MergeConfiguration.model_validate(config | {"dtype": "bfloat16"}), str(out), options)
+
+
+def parse_with_python(model: Path) -> object:
+    parsed = [json.loads((model / INDEX).read_bytes())]
+    for shard in shards_of(model):
+        with open(shard, "rb") as file:
+            parsed.append(json.loads(file.read(*struct.unpack("<Q", file.read(8)))))
+    return parsed

@@ -1,0 +1,106 @@
+"""Puts the machine in a stated condition, and times one run of graftfs or of a peer."""
+
+import gc
+import json
+import os
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from readers import Reader, by_mmap
+
+NOBODY = 65534
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    peak_bytes: int = 0  # Of the daemon.
+
+
+def timed(work: Callable[[], object]) -> Run:
+    start = time.perf_counter()
+    result = work()  # Kept, so that freeing it is not timed.
+    seconds = time.perf_counter() - start
+    del result
+    return Run(seconds)
+
+
+class Rig:
+    def __init__(self, program: Path, folder: Path) -> None:
+        self.program, self.folder = program, folder
+        self.mnt, self.cache, self.out = folder / "mnt", folder / "cache", folder / "out"
+        self.mnt.mkdir(parents=True, exist_ok=True)
+        folder.chmod(0o755)
+        os.chown(self.mnt, NOBODY, NOBODY)
+        self.as_nobody = self.open_fuse_to_users()
+
+    def open_fuse_to_users(self) -> list[str]:
+        """Sets FUSE up as Debian does, in our mount namespace. Returns the command for a user."""
+        assert os.readlink("/proc/self/ns/mnt") != os.readlink("/proc/1/ns/mnt"), "use bench/run"
+        tools = self.folder / "tools"
+        tools.mkdir(exist_ok=True)
+        script = """mount -t tmpfs -o mode=755 tmpfs "$1"; cd "$1"
+            mknod -m 666 fuse c 10 229; mount --bind fuse /dev/fuse
+            echo user_allow_other > fuse.conf; mount --bind fuse.conf /etc/fuse.conf
+            cp "$0" $(ldd "$0" | awk '$3 ~ "^/" && $3 !~ "^/lib" {print $3}') ."""
+        subprocess.run(["sh", "-ec", script, self.program, tools], check=True)
+        user = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+        return [*user, "env", f"LD_LIBRARY_PATH={tools}", str(tools / self.program.name)]
+
+    def made(self, name: str, write: Callable[[Path], object]) -> Path:
+        """A folder that is written when it is first needed."""
+        folder, draft = self.folder / name, self.folder / "draft"
+        if not folder.exists():
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir()
+            write(draft)
+            for file in draft.iterdir():
+                file.chmod(0o644)
+            draft.rename(folder)
+        return folder
+
+    def graftfs(self, *words: object) -> None:
+        command = [str(word) for word in (self.program, *words)]
+        environment = os.environ | {"GRAFTFS_CACHE": str(self.cache)}
+        subprocess.run(command, check=True, timeout=900, env=environment, stdout=subprocess.DEVNULL)
+
+    def reset(self, warm: Sequence[Path] = (), cached: Sequence[object] = ()) -> None:
+        """Leaves only `warm` in the page cache, and only the target `cached` in graftfs's."""
+        for folder in (self.cache, self.out):
+            shutil.rmtree(folder, ignore_errors=True)
+        if cached:
+            self.graftfs("warm", *cached)
+        gc.collect()
+        os.sync()
+        Path("/proc/sys/vm/drop_caches").write_text("3")
+        # Programs are not what a cold load measures.
+        self.graftfs("--version")
+        for folder in warm:
+            by_mmap(folder)
+            by_mmap(folder)
+
+    def load_view(
+        self, target: Sequence[object], read: Reader = by_mmap, unprivileged: bool = False
+    ) -> Run:
+        """From the mount command to the last byte."""
+
+        def mount_and_read() -> None:
+            if unprivileged:
+                words = ["mount", *target, self.mnt, "--cache-size=0", "-o", "allow_other"]
+                subprocess.run([*self.as_nobody, *map(str, words)], check=True, timeout=900)
+            else:
+                self.graftfs("mount", *target, self.mnt)
+            read(self.mnt)
+
+        try:
+            seconds = timed(mount_and_read).seconds
+            daemon = json.loads((self.mnt / ".graftfs" / "status.json").read_text())["pid"]
+            [peak] = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{daemon}/status").read_text())
+            return Run(seconds, int(peak) * 1024)
+        finally:
+            self.graftfs("unmount", "--force", self.mnt)
