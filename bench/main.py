@@ -69,7 +69,7 @@ def hardware(folder: Path, program: Path) -> str:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     disk = subprocess.check_output(["findmnt", "-no", "FSTYPE", "-T", folder], text=True).strip()
     [libfuse] = re.findall(
-        r"=> (\S*libfuse\S*)", subprocess.check_output(["ldd", program], text=True)
+        r"=> (\S*libfuse3\.so\S*)", subprocess.check_output(["ldd", program], text=True)
     )
     return (
         f"{name}, {os.cpu_count()} cores, {simd}; {memory:.0f} GiB; {disk}; "

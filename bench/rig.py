@@ -41,7 +41,7 @@ class Rig:
 
     def open_fuse_to_users(self) -> list[str]:
         """Sets FUSE up as Debian does, in our mount namespace. Returns the command for a user."""
-        assert os.readlink("/proc/self/ns/mnt") != os.readlink("/proc/1/ns/mnt"), "use bench/run"
+        assert os.environ.get("IN_OWN_MOUNT_NAMESPACE"), "start this through bench/run"
         tools = self.folder / "tools"
         tools.mkdir(exist_ok=True)
         script = """mount -t tmpfs -o mode=755 tmpfs "$1"; cd "$1"

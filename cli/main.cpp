@@ -3,9 +3,11 @@
 #include "cli/log.h"
 #include "cli/process.h"
 #include "cli/session.h"
+#include "fs/fuse/adviser.h"
 
 int main(int argc, char** argv) {
   using namespace graftfs;
+  if (argc == 1 && argv[0] == kAdviserName) return give_advice();
   try {
     prepare_process();
     start_log({});

@@ -77,6 +77,7 @@ bool quantize_affine_groups(const GroupRun& run, Bytes stored_biases) {
     if (!peak.fits<T>()) return false;
 
     for (size_t group = 0; group < groups; ++group, codes += group_size) {
+      prefetch_next_tile<T>(values + group * group_size * kWidth<T>, group_size);
       const Floats divisor = floats(divisors[group]);
       const Floats bias = floats(biases[group]);
       visit_group<T>(values + group * group_size * kWidth<T>, group_size,

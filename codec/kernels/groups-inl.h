@@ -32,6 +32,14 @@ HWY_INLINE void visit_group(const std::byte* group, size_t group_size, const Vis
   } while (start < group_size);
 }
 
+// The first stage waits for memory and the last for arithmetic, so the last fetches for the first.
+template <Dtype T>
+HWY_INLINE void prefetch_next_tile(const std::byte* group, size_t group_size) {
+  constexpr size_t kLineBytes = 64;
+  for (size_t at = 0; at < group_size * kWidth<T>; at += kLineBytes)
+    __builtin_prefetch(group + kTileElements * kWidth<T> + at);
+}
+
 // The extreme of each group, in each lane apart. Reducing kLanes groups together takes a
 // fraction of the shuffles of reducing each alone.
 class GroupExtremes {

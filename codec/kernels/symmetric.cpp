@@ -60,6 +60,7 @@ HWY_NOINLINE bool quantize_groups(const GroupRun& run, const Rule rule,
     }
 
     for (size_t group = 0; group < groups; ++group, codes += group_size) {
+      prefetch_next_tile<T>(values + group * group_size * kWidth<T>, group_size);
       const Floats divisor = floats(divisors[group]);
       visit_group<T>(values + group * group_size * kWidth<T>, group_size,
                      [&](size_t i, Floats x) GRAFTFS_INLINE {

@@ -138,10 +138,10 @@ std::string Operations::report(const Inode& inode) const {
   return inode.kind == Inode::Kind::Status ? dump_json(status) : metrics_text(status);
 }
 
-void Operations::open_file(const Inode& inode, fuse_file_info& info) {
+void Operations::open_file(const Inode& inode, pid_t process, fuse_file_info& info) {
   // An error here reaches the loader as an error; one in a read would reach it as SIGBUS.
   inode.file->reader->check_sources();
-  inode.file->reader->on_open();
+  if (!adviser_.is_helper(process)) inode.file->reader->on_open();
   if (passthrough.open(*inode.file, info)) ++inode.view->stats().passthrough_opens;
 }
 
@@ -159,7 +159,7 @@ void Operations::open(fuse_req_t request, fuse_ino_t number, fuse_file_info* inf
   } else {
     if (!setup_.generations.hold(inode->view)) return refuse(request, ESTALE);
     try {
-      open_file(*inode, *info);
+      open_file(*inode, fuse_req_ctx(request)->pid, *info);
     } catch (const std::exception& error) {
       inode->view->note_close();
       inode->view->stats().record_error(error.what());
@@ -199,6 +199,8 @@ void Operations::read(fuse_req_t request, fuse_ino_t /*number*/, size_t size, of
   const auto reply = std::make_shared<ReadReply>(request, opened->is_direct);
   try {
     if (const auto& file = opened->inode.file) {
+      if (!opened->is_direct && !adviser_.is_helper(fuse_req_ctx(request)->pid))
+        adviser_.follow(*file, offset);
       file->reader->read(offset, size, reply);
       waiting_reads.add(reply);
     } else {

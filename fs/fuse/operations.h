@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include "fs/fuse/adviser.h"
 #include "fs/fuse/mount_options.h"
 #include "fs/fuse/passthrough.h"
 #include "fs/fuse/read_reply.h"
@@ -54,12 +55,13 @@ class Operations {
   static void guarded(fuse_req_t request, Arguments... arguments) noexcept;
 
   struct stat attributes(const Inode& inode) const;
-  void open_file(const Inode& inode, fuse_file_info& info);
+  void open_file(const Inode& inode, pid_t process, fuse_file_info& info);
   std::string report(const Inode& inode) const;
   std::shared_ptr<const Handle> handle(uint64_t id);
   void close(uint64_t id);
 
   Setup setup_;
+  Adviser adviser_{setup_.folder, setup_.engine};
   std::mutex mutex_;
   // Owned here, since the kernel sends no RELEASE for what is open when the mount ends.
   std::unordered_map<uint64_t, std::shared_ptr<const Handle>> handles_;

@@ -77,6 +77,7 @@ void Passthrough::close(ServedFile& file) const {
   if (file.backing_id > 0) ::ioctl(channel_, kBackingClose, &file.backing_id);
   file.backing_id = 0;
   file.backing = {};
+  file.blocks.clear();
 }
 
 }  // namespace graftfs

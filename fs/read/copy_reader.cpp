@@ -26,7 +26,7 @@ Backing CopyReader::find_backing() {
 }
 
 void CopyReader::read_range(uint64_t offset, uint64_t length, const std::shared_ptr<Reply>& reply) {
-  if (std::ranges::all_of(sources(), &SourceFile::local)) return read_now(offset, length, *reply);
+  if (is_local()) return read_now(offset, length, *reply);
   setup_.engine.input.submit(
       Urgency::Demand, [=, this, self = shared_from_this()] { read_now(offset, length, *reply); });
 }

@@ -33,6 +33,8 @@ const std::vector<const SourceFile*>& FileReader::sources() {
   return sources_;
 }
 
+bool FileReader::is_local() { return std::ranges::all_of(sources(), &SourceFile::local); }
+
 void FileReader::check_sources() {
   for (const SourceFile* source : sources()) source->check_unchanged();
 }
@@ -58,7 +60,7 @@ void FileReader::read(uint64_t offset, uint64_t length, const std::shared_ptr<Re
 // Looking at a header, or at one small tensor, must not set off much work. So the kernel's
 // readahead from the header does not count, and the window only grows with what has been read.
 void FileReader::run_ahead(uint64_t end, uint64_t length) {
-  if (end <= file().data_start + 2 * setup_.engine.readahead) return;
+  if (!is_past_header(end - 1)) return;
   const uint64_t rest = prefetch(end, std::min(kMaxPrefetchBytes, loaded_ += length));
   const auto next = successor_.lock();
   if (next && rest > 0 && loaded_ > file().size / 2 && !next->cached_->finished())

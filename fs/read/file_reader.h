@@ -37,9 +37,17 @@ class FileReader : public std::enable_shared_from_this<FileReader> {
   virtual ~FileReader() = default;
 
   const ViewFile& file() const { return *setup_.file; }
+  const std::string& label() const { return setup_.label; }
   CachedShard& cached() const { return *cached_; }
   // The file that loaders read next, for prefetch to go on into.
   void set_successor(const std::shared_ptr<FileReader>& next) { successor_ = next; }
+
+  // Whether no read has to wait for the network.
+  bool is_local();
+  // Whether a read there is more than the kernel's readahead from the header.
+  bool is_past_header(uint64_t offset) const {
+    return offset >= file().data_start + 2 * setup_.engine.readahead;
+  }
 
   // Throws if a source of the file has changed.
   void check_sources();

@@ -16,6 +16,11 @@ struct ServedFile {
   size_t opens = 0;
   int backing_id = 0;  // Positive while it is open by passthrough.
   Backing backing;
+  // How far loaders have come since the file was last closed; see Adviser.
+  struct Block {
+    bool read = false, advised = false;
+  };
+  std::vector<Block> blocks;
 };
 
 // One generation of a view. Its inode numbers are the generation followed by 32 bits of index:

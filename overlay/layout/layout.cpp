@@ -94,6 +94,9 @@ std::vector<ViewFilePtr> stored_files(const StoredWeights& stored, std::vector<W
 
 ViewFilePtr index_file(std::string_view stem, const std::vector<ViewFilePtr>& shards) {
   std::vector<std::pair<std::string_view, const ViewFile*>> homes;
+  size_t count = 0;
+  for (const ViewFilePtr& shard : shards) count += shard->tensors.size();
+  homes.reserve(count);
   uint64_t total_size = 0, text_size = 100;
   mode_t mode = 0444;
   for (const ViewFilePtr& shard : shards) {
@@ -104,7 +107,7 @@ ViewFilePtr index_file(std::string_view stem, const std::vector<ViewFilePtr>& sh
     total_size += shard->size - shard->data_start;
     mode &= shard->mode;
   }
-  std::ranges::stable_sort(homes);
+  std::ranges::sort(homes);
   std::string text = fmt::format(
       "{{\n  \"metadata\": {{\n    \"total_size\": {}\n  }},\n  \"weight_map\": {{", total_size);
   text.reserve(text_size);

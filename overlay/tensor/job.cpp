@@ -81,6 +81,7 @@ Job::Job(JobSpec spec) : spec_(std::move(spec)), traits_{.computed = true} {
     hasher.add(reduction->traits().digest);
   }
   traits_.digest = hasher.finish();
+  std::string().swap(spec_.definition);  // A large model has 200,000 jobs.
 
   const uint64_t widest = std::max(read, written);
   if (widest > kMaxUnitBytes) {

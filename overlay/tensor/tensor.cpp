@@ -9,9 +9,14 @@ namespace graftfs {
 
 struct Tensor::Body {
   Dtype dtype = Dtype::U8;
+  bool is_listed = false;  // Whether this is a ListedBody.
   Shape shape;
   DataPtr data;
   std::unique_ptr<const Quantized> quantized;
+};
+
+// That of a tensor which a source names. The others, up to millions, are spared these fields.
+struct Tensor::ListedBody : Body {
   std::shared_ptr<const Shard> shard;
   std::string text;  // Its name in `shard`, or why it is absent.
 };
@@ -20,28 +25,31 @@ Tensor::Tensor(Dtype dtype, Shape shape, DataPtr data) {
   if (shape.size() > kMaxRank) fail("a tensor may have at most {} axes", kMaxRank);
   if (byte_size(dtype, shape) != data->size())
     fail("{} is not the size of {} {}", data->origin(), dtype_name(dtype), shape_text(shape));
-  body_ = std::make_shared<Body>(Body{dtype, std::move(shape), std::move(data)});
+  body_ = std::make_shared<Body>(Body{dtype, false, std::move(shape), std::move(data)});
 }
 
 Tensor::Tensor(Dtype dtype, Shape shape, Quantized quantized)
-    : body_(std::make_shared<Body>(Body{dtype, std::move(shape), nullptr,
+    : body_(std::make_shared<Body>(Body{dtype, false, std::move(shape), nullptr,
                                         std::make_unique<Quantized>(std::move(quantized))})) {}
 
 Tensor Tensor::stored(std::shared_ptr<const Shard> shard, HeaderEntry entry, uint64_t data_start) {
   DataPtr data =
       source_data(shard->file, data_start + entry.begin, entry.end - entry.begin, entry.name);
-  return Tensor(std::make_shared<Body>(Body{entry.dtype, std::move(entry.shape), std::move(data),
-                                            nullptr, std::move(shard), std::move(entry.name)}));
+  return Tensor(std::make_shared<ListedBody>(
+      ListedBody{{entry.dtype, true, std::move(entry.shape), std::move(data)},
+                 std::move(shard),
+                 std::move(entry.name)}));
 }
 
 Tensor Tensor::absent(std::string reason) {
-  return Tensor(std::make_shared<Body>(Body{.text = std::move(reason)}));
+  return Tensor(
+      std::make_shared<ListedBody>(ListedBody{{.is_listed = true}, nullptr, std::move(reason)}));
 }
 
 bool Tensor::is_absent() const { return !body_->data && !body_->quantized; }
 
 const Tensor::Body& Tensor::present() const {
-  if (is_absent()) throw Error(body_->text);
+  if (is_absent()) throw Error(static_cast<const ListedBody&>(*body_).text);
   return *body_;
 }
 
@@ -60,7 +68,9 @@ const DataPtr& Tensor::data() const {
 const Quantized* Tensor::quantized() const { return body_->quantized.get(); }
 
 const Shard* Tensor::shard_holding(std::string_view name) const {
-  return body_->text == name ? body_->shard.get() : nullptr;
+  if (!body_->is_listed) return nullptr;
+  const auto& listed = static_cast<const ListedBody&>(*body_);
+  return listed.text == name ? listed.shard.get() : nullptr;
 }
 
 std::string_view module_of(std::string_view name) {
@@ -78,7 +88,7 @@ std::vector<NamedTensor> stored_tensors(const Tensors& tensors) {
       continue;
     }
     for (const QuantizedPart& part : unit->parts)
-      stored.push_back({std::string(module_of(name)) + part.suffix, part.tensor});
+      stored.push_back({fmt::format("{}{}", module_of(name), part.suffix), part.tensor});
   }
   // Nearly sorted already, which suits a merge sort.
   std::ranges::stable_sort(stored, {}, &NamedTensor::name);

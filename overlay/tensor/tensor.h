@@ -48,6 +48,7 @@ class Tensor {
 
  private:
   struct Body;
+  struct ListedBody;
   explicit Tensor(std::shared_ptr<const Body> body) : body_(std::move(body)) {}
   const Body& present() const;
 

@@ -1,0 +1,100 @@
+#include "fs/fuse/adviser.h"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <climits>
+#include <csignal>
+
+namespace graftfs {
+namespace {
+
+constexpr uint64_t kBlockBytes = 4 * kMiB;
+// We see no read that the page cache answers. So the start of each block is left out, and the
+// loader's read of it tells us how far it has come.
+constexpr uint64_t kTripwireBytes = 128 * kKiB;
+constexpr size_t kFewestBlocksInARow = 2, kMostBlocksAhead = 8;
+
+struct Advice {
+  uint64_t offset, end;
+  uint64_t step;  // The kernel takes no more at once than its readahead.
+  std::array<char, PATH_MAX> path;
+};
+
+// Marks `block` as read, and returns the blocks that have now become worth advising.
+std::vector<size_t> blocks_to_advise(ServedFile& file, size_t block) {
+  const std::lock_guard lock(file.mutex);
+  std::vector<ServedFile::Block>& blocks = file.blocks;
+  blocks.resize(ceil_div(file.reader->file().size, kBlockBytes));
+  if (block >= blocks.size()) return {};
+  blocks[block].read = true;
+  size_t in_a_row = 1;
+  while (in_a_row < std::min(block + 1, kMostBlocksAhead) && blocks[block - in_a_row].read)
+    ++in_a_row;
+  std::vector<size_t> fresh;
+  if (in_a_row < kFewestBlocksInARow) return fresh;
+  for (size_t next = block + 1; next < std::min(blocks.size(), block + 1 + in_a_row); ++next)
+    if (!std::exchange(blocks[next].advised, true) && !blocks[next].read) fresh.push_back(next);
+  return fresh;
+}
+
+}  // namespace
+
+Adviser::~Adviser() {
+  if (helper_ == 0) return;
+  ::kill(helper_, SIGKILL);
+  ::waitpid(helper_, nullptr, 0);
+}
+
+// Without a helper, loads are only slower.
+void Adviser::start_helper() {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) return;
+  socket_ = File::adopt(ends[0], kAdviserName);
+  const File its_end = File::adopt(ends[1], kAdviserName);
+  std::string name(kAdviserName);
+  const std::array<char*, 2> argv{name.data(), nullptr};
+  posix_spawn_file_actions_t actions;
+  ::posix_spawn_file_actions_init(&actions);
+  ::posix_spawn_file_actions_adddup2(&actions, its_end.fd(), STDIN_FILENO);
+  ::posix_spawn_file_actions_addclosefrom_np(&actions, STDOUT_FILENO);
+  if (pid_t helper = 0;
+      ::posix_spawn(&helper, "/proc/self/exe", &actions, nullptr, argv.data(), environ) == 0)
+    helper_ = helper;
+  ::posix_spawn_file_actions_destroy(&actions);
+}
+
+void Adviser::follow(ServedFile& file, uint64_t offset) {
+  if (!file.reader->is_past_header(offset) || !file.reader->is_local()) return;
+  for (const size_t block : blocks_to_advise(file, offset / kBlockBytes)) {
+    std::call_once(started_, [this] { start_helper(); });
+    Advice advice{block * kBlockBytes + kTripwireBytes,
+                  (block + 1) * kBlockBytes,
+                  std::min<uint64_t>(engine_.readahead, kMiB),
+                  {}};
+    const size_t length =
+        (folder_ / file.reader->label()).native().copy(advice.path.data(), PATH_MAX - 1);
+    ::send(socket_.fd(), &advice, offsetof(Advice, path) + length, MSG_DONTWAIT | MSG_NOSIGNAL);
+  }
+}
+
+int give_advice() {
+  ::prctl(PR_SET_NAME, kAdviserName.data());
+  // The file is opened anew each time, so that it never holds up an unmount or a reload for long.
+  for (Advice advice{}; ::recv(STDIN_FILENO, &advice, sizeof advice, 0) > 0; advice = {}) {
+    const File file = File::adopt(::open(advice.path.data(), O_RDONLY | O_NONBLOCK), kAdviserName);
+    for (; advice.offset < advice.end; advice.offset += advice.step) {
+      ::posix_fadvise(file.fd(), static_cast<off_t>(advice.offset),
+                      static_cast<off_t>(std::min(advice.step, advice.end - advice.offset)),
+                      POSIX_FADV_WILLNEED);
+    }
+  }
+  return 0;
+}
+
+}  // namespace graftfs
