@@ -57,7 +57,8 @@ def write_weights(folder: Path, shapes: Shapes, seed: int) -> None:
     largest = max(map(math.prod, shapes.values()))
     pool = (torch.randn(2 * largest, generator=torch.manual_seed(seed)) * 0.02).bfloat16()
     places = np.random.default_rng(seed)
-    shards, weight_map = list(in_shards(shapes)), {}
+    shards = list(in_shards(shapes))
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
         tensors = {
@@ -109,7 +110,7 @@ def write_adapter(folder: Path) -> None:
 def write_giant(folder: Path) -> None:
     """200,080 tensors and 1.05 TB in 61 shards, of which only the headers take disk."""
     layers, experts, shape = 61, 1093, [1280, 2048]
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for layer in range(layers):
         names = [
             f"model.layers.{layer}.mlp.experts.{expert}.{kind}_proj.weight"

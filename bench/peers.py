@@ -18,7 +18,7 @@ from readers import shards_of
 def convert_with_mlx(model: Path, out: Path) -> None:
     out.mkdir()
     for shard in shards_of(model):
-        arrays = {}
+        arrays: dict[str, mx.array] = {}
         for name, array in mx.load(str(shard)).items():
             parts = mx.quantize(array, group_size=64, bits=4) if array.ndim == 2 else [array]
             names = [name.removesuffix("weight") + last for last in ("weight", "scales", "biases")]
