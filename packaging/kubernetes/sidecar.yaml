@@ -14,6 +14,8 @@ kind: Pod
 metadata:
   name: server
 spec:
+  # So that a reload can see which files the server still has mapped.
+  shareProcessNamespace: true
   initContainers:
     - name: graftfs
       image: graftfs
