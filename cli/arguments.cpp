@@ -17,15 +17,16 @@ namespace {
 constexpr unsigned kMostDefaultThreads = 16, kMostThreads = 256, kMostParts = 100'000;
 
 constexpr const char* kOverview =
-    R"(TARGET is a recipe (.yaml, .yml, .json), or a model followed by step flags. A model is
-a folder, one .safetensors file, or a Hub id such as org/name or hf://org/name@revision.
+    R"(TARGET is a recipe (.yaml, .yml, .json), or a model followed by step flags.
+A model is a folder, one .safetensors file, or a Hub id such as org/name or
+hf://org/name@revision.
 
 Examples:
   graftfs mount ./finetune /mnt/model --graft 'mtp.*=./base'
   graftfs run ./finetune --quantize nvfp4 -- vllm serve {}
   graftfs plan recipe.yaml
 
-Exit status: 0 success; 1 diff found differences or verify a fault; 2 refused or failed.)";
+Exit status: 0 success; 1 a difference or a fault found; 2 refused or failed.)";
 
 struct StepFlagHelp {
   const char *name, *value, *help;

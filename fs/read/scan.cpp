@@ -46,8 +46,8 @@ void scan_file(const ViewFilePtr& file, unsigned threads,
   uint64_t offset = 0;
   const auto add = [&](uint64_t length, uint64_t step, std::string_view tensor) {
     for (const uint64_t end = offset + length; offset < end;) {
-      offset +=
-          batch.emplace_back(offset, Buffer(std::min(step, end - offset)), tensor).bytes.size();
+      batch.push_back({offset, Buffer(std::min(step, end - offset)), tensor});
+      offset += batch.back().bytes.size();
       if (offset - batch.front().offset >= kScanBatchBytes) flush();
     }
   };

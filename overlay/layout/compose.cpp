@@ -63,9 +63,10 @@ uint64_t bundle_cost(const Bundle& bundle) {
 void order_for_alignment(std::vector<NamedTensor>& tensors) {
   const auto width = [](const NamedTensor& entry) { return dtype_width(entry.tensor.dtype()); };
   const unsigned widest = width(*std::ranges::max_element(tensors, {}, width));
-  const auto odd = std::ranges::stable_partition(
-      tensors, [&](const NamedTensor& entry) { return data_of(entry).size() % widest == 0; });
-  std::ranges::stable_sort(odd, std::greater(), width);
+  const auto odd = std::stable_partition(
+      tensors.begin(), tensors.end(),
+      [&](const NamedTensor& entry) { return data_of(entry).size() % widest == 0; });
+  std::ranges::stable_sort(odd, tensors.end(), std::greater(), width);
 }
 
 // Where the data should start, modulo the block size, for the most bytes to keep their source's
@@ -140,11 +141,12 @@ class ShardPacker {
 
 // Leaves the copies in `tensors`, in source order, and returns the rest.
 std::vector<Bundle> take_computed(std::vector<NamedTensor>& tensors) {
-  const auto tail = std::ranges::stable_partition(
-      tensors, [](const NamedTensor& entry) { return !data_of(entry).traits().computed; });
-  std::vector<NamedTensor> computed(std::move_iterator(tail.begin()),
-                                    std::move_iterator(tail.end()));
-  tensors.erase(tail.begin(), tail.end());
+  const auto tail = std::stable_partition(
+      tensors.begin(), tensors.end(),
+      [](const NamedTensor& entry) { return !data_of(entry).traits().computed; });
+  std::vector<NamedTensor> computed(std::make_move_iterator(tail),
+                                    std::make_move_iterator(tensors.end()));
+  tensors.erase(tail, tensors.end());
   sort_by_source(tensors);
   return bundle_by_job(std::move(computed));
 }

@@ -47,11 +47,11 @@ Node Node::of_list(std::vector<Node> items, const std::string& place) {
   return node;
 }
 
-Node Node::of_map(std::vector<std::pair<std::string, Node>> entries, const std::string& place) {
+Node Node::of_map(const std::vector<std::pair<std::string, Node>>& entries,
+                  const std::string& place) {
   Node node = of_text("", place);
   node.kind_ = Kind::Map;
-  for (auto& [key, value] : entries)
-    node.entries_.emplace_back(of_text(key, place), std::move(value));
+  for (const auto& [key, value] : entries) node.entries_.emplace_back(of_text(key, place), value);
   return node;
 }
 

@@ -26,7 +26,8 @@ class Node {
   // For values from the command line; `place` is the flag.
   static Node of_text(std::string text, const std::string& place);
   static Node of_list(std::vector<Node> items, const std::string& place);
-  static Node of_map(std::vector<std::pair<std::string, Node>> entries, const std::string& place);
+  static Node of_map(const std::vector<std::pair<std::string, Node>>& entries,
+                     const std::string& place);
 
   bool is_null() const { return kind_ == Kind::Null; }
   bool is_scalar() const { return kind_ == Kind::Scalar; }

@@ -45,7 +45,7 @@ WrongFile wrong_file(const SourceFile& file, std::string_view what, std::string_
 }
 
 std::string mismatch_message(const std::vector<WrongFile>& wrong) {
-  const std::string first = wrong.front().label + ": " + wrong.front().cause;
+  std::string first = wrong.front().label + ": " + wrong.front().cause;
   if (wrong.size() == 1) return first;
   return fmt::format("{} (and {}, which verify lists)", first,
                      count_of(wrong.size() - 1, "more file"));

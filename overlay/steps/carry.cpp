@@ -136,11 +136,9 @@ Tensor stack_weights(const std::vector<Tensor>& weights) {
                      [](const std::vector<Tensor>& parts, uint64_t) { return stack(parts); });
 }
 
-void add_weights(Tensors& tensors, std::vector<NamedTensor> weights) {
-  for (auto& [name, weight] : weights) {
-    Tensor stored = with_suffixes_for(name, weight);
-    add_tensor(tensors, std::move(name), std::move(stored));
-  }
+void add_weights(Tensors& tensors, const std::vector<NamedTensor>& weights) {
+  for (const auto& [name, weight] : weights)
+    add_tensor(tensors, name, with_suffixes_for(name, weight));
 }
 
 }  // namespace graftfs

@@ -17,6 +17,6 @@ Tensor stack_weights(const std::vector<Tensor>& weights);
 
 // Adds the results of such moves. Block FP8 is stored as loaders expect under the new name:
 // `P.weight` with `P.weight_scale_inv`, or a bare `X`, as for stacked experts, with `X_scale_inv`.
-void add_weights(Tensors& tensors, std::vector<NamedTensor> weights);
+void add_weights(Tensors& tensors, const std::vector<NamedTensor>& weights);
 
 }  // namespace graftfs

@@ -55,7 +55,7 @@ Checkpoint concat_step(Checkpoint model, const Node& arguments, StepContext& con
                        return concatenate_weights(parts, resolve_axis(parts[0].shape(), axis));
                      })});
   }
-  add_weights(model.tensors, std::move(fused));
+  add_weights(model.tensors, fused);
   return model;
 }
 

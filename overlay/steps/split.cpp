@@ -64,7 +64,7 @@ Checkpoint split_step(Checkpoint model, const Node& arguments, StepContext& cont
     for (size_t i = 0; i < parts.size(); ++i)
       pieces.push_back({into[i].expand(match.captures), parts[i]});
   }
-  add_weights(model.tensors, std::move(pieces));
+  add_weights(model.tensors, pieces);
   return model;
 }
 

@@ -52,7 +52,7 @@ Checkpoint stack_step(Checkpoint model, const Node& arguments, StepContext& cont
     }
     stacked.push_back({target, about_tensor(target, [&] { return stack_weights(parts); })});
   }
-  add_weights(model.tensors, std::move(stacked));
+  add_weights(model.tensors, stacked);
   return model;
 }
 

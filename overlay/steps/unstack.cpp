@@ -34,7 +34,7 @@ Checkpoint unstack_step(Checkpoint model, const Node& arguments, StepContext& co
       }
     });
   }
-  add_weights(model.tensors, std::move(members));
+  add_weights(model.tensors, members);
   return model;
 }
 

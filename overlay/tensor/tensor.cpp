@@ -98,6 +98,7 @@ std::vector<NamedTensor> stored_tensors(const Tensors& tensors) {
   return stored;
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): try_emplace moves it.
 void add_tensor(Tensors& tensors, std::string name, Tensor tensor) {
   if (name.empty() || name == "__metadata__" || name.size() > kMaxNameBytes || !is_utf8(name))
     fail("a tensor cannot be called '{:.200}'", name);

@@ -53,7 +53,7 @@ TEST(Widen, ReadsEveryFloat8Code) {
   });
   check(Dtype::F8_E5M2, [](int code) {
     const double value = value_of({5, 2, 15}, code);
-    return code % 128 > 124 ? kNan : code % 128 == 124 ? value * kInfinity : value;
+    return code % 128 > 124 ? std::nan("") : code % 128 == 124 ? value * HUGE_VAL : value;
   });
 }
 
@@ -127,7 +127,7 @@ TEST(Arithmetic, RefusesNanAndInfinityInEveryPosition) {
 }
 
 TEST(AllFinite, ReadsWideFloatsAndPassesIntegers) {
-  const std::array doubles{1e300, -1.0, double{kInfinity}};
+  const std::array doubles{1e300, -1.0, static_cast<double>(kInfinity)};
   const ConstBytes bytes = std::as_bytes(std::span(doubles));
   EXPECT_TRUE(all_finite(Dtype::F64, bytes.first(16)));
   EXPECT_FALSE(all_finite(Dtype::F64, bytes));
