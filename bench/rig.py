@@ -11,9 +11,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from readers import Reader, by_mmap
 
 NOBODY = 65534
+SPARE_BYTES = 5 << 30
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,9 @@ class Rig:
         for folder in warm:
             by_mmap(folder)
             by_mmap(folder)
+        # A virtual machine may give free memory back to its host, and then take seconds a gigabyte
+        # to get it again. That would swamp either side, so it happens here.
+        np.ones(SPARE_BYTES, np.uint8)
 
     def load_view(
         self, target: Sequence[object], read: Reader = by_mmap, unprivileged: bool = False

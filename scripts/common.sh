@@ -22,8 +22,8 @@ install_packages() {
 # build FOLDER [CMAKE OPTION...] takes the newer libfuse if there is one, unless $libfuse is set.
 # It builds $targets, or everything.
 build() {
-  PKG_CONFIG_PATH=${libfuse-${PKG_CONFIG_PATH:+$PKG_CONFIG_PATH:}$newer_libfuse} \
+  CMAKE_GENERATOR=Ninja PKG_CONFIG_PATH=${libfuse-${PKG_CONFIG_PATH:+$PKG_CONFIG_PATH:}$newer_libfuse} \
     cmake -S . -B "$@" | { grep libfuse || true; }
   cmake --build "$1" --parallel "${JOBS:-$(nproc)}" --target ${targets:-all} |
-    { grep -v -E '^\[ *[0-9]+%\]' || true; }
+    { grep -v -E '^\[ *[0-9]+(%|/[0-9]+)\]' || true; }
 }

@@ -5,6 +5,7 @@ import hashlib
 import mmap
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from harness import graftfs, is_mounted, mount_status, mounted, read_tree
@@ -16,6 +17,7 @@ from mounts import (
     exported,
     has_ended,
     largest_shard,
+    layered_model,
     python,
     shell,
     view_status,
@@ -69,6 +71,22 @@ def test_direct_reads_up_to_and_past_the_end(model, mnt, steps):
             for offset in reversed(range(0, shard.stat().st_size + 3 * MIB, 2 * MIB + 4096)):
                 count = os.preadv(file.fileno(), [buffer], offset)
                 assert bool(buffer[:count] == expected[shard.name][offset : offset + 3 * MIB])
+
+
+def test_the_kernel_is_advised_ahead_of_a_loader_and_no_further(mnt, tmp_path):
+    model = layered_model(tmp_path / "model", layers=1, rows=40960)
+    with mounted(model, mnt, "--rename", "model.*=m.*", "--cache-size", "0"):
+        daemon, shard = mount_status(mnt)["pid"], largest_shard(mnt)
+        with open(shard, "rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+            while file.tell() < 40 * MIB:
+                file.read(MIB // 8)
+            wait_until(lambda: view_status(mnt)["bytes_served"] > 48 * MIB)
+            tasks = Path(f"/proc/{daemon}/task").glob("*/children")
+            [helper] = [pid for task in tasks for pid in task.read_text().split()]
+            assert view_status(mnt)["bytes_served"] < 80 * MIB
+        os.kill(daemon, signal.SIGKILL)
+        wait_until(lambda: has_ended(daemon) and has_ended(helper))
 
 
 @pytest.fixture
