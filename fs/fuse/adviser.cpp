@@ -10,6 +10,7 @@
 #include <array>
 #include <climits>
 #include <csignal>
+#include <utility>
 
 namespace graftfs {
 namespace {
@@ -67,6 +68,12 @@ void Adviser::start_helper() {
       ::posix_spawn(&helper, "/proc/self/exe", &actions, nullptr, argv.data(), environ) == 0)
     helper_ = helper;
   ::posix_spawn_file_actions_destroy(&actions);
+}
+
+bool Adviser::is_late(ServedFile& file, pid_t process) const {
+  if (!is_helper(process)) return false;
+  const std::lock_guard lock(file.mutex);
+  return file.blocks.empty();
 }
 
 void Adviser::follow(ServedFile& file, uint64_t offset) {

@@ -19,6 +19,8 @@ class Adviser {
   ~Adviser();
 
   bool is_helper(pid_t process) const { return process != 0 && process == helper_; }
+  // Whether this is the helper, opening a file that its loader has left.
+  bool is_late(ServedFile& file, pid_t process) const;
   // Takes note of a loader's read through the page cache.
   void follow(ServedFile& file, uint64_t offset);
 

@@ -157,6 +157,8 @@ void Operations::open(fuse_req_t request, fuse_ino_t number, fuse_file_info* inf
     opened->text = report(*inode);
     info->direct_io = 1;  // Its size is not known beforehand.
   } else {
+    if (adviser_.is_late(*inode->file, fuse_req_ctx(request)->pid))
+      return refuse(request, ECANCELED);
     if (!setup_.generations.hold(inode->view)) return refuse(request, ESTALE);
     try {
       open_file(*inode, fuse_req_ctx(request)->pid, *info);

@@ -57,7 +57,7 @@ void ComputedReader::read_range(uint64_t offset, uint64_t length,
     const ChunkMap::Place place = chunks_.place_of(offset);
     const uint64_t count = std::min(end, place.range.offset + place.range.length) - offset;
     Request::Part& part = request->parts.emplace_back(
-        find_piece(place.chunk, place.slot), ByteRange{offset - place.range.offset, count});
+        Request::Part{find_piece(place.chunk, place.slot), {offset - place.range.offset, count}});
     offset += count;
     if (part.piece) continue;
     ++request->missing;

@@ -159,6 +159,8 @@ std::string_view syntax_hint(std::string_view yaml, int line) {
   for (; line > 0 && yaml.find('\n') != std::string_view::npos; --line)
     yaml.remove_prefix(yaml.find('\n') + 1);
   yaml = yaml.substr(0, yaml.find('\n'));
+  if (yaml.starts_with("```")) return "; remove the Markdown fence";
+  if (yaml.find("\u00a0") != std::string_view::npos) return "; the line has a no-break space";
   if (yaml.find('\t') < yaml.find_first_not_of(" \t")) return "; indent with spaces, not tabs";
   if (yaml.find('\\') != std::string_view::npos)
     return "; quote the pattern with single quotes, which keep a backslash";
@@ -194,15 +196,18 @@ Node Node::parse(std::string_view yaml, const std::string& file) {
       kMaxFlowValues)
     throw RecipeError(fmt::format("{}: it holds over {} values", file, kMaxFlowValues));
   YamlBuilder builder(file);
-  std::istringstream stream(lower_case(file).ends_with(".json") ? with_surrogates_joined(yaml)
-                                                                : std::string(yaml));
+  std::string text =
+      lower_case(file).ends_with(".json") ? with_surrogates_joined(yaml) : std::string(yaml);
+  // The parser does not end a line at a lone CR, so a comment would swallow the steps after it.
+  if (text.find('\n') == std::string::npos) std::ranges::replace(text, '\r', '\n');
+  std::istringstream stream(text);
   try {
     YAML::Parser parser(stream);
     for (int documents = 0; parser.HandleNextDocument(builder); ++documents)
       if (documents == kMaxDocuments) throw RecipeError(file + ": invalid YAML");
   } catch (const YAML::Exception& error) {
     builder.node_at(error.mark, Kind::Null)
-        .refuse("invalid YAML: {}{}", error.msg, syntax_hint(yaml, error.mark.line));
+        .refuse("invalid YAML: {}{}", error.msg, syntax_hint(text, error.mark.line));
   }
   return builder.take();
 }

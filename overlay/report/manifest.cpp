@@ -11,7 +11,7 @@
 #include "overlay/report/json_writer.h"
 #include "overlay/report/listing.h"
 #include "overlay/source/file_hash.h"
-#include "overlay/support/buffer.h"
+#include "overlay/source/local_file.h"
 #include "overlay/support/parallel.h"
 #include "overlay/support/progress.h"
 
@@ -70,19 +70,6 @@ void put_pins(JsonWriter& writer, const View& view, const FileHashes& hashes, bo
   for (const ViewFilePtr& file : view.files)
     if (const auto hash = hashes.find(file.get()); hash != hashes.end())
       writer.put(from_root ? view.path_of(*file) : file->path, pin_json(file->size, hash->second));
-}
-
-Digest written_sha256(const Path& path, uint64_t size, Progress& progress) {
-  const File file(path, O_RDONLY);
-  Buffer buffer(std::min(size, kMiB));
-  Hasher hasher;
-  for (uint64_t offset = 0; offset < size; offset += buffer.size()) {
-    const Bytes piece = buffer.bytes().first(std::min<uint64_t>(buffer.size(), size - offset));
-    file.read(offset, piece);
-    hasher.update(piece);
-    progress.advance(piece.size());
-  }
-  return hasher.finish();
 }
 
 }  // namespace
@@ -148,7 +135,7 @@ void add_manifest(const Plan& plan, const Path& folder, Stash* stash, unsigned t
   {
     Progress progress("hashing", total);
     parallel_for(files.size(), threads, [&](size_t i) {
-      digests[i] = written_sha256(files[i].second, files[i].first->size, progress);
+      digests[i] = hash_content(*open_local_file(files[i].second, "", files[i].second), progress);
     });
   }
   FileHashes hashes;

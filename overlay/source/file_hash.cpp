@@ -23,20 +23,6 @@ std::optional<Digest> known_sha256(const SourceFile& file, Stash* stash) {
   return parse_digest(note->substr(kHashNoteTag.size()));
 }
 
-Digest hash_content(const SourceFile& file, Progress& progress) {
-  const uint64_t size = file.facts().size;
-  Buffer buffer(std::min(size, kMiB));
-  Hasher hasher;
-  for (uint64_t offset = 0; offset < size; offset += buffer.size()) {
-    const Bytes piece = buffer.bytes().first(std::min<uint64_t>(buffer.size(), size - offset));
-    file.read(offset, piece);
-    hasher.update(piece);
-    progress.advance(piece.size());
-  }
-  file.check_unchanged();
-  return hasher.finish();
-}
-
 class RehashingStash final : public Stash {
  public:
   explicit RehashingStash(std::shared_ptr<Stash> stash) : stash_(std::move(stash)) {}
@@ -57,6 +43,20 @@ class RehashingStash final : public Stash {
 };
 
 }  // namespace
+
+Digest hash_content(const SourceFile& file, Progress& progress) {
+  const uint64_t size = file.facts().size;
+  Buffer buffer(std::min(size, kMiB));
+  Hasher hasher;
+  for (uint64_t offset = 0; offset < size; offset += buffer.size()) {
+    const Bytes piece = buffer.bytes().first(std::min<uint64_t>(buffer.size(), size - offset));
+    file.read(offset, piece);
+    hasher.update(piece);
+    progress.advance(piece.size());
+  }
+  file.check_unchanged();
+  return hasher.finish();
+}
 
 std::shared_ptr<Stash> without_remembered_hashes(std::shared_ptr<Stash> stash) {
   return std::make_shared<RehashingStash>(std::move(stash));

@@ -5,6 +5,8 @@
 #include <set>
 #include <utility>
 
+#include "overlay/steps/numbers.h"
+
 namespace graftfs {
 namespace {
 
@@ -37,7 +39,10 @@ std::vector<Config*> layer_sections(Config& config, LayerStack stack) {
 std::vector<const char*> layer_count_keys(const Json& section, LayerStack stack) {
   const auto present = [&](std::vector<const char*> keys) {
     std::erase_if(keys, [&](const char* key) {
-      return !section.contains(key) || !section[key].is_number_integer() || section[key] < 0;
+      const Json count = section.value(key, Json());
+      if (count.is_number_float() || (count.is_string() && parse_place(count.get<std::string>())))
+        fail("{} has {} = {}; write it as a whole number", kConfigFile, key, count.dump());
+      return !count.is_number_integer() || count < 0;
     });
     return keys;
   };

@@ -147,3 +147,10 @@ def test_a_setting_that_cannot_follow_is_a_warning(recipe, key):
 )
 def test_refusals(recipe, stacks, layers, message):
     assert message in refusal("plan", recipe(stacks, {"num_hidden_layers": 3}, layers))
+
+
+@pytest.mark.parametrize("count", [2.0, "2"])
+def test_a_count_that_is_no_whole_number_is_refused(tmp_path, count):
+    tensors = {f"model.layers.{n}.weight": ("U8", [1], b"x") for n in range(2)}
+    model = write_model(tmp_path / "odd", tensors, config={"num_hidden_layers": count})
+    assert "num_hidden_layers" in refusal("plan", model, "--step", "layers: '1,0,1'")

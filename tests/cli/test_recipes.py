@@ -171,6 +171,7 @@ AS_DICT = {"from": "./source", "steps": [{"keep": "head"}, {"config": {"set": NO
 SAVED_FORMS = {
     "plain.yaml": SAVED.encode(),
     "notepad.YAML": SAVED.replace("\n", "\r\n").encode("utf-8-sig"),
+    "carriage.yaml": SAVED.replace("\n", "\r").encode(),
     "powershell.yaml": SAVED.replace("\n", "\r\n").encode("utf-16"),
     "marked.yml": f"%YAML 1.2\n---\n{SAVED}...\n".encode(),
     "python.json": json.dumps(AS_DICT).encode(),
