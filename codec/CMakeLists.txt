@@ -10,8 +10,7 @@ target_link_libraries(graftfs_codec PUBLIC fmt::fmt nlohmann_json::nlohmann_json
 # Highway compiles a kernel by including its file once per target, which a unity build would
 # break. Unoptimised intrinsics are too slow even for tests.
 file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cpp)
-set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
-                            COMPILE_OPTIONS $<IF:$<BOOL:${GRAFTFS_SANITIZE}>,-O1,-O2>)
+set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O2)
 
 # The kernels need a lane count known at compile time, which SVE lacks; NEON runs on those CPUs.
 # SSSE3 would only add compile time. Public, so that tests list the same targets.
@@ -19,5 +18,6 @@ set(disabled "HWY_SSSE3|HWY_SVE|HWY_SVE2|HWY_SVE_256|HWY_SVE2_128")
 if(GRAFTFS_SANITIZE)
   # An instrumented target takes a minute to compile.
   string(APPEND disabled "|HWY_SSE4|HWY_AVX3")
+  set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -O1)
 endif()
 target_compile_definitions(graftfs_codec PUBLIC "HWY_DISABLED_TARGETS=(${disabled})")
