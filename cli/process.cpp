@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <malloc.h>
+#include <poll.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -61,6 +62,9 @@ void catch_signals(std::initializer_list<int> signals) {
 }
 
 siginfo_t next_signal() {
+  // ThreadSanitizer would put the handler off until a restarted read had returned.
+  pollfd ready{signal_pipe().output.fd(), POLLIN};
+  while (::poll(&ready, 1, -1) < 0 && errno == EINTR) continue;
   siginfo_t info{};
   if (::read(signal_pipe().output.fd(), &info, sizeof info) < 0) fail_errno("pipe", "read");
   return info;
