@@ -11,7 +11,9 @@ as_root() {
 }
 
 install_packages() {
-  if dpkg-query --show --showformat='${db:Status-Status}\n' "$@" 2>&1 | grep -qv '^installed$'; then
+  local states
+  states=$(dpkg-query --show --showformat='${db:Status-Status}\n' "$@" 2>&1 || true)
+  if grep -qv '^installed$' <<<"$states"; then
     echo "Installing Debian packages"
     as_root apt-get update -qq
     as_root env DEBIAN_FRONTEND=noninteractive \
