@@ -156,11 +156,13 @@ class YamlBuilder final : public YAML::EventHandler {
 namespace {
 
 std::string_view syntax_hint(std::string_view yaml, int line) {
+  // The parser stumbles only on a later line.
+  if (yaml.find(":\u00a0") != std::string_view::npos)
+    return "; a colon has a no-break space after it";
   for (; line > 0 && yaml.find('\n') != std::string_view::npos; --line)
     yaml.remove_prefix(yaml.find('\n') + 1);
   yaml = yaml.substr(0, yaml.find('\n'));
   if (yaml.starts_with("```")) return "; remove the Markdown fence";
-  if (yaml.find("\u00a0") != std::string_view::npos) return "; the line has a no-break space";
   if (yaml.find('\t') < yaml.find_first_not_of(" \t")) return "; indent with spaces, not tabs";
   if (yaml.find('\\') != std::string_view::npos)
     return "; quote the pattern with single quotes, which keep a backslash";

@@ -45,7 +45,7 @@ BAD_RECIPES = {
     "brace as a value": ("- rename:\n    a: {p}.x", ":4:", "quote"),
     "brace in braces": ("- rename: {layers.{n}.a: x}", ":3:", "quote"),
     "brace in a list": ("- strip: [layers.{n}.a]", ":3:", "quote"),
-    "no-break space": ("- strip:\u00a0[a, b]: {", ":3:", "no-break"),
+    "no-break space": ("- graft:\n    from:\u00a0./source\n    tensors: a", ":5:", "no-break"),
     "brace alone": ("- strip: {p}", ":3:", "quote"),
     "backslash": ('- strip: "re:\\d"', ":3:", "single quotes"),
     "tab": ("\t- strip: a", ":3:", "tabs"),

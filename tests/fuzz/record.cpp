@@ -17,7 +17,9 @@ void read_records(std::string_view input) {
 
   const Digest key{1}, other_key{2};
   const std::string note = encode_note(key, input);
-  require(!decode_note(key, input) && !decode_note(other_key, note));
+  // The fuzzer does learn checksums from comparisons, and a sound note is no damage.
+  if (const auto found = decode_note(key, input)) require(encode_note(key, *found) == input);
+  require(!decode_note(other_key, note));
   require(decode_note(key, note) == input);
 
   // An entry that follows any damage is still found, and nothing else is.
