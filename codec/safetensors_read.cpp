@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <unordered_set>
+#include <utility>
 
 #include "codec/error.h"
 
@@ -169,7 +170,7 @@ class IndexReader final : public EventReader {
     if (depth == 0 || keys_[0] != "weight_map") return;
     if (event != (depth == 1 ? Event::Object : Event::Text))
       fail("weight_map must map tensor names to file names");
-    has_map = true;
+    if (depth == 1 && std::exchange(has_map, true)) fail("it has weight_map twice");
     if (depth == 2) visit_(std::string(keys_[1]), text_);
   }
 

@@ -50,17 +50,17 @@ void WaitingReads::add(const std::shared_ptr<ReadReply>& reply) {
 
 void WaitingReads::release_interrupted() {
   std::unique_lock lock(mutex_);
-  std::erase_if(replies_, [](const auto& reply) { return reply.expired(); });
-  const std::vector<std::weak_ptr<ReadReply>> waiting = replies_;
+  // One that only we still hold was dropped unanswered, and fails as it goes.
+  std::erase_if(replies_,
+                [](const auto& reply) { return !reply->is_waiting() || reply.use_count() == 1; });
+  const std::vector<std::shared_ptr<ReadReply>> waiting = replies_;
   lock.unlock();
-  for (const auto& weak : waiting)
-    if (const auto reply = weak.lock()) reply->release_if_interrupted();
+  for (const auto& reply : waiting) reply->release_if_interrupted();
 }
 
 void WaitingReads::fail_all() {
   const std::lock_guard lock(mutex_);
-  for (const auto& weak : replies_)
-    if (const auto reply = weak.lock()) reply->fail();
+  for (const auto& reply : replies_) reply->fail();
 }
 
 }  // namespace graftfs

@@ -36,7 +36,7 @@ class WaitingReads {
 
  private:
   std::mutex mutex_;
-  std::vector<std::weak_ptr<ReadReply>> replies_;
+  std::vector<std::shared_ptr<ReadReply>> replies_;
 };
 
 }  // namespace graftfs

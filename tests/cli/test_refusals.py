@@ -125,6 +125,7 @@ def test_an_index_entry_that_leaves_the_folder(source, refused, place):
         ("{", "invalid JSON"),
         ("{}", "weight_map"),
         ('{"weight_map": {"a": 1}}', "weight_map"),
+        ('{"weight_map": {"a": "x"}, "weight_map": {}}', "twice"),
         ('{"weight_map": {"a": "x", "a": "y"}}', "twice"),
     ],
 )
