@@ -7,6 +7,9 @@ set(CMAKE_CXX_COMPILER aarch64-linux-gnu-g++)
 set(CMAKE_CROSSCOMPILING_EMULATOR qemu-aarch64 -L /usr/aarch64-linux-gnu
     -E LD_LIBRARY_PATH=${CMAKE_STAGING_PREFIX}/lib/aarch64-linux-gnu)
 
+# CMake's trial builds read this file again, in the same environment.
+set(CMAKE_TRY_COMPILE_PLATFORM_VARIABLES CMAKE_STAGING_PREFIX)
+
 # Never take a library of the host's.
 set(CMAKE_FIND_ROOT_PATH ${CMAKE_STAGING_PREFIX})
 set(CMAKE_FIND_ROOT_PATH_MODE_INCLUDE ONLY)

@@ -122,8 +122,8 @@ void warn_of_partial_blocks(const ChosenWeights& weights, const Node& where, Ste
                                      cut_short(shape[1], format.encoding.group_size));
   });
   if (partial != weights.end())
-    context.warn(where, fmt::format("{} {} ends in partial blocks, which transformers misreads; "
-                                    "for that loader use fp8",
+    context.warn(where, fmt::format("{} {} ends in partial blocks, which transformers misreads and "
+                                    "vLLM may refuse; use fp8",
                                     (*partial)->first, shape_text((*partial)->second.shape())));
 }
 
