@@ -32,6 +32,11 @@ def timed(work: Callable[[], object]) -> Run:
     return Run(seconds)
 
 
+def run_promptly(command: list[str], environment: dict[str, str] | None = None) -> None:
+    """With a timeout and no pipe to watch, Python would poll, and notice the end 50 ms late."""
+    subprocess.run(command, check=True, timeout=900, env=environment, stdout=subprocess.PIPE)
+
+
 class Rig:
     def __init__(self, program: Path, folder: Path) -> None:
         self.program, self.folder = program, folder
@@ -69,7 +74,7 @@ class Rig:
     def graftfs(self, *words: object) -> None:
         command = [str(word) for word in (self.program, *words)]
         environment = os.environ | {"GRAFTFS_CACHE": str(self.cache)}
-        subprocess.run(command, check=True, timeout=900, env=environment, stdout=subprocess.DEVNULL)
+        run_promptly(command, environment)
 
     def reset(self, warm: Sequence[Path] = (), cached: Sequence[object] = ()) -> None:
         """Leaves only `warm` in the page cache, and only the target `cached` in graftfs's."""
@@ -97,7 +102,7 @@ class Rig:
         def mount_and_read() -> None:
             if unprivileged:
                 words = ["mount", *target, self.mnt, "--cache-size=0", "-o", "allow_other"]
-                subprocess.run([*self.as_nobody, *map(str, words)], check=True, timeout=900)
+                run_promptly([*self.as_nobody, *map(str, words)])
             else:
                 self.graftfs("mount", *target, self.mnt)
             read(self.mnt)
