@@ -78,6 +78,10 @@ bool Adviser::is_late(ServedFile& file, pid_t process) const {
 
 void Adviser::follow(ServedFile& file, uint64_t offset) {
   if (!file.reader->is_past_header(offset) || !file.reader->is_local()) return;
+  // With this much readahead the workers are never idle, and the helper would only take their core.
+  if (engine_.readahead >= kBlockBytes && file.reader->file().computed() &&
+      !file.reader->cached().finished())
+    return;
   for (const size_t block : blocks_to_advise(file, offset / kBlockBytes)) {
     std::call_once(started_, [this] { start_helper(); });
     Advice advice{block * kBlockBytes + kTripwireBytes,
@@ -94,7 +98,9 @@ int give_advice() {
   ::prctl(PR_SET_NAME, kAdviserName.data());
   // The file is opened anew each time, so that it never holds up an unmount or a reload for long.
   for (Advice advice{}; ::recv(STDIN_FILENO, &advice, sizeof advice, 0) > 0; advice = {}) {
-    const File file = File::adopt(::open(advice.path.data(), O_RDONLY | O_NONBLOCK), kAdviserName);
+    const int fd = ::open(advice.path.data(), O_RDONLY | O_NONBLOCK);
+    if (fd < 0) continue;  // Its loader has left it, or a reload has removed it.
+    const File file = File::adopt(fd, kAdviserName);
     for (; advice.offset < advice.end; advice.offset += advice.step) {
       ::posix_fadvise(file.fd(), static_cast<off_t>(advice.offset),
                       static_cast<off_t>(std::min(advice.step, advice.end - advice.offset)),

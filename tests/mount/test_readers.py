@@ -73,20 +73,46 @@ def test_direct_reads_up_to_and_past_the_end(model, mnt, steps):
                 assert bool(buffer[:count] == expected[shard.name][offset : offset + 3 * MIB])
 
 
+def read_without_readahead(file, length):
+    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+    while file.tell() < length:
+        file.read(MIB // 8)
+
+
+def helper_of(daemon):
+    tasks = Path(f"/proc/{daemon}/task").glob("*/children")
+    [helper] = [pid for task in tasks for pid in task.read_text().split()]
+    return int(helper)
+
+
 def test_the_kernel_is_advised_ahead_of_a_loader_and_no_further(mnt, tmp_path):
     model = layered_model(tmp_path / "model", layers=1, rows=40960)
     with mounted(model, mnt, "--rename", "model.*=m.*", "--cache-size", "0"):
         daemon, shard = mount_status(mnt)["pid"], largest_shard(mnt)
         with open(shard, "rb", buffering=0) as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-            while file.tell() < 40 * MIB:
-                file.read(MIB // 8)
+            read_without_readahead(file, 40 * MIB)
             wait_until(lambda: view_status(mnt)["bytes_served"] > 48 * MIB)
-            tasks = Path(f"/proc/{daemon}/task").glob("*/children")
-            [helper] = [pid for task in tasks for pid in task.read_text().split()]
+            helper = helper_of(daemon)
             assert view_status(mnt)["bytes_served"] < 80 * MIB
         os.kill(daemon, signal.SIGKILL)
         wait_until(lambda: has_ended(daemon) and has_ended(helper))
+
+
+def test_advice_goes_on_after_a_loader_has_left_a_file(mnt, tmp_path):
+    model = layered_model(tmp_path / "model", layers=2, rows=20480)
+    with mounted(model, mnt, "--rename", "model.*=m.*", "--cache-size", "0"):
+        first, second = sorted(mnt.glob("*.safetensors"))
+        with open(first, "rb", buffering=0) as file:
+            read_without_readahead(file, 20 * MIB)
+            helper = helper_of(mount_status(mnt)["pid"])
+            # It gets the rest of its advice only when the file is closed.
+            os.kill(helper, signal.SIGSTOP)
+            read_without_readahead(file, 80 * MIB)
+        os.kill(helper, signal.SIGCONT)
+        before = view_status(mnt)["bytes_served"]
+        with open(second, "rb", buffering=0) as file:
+            read_without_readahead(file, 40 * MIB)
+            wait_until(lambda: view_status(mnt)["bytes_served"] - before > 56 * MIB)
 
 
 @pytest.fixture
