@@ -37,6 +37,11 @@ HWY_INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+HWY_INLINE void prefetch(const std::byte* start, size_t bytes) {
+  constexpr size_t kLineBytes = 64;
+  for (size_t at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(start + at);
+}
+
 // `left` is [rank, kTileRows], and `panels` starts at the tile's first column.
 void multiply_tile(const float* left, const float* panels, size_t rank, size_t columns,
                    Tile& tile) {
@@ -94,6 +99,12 @@ bool merge_tiles(const LowRankUpdate& update, const std::byte* weight, std::byte
       std::copy_n(&update.left[k * rows + row], height, &left[k * kTileRows]);
     for (size_t column = 0; column < columns; column += kTileColumns) {
       const size_t width = std::min(kTileColumns, columns - column);
+      // The memory is fetched while the multipliers are busy.
+      for (size_t i = 0; i < height; ++i) {
+        const size_t at = (row + i) * stride + column;
+        prefetch(weight + at * kWidth<In>, width * kWidth<In>);
+        prefetch(out + at * kWidth<Out>, width * kWidth<Out>);
+      }
       multiply_tile(left.data(), &update.right.panels()[column * rank], rank, width, tile);
       for (size_t i = 0; i < height; ++i) {
         const size_t at = (row + i) * stride + column;
