@@ -195,7 +195,7 @@ uint64_t CachedShard::stored_bytes() {
   return bytes;
 }
 
-bool CachedShard::tend(bool closing) {
+bool CachedShard::tend(bool closing, unsigned threads) {
   // The disk decides: a process that was killed may have left every chunk but no finished file,
   // and a load that misses just before a store clears that chunk's bit in `present_`.
   const auto files = finished() ? nullptr : partial();
@@ -223,7 +223,7 @@ bool CachedShard::tend(bool closing) {
   std::vector<size_t> unsound;
   std::string failure;
   try {
-    unsound = full->publish();
+    unsound = full->publish(threads);
     for (const size_t index : unsound) full->forget(chunks_.chunk(index));
   } catch (const std::exception& error) {
     failure = error.what();

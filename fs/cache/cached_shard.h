@@ -39,7 +39,7 @@ class CachedShard {
   Claim claim();
   // Publishes a full shard, and lets other processes write an idle one. Returns whether there
   // may be more to do later. Not to be called by two threads at once.
-  bool tend(bool closing);
+  bool tend(bool closing, unsigned threads = 1);
 
  private:
   using Clock = std::chrono::steady_clock;

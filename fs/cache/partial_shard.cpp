@@ -4,10 +4,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <mutex>
 
 #include "codec/error.h"
 #include "fs/cache/finished_shard.h"
 #include "fs/cache/records.h"
+#include "overlay/support/parallel.h"
 
 namespace graftfs {
 namespace {
@@ -117,18 +119,20 @@ void PartialShard::store_reduction(const Reduction& reduction, uint64_t place) c
   sums_.write(place, std::as_bytes(std::span(&sum, 1)));
 }
 
-std::vector<size_t> PartialShard::publish() const {
+std::vector<size_t> PartialShard::publish(unsigned threads) const {
   const ViewFile& file = chunks_.file();
   part_.write(0, bytes_of(read_all(*file.extents.front().data)));
   part_.resize(file.size);
   FinishedShard::seal(part_);
   std::vector<size_t> unsound;
-  for (size_t index = 0; index < chunks_.chunk_count(); ++index) {
+  std::mutex mutex;
+  parallel_for(chunks_.chunk_count(), threads, [&](size_t index) {
     const ChunkMap::Chunk chunk = chunks_.chunk(index);
     size_t slot = 0;
     while (slot < chunk.task.extents.size() && load(chunk, slot)) ++slot;
+    const std::lock_guard lock(mutex);
     if (slot < chunk.task.extents.size()) unsound.push_back(index);
-  }
+  });
   if (unsound.empty()) {
     FinishedShard::publish(part_, part_.path().parent_path(), file.size);
     ::unlink(sums_.path().c_str());

@@ -39,7 +39,7 @@ class PartialShard {
 
   // Checks every piece and turns the files into a finished shard. If any chunks are unsound, it
   // returns them instead.
-  std::vector<size_t> publish() const;
+  std::vector<size_t> publish(unsigned threads) const;
   void discard() const;
 
  private:

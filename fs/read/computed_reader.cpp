@@ -174,9 +174,11 @@ void ComputedReader::land(size_t index, const std::vector<Piece>& pieces, const 
   // Readers first: the cache's disk is not on their path.
   for (const Waiter& waiter : waiters) waiter(pieces, error);
   if (!is_new) return;
-  if (cached_->store(index, pieces)) setup_.engine.janitor.watch(cached_);
-  const std::lock_guard lock(mutex_);
-  flights_.erase(index);
+  writes_.submit(chunks_.chunk_bytes(index), [this, index, pieces] {
+    if (cached_->store(index, pieces)) setup_.engine.janitor.watch(cached_);
+    const std::lock_guard lock(mutex_);
+    flights_.erase(index);
+  });
 }
 
 }  // namespace graftfs

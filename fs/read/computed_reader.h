@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "fs/read/file_reader.h"
+#include "fs/read/write_queue.h"
 
 namespace graftfs {
 
@@ -38,6 +39,7 @@ class ComputedReader final : public FileReader {
 
   const ChunkMap& chunks_;
   const uint64_t number_;  // In the engine's piece cache.
+  WriteQueue writes_;
   std::mutex mutex_;
   std::unordered_map<size_t, Flight> flights_;
   std::vector<bool> wanted_;  // Each chunk, since the file was last opened.

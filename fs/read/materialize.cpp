@@ -12,6 +12,7 @@
 
 #include "codec/error.h"
 #include "fs/read/reductions.h"
+#include "fs/read/write_queue.h"
 #include "overlay/support/parallel.h"
 
 namespace graftfs {
@@ -111,9 +112,9 @@ void finish_in_cache(StashEntry& entry, uint64_t size,
   }
 }
 
-bool can_share_blocks(const Path& folder) {
+bool can_share_blocks(const Path& place) {
   struct statfs facts {};
-  return ::statfs(folder.c_str(), &facts) == 0 &&
+  return ::statfs(place.c_str(), &facts) == 0 &&
          (facts.f_type == XFS_SUPER_MAGIC || facts.f_type == BTRFS_SUPER_MAGIC);
 }
 
@@ -142,14 +143,20 @@ void compute_missing(CachedShard& shard, unsigned threads,
         throw Error(chunks.describe(reductions[i].second, error.what()));
       }
     });
-    parallel_for(missing.size(), threads,
-                 [&](size_t i) { take(missing[i], chunks.compute(missing[i])); });
+    WriteQueue writes;
+    parallel_for(missing.size(), threads, [&](size_t i) {
+      const size_t index = missing[i];
+      writes.submit(chunks.chunk_bytes(index),
+                    [&take, index, pieces = chunks.compute(index)] { take(index, pieces); });
+    });
   }
 }
 
 void write_whole(const ViewFilePtr& file, const File& out, unsigned threads,
                  const Advance& advance) {
   out.resize(file->size);
+  // Writes into blocks that are there already hold the inode's lock for less time.
+  if (!can_share_blocks(out.path())) ::fallocate(out.fd(), 0, 0, static_cast<off_t>(file->size));
   if (!file->computed()) {
     const std::vector<CopyRun> runs = plan_runs(*file, 16 * kMiB);
     parallel_for(runs.size(), threads, [&](size_t i) {

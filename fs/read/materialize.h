@@ -11,7 +11,7 @@ namespace graftfs {
 // Told of the bytes done, from any thread. It may throw, to stop the work.
 using Advance = std::function<void(uint64_t bytes)>;
 
-// Computes the chunks that `shard` lacks and hands each to `take`, from any thread.
+// Computes the chunks that `shard` lacks and hands them to `take` one at a time, from any thread.
 void compute_missing(CachedShard& shard, unsigned threads,
                      const std::function<void(size_t index, const std::vector<Piece>&)>& take);
 

@@ -60,7 +60,7 @@ void try_to_finish(const WarmJob& job, Cache& cache, unsigned threads, const Adv
     if (!shard.store(index, pieces)) refuse_for_room(job, cache);
     advance(shard.chunks().chunk_bytes(index));
   });
-  shard.tend(true);
+  shard.tend(true, threads);
 }
 
 }  // namespace
