@@ -7,7 +7,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <array>
 #include <atomic>
 
 namespace graftfs {
@@ -44,13 +43,6 @@ void prepare_process() {
 }
 
 void restore_open_file_limit() { ::setrlimit(RLIMIT_NOFILE, &original_open_files); }
-
-Pipe::Pipe() {
-  std::array<int, 2> ends{};
-  if (::pipe2(ends.data(), O_CLOEXEC) != 0) fail_errno("pipe", "create");
-  output = File::adopt(ends[0], "pipe");
-  input = File::adopt(ends[1], "pipe");
-}
 
 void catch_signals(std::initializer_list<int> signals) {
   signal_input = signal_pipe().input.fd();

@@ -12,11 +12,6 @@ void prepare_process();
 // For a child that is about to run another program. Safe after fork.
 void restore_open_file_limit();
 
-struct Pipe {
-  Pipe();
-  File output, input;  // What is written to `input` comes out of `output`.
-};
-
 // From now on these signals are queued for next_signal, whichever thread they reach.
 void catch_signals(std::initializer_list<int> signals);
 siginfo_t next_signal();

@@ -11,6 +11,8 @@ namespace graftfs {
 namespace {
 
 constexpr unsigned kBackgroundRequests = 64;
+// A spliced reply and its header must fit a pipe, which holds at most 1 MiB.
+constexpr unsigned kRequestBytes = 512 * kKiB;
 
 // A file's attributes never change, since other content gets another inode. Names are not
 // cached at all, so a reload needs no invalidation, which can deadlock.
@@ -54,13 +56,16 @@ const fuse_lowlevel_ops& Operations::table() {
 }
 
 void Operations::init(fuse_conn_info& connection) {
+  connection.max_write = kRequestBytes;
   connection.max_background = kBackgroundRequests;
   connection.congestion_threshold = kBackgroundRequests * 3 / 4;
   // The kernel never interrupts an asynchronous O_DIRECT read, so its reader could not be killed.
 #if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 17)
   fuse_unset_feature_flag(&connection, FUSE_CAP_ASYNC_DIO);
+  fuse_set_feature_flag(&connection, FUSE_CAP_SPLICE_WRITE);
 #else
   connection.want &= ~FUSE_CAP_ASYNC_DIO;
+  connection.want |= connection.capable & FUSE_CAP_SPLICE_WRITE;
 #endif
   passthrough.negotiate(connection, setup_.options.passthrough);
 }

@@ -23,6 +23,13 @@ void ReadReply::send(std::span<const ConstBytes> parts) {
                    static_cast<int>(vectors.size()));
 }
 
+// Given the source itself, libfuse would answer a failed read with a short success.
+void ReadReply::send_piped(const File& pipe, uint64_t length) {
+  fuse_bufvec data{.count = 1, .buf = {{.size = length, .flags = FUSE_BUF_IS_FD, .fd = pipe.fd()}}};
+  const std::lock_guard lock(mutex_);
+  if (request_ != nullptr) fuse_reply_data(std::exchange(request_, nullptr), &data, {});
+}
+
 void ReadReply::fail() {
   const std::lock_guard lock(mutex_);
   if (request_ != nullptr) fuse_reply_err(std::exchange(request_, nullptr), EIO);

@@ -13,6 +13,7 @@ class ReadReply final : public Reply {
   ~ReadReply() override { fail(); }
 
   void send(std::span<const ConstBytes> parts) override;
+  void send_piped(const File& pipe, uint64_t length) override;
   void fail() override;
 
   bool is_waiting();

@@ -4,11 +4,14 @@
 
 #include "fs/read/materialize.h"
 #include "fs/read/page_in.h"
+#include "fs/read/page_pipe.h"
 
 namespace graftfs {
 namespace {
 
 constexpr uint64_t kAdviceBlockBytes = 4 * kMiB;
+// Above an unprivileged mount's readahead, since all of a user's pipes share one small allowance.
+constexpr uint64_t kSmallestSplice = 256 * kKiB;
 
 }  // namespace
 
@@ -32,13 +35,27 @@ void CopyReader::read_range(uint64_t offset, uint64_t length, const std::shared_
 }
 
 void CopyReader::read_now(uint64_t offset, uint64_t length, Reply& reply) {
-  const Bytes bytes = scratch(length);
+  Bytes bytes;
   try {
+    if (length >= kSmallestSplice && try_to_splice(offset, length, reply)) return;
+    bytes = scratch(length);
     file().read(offset, bytes);
   } catch (const std::exception& error) {
     return fail_read(reply, fmt::format("{}: {}", setup_.label, error.what()));
   }
   succeed(reply, std::array<ConstBytes, 1>{bytes});
+}
+
+// The kernel copies spliced pages only after our check, so nobody may write them until then.
+bool CopyReader::try_to_splice(uint64_t offset, uint64_t length, Reply& reply) {
+  const auto span = file().as_span(offset, length);
+  const ReadLease::Hold hold = span ? span->file->hold_still() : nullptr;
+  const File* pipe = hold ? pipe_pages(*span->file->local(), span->offset, length) : nullptr;
+  if (pipe == nullptr) return false;
+  span->file->check_unchanged();
+  setup_.stats->bytes_served += length;
+  reply.send_piped(*pipe, length);
+  return true;
 }
 
 uint64_t CopyReader::prefetch(uint64_t offset, uint64_t length) {

@@ -16,6 +16,7 @@ class CopyReader final : public FileReader {
   void read_range(uint64_t offset, uint64_t length, const std::shared_ptr<Reply>& reply) override;
   uint64_t prefetch(uint64_t offset, uint64_t length) override;
   void read_now(uint64_t offset, uint64_t length, Reply& reply);
+  bool try_to_splice(uint64_t offset, uint64_t length, Reply& reply);
 
   std::once_flag clone_tried_;
   std::mutex mutex_;

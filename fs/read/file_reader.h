@@ -12,6 +12,8 @@ class Reply {
   virtual ~Reply() = default;
   // Every byte asked for, up to the end of the file.
   virtual void send(std::span<const ConstBytes> parts) = 0;
+  // The same, from a pipe that holds them all.
+  virtual void send_piped(const File& pipe, uint64_t length) = 0;
   virtual void fail() = 0;
 };
 

@@ -72,6 +72,19 @@ const SourceFile* ViewFile::whole_source() const {
   return span && span->length == span->file->facts().size ? span->file : nullptr;
 }
 
+std::optional<SourceSpan> ViewFile::as_span(uint64_t offset, uint64_t length) const {
+  const size_t first = extent_at(offset), last = extent_at(offset + length - 1);
+  const auto start = extents[first].data->as_span();
+  if (!start) return std::nullopt;
+  const uint64_t shift = start->offset - extents[first].offset;
+  for (size_t index = first + 1; index <= last; ++index) {
+    const auto span = extents[index].data->as_span();
+    if (!span || span->file != start->file || span->offset - extents[index].offset != shift)
+      return std::nullopt;
+  }
+  return SourceSpan{start->file, offset + shift, length};
+}
+
 std::optional<Path> ViewFile::link_target() const {
   const SourceFile* source = tensors.empty() ? nullptr : whole_source();
   if (source == nullptr || source->local() == nullptr || source->is_download()) return std::nullopt;

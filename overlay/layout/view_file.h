@@ -41,6 +41,8 @@ struct ViewFile {
   bool is_composed() const { return extents.size() > 1; }
   // The source that this file shows byte for byte, if any.
   const SourceFile* whole_source() const;
+  // Set if a range, which is not empty, is one run of one source.
+  std::optional<SourceSpan> as_span(uint64_t offset, uint64_t length) const;
   // For a whole shard of a local source, its canonical path.
   std::optional<Path> link_target() const;
   // The index of the extent that holds `offset`.

@@ -46,6 +46,7 @@ class LocalFile final : public SourceFile {
                     shown_mode(status), local_identity(file, status), std::nullopt}),
         file_(std::move(file)),
         watch_(file_),
+        lease_(file_),
         known_(status),
         known_place_(place()),
         known_change_time_(nanoseconds(status.st_ctim)) {}
@@ -64,6 +65,7 @@ class LocalFile final : public SourceFile {
   }
 
   const File* local() const override { return &file_; }
+  ReadLease::Hold hold_still() const override { return lease_.hold(); }
 
  private:
   // The kernel's name for the open file, which follows renames and shows deletion.
@@ -97,6 +99,7 @@ class LocalFile final : public SourceFile {
 
   File file_;
   WriteWatch watch_;
+  mutable ReadLease lease_;
   mutable std::mutex mutex_;
   mutable struct stat known_;
   mutable Path known_place_;

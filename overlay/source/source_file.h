@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "overlay/source/read_lease.h"
 #include "overlay/support/digest.h"
 #include "overlay/support/file.h"
 
@@ -44,6 +45,8 @@ class SourceFile {
   virtual void check_unchanged() const {}
   // A local file with all the same bytes at the same offsets, for the kernel to read directly.
   virtual const File* local() const { return nullptr; }
+  // Keeps local() from changing, or returns null.
+  virtual ReadLease::Hold hold_still() const { return nullptr; }
   // Whether local() is the cache's file, which may be evicted and so is never linked to.
   virtual bool is_download() const { return false; }
   // How many bytes of `ranges` (sorted, disjoint) a read would have to download.

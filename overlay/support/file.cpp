@@ -78,6 +78,13 @@ void File::sync() const {
   if (::fsync(fd_) != 0) fail_errno(path_, "sync");
 }
 
+Pipe::Pipe() {
+  std::array<int, 2> ends{};
+  if (::pipe2(ends.data(), O_CLOEXEC) != 0) fail_errno("pipe", "create");
+  output = File::adopt(ends[0], "pipe");
+  input = File::adopt(ends[1], "pipe");
+}
+
 std::string read_file(const Path& path, uint64_t limit) {
   const File file(path, O_RDONLY);
   std::string text;

@@ -41,6 +41,11 @@ class File {
   int fd_ = -1;
 };
 
+struct Pipe {
+  Pipe();
+  File output, input;  // What is written to `input` comes out of `output`.
+};
+
 // Reads to the end, also from a pipe. Refuses more than `limit` bytes.
 std::string read_file(const Path& path, uint64_t limit);
 // Writes a temporary file and renames it, so readers see the old text or the new.

@@ -1,11 +1,23 @@
 """A source changes under a mount. Readers get its old bytes or an error."""
 
 import errno
+import mmap
 import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
-from harness import graftfs, mounted
-from mounts import MIB, Q4, differing, exported, largest_shard, layered_model, view_status
+from harness import graftfs, mount_status, mounted
+from mounts import (
+    MIB,
+    Q4,
+    differing,
+    exported,
+    largest_shard,
+    layered_model,
+    view_status,
+    wait_until,
+)
 
 STEPS = {"copied": ("--rename", "model.*=m.*"), "computed": Q4}
 
@@ -52,6 +64,45 @@ def test_a_source_changed_in_place_is_an_error(source, mnt, tmp_path, change, st
         assert in_read.value.errno == in_open.value.errno == errno.EIO
         assert str(source) in view_status(mnt)["last_errors"][-1]["message"]
     assert str(source) in log.read_text()
+
+
+def read_until_error(path, offset, expected):
+    """Reads past the page cache, again and again. Returns the errno, or None for wrong bytes."""
+    with open(os.open(path, os.O_RDONLY | os.O_DIRECT)) as file, mmap.mmap(-1, MIB) as buffer:
+        try:
+            # A read of several requests is cut short at the first that fails.
+            while expected.startswith(buffer[: os.preadv(file.fileno(), [buffer], offset)]):
+                pass
+        except OSError as error:
+            return error.errno
+
+
+def holds_lease(pid):
+    locks = Path("/proc/locks").read_text().splitlines()
+    return any({"LEASE", str(pid)} <= set(line.split()) for line in locks)
+
+
+@pytest.mark.concurrent
+@pytest.mark.parametrize("seed", range(5))
+def test_a_writer_that_races_spliced_reads_is_never_seen(mnt, tmp_path, seed):
+    model = layered_model(tmp_path / "model", layers=1, seed=seed)
+    expected = exported(model, *STEPS["copied"])
+    with ThreadPoolExecutor(7) as pool, mounted(model, mnt, *STEPS["copied"], "--cache-size", "0"):
+        daemon, shard = mount_status(mnt)["pid"], largest_shard(mnt)
+        old = expected[shard.name][2 * MIB : 3 * MIB]
+        readers = [pool.submit(read_until_error, shard, 2 * MIB, old) for _ in range(6)]
+        wait_until(lambda: holds_lease(daemon))
+        # Far sooner than the kernel would break the lease.
+        pool.submit(rewrite, model / "model.safetensors").result(timeout=20)
+        assert [reader.result() for reader in readers] == [errno.EIO] * 6
+        wait_until(lambda: not holds_lease(daemon))
+        assert mount_status(mnt)["pid"] == daemon
+
+
+def test_a_source_that_is_open_for_writing_serves_until_it_is_written(source, mnt):
+    expected = exported(source.parent, *STEPS["copied"])
+    with open(source, "r+b"), mounted(source.parent, mnt, *STEPS["copied"]):
+        assert differing(mnt, expected) == []
 
 
 @pytest.mark.parametrize("steps", [(), *STEPS.values()])
