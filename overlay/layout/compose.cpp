@@ -141,17 +141,22 @@ class ShardPacker {
 
 // Leaves the copies in `tensors`, in source order, and returns the rest.
 std::vector<Bundle> take_computed(std::vector<NamedTensor>& tensors) {
-  const auto tail = std::stable_partition(
-      tensors.begin(), tensors.end(),
-      [](const NamedTensor& entry) { return !data_of(entry).traits().computed; });
-  std::vector<NamedTensor> computed(std::make_move_iterator(tail),
-                                    std::make_move_iterator(tensors.end()));
-  tensors.erase(tail, tensors.end());
+  std::vector<NamedTensor> computed =
+      take_if(tensors, [](const NamedTensor& entry) { return data_of(entry).traits().computed; });
   sort_by_source(tensors);
   return bundle_by_job(std::move(computed));
 }
 
 }  // namespace
+
+std::vector<NamedTensor> take_if(std::vector<NamedTensor>& tensors,
+                                 const std::function<bool(const NamedTensor&)>& matches) {
+  const auto tail = std::stable_partition(tensors.begin(), tensors.end(), std::not_fn(matches));
+  std::vector<NamedTensor> taken(std::make_move_iterator(tail),
+                                 std::make_move_iterator(tensors.end()));
+  tensors.erase(tail, tensors.end());
+  return taken;
+}
 
 void sort_by_source(std::vector<NamedTensor>& copies) {
   // By name and not by label, so that the bytes do not depend on how a path was spelled. Sources

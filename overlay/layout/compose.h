@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "overlay/tensor/tensor.h"
 
 namespace graftfs {
@@ -20,5 +22,9 @@ ComposedShard compose_single(std::vector<NamedTensor> tensors, const Metadata& m
 
 // Sorts copies by source file and offset; those that are not one run of a source go last.
 void sort_by_source(std::vector<NamedTensor>& copies);
+
+// Moves those that match out of `tensors`. Both lists keep their order.
+std::vector<NamedTensor> take_if(std::vector<NamedTensor>& tensors,
+                                 const std::function<bool(const NamedTensor&)>& matches);
 
 }  // namespace graftfs

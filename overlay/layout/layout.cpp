@@ -52,12 +52,8 @@ std::vector<WholeShard> take_whole_shards(std::vector<NamedTensor>& tensors,
     return shard == nullptr || surviving != shard->tensor_count ||
            !may_show_whole(*shard, checkpoint, output);
   });
-  const auto tail = std::stable_partition(
-      tensors.begin(), tensors.end(),
-      [&](const NamedTensor& entry) { return !survivors.contains(home(entry)); });
-  std::vector<NamedTensor> kept(std::make_move_iterator(tail),
-                                std::make_move_iterator(tensors.end()));
-  tensors.erase(tail, tensors.end());
+  std::vector<NamedTensor> kept =
+      take_if(tensors, [&](const NamedTensor& entry) { return survivors.contains(home(entry)); });
   sort_by_source(kept);
   std::vector<WholeShard> whole;
   for (NamedTensor& entry : kept) {
