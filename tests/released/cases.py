@@ -1,0 +1,128 @@
+"""The recipes whose keys and bytes are pinned. Add new ones, and never change one."""
+
+from typing import Any
+
+from released.models import LAYER, adapters, stored_formats
+
+Recipe = dict[str, Any]
+
+FLOATS = ("bf16", "f16", "f32")
+GROUPED = ("w8a16", "w4a16", "mlx-q2", "mlx-q3", "mlx-q4", "mlx-q5", "mlx-q6", "mlx-q8")
+FIXED = ("fp8", "fp8-block", "nvfp4", "mxfp4", "mlx-mxfp4", "mlx-nvfp4", "mlx-mxfp8")
+QKV = ["*.q_proj.weight", "*.k_proj.weight", "*.v_proj.weight"]
+
+
+def pinned(name: str) -> dict[str, str]:
+    return {"path": f"./sources/{name}", "pins": f"./sources/{name}.sha256"}
+
+
+def view(source: str, *steps: dict[str, Any], **output: Any) -> Recipe:
+    return {"from": pinned(source), "steps": list(steps), "output": output}
+
+
+def dequantized(source: str, *steps: dict[str, Any]) -> Recipe:
+    return {"views": {to: view(source, *steps, {"dequantize": to}) for to in FLOATS}}
+
+
+def lora(name: str, **options: Any) -> dict[str, Any]:
+    return {"lora": {"from": pinned(name), **options}}
+
+
+def one_step(name: str, arguments: Any) -> Recipe:
+    return view("model", {name: arguments})
+
+
+STACK = {"stack": {"model.layers.0.{i}.weight": "stacked"}}
+NUMBER = {
+    "rename": {f"{LAYER}.self_attn.{p}_proj.*": f"{LAYER}.{i}.*" for i, p in enumerate("qkv")}
+}
+STACKED: list[Any] = [NUMBER, {"keep": f"re:{LAYER}.\\d.weight"}, STACK]
+BLEND = {"blend": {"with": {"view:other": 0.3, "view:half": -0.7}}}
+HALVES = {"split": {"tensors": "*.v_proj.weight", "into": ["*.a.weight", "*.b.weight"]}}
+
+CASES: dict[str, Recipe] = {
+    "unchanged": view("model"),
+    "strip": one_step("strip", "model.layers.1.*"),
+    "keep": one_step("keep", "*_proj.weight"),
+    "rename": one_step("rename", {"model.*": "transformer.*"}),
+    "copy": one_step("copy", {"model.embed_tokens.weight": "lm_head.weight"}),
+    "graft": one_step(
+        "graft", {"from": pinned("other"), "tensors": f"{LAYER}.*", "rename": {"model.*": "mtp.*"}}
+    ),
+    "layers": one_step("layers", "2,0-1,0"),
+    "concat": one_step("concat", {"tensors": QKV, "into": "*.qkv_proj.weight"}),
+    "concat-columns": one_step("concat", {"tensors": QKV, "into": "*.qkv_proj.weight", "axis": 1}),
+    "split": view("model", HALVES),
+    "split-columns": one_step("split", {**HALVES["split"], "axis": 1, "sizes": [5, 27]}),
+    "split-quantized": view("model", {"quantize": "nvfp4"}, HALVES),
+    "stack": view("model", *STACKED),
+    "unstack": view("experts", {"unstack": {"*.experts.{p}": "*.experts.{i}.{p}.weight"}}),
+    "resize": one_step("resize", {"tensors": "model.embed_tokens.weight", "size": 48}),
+    "resize-columns": one_step("resize", {"tensors": QKV, "axis": 1, "size": 20}),
+    "permute": one_step("permute", {"tensors": QKV, "axes": [1, 0]}),
+    "permute-stacked": view("experts", {"permute": {"tensors": "*", "axes": [0, 2, 1]}}),
+    "permute-long-runs": view(
+        "large",
+        {"split": {"tensors": "*.weight", "into": ["*.0", "*.1"]}},
+        {"stack": {"*.{i}": "*"}},
+        {"permute": {"tensors": "*", "axes": [1, 0, 2]}},
+    ),
+    "add": one_step("add", {"tensors": "*", "value": 0.1}),
+    "add-ties": one_step("add", {"tensors": "*", "value": 1}),
+    "scale": one_step("scale", {"tensors": "*", "value": -0.3}),
+    "zero": one_step("zero", "*.k_proj.weight"),
+    "blend": {
+        "views": {
+            "other": view("other"),
+            "half": view("other", {"cast": "f16"}),
+            "blend": view("model", BLEND),
+        }
+    },
+    "config": one_step("config", {"set": {"rope.factor": 4.0}, "drop": ["torch_dtype"]}),
+    "files": one_step("files", {"from": pinned("other"), "keep": "tokenizer*"}),
+    "expect": one_step("expect", {"count": {"*.q_proj.weight": 3}}),
+    "shards": view("model", shard_size="12KiB", stem="part", metadata={"note": "pinned"}),
+    "npy": view("dtypes", container="npy"),
+    # The halves only move computed bytes, which takes a job of its own.
+    "gather": view("model", {"cast": "f16"}, HALVES),
+    **{f"cast-{to}": view("dtypes", {"cast": to}) for to in FLOATS},
+    **{name: view("model", lora(name)) for name in adapters() if name != "large-dora"},
+    "lora-twice": view("model", lora("lora", scale=0.3), lora("dora")),
+    **{f"quantize-{name}": view("matrices", {"quantize": name}) for name in GROUPED + FIXED},
+    **{
+        f"quantize-{name}-by-{size}": view(
+            "matrices", {"quantize": {"scheme": name, "group_size": size}}
+        )
+        for name in GROUPED
+        for size in ((32, 128) if name.startswith("mlx") else (32, 64))
+    },
+    **{
+        f"quantize-experts-{name}": view("experts", {"quantize": name})
+        for name in ("nvfp4", "mlx-mxfp4")
+    },
+    **{
+        f"dequantize-{name}": dequantized("matrices", {"strip": "extreme.*"}, {"quantize": name})
+        for name in GROUPED + FIXED
+    },
+    **{f"dequantize-{name}": dequantized(name) for name in stored_formats()},
+    "chain": view(
+        "model", {"quantize": "fp8"}, {"dequantize": "bf16"}, lora("lora"), {"quantize": "nvfp4"}
+    ),
+    "large-nvfp4": view("large", {"quantize": "nvfp4"}),
+    "large-dora": view("large", lora("large-dora")),
+    # Its chunks are limited by what they read, and the others' by what they write.
+    "large-mlx-q2": view("large", {"cast": "f32"}, {"quantize": "mlx-q2"}),
+}
+
+# The cases in the released cache: from pinned sources, from the disk without pins, and half done.
+FINISHED = ("chain", "rename", "dora-conv1d")
+UNPINNED = ("chain", "rename")
+PARTIAL = ("large-nvfp4", "large-dora", "large-mlx-q2")
+ON_DISK = ("model", "lora")
+WITH_MANIFEST = "chain"
+
+
+def without_pins(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value["path"] if "pins" in value else {k: without_pins(v) for k, v in value.items()}
+    return [without_pins(item) for item in value] if isinstance(value, list) else value
