@@ -1,7 +1,11 @@
 include(GNUInstallDirs)
 
-# A libfuse from outside the system must still be found after installing.
-set_target_properties(graftfs PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+# A libfuse from outside the system must still be found after installing. CMake adds the folders
+# of linked libraries by itself, but not those inside the project, such as .deps.
+set(own_folders ${fuse_LIBRARY_DIRS})
+list(REMOVE_ITEM own_folders ${CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES})
+set_target_properties(graftfs PROPERTIES INSTALL_RPATH "${own_folders}"
+                                         INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS graftfs)
 
 find_program(gzip_program gzip REQUIRED)

@@ -18,7 +18,8 @@ spec:
   shareProcessNamespace: true
   initContainers:
     - name: graftfs
-      image: graftfs
+      # Without a tag, Kubernetes would pull at every start and ignore an image built on the node.
+      image: graftfs:0.1.0
       restartPolicy: Always
       command: [sh, -c]
       args:
@@ -41,7 +42,7 @@ spec:
         - {name: cache, mountPath: /var/cache/graftfs}
   containers:
     - name: server
-      image: vllm/vllm-openai
+      image: vllm/vllm-openai:v0.32.0
       args: [/views/model]
       resources:
         limits: {nvidia.com/gpu: 1}
