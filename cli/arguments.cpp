@@ -1,5 +1,7 @@
 #include "cli/arguments.h"
 
+#include <re2/re2.h>
+
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <charconv>
@@ -237,13 +239,16 @@ std::vector<std::string> take_mount_options(std::vector<std::string>& words) {
       kept.push_back(*word);
       continue;
     }
-    std::istringstream list(*word == "-o" ? *++word : word->substr(2));
-    for (std::string option; std::getline(list, option, ',');) {
+    // A value in double quotes may hold commas, as an SELinux label does.
+    static const RE2 item(R"(([^,=]*="[^"]*"|[^,]+))", RE2::Latin1);
+    const std::string text = *word == "-o" ? *++word : word->substr(2);
+    re2::StringPiece list(text);
+    for (std::string option; RE2::FindAndConsume(&list, item, &option);) {
       const std::string name = option.substr(0, option.find('='));
       if (std::ranges::count(kFlagsAsOptions, name) > 0) {
         std::replace(option.begin(), option.begin() + std::ssize(name), '_', '-');
         kept.push_back("--" + option);
-      } else if (!option.empty()) {
+      } else {
         options.push_back(option);
       }
     }

@@ -97,8 +97,12 @@ int receive_descriptor(const File& socket) {
 }
 
 std::string access_options(const MountOptions& options) {
-  return std::string(options.admits_others() ? ",allow_other" : "") +
-         (options.default_permissions ? ",default_permissions" : "");
+  std::string list = std::string(options.admits_others() ? ",allow_other" : "") +
+                     (options.default_permissions ? ",default_permissions" : "");
+  // A kernel without SELinux would refuse them, so they are dropped there, as mount(8) does.
+  if (::access("/sys/fs/selinux/enforce", F_OK) == 0)
+    for (const std::string& label : options.selinux_labels) list += ',' + label;
+  return list;
 }
 
 }  // namespace
@@ -131,7 +135,8 @@ bool KernelMount::mount_directly(const MountOptions& options) {
   channel_ = File::adopt(fd, kDevice);
   const std::string data = fmt::format("fd={},rootmode={:o},user_id={},group_id={}{}", fd, S_IFDIR,
                                        ::getuid(), ::getgid(), access_options(options));
-  const unsigned long flags = MS_RDONLY | MS_NOSUID | MS_NODEV | (options.noexec ? MS_NOEXEC : 0);
+  const unsigned long flags = MS_RDONLY | MS_NOSUID | MS_NODEV | (options.noexec ? MS_NOEXEC : 0) |
+                              (options.nosymfollow ? MS_NOSYMFOLLOW : 0);
   if (::mount(options.fsname.c_str(), folder_.c_str(), std::string(kMountType).c_str(), flags,
               data.c_str()) == 0)
     return true;
@@ -146,6 +151,7 @@ void KernelMount::mount_through_helper(const MountOptions& options) {
     list += letter;
   }
   list += access_options(options) + (options.noexec ? ",noexec" : "") +
+          (options.nosymfollow ? ",nosymfollow" : "") +
           (options.auto_unmount ? ",auto_unmount" : "");
   Helper helper({"-o", list, "--", folder_});
   const int fd = receive_descriptor(helper.socket);

@@ -12,10 +12,17 @@ namespace {
 
 // What mount(8) and fstab pass to any file system. A mount is always ro, nosuid and nodev.
 constexpr std::string_view kWithoutEffect[] = {
-    "ro",       "rw",      "dev",      "nodev",      "suid",       "nosuid",      "exec",
-    "atime",    "noatime", "relatime", "norelatime", "nodiratime", "strictatime", "lazytime",
-    "defaults", "auto",    "noauto",   "nofail",     "user",       "users",       "nouser",
-    "_netdev",  "comment", "async",    "sync"};
+    "ro",       "rw",         "dev",         "nodev",         "suid",     "nosuid",
+    "exec",     "symfollow",  "atime",       "noatime",       "relatime", "norelatime",
+    "diratime", "nodiratime", "strictatime", "nostrictatime", "lazytime", "nolazytime",
+    "iversion", "noiversion", "mand",        "nomand",        "defaults", "auto",
+    "noauto",   "nofail",     "user",        "users",         "nouser",   "nousers",
+    "owner",    "noowner",    "group",       "nogroup",       "_netdev",  "comment",
+    "async",    "sync",       "dirsync",     "silent",        "loud",     "seclabel",
+    "nonempty"};
+
+constexpr std::string_view kSelinuxOptions[] = {"context", "fscontext", "defcontext",
+                                                "rootcontext"};
 
 uint32_t parse_number(const std::string& option, std::string_view text, int base = 10) {
   uint32_t number = 0;
@@ -36,6 +43,7 @@ MountOptions parse_mount_options(const std::vector<std::string>& options) {
       {"auto_unmount", &parsed.auto_unmount},
       {"default_permissions", &parsed.default_permissions},
       {"noexec", &parsed.noexec},
+      {"nosymfollow", &parsed.nosymfollow},
       {"nopassthrough", &no_passthrough}};
   for (const std::string& option : options) {
     const std::string name = option.substr(0, option.find('='));
@@ -53,7 +61,10 @@ MountOptions parse_mount_options(const std::vector<std::string>& options) {
     } else if (name == "settle") {
       parsed.settle = std::chrono::seconds(parse_number(option, value));
       if (parsed.settle.count() == 0) fail("-o {}: it must be at least 1 second", option);
-    } else if (std::ranges::count(kWithoutEffect, name) == 0 && !name.starts_with("x-")) {
+    } else if (std::ranges::count(kSelinuxOptions, name) > 0 && !value.empty()) {
+      parsed.selinux_labels.push_back(option);
+    } else if (std::ranges::count(kWithoutEffect, name) == 0 &&
+               !lower_case(name).starts_with("x-")) {
       std::vector<std::string_view> names{"fsname=", "uid=", "gid=", "umask=", "settle="};
       for (const auto& known : switches) names.push_back(known.first);
       fail("-o: unknown option '{}'{}", option, suggestion(option, names));

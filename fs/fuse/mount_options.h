@@ -14,7 +14,8 @@ namespace graftfs {
 struct MountOptions {
   std::string fsname = "graftfs";
   bool allow_other = false, allow_root = false, default_permissions = false;
-  bool auto_unmount = false, noexec = false;
+  bool auto_unmount = false, noexec = false, nosymfollow = false;
+  std::vector<std::string> selinux_labels;  // Whole options, such as context=LABEL.
   bool passthrough = true;
   uid_t uid = ::geteuid();
   gid_t gid = ::getegid();
