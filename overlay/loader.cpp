@@ -133,6 +133,8 @@ std::vector<const Loader::Outcome*> Loader::read_shards(Folder& folder,
   parallel_for(unread.size(), folder.is_remote() ? kRemoteHeaderThreads : threads_, [&](size_t i) {
     try {
       unread[i].second->contents = read_shard(folder.open(*unread[i].first));
+    } catch (const OutOfDescriptors&) {
+      throw;
     } catch (const Error& error) {
       // It matters only to a view that needs one of its tensors.
       unread[i].second->error = error.what();

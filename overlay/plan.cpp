@@ -1,7 +1,6 @@
 #include "overlay/plan.h"
 
 #include <algorithm>
-#include <set>
 
 #include "overlay/layout/layout.h"
 #include "overlay/planner.h"
@@ -36,16 +35,21 @@ std::string View::path_of(const ViewFile& file) const {
 }
 
 Plan make_plan(const Target& target, const PlanOptions& options) {
-  const Recipe recipe = read_recipe(target);
-  Sources sources(options.sources, recipe.base);
-  Plan plan;
+  const Replan* replan = options.replan;
+  Plan plan{.basis = replan != nullptr ? replan->basis
+                                       : PlanBasis{std::make_shared<Recipe>(read_recipe(target))}};
+  const Recipe& recipe = *plan.basis.recipe;
+  SourceOptions source_options = options.sources;
+  source_options.commits = plan.basis.commits;
+  Sources sources(std::move(source_options), recipe.base);
   std::vector<const ViewRecipe*> shown;
   {
     Planner planner(recipe, sources);
     if (options.view) {
       shown.push_back(&planner.find_view(Node::of_text(*options.view, "--view"), *options.view));
     } else {
-      for (const ViewRecipe& view : recipe.views) shown.push_back(&view);
+      for (const ViewRecipe& view : recipe.views)
+        if (replan == nullptr || replan->views.contains(view.name)) shown.push_back(&view);
     }
     for (const ViewRecipe* view : shown) planner.build(*view);
     for (const ViewRecipe* view : shown) plan.views.push_back(planner.take(*view));
@@ -66,7 +70,7 @@ Plan make_plan(const Target& target, const PlanOptions& options) {
       fail("{} (a warning, which --strict makes an error)", view.warnings.front());
   }
   check_paths(plan);
-  plan.recipe = recipe.document.json();
+  plan.basis.commits = sources.commits();
   plan.folders = sources.folders();
   plan.inputs = sources.inputs();
   if (recipe.file) plan.inputs.push_back(std::filesystem::weakly_canonical(*recipe.file));

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -25,10 +26,22 @@ struct View {
   std::string path_of(const ViewFile& file) const;
 };
 
+// What a plan was made from, apart from the files of its sources.
+struct PlanBasis {
+  std::shared_ptr<const Recipe> recipe;
+  HubCommits commits;
+};
+
+// Some views of an earlier plan, to be made again from the files as they are now.
+struct Replan {
+  PlanBasis basis;
+  std::set<std::string> views;
+};
+
 // Every name, size and offset of a mount, made from headers and configs alone.
 struct Plan {
   std::vector<View> views;
-  Json recipe;
+  PlanBasis basis;
   std::vector<FolderPtr> folders;  // Every source.
   std::vector<Path> inputs;        // Canonical paths of the local ones, and of the recipe.
 };
@@ -37,6 +50,7 @@ struct PlanOptions {
   SourceOptions sources;
   std::optional<std::string> view;  // That view alone, at the root.
   bool strict = false;
+  const Replan* replan = nullptr;
 };
 
 Plan make_plan(const Target& target, const PlanOptions& options);

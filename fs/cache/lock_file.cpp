@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 
-#include <cstring>
 #include <thread>
 
 namespace graftfs {
@@ -22,11 +21,7 @@ File open_lock_file(const Path& path) {
 
 }  // namespace
 
-uint64_t LockFile::use_of(const Digest& key) {
-  uint64_t bits = 0;
-  std::memcpy(&bits, key.data(), sizeof bits);
-  return ((bits >> 3) + 1) * 2;
-}
+uint64_t LockFile::use_of(const Digest& key) { return ((leading_bits(key) >> 3) + 1) * 2; }
 
 LockFile::LockFile(const Path& folder) : file_(open_lock_file(folder / "locks")) {}
 

@@ -43,6 +43,13 @@ void HubClient::refuse(const Url& url, const HttpResponse& response) const {
   const std::string code = response.header("x-error-code");
   const char* advice = settings_.token.empty() ? "set HF_TOKEN or run 'hf auth login'"
                                                : "check that your token may read it";
+  // With a token that it knows, the Hub refuses by 403 or 404.
+  if (status == 401 && gets_token(url)) {
+    fail(
+        "the Hub does not accept the token from {} (HTTP 401); log in again with 'hf auth login', "
+        "or set HF_TOKEN to a new token",
+        settings_.token_origin);
+  }
   if (code == "GatedRepo") {
     fail("the repository is gated; ask for access on its page, and {}", advice);
   }
@@ -62,50 +69,73 @@ HttpResponse HubClient::ask(const Url& url, std::vector<std::string> headers, De
                             const Receiver& receiver) {
   if (settings_.offline) throw HubUnavailable("not in the cache, and HF_HUB_OFFLINE is set");
   headers.emplace_back("Accept-Encoding: identity");
-  if (!settings_.token.empty() && url.origin == origin_) {
-    headers.push_back("Authorization: Bearer " + settings_.token);
-  }
+  if (gets_token(url)) headers.push_back("Authorization: Bearer " + settings_.token);
   return http_.get(url, headers, deadline, receiver);
 }
 
-Url HubClient::follow(const Url& url, const std::vector<std::string>& headers, Deadline deadline,
-                      const Receiver& receiver) {
+bool HubClient::gets_token(const Url& url) const {
+  return !settings_.token.empty() && url.origin == origin_;
+}
+
+Url HubClient::follow(const Url& url, const std::function<HttpResponse(const Url&)>& request) {
   Url place = url;
   for (unsigned hop = 0; hop <= kMaxRedirects; ++hop) {
-    const HttpResponse response = ask(place, headers, deadline, receiver);
+    const HttpResponse response = request(place);
     if (response.succeeded()) return place;
     check_not_busy(place, response);
-    if (hop > 0 && response.status / 100 == 4 && response.header("x-error-code").empty()) {
+    if (hop > 0 && response.status / 100 == 4 && response.header("x-error-code").empty() &&
+        !(response.status == 401 && gets_token(place))) {
       // A signed address has expired, as a rule. The next try asks the Hub for a new one.
       throw PassingFault(
           fmt::format("{}: the download was refused (HTTP {})", place.origin, response.status),
           kAtOnce);
     }
-    if (response.status / 100 != 3) refuse(place, response);
+    if (!response.redirects()) refuse(place, response);
     place = follow_link(response.header("location"), place);
   }
   fail("{} redirects more than {} times", place.origin, kMaxRedirects);
 }
 
-Url HubClient::get_file(const Url& url, const std::vector<std::string>& headers, Deadline deadline,
-                        const Receiver& receiver) {
+// A resolver may sign its redirect for just the range that it was sent, and the address is to
+// serve every range. So the redirect that is followed is the one given to a request without any.
+HttpResponse HubClient::ask_for_range(const Url& url, const RangeRequest& request) {
+  const auto ranged = [&] {
+    return ask(url, {request.header}, request.deadline, request.receiver);
+  };
+  const auto plain = [&] {
+    const Receiver hang_up{[](const HttpResponse&) {}, [](ConstBytes) { return false; }};
+    return ask(url, {}, request.deadline, request.is_whole_file ? request.receiver : hang_up);
+  };
+  if (url.origin == origin_) {
+    const HttpResponse response = plain();
+    return response.succeeded() && !request.is_whole_file ? ranged() : response;
+  }
+  // Another host is the file's own as a rule, but a mirror may have sent us on to the Hub.
+  const HttpResponse response = ranged();
+  if (!response.redirects() || request.is_whole_file) return response;
+  const HttpResponse unbound = plain();
+  return unbound.redirects() ? unbound : response;
+}
+
+Url HubClient::get_file(const Url& url, const RangeRequest& request) {
   std::optional<Url> place;
   {
     const std::lock_guard lock(mutex_);
-    if (const auto known = redirects_.find(url.text); known != redirects_.end()) {
+    if (const auto known = addresses_.find(url.text); known != addresses_.end()) {
       place = known->second;
     }
   }
   try {
-    if (place && ask(*place, headers, deadline, receiver).succeeded()) return *place;
+    if (place && ask(*place, {request.header}, request.deadline, request.receiver).succeeded())
+      return *place;
   } catch (const Error&) {
     const std::lock_guard lock(mutex_);
-    redirects_.erase(url.text);
+    addresses_.erase(url.text);
     throw;
   }
-  Url found_at = follow(url, headers, deadline, receiver);
+  Url found_at = follow(url, [&](const Url& next) { return ask_for_range(next, request); });
   const std::lock_guard lock(mutex_);
-  if (found_at.text != url.text) redirects_.insert_or_assign(url.text, found_at);
+  addresses_.insert_or_assign(url.text, found_at);
   return found_at;
 }
 
@@ -127,7 +157,8 @@ HubClient::Page HubClient::get_page(const Url& url, bool patient) {
                             return true;
                           }};
   Retries(patient ? Retries::kUsual : 0, deadline).run([&] {
-    const Url found_at = follow(url, {}, deadline, receiver);
+    const Url found_at =
+        follow(url, [&](const Url& place) { return ask(place, {}, deadline, receiver); });
     std::string next;
     if (RE2::PartialMatch(links, next_link, &next)) page.next = follow_link(next, found_at);
   });
@@ -187,8 +218,8 @@ void HubClient::get_range(const Url& url, uint64_t file_size, ByteRange range, D
                           }};
   const auto attempt = [&] {
     if (next == end) return;
-    const Url found_at =
-        get_file(url, {fmt::format("Range: bytes={}-{}", next, end - 1)}, deadline, receiver);
+    const Url found_at = get_file(url, {fmt::format("Range: bytes={}-{}", next, end - 1),
+                                        end - next == file_size, deadline, receiver});
     if (next < end) throw PassingFault(found_at.origin + ": the reply ended early");
   };
   if (deadline != kNoDeadline) return retries.run(attempt);

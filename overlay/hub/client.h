@@ -38,14 +38,21 @@ class HubClient {
   bool ignores_ranges() const { return ignores_ranges_; }
 
  private:
+  struct RangeRequest {
+    std::string header;
+    bool is_whole_file;
+    Deadline deadline;
+    const Receiver& receiver;
+  };
+
   // One request: the only place that adds the token.
   HttpResponse ask(const Url& url, std::vector<std::string> headers, Deadline deadline,
                    const Receiver& receiver);
+  HttpResponse ask_for_range(const Url& url, const RangeRequest& request);
+  bool gets_token(const Url& url) const;
   // Both follow redirects and return the URL that answered. get_file remembers it.
-  Url follow(const Url& url, const std::vector<std::string>& headers, Deadline deadline,
-             const Receiver& receiver);
-  Url get_file(const Url& url, const std::vector<std::string>& headers, Deadline deadline,
-               const Receiver& receiver);
+  Url follow(const Url& url, const std::function<HttpResponse(const Url&)>& request);
+  Url get_file(const Url& url, const RangeRequest& request);
   uint64_t body_offset(const HttpResponse& response, uint64_t file_size, ByteRange asked);
   [[noreturn]] void refuse(const Url& url, const HttpResponse& response) const;
 
@@ -55,7 +62,7 @@ class HubClient {
   std::atomic<bool> ignores_ranges_ = false;
   std::mutex mutex_;
   // Where each file was last found. Asking the Hub again for each range would use up its quota.
-  std::map<std::string, Url> redirects_;
+  std::map<std::string, Url> addresses_;
   // Why a request without a deadline failed. A hundred shards must not each wait to learn it.
   std::string gave_up_;
 };

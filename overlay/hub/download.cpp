@@ -61,7 +61,7 @@ void download_lacking(const std::vector<FileDownload>& downloads, uint64_t total
   Progress progress("downloading", total);
   parallel_for(requests.size(), kHubConnections, [&](size_t i) {
     const auto& [download, request] = requests[i];
-    download->file->download(request, download->lacking, progress);
+    download->file->fetch_ahead(request, download->lacking, progress);
   });
 }
 
@@ -104,7 +104,7 @@ void prepare_hub_files(const std::vector<SourceUse>& uses, bool lazy) {
   } else {
     download_all(downloads);
   }
-  for (const FileDownload& download : downloads) download.file->start_serving(*download.used);
+  for (const FileDownload& download : downloads) download.file->start_serving(*download.used, lazy);
 }
 
 }  // namespace graftfs

@@ -33,6 +33,7 @@ struct HttpResponse {
   std::map<std::string, std::string, std::less<>> headers;  // Names in lower case.
 
   bool succeeded() const { return status == 200 || status == 206; }
+  bool redirects() const { return status / 100 == 3; }
   // Empty if there is no such header.
   std::string header(std::string_view name) const;
 };

@@ -4,7 +4,6 @@
 
 #include "overlay/hub/content_check.h"
 #include "overlay/hub/hub_file.h"
-#include "overlay/source/local_file.h"
 #include "overlay/support/buffer.h"
 
 namespace graftfs {
@@ -24,11 +23,11 @@ class HubFolder final : public Folder {
  public:
   // The revision of `location` is a commit.
   HubFolder(HubLocation location, const RepositoryListing& listing,
-            std::shared_ptr<HubClient> client, std::shared_ptr<Stash> stash)
+            std::shared_ptr<HubClient> client, LocalFileOptions options)
       : location_(std::move(location)),
         label_(location_.text()),
         client_(std::move(client)),
-        stash_(std::move(stash)) {
+        options_(std::move(options)) {
     const std::string& part = location_.subfolder;
     if (const auto file = listing.files.find(part); file != listing.files.end()) {
       prefix_ = part.substr(0, part.rfind('/') + 1);
@@ -67,8 +66,10 @@ class HubFolder final : public Folder {
     for (const Path& path :
          {root / "snapshots" / place.revision / place.subfolder, root / "blobs" / listed.hash}) {
       try {
-        SourceFilePtr copy = open_local_file(path, name, place.text());
+        SourceFilePtr copy = open_local_file(path, name, place.text(), options_);
         if (is_sound_copy(*copy, listed)) return copy;
+      } catch (const OutOfDescriptors&) {
+        throw;
       } catch (const Error&) {
         continue;  // Absent or unreadable, so the Hub has to serve.
       }
@@ -86,7 +87,7 @@ class HubFolder final : public Folder {
         SourceFile::Facts{name, label, listed.size, 0444, identity, sha256}, listed,
         client_->url(fmt::format("/{}/resolve/{}/{}", place.repository, place.revision,
                                  url_encode(place.subfolder, "/"))),
-        client_, stash_);
+        client_, options_.stash);
   }
 
   HubLocation location_;
@@ -95,26 +96,28 @@ class HubFolder final : public Folder {
   std::map<std::string, ListedFile> files_;
   std::vector<std::string> names_;
   std::shared_ptr<HubClient> client_;
-  std::shared_ptr<Stash> stash_;
+  LocalFileOptions options_;
   std::mutex mutex_;
   std::map<std::string, SourceFilePtr> opened_;
 };
 
 }  // namespace
 
-Hub::Hub(std::shared_ptr<Stash> stash)
-    : stash_(std::move(stash)),
+Hub::Hub(LocalFileOptions files, HubCommits known)
+    : files_(std::move(files)),
+      commits_(std::move(known)),
       client_(std::make_shared<HubClient>(HubSettings::from_environment())) {}
 
 FolderPtr Hub::open(HubLocation location) {
   const std::pair key(location.repository, location.revision);
   if (!listings_.contains(key)) {
-    listings_[key] = list_repository(*client_, stash_.get(), key.first, key.second);
+    const std::string revision = commits_.contains(key) ? commits_[key] : location.revision;
+    listings_[key] = list_repository(*client_, files_.stash.get(), location.repository, revision);
   }
   const RepositoryListing& listing = listings_[key];
-  location.revision = listing.commit;
+  location.revision = commits_[key] = listing.commit;
   FolderPtr& folder = folders_[location.text()];
-  if (!folder) folder = std::make_shared<HubFolder>(location, listing, client_, stash_);
+  if (!folder) folder = std::make_shared<HubFolder>(location, listing, client_, files_);
   return folder;
 }
 

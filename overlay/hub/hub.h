@@ -6,20 +6,25 @@
 #include "overlay/hub/listing.h"
 #include "overlay/hub/location.h"
 #include "overlay/source/folder.h"
+#include "overlay/source/local_file.h"
 
 namespace graftfs {
 
 // The Hub as one plan sees it: a revision stays at the commit it had when it was first named.
 class Hub {
  public:
-  // `stash` may be null.
-  explicit Hub(std::shared_ptr<Stash> stash);
+  // `files` is for those in the user's Hub cache, and its stash, which may be null, for downloads
+  // too.
+  Hub(LocalFileOptions files, HubCommits known);
+
+  const HubCommits& commits() const { return commits_; }
 
   // The same object for the same commit and subfolder. Errors give only the cause.
   FolderPtr open(HubLocation location);
 
  private:
-  std::shared_ptr<Stash> stash_;
+  LocalFileOptions files_;
+  HubCommits commits_;
   std::shared_ptr<HubClient> client_;
   std::map<std::pair<std::string, std::string>, RepositoryListing>
       listings_;                              // By repository and revision.

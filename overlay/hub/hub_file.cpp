@@ -74,21 +74,29 @@ void HubFile::read(uint64_t offset, Bytes out) const {
   if (offset > facts().size || out.size() > facts().size - offset) {
     fail("{}: cannot read past the end", facts().label);
   }
-  const Deadline deadline =
-      serving_ ? Deadline::clock::now() + client_->settings().read_deadline : kNoDeadline;
-  unsigned fetches = 0;
-  while (!out.empty()) {
+  for (unsigned fetches = 0; !out.empty();) {
     const size_t got = store_.read(offset, out);
-    if (wrong_) fail_wrong_hash();
+    check_download();
     if (got > 0) {
       offset += got;
       out = out.subspan(got);
       fetches = 0;
     } else if (++fetches <= kMaxFruitlessFetches) {
-      fetch_for_read({offset, out.size()}, deadline);
+      fetch_window({offset, out.size()});
     } else {
       fail("{}: the cache does not keep what is written to it; check its disk", facts().label);
     }
+  }
+}
+
+// Whatever is still missing after one pass is left for the read to fetch.
+void HubFile::fetch(ByteRange range) const {
+  for (uint64_t next = range.offset; next < end_of(range);) {
+    check_download();
+    const uint64_t window_end = (next / kHubWindowBytes + 1) * kHubWindowBytes;
+    const Ranges gaps = missing({{next, std::min(window_end, end_of(range)) - next}});
+    for (const ByteRange& gap : gaps) fetch_window(gap);
+    next = window_end;
   }
 }
 
@@ -104,27 +112,29 @@ Ranges HubFile::ranges_to_fetch(ByteRange needed, ByteRange window) const {
   return ranges;
 }
 
-void HubFile::fetch_for_read(ByteRange needed, Deadline deadline) const {
+void HubFile::fetch_window(ByteRange needed) const {
+  const Deadline deadline =
+      serving_ ? Deadline::clock::now() + client_->settings().read_deadline : kNoDeadline;
   const ByteRange window{needed.offset / kHubWindowBytes * kHubWindowBytes, kHubWindowBytes};
   needed.length = std::min(needed.length, end_of(window) - needed.offset);
   {
     const WindowClaim claim(*this, window.offset, deadline);
     const Ranges gaps = missing(ranges_to_fetch(needed, window));
     if (gaps.empty() || gaps.front().offset > needed.offset) return;
-    fetch(group_into_requests(gaps, kHubWindowBytes, slack_for(facts().size)).front(), deadline,
-          nullptr);
+    fetch_request(group_into_requests(gaps, kHubWindowBytes, slack_for(facts().size)).front(),
+                  deadline, nullptr);
   }
   check_if_whole();
 }
 
-void HubFile::download(const Ranges& request, const Ranges& wanted, Progress& progress) const {
+void HubFile::fetch_ahead(const Ranges& request, const Ranges& wanted, Progress& progress) const {
   std::unique_lock alone(single_pass_, std::defer_lock);
   if (client_->ignores_ranges()) alone.lock();
   const Ranges gaps = missing(alone ? wanted : request);
-  if (!gaps.empty()) fetch(gaps, kNoDeadline, &progress);
+  if (!gaps.empty()) fetch_request(gaps, kNoDeadline, &progress);
 }
 
-void HubFile::fetch(const Ranges& request, Deadline deadline, Progress* progress) const {
+void HubFile::fetch_request(const Ranges& request, Deadline deadline, Progress* progress) const {
   bool sound = true;
   try {
     if (is_small()) {
@@ -187,11 +197,21 @@ Ranges HubFile::lacking(const Ranges& ranges) const {
   return missing(ranges);
 }
 
-void HubFile::start_serving(Ranges used) const {
+void HubFile::start_serving(Ranges used, bool lazy) const {
   recall_check();
   const std::lock_guard lock(mutex_);
   used_ = std::move(used);
   serving_ = true;
+  lazy_ = lazy;
+}
+
+std::optional<std::chrono::seconds> HubFile::lazy_deadline() const {
+  return lazy_ && !checked_ ? std::optional(client_->settings().read_deadline) : std::nullopt;
+}
+
+std::optional<SourceFile::Download> HubFile::download() const {
+  if (is_small()) return std::nullopt;
+  return Download{Hasher().add(facts().identity).add(store_.download_id()).finish(), checked_};
 }
 
 // Whether this process, or an earlier one, has checked the whole file as it is now.
@@ -212,7 +232,7 @@ uint64_t HubFile::unchecked_bytes() const {
 
 void HubFile::check_if_whole(Progress* progress) const {
   const std::lock_guard lock(checking_);
-  if (wrong_) fail_wrong_hash();
+  check_download();
   if (unchecked_bytes() == 0) return;
 
   const File* file = store_.whole_file();
@@ -245,16 +265,26 @@ void HubFile::fail_wrong_hash() const {
        facts().label, facts().sha256 ? "SHA-256" : "hash");
 }
 
-// Only for those who read local() directly: read() checks its own bytes.
+void HubFile::check_download() const {
+  if (wrong_) fail_wrong_hash();
+}
+
+// Another process may have been the one to complete the file and check it.
+bool HubFile::is_stale() const {
+  if (!checked_ && store_.is_discarded()) wrong_ = true;
+  return wrong_ || damaged_;
+}
+
 void HubFile::check_unchanged() const {
+  if (is_stale()) check_download();
+  // The rest is only for those who read local() directly: read() checks its own bytes.
   const File* file = checked_file_;
   if (file == nullptr) return;
   const int64_t change_time = nanoseconds(file->status().st_ctim);
   if (change_time == checked_at_) return;
   store_.drop_damaged(whole());
-  if (store_.whole_file() == nullptr) {
-    fail("{}: its copy in the cache is damaged; mount again", facts().label);
-  }
+  damaged_ = store_.whole_file() == nullptr;
+  if (damaged_) fail("{}: its copy in the cache is damaged; try again", facts().label);
   checked_at_ = change_time;
 }
 

@@ -23,7 +23,13 @@ class HubFile : public SourceFile {
           std::shared_ptr<Stash> stash);
 
   void read(uint64_t offset, Bytes out) const override;
+  void page_in(ByteRange range) const override { store_.page_in(range); }
   void check_unchanged() const override;
+  bool is_stale() const override;
+  std::optional<Download> download() const override;
+  void check_download() const override;
+  std::optional<std::chrono::seconds> lazy_deadline() const override;
+  void fetch(ByteRange range) const override;
   bool is_download() const override { return true; }
   const File* local() const override { return checked_file_; }
   uint64_t missing_bytes(const std::vector<ByteRange>& ranges) const override;
@@ -34,13 +40,13 @@ class HubFile : public SourceFile {
   bool make_room(const Ranges& ranges) const { return store_.make_room(ranges); }
   // Downloads in one request what `request` still lacks. `wanted` is all that this file is going
   // to need, which is taken at once from a server that only sends whole files.
-  void download(const Ranges& request, const Ranges& wanted, Progress& progress) const;
+  void fetch_ahead(const Ranges& request, const Ranges& wanted, Progress& progress) const;
   // How much check_if_whole would read.
   uint64_t unchecked_bytes() const;
   // Once every byte is here, throws unless they have the hash that the listing gives.
   void check_if_whole(Progress* progress = nullptr) const;
   // From now on a read has a deadline, and downloads ahead within `used`.
-  void start_serving(Ranges used) const;
+  void start_serving(Ranges used, bool lazy) const;
 
  private:
   class WindowClaim;
@@ -49,8 +55,8 @@ class HubFile : public SourceFile {
   Ranges whole() const { return {{0, facts().size}}; }
   Ranges missing(const Ranges& ranges) const;
   Ranges ranges_to_fetch(ByteRange needed, ByteRange window) const;
-  void fetch_for_read(ByteRange needed, Deadline deadline) const;
-  void fetch(const Ranges& request, Deadline deadline, Progress* progress) const;
+  void fetch_window(ByteRange needed) const;
+  void fetch_request(const Ranges& request, Deadline deadline, Progress* progress) const;
   bool fetch_small(Deadline deadline) const;
   void fetch_pieces(const Ranges& request, Deadline deadline, Progress* progress) const;
   bool recall_check() const;
@@ -66,11 +72,11 @@ class HubFile : public SourceFile {
   mutable std::condition_variable window_freed_;
   mutable std::set<uint64_t> busy_windows_;
   mutable Ranges used_;
-  mutable std::atomic<bool> serving_ = false;
+  mutable std::atomic<bool> serving_ = false, lazy_ = false;
 
   mutable std::mutex single_pass_;
   mutable std::mutex checking_;
-  mutable std::atomic<bool> checked_ = false, wrong_ = false;
+  mutable std::atomic<bool> checked_ = false, wrong_ = false, damaged_ = false;
   // The cache's file, once all of it has been checked, and its change time then.
   mutable std::atomic<const File*> checked_file_ = nullptr;
   mutable std::atomic<int64_t> checked_at_ = 0;

@@ -1,25 +1,55 @@
 #include "overlay/hub/location.h"
 
+#include <curl/curl.h>
 #include <fmt/core.h>
 #include <re2/re2.h>
 
 #include <cctype>
+#include <memory>
 
 #include "overlay/support/file.h"
 
 namespace graftfs {
+namespace {
+
+constexpr std::string_view kHubScheme = "hf://";
+
+std::string url_decode(const std::string& text) {
+  int length = 0;
+  const std::unique_ptr<char, void (*)(void*)> decoded(
+      curl_easy_unescape(nullptr, text.c_str(), 0, &length), curl_free);
+  return {decoded.get(), static_cast<size_t>(length)};
+}
+
+// What follows hf:// for the same model, or nothing for any other URL.
+std::string without_scheme(const std::string& url) {
+  static const RE2 typed(R"(hf://(?:models/([^/]+/[^/].*)|(.*)))");
+  static const RE2 page(
+      R"((?i:https?://(?:www\.)?(?:huggingface|hf)\.co)/([^/?#@]+/[^/?#@]+))"
+      R"((?:/(?:tree|blob|resolve)/(refs/pr/\d+|[^/?#]+)([^?#]*))?/*(?:[?#].*)?)");
+  std::string repository, revision, path;
+  if (RE2::FullMatch(url, typed, &repository, &path)) return repository + path;
+  if (!RE2::FullMatch(url, page, &repository, &revision, &path) || revision.empty())
+    return repository;
+  revision = url_decode(revision);
+  RE2::GlobalReplace(&revision, "/", "%2F");
+  return repository + '@' + revision + url_decode(path);
+}
+
+}  // namespace
 
 std::optional<HubLocation> HubLocation::parse(std::string_view text) {
   static const RE2 form(R"((\w[\w.-]{0,95}/\w[\w.-]{0,95})(?:@([^/]+))?(?:/(.*?))?/*)");
+  static const RE2 not_a_model("^(datasets|spaces|buckets|collections)/");
   // Either would make the name of the repository's folder in the Hub cache ambiguous.
   static const RE2 forbidden(R"(--|\.\.)");
   static const RE2 encoded_slash("%2[Ff]");
 
-  const bool bare = !text.starts_with(kHubScheme);
-  if (!bare) text.remove_prefix(kHubScheme.size());
+  const bool bare = !is_url(text);
+  const std::string rest = bare ? std::string(text) : without_scheme(std::string(text));
   HubLocation location;
-  if (!RE2::FullMatch(std::string(text), form, &location.repository, &location.revision,
-                      &location.subfolder) ||
+  if (RE2::PartialMatch(rest, not_a_model) ||
+      !RE2::FullMatch(rest, form, &location.repository, &location.revision, &location.subfolder) ||
       RE2::PartialMatch(location.repository, forbidden)) {
     return std::nullopt;
   }

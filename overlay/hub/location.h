@@ -1,12 +1,11 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
 
 namespace graftfs {
-
-inline constexpr std::string_view kHubScheme = "hf://";
 
 // hf://org/name[@revision][/subfolder]
 struct HubLocation {
@@ -14,11 +13,14 @@ struct HubLocation {
   std::string revision;
   std::string subfolder;  // May name one .safetensors file instead. Empty for the top.
 
-  // Null if `text` does not have that form. Without the scheme, only org/name does, with an
-  // optional revision: anything longer is more likely a local path.
+  // Null unless `text` has that form, or is a model's address on huggingface.co. Without a scheme,
+  // only org/name is read, with an optional revision: anything longer is more likely a local path.
   static std::optional<HubLocation> parse(std::string_view text);
   std::string text() const;
 };
+
+// The commit of each repository and revision.
+using HubCommits = std::map<std::pair<std::string, std::string>, std::string>;
 
 bool is_git_hash(std::string_view text);
 

@@ -35,7 +35,7 @@ std::string PieceLog::withdrawal(const StoredPiece& piece) const {
   return entry({piece.offset, 0, piece.checksum});
 }
 
-size_t PieceLog::replay(ConstBytes text, PieceIndex& index) const {
+size_t PieceLog::replay(ConstBytes text, PieceIndex& index, History& history) const {
   size_t done = 0;
   while (text.size() - done >= kEntryBytes) {
     PieceLogEntry words{};
@@ -46,10 +46,14 @@ size_t PieceLog::replay(ConstBytes text, PieceIndex& index) const {
       continue;
     }
     const StoredPiece piece{words.offset, words.length, words.checksum};
-    if (piece.length == 0) {
-      index.remove(piece);
-    } else {
+    if (piece.length > 0) {
       index.add(piece);
+    } else if (piece.offset < file_size_) {
+      index.remove(piece);
+      if (history.id != 0) history.id = words.expected(history.id) | 1;
+    } else {
+      history.failed |= piece.checksum == 0;
+      if (history.id == 0) history.id = piece.checksum;
     }
     done += kEntryBytes;
   }

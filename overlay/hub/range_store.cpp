@@ -73,7 +73,7 @@ void RangeStore::catch_up() {
       spdlog::debug("{}", error.what());
       return;
     }
-    replayed_ += log_.replay(text.bytes(), index_);
+    replayed_ += log_.replay(text.bytes(), index_, history_);
   }
 }
 
@@ -134,6 +134,11 @@ size_t RangeStore::read(uint64_t offset, Bytes out) {
   return 0;
 }
 
+void RangeStore::page_in(ByteRange range) {
+  if (const auto piece = piece_at(range.offset))
+    file_of(*piece).page_in(range.offset, range.length);
+}
+
 void RangeStore::drop_damaged(const Ranges& ranges) {
   for (const ByteRange& range : ranges) {
     for (uint64_t offset = range.offset; offset < end_of(range);) {
@@ -146,7 +151,7 @@ void RangeStore::drop_damaged(const Ranges& ranges) {
   }
 }
 
-// A lost entry only costs a download, so failure is not an error. Needs `mutex_`.
+// A lost entry only costs a download, so failure is not an error.
 void RangeStore::append(const std::string& entry) const {
   if (::write(log_file_.fd(), entry.data(), entry.size()) < 0) {
     spdlog::debug("{}: cannot append", log_file_.path().string());
@@ -194,8 +199,8 @@ bool RangeStore::write_to_cache(const StoredPiece& piece, ConstBytes bytes) {
                  overflow_folder().string());
     return cache_usable_ = false;
   }
-  const std::lock_guard lock(mutex_);
   append(log_.entry(piece));
+  const std::lock_guard lock(mutex_);
   index_.add(piece);
   return true;
 }
@@ -208,6 +213,9 @@ void RangeStore::write_to_overflow(StoredPiece piece, ConstBytes bytes) {
       if (fd < 0) fail_errno(overflow_folder(), "make a file");
       ::unlink(name.c_str());
       overflow_ = File::adopt(fd, name);
+      // From here on we have bytes that nobody else has, so those who come later take another id.
+      const std::lock_guard lock(mutex_);
+      if (log_file_) append(log_.withdrawal({0, 0, own_id_}));
     }
     overflow_.write(piece.offset, bytes);
   } catch (const Error& error) {
@@ -231,8 +239,28 @@ void RangeStore::write(uint64_t offset, ConstBytes bytes) {
   }
 }
 
+uint64_t RangeStore::download_id() {
+  const std::scoped_lock lock(writing_, mutex_);
+  catch_up();
+  if (log_file_ && history_.id == 0) {
+    append(log_.mark(own_id_));
+    catch_up();
+  }
+  return history_.id != 0 && !overflow_ ? history_.id : own_id_;
+}
+
+bool RangeStore::is_discarded() {
+  const std::lock_guard lock(mutex_);
+  catch_up();
+  return history_.failed;
+}
+
 void RangeStore::discard() {
-  if (!entry_) return;
+  const std::lock_guard lock(mutex_);
+  catch_up();
+  // If another process was first, the files of those names are a new download's.
+  if (!log_file_ || history_.failed) return;
+  append(log_.mark(0));
   for (const char* name : {kRangeLogName, kRangeDataName}) {
     ::unlink((entry_->folder() / name).c_str());
   }

@@ -27,11 +27,16 @@ class RangeStore {
   // Fills the start of `out` and says how much of it: 0 if the byte at `offset` is not here.
   size_t read(uint64_t offset, Bytes out);
 
+  void page_in(ByteRange range);
+
   // Whether `ranges` will go to the cache.
   bool make_room(const Ranges& ranges);
   void write(uint64_t offset, ConstBytes bytes);
-  // Removes the cache's files, for when the download has proved wrong.
+  // The same number for every process that shares these very bytes, and for no other.
+  uint64_t download_id();
+  // For when the download has proved wrong: tells those who share it, and removes its files.
   void discard();
+  bool is_discarded();
 
   // The cache's file, if that holds every byte.
   const File* whole_file();
@@ -50,6 +55,7 @@ class RangeStore {
   const std::shared_ptr<StashEntry> entry_;
   const uint64_t file_size_;
   const PieceLog log_;
+  const uint64_t own_id_ = leading_bits(random_digest()) | 1;
 
   std::mutex writing_;  // Taken before `mutex_`, so that readers do not wait for the disk.
   uint64_t reserved_ = 0;
@@ -59,6 +65,7 @@ class RangeStore {
   File data_, log_file_, overflow_;  // Each stays as it is once it is open.
   uint64_t replayed_ = 0;
   PieceIndex index_;
+  PieceLog::History history_;
 };
 
 }  // namespace graftfs

@@ -23,9 +23,22 @@ std::string first_variable(std::initializer_list<const char*> names, std::string
   return fallback;
 }
 
+// As Python's expanduser and expandvars: a variable that is not set stays as it is written.
 Path path_variable(std::initializer_list<const char*> names, const Path& fallback) {
-  const std::string path = first_variable(names, fallback);
-  return path.starts_with("~/") ? first_variable({"HOME"}) + path.substr(1) : path;
+  static const RE2 variable(R"(((?s:.*?))(\$(?:(\w+)|\{([^}]*)\})))", RE2::Latin1);
+  const std::string text = first_variable(names, fallback);
+  re2::StringPiece rest(text);
+  std::string path;
+  if (text == "~" || text.starts_with("~/")) {
+    path = first_variable({"HOME"});
+    rest.remove_prefix(1);
+  }
+  for (std::string before, written, bare, braced;
+       RE2::Consume(&rest, variable, &before, &written, &bare, &braced);) {
+    const char* value = std::getenv((bare + braced).c_str());
+    path += before + (value != nullptr ? value : written);
+  }
+  return path.append(rest.data(), rest.size());
 }
 
 bool flag_variable(std::initializer_list<const char*> names) {
@@ -42,10 +55,11 @@ std::chrono::seconds seconds_variable(const char* name, const char* fallback) {
   return std::chrono::seconds(std::lround(std::ceil(std::min(count, kDay))));
 }
 
-std::string find_hub_token(const Path& home) {
+// The token, and where it was found.
+std::pair<std::string, std::string> find_hub_token(const Path& home) {
   if (flag_variable({"HF_HUB_DISABLE_IMPLICIT_TOKEN"})) return {};
-  std::string text = first_variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
-  std::string origin = "HF_TOKEN";
+  std::string origin = first_variable({"HF_TOKEN"}).empty() ? "HUGGING_FACE_HUB_TOKEN" : "HF_TOKEN";
+  std::string text = first_variable({origin.c_str()});
   const Path file = path_variable({"HF_TOKEN_PATH"}, home / "token");
   if (text.empty() && ::access(file.c_str(), F_OK) == 0) {
     text = read_file(file, 64 * kKiB);
@@ -56,7 +70,7 @@ std::string find_hub_token(const Path& home) {
   if (!RE2::FullMatch(text, R"(\x{FEFF}?\s*([[:graph:]]*)\s*)", &token)) {
     fail("{}: a Hub token is one word of ASCII; log in again with 'hf auth login'", origin);
   }
-  return token;
+  return {token, origin};
 }
 
 }  // namespace
@@ -64,9 +78,11 @@ std::string find_hub_token(const Path& home) {
 HubSettings HubSettings::from_environment() {
   const Path home =
       path_variable({"HF_HOME"}, path_variable({"XDG_CACHE_HOME"}, "~/.cache") / "huggingface");
+  const auto [token, token_origin] = find_hub_token(home);
   HubSettings settings{
       .endpoint = first_variable({"HF_ENDPOINT"}, "https://huggingface.co"),
-      .token = find_hub_token(home),
+      .token = token,
+      .token_origin = token_origin,
       .user_cache = path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub"),
       .offline = flag_variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}),
       .ca_file = first_variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}),

@@ -1,6 +1,7 @@
 #include "overlay/layout/view_file.h"
 
 #include <algorithm>
+#include <set>
 #include <unordered_map>
 
 #include "codec/arithmetic.h"
@@ -120,6 +121,12 @@ Needs ViewFile::needs() const {
   Needs all;
   for (const Extent& extent : extents) collect_all(*extent.data, all);
   return all;
+}
+
+std::vector<const SourceFile*> ViewFile::sources() const {
+  std::set<const SourceFile*> distinct;
+  for (const SourceSpan& span : needs().spans) distinct.insert(span.file);
+  return {distinct.begin(), distinct.end()};
 }
 
 ViewFilePtr plain_file(std::string path, DataPtr content) {

@@ -54,6 +54,8 @@ struct ViewFile {
   void collect(uint64_t offset, uint64_t length, Needs& needs) const;
   // Everything that reading the whole file depends on.
   Needs needs() const;
+  // The distinct files among those.
+  std::vector<const SourceFile*> sources() const;
 };
 
 using ViewFilePtr = std::shared_ptr<const ViewFile>;

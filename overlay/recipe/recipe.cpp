@@ -144,7 +144,8 @@ std::vector<ViewRecipe> parse_views(const Node& document) {
 
 Recipe read_recipe(const Target& target) {
   Recipe recipe;
-  if (const Path path = target.working_folder / target.name; names_recipe(path)) {
+  if (const Path path = target.working_folder / target.name;
+      !is_url(target.name) && names_recipe(path)) {
     if (!target.flags.empty()) {
       fail("{}: {} goes with a model, not a recipe; add the step to the recipe", target.name,
            target.flags.front().flag);

@@ -99,7 +99,7 @@ void write_manifest(const Plan& plan, const FileHashes& hashes, const Path& path
   JsonWriter writer([&](std::string_view piece) { text += piece; });
   writer.put("format", kManifestFormat);
   writer.put("version", GRAFTFS_VERSION);
-  writer.put_document("recipe", plan.recipe);
+  writer.put_document("recipe", plan.basis.recipe->document.json());
   writer.open_object("sources");
   for (const auto& [label, source] : hashed_sources(plan, hashes, stash, threads))
     writer.put(label, pin_json(source.file->facts().size, source.sha256));

@@ -3,113 +3,14 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <atomic>
-#include <mutex>
-
-#include "codec/error.h"
-#include "codec/safetensors.h"
-#include "overlay/source/write_watch.h"
-#include "overlay/support/buffer.h"
+#include "overlay/source/change_detector.h"
+#include "overlay/source/file_hash.h"
+#include "overlay/source/local_identity.h"
 
 namespace graftfs {
 namespace {
 
-// The device is left out, since hosts that share a file system number it differently.
-Digest local_identity(const File& file, const struct stat& status) {
-  const auto size = static_cast<uint64_t>(status.st_size);
-  uint64_t header = 0;
-  if (size >= sizeof header) file.read(0, std::as_writable_bytes(std::span(&header, 1)));
-  Buffer start(std::min(size, header <= kMaxHeaderBytes ? sizeof header + header : 4 * kKiB));
-  file.read(0, start.bytes());
-  return Hasher()
-      .add("local")
-      .add(status.st_ino)
-      .add(size)
-      .add(nanoseconds(status.st_ctim))
-      .add(nanoseconds(status.st_mtim))
-      .update(start.bytes())
-      .finish();
-}
-
-// What graftfs shows belongs to its own user and group.
-mode_t shown_mode(const struct stat& status) {
-  const bool for_others = (status.st_mode & S_IROTH) != 0;
-  const bool for_group =
-      (status.st_mode & S_IRGRP) != 0 && (for_others || status.st_gid == ::getegid());
-  return S_IRUSR | (for_group ? S_IRGRP : 0) | (for_others ? S_IROTH : 0);
-}
-
-class LocalFile final : public SourceFile {
- public:
-  LocalFile(File file, const struct stat& status, std::string name, std::string label)
-      : SourceFile({std::move(name), std::move(label), static_cast<uint64_t>(status.st_size),
-                    shown_mode(status), local_identity(file, status), std::nullopt}),
-        file_(std::move(file)),
-        watch_(file_),
-        lease_(file_),
-        known_(status),
-        known_place_(place()),
-        known_change_time_(nanoseconds(status.st_ctim)) {}
-
-  void read(uint64_t offset, Bytes out) const override {
-    file_.read(offset, out);
-    check_unchanged();
-  }
-
-  void check_unchanged() const override {
-    if (!changed_ && nanoseconds(file_.status().st_ctim) == known_change_time_) return;
-    const std::lock_guard lock(mutex_);
-    if (!changed_) changed_ = !accept_new_status();
-    if (changed_)
-      fail("{}: changed in place since it was opened; reload or mount again", facts().label);
-  }
-
-  const File* local() const override { return &file_; }
-  ReadLease::Hold hold_still() const override { return lease_.hold(); }
-
- private:
-  // The kernel's name for the open file, which follows renames and shows deletion.
-  Path place() const {
-    std::error_code ignored;
-    return std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", file_.fd()), ignored);
-  }
-
-  // A new change time is harmless only if something other than a write explains it.
-  bool accept_new_status() const {
-    // Renames and unlinks set the time before the new name shows. They hold the folder's lock
-    // for that long, so listing the folder waits them out.
-    struct stat now = file_.status();
-    if (nanoseconds(now.st_ctim) == known_change_time_) return true;
-    std::error_code ignored;
-    const std::filesystem::directory_iterator listing(known_place_.parent_path(), ignored);
-    now = file_.status();
-    const Path now_place = place();
-    const bool explained = now.st_nlink != known_.st_nlink || now_place != known_place_ ||
-                           now.st_mode != known_.st_mode || now.st_uid != known_.st_uid ||
-                           now.st_gid != known_.st_gid;
-    if (!explained || now.st_size != known_.st_size ||
-        nanoseconds(now.st_mtim) != nanoseconds(known_.st_mtim) || watch_.saw_write()) {
-      return false;
-    }
-    known_ = now;
-    known_place_ = now_place;
-    known_change_time_ = nanoseconds(now.st_ctim);
-    return true;
-  }
-
-  File file_;
-  WriteWatch watch_;
-  mutable ReadLease lease_;
-  mutable std::mutex mutex_;
-  mutable struct stat known_;
-  mutable Path known_place_;
-  mutable std::atomic<int64_t> known_change_time_;
-  mutable std::atomic<bool> changed_ = false;
-};
-
-}  // namespace
-
-SourceFilePtr open_local_file(const Path& path, std::string name, std::string label) {
+File open_regular_file(const Path& path, const std::string& label) {
   // Without O_NONBLOCK, a pipe in place of a file would hang here.
   const int fd = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (fd < 0 && errno == ENOENT) {
@@ -120,9 +21,118 @@ SourceFilePtr open_local_file(const Path& path, std::string name, std::string la
   }
   if (fd < 0) fail_errno(label, "open");
   File file = File::adopt(fd, path);
-  const struct stat status = file.status();
-  if (!S_ISREG(status.st_mode)) fail("{}: not a regular file", label);
-  return std::make_shared<LocalFile>(std::move(file), status, std::move(name), std::move(label));
+  if (!S_ISREG(file.status().st_mode)) fail("{}: not a regular file", label);
+  return file;
+}
+
+// What graftfs shows belongs to its own user and group.
+mode_t shown_mode(const struct stat& status) {
+  const bool for_others = (status.st_mode & S_IROTH) != 0;
+  const bool for_group =
+      (status.st_mode & S_IRGRP) != 0 && (for_others || status.st_gid == ::getegid());
+  return S_IRUSR | (for_group ? S_IRGRP : 0) | (for_others ? S_IROTH : 0);
+}
+
+SourceFile::Facts local_facts(std::string name, std::string label, const struct stat& status,
+                              const LocalIdentity& identity) {
+  return {.name = std::move(name),
+          .label = std::move(label),
+          .size = static_cast<uint64_t>(status.st_size),
+          .mode = shown_mode(status),
+          .identity = identity.digest,
+          .device = status.st_dev,
+          .ends_with_mount = identity.scope == IdentityScope::ThisMount};
+}
+
+[[noreturn]] void fail_changed(const SourceFile& file) {
+  fail("{}: changed in place since it was opened; try again once it is left alone",
+       file.facts().label);
+}
+
+// Its members refer to each other, so it never moves.
+struct WatchedFile {
+  explicit WatchedFile(File opened) : file(std::move(opened)) {}
+
+  const File file;
+  ReadLease lease{file};
+  ChangeDetector changes{file, lease};
+};
+
+class HeldFile final : public SourceFile {
+ public:
+  HeldFile(Facts facts, std::unique_ptr<WatchedFile> watched)
+      : SourceFile(std::move(facts)), watched_(std::move(watched)) {}
+
+  void read(uint64_t offset, Bytes out) const override {
+    try {
+      watched_->file.read(offset, out);
+    } catch (const Error&) {
+      check_unchanged();
+      throw;
+    }
+    check_unchanged();
+  }
+  void page_in(ByteRange range) const override {
+    watched_->file.page_in(range.offset, range.length);
+  }
+
+  void check_unchanged() const override {
+    if (watched_->changes.has_changed()) fail_changed(*this);
+  }
+  bool is_stale() const override { return watched_->changes.poll(); }
+  std::optional<int64_t> write_stamp() const override {
+    if (is_stale() && watched_->changes.has_writer()) return std::nullopt;
+    return nanoseconds(watched_->file.status().st_ctim);
+  }
+
+  const File* local() const override { return &watched_->file; }
+  ReadLease::Hold hold_still() const override { return watched_->lease.hold(); }
+
+ private:
+  std::unique_ptr<WatchedFile> watched_;
+};
+
+class UnheldFile final : public SourceFile {
+ public:
+  UnheldFile(Facts facts, Path path, const struct stat& status)
+      : SourceFile(std::move(facts)),
+        path_(std::move(path)),
+        modified_(nanoseconds(status.st_mtim)) {}
+
+  void read(uint64_t offset, Bytes out) const override {
+    const File file = open_regular_file(path_, facts().label);
+    file.read(offset, out);
+    const struct stat now = file.status();
+    if (static_cast<uint64_t>(now.st_size) != facts().size || nanoseconds(now.st_mtim) != modified_)
+      fail_changed(*this);
+  }
+
+ private:
+  Path path_;
+  int64_t modified_;
+};
+
+}  // namespace
+
+SourceFilePtr open_local_file(const Path& path, std::string name, std::string label,
+                              const LocalFileOptions& options) {
+  File file = open_regular_file(path, label);
+  if (!options.holds_open) {
+    const struct stat status = file.status();
+    const LocalIdentity identity = local_identity(file, status, FileSystem::of(file));
+    return std::make_shared<UnheldFile>(
+        local_facts(std::move(name), std::move(label), status, identity), path, status);
+  }
+  auto watched = std::make_unique<WatchedFile>(std::move(file));
+  const struct stat status = watched->changes.first_status();
+  wait_for_next_tick(watched->file, status);
+  const LocalIdentity identity =
+      local_identity(watched->file, status, watched->changes.file_system());
+  SourceFilePtr held = std::make_shared<HeldFile>(
+      local_facts(std::move(name), std::move(label), status, identity), std::move(watched));
+  if (identity.scope == IdentityScope::Nowhere)
+    held->identify_by(file_sha256(*held, identity.recurs ? options.stash.get() : nullptr));
+  return held;
 }
 
 }  // namespace graftfs

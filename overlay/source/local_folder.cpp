@@ -5,7 +5,6 @@
 #include <mutex>
 
 #include "codec/error.h"
-#include "overlay/source/local_file.h"
 #include "overlay/source/shard_reader.h"
 #include "overlay/support/text.h"
 
@@ -33,7 +32,8 @@ class FolderLister {
   void visit_folder(const Path& folder, const std::string& prefix) {
     std::error_code error;
     const stdfs::directory_iterator entries(folder, error);
-    if (error && prefix.empty()) fail("{}: cannot list: {}", label_, error.message());
+    errno = error.value();
+    if (error && (prefix.empty() || errno == EMFILE || errno == ENFILE)) fail_errno(label_, "list");
     if (error) return leave_out(prefix, error.message());
     if (ancestors_.size() == kMaxFolderDepth)
       fail("{}/{}: folders are nested over {} deep", label_, prefix, kMaxFolderDepth);
@@ -76,6 +76,8 @@ class FolderLister {
     try {
       return name.ends_with(".safetensors") &&
              read_header_length(*open_local_file(real, name, name)) > 0;
+    } catch (const OutOfDescriptors&) {
+      throw;
     } catch (const Error&) {
       return false;
     }
@@ -96,11 +98,13 @@ class FolderLister {
 
 class LocalFolder final : public Folder {
  public:
-  LocalFolder(Path root, std::string label, Path root_label, std::vector<std::string> names)
+  LocalFolder(Path root, std::string label, Path root_label, std::vector<std::string> names,
+              LocalFileOptions options)
       : root_(std::move(root)),
         root_label_(std::move(root_label)),
         label_(std::move(label)),
-        names_(std::move(names)) {}
+        names_(std::move(names)),
+        options_(std::move(options)) {}
 
   const std::string& label() const override { return label_; }
   const std::vector<std::string>& names() const override { return names_; }
@@ -112,7 +116,7 @@ class LocalFolder final : public Folder {
     }
     const std::string file_label = root_label_ / name;
     if (!std::ranges::binary_search(names_, name)) fail("{}: the file is missing", file_label);
-    SourceFilePtr file = open_local_file(root_ / name, name, file_label);
+    SourceFilePtr file = open_local_file(root_ / name, name, file_label, options_);
     const std::lock_guard lock(mutex_);
     return opened_.emplace(name, std::move(file)).first->second;
   }
@@ -121,6 +125,7 @@ class LocalFolder final : public Folder {
   Path root_, root_label_;
   std::string label_;
   std::vector<std::string> names_;
+  LocalFileOptions options_;
   std::mutex mutex_;
   std::map<std::string, SourceFilePtr> opened_;
 };
@@ -131,11 +136,11 @@ FolderPtr open_local_folder(const Path& path, const std::string& label,
                             const LocalFolderOptions& options, std::vector<std::string>& warnings) {
   if (!stdfs::is_directory(path)) {
     return std::make_shared<LocalFolder>(path.parent_path(), label, Path(label).parent_path(),
-                                         std::vector<std::string>{path.filename()});
+                                         std::vector<std::string>{path.filename()}, options.files);
   }
   const Path root = stdfs::canonical(path);
-  return std::make_shared<LocalFolder>(root, label, label,
-                                       FolderLister(root, label, options, warnings).list());
+  return std::make_shared<LocalFolder>(
+      root, label, label, FolderLister(root, label, options, warnings).list(), options.files);
 }
 
 }  // namespace graftfs

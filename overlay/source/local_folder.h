@@ -1,6 +1,7 @@
 #pragma once
 
 #include "overlay/source/folder.h"
+#include "overlay/source/local_file.h"
 
 namespace graftfs {
 
@@ -9,6 +10,7 @@ struct LocalFolderOptions {
   Path destination;
   // Leaves out links that lead out of the folder, unless they are safetensors files.
   bool confine_links = false;
+  LocalFileOptions files = {};
 };
 
 // `path` is a folder, or one file that brings no siblings. What is left out goes to `warnings`.

@@ -62,6 +62,8 @@ std::vector<SourceFilePtr> open_pinned(Folder& folder, const Pins& pins, const P
     if (single_file && !folder_has(folder, name)) continue;
     try {
       files.push_back(folder.open(name));
+    } catch (const OutOfDescriptors&) {
+      throw;
     } catch (const Error& error) {
       if (may_be_absent(name)) continue;
       fail("{}, and {} pins it", error.what(), pin_file.native());

@@ -20,7 +20,13 @@ class ReadLease {
   // has no leases.
   Hold hold();
 
+  enum class Writers : uint8_t { None, Some, Unknown };
+  // Whether anyone has the file open for writing, or mapped from such an open.
+  Writers writers();
+
  private:
+  Writers take();
+
   int fd_;
   std::mutex mutex_;
   size_t holders_ = 0;

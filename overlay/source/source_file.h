@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <chrono>
 #include <memory>
 #include <optional>
 #include <string>
@@ -27,6 +28,14 @@ class SourceFile {
     mode_t mode;                   // The read bits that a file made from this one may have.
     Digest identity;               // Changes whenever the content may have.
     std::optional<Digest> sha256;  // Of the content, where it is known.
+    dev_t device = 0;              // Of a local file.
+    bool ends_with_mount = false;  // Whether the identity changes when its disk is mounted anew.
+  };
+
+  // One attempt at getting a remote file. Its bytes may be wrong until it is checked.
+  struct Download {
+    Digest id;
+    bool is_checked;
   };
 
   explicit SourceFile(Facts facts) : facts_(std::move(facts)) {}
@@ -37,18 +46,33 @@ class SourceFile {
   void identify_by(const Digest& sha256) {
     facts_.sha256 = sha256;
     facts_.identity = sha256;
+    facts_.ends_with_mount = false;
   }
 
   // Fills `out` with the bytes the file had when it was opened, or throws.
   virtual void read(uint64_t offset, Bytes out) const = 0;
-  // Throws if the content has changed since it was opened.
+  // Brings a range from the disk into memory. It is only advice.
+  virtual void page_in(ByteRange /*range*/) const {}
+  // Throws if the content has changed since it was opened, or has proved wrong.
   virtual void check_unchanged() const {}
+  // The same as a question, cheap enough to ask of every file each second.
+  virtual bool is_stale() const { return false; }
+  // A number that every write changes. Null while a stale file is open for writing.
+  virtual std::optional<int64_t> write_stamp() const { return 0; }
   // A local file with all the same bytes at the same offsets, for the kernel to read directly.
   virtual const File* local() const { return nullptr; }
   // Keeps local() from changing, or returns null.
   virtual ReadLease::Hold hold_still() const { return nullptr; }
   // Whether local() is the cache's file, which may be evicted and so is never linked to.
   virtual bool is_download() const { return false; }
+  // Set if what is computed from the file is only as sound as its download.
+  virtual std::optional<Download> download() const { return std::nullopt; }
+  // Throws if the download has failed its hash. It touches no disk.
+  virtual void check_download() const {}
+  // Set if reads are expected to download: how long one may wait for that.
+  virtual std::optional<std::chrono::seconds> lazy_deadline() const { return std::nullopt; }
+  // Downloads what a read of the range would lack.
+  virtual void fetch(ByteRange /*range*/) const {}
   // How many bytes of `ranges` (sorted, disjoint) a read would have to download.
   virtual uint64_t missing_bytes(const std::vector<ByteRange>& /*ranges*/) const { return 0; }
 

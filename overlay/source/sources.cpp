@@ -1,5 +1,7 @@
 #include "overlay/source/sources.h"
 
+#include <re2/re2.h>
+
 #include <algorithm>
 #include <cstdlib>
 
@@ -35,6 +37,19 @@ std::string expand_variables(const Node& where, std::string_view text) {
   return expanded;
 }
 
+// A URL may carry a password or a signature.
+std::string without_secrets(std::string url) {
+  RE2::Replace(&url, "://[^/]*@", "://");
+  return url.substr(0, url.find('?'));
+}
+
+std::string local_path(const Node& where, std::string_view text) {
+  std::string path = expand_variables(where, text);
+  if (is_url(path))
+    where.refuse("{}: this must be a local file, not a URL; download it", without_secrets(path));
+  return path;
+}
+
 }  // namespace
 
 Sources::Sources(SourceOptions options, Path base)
@@ -48,12 +63,14 @@ FolderPtr Sources::open(const Node& source) {
   return pins != nullptr ? with_pins(folder, *pins) : folder;
 }
 
+HubCommits Sources::commits() const { return hub_ ? hub_->commits() : HubCommits(); }
+
 FolderPtr Sources::with_pins(const FolderPtr& folder, const Node& pins) {
   FolderPtr& pinned = by_pins_[{folder.get(), pins.text()}];
   if (pinned) return pinned;
   const std::string& text = pins.text();
   const size_t mark = text.find("#/");
-  const std::string name = expand_variables(pins, text.substr(0, mark));
+  const std::string name = local_path(pins, text.substr(0, mark));
   const std::string content = read_input(pins, base_ / name);
   try {
     const std::string pointer = mark == text.npos ? "" : text.substr(mark + 1);
@@ -66,7 +83,7 @@ FolderPtr Sources::with_pins(const FolderPtr& folder, const Node& pins) {
 }
 
 Path Sources::resolve_path(const Node& where, std::string_view path) const {
-  return base_ / expand_variables(where, path);
+  return base_ / local_path(where, path);
 }
 
 std::string Sources::read_input(const Node& where, const Path& path) {
@@ -82,7 +99,7 @@ std::string Sources::read_input(const Node& where, const Path& path) {
 
 FolderPtr Sources::open_location(const Node& location) {
   const std::string text = expand_variables(location, location.text());
-  if (text.starts_with(kHubScheme)) return open_hub(location, text, text + ": ");
+  if (is_url(text)) return open_hub(location, text, without_secrets(text) + ": ");
   const Path path = base_ / text;
   std::error_code error;
   const Path real = std::filesystem::canonical(path, error);
@@ -99,8 +116,8 @@ FolderPtr Sources::open_location(const Node& location) {
     add_input(location, real);
     std::string label = Path(text).lexically_normal();
     if (label.size() > 1 && label.ends_with('/')) label.pop_back();
-    folder =
-        open_local_folder(path, label, {options_.destination, options_.confine_links}, warnings_);
+    folder = open_local_folder(
+        path, label, {options_.destination, options_.confine_links, file_options()}, warnings_);
     folders_.push_back(folder);
   }
   return folder;
@@ -110,8 +127,12 @@ FolderPtr Sources::open_hub(const Node& where, const std::string& text,
                             const std::string& lead_in) {
   try {
     const auto location = HubLocation::parse(text);
-    if (!location) fail("write a Hub model as hf://org/name[@revision][/subfolder]");
-    if (!hub_) hub_ = std::make_shared<Hub>(options_.stash);
+    if (!location) {
+      fail(
+          "this URL is not that of a model on the Hub; write hf://org/name[@revision][/subfolder] "
+          "or https://huggingface.co/org/name, or download the files");
+    }
+    if (!hub_) hub_ = std::make_shared<Hub>(file_options(), options_.commits);
     FolderPtr folder = hub_->open(*location);
     if (std::ranges::find(folders_, folder) == folders_.end()) folders_.push_back(folder);
     return folder;

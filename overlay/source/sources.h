@@ -5,9 +5,10 @@
 #include <utility>
 #include <vector>
 
+#include "overlay/hub/location.h"
 #include "overlay/recipe/node.h"
 #include "overlay/source/folder.h"
-#include "overlay/source/stash.h"
+#include "overlay/source/local_file.h"
 
 namespace graftfs {
 
@@ -16,7 +17,8 @@ class Hub;
 struct SourceOptions {
   std::shared_ptr<Stash> stash;
   unsigned threads = 1;
-  // False for commands that read no tensor data: pins are then checked by size alone.
+  // False for commands that read no tensor data: files are then not held open, and pins are checked
+  // by size alone.
   bool reads_data = true;
   // The mount point or export folder, canonical. No input may lie in it.
   Path destination;
@@ -24,6 +26,8 @@ struct SourceOptions {
   Path cache_folder;
   // Leaves out non-weight links that lead out of their source, for mounts that others can read.
   bool confine_links = false;
+  // Revisions that are not to be looked up again.
+  HubCommits commits = {};
 };
 
 // Opens each source of a plan once.
@@ -45,9 +49,11 @@ class Sources {
   const std::vector<Path>& inputs() const { return inputs_; }
   // Every folder opened so far, in order.
   const std::vector<FolderPtr>& folders() const { return folders_; }
+  HubCommits commits() const;
   std::vector<std::string> take_warnings() { return std::exchange(warnings_, {}); }
 
  private:
+  LocalFileOptions file_options() const { return {options_.reads_data, options_.stash}; }
   FolderPtr open_location(const Node& location);
   FolderPtr open_hub(const Node& where, const std::string& text, const std::string& lead_in);
   FolderPtr with_pins(const FolderPtr& folder, const Node& pins);

@@ -1,6 +1,6 @@
 #include "overlay/source/write_watch.h"
 
-#include <fmt/core.h>
+#include <spdlog/spdlog.h>
 #include <sys/inotify.h>
 #include <unistd.h>
 
@@ -14,7 +14,8 @@ namespace {
 // One instance serves the process, since a user may have only a few.
 struct Watches {
   struct Counts {
-    uint64_t holders = 0, writes = 0;
+    uint64_t holders = 0;
+    WriteWatch::Events events;
   };
 
   void drain() {
@@ -23,9 +24,13 @@ struct Watches {
     while (::read(fd, bytes.data(), bytes.size()) > 0) {
       const auto& event = *reinterpret_cast<const inotify_event*>(bytes.data());
       if ((event.mask & IN_Q_OVERFLOW) != 0) {
-        for (auto& [watch, counts] : by_watch) ++counts.writes;
-      } else if ((event.mask & IN_MODIFY) != 0 && by_watch.contains(event.wd)) {
-        ++by_watch[event.wd].writes;
+        // Any file may have had a writer.
+        for (auto& [watch, counts] : by_watch) ++counts.events.closes;
+      } else if (const auto found = by_watch.find(event.wd); found != by_watch.end()) {
+        WriteWatch::Events& events = found->second.events;
+        if ((event.mask & IN_MODIFY) != 0) ++events.writes;
+        if ((event.mask & IN_CLOSE_WRITE) != 0) ++events.closes;
+        if ((event.mask & IN_ATTRIB) != 0) ++events.attribute_changes;
       }
     }
   }
@@ -36,21 +41,25 @@ struct Watches {
 };
 
 Watches& process_watches() {
-  static Watches watches;
+  // Never destroyed, since a file may be let go as the process ends.
+  static Watches& watches = *new Watches;
   return watches;
 }
 
 }  // namespace
 
-WriteWatch::WriteWatch(const File& file) {
+WriteWatch::WriteWatch(const File& file, bool with_attributes) {
   Watches& watches = process_watches();
   const std::lock_guard lock(watches.mutex);
-  watches.drain();
   watch_ = ::inotify_add_watch(watches.fd, fmt::format("/proc/self/fd/{}", file.fd()).c_str(),
-                               IN_MODIFY);
-  Watches::Counts& counts = watches.by_watch[watch_];
-  ++counts.holders;
-  writes_before_ = counts.writes;
+                               IN_MODIFY | IN_CLOSE_WRITE | (with_attributes ? IN_ATTRIB : 0));
+  const bool is_first = ++watches.by_watch[watch_].holders == 1;
+  if (!is_active() && is_first && (watches.fd < 0 || errno == ENOSPC)) {
+    spdlog::warn(
+        "{}: cannot watch it for writes, so only its times will show one; raise the limit {}",
+        file.path().native(),
+        watches.fd < 0 ? "fs.inotify.max_user_instances" : "fs.inotify.max_user_watches");
+  }
 }
 
 WriteWatch::~WriteWatch() {
@@ -61,11 +70,11 @@ WriteWatch::~WriteWatch() {
   ::inotify_rm_watch(watches.fd, watch_);
 }
 
-bool WriteWatch::saw_write() const {
+WriteWatch::Events WriteWatch::events() const {
   Watches& watches = process_watches();
   const std::lock_guard lock(watches.mutex);
   watches.drain();
-  return watches.by_watch[watch_].writes != writes_before_;
+  return watches.by_watch[watch_].events;
 }
 
 }  // namespace graftfs

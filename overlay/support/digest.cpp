@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 #include <openssl/evp.h>
+#include <unistd.h>
 
 #include <charconv>
+#include <cstring>
 
 #include "codec/error.h"
 
@@ -32,6 +34,18 @@ std::optional<Digest> parse_digest(std::string_view hex) {
     if (std::from_chars(pair, pair + 2, digest[i], 16).ptr != pair + 2) return std::nullopt;
   }
   return digest;
+}
+
+Digest random_digest() {
+  Digest digest{};
+  if (::getentropy(digest.data(), digest.size()) != 0) fail("the kernel gives no random bytes");
+  return digest;
+}
+
+uint64_t leading_bits(const Digest& digest) {
+  uint64_t bits = 0;
+  std::memcpy(&bits, digest.data(), sizeof bits);
+  return bits;
 }
 
 Hasher::Hasher() : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {

@@ -1,6 +1,10 @@
 #include "overlay/support/file.h"
 
 #include <fcntl.h>
+#include <re2/re2.h>
+#include <sys/resource.h>
+#include <sys/sendfile.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,13 +13,19 @@
 #include <system_error>
 #include <utility>
 
-#include "codec/error.h"
-
 namespace graftfs {
 
 void fail_errno(const Path& path, std::string_view action) {
   const int code = errno;
-  fail("{}: cannot {}: {}", path.native(), action, std::generic_category().message(code));
+  const std::string message = fmt::format("{}: cannot {}: {}", path.native(), action,
+                                          std::generic_category().message(code));
+  if (code == ENFILE) throw OutOfDescriptors(message + "; raise the limit fs.file-max");
+  if (code != EMFILE) throw Error(message);
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  throw OutOfDescriptors(
+      fmt::format("{}; raise the limit of {} (`ulimit -Hn`, or LimitNOFILE in a unit)", message,
+                  limit.rlim_cur));
 }
 
 File::File(Path path, int flags, mode_t mode)
@@ -78,6 +88,18 @@ void File::sync() const {
   if (::fsync(fd_) != 0) fail_errno(path_, "sync");
 }
 
+void File::page_in(uint64_t offset, uint64_t length) const {
+  char last = 0;
+  const iovec into{&last, 1};
+  if (length == 0 ||
+      ::preadv2(fd_, &into, 1, static_cast<off_t>(offset + length - 1), RWF_NOWAIT) == 1)
+    return;
+  // Sending to nowhere copies nothing, and unlike POSIX_FADV_WILLNEED it reads in large folios.
+  static const int nowhere = ::open("/dev/null", O_WRONLY | O_CLOEXEC);
+  auto from = static_cast<off_t>(offset);
+  ::sendfile(nowhere, fd_, &from, length);
+}
+
 Pipe::Pipe() {
   std::array<int, 2> ends{};
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) fail_errno("pipe", "create");
@@ -108,6 +130,11 @@ void replace_file(const Path& path, std::string_view text, mode_t mode) {
     ::unlink(temporary.c_str());
     throw;
   }
+}
+
+bool is_url(std::string_view text) {
+  static const RE2 scheme(R"(^[[:alpha:]][[:alnum:]+.-]*://)", RE2::Latin1);
+  return RE2::PartialMatch(std::string(text), scheme);
 }
 
 bool is_within(const Path& path, const Path& folder) {

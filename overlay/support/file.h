@@ -6,12 +6,19 @@
 #include <string>
 
 #include "codec/bytes.h"
+#include "codec/error.h"
 
 namespace graftfs {
 
 using Path = std::filesystem::path;
 
-// Throws "PATH: cannot ACTION: " and the text of errno.
+// It says nothing about the file, so no caller may take the file for absent.
+class OutOfDescriptors : public Error {
+ public:
+  using Error::Error;
+};
+
+// Throws "PATH: cannot ACTION: " and the text of errno, with the limit to raise if there is one.
 [[noreturn]] void fail_errno(const Path& path, std::string_view action);
 
 // An open descriptor. Every failure throws an error that names the path.
@@ -35,6 +42,8 @@ class File {
   void write(uint64_t offset, ConstBytes bytes) const;
   void resize(uint64_t size) const;
   void sync() const;
+  // Brings a range into the page cache, and waits for it. Errors are left for a read to find.
+  void page_in(uint64_t offset, uint64_t length) const;
 
  private:
   Path path_;
@@ -51,6 +60,8 @@ std::string read_file(const Path& path, uint64_t limit);
 // Writes a temporary file and renames it, so readers see the old text or the new.
 void replace_file(const Path& path, std::string_view text, mode_t mode = 0600);
 
+// Whether `text` starts with a scheme, as in https://, and so is no path.
+bool is_url(std::string_view text);
 // Whether `path` is `folder` or lies below it. Both must be canonical.
 bool is_within(const Path& path, const Path& folder);
 // Whether joining `path` to a folder names something inside it, in exactly one way.

@@ -36,7 +36,11 @@ void parallel_for(size_t count, unsigned threads, const std::function<void(size_
   };
   {
     std::vector<std::jthread> others;
-    for (size_t i = 1; i < std::min<size_t>(threads, count); ++i) others.emplace_back(work);
+    try {
+      while (others.size() + 1 < std::min<size_t>(threads, count)) others.emplace_back(work);
+    } catch (const std::system_error&) {
+      // The threads that did start share all the work.
+    }
     work();
   }
   if (failure) std::rethrow_exception(failure);

@@ -26,7 +26,8 @@ void read_records(std::string_view input) {
   const PieceLog log(key, 4096);
   const std::string text = std::string(input) + log.entry({100, 200, 300});
   PieceIndex index;
-  require(log.replay(bytes_of(text), index) == text.size());
+  PieceLog::History history;
+  require(log.replay(bytes_of(text), index, history) == text.size());
   require(total_length(index.missing({{0, 4096}})) == 4096 - 200 && index.at(100));
 }
 
