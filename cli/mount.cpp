@@ -11,6 +11,7 @@
 #include "cli/serving.h"
 #include "cli/session.h"
 #include "fs/fuse/mount_table.h"
+#include "overlay/support/threads.h"
 
 namespace graftfs {
 namespace {
@@ -72,7 +73,7 @@ int run_mount(const Arguments& arguments) {
   const std::vector<int> inherited = inherited_descriptors();
   Pipe ready;
   const pid_t daemon = ::fork();
-  if (daemon < 0) fail_errno("the daemon", "start");
+  if (daemon < 0) fail_to_start("the daemon", errno);
   if (daemon == 0) {
     ::prctl(PR_SET_PDEATHSIG, SIGTERM);
     return serve(arguments, [&] {

@@ -7,33 +7,13 @@
 #include "cli/commands.h"
 #include "cli/process.h"
 #include "cli/serving.h"
+#include "cli/temporary_mount_point.h"
+#include "overlay/support/threads.h"
 
 namespace graftfs {
 namespace {
 
 constexpr int kExitCannotRun = 126, kExitNotFound = 127;
-
-// A name for the mount point, which is made only once planning has succeeded, so that a refusal
-// or Ctrl-C leaves nothing.
-class TemporaryFolder {
- public:
-  TemporaryFolder() {
-    std::string name =
-        std::filesystem::canonical(std::filesystem::temp_directory_path()) / "graftfs-XXXXXX";
-    if (::mkdtemp(name.data()) == nullptr) fail_errno(name, "create");
-    path_ = name;
-    ::rmdir(path_.c_str());
-  }
-  ~TemporaryFolder() { ::rmdir(path_.c_str()); }
-
-  const Path& path() const { return path_; }
-  void create() const {
-    if (::mkdir(path_.c_str(), 0700) != 0) fail_errno(path_, "create");
-  }
-
- private:
-  Path path_;
-};
 
 std::vector<std::string> with_folder(std::vector<std::string> words, const std::string& folder) {
   for (std::string& word : words)
@@ -49,7 +29,7 @@ pid_t start_program(std::vector<std::string> words) {
   argv.push_back(nullptr);
   Pipe failure;
   const pid_t child = ::fork();
-  if (child < 0) fail_errno(words[0], "start");
+  if (child < 0) fail_to_start(words[0], errno);
   int error = 0;
   if (child == 0) {
     ::prctl(PR_SET_PDEATHSIG, SIGTERM);
@@ -82,7 +62,7 @@ int wait_forwarding_signals(pid_t child) {
 int run_run(const Arguments& arguments) {
   if (arguments.program.empty())
     fail("run needs a command after `--`, as in: graftfs run MODEL -- ls -l {{}}");
-  const TemporaryFolder folder;
+  const TemporaryMountPoint folder;
   auto [plan, options] = prepare_to_serve(arguments, folder.path());
   catch_signals({SIGCHLD});
   // What nohup or a shell has set to be ignored stays so for the program.

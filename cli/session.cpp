@@ -33,7 +33,8 @@ std::shared_ptr<Cache> open_cache(const Arguments& arguments) {
 }
 
 Plan plan_target(const Arguments& arguments, const Target& target,
-                 const std::shared_ptr<Cache>& cache, Reads reads, const Path& destination) {
+                 const std::shared_ptr<Cache>& cache, Reads reads, const Path& destination,
+                 const Replan* replan) {
   if (!cache->is_off() && !destination.empty() && is_within(cache->root(), destination)) {
     fail("the cache {} lies under the mount point or export folder {}; choose another with --cache",
          cache->root().native(), destination.native());
@@ -45,7 +46,7 @@ Plan plan_target(const Arguments& arguments, const Target& target,
       .destination = destination,
       .cache_folder = cache->is_off() ? Path() : cache->root(),
       .confine_links = arguments.mount.admits_others()};
-  Plan plan = make_plan(target, {sources, arguments.view, arguments.strict});
+  Plan plan = make_plan(target, {sources, arguments.view, arguments.strict, replan});
   for (const View& view : plan.views)
     for (const std::string& warning : view.warnings) spdlog::warn("{}", warning);
   if (sources.reads_data && std::ranges::any_of(plan.folders, &Folder::is_remote))

@@ -24,7 +24,8 @@ std::shared_ptr<Cache> open_cache(const Arguments& arguments);
 // views need from the Hub is downloaded, unless --lazy was given. No input may lie in
 // `destination`.
 Plan plan_target(const Arguments& arguments, const Target& target,
-                 const std::shared_ptr<Cache>& cache, Reads reads, const Path& destination = {});
+                 const std::shared_ptr<Cache>& cache, Reads reads, const Path& destination = {},
+                 const Replan* replan = nullptr);
 
 // Writes to stdout, and throws if that fails.
 void print(std::string_view text);

@@ -58,8 +58,8 @@ int run_unmount(const Arguments& arguments) {
   if (!daemon) return kExitSuccess;
   // A bind mount or another mount namespace would keep it serving.
   ::syscall(SYS_pidfd_send_signal, daemon.fd(), SIGTERM, nullptr, 0);
-  if (!wait_for_end(daemon, std::chrono::minutes(5)))
-    fail("{}: unmounted, but its daemon has not ended", folder.native());
+  if (!wait_for_end(daemon, std::chrono::seconds(30)))
+    fail("{}: unmounted, but its daemon has not ended; a disk may be stalled", folder.native());
   return kExitSuccess;
 }
 

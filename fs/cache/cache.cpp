@@ -51,13 +51,14 @@ class Cache::Entry final : public StashEntry {
     try {
       cache_->create_folder();
       cache_->renew_locks();
-      Inventory inventory(cache_->folder_);
       const EntryRecord record{record_.kind, record_.label, bytes + kEntryOverheadBytes};
-      if (!inventory.make_room(key_, record.reserved, inventory.limit(cache_->limit_)))
-        return false;
-      create_private_folder(folder_);
-      replace_file(folder_ / kEntryRecordFile, encode_entry_record(record));
-      return true;
+      return cache_->quota_.reserve(key_, record.reserved, [&] {
+        create_private_folder(folder_);
+        replace_file(folder_ / kEntryRecordFile, encode_entry_record(record));
+      });
+    } catch (const OutOfDescriptors& error) {
+      spdlog::warn("{}", error.what());
+      return false;
     } catch (const std::exception& error) {
       spdlog::debug("{}", error.what());
       return false;
@@ -94,7 +95,10 @@ class Cache::Entry final : public StashEntry {
 };
 
 Cache::Cache(Path root, std::optional<uint64_t> limit)
-    : root_(std::move(root)), folder_(root_ / kFormatFolder), limit_(limit) {
+    : root_(std::move(root)),
+      folder_(root_ / kFormatFolder),
+      limit_(limit),
+      quota_(folder_, limit) {
   // Whoever can write to the cache decides which weights are served.
   struct stat status {};
   if (!is_off() && ::stat(folder_.c_str(), &status) == 0 && status.st_uid != ::geteuid())
@@ -172,6 +176,10 @@ std::shared_ptr<StashEntry> Cache::entry(const Digest& key, std::string_view kin
   return held;
 }
 
+bool Cache::holds(const Digest& key, std::string_view name) const {
+  return ::access((folder_ / to_hex(key) / name).c_str(), F_OK) == 0;
+}
+
 Cache::Listing Cache::list() const {
   if (!std::filesystem::exists(folder_)) return {{}, limit_};
   const Inventory inventory(folder_);
@@ -181,7 +189,14 @@ Cache::Listing Cache::list() const {
 std::vector<CacheItem> Cache::prune() const {
   if (!std::filesystem::exists(folder_)) return {};
   if (limit_.value_or(0) == 0) std::filesystem::remove_all(folder_ / kNotesFolder);
-  return Inventory(folder_).trim(limit_.value_or(0));
+  const Inventory inventory(folder_);
+  const LockFile locks(folder_);
+  std::vector<CacheItem> evicted;
+  uint64_t total = inventory.total();
+  for (const CacheItem& item : inventory.items())
+    if (total > limit_.value_or(0) && evict(folder_, locks, item.key))
+      total -= evicted.emplace_back(item).charge();
+  return evicted;
 }
 
 }  // namespace graftfs

@@ -4,7 +4,7 @@
 #include <mutex>
 #include <set>
 
-#include "fs/cache/inventory.h"
+#include "fs/cache/quota.h"
 #include "overlay/source/stash.h"
 
 namespace graftfs {
@@ -24,6 +24,8 @@ class Cache final : public Stash, public std::enable_shared_from_this<Cache> {
   void remember(const Digest& key, std::string_view note) override;
   std::shared_ptr<StashEntry> entry(const Digest& key, std::string_view kind,
                                     std::string_view label) override;
+  // Whether the entry has a file of that name.
+  bool holds(const Digest& key, std::string_view name) const;
 
   struct Listing {
     std::vector<CacheItem> items;  // Least recently used first.
@@ -42,6 +44,7 @@ class Cache final : public Stash, public std::enable_shared_from_this<Cache> {
 
   Path root_, folder_;
   std::optional<uint64_t> limit_;
+  Quota quota_;
 
   std::mutex mutex_;
   bool unusable_ = false;

@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "codec/error.h"
@@ -18,13 +19,34 @@ bool all_present(const std::vector<bool>& chunks) {
   return !chunks.empty() && std::find(chunks.begin(), chunks.end(), false) == chunks.end();
 }
 
+// Until a download has passed its hash, what is computed from it is kept under a key that names
+// that one download. If the download fails, nobody asks for the key again.
+Digest key_in(const Cache& cache, const ViewFile& file) {
+  std::map<Digest, bool> downloads;
+  for (const SourceFile* source : file.sources())
+    if (const auto download = source->download()) downloads[download->id] = download->is_checked;
+  if (downloads.empty()) return file.digest;
+  Hasher hasher;
+  hasher.add("unchecked").add(file.digest);
+  bool all_checked = true;
+  for (const auto& [id, is_checked] : downloads) {
+    hasher.add(id);
+    all_checked &= is_checked;
+  }
+  const Digest provisional = hasher.finish();
+  // A finished file is never added to, so it may be read with any download.
+  if (cache.holds(file.digest, kFinishedShardFile)) return file.digest;
+  return all_checked && !cache.holds(provisional, kEntryRecordFile) ? file.digest : provisional;
+}
+
 }  // namespace
 
 CachedShard::CachedShard(Cache* cache, const ViewFilePtr& file, std::string_view label)
     : chunks_(file),
-      entry_(cache == nullptr
-                 ? nullptr
-                 : cache->entry(file->digest, file->computed() ? "computed" : "copy", label)) {}
+      key_(cache == nullptr || cache->is_off() ? file->digest : key_in(*cache, *file)),
+      entry_(cache == nullptr ? nullptr
+                              : cache->entry(key_, file->computed() ? "computed" : "copy", label)) {
+}
 
 std::shared_ptr<const FinishedShard> CachedShard::finished() const {
   const std::lock_guard lock(mutex_);
@@ -35,18 +57,27 @@ std::shared_ptr<const FinishedShard> CachedShard::find_finished() {
   std::shared_ptr<const FinishedShard> found = finished();
   if (!entry_ || (found && found->is_intact() && is_still_linked(found->file()))) return found;
   found = FinishedShard::open(entry_->folder(), chunks_.file().size);
+  std::shared_ptr<const FinishedShard> replaced;
+  std::shared_ptr<PartialShard> outdated;
   const std::lock_guard lock(mutex_);
   if (found && !is_writer_) {
-    partial_ = nullptr;
+    outdated.swap(partial_);
     present_.clear();
   }
-  return finished_ = found;
+  replaced = std::exchange(finished_, found);
+  return found;
 }
 
 void CachedShard::drop_finished(const std::shared_ptr<const FinishedShard>& damaged) {
   damaged->drop();
   const std::lock_guard lock(mutex_);
   if (finished_ == damaged) finished_ = nullptr;
+}
+
+void CachedShard::close_finished() {
+  std::shared_ptr<const FinishedShard> closed;
+  const std::lock_guard lock(mutex_);
+  closed.swap(finished_);
 }
 
 const SumsLayout& CachedShard::sums_layout() {
@@ -113,7 +144,7 @@ CachedShard::Claim CachedShard::claim() {
     auto files = PartialShard::create(entry_->folder(), chunks_, sums_layout().size);
     std::vector<bool> listed = files->listed_chunks();
     const std::lock_guard lock(mutex_);
-    partial_ = std::move(files);
+    partial_.swap(files);
     present_ = std::move(listed);
     is_writer_ = true;
     last_write_ = Clock::now();
@@ -131,11 +162,14 @@ void CachedShard::stop_writing(std::string_view failure) {
     if (!std::exchange(warned_, true))
       spdlog::warn("{} is not cached: {}", chunks_.file().path, failure);
   }
-  const std::lock_guard lock(mutex_);
-  is_writer_ = publishing_ = false;
   // Whoever writes next may replace the files.
-  partial_ = nullptr;
-  present_.clear();
+  std::shared_ptr<PartialShard> closed;
+  {
+    const std::lock_guard lock(mutex_);
+    is_writer_ = publishing_ = false;
+    closed.swap(partial_);
+    present_.clear();
+  }
   entry_->unlock();
 }
 
@@ -186,13 +220,13 @@ void CachedShard::store_reduction(const Reduction& reduction) {
 }
 
 uint64_t CachedShard::stored_bytes() {
-  if (find_finished()) return chunks_.file().size;
+  if (find_finished()) return counted_bytes_ = chunks_.file().size;
   const auto files = entry_ ? PartialShard::open(entry_->folder(), chunks_) : nullptr;
   const std::vector<bool> listed = files ? files->listed_chunks() : std::vector<bool>();
   uint64_t bytes = 0;
   for (size_t index = 0; index < listed.size(); ++index)
     if (listed[index]) bytes += chunks_.chunk_bytes(index);
-  return bytes;
+  return counted_bytes_ = bytes;
 }
 
 bool CachedShard::tend(bool closing, unsigned threads) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <mutex>
 
@@ -10,13 +11,15 @@
 namespace graftfs {
 
 // What the cache holds of one composed file: nothing, some chunks, or all of it. No call throws
-// for a fault of the cache, which only makes it hold less. Thread-safe.
+// for a fault of the cache, which only makes it hold less. Thread-safe. Only the const methods
+// never wait for the disk.
 class CachedShard {
  public:
   // With a null cache it holds nothing.
   CachedShard(Cache* cache, const ViewFilePtr& file, std::string_view label);
 
   const ChunkMap& chunks() const { return chunks_; }
+  const Digest& key() const { return key_; }
   StashEntry* entry() const { return entry_.get(); }
 
   // Looks again at the disk, where another process may have finished or removed the file.
@@ -24,6 +27,7 @@ class CachedShard {
   // What was found last.
   std::shared_ptr<const FinishedShard> finished() const;
   void drop_finished(const std::shared_ptr<const FinishedShard>& damaged);
+  void close_finished();
 
   bool has(size_t index) const;
   // Null unless the piece is there and sound.
@@ -33,6 +37,8 @@ class CachedShard {
   void restore_reduction(const Reduction& reduction);
   void store_reduction(const Reduction& reduction);
   uint64_t stored_bytes();
+  // What stored_bytes() said last.
+  uint64_t counted_bytes() const { return counted_bytes_; }
 
   enum class Claim : uint8_t { Writing, Finished, Busy, NoRoom };
   // Tries to become the one process that writes this file.
@@ -50,7 +56,9 @@ class CachedShard {
   void stop_writing(std::string_view failure);
 
   ChunkMap chunks_;
+  Digest key_;
   std::shared_ptr<StashEntry> entry_;
+  std::atomic<uint64_t> counted_bytes_ = 0;
   std::once_flag layout_made_;
   std::optional<SumsLayout> sums_layout_;
 
@@ -59,7 +67,7 @@ class CachedShard {
   Clock::time_point retry_after_;
   bool warned_ = false;
 
-  mutable std::mutex mutex_;
+  mutable std::mutex mutex_;  // No file is touched under it, not even to be closed.
   std::shared_ptr<const FinishedShard> finished_;
   std::shared_ptr<PartialShard> partial_;
   std::vector<bool> present_;

@@ -46,7 +46,10 @@ void FinishedShard::publish(const File& sealed, const Path& entry, uint64_t size
     fail_errno(sealed.path(), "rename");
 }
 
-bool FinishedShard::is_intact() const { return bears_seal(file_, size_); }
+bool FinishedShard::is_intact() const {
+  if (!bears_seal(file_, size_)) was_damaged_ = true;
+  return !was_damaged_;
+}
 
 bool FinishedShard::read(uint64_t offset, Bytes out) const {
   try {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 
 #include "overlay/support/file.h"
@@ -20,6 +21,8 @@ class FinishedShard {
 
   const File& file() const { return file_; }
   bool is_intact() const;
+  // Whether is_intact() has ever said no. It touches no disk.
+  bool was_damaged() const { return was_damaged_; }
   // False if it is damaged; `out` then means nothing.
   bool read(uint64_t offset, Bytes out) const;
   void drop() const;
@@ -27,6 +30,7 @@ class FinishedShard {
  private:
   File file_;
   uint64_t size_;
+  mutable std::atomic<bool> was_damaged_ = false;
 };
 
 // Whether the path that `file` was opened by still names it.

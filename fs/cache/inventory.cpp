@@ -7,7 +7,6 @@
 namespace graftfs {
 namespace {
 
-constexpr auto kInventoryPatience = std::chrono::seconds(10);
 constexpr uint64_t kOwnFoldersBytes = 16 * kKiB;
 
 // Files may vanish at any moment, so whatever cannot be read counts as absent.
@@ -41,65 +40,46 @@ EntryRecord read_entry_record(const Path& path) {
   }
 }
 
+CacheItem measure_entry(const Path& path, const Digest& key) {
+  const EntryRecord record = read_entry_record(path / kEntryRecordFile);
+  return {key, record, record.kind == kCloneKind ? record.reserved : disk_bytes_of(path)};
+}
+
 }  // namespace
 
-Inventory::Inventory(Path folder)
-    : folder_(std::move(folder)),
-      locks_(folder_),
-      overhead_(kOwnFoldersBytes + disk_bytes_of(folder_ / kNotesFolder)) {
-  // A read-only cache allows only the shared lock, which is enough to look.
-  if (!locks_.lock(LockFile::kInventory, LockFile::Mode::Exclusive, kInventoryPatience) &&
-      (errno != EBADF || !locks_.lock(LockFile::kInventory, LockFile::Mode::Shared))) {
-    fail("{}: another process keeps the cache locked", folder_.native());
-  }
-  for (const Path& path : children_of(folder_)) {
+Inventory::Inventory(const Path& folder)
+    : overhead_(kOwnFoldersBytes + disk_bytes_of(folder / kNotesFolder)), reach_(overhead_) {
+  const LockFile locks(folder);
+  for (const Path& path : children_of(folder)) {
     const std::optional<Digest> key = parse_digest(path.filename().native());
     if (!key) continue;
-    const EntryRecord record = read_entry_record(path / kEntryRecordFile);
-    items_.push_back({*key, record,
-                      record.kind == kCloneKind ? record.reserved : disk_bytes_of(path),
-                      nanoseconds(status_or_zeros(path / kEntryRecordFile).st_mtim),
-                      locks_.is_locked_elsewhere(LockFile::use_of(*key)),
-                      status_or_zeros(path / kFinishedShardFile).st_nlink > 0});
+    CacheItem& item = items_.emplace_back(measure_entry(path, *key));
+    item.last_used = nanoseconds(status_or_zeros(path / kEntryRecordFile).st_mtim);
+    item.in_use = locks.is_locked_elsewhere(LockFile::use_of(*key));
+    item.finished = status_or_zeros(path / kFinishedShardFile).st_nlink > 0;
+    reach_ += item.disk_bytes;
   }
+  reach_ += std::filesystem::space(folder).available;
   std::ranges::sort(items_, {}, &CacheItem::last_used);
 }
 
-uint64_t Inventory::limit(std::optional<uint64_t> wanted) const {
-  uint64_t reach = std::filesystem::space(folder_).available + overhead_;
-  for (const CacheItem& item : items_) reach += item.disk_bytes;
-  return std::min(wanted.value_or(reach / 2), reach);
-}
-
-bool Inventory::make_room(const Digest& key, uint64_t bytes, uint64_t limit) {
-  std::erase_if(items_, [&](const CacheItem& item) { return item.key == key; });
-  uint64_t kept = overhead_ + bytes;
-  for (const CacheItem& item : items_) kept += item.in_use ? item.charge() : 0;
-  if (kept > limit) return false;
-  trim(limit - bytes);
-  uint64_t total = overhead_ + bytes;
-  for (const CacheItem& item : items_) total += item.charge();
-  return total <= limit;
-}
-
-std::vector<CacheItem> Inventory::trim(uint64_t limit) {
+uint64_t Inventory::total() const {
   uint64_t total = overhead_;
   for (const CacheItem& item : items_) total += item.charge();
-  std::vector<CacheItem> evicted, kept;
-  for (CacheItem& item : items_) {
-    const uint64_t place = LockFile::use_of(item.key);
-    std::error_code error;
-    const bool may_go = total > limit && locks_.lock(place, LockFile::Mode::Exclusive);
-    if (may_go) {
-      // Unlinked and never truncated, since a reader may still have the file mapped.
-      std::filesystem::remove_all(folder_ / to_hex(item.key), error);
-      locks_.unlock(place);
-    }
-    if (may_go && !error) total -= item.charge();
-    (may_go && !error ? evicted : kept).push_back(std::move(item));
-  }
-  items_ = std::move(kept);
-  return evicted;
+  return total;
+}
+
+uint64_t charge_of(const Path& folder, const Digest& key) {
+  return measure_entry(folder / to_hex(key), key).charge();
+}
+
+bool evict(const Path& folder, const LockFile& locks, const Digest& key) {
+  if (!locks.lock(LockFile::use_of(key), LockFile::Mode::Exclusive)) return false;
+  std::error_code error;
+  // Unlinked and never truncated, since a reader may still have the file mapped.
+  std::filesystem::remove_all(folder / to_hex(key), error);
+  locks.unlock(LockFile::use_of(key));
+  return !error;
 }
 
 }  // namespace graftfs

@@ -2,11 +2,19 @@
 
 #include <spdlog/spdlog.h>
 
+#include "overlay/support/threads.h"
+
 namespace graftfs {
 
-Janitor::Janitor() : thread_([this](const std::stop_token& stop) { run(stop); }) {}
+Janitor::Janitor()
+    : thread_(start_thread("graftfs-janitor", [this](const std::stop_token& stop) { run(stop); })) {
+}
 
-Janitor::~Janitor() = default;
+bool Janitor::finish(std::chrono::steady_clock::time_point deadline) {
+  thread_.request_stop();
+  std::unique_lock lock(mutex_);
+  return woken_.wait_until(lock, deadline, [&] { return has_ended_; });
+}
 
 void Janitor::watch(const std::shared_ptr<CachedShard>& shard) {
   const std::lock_guard lock(mutex_);
@@ -31,6 +39,9 @@ void Janitor::run(const std::stop_token& stop) {
       }
     }
   }
+  const std::lock_guard lock(mutex_);
+  has_ended_ = true;
+  woken_.notify_all();
 }
 
 }  // namespace graftfs

@@ -12,10 +12,11 @@ namespace graftfs {
 class Janitor {
  public:
   Janitor();
-  // Publishes whatever is full, so that the next mount finds it finished.
-  ~Janitor();
 
   void watch(const std::shared_ptr<CachedShard>& shard);
+  // Publishes whatever is full, so that the next mount finds it finished, as the destructor does.
+  // False if that has not ended by the deadline.
+  bool finish(std::chrono::steady_clock::time_point deadline);
 
  private:
   void run(const std::stop_token& stop);
@@ -23,6 +24,7 @@ class Janitor {
   std::mutex mutex_;
   std::condition_variable_any woken_;
   std::set<std::shared_ptr<CachedShard>> watched_;
+  bool has_ended_ = false;
   std::jthread thread_;
 };
 

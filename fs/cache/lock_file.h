@@ -13,7 +13,7 @@ class LockFile {
  public:
   enum class Mode : uint8_t { Shared, Exclusive };
 
-  // Held while entries are counted, added or evicted.
+  // Held while room is reserved. It guards the running total, which is all that the file holds.
   static constexpr uint64_t kInventory = 0;
   // Shared by whoever uses the entry; eviction takes it exclusively.
   static uint64_t use_of(const Digest& key);

@@ -46,23 +46,37 @@ std::vector<size_t> blocks_to_advise(ServedFile& file, size_t block) {
 
 }  // namespace
 
+// Without a helper, loads are only slower, so nothing here fails.
+Adviser::Adviser(const Path& folder, Engine& engine) : folder_(folder), engine_(engine) {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) return;
+  socket_ = File::adopt(ends[0], kAdviserName);
+  helper_socket_ = File::adopt(ends[1], kAdviserName);
+}
+
 Adviser::~Adviser() {
   if (helper_ == 0) return;
   ::kill(helper_, SIGKILL);
   ::waitpid(helper_, nullptr, 0);
 }
 
-// Without a helper, loads are only slower.
+// One that keeps dying is started less and less often.
+void Adviser::keep_helper() {
+  using std::chrono::milliseconds;
+  const std::lock_guard lock(mutex_);
+  if (helper_ != 0 && ::waitpid(helper_, nullptr, WNOHANG) != 0) helper_ = 0;
+  if (helper_ != 0 || !is_wanted_ || !socket_ || Moment::clock::now() < next_start_) return;
+  next_start_ = Moment::clock::now() + pause_;
+  pause_ = std::min<milliseconds>(2 * pause_ + milliseconds(100), std::chrono::minutes(1));
+  start_helper();
+}
+
 void Adviser::start_helper() {
-  std::array<int, 2> ends{};
-  if (::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) return;
-  socket_ = File::adopt(ends[0], kAdviserName);
-  const File its_end = File::adopt(ends[1], kAdviserName);
   std::string name(kAdviserName);
   const std::array<char*, 2> argv{name.data(), nullptr};
   posix_spawn_file_actions_t actions;
   ::posix_spawn_file_actions_init(&actions);
-  ::posix_spawn_file_actions_adddup2(&actions, its_end.fd(), STDIN_FILENO);
+  ::posix_spawn_file_actions_adddup2(&actions, helper_socket_.fd(), STDIN_FILENO);
   ::posix_spawn_file_actions_addclosefrom_np(&actions, STDOUT_FILENO);
   if (pid_t helper = 0;
       ::posix_spawn(&helper, "/proc/self/exe", &actions, nullptr, argv.data(), environ) == 0)
@@ -83,7 +97,8 @@ void Adviser::follow(ServedFile& file, uint64_t offset) {
       !file.reader->cached().finished())
     return;
   for (const size_t block : blocks_to_advise(file, offset / kBlockBytes)) {
-    std::call_once(started_, [this] { start_helper(); });
+    if (!is_wanted_.exchange(true))
+      engine_.background.submit(Urgency::Demand, [this] { keep_helper(); });
     Advice advice{block * kBlockBytes + kTripwireBytes,
                   (block + 1) * kBlockBytes,
                   std::min<uint64_t>(engine_.readahead, kMiB),

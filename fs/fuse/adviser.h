@@ -15,7 +15,7 @@ inline constexpr std::string_view kAdviserName = "graftfs-adviser";
 // could keep a crashed daemon from ever ending. Thread-safe.
 class Adviser {
  public:
-  Adviser(const Path& folder, const Engine& engine) : folder_(folder), engine_(engine) {}
+  Adviser(const Path& folder, Engine& engine);
   ~Adviser();
 
   bool is_helper(pid_t process) const { return process != 0 && process == helper_; }
@@ -23,15 +23,23 @@ class Adviser {
   bool is_late(ServedFile& file, pid_t process) const;
   // Takes note of a loader's read through the page cache.
   void follow(ServedFile& file, uint64_t offset);
+  // Reaps a helper that has ended, and starts one if it is wanted. Call it often. It may wait for
+  // the disk that holds the program.
+  void keep_helper();
 
  private:
   void start_helper();
 
   const Path& folder_;
-  const Engine& engine_;
-  std::once_flag started_;
-  File socket_;
+  Engine& engine_;
+  // Both ends stay open, so that advice waits for a helper that is yet to start.
+  File socket_, helper_socket_;
+  std::atomic<bool> is_wanted_ = false;
   std::atomic<pid_t> helper_ = 0;
+
+  std::mutex mutex_;  // Held to start or reap the helper.
+  Moment next_start_;
+  std::chrono::milliseconds pause_{};
 };
 
 // The helper's whole work. It returns when the daemon has gone.

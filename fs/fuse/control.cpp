@@ -4,11 +4,11 @@
 #include <sys/vfs.h>
 
 #include <future>
-#include <thread>
 
 #include "codec/error.h"
 #include "fs/fuse/mount_table.h"
 #include "overlay/layout/file_names.h"
+#include "overlay/support/threads.h"
 
 namespace graftfs {
 namespace {
@@ -18,9 +18,9 @@ constexpr auto kPatience = std::chrono::seconds(5);
 // A stopped daemon would block the caller, so a thread that can be left behind asks.
 template <typename Ask>
 auto with_patience(const Path& folder, Ask ask) {
-  std::packaged_task<decltype(ask())()> task(std::move(ask));
-  auto answer = task.get_future();
-  std::thread(std::move(task)).detach();
+  const auto task = std::make_shared<std::packaged_task<decltype(ask())()>>(std::move(ask));
+  auto answer = task->get_future();
+  start_thread("graftfs-ask", [task](const std::stop_token&) { (*task)(); }).detach();
   if (answer.wait_for(kPatience) != std::future_status::ready)
     fail("{}: the daemon does not answer; `graftfs unmount --force` removes the mount",
          folder.native());

@@ -8,9 +8,14 @@
 #include "fs/fuse/mount_table.h"
 #include "fs/fuse/processes.h"
 #include "fs/fuse/session.h"
+#include "overlay/source/file_system.h"
+#include "overlay/support/threads.h"
 
 namespace graftfs {
 namespace {
+
+constexpr auto kFlushPatience = std::chrono::seconds(20);
+constexpr auto kThreadPatience = std::chrono::milliseconds(300);
 
 // Reading a header reads ahead into the tensors, which must stay a small part of a computed file.
 uint64_t readahead_for(const Plan& plan) {
@@ -24,73 +29,105 @@ uint64_t readahead_for(const Plan& plan) {
   return files == 0 ? kMost : std::clamp(std::bit_floor(bytes / files / kShare), kLeast, kMost);
 }
 
-// Calls `action` ten times a second until it is destroyed.
-std::jthread keep_calling(std::function<void()> action) {
-  return std::jthread([action = std::move(action)](const std::stop_token& stop) {
-    std::mutex mutex;
-    std::unique_lock lock(mutex);
-    std::condition_variable_any never;
-    while (!never.wait_for(lock, stop, std::chrono::milliseconds(100),
-                           [&] { return stop.stop_requested(); })) {
-      try {
-        action();
-      } catch (const std::exception& error) {
-        spdlog::error("{}", error.what());
-      }
-    }
-  });
+// Only whole sources and the cache's files are ever passed through.
+bool has_stacked_backing(const Plan& plan, const Cache& cache) {
+  std::set<dev_t> seen;
+  for (const ViewFilePtr& file : all_files(plan)) {
+    const SourceFile* source = file->whole_source();
+    if (source != nullptr && !source->is_download() && source->local() != nullptr &&
+        seen.insert(source->facts().device).second && FileSystem::of(*source->local()).is_stacked)
+      return true;
+  }
+  return !cache.is_off() && FileSystem::at(cache.root()).is_stacked;
 }
 
 }  // namespace
 
 struct Daemon::State {
-  State(Plan plan, DaemonOptions given) : options(std::move(given)) {
-    const uint64_t readahead = readahead_for(plan);
-    show(std::move(plan));
+  State(Plan plan, DaemonOptions given)
+      : options(std::move(given)),
+        readahead(readahead_for(plan)),
+        reloader(
+            generations, plan.basis, options.plan_again, [this] { swap_due(); },
+            options.mount.settle),
+        operations({options.folder, options.mount, engine, generations, reloader,
+                    has_stacked_backing(plan, *options.cache)}) {
+    generations.offer(std::move(plan.views), Generations::Others::Remove);
+    swap_due();
+  }
+
+  void mount() {
     session.emplace(options.folder, options.mount, operations, options.on_unmount);
     device = session->mount().device();
     if (session->mount().set_readahead(readahead)) engine.readahead = readahead;
     if (const std::string& why = operations.passthrough.why_off(); !why.empty())
       spdlog::debug("no kernel passthrough: {}", why);
-    interrupter = keep_calling([this] { operations.waiting_reads.release_interrupted(); });
-    swapper = keep_calling([this] { swap_idle(); });
+    clock = keep_calling("graftfs-clock", std::chrono::milliseconds(100), [this] { tick(); });
   }
 
-  ~State() {
-    interrupter = {};
-    // Before anything that may take long, so that no reader waits for it.
-    session.reset();
-    engine.stop();
-  }
-
-  void show(Plan plan) {
-    generations.offer(std::move(plan.views));
-    swap_idle();
-  }
-
-  void swap_idle() {
-    generations.swap_idle([&](const ServedView& view) {
-      return is_file_mapped(device, [&](uint64_t number) {
-        return ServedView::generation_of(number) == view.generation();
-      });
+  // Nothing here waits, since deadlines and killed readers depend on it.
+  void tick() {
+    operations.pending.release_interrupted();
+    engine.tick();
+    reloader.tick();
+    if (!swapper.is_idle()) return;
+    swapper.submit(Urgency::Demand, [this] {
+      operations.adviser.keep_helper();
+      swap_due();
     });
   }
 
+  void swap_due() {
+    generations.swap_due(
+        [&](const std::set<uint64_t>& serials) { return processes_mapping(device, serials); });
+  }
+
+  // False if a thread is still at work, and so may use any of this.
+  bool stop() {
+    clock = {};
+    // Before anything that may take long, so that no reader waits for it.
+    session.reset();
+    reloader.workers().stop();
+    swapper.stop();
+    const bool has_engine_stopped = engine.stop(kFlushPatience);
+    const Moment deadline = Moment::clock::now() + kThreadPatience;
+    return has_engine_stopped && reloader.workers().wait_until_idle(deadline) &&
+           swapper.wait_until_idle(deadline);
+  }
+
   DaemonOptions options;
+  uint64_t readahead;
   std::atomic<dev_t> device = 0;
   Engine engine{options.cache, options.threads};
   Generations generations{engine, options.symlinks, options.mount.settle};
-  Reloader reloader{[this] { show(options.plan_again()); }};
-  Operations operations{{options.folder, options.mount, engine, generations, reloader}};
+  Reloader reloader;
+  Operations operations;
   std::optional<Session> session;
-  // Two threads, since reading a process's mappings can wait for the very read it is stuck in.
-  std::jthread interrupter, swapper;
+  // Reading a process's mappings can wait for the very read that it is stuck in.
+  Workers swapper{"graftfs-swap", 1, 1};
+  std::jthread clock;
 };
 
 Daemon::Daemon(Plan plan, DaemonOptions options)
-    : state_(std::make_unique<State>(std::move(plan), std::move(options))) {}
+    : state_(std::make_unique<State>(std::move(plan), std::move(options))) {
+  try {
+    state_->mount();
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
 
-Daemon::~Daemon() = default;
+Daemon::~Daemon() { stop(); }
+
+// A download or a system call cannot be cut short, so the process ends around it. All that it may
+// be writing is made to survive a crash.
+void Daemon::stop() {
+  if (state_->stop()) return;
+  spdlog::debug("ending with a thread still at work");
+  std::ignore = state_.release();
+  ::on_exit([](int status, void* /*argument*/) { ::_exit(status); }, nullptr);
+}
 
 void Daemon::request_reload() { state_->reloader.request(); }
 

@@ -14,8 +14,8 @@ struct DaemonOptions {
   std::shared_ptr<Cache> cache;
   unsigned threads = 1;
   bool symlinks = false;
-  // For a reload. It throws to refuse.
-  std::function<Plan()> plan_again;
+  // For a reload if given null, and for views whose sources have changed. It throws to refuse.
+  std::function<Plan(const Replan*)> plan_again;
   // Called, from any thread, if someone else unmounts.
   std::function<void()> on_unmount = [] {};
 };
@@ -24,13 +24,17 @@ struct DaemonOptions {
 class Daemon {
  public:
   Daemon(Plan plan, DaemonOptions options);
-  // Files that are still open fail from here on, unless they are passed through.
+  // Files that are still open fail from here on, unless they are passed through. A reload is
+  // abandoned, and the process is expected to end soon.
   ~Daemon();
 
   void request_reload();
 
  private:
   struct State;
+
+  void stop();
+
   std::unique_ptr<State> state_;
 };
 

@@ -10,7 +10,9 @@
 namespace graftfs {
 namespace {
 
-constexpr unsigned kBackgroundRequests = 64;
+// The kernel queues all readahead of a mount behind this many unanswered requests, so it must be
+// more than a silent Hub or disk collects. Past the second number it only reads what is waited for.
+constexpr unsigned kBackgroundRequests = 1024, kCongestedRequests = 48;
 // A spliced reply and its header must fit a pipe, which holds at most 1 MiB.
 constexpr unsigned kRequestBytes = 512 * kKiB;
 
@@ -23,19 +25,30 @@ mode_t type_bits(Inode::Kind kind) {
   return kind == Inode::Kind::Link ? S_IFLNK : S_IFREG;
 }
 
+// Of the request that this thread is serving.
+thread_local bool is_deferred = false;
+
 void refuse(fuse_req_t request, int error) { fuse_reply_err(request, error); }
 
 }  // namespace
 
-// No exception may unwind into libfuse. Each method replies as its last act.
+// No exception may unwind into libfuse. Each method replies as its last act, or has deferred the
+// request, which then fails as its reply is dropped.
 template <auto Method, typename... Arguments>
 void Operations::guarded(fuse_req_t request, Arguments... arguments) noexcept {
+  is_deferred = false;
   try {
     (static_cast<Operations*>(fuse_req_userdata(request))->*Method)(request, arguments...);
   } catch (const std::exception& error) {
     spdlog::error("{}", error.what());
-    refuse(request, EIO);
+    if (!is_deferred) refuse(request, EIO);
   }
+}
+
+std::shared_ptr<PendingReply> Operations::defer(fuse_req_t request, bool is_direct) {
+  auto reply = pending.add(request, is_direct);
+  is_deferred = true;
+  return reply;
 }
 
 const fuse_lowlevel_ops& Operations::table() {
@@ -58,7 +71,7 @@ const fuse_lowlevel_ops& Operations::table() {
 void Operations::init(fuse_conn_info& connection) {
   connection.max_write = kRequestBytes;
   connection.max_background = kBackgroundRequests;
-  connection.congestion_threshold = kBackgroundRequests * 3 / 4;
+  connection.congestion_threshold = kCongestedRequests;
   // The kernel never interrupts an asynchronous O_DIRECT read, so its reader could not be killed.
 #if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 17)
   fuse_unset_feature_flag(&connection, FUSE_CAP_ASYNC_DIO);
@@ -67,7 +80,7 @@ void Operations::init(fuse_conn_info& connection) {
   connection.want &= ~FUSE_CAP_ASYNC_DIO;
   connection.want |= connection.capable & FUSE_CAP_SPLICE_WRITE;
 #endif
-  passthrough.negotiate(connection, setup_.options.passthrough);
+  passthrough.negotiate(connection, setup_.options.passthrough, setup_.has_stacked_backing);
 }
 
 struct stat Operations::attributes(const Inode& inode) const {
@@ -84,7 +97,7 @@ struct stat Operations::attributes(const Inode& inode) const {
     mode = 0777;
   }
   struct stat status {};
-  status.st_ino = inode.number;
+  status.st_ino = inode.serial();
   status.st_mode = type_bits(inode.kind) | mode;
   status.st_nlink = 1;
   status.st_uid = options.uid;
@@ -98,28 +111,61 @@ struct stat Operations::attributes(const Inode& inode) const {
   return status;
 }
 
+void Operations::answer_lookup(PendingReply& reply, fuse_ino_t folder,
+                               const std::string& name) const {
+  if (const auto inode = setup_.generations.tree()->look_up(folder, name)) {
+    const fuse_entry_param entry{.ino = inode->number,
+                                 .attr = attributes(*inode),
+                                 .attr_timeout = attribute_seconds(*inode)};
+    reply.answer(fuse_reply_entry, &entry);
+  } else {
+    reply.answer(fuse_reply_err, ENOENT);
+  }
+}
+
 void Operations::lookup(fuse_req_t request, fuse_ino_t folder, const char* name) {
-  const auto inode = setup_.generations.tree()->look_up(folder, name);
-  if (!inode) return refuse(request, ENOENT);
-  const fuse_entry_param entry{
-      .ino = inode->number, .attr = attributes(*inode), .attr_timeout = attribute_seconds(*inode)};
-  fuse_reply_entry(request, &entry);
+  const auto reply = defer(request);
+  const auto find = [this, reply, folder, name = std::string(name)] {
+    answer_lookup(*reply, folder, name);
+  };
+  // Its size depends on how much the cache holds of downloads.
+  if (name == std::string_view("plan.txt"))
+    return setup_.engine.disks({0}).workers().submit(Urgency::Demand, find);
+  find();
+}
+
+std::optional<Inode> Operations::find_open(fuse_ino_t number) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, opened] : handles_)
+    if (opened->inode.number == number) return opened->inode;
+  return std::nullopt;
 }
 
 // On ESTALE the kernel looks the path up again, and finds the new generation.
 void Operations::getattr(fuse_req_t request, fuse_ino_t number, fuse_file_info* /*info*/) {
-  const auto inode = setup_.generations.tree()->find(number);
+  std::optional<Inode> inode = setup_.generations.tree()->find(number);
+  if (!inode) inode = find_open(number);
   if (!inode) return refuse(request, ESTALE);
   const struct stat status = attributes(*inode);
   fuse_reply_attr(request, &status, attribute_seconds(*inode));
+}
+
+int Operations::admit(const Inode& inode, pid_t process) {
+  if (!setup_.generations.hold(inode, process)) return ESTALE;
+  if (!inode.view->loaders().take_interruption(process)) return 0;
+  inode.view->loaders().note_refusal(process, inode.number);
+  spdlog::warn("{}: refused once to process {}, which was loading the view when it was replaced",
+               inode.file->reader->label(), process);
+  return EIO;
 }
 
 void Operations::readlink(fuse_req_t request, fuse_ino_t number) {
   const auto inode = setup_.generations.tree()->find(number);
   if (!inode || inode->kind != Inode::Kind::Link) return refuse(request, ESTALE);
   // The open that follows goes elsewhere, so this is the only sign of a loader at work.
-  if (!setup_.generations.hold(inode->view)) return refuse(request, ESTALE);
-  inode->view->note_close();
+  const pid_t process = process_of(fuse_req_ctx(request)->pid);
+  if (const int error = admit(*inode, process); error != 0) return refuse(request, error);
+  inode->view->loaders().note_close(process, number);
   fuse_reply_readlink(request, inode->file->link->c_str());
 }
 
@@ -143,11 +189,56 @@ std::string Operations::report(const Inode& inode) const {
   return inode.kind == Inode::Kind::Status ? dump_json(status) : metrics_text(status);
 }
 
-void Operations::open_file(const Inode& inode, pid_t process, fuse_file_info& info) {
-  // An error here reaches the loader as an error; one in a read would reach it as SIGBUS.
-  inode.file->reader->check_sources();
-  if (!adviser_.is_helper(process)) inode.file->reader->on_open();
-  if (passthrough.open(*inode.file, info)) ++inode.view->stats().passthrough_opens;
+void Operations::answer_open(PendingReply& reply, Handle opened, fuse_file_info info) {
+  {
+    const std::lock_guard lock(mutex_);
+    handles_[info.fh = ++last_handle_] = std::make_shared<Handle>(std::move(opened));
+  }
+  if (!reply.answer(fuse_reply_open, &info)) close(info.fh);
+}
+
+void Operations::open_file(fuse_req_t request, Handle opened, const fuse_file_info& info) {
+  ServedFile& file = *opened.inode.file;
+  const pid_t thread = fuse_req_ctx(request)->pid;
+  if (adviser.is_late(file, thread)) return refuse(request, ECANCELED);
+  opened.process = process_of(thread);
+  if (const int error = admit(opened.inode, opened.process); error != 0)
+    return refuse(request, error);
+
+  const auto finish = [this, opened, info, reply = defer(request)](const std::string& error,
+                                                                   const Backing& backing) {
+    const Inode& inode = opened.inode;
+    fuse_file_info chosen = info;
+    try {
+      if (!error.empty()) throw Error(error);
+      if (passthrough.open(*inode.file, backing, chosen)) ++inode.view->stats().passthrough_opens;
+    } catch (const Error& failure) {
+      // An error here reaches the loader as an error; one in a read would reach it as SIGBUS.
+      inode.view->loaders().note_refusal(opened.process, inode.number);
+      inode.view->stats().record_error(failure.what());
+      return reply->fail();
+    }
+    answer_open(*reply, opened, chosen);
+  };
+  if (adviser.is_helper(thread)) return finish("", {});
+  std::unique_lock lock(file.mutex);
+  const bool wants_backing = file.opens == 0 && passthrough.why_off().empty();
+  const auto in_use = file.backing_id > 0 ? file.backing.shard : nullptr;
+  lock.unlock();
+  file.reader->open(wants_backing, in_use, finish);
+}
+
+void Operations::open_report(fuse_req_t request, const Handle& opened, const fuse_file_info& info) {
+  setup_.engine.cache_upkeep.run(
+      Urgency::Demand,
+      [tree = setup_.generations.tree(), view = opened.inode.view] {
+        count_cached_bytes(*tree, view.get());
+      },
+      [this, inode = opened.inode, info, reply = defer(request)](const std::string& /*error*/) {
+        fuse_file_info chosen = info;
+        chosen.direct_io = 1;  // Its size is not known beforehand.
+        answer_open(*reply, {.inode = inode, .text = report(inode)}, chosen);
+      });
 }
 
 void Operations::open(fuse_req_t request, fuse_ino_t number, fuse_file_info* info) {
@@ -155,29 +246,11 @@ void Operations::open(fuse_req_t request, fuse_ino_t number, fuse_file_info* inf
   const auto tree = setup_.generations.tree();
   const auto inode = tree->find(number);
   if (!inode) return refuse(request, ESTALE);
-  const auto opened = std::make_shared<Handle>(Handle{*inode, (info->flags & O_DIRECT) != 0});
-  if (inode->kind == Inode::Kind::Folder) {
-    opened->entries = tree->list(number);
-  } else if (!inode->file) {
-    opened->text = report(*inode);
-    info->direct_io = 1;  // Its size is not known beforehand.
-  } else {
-    if (adviser_.is_late(*inode->file, fuse_req_ctx(request)->pid))
-      return refuse(request, ECANCELED);
-    if (!setup_.generations.hold(inode->view)) return refuse(request, ESTALE);
-    try {
-      open_file(*inode, fuse_req_ctx(request)->pid, *info);
-    } catch (const std::exception& error) {
-      inode->view->note_close();
-      inode->view->stats().record_error(error.what());
-      return refuse(request, EIO);
-    }
-  }
-  {
-    const std::lock_guard lock(mutex_);
-    handles_[info->fh = ++last_handle_] = opened;
-  }
-  if (fuse_reply_open(request, info) != 0) close(info->fh);
+  Handle opened{*inode, (info->flags & O_DIRECT) != 0};
+  if (inode->file) return open_file(request, std::move(opened), *info);
+  if (inode->kind != Inode::Kind::Folder) return open_report(request, opened, *info);
+  opened.entries = tree->list(number);
+  answer_open(*defer(request), std::move(opened), *info);
 }
 
 std::shared_ptr<const Operations::Handle> Operations::handle(uint64_t id) {
@@ -189,7 +262,7 @@ void Operations::close(uint64_t id) {
   const auto closed = handle(id);
   if (const Inode& inode = closed->inode; inode.file) {
     passthrough.close(*inode.file);
-    inode.view->note_close();
+    inode.view->loaders().note_close(closed->process, inode.number);
   }
   const std::lock_guard lock(mutex_);
   handles_.erase(id);
@@ -203,20 +276,14 @@ void Operations::release(fuse_req_t request, fuse_ino_t /*number*/, fuse_file_in
 void Operations::read(fuse_req_t request, fuse_ino_t /*number*/, size_t size, off_t offset,
                       fuse_file_info* info) {
   const auto opened = handle(info->fh);
-  const auto reply = std::make_shared<ReadReply>(request, opened->is_direct);
-  try {
-    if (const auto& file = opened->inode.file) {
-      if (!opened->is_direct && !adviser_.is_helper(fuse_req_ctx(request)->pid))
-        adviser_.follow(*file, offset);
-      file->reader->read(offset, size, reply);
-      waiting_reads.add(reply);
-    } else {
-      const std::string_view text = opened->text;
-      reply->send(std::array{bytes_of(text.substr(std::min<size_t>(offset, text.size()), size))});
-    }
-  } catch (const std::exception& error) {
-    spdlog::error("{}", error.what());
-    reply->fail();
+  const auto reply = defer(request, opened->is_direct);
+  if (const auto& file = opened->inode.file) {
+    if (!opened->is_direct && !adviser.is_helper(fuse_req_ctx(request)->pid))
+      adviser.follow(*file, offset);
+    file->reader->read(offset, size, reply);
+  } else {
+    const std::string_view text = opened->text;
+    reply->send(std::array{bytes_of(text.substr(std::min<size_t>(offset, text.size()), size))});
   }
 }
 
@@ -228,7 +295,7 @@ void Operations::readdir(fuse_req_t request, fuse_ino_t /*number*/, size_t size,
   for (; static_cast<size_t>(offset) < opened->entries.size(); ++offset) {
     const FolderEntry& entry = opened->entries[offset];
     struct stat status {};
-    status.st_ino = entry.number;
+    status.st_ino = entry.serial;
     status.st_mode = type_bits(entry.kind);
     const size_t length = fuse_add_direntry(request, buffer.data() + used, size - used,
                                             entry.name.c_str(), &status, offset + 1);

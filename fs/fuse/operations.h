@@ -5,12 +5,13 @@
 #include "fs/fuse/adviser.h"
 #include "fs/fuse/mount_options.h"
 #include "fs/fuse/passthrough.h"
-#include "fs/fuse/read_reply.h"
+#include "fs/fuse/pending_reply.h"
 #include "fs/tree/reloader.h"
 
 namespace graftfs {
 
-// Translates the kernel's requests. Thread-safe.
+// Translates the kernel's requests. What may have to wait is answered later, by the thread that
+// waited. Thread-safe.
 class Operations {
  public:
   struct Setup {
@@ -19,21 +20,24 @@ class Operations {
     Engine& engine;
     Generations& generations;
     Reloader& reloader;
+    bool has_stacked_backing;  // Whether a file to pass through may lie on overlayfs or FUSE.
   };
 
-  explicit Operations(const Setup& setup) : setup_(setup) {}
+  explicit Operations(const Setup& setup) : adviser(setup.folder, setup.engine), setup_(setup) {}
 
   // For a session whose user data is an Operations.
   static const fuse_lowlevel_ops& table();
 
   Passthrough passthrough;
-  WaitingReads waiting_reads;
+  PendingReplies pending;
+  Adviser adviser;
 
  private:
   // An open file or folder.
   struct Handle {
     Inode inode;
     bool is_direct = false;
+    pid_t process = 0;
     std::string text = {};
     std::vector<FolderEntry> entries = {};
   };
@@ -54,14 +58,20 @@ class Operations {
   template <auto Method, typename... Arguments>
   static void guarded(fuse_req_t request, Arguments... arguments) noexcept;
 
+  std::shared_ptr<PendingReply> defer(fuse_req_t request, bool is_direct = false);
   struct stat attributes(const Inode& inode) const;
-  void open_file(const Inode& inode, pid_t process, fuse_file_info& info);
+  void answer_lookup(PendingReply& reply, fuse_ino_t folder, const std::string& name) const;
+  std::optional<Inode> find_open(fuse_ino_t number);
+  void open_file(fuse_req_t request, Handle opened, const fuse_file_info& info);
+  void open_report(fuse_req_t request, const Handle& opened, const fuse_file_info& info);
+  void answer_open(PendingReply& reply, Handle opened, fuse_file_info info);
+  // Counts an open of the inode. Returns 0, or the error to refuse it with.
+  int admit(const Inode& inode, pid_t process);
   std::string report(const Inode& inode) const;
   std::shared_ptr<const Handle> handle(uint64_t id);
   void close(uint64_t id);
 
   Setup setup_;
-  Adviser adviser_{setup_.folder, setup_.engine};
   std::mutex mutex_;
   // Owned here, since the kernel sends no RELEASE for what is open when the mount ends.
   std::unordered_map<uint64_t, std::shared_ptr<const Handle>> handles_;

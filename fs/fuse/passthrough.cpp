@@ -24,15 +24,17 @@ int register_backing(int channel, int fd) {
 
 }  // namespace
 
-void Passthrough::negotiate([[maybe_unused]] fuse_conn_info& connection, bool wanted) {
+void Passthrough::negotiate([[maybe_unused]] fuse_conn_info& connection, bool wanted,
+                            [[maybe_unused]] bool over_stacked) {
   why_off_ = "it was turned off with -o nopassthrough";
   if (!wanted) return;
 #ifdef FUSE_CAP_PASSTHROUGH
   why_off_ = fuse_set_feature_flag(&connection, FUSE_CAP_PASSTHROUGH)
                  ? ""
                  : "it needs Linux 6.9 with CONFIG_FUSE_PASSTHROUGH";
-  // Sources and caches in a container often lie on overlayfs.
-  connection.max_backing_stack_depth = FUSE_BACKING_STACKED_OVER;
+  // File systems stack only two deep, so the deeper choice leaves no room for overlayfs on top.
+  connection.max_backing_stack_depth =
+      over_stacked ? FUSE_BACKING_STACKED_OVER : FUSE_BACKING_STACKED_UNDER;
 #else
   why_off_ = fmt::format("it needs libfuse 3.17, and graftfs was built with {}.{}",
                          FUSE_MAJOR_VERSION, FUSE_MINOR_VERSION);
@@ -46,19 +48,14 @@ void Passthrough::probe(int channel) {
     why_off_ = "it needs root (CAP_SYS_ADMIN); --symlinks is as fast for whole source shards";
 }
 
-bool Passthrough::open(ServedFile& file, fuse_file_info& info) const {
+bool Passthrough::open(ServedFile& file, const Backing& backing, fuse_file_info& info) const {
   const std::lock_guard lock(file.mutex);
-  if (file.opens == 0 && !why_off_.empty()) {
-    file.reader->cached().find_finished();
-  } else if (file.opens == 0) {
-    file.backing = file.reader->find_backing();
-    if (file.backing.file != nullptr) {
-      file.backing_id = std::max(0, register_backing(channel_, file.backing.file->fd()));
-      if (file.backing_id == 0)
-        spdlog::debug("{}: no passthrough: {}", file.backing.file->path().native(),
-                      std::strerror(errno));
-    }
-  } else if (file.backing_id > 0 && file.backing.shard && !file.backing.shard->is_intact()) {
+  if (file.opens == 0 && why_off_.empty() && backing.file != nullptr) {
+    file.backing = backing;
+    file.backing_id = std::max(0, register_backing(channel_, backing.file->fd()));
+    if (file.backing_id == 0)
+      spdlog::debug("{}: no passthrough: {}", backing.file->path().native(), std::strerror(errno));
+  } else if (file.backing_id > 0 && file.backing.shard && file.backing.shard->was_damaged()) {
     fail("{}: its copy in the cache was damaged while open; close it everywhere and open it again",
          file.reader->file().path);
   }

@@ -12,43 +12,45 @@
 namespace graftfs {
 namespace {
 
-using Matches = std::function<bool(uint64_t)>;
-
 bool maps_file(const std::filesystem::path& process, std::string_view device,
-               const Matches& matches) {
+               const std::set<uint64_t>& inodes) {
   std::ifstream maps(process / "maps");
   for (std::string line; std::getline(maps, line);) {
     if (line.find(device) == std::string::npos) continue;
     std::string skipped, mapped_device;
     uint64_t inode = 0;
     std::istringstream(line) >> skipped >> skipped >> skipped >> mapped_device >> inode;
-    if (mapped_device == device && matches(inode)) return true;
+    if (mapped_device == device && inodes.contains(inode)) return true;
   }
   return false;
+}
+
+uint64_t status_field(pid_t thread, std::string_view name, int base) {
+  std::ifstream status(fmt::format("/proc/{}/status", thread));
+  for (std::string line; std::getline(status, line);)
+    if (line.starts_with(name)) return std::stoull(line.substr(name.size()), nullptr, base);
+  return 0;
 }
 
 }  // namespace
 
 // The kernel turns any fatal signal into a pending SIGKILL for every thread.
 bool is_being_killed(pid_t thread) {
-  constexpr std::string_view kField = "SigPnd:";
-  std::ifstream status(fmt::format("/proc/{}/status", thread));
-  for (std::string line; std::getline(status, line);) {
-    if (line.starts_with(kField))
-      return (std::stoull(line.substr(kField.size()), nullptr, 16) >> (SIGKILL - 1) & 1) != 0;
-  }
-  return false;
+  return (status_field(thread, "SigPnd:", 16) >> (SIGKILL - 1) & 1) != 0;
 }
 
+pid_t process_of(pid_t thread) { return static_cast<pid_t>(status_field(thread, "Tgid:", 10)); }
+
 // Not only those that opened a file, since a mapping passes to children.
-bool is_file_mapped(dev_t device, const Matches& matches) {
+std::set<pid_t> processes_mapping(dev_t device, const std::set<uint64_t>& inodes) {
   const std::string listed = fmt::format("{:02x}:{:02x}", major(device), minor(device));
+  std::set<pid_t> found;
   for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
-    if (std::isdigit(entry.path().filename().native().front()) != 0 &&
-        maps_file(entry.path(), listed, matches))
-      return true;
+    const std::string name = entry.path().filename();
+    if (std::isdigit(name.front()) != 0 && maps_file(entry.path(), listed, inodes))
+      found.insert(std::stoi(name));
   }
-  return false;
+  return found;
 }
 
 uint64_t own_pid_namespace() {

@@ -6,13 +6,14 @@
 #include <sys/types.h>
 
 #include <cstdint>
-#include <functional>
+#include <set>
 
 namespace graftfs {
 
 bool is_being_killed(pid_t thread);
-// Whether any process maps a file of `device` whose inode number passes `matches`.
-bool is_file_mapped(dev_t device, const std::function<bool(uint64_t)>& matches);
+pid_t process_of(pid_t thread);
+// Those that map a file of `device` with one of these inode numbers.
+std::set<pid_t> processes_mapping(dev_t device, const std::set<uint64_t>& inodes);
 // Identifies this process's PID namespace.
 uint64_t own_pid_namespace();
 

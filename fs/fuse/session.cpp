@@ -5,10 +5,12 @@
 
 #include <csignal>
 
+#include "overlay/support/threads.h"
+
 namespace graftfs {
 namespace {
 
-// They wait only for local disks, never for compute or the network.
+// They wait for nothing but requests, and copy only what is in memory.
 constexpr unsigned kReceivers = 16;
 
 struct RequestBuffer {
@@ -64,19 +66,22 @@ Session::Session(const Path& folder, const MountOptions& options, Operations& op
   try {
     receivers_.reserve(kReceivers);
     while (receivers_.size() < kReceivers) {
-      std::packaged_task<void(std::stop_token)> task(
+      const auto task = std::make_shared<std::packaged_task<void(std::stop_token)>>(
           [this](const std::stop_token& stop) { serve(stop); });
-      receivers_.push_back({task.get_future(), std::jthread(std::move(task))});
+      receivers_.push_back(
+          {task->get_future(),
+           start_thread("graftfs-fuse", [task](const std::stop_token& stop) { (*task)(stop); })});
     }
   } catch (...) {
     stop_receivers();
+    operations_.pending.fail_all();
     throw;
   }
 }
 
 Session::~Session() {
   stop_receivers();
-  operations_.waiting_reads.fail_all();
+  operations_.pending.fail_all();
 }
 
 bool Session::serve_one(fuse_buf& buffer) {
@@ -87,7 +92,6 @@ bool Session::serve_one(fuse_buf& buffer) {
 }
 
 void Session::serve(const std::stop_token& stop) {
-  ::pthread_setname_np(::pthread_self(), "graftfs-fuse");
   sigset_t wake;
   ::sigemptyset(&wake);
   ::sigaddset(&wake, SIGRTMIN);

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "fs/read/materialize.h"
-#include "fs/read/page_in.h"
 #include "fs/read/page_pipe.h"
 
 namespace graftfs {
@@ -20,18 +19,41 @@ void CopyReader::on_open() {
   advised_.clear();
 }
 
-Backing CopyReader::find_backing() {
-  Backing backing = FileReader::find_backing();
-  if (backing.file != nullptr || cached_->entry() == nullptr) return backing;
-  std::call_once(clone_tried_,
-                 [&] { clone_into_cache(*setup_.engine.cache, file(), setup_.label); });
-  return FileReader::find_backing();
+// If the clone takes long, this open does without it and a later one finds it.
+void CopyReader::on_unfinished(bool wants_backing, const Workers::Task& then) {
+  if (!wants_backing) return then();
+  setup_.engine.cache_upkeep.run(
+      Urgency::Demand,
+      [this, self = shared_from_this()] {
+        std::call_once(clone_tried_, [&] {
+          clone_into_cache(*setup_.engine.cache, *cached_, setup_.label);
+          cached_->find_finished();
+        });
+      },
+      [then](const std::string& /*error*/) { then(); });
 }
 
-void CopyReader::read_range(uint64_t offset, uint64_t length, const std::shared_ptr<Reply>& reply) {
-  if (is_local()) return read_now(offset, length, *reply);
-  setup_.engine.input.submit(
-      Urgency::Demand, [=, this, self = shared_from_this()] { read_now(offset, length, *reply); });
+std::vector<SourceSpan> CopyReader::spans_of(uint64_t offset, uint64_t length) const {
+  Needs needs;
+  file().collect(offset, length, needs);
+  return std::move(needs.spans);
+}
+
+void CopyReader::read_range(const Read& read) {
+  if (!lazy_deadline()) return read_from_disk(read);
+  load_sources(
+      [this, offset = read.offset, length = read.length] { return spans_of(offset, length); },
+      Urgency::Demand, read.arrival,
+      [this, read, self = shared_from_this()](const std::string& error) {
+        if (error.empty()) return read_from_disk(read);
+        fail_read(*read.reply, fmt::format("{}: {}", setup_.label, error));
+      });
+}
+
+void CopyReader::read_from_disk(const Read& read) {
+  disks().workers().submit(Urgency::Demand, [this, read, self = shared_from_this()] {
+    read_now(read.offset, read.length, *read.reply);
+  });
 }
 
 void CopyReader::read_now(uint64_t offset, uint64_t length, Reply& reply) {
@@ -66,11 +88,12 @@ uint64_t CopyReader::prefetch(uint64_t offset, uint64_t length) {
        ++block) {
     if (advised_[block]) continue;
     advised_[block] = true;
-    setup_.engine.input.submit(Urgency::Prefetch, [block, shown = setup_.file] {
+    // It downloads nothing: each download already reaches ahead of its read.
+    disks().workers().submit(Urgency::Prefetch, [this, block, self = shared_from_this()] {
       const uint64_t start = block * kAdviceBlockBytes;
-      Needs needs;
-      shown->collect(start, std::min(kAdviceBlockBytes, shown->size - start), needs);
-      page_in(needs.spans);
+      for (const SourceSpan& span :
+           spans_of(start, std::min(kAdviceBlockBytes, file().size - start)))
+        span.file->page_in({span.offset, span.length});
     });
   }
   return offset + length - end;

@@ -9,12 +9,14 @@ class CopyReader final : public FileReader {
  public:
   using FileReader::FileReader;
 
-  void on_open() override;
-  Backing find_backing() override;
-
  private:
-  void read_range(uint64_t offset, uint64_t length, const std::shared_ptr<Reply>& reply) override;
+  void read_range(const Read& read) override;
   uint64_t prefetch(uint64_t offset, uint64_t length) override;
+  void on_open() override;
+  void on_unfinished(bool wants_backing, const Workers::Task& then) override;
+
+  std::vector<SourceSpan> spans_of(uint64_t offset, uint64_t length) const;
+  void read_from_disk(const Read& read);
   void read_now(uint64_t offset, uint64_t length, Reply& reply);
   bool try_to_splice(uint64_t offset, uint64_t length, Reply& reply);
 

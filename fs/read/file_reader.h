@@ -23,7 +23,8 @@ struct Backing {
   std::shared_ptr<const FinishedShard> shard;  // Null for a source.
 };
 
-// Reads one file of a view for any number of readers. Thread-safe.
+// Reads one file of a view for any number of readers. Thread-safe. No method waits for a disk, the
+// network or compute, unless it says so.
 class FileReader : public std::enable_shared_from_this<FileReader> {
  public:
   struct Setup {
@@ -34,6 +35,7 @@ class FileReader : public std::enable_shared_from_this<FileReader> {
     bool may_cache;
   };
 
+  // Waits for the cache's disk if `may_cache` is set.
   static std::shared_ptr<FileReader> create(Setup setup);
   explicit FileReader(Setup setup);
   virtual ~FileReader() = default;
@@ -41,6 +43,7 @@ class FileReader : public std::enable_shared_from_this<FileReader> {
   const ViewFile& file() const { return *setup_.file; }
   const std::string& label() const { return setup_.label; }
   CachedShard& cached() const { return *cached_; }
+  const std::vector<const SourceFile*>& sources() { return inputs().sources; }
   // The file that loaders read next, for prefetch to go on into.
   void set_successor(const std::shared_ptr<FileReader>& next) { successor_ = next; }
 
@@ -51,37 +54,66 @@ class FileReader : public std::enable_shared_from_this<FileReader> {
     return offset >= file().data_start + 2 * setup_.engine.readahead;
   }
 
-  // Throws if a source of the file has changed.
+  // Says so if a download that the file is made from has failed its hash.
+  std::optional<std::string> find_failed_download();
+  // Throws if a source of the file has changed. It waits for their disks.
   void check_sources();
-  // Called at each open, which may make something worth doing in the background.
-  virtual void on_open() {}
-  virtual Backing find_backing();
-  // Never waits for compute or the network.
+  // Checks the sources and looks for the file in the cache. `then` gets an error only from the
+  // sources, and otherwise whatever backing was found in time. `in_use` is the shard that the
+  // kernel reads for earlier opens, if any, and is checked for damage.
+  using Opened = std::function<void(const std::string& error, const Backing& backing)>;
+  void open(bool wants_backing, const std::shared_ptr<const FinishedShard>& in_use,
+            const Opened& then);
   void read(uint64_t offset, uint64_t length, const std::shared_ptr<Reply>& reply);
 
  protected:
-  // The range lies within the file and is not empty.
-  virtual void read_range(uint64_t offset, uint64_t length,
-                          const std::shared_ptr<Reply>& reply) = 0;
+  // A read that lies within the file and is not empty.
+  struct Read {
+    uint64_t offset, length;
+    std::shared_ptr<Reply> reply;
+    Moment arrival;
+  };
+
+  virtual void read_range(const Read& read) = 0;
   // Gets about `length` bytes from `offset` on ready, and returns what is left of `length` at
   // the end of the file.
   virtual uint64_t prefetch(uint64_t offset, uint64_t length) = 0;
+  // A loader has opened the file, and may read all of it again.
+  virtual void on_open() = 0;
+  // The cache has no finished copy. Calls `then`, perhaps after making one.
+  virtual void on_unfinished(bool wants_backing, const Workers::Task& then) = 0;
 
-  const std::vector<const SourceFile*>& sources();
+  // The threads that wait for the sources' disks.
+  IoQueue& disks() { return *inputs().disks; }
+  // Set while reads may have to download: how long one may wait for that, from its arrival.
+  std::optional<std::chrono::seconds> lazy_deadline();
+  // Brings what `list` names into memory, downloading what is missing. `list` runs on disks().
+  void load_sources(std::function<std::vector<SourceSpan>()> list, Urgency urgency, Moment arrival,
+                    IoQueue::Then then);
+
   // A buffer of this thread's, valid until its next call.
   static Bytes scratch(uint64_t length);
-  void succeed(Reply& reply, std::span<const ConstBytes> parts) const;
+  void succeed(Reply& reply, std::span<const ConstBytes> parts);
   void fail_read(Reply& reply, const std::string& message) const;
 
   Setup setup_;
   std::shared_ptr<CachedShard> cached_;
 
  private:
-  void run_ahead(uint64_t end, uint64_t length);
+  struct Inputs {
+    std::vector<const SourceFile*> sources, downloads;
+    IoQueue* disks = nullptr;
+  };
+
+  const Inputs& inputs();
+  void find_backing(bool wants_backing, const std::shared_ptr<const FinishedShard>& in_use,
+                    const Opened& then);
+  void read_finished(const std::shared_ptr<const FinishedShard>& shard, const Read& read);
+  void read_unfinished(const Read& read);
 
   std::weak_ptr<FileReader> successor_;
-  std::once_flag sources_found_;
-  std::vector<const SourceFile*> sources_;
+  std::once_flag inputs_found_;
+  Inputs inputs_;
   std::atomic<uint64_t> loaded_ = 0;
 };
 

@@ -11,7 +11,6 @@
 #include <algorithm>
 
 #include "codec/error.h"
-#include "fs/read/reductions.h"
 #include "fs/read/write_queue.h"
 #include "overlay/support/parallel.h"
 
@@ -118,6 +117,14 @@ bool can_share_blocks(const Path& place) {
          (facts.f_type == XFS_SUPER_MAGIC || facts.f_type == BTRFS_SUPER_MAGIC);
 }
 
+// Makes it ready, from the cache if it is there, and keeps it in the cache.
+void settle_reduction(const Reduction& reduction, CachedShard& shard) {
+  if (!reduction.ready()) shard.restore_reduction(reduction);
+  if (reduction.ready()) return;
+  reduction.value();
+  shard.store_reduction(reduction);
+}
+
 }  // namespace
 
 void compute_missing(CachedShard& shard, unsigned threads,
@@ -180,14 +187,15 @@ void write_whole(const ViewFilePtr& file, const File& out, unsigned threads,
   });
 }
 
-void clone_into_cache(Cache& cache, const ViewFile& file, std::string_view label) {
+void clone_into_cache(Cache& cache, const CachedShard& shard, std::string_view label) {
+  const ViewFile& file = shard.chunks().file();
   if (!can_share_blocks(cache.root())) return;
   const std::vector<CopyRun> runs = plan_runs(file, file.size);
   uint64_t copied = 0;
   for (const CopyRun& run : runs) copied += run.source == nullptr ? run.length : 0;
   // An open waits for this, and a copy must not take disk.
   if (copied > std::min(64 * kMiB, file.data_start + file.size / 50)) return;
-  const auto entry = cache.entry(file.digest, kCloneKind, label);
+  const auto entry = cache.entry(shard.key(), kCloneKind, label);
   if (!entry || !entry->try_lock() || !entry->reserve(copied)) return;
   try {
     finish_in_cache(*entry, file.size, [&](const File& out) {

@@ -14,6 +14,7 @@ void ReadStats::record_error(const std::string& message) {
   const int64_t now = std::time(nullptr);
   {
     const std::lock_guard lock(mutex_);
+    last_failure_ = std::chrono::steady_clock::now();
     const auto same = std::ranges::find(last_errors_, message, &Failure::message);
     if (same != last_errors_.end()) {
       if (now - same->time < kQuietSeconds) return;
@@ -23,6 +24,11 @@ void ReadStats::record_error(const std::string& message) {
     if (last_errors_.size() > kKept) last_errors_.pop_front();
   }
   spdlog::error("{}", message);
+}
+
+bool ReadStats::has_failed_within(std::chrono::milliseconds period) const {
+  const std::lock_guard lock(mutex_);
+  return last_failure_ && std::chrono::steady_clock::now() - *last_failure_ < period;
 }
 
 std::vector<ReadStats::Failure> ReadStats::last_errors() const {

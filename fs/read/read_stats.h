@@ -1,8 +1,10 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <deque>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,6 +21,7 @@ class ReadStats {
   // Logs the message unless it is among the last few, since the kernel retries page by page.
   void record_error(const std::string& message);
   std::vector<Failure> last_errors() const;
+  bool has_failed_within(std::chrono::milliseconds period) const;
 
   std::atomic<uint64_t> bytes_served = 0;  // By the daemon; passthrough reads never reach it.
   std::atomic<uint64_t> bytes_computed = 0, chunks_computed = 0;
@@ -27,6 +30,7 @@ class ReadStats {
  private:
   mutable std::mutex mutex_;
   std::deque<Failure> last_errors_;
+  std::optional<std::chrono::steady_clock::time_point> last_failure_;
 };
 
 }  // namespace graftfs

@@ -1,42 +1,47 @@
 #include "fs/read/reductions.h"
 
-namespace graftfs {
+#include <set>
+#include <utility>
 
-void settle_reduction(const Reduction& reduction, CachedShard& shard) {
-  if (!reduction.ready()) shard.restore_reduction(reduction);
-  if (reduction.ready()) return;
-  reduction.value();
-  shard.store_reduction(reduction);
+namespace graftfs {
+namespace {
+
+void add_if_unready(const Reduction* reduction, std::set<const Reduction*>& seen, Needs& all) {
+  if (reduction->ready() || !seen.insert(reduction).second) return;
+  Needs own;
+  for (const DataPtr& input : reduction->inputs()) input->collect(0, input->size(), own);
+  for (const Reduction* inner : own.reductions) add_if_unready(inner, seen, all);
+  all.spans.insert(all.spans.end(), own.spans.begin(), own.spans.end());
+  all.reductions.push_back(reduction);
 }
 
-void ReductionQueue::after(std::vector<const Reduction*> needed,
-                           const std::shared_ptr<CachedShard>& shard, Urgency urgency,
-                           const Then& then) {
-  // A reduction's inputs may need reductions of their own, which go first.
-  std::set<const Reduction*> opened;
-  while (!needed.empty()) {
-    const Reduction* next = needed.back();
-    if (!next->ready() && opened.insert(next).second) {
-      Needs inner;
-      for (const DataPtr& input : next->inputs()) input->collect(0, input->size(), inner);
-      needed.insert(needed.end(), inner.reductions.begin(), inner.reductions.end());
-      continue;
-    }
-    needed.pop_back();
-    if (next->ready()) continue;
+}  // namespace
+
+Needs with_unready_reductions(Needs needs) {
+  std::set<const Reduction*> seen;
+  for (const Reduction* reduction : std::exchange(needs.reductions, {}))
+    add_if_unready(reduction, seen, needs);
+  return needs;
+}
+
+void ReductionQueue::after(const std::vector<const Reduction*>& needed, Urgency urgency,
+                           const Keep& keep, const Then& then) {
+  for (const Reduction* next : needed) {
     {
       const std::lock_guard lock(mutex_);
+      if (next->ready()) continue;
       if (const auto [running, is_new] = running_.try_emplace(next); !is_new) {
         running->second.emplace_back([=, this](const std::string& error) {
           if (!error.empty()) return then(error);
-          workers_.submit(urgency, [=, this] { after(needed, shard, urgency, then); });
+          workers_.submit(urgency, [=, this] { after(needed, urgency, keep, then); });
         });
         return;
       }
     }
     std::string error;
     try {
-      settle_reduction(*next, *shard);
+      next->value();
+      keep(*next);
     } catch (const std::exception& failure) {
       error = failure.what();
     }

@@ -2,26 +2,29 @@
 
 #include <map>
 
-#include "fs/cache/cached_shard.h"
 #include "fs/read/workers.h"
+#include "overlay/tensor/job.h"
 
 namespace graftfs {
 
-// Makes one reduction ready, from the cache if it is there, and keeps it in the cache.
-void settle_reduction(const Reduction& reduction, CachedShard& shard);
+// `needs` with the inputs of its reductions that are not ready, and with only such reductions.
+// Each comes after those that its own inputs need.
+Needs with_unready_reductions(Needs needs);
 
-// Lets a chunk wait for reductions without holding a worker.
+// Lets a chunk wait for reductions without holding a worker. Thread-safe.
 class ReductionQueue {
  public:
-  // Called with an empty error once all are ready.
+  // Told of each reduction that this caller has computed.
+  using Keep = std::function<void(const Reduction& reduction)>;
+  // Called once, with an empty error if all are ready.
   using Then = std::function<void(const std::string& error)>;
 
   explicit ReductionQueue(Workers& workers) : workers_(workers) {}
 
-  // Computes on this thread those that nobody is computing. If another worker is at one, this
-  // returns at once and `then` is called later.
-  void after(std::vector<const Reduction*> needed, const std::shared_ptr<CachedShard>& shard,
-             Urgency urgency, const Then& then);
+  // Computes on this thread, in order, those that nobody is computing. If another worker is at one,
+  // this returns at once and `then` is called later.
+  void after(const std::vector<const Reduction*>& needed, Urgency urgency, const Keep& keep,
+             const Then& then);
 
  private:
   Workers& workers_;

@@ -33,6 +33,25 @@ std::vector<const WarmJob*> share_of(std::vector<WarmJob>& jobs, const WarmOptio
   return share;
 }
 
+// The file is closed again, since there may be more shards than descriptors.
+bool is_done(const WarmJob* job) {
+  const bool is_finished = job->shard->find_finished() != nullptr;
+  job->shard->close_finished();
+  return is_finished;
+}
+
+void warn_of_passing_identity(const std::vector<WarmJob>& jobs) {
+  for (const WarmJob& job : jobs) {
+    for (const SourceFile* source : job.file->sources()) {
+      if (!source->facts().ends_with_mount) continue;
+      return spdlog::warn(
+          "{}: on its file system a file is known only until that is mounted again, so other "
+          "hosts, containers and later mounts will not use what is warmed; pin the source",
+          source->facts().label);
+    }
+  }
+}
+
 [[noreturn]] void refuse_for_room(const WarmJob& job, const Cache& cache) {
   fail("{}: cannot store its {} in the cache {}; raise --cache-size or free some disk", job.path,
        human_size(job.file->size), cache.root().native());
@@ -45,7 +64,7 @@ void try_to_finish(const WarmJob& job, Cache& cache, unsigned threads, const Adv
     fail("{}: the cache cannot be written; choose another with --cache", cache.root().native());
   if (shard.entry() == nullptr) refuse_for_room(job, cache);
   if (!job.file->computed()) {
-    clone_into_cache(cache, *job.file, job.path);
+    clone_into_cache(cache, shard, job.path);
     if (!shard.entry()->try_lock()) return;
     if (!shard.find_finished()) {
       if (!shard.entry()->reserve(job.file->size)) refuse_for_room(job, cache);
@@ -79,23 +98,25 @@ std::vector<WarmedFile> warm_cache(const Plan& plan, Cache& cache, const WarmOpt
       jobs.push_back({path, file, std::make_unique<CachedShard>(&cache, file, path)});
     }
   }
+  warn_of_passing_identity(jobs);
   std::vector<const WarmJob*> waiting = share_of(jobs, options);
   std::vector<WarmedFile> warmed;
   uint64_t total = 0;
   for (const WarmJob* job : waiting) {
-    warmed.push_back({job->path, job->file->size, job->shard->find_finished() != nullptr});
-    total += job->file->size - job->shard->stored_bytes();
+    warmed.push_back({job->path, job->file->size, is_done(job)});
+    if (!warmed.back().was_cached) total += job->file->size - job->shard->stored_bytes();
   }
 
   Progress progress("warming", total);
-  const auto is_done = [](const WarmJob* job) { return job->shard->find_finished() != nullptr; };
   constexpr uint64_t kRoundsBeforeNotice = 50;
   for (uint64_t round = 0; std::erase_if(waiting, is_done), !waiting.empty(); ++round) {
     if (round == kRoundsBeforeNotice)
       spdlog::info("waiting for another process that is writing {}", waiting.front()->path);
     if (round > 0) std::this_thread::sleep_for(std::chrono::milliseconds(100));
-    for (const WarmJob* job : waiting)
+    for (const WarmJob* job : waiting) {
       try_to_finish(*job, cache, options.threads, [&](uint64_t bytes) { progress.advance(bytes); });
+      job->shard->close_finished();
+    }
   }
   return warmed;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -12,23 +13,43 @@ namespace graftfs {
 
 enum class Urgency : uint8_t { Demand, Prefetch };
 
-// Threads that run tasks, demand before prefetch. A task reports its own errors.
+using Moment = std::chrono::steady_clock::time_point;
+
+// Threads that run tasks, demand before prefetch. A task reports its own errors. Thread-safe.
 class Workers {
  public:
-  Workers(unsigned threads, const char* name);
-  ~Workers() { stop(); }
+  using Task = std::function<void()>;
 
-  void submit(Urgency urgency, std::function<void()> task);
-  // Waits for the tasks that have started, and drops the others, now and from now on.
+  // Starts `least` threads or throws. Up to `most` start as tasks find none free. A pool that grows
+  // is one whose tasks wait, so it keeps half of its threads for demand.
+  Workers(const char* name, unsigned least, unsigned most);
+  ~Workers() { join(); }
+
+  void submit(Urgency urgency, Task task);
+  // Whether no task is running or waiting.
+  bool is_idle() const;
+  // While paused, no task starts.
+  void set_paused(bool paused);
+
+  // Drops the tasks that have not started, now and from now on.
   void stop();
+  // False if a task is still running or waiting then.
+  bool wait_until_idle(Moment deadline);
 
  private:
+  void add_thread();
+  size_t startable() const;
   void run();
+  void join();
 
-  std::mutex mutex_;
-  std::condition_variable woken_;
-  std::array<std::deque<std::function<void()>>, 2> queues_;
-  bool stopped_ = false;
+  const char* const name_;
+  const unsigned most_, most_prefetching_;
+
+  mutable std::mutex mutex_;  // Never held while a task runs or is destroyed.
+  std::condition_variable woken_, idled_;
+  std::array<std::deque<Task>, 2> queues_;  // By urgency, as is `running_`.
+  std::array<unsigned, 2> running_{};
+  bool paused_ = false, stopped_ = false;
   std::vector<std::jthread> threads_;
 };
 

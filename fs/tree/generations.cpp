@@ -14,6 +14,15 @@ ServedViewPtr view_at(const ServedViews& views, const std::string& folder) {
   return found == views.end() ? nullptr : found->second;
 }
 
+std::set<pid_t> mappers_of(ServedView& view, const std::set<uint64_t>& files,
+                           const Generations::FindMappers& find_mappers) {
+  // A mapping keeps any other file open.
+  if (view.stats().passthrough_opens == 0) return {};
+  std::set<uint64_t> serials;
+  for (const uint64_t file : files) serials.insert(view.serial_of(file));
+  return find_mappers(serials);
+}
+
 }  // namespace
 
 std::shared_ptr<const Tree> Generations::tree() const {
@@ -21,10 +30,16 @@ std::shared_ptr<const Tree> Generations::tree() const {
   return tree_;
 }
 
-bool Generations::hold(const ServedViewPtr& view) {
+ServedViews Generations::wanted() const {
   const std::lock_guard lock(mutex_);
-  if (view_at(tree_->views(), view->view().folder) != view) return false;
-  view->note_open();
+  return wanted_;
+}
+
+bool Generations::hold(const Inode& inode, pid_t process) {
+  const std::lock_guard lock(mutex_);
+  if (view_at(tree_->views(), inode.view->view().folder) != inode.view) return false;
+  ++inode.view->stats().opens;
+  inode.view->loaders().note_open(process, inode.number);
   return true;
 }
 
@@ -38,47 +53,75 @@ std::vector<std::string> Generations::pending() const {
   return {folders.begin(), folders.end()};
 }
 
-void Generations::offer(std::vector<View> views) {
-  const std::lock_guard change(change_mutex_);
+void Generations::offer(std::vector<View> views, Others others) {
   const auto shown = tree();
-  ServedViews offered;
+  ServedViews offered = others == Others::Keep ? wanted() : ServedViews();
+  std::vector<ServedViewPtr> unchanged;
   for (View& view : views) {
     const auto fresh =
-        std::make_shared<ServedView>(std::move(view), ++generations_, engine_, symlinks_);
+        engine_.make_disposed<ServedView>(std::move(view), ++generations_, engine_, symlinks_);
     const ServedViewPtr old = view_at(shown->views(), fresh->view().folder);
-    offered[fresh->view().folder] = old && old->can_stand_for(*fresh) ? old : fresh;
+    offered[fresh->view().folder] = fresh;
+    if (old && old->can_stand_for(*fresh)) unchanged.push_back(old);
   }
+  const std::lock_guard change(change_mutex_);
   const std::lock_guard lock(mutex_);
+  for (const ServedViewPtr& old : unchanged)
+    if (view_at(tree_->views(), old->view().folder) == old) offered[old->view().folder] = old;
   wanted_.swap(offered);
 }
 
-bool Generations::is_settled(const ServedView& view, uint64_t opens, const IsMapped& is_mapped) {
-  const ServedView::Use use = view.use();
+bool Generations::is_settled(ServedView& view, uint64_t opens, const FindMappers& find_mappers) {
+  const Loaders::Use use = view.loaders().use();
   if (use.open_files > 0) return false;
   if (view.stats().passthrough_opens == 0) return !use.last || Clock::now() - *use.last >= settle_;
   // The kernel reports a file as closed while a passthrough mapping of it lives on, and never
   // reports the mapping's end. So the idle time starts when a search finds none.
   MappingSearch& search = searches_[view.generation()];
   if ((search.found || search.opens != opens) && Clock::now() - search.time >= kSearchPause) {
-    const bool found = is_mapped(view);
+    const bool found = !mappers_of(view, view.files_replaced_by(nullptr), find_mappers).empty();
     search = {Clock::now(), opens, found};
   }
   return !search.found && search.opens == opens && Clock::now() - search.time >= settle_;
 }
 
-void Generations::swap_idle(const IsMapped& is_mapped) {
+// Under one lock with hold(), so that every open of an old view is either seen here or refused.
+bool Generations::switch_to(const std::shared_ptr<const Tree>& next,
+                            const std::vector<Retirement>& retiring) {
+  const std::lock_guard lock(mutex_);
+  for (const Retirement& old : retiring)
+    if (!old.is_forced && old.view->stats().opens != old.opens) return false;
+  for (const Retirement& old : retiring)
+    if (old.successor)
+      old.successor->loaders().interrupt(old.view->loaders().users_of(old.replaced_files));
+  tree_ = next;
+  return true;
+}
+
+void Generations::swap_due(const FindMappers& find_mappers) {
   const std::lock_guard change(change_mutex_);
   const auto shown = tree();
+  for (const auto& [folder, view] : shown->views())
+    view->loaders().forget_before(Clock::now() - settle_);
+  const std::vector<std::string> outdated = pending();
+  if (outdated.empty()) return;
+
   ServedViews next = shown->views();
-  std::vector<std::pair<ServedViewPtr, uint64_t>> retiring;  // With its count of opens.
-  for (const std::string& folder : pending()) {
+  std::vector<Retirement> retiring;
+  for (const std::string& folder : outdated) {
+    const ServedViewPtr fresh = view_at(wanted_, folder);
     if (const ServedViewPtr old = view_at(next, folder)) {
-      const uint64_t opens = old->stats().opens;
-      if (!is_settled(*old, opens, is_mapped)) continue;
-      retiring.emplace_back(old, opens);
+      Retirement retirement{old, fresh, old->stats().opens,
+                            old->is_stale() || old->stats().has_failed_within(settle_)};
+      if (!retirement.is_forced && !is_settled(*old, retirement.opens, find_mappers)) continue;
+      if (retirement.is_forced && fresh) {
+        retirement.replaced_files = old->files_replaced_by(fresh.get());
+        fresh->loaders().interrupt(mappers_of(*old, retirement.replaced_files, find_mappers));
+      }
+      retiring.push_back(std::move(retirement));
       next.erase(folder);
     }
-    if (const ServedViewPtr fresh = view_at(wanted_, folder)) next[folder] = fresh;
+    if (fresh) next[folder] = fresh;
   }
   if (next == shown->views()) return;
   std::shared_ptr<const Tree> built;
@@ -87,15 +130,11 @@ void Generations::swap_idle(const IsMapped& is_mapped) {
   } catch (const Error&) {
     return;  // A view that is still in use has a path that a new one needs.
   }
-  {
-    const std::lock_guard lock(mutex_);
-    for (const auto& [view, opens] : retiring)
-      if (view->stats().opens != opens) return;
-    tree_ = built;
-  }
-  for (const auto& [view, opens] : retiring) {
-    searches_.erase(view->generation());
-    spdlog::info("view '{}' now follows the new recipe", view->view().name);
+  if (!switch_to(built, retiring)) return;
+  for (const Retirement& old : retiring) {
+    searches_.erase(old.view->generation());
+    spdlog::info("view '{}' now follows {}", old.view->view().name,
+                 old.view->is_stale() ? "its changed sources" : "the new recipe");
   }
 }
 

@@ -7,25 +7,29 @@ namespace graftfs {
 // The views that a mount shows, and those that wait to replace them. Thread-safe.
 class Generations {
  public:
-  // Whether any process has a file of the view mapped.
-  using IsMapped = std::function<bool(const ServedView&)>;
+  // The processes that map a file with one of these serial numbers.
+  using FindMappers = std::function<std::set<pid_t>(const std::set<uint64_t>& serials)>;
 
   Generations(Engine& engine, bool symlinks, std::chrono::milliseconds settle)
       : engine_(engine), symlinks_(symlinks), settle_(settle) {}
 
   std::shared_ptr<const Tree> tree() const;
-  // Counts an open of one of its files. False if the view is no longer shown.
-  bool hold(const ServedViewPtr& view);
+  // The views that were offered last.
+  ServedViews wanted() const;
+  // Counts an open of a file. False if its view is no longer shown.
+  bool hold(const Inode& inode, pid_t process);
   // The folders where what is shown is not yet what was last offered.
   std::vector<std::string> pending() const;
 
-  // Makes these the views to show. Unchanged ones keep their inodes.
-  void offer(std::vector<View> views);
-  // Replaces each outdated view that nothing has used for the settling time.
-  void swap_idle(const IsMapped& is_mapped);
+  enum class Others : uint8_t { Remove, Keep };
+  // Makes these the views to show. Unchanged ones keep their inodes. Only one thread may call it.
+  void offer(std::vector<View> views, Others others);
+  // Replaces each outdated view that nothing has used for the settling time. One that is failing is
+  // replaced at once, since a loader that retries would never leave it idle.
+  void swap_due(const FindMappers& find_mappers);
 
  private:
-  using Clock = ServedView::Clock;
+  using Clock = Moment::clock;
 
   // A search for mappings of a view, made while none of its files was open.
   struct MappingSearch {
@@ -34,14 +38,23 @@ class Generations {
     bool found = false;
   };
 
-  bool is_settled(const ServedView& view, uint64_t opens, const IsMapped& is_mapped);
+  struct Retirement {
+    ServedViewPtr view, successor;
+    uint64_t opens;
+    bool is_forced;
+    std::set<uint64_t> replaced_files = {};
+  };
+
+  bool is_settled(ServedView& view, uint64_t opens, const FindMappers& find_mappers);
+  bool switch_to(const std::shared_ptr<const Tree>& next, const std::vector<Retirement>& retiring);
 
   Engine& engine_;
   bool symlinks_;
   std::chrono::milliseconds settle_;
 
-  std::mutex change_mutex_;  // Taken before `mutex_`.
   uint64_t generations_ = 0;
+
+  std::mutex change_mutex_;  // Held to change `wanted_` or `tree_`. Taken before `mutex_`.
   std::map<uint64_t, MappingSearch> searches_;  // By generation.
 
   mutable std::mutex mutex_;

@@ -1,30 +1,57 @@
 #pragma once
 
-#include <condition_variable>
-#include <thread>
-
 #include "fs/tree/status.h"
 
 namespace graftfs {
 
-// Plans again on request, on a thread of its own, since that may hash or download.
+// Plans again, on request and when a source has changed under a view. It has a thread of its own,
+// since planning may hash or download.
 class Reloader {
  public:
-  // `reload` throws to refuse.
-  explicit Reloader(std::function<void()> reload);
+  // Reads the recipe anew if given null. It throws to refuse.
+  using PlanAgain = std::function<Plan(const Replan*)>;
 
-  // The request is done once ReloadState::finished reaches the number returned.
+  // `on_offer` is called after new views have been offered.
+  Reloader(Generations& generations, PlanBasis basis, PlanAgain plan_again,
+           std::function<void()> on_offer, std::chrono::milliseconds settle)
+      : generations_(generations),
+        plan_again_(std::move(plan_again)),
+        on_offer_(std::move(on_offer)),
+        settle_(settle),
+        basis_(std::move(basis)) {}
+
+  // The request is done once ReloadState::finished reaches the number returned. Thread-safe.
   uint64_t request();
   ReloadState state() const;
+  // Has the sources looked at now and then. Call it often, from one thread; it never waits.
+  void tick();
+
+  Workers& workers() { return worker_; }
 
  private:
-  void run(const std::stop_token& stop);
+  // A stale view is planned again once its sources have had one stamp for the settling time.
+  struct Healing {
+    std::optional<Digest> stamp;
+    Moment due;
+  };
 
-  std::function<void()> reload_;
+  void reload();
+  void heal();
+  bool try_to_heal(const std::set<std::string>& views);
+
+  Generations& generations_;
+  const PlanAgain plan_again_;
+  const std::function<void()> on_offer_;
+  const std::chrono::milliseconds settle_;
+  Moment next_look_;
+
+  // Only the worker uses these.
+  PlanBasis basis_;
+  std::map<uint64_t, Healing> healing_;  // By generation.
+
   mutable std::mutex mutex_;
-  std::condition_variable_any woken_;
   ReloadState state_;
-  std::jthread thread_;
+  Workers worker_{"graftfs-reload", 1, 1};
 };
 
 }  // namespace graftfs

@@ -18,18 +18,27 @@ NamedTensor as_numpy_can_hold(const NamedTensor& named) {
   return {named.name, Tensor(Dtype::U8, {data->size()}, data)};
 }
 
+// Apart from the small numbers of folders, exact in a double, and with the high bits that overlayfs
+// takes left free.
+uint64_t serial_for(std::string_view path, const Digest& digest) {
+  return leading_bits(Hasher().add(path).add(digest).finish()) >> 12 | uint64_t{1} << 52;
+}
+
 }  // namespace
 
 ServedView::ServedView(View view, uint64_t generation, Engine& engine, bool symlinks)
     : view_(std::move(view)), generation_(generation), engine_(engine) {
   std::shared_ptr<FileReader> previous_shard;
+  Hasher hasher;
   for (const ViewFilePtr& file : view_.files) {
+    hasher.add(view_.path_of(*file)).add(file->digest);
     const auto& served = files_.emplace_back(serve(file, true));
     if (symlinks) served->link = file->link_target();
     if (file->tensors.empty() || served->link) continue;
     if (previous_shard) previous_shard->set_successor(served->reader);
     previous_shard = served->reader;
   }
+  digest_ = hasher.finish();
 }
 
 std::shared_ptr<ServedFile> ServedView::serve(ViewFilePtr file, bool may_cache) {
@@ -76,13 +85,23 @@ std::shared_ptr<ServedFile> ServedView::file(uint64_t number) {
   return serve(npy_file(name, as_numpy_can_hold(*tensor)), false);
 }
 
+uint64_t ServedView::serial_of(uint64_t number) {
+  if (number < plan_number()) {
+    const FileReader& reader = *files_.at(number - file_number(0))->reader;
+    return serial_for(reader.label(), reader.file().digest);
+  }
+  if (number <= table_number())
+    return serial_for(number == plan_number() ? "plan" : "table", digest_);
+  return serial_for(tensor_files().at(number - tensor_number(0)).first, digest_);
+}
+
 bool ServedView::can_stand_for(const ServedView& other) const {
   const auto same = [](const auto& left, const auto& right) {
     const ViewFile &ours = left->reader->file(), &theirs = right->reader->file();
     return ours.path == theirs.path && ours.digest == theirs.digest && ours.mode == theirs.mode &&
            left->link == right->link;
   };
-  if (!std::ranges::equal(files_, other.files_, same)) return false;
+  if (is_stale_ || !std::ranges::equal(files_, other.files_, same)) return false;
   try {
     for (const auto& file : files_) file->reader->check_sources();
     return true;
@@ -91,22 +110,41 @@ bool ServedView::can_stand_for(const ServedView& other) const {
   }
 }
 
-void ServedView::note_open() {
-  const std::lock_guard lock(mutex_);
-  ++stats_->opens;
-  ++use_.open_files;
-  use_.last = Clock::now();
+const std::set<const SourceFile*>& ServedView::sources() {
+  std::call_once(sources_listed_, [&] {
+    for (const auto& file : files_)
+      sources_.insert(file->reader->sources().begin(), file->reader->sources().end());
+  });
+  return sources_;
 }
 
-void ServedView::note_close() {
-  const std::lock_guard lock(mutex_);
-  --use_.open_files;
-  use_.last = Clock::now();
+bool ServedView::find_staleness() {
+  if (!is_stale_ && std::ranges::any_of(sources(), &SourceFile::is_stale)) is_stale_ = true;
+  return is_stale_;
 }
 
-ServedView::Use ServedView::use() const {
-  const std::lock_guard lock(mutex_);
-  return use_;
+std::optional<Digest> ServedView::write_stamp() {
+  Hasher hasher;
+  for (const SourceFile* source : sources()) {
+    const std::optional<int64_t> stamp = source->write_stamp();
+    if (!stamp) return std::nullopt;
+    hasher.add(*stamp);
+  }
+  return hasher.finish();
+}
+
+// A download that failed its hash keeps its digest, though what was read from it is wrong.
+std::set<uint64_t> ServedView::files_replaced_by(const ServedView* successor) const {
+  std::set<std::pair<std::string_view, Digest>> kept;
+  if (successor != nullptr)
+    for (const ViewFilePtr& file : successor->view_.files) kept.emplace(file->path, file->digest);
+  std::set<uint64_t> replaced;
+  for (size_t index = 0; index < files_.size(); ++index) {
+    FileReader& reader = *files_[index]->reader;
+    if (!kept.contains({reader.file().path, reader.file().digest}) || reader.find_failed_download())
+      replaced.insert(file_number(index));
+  }
+  return replaced;
 }
 
 }  // namespace graftfs

@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "fs/read/file_reader.h"
+#include "fs/tree/loaders.h"
 #include "overlay/plan.h"
 
 namespace graftfs {
@@ -23,17 +24,11 @@ struct ServedFile {
   std::vector<Block> blocks;
 };
 
-// One generation of a view. Its inode numbers are the generation followed by 32 bits of index:
-// first its files, then plan.txt and tensors.tsv, then a .npy for each tensor. Thread-safe.
+// One generation of a view. The kernel knows its files by numbers that are the generation followed
+// by 32 bits of index: first its files, then plan.txt and tensors.tsv, then a .npy for each tensor.
+// Thread-safe.
 class ServedView {
  public:
-  using Clock = std::chrono::steady_clock;
-
-  struct Use {
-    size_t open_files = 0;
-    std::optional<Clock::time_point> last;
-  };
-
   ServedView(View view, uint64_t generation, Engine& engine, bool symlinks);
 
   static uint64_t generation_of(uint64_t number) { return number >> 32; }
@@ -43,6 +38,8 @@ class ServedView {
   time_t created() const { return created_; }
   const ReadStats& stats() const { return *stats_; }
   ReadStats& stats() { return *stats_; }
+  const Loaders& loaders() const { return loaders_; }
+  Loaders& loaders() { return loaders_; }
   const std::vector<std::shared_ptr<ServedFile>>& files() const { return files_; }
 
   uint64_t file_number(size_t index) const { return generation_ << 32 | index; }
@@ -52,17 +49,26 @@ class ServedView {
   // The names in `.graftfs/tensors`, sorted.
   const std::vector<std::pair<std::string, const NamedTensor*>>& tensor_files();
   std::shared_ptr<ServedFile> file(uint64_t number);
+  // What stat shows as its inode number. It comes from the path and the digest, so that no program
+  // takes other bytes for the same file, whichever mount shows them.
+  uint64_t serial_of(uint64_t number);
 
+  // These three wait for the sources' disks.
   // Whether it shows the same files as `other`, and can still read them.
   bool can_stand_for(const ServedView& other) const;
+  // Whether a source has changed under it. True is final.
+  bool find_staleness();
+  // Changes with every write to a source. Null while a stale one is open for writing.
+  std::optional<Digest> write_stamp();
 
-  void note_open();
-  void note_close();
-  Use use() const;
+  bool is_stale() const { return is_stale_; }
+  // The numbers of its files that `successor`, which may be null, does not show unchanged.
+  std::set<uint64_t> files_replaced_by(const ServedView* successor) const;
 
  private:
   std::shared_ptr<ServedFile> serve(ViewFilePtr file, bool may_cache);
   ViewFilePtr text_file(std::string path, std::string text) const;
+  const std::set<const SourceFile*>& sources();
 
   View view_;
   uint64_t generation_;
@@ -70,14 +76,15 @@ class ServedView {
   Engine& engine_;
   std::shared_ptr<ReadStats> stats_ = std::make_shared<ReadStats>();
   std::vector<std::shared_ptr<ServedFile>> files_;
+  Digest digest_;  // Of all its files and their paths.
+  Loaders loaders_;
+  std::atomic<bool> is_stale_ = false;
 
   // Made at first use, since they are large for a large model and seldom read.
-  std::once_flag plan_made_, table_made_, tensors_listed_;
+  std::once_flag plan_made_, table_made_, tensors_listed_, sources_listed_;
   std::shared_ptr<ServedFile> plan_, table_;
   std::vector<std::pair<std::string, const NamedTensor*>> tensor_files_;
-
-  mutable std::mutex mutex_;
-  Use use_;
+  std::set<const SourceFile*> sources_;
 };
 
 using ServedViewPtr = std::shared_ptr<ServedView>;

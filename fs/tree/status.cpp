@@ -20,7 +20,7 @@ Json view_status(const ServedView& view, bool pending) {
     bytes += reader.file().size;
     if (!reader.file().computed()) continue;
     needed += reader.file().size;
-    stored += reader.cached().stored_bytes();
+    stored += reader.cached().counted_bytes();
     ++computed_files;
     finished_files += reader.cached().finished() ? 1 : 0;
   }
@@ -39,7 +39,7 @@ Json view_status(const ServedView& view, bool pending) {
             {"stored_bytes", stored},
             {"files", computed_files},
             {"finished_files", finished_files}}},
-          {"open_files", view.use().open_files},
+          {"open_files", view.loaders().use().open_files},
           {"opens", stats.opens.load()},
           {"passthrough_opens", stats.passthrough_opens.load()},
           {"bytes_served", stats.bytes_served.load()},
@@ -93,6 +93,14 @@ std::string view_label(const Json& view) {
 }
 
 }  // namespace
+
+void count_cached_bytes(const Tree& tree, const ServedView* only) {
+  for (const auto& [folder, view] : tree.views()) {
+    if (only != nullptr && only != view.get()) continue;
+    for (const auto& file : view->files())
+      if (file->reader->file().computed()) file->reader->cached().stored_bytes();
+  }
+}
 
 Json mount_status(const MountFacts& facts, const Engine& engine, const Generations& generations,
                   const ServedView* only) {

@@ -17,7 +17,9 @@ struct MountFacts {
   ReloadState reloads;
 };
 
-// About one view, or all of them if `only` is null.
+// These two are about one view, or all of them if `only` is null. The first waits for the cache's
+// disk, and the second reports what was counted last.
+void count_cached_bytes(const Tree& tree, const ServedView* only);
 Json mount_status(const MountFacts& facts, const Engine& engine, const Generations& generations,
                   const ServedView* only);
 

@@ -88,12 +88,18 @@ std::vector<FolderEntry> Tree::list(uint64_t folder) const {
   const Folder& listed = folders_.at(folder);
   std::vector<FolderEntry> entries{{".", folder, Inode::Kind::Folder},
                                    {"..", listed.parent, Inode::Kind::Folder}};
-  for (const auto& [name, child] : listed.children)
-    if (name != kInspectionFolder) entries.push_back({name, child.number, child.kind});
+  for (const auto& [name, child] : listed.children) {
+    if (name == kInspectionFolder) continue;
+    const auto view = by_generation_.find(ServedView::generation_of(child.number));
+    entries.push_back(
+        {name, view == by_generation_.end() ? child.number : view->second->serial_of(child.number),
+         child.kind});
+  }
   if (const ServedViewPtr& view = listed.tensors_of) {
     size_t index = 0;
     for (const auto& file : view->tensor_files())
-      entries.push_back({file.first, view->tensor_number(index++), Inode::Kind::File});
+      entries.push_back(
+          {file.first, view->serial_of(view->tensor_number(index++)), Inode::Kind::File});
   }
   return entries;
 }

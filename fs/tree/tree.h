@@ -17,11 +17,14 @@ struct Inode {
   // For a status or metrics file, the view that it is about; null at the root, for all of them.
   ServedViewPtr view = nullptr;
   std::shared_ptr<ServedFile> file = nullptr;
+
+  // What stat shows as the inode number.
+  uint64_t serial() const { return file ? view->serial_of(number) : number; }
 };
 
 struct FolderEntry {
   std::string name;
-  uint64_t number;
+  uint64_t serial;
   Inode::Kind kind;
 };
 

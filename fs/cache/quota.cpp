@@ -1,0 +1,77 @@
+#include "fs/cache/quota.h"
+
+#include <array>
+
+namespace graftfs {
+namespace {
+
+constexpr auto kInventoryPatience = std::chrono::seconds(10);
+// Counting takes at most a twentieth of the time, however many entries there are.
+constexpr int kPausePerCount = 20;
+constexpr auto kPauseWithRoom = std::chrono::seconds(2);
+
+// A total and its checksum.
+using TotalRecord = std::array<uint64_t, 2>;
+
+TotalRecord total_record(uint64_t total) { return {total, placed_checksum({}, total, {})}; }
+
+std::optional<uint64_t> read_total(const File& file) {
+  TotalRecord record{};
+  if (static_cast<size_t>(file.status().st_size) < sizeof record) return std::nullopt;
+  file.read(0, std::as_writable_bytes(std::span(record)));
+  return record == total_record(record[0]) ? std::optional(record[0]) : std::nullopt;
+}
+
+void write_total(const File& file, uint64_t total) {
+  const TotalRecord record = total_record(total);
+  file.write(0, std::as_bytes(std::span(record)));
+}
+
+}  // namespace
+
+uint64_t Quota::count() {
+  const Clock::time_point start = Clock::now();
+  const Inventory inventory(folder_);
+  limit_ = inventory.limit(wanted_limit_);
+  unused_.clear();
+  unused_bytes_ = 0;
+  for (const CacheItem& item : inventory.items())
+    if (!item.in_use) unused_bytes_ += unused_.emplace_back(item).charge();
+  counted_at_ = Clock::now();
+  counting_time_ = *counted_at_ - start;
+  return inventory.total();
+}
+
+// Each entry is measured again, since another process may have evicted it or added to it.
+uint64_t Quota::evict_down_to(uint64_t goal, uint64_t total, const LockFile& locks) {
+  for (; total > goal && !unused_.empty(); unused_.pop_front()) {
+    const CacheItem& item = unused_.front();
+    const uint64_t charge = charge_of(folder_, item.key);
+    if (evict(folder_, locks, item.key)) total -= std::min(total, charge);
+    unused_bytes_ -= item.charge();
+  }
+  return total;
+}
+
+bool Quota::reserve(const Digest& key, uint64_t bytes, const std::function<void()>& record) {
+  const std::lock_guard lock(mutex_);
+  const LockFile locks(folder_);
+  if (!locks.lock(LockFile::kInventory, LockFile::Mode::Exclusive, kInventoryPatience))
+    fail("{}: it cannot be written, or another process keeps it locked", folder_.native());
+
+  const uint64_t held = charge_of(folder_, key), growth = bytes - std::min(bytes, held);
+  std::optional<uint64_t> total = read_total(locks.file());
+  Clock::duration pause = kPausePerCount * counting_time_;
+  if (total && *total + growth <= limit_) pause = std::max<Clock::duration>(pause, kPauseWithRoom);
+  if (!total || !counted_at_ || Clock::now() - *counted_at_ > pause) total = count();
+
+  if (growth <= limit_ && *total + growth <= limit_ + unused_bytes_)
+    total = evict_down_to(limit_ - growth, *total, locks);
+  const bool fits = *total + growth <= limit_;
+  // The total first, so that a crash in between leaves it too high rather than too low.
+  write_total(locks.file(), *total + (fits ? growth : 0));
+  if (fits) record();
+  return fits;
+}
+
+}  // namespace graftfs

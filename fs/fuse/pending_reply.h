@@ -1,0 +1,57 @@
+#pragma once
+
+#include <utility>
+
+#include "fs/fuse/libfuse.h"
+#include "fs/read/file_reader.h"
+
+namespace graftfs {
+
+// The answer to a request that another thread works on, given exactly once whichever thread comes
+// first.
+class PendingReply final : public Reply {
+ public:
+  PendingReply(fuse_req_t request, bool is_direct)
+      : request_(request), caller_(fuse_req_ctx(request)->pid), is_direct_(is_direct) {}
+  ~PendingReply() override { fail(); }
+
+  // `reply` is a fuse_reply function. False unless the kernel has taken this answer.
+  template <typename Function, typename... Arguments>
+  bool answer(Function reply, Arguments... arguments) {
+    const std::lock_guard lock(mutex_);
+    return request_ != nullptr && reply(std::exchange(request_, nullptr), arguments...) == 0;
+  }
+
+  void send(std::span<const ConstBytes> parts) override;
+  void send_piped(const File& pipe, uint64_t length) override;
+  void fail() override { answer(fuse_reply_err, EIO); }
+
+  bool is_waiting();
+  void release_if_interrupted();
+
+ private:
+  std::mutex mutex_;
+  fuse_req_t request_;
+  pid_t caller_;
+  bool is_direct_;
+};
+
+// The requests that wait for a worker. Thread-safe.
+class PendingReplies {
+ public:
+  std::shared_ptr<PendingReply> add(fuse_req_t request, bool is_direct = false);
+  // A caller cannot even be killed until its request is answered. Neither this nor fail_all() may
+  // run beside the other.
+  void release_interrupted();
+  // No reply reaches libfuse after this.
+  void fail_all();
+
+ private:
+  std::vector<std::shared_ptr<PendingReply>> waiting();
+
+  std::mutex mutex_;
+  // One that is dropped unanswered fails when it is found to be held only here.
+  std::vector<std::shared_ptr<PendingReply>> replies_;
+};
+
+}  // namespace graftfs
