@@ -11,7 +11,7 @@ struct Prepared {
   DaemonOptions options;
 };
 
-// `folder` is canonical. `arguments` must outlive the daemon.
+// `folder` is canonical.
 Prepared prepare_to_serve(const Arguments& arguments, const Path& folder);
 
 }  // namespace graftfs

@@ -48,6 +48,14 @@ CachedShard::CachedShard(Cache* cache, const ViewFilePtr& file, std::string_view
                               : cache->entry(key_, file->computed() ? "computed" : "copy", label)) {
 }
 
+bool CachedShard::may_add() {
+  return key_ != chunks_.file().digest ||
+         std::ranges::all_of(chunks_.file().sources(), [](const SourceFile* source) {
+           const auto download = source->download();
+           return !download || download->is_checked;
+         });
+}
+
 std::shared_ptr<const FinishedShard> CachedShard::finished() const {
   const std::lock_guard lock(mutex_);
   return finished_;
@@ -139,6 +147,7 @@ CachedShard::Claim CachedShard::claim() {
     return Claim::Finished;
   }
   try {
+    if (!may_add()) fail("its finished copy is gone, and its download is not checked");
     const uint64_t bytes = chunks_.file().size + sums_layout().size;
     if (!entry_->reserve(bytes)) fail("the cache cannot take {} more", human_size(bytes));
     auto files = PartialShard::create(entry_->folder(), chunks_, sums_layout().size);

@@ -21,6 +21,8 @@ class CachedShard {
   const ChunkMap& chunks() const { return chunks_; }
   const Digest& key() const { return key_; }
   StashEntry* entry() const { return entry_.get(); }
+  // False if the key was only borrowed, to read a finished file beside an unchecked download.
+  bool may_add();
 
   // Looks again at the disk, where another process may have finished or removed the file.
   std::shared_ptr<const FinishedShard> find_finished();

@@ -33,7 +33,8 @@ std::shared_ptr<const FinishedShard> FinishedShard::open(const Path& entry, uint
 }
 
 void FinishedShard::seal(const File& complete) {
-  const std::array times{timespec{.tv_nsec = UTIME_OMIT}, kSealTime};
+  // Some FUSE file systems ignore a change of one time alone.
+  const std::array times{timespec{.tv_nsec = UTIME_NOW}, kSealTime};
   if (::futimens(complete.fd(), times.data()) != 0) fail_errno(complete.path(), "set the time of");
 }
 

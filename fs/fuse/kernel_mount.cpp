@@ -14,6 +14,7 @@
 
 #include "codec/error.h"
 #include "fs/fuse/mount_table.h"
+#include "overlay/support/threads.h"
 
 namespace graftfs {
 namespace {
@@ -62,6 +63,7 @@ class Helper {
 
   // Waits for it, and returns what it said if it failed.
   std::optional<std::string> failure() const {
+    if (start_error_ == EAGAIN || start_error_ == ENOMEM) fail_to_start(kHelper, start_error_);
     if (start_error_ != 0)
       return fmt::format("{}: {} (install the fuse3 package)", kHelper,
                          std::strerror(start_error_));

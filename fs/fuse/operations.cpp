@@ -151,10 +151,10 @@ void Operations::getattr(fuse_req_t request, fuse_ino_t number, fuse_file_info* 
 }
 
 int Operations::admit(const Inode& inode, pid_t process) {
-  if (!setup_.generations.hold(inode, process)) return ESTALE;
+  if (!setup_.generations.hold(inode.view, process)) return ESTALE;
   if (!inode.view->loaders().take_interruption(process)) return 0;
-  inode.view->loaders().note_refusal(process, inode.number);
-  spdlog::warn("{}: refused once to process {}, which was loading the view when it was replaced",
+  inode.view->loaders().note_refusal(process);
+  spdlog::warn("{}: refused to process {}, which was loading the view when it was replaced",
                inode.file->reader->label(), process);
   return EIO;
 }
@@ -165,7 +165,7 @@ void Operations::readlink(fuse_req_t request, fuse_ino_t number) {
   // The open that follows goes elsewhere, so this is the only sign of a loader at work.
   const pid_t process = process_of(fuse_req_ctx(request)->pid);
   if (const int error = admit(*inode, process); error != 0) return refuse(request, error);
-  inode->view->loaders().note_close(process, number);
+  inode->view->loaders().note_close(process);
   fuse_reply_readlink(request, inode->file->link->c_str());
 }
 
@@ -214,7 +214,7 @@ void Operations::open_file(fuse_req_t request, Handle opened, const fuse_file_in
       if (passthrough.open(*inode.file, backing, chosen)) ++inode.view->stats().passthrough_opens;
     } catch (const Error& failure) {
       // An error here reaches the loader as an error; one in a read would reach it as SIGBUS.
-      inode.view->loaders().note_refusal(opened.process, inode.number);
+      inode.view->loaders().note_refusal(opened.process);
       inode.view->stats().record_error(failure.what());
       return reply->fail();
     }
@@ -262,7 +262,7 @@ void Operations::close(uint64_t id) {
   const auto closed = handle(id);
   if (const Inode& inode = closed->inode; inode.file) {
     passthrough.close(*inode.file);
-    inode.view->loaders().note_close(closed->process, inode.number);
+    inode.view->loaders().note_close(closed->process);
   }
   const std::lock_guard lock(mutex_);
   handles_.erase(id);

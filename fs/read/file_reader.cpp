@@ -14,8 +14,12 @@ constexpr uint64_t kMaxPrefetchBytes = Engine::kPieceCacheBytes / 2;
 constexpr uint64_t kLongestPageIn = 1024 * kMiB;
 
 void page_in(const std::vector<SourceSpan>& spans) {
-  for (const SourceSpan& span : spans)
+  const SourceFile* checked = nullptr;
+  for (const SourceSpan& span : spans) {
+    // Every read checks its source, which on NFS may mean asking the server.
+    if (std::exchange(checked, span.file) != span.file) span.file->check_unchanged();
     if (span.length <= kLongestPageIn) span.file->page_in({span.offset, span.length});
+  }
 }
 
 bool needs_download(const SourceSpan& span) {
@@ -55,13 +59,6 @@ std::optional<std::chrono::seconds> FileReader::lazy_deadline() {
   for (const SourceFile* source : inputs().downloads)
     if (const auto deadline = source->lazy_deadline()) return deadline;
   return std::nullopt;
-}
-
-std::optional<std::string> FileReader::find_failed_download() try {
-  for (const SourceFile* source : inputs().downloads) source->check_download();
-  return std::nullopt;
-} catch (const Error& error) {
-  return fmt::format("{}: {}", setup_.label, error.what());
 }
 
 void FileReader::check_sources() {
@@ -157,7 +154,7 @@ void FileReader::load_sources(std::function<std::vector<SourceSpan>()> list, Urg
     self->setup_.engine.network.run(
         urgency, download, then,
         {{arrival + *patience,
-          fmt::format("{}: the Hub has not sent it within {} s (GRAFTFS_READ_DEADLINE)",
+          fmt::format("{}: the download did not arrive by the deadline of {} s",
                       missing->front().file->facts().label, patience->count())}});
   });
 }
@@ -170,7 +167,11 @@ Bytes FileReader::scratch(uint64_t length) {
 
 void FileReader::succeed(Reply& reply, std::span<const ConstBytes> parts) {
   // The bytes may have been computed before a download was known to be wrong.
-  if (const auto failure = find_failed_download()) return fail_read(reply, *failure);
+  try {
+    for (const SourceFile* source : inputs().downloads) source->check_download();
+  } catch (const Error& error) {
+    return fail_read(reply, fmt::format("{}: {}", setup_.label, error.what()));
+  }
   for (const ConstBytes& part : parts) setup_.stats->bytes_served += part.size();
   reply.send(parts);
 }

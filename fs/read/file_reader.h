@@ -54,8 +54,6 @@ class FileReader : public std::enable_shared_from_this<FileReader> {
     return offset >= file().data_start + 2 * setup_.engine.readahead;
   }
 
-  // Says so if a download that the file is made from has failed its hash.
-  std::optional<std::string> find_failed_download();
   // Throws if a source of the file has changed. It waits for their disks.
   void check_sources();
   // Checks the sources and looks for the file in the cache. `then` gets an error only from the

@@ -187,9 +187,9 @@ void write_whole(const ViewFilePtr& file, const File& out, unsigned threads,
   });
 }
 
-void clone_into_cache(Cache& cache, const CachedShard& shard, std::string_view label) {
+void clone_into_cache(Cache& cache, CachedShard& shard, std::string_view label) {
   const ViewFile& file = shard.chunks().file();
-  if (!can_share_blocks(cache.root())) return;
+  if (!can_share_blocks(cache.root()) || !shard.may_add()) return;
   const std::vector<CopyRun> runs = plan_runs(file, file.size);
   uint64_t copied = 0;
   for (const CopyRun& run : runs) copied += run.source == nullptr ? run.length : 0;

@@ -21,7 +21,7 @@ void write_whole(const ViewFilePtr& file, const File& out, unsigned threads,
 
 // Finishes a copy file in the cache by sharing its sources' blocks, as XFS and btrfs can. Does
 // nothing unless nearly all of it can be shared.
-void clone_into_cache(Cache& cache, const CachedShard& shard, std::string_view label);
+void clone_into_cache(Cache& cache, CachedShard& shard, std::string_view label);
 
 // Finishes a copy file in the cache, at its full size. The caller is the entry's writer.
 void copy_into_cache(StashEntry& entry, const ViewFilePtr& file, unsigned threads,

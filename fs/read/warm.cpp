@@ -67,6 +67,7 @@ void try_to_finish(const WarmJob& job, Cache& cache, unsigned threads, const Adv
     clone_into_cache(cache, shard, job.path);
     if (!shard.entry()->try_lock()) return;
     if (!shard.find_finished()) {
+      if (!shard.may_add()) fail("{}: its copy has just left the cache; warm it again", job.path);
       if (!shard.entry()->reserve(job.file->size)) refuse_for_room(job, cache);
       copy_into_cache(*shard.entry(), job.file, threads, advance);
     }

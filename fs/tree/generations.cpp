@@ -14,13 +14,11 @@ ServedViewPtr view_at(const ServedViews& views, const std::string& folder) {
   return found == views.end() ? nullptr : found->second;
 }
 
-std::set<pid_t> mappers_of(ServedView& view, const std::set<uint64_t>& files,
-                           const Generations::FindMappers& find_mappers) {
-  // A mapping keeps any other file open.
-  if (view.stats().passthrough_opens == 0) return {};
+std::set<uint64_t> serials_of(ServedView& view) {
   std::set<uint64_t> serials;
-  for (const uint64_t file : files) serials.insert(view.serial_of(file));
-  return find_mappers(serials);
+  for (size_t index = 0; index < view.files().size(); ++index)
+    serials.insert(view.serial_of(view.file_number(index)));
+  return serials;
 }
 
 }  // namespace
@@ -35,11 +33,11 @@ ServedViews Generations::wanted() const {
   return wanted_;
 }
 
-bool Generations::hold(const Inode& inode, pid_t process) {
+bool Generations::hold(const ServedViewPtr& view, pid_t process) {
   const std::lock_guard lock(mutex_);
-  if (view_at(tree_->views(), inode.view->view().folder) != inode.view) return false;
-  ++inode.view->stats().opens;
-  inode.view->loaders().note_open(process, inode.number);
+  if (view_at(tree_->views(), view->view().folder) != view) return false;
+  ++view->stats().opens;
+  view->loaders().note_open(process);
   return true;
 }
 
@@ -79,7 +77,7 @@ bool Generations::is_settled(ServedView& view, uint64_t opens, const FindMappers
   // reports the mapping's end. So the idle time starts when a search finds none.
   MappingSearch& search = searches_[view.generation()];
   if ((search.found || search.opens != opens) && Clock::now() - search.time >= kSearchPause) {
-    const bool found = !mappers_of(view, view.files_replaced_by(nullptr), find_mappers).empty();
+    const bool found = !find_mappers(serials_of(view)).empty();
     search = {Clock::now(), opens, found};
   }
   return !search.found && search.opens == opens && Clock::now() - search.time >= settle_;
@@ -92,8 +90,7 @@ bool Generations::switch_to(const std::shared_ptr<const Tree>& next,
   for (const Retirement& old : retiring)
     if (!old.is_forced && old.view->stats().opens != old.opens) return false;
   for (const Retirement& old : retiring)
-    if (old.successor)
-      old.successor->loaders().interrupt(old.view->loaders().users_of(old.replaced_files));
+    if (old.successor) old.successor->loaders().interrupt(old.view->loaders().processes());
   tree_ = next;
   return true;
 }
@@ -111,14 +108,11 @@ void Generations::swap_due(const FindMappers& find_mappers) {
   for (const std::string& folder : outdated) {
     const ServedViewPtr fresh = view_at(wanted_, folder);
     if (const ServedViewPtr old = view_at(next, folder)) {
-      Retirement retirement{old, fresh, old->stats().opens,
-                            old->is_stale() || old->stats().has_failed_within(settle_)};
+      const Retirement retirement{old, fresh, old->stats().opens,
+                                  old->is_stale() || old->stats().has_failed_within(settle_)};
       if (!retirement.is_forced && !is_settled(*old, retirement.opens, find_mappers)) continue;
-      if (retirement.is_forced && fresh) {
-        retirement.replaced_files = old->files_replaced_by(fresh.get());
-        fresh->loaders().interrupt(mappers_of(*old, retirement.replaced_files, find_mappers));
-      }
-      retiring.push_back(std::move(retirement));
+      if (retirement.is_forced && fresh) fresh->loaders().interrupt(find_mappers(serials_of(*old)));
+      retiring.push_back(retirement);
       next.erase(folder);
     }
     if (fresh) next[folder] = fresh;

@@ -16,8 +16,8 @@ class Generations {
   std::shared_ptr<const Tree> tree() const;
   // The views that were offered last.
   ServedViews wanted() const;
-  // Counts an open of a file. False if its view is no longer shown.
-  bool hold(const Inode& inode, pid_t process);
+  // Counts an open of one of its files. False if the view is no longer shown.
+  bool hold(const ServedViewPtr& view, pid_t process);
   // The folders where what is shown is not yet what was last offered.
   std::vector<std::string> pending() const;
 
@@ -42,7 +42,6 @@ class Generations {
     ServedViewPtr view, successor;
     uint64_t opens;
     bool is_forced;
-    std::set<uint64_t> replaced_files = {};
   };
 
   bool is_settled(ServedView& view, uint64_t opens, const FindMappers& find_mappers);

@@ -5,24 +5,23 @@
 
 namespace graftfs {
 
-void Loaders::note_open(pid_t process, uint64_t file) {
+void Loaders::note_open(pid_t process) {
   const std::lock_guard lock(mutex_);
-  for (Use* use : {&use_, &by_process_and_file_[{process, file}]})
+  for (Use* use : {&use_, &by_process_[process]})
     *use = {use->open_files + 1, Moment::clock::now()};
 }
 
-void Loaders::note_close(pid_t process, uint64_t file) {
+void Loaders::note_close(pid_t process) {
   const std::lock_guard lock(mutex_);
-  for (Use* use : {&use_, &by_process_and_file_.at({process, file})})
+  for (Use* use : {&use_, &by_process_.at(process)})
     *use = {use->open_files - 1, Moment::clock::now()};
 }
 
-void Loaders::note_refusal(pid_t process, uint64_t file) {
-  note_close(process, file);
+void Loaders::note_refusal(pid_t process) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(by_process_and_file_, [&](const auto& entry) {
-    return entry.first.first == process && entry.second.open_files == 0;
-  });
+  --use_.open_files;
+  // Of 0, another may have been loading until a moment ago.
+  if (--by_process_.at(process).open_files == 0 && process != 0) by_process_.erase(process);
 }
 
 Loaders::Use Loaders::use() const {
@@ -32,30 +31,31 @@ Loaders::Use Loaders::use() const {
 
 void Loaders::forget_before(Moment time) {
   const std::lock_guard lock(mutex_);
-  std::erase_if(by_process_and_file_, [&](const auto& entry) {
+  std::erase_if(by_process_, [&](const auto& entry) {
     return entry.second.open_files == 0 && entry.second.last < time;
   });
-  std::erase_if(interrupted_, [](pid_t process) {
-    return process != 0 && ::kill(process, 0) != 0 && errno == ESRCH;
+  std::erase_if(interrupted_, [&](const auto& entry) {
+    const auto& [process, since] = entry;
+    return process == 0 ? since < time : ::kill(process, 0) != 0 && errno == ESRCH;
   });
 }
 
-std::set<pid_t> Loaders::users_of(const std::set<uint64_t>& files) const {
+std::set<pid_t> Loaders::processes() const {
   const std::lock_guard lock(mutex_);
-  std::set<pid_t> users = interrupted_;
-  for (const auto& [key, use] : by_process_and_file_)
-    if (files.contains(key.second)) users.insert(key.first);
-  return users;
+  std::set<pid_t> all;
+  for (const auto& [process, use] : by_process_) all.insert(process);
+  for (const auto& [process, since] : interrupted_) all.insert(process);
+  return all;
 }
 
 void Loaders::interrupt(const std::set<pid_t>& processes) {
   const std::lock_guard lock(mutex_);
-  interrupted_.insert(processes.begin(), processes.end());
+  for (const pid_t process : processes) interrupted_[process] = Moment::clock::now();
 }
 
 bool Loaders::take_interruption(pid_t process) {
   const std::lock_guard lock(mutex_);
-  return interrupted_.erase(process) > 0;
+  return process == 0 ? interrupted_.contains(0) : interrupted_.erase(process) > 0;
 }
 
 }  // namespace graftfs

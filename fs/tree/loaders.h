@@ -18,29 +18,27 @@ class Loaders {
     std::optional<Moment> last;
   };
 
-  // `file` is the kernel's number for it.
-  void note_open(pid_t process, uint64_t file);
-  void note_close(pid_t process, uint64_t file);
+  void note_open(pid_t process);
+  void note_close(pid_t process);
   // Ends an open with an error, which tells the process that its load is over.
-  void note_refusal(pid_t process, uint64_t file);
+  void note_refusal(pid_t process);
   Use use() const;
 
-  // Forgets the files that were closed before `time`, and interrupted processes that have ended.
+  // Forgets the processes that have had nothing open since `time`, and interruptions that are over.
   void forget_before(Moment time);
-  // Those who have one of the files open, or had and are not forgotten, and those still to be told
-  // of an earlier interruption.
-  std::set<pid_t> users_of(const std::set<uint64_t>& files) const;
+  // Those that are not forgotten, and those still to be told of an earlier interruption.
+  std::set<pid_t> processes() const;
 
   // These were loading the generation before this one when it was taken from them.
   void interrupt(const std::set<pid_t>& processes);
-  // True once for each of them.
+  // True once for each of them. Since 0 may be many processes, for it this is true until forgotten.
   bool take_interruption(pid_t process);
 
  private:
   mutable std::mutex mutex_;
   Use use_;
-  std::map<std::pair<pid_t, uint64_t>, Use> by_process_and_file_;
-  std::set<pid_t> interrupted_;
+  std::map<pid_t, Use> by_process_;
+  std::map<pid_t, Moment> interrupted_;
 };
 
 }  // namespace graftfs

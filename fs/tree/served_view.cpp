@@ -133,18 +133,4 @@ std::optional<Digest> ServedView::write_stamp() {
   return hasher.finish();
 }
 
-// A download that failed its hash keeps its digest, though what was read from it is wrong.
-std::set<uint64_t> ServedView::files_replaced_by(const ServedView* successor) const {
-  std::set<std::pair<std::string_view, Digest>> kept;
-  if (successor != nullptr)
-    for (const ViewFilePtr& file : successor->view_.files) kept.emplace(file->path, file->digest);
-  std::set<uint64_t> replaced;
-  for (size_t index = 0; index < files_.size(); ++index) {
-    FileReader& reader = *files_[index]->reader;
-    if (!kept.contains({reader.file().path, reader.file().digest}) || reader.find_failed_download())
-      replaced.insert(file_number(index));
-  }
-  return replaced;
-}
-
 }  // namespace graftfs

@@ -62,8 +62,6 @@ class ServedView {
   std::optional<Digest> write_stamp();
 
   bool is_stale() const { return is_stale_; }
-  // The numbers of its files that `successor`, which may be null, does not show unchanged.
-  std::set<uint64_t> files_replaced_by(const ServedView* successor) const;
 
  private:
   std::shared_ptr<ServedFile> serve(ViewFilePtr file, bool may_cache);

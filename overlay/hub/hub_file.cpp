@@ -84,20 +84,26 @@ void HubFile::read(uint64_t offset, Bytes out) const {
     } else if (++fetches <= kMaxFruitlessFetches) {
       fetch_window({offset, out.size()});
     } else {
-      fail("{}: the cache does not keep what is written to it; check its disk", facts().label);
+      fail_to_keep();
     }
   }
 }
 
-// Whatever is still missing after one pass is left for the read to fetch.
+// Another reader's fetch of the same window may bring only a part of it.
 void HubFile::fetch(ByteRange range) const {
-  for (uint64_t next = range.offset; next < end_of(range);) {
+  for (unsigned fruitless = 0; fruitless <= kMaxFruitlessFetches;) {
     check_download();
-    const uint64_t window_end = (next / kHubWindowBytes + 1) * kHubWindowBytes;
-    const Ranges gaps = missing({{next, std::min(window_end, end_of(range)) - next}});
-    for (const ByteRange& gap : gaps) fetch_window(gap);
-    next = window_end;
+    const Ranges gaps = missing({range});
+    if (gaps.empty()) return;
+    fruitless = gaps.front().offset > range.offset ? 0 : fruitless + 1;
+    range = {gaps.front().offset, end_of(range) - gaps.front().offset};
+    fetch_window(gaps.front());
   }
+  fail_to_keep();
+}
+
+void HubFile::fail_to_keep() const {
+  fail("{}: the cache does not keep what is written to it; check its disk", facts().label);
 }
 
 Ranges HubFile::ranges_to_fetch(ByteRange needed, ByteRange window) const {

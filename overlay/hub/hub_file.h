@@ -59,6 +59,7 @@ class HubFile : public SourceFile {
   void fetch_request(const Ranges& request, Deadline deadline, Progress* progress) const;
   bool fetch_small(Deadline deadline) const;
   void fetch_pieces(const Ranges& request, Deadline deadline, Progress* progress) const;
+  [[noreturn]] void fail_to_keep() const;
   bool recall_check() const;
   [[noreturn]] void fail_wrong_hash() const;
 

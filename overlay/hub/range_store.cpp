@@ -260,10 +260,11 @@ void RangeStore::discard() {
   catch_up();
   // If another process was first, the files of those names are a new download's.
   if (!log_file_ || history_.failed) return;
-  append(log_.mark(0));
+  // In this order, a crash leaves neither the download's id nor its failure for later processes.
   for (const char* name : {kRangeLogName, kRangeDataName}) {
     ::unlink((entry_->folder() / name).c_str());
   }
+  append(log_.mark(0));
 }
 
 const File* RangeStore::whole_file() {
