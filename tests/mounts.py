@@ -1,16 +1,27 @@
 """What the tests of live mounts share: models, readers, and places with other rules."""
 
 import contextlib
+import errno
 import mmap
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from harness import PROGRAM, TIMEOUT, graftfs, mount_status, random_bf16, read_tree, write_model
+from harness import (
+    PROGRAM,
+    TIMEOUT,
+    graftfs,
+    is_mounted,
+    mount_status,
+    random_bf16,
+    read_tree,
+    write_model,
+)
 
 MIB = 1 << 20
 Q4 = ("--quantize", "mlx-q4")
@@ -88,6 +99,24 @@ def has_ended(pid):
         return True
 
 
+def children_of(pid):
+    children = []
+    for task in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            children += map(int, task.read_text().split())
+    return children
+
+
+def shows(folder, expected):
+    """Whether the folder reads as expected, rather than giving EIO. Other bytes fail the test."""
+    try:
+        assert differing(folder, expected) == []
+    except OSError as error:
+        assert error.errno == errno.EIO
+        return False
+    return True
+
+
 def python(code, *args):
     """Starts another process, for readers that a signal or a fault may end."""
     command = [sys.executable, "-S", "-c", code, *map(str, args)]
@@ -110,6 +139,29 @@ def disk(folder, *options):
         yield folder
     finally:
         shell("umount", "--lazy", folder)
+
+
+@contextlib.contextmanager
+def stopped(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def bindfs(folder, place):
+    """Shows `folder` on `place` through FUSE. Yields the pid to stop for a disk that stalls."""
+    folder.mkdir(exist_ok=True)
+    place.mkdir(exist_ok=True)
+    with subprocess.Popen(["bindfs", "-f", folder, place]) as daemon:
+        try:
+            wait_until(lambda: is_mounted(place))
+            yield daemon.pid
+        finally:
+            shell("umount", "--lazy", place, status=None)
+            daemon.kill()
 
 
 @contextlib.contextmanager

@@ -115,7 +115,8 @@ def downloads(requests):
 
 def is_data(request):
     """A request for tensors, not for a header."""
-    return request.kind == "blob" and request.range[1] - request.range[0] > 100_000
+    first, last = request.range or (0, 0)
+    return request.kind == "blob" and last - first > 100_000
 
 
 def first_times(count, applies, fault):
@@ -367,6 +368,69 @@ def test_redirect_is_kept_until_it_expires(hub, graft):
     hub.fault = first_times(1, is_data, expire)
     graft.check()
     assert hub.signature == 1
+
+
+def test_an_address_that_is_bound_to_the_resolvers_range(hub, graft):
+    bound = {}
+
+    def bind(request, reply):
+        if request.kind == "resolve":
+            bound[request.name] = request.range
+        elif request.kind == "blob" and bound[request.name] not in (None, request.range):
+            return Reply(403)
+
+    hub.fault = bind
+    graft.check()
+    resolved = [r.name for r in hub.requests if r.kind == "resolve" and r.name in SHARDS]
+    assert sorted(resolved) == SHARDS[1:]
+
+
+@pytest.mark.parametrize("kind", ["revision", "tree", "resolve"])
+def test_a_token_that_is_no_longer_valid(hub, graft, monkeypatch, kind):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    hub.fault = lambda request, reply: request.kind == kind and Reply(401)
+    message = graft.refusal()
+    assert "log in again" in message and "HF_TOKEN" in message and TOKEN not in message
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        f"hf://models/{REPO}",
+        f"hf://models/{REPO}@main",
+        f"https://huggingface.co/{REPO}",
+        f"https://huggingface.co/{REPO}/",
+        f"https://hf.co/{REPO}/tree/main?library=transformers",
+    ],
+)
+def test_other_ways_to_write_a_model(source):
+    assert graftfs("plan", source).stdout == graftfs("plan", f"hf://{REPO}").stdout
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "s3://bucket/model",
+        "https://user:secret@example.org/org/name?signature=secret",
+        "https://example.org/recipe.yaml",
+        f"https://huggingface.co/datasets/{REPO}",
+        f"hf://datasets/{REPO}",
+        "file:///models/base",
+    ],
+)
+def test_any_other_url_is_refused_as_one(hub, url):
+    message = refusal("plan", url)
+    assert "URL" in message and "no such" not in message.lower() and "secret" not in message
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("home", ["$PLACE/hf", "${PLACE}/hf", "~/hf"])
+def test_variables_in_hf_home(hub, donor, tmp_path, monkeypatch, home):
+    fill_user_cache(tmp_path / "hf" / "hub", hub.commit, read_tree(donor))
+    for name, value in {"HF_HOME": home, "PLACE": tmp_path, "HOME": tmp_path}.items():
+        monkeypatch.setenv(name, str(value))
+    graftfs("export", REPO, "out")
+    assert not downloads(hub.requests)
 
 
 def test_server_that_ignores_range(hub, graft):

@@ -1,5 +1,8 @@
+import os
+
 import pytest
-from harness import write_recipe
+from harness import read_tree, write_recipe
+from hub_server import Hub
 from mounts import Q4, Q4_IN_SHARDS, exported, layered_model
 
 
@@ -21,3 +24,17 @@ def sharded(model, tmp_path_factory):
     path = tmp_path_factory.mktemp("recipe") / "recipe.json"
     recipe = write_recipe(path, {"from": model} | Q4_IN_SHARDS)
     return recipe, exported(recipe)
+
+
+@pytest.fixture
+def hub(model, tmp_path, monkeypatch):
+    """A server of ours that has the model as org/model."""
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+        monkeypatch.delenv(name)
+    server = Hub()
+    server.commit = server.publish("org/model", read_tree(model))
+    monkeypatch.setenv("HF_ENDPOINT", server.api.url)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("no_proxy", "*")
+    yield server
+    server.close()

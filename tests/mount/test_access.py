@@ -54,6 +54,39 @@ def test_an_unprivileged_mount_is_its_owners_alone(host):
     assert host.run(OTHER, "ls", "-R", host.cache, status=2)
 
 
+def test_harmless_changes_to_another_users_source(host):
+    shell("chown", "-R", "0:0", host.model)
+    with host.mounted(*Q4, "-o", "settle=600"):
+        shell("chmod", "-R", "a+r", host.model)
+        shell("cp", "-al", host.model, host.model.with_name("snapshot"))
+        assert all(host.can_read(OWNER, name) for name in exported(host.model, *Q4))
+
+
+@pytest.mark.skipif("GRAFTFS_SANITIZED" in os.environ, reason="a sanitizer needs threads too")
+def test_a_limit_on_threads_gives_a_mount_or_an_error_that_names_it(host):
+    # A user of its own, since the limit counts all of a user's threads.
+    uid, names = 2, exported(host.model, *Q4)
+    shell("chown", "-R", uid, host.mnt.parent)
+    check = 'cd "$0" && exec sha256sum ' + " ".join(names)
+    outcomes = set()
+    for limit in (*range(1, 33), 64):
+        done = host.run(
+            uid, "prlimit", f"--nproc={limit}", "graftfs", "mount", host.model, host.mnt, *Q4,
+            "--cache", host.cache, "--threads", 2, status=None,
+        )  # fmt: skip
+        outcomes.add(done.returncode)
+        if done.returncode != 0:
+            assert "ulimit -u" in done.stderr, (limit, done.stderr)
+            assert host.run(uid, "ls", host.mnt).stdout == ""
+            continue
+        try:
+            found = host.run(uid, "sh", "-c", check, host.mnt).stdout
+        finally:
+            host.run(uid, "graftfs", "unmount", host.mnt)
+        assert all(hashlib.sha256(content).hexdigest() in found for content in names.values())
+    assert outcomes == {0, 2}
+
+
 def test_an_unprivileged_user_clears_a_dead_mount(host):
     host.run(OWNER, "graftfs", "mount", host.model, host.mnt, "--cache", host.cache)
     status = json.loads(host.run(OWNER, "cat", host.mnt / ".graftfs" / "status.json").stdout)

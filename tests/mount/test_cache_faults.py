@@ -1,11 +1,12 @@
 """Whatever happens to the cache or its daemon, readers get the same bytes."""
 
-import contextlib
+import errno
 import os
 import random
 import shutil
 import signal
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -31,25 +32,27 @@ from mounts import (
 KILL_ROUNDS = int(os.environ.get("GRAFTFS_KILL_ROUNDS", 20))
 
 
-def read_until_it_fails(folder, expected, seed):
-    """Returns the places that gave wrong bytes."""
-    names = random.Random(seed).sample(sorted(expected), len(expected))
-    wrong = []
-    with contextlib.suppress(OSError):
-        for name in names:
+def read_until_it_fails(folder, expected, seed, killed):
+    """Returns the places that gave wrong bytes. Only a killed daemon excuses an error."""
+    try:
+        for name in random.Random(seed).sample(sorted(expected), len(expected)):
             with open(folder / name, "rb", buffering=0) as file:
                 while (offset := file.tell()) < len(expected[name]):
                     data = file.read(300_000)
                     if not data or data != expected[name][offset : offset + len(data)]:
-                        return [*wrong, (name, offset)]
-    return wrong
+                        return [(name, offset)]
+    except OSError as error:
+        # A request that was under way is aborted.
+        if not killed.is_set() or error.errno not in (errno.ENOTCONN, errno.ECONNABORTED):
+            raise
+    return []
 
 
 def test_killed_while_the_cache_fills(sharded, mnt, cache):
     recipe, expected = sharded
     with mounted(recipe, mnt):
         started = time.monotonic()
-        read_until_it_fails(mnt, expected, 0)
+        assert read_until_it_fails(mnt, expected, 0, threading.Event()) == []
         reading = time.monotonic() - started
         wait_until_cached(mnt)
         filling = time.monotonic() - started
@@ -58,10 +61,11 @@ def test_killed_while_the_cache_fills(sharded, mnt, cache):
         shutil.rmtree(cache)
         for _ in range(choice.choice([1, 1, 2])):
             graftfs("mount", recipe, mnt)
-            daemon = mount_status(mnt)["pid"]
+            daemon, killed = mount_status(mnt)["pid"], threading.Event()
             with ThreadPoolExecutor() as pool:
-                reader = pool.submit(read_until_it_fails, mnt, expected, seed)
+                reader = pool.submit(read_until_it_fails, mnt, expected, seed, killed)
                 time.sleep(choice.uniform(0, choice.choice([reading, filling])))
+                killed.set()
                 os.kill(daemon, signal.SIGKILL)
                 assert reader.result(60) == [], seed
             wait_until(lambda pid=daemon: has_ended(pid))

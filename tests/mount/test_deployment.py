@@ -1,12 +1,15 @@
 """What fstab, systemd and a Kubernetes sidecar ask of a mount."""
 
+import configparser
 import os
+import re
 import signal
 import socket
 import subprocess
 
-from harness import PROGRAM, is_mounted, mount_status, write_recipe
-from mounts import Q4, differing, disk, namespace, shared_host, shell
+import pytest
+from harness import PROGRAM, ROOT, is_mounted, mount_status, mounted, refusal, write_recipe
+from mounts import Q4, differing, disk, largest_shard, namespace, shared_host, shell, view_status
 
 
 def test_an_fstab_line_mounts_and_unmounts(model, quantized, mnt, tmp_path):
@@ -63,3 +66,66 @@ def test_a_sidecars_mount_reaches_a_reader_in_another_namespace(model, quantized
                     assert shell(*probe).stdout.encode() == quantized["config.json"]
                 finally:
                     shell(*sidecar, PROGRAM, "unmount", volume / "model")
+
+
+def test_overlayfs_can_sit_on_a_mount(model, quantized, mnt, tmp_path):
+    for name in ("upper", "work"):
+        (tmp_path / name).mkdir()
+    layers = f"lowerdir={mnt},upperdir={tmp_path}/upper,workdir={tmp_path}/work"
+    with (
+        mounted(model, mnt, *Q4),
+        disk(tmp_path / "top", "-t", "overlay", "-o", layers, "x") as top,
+    ):
+        (top / "config.json").write_text("{}")
+        assert differing(top, quantized | {"config.json": b"{}"}) == []
+
+
+def test_a_source_on_overlayfs_is_still_passed_through(model, mnt, tmp_path):
+    (tmp_path / "empty").mkdir()
+    layers = f"lowerdir={model}:{tmp_path}/empty"
+    with disk(tmp_path / "top", "-t", "overlay", "-o", layers, "x") as top, mounted(top, mnt):
+        largest_shard(mnt).read_bytes()
+        assert view_status(mnt)["passthrough_opens"] == mount_status(mnt)["passthrough"]["enabled"]
+
+
+def test_generic_mount_options(model, quantized, mnt):
+    label = 'context="system_u:object_r:container_file_t:s0:c1,c2"'
+    # A kernel with SELinux on would judge the label itself.
+    options = "nodiratime,lazytime,nosymfollow,X-mount.mkdir,comment=x"
+    if not os.path.exists("/sys/fs/selinux/enforce"):
+        options += "," + label
+    with mounted(model, mnt, *Q4, "-o", options):
+        assert differing(mnt, quantized) == []
+        assert "nosymfollow" in shell("findmnt", "--output", "options", mnt).stdout
+    assert "contxt" in refusal("mount", model, mnt, "-o", "contxt=a")
+
+
+@pytest.mark.skipif("GRAFTFS_SANITIZED" in os.environ, reason="that build is never installed")
+def test_the_installed_program_starts_with_the_libraries_it_was_built_with(tmp_path):
+    def libfuse_of(program):
+        return re.search(r"libfuse\S+ => (\S+)", shell("ldd", program).stdout)[1]
+
+    shell("cmake", "--install", PROGRAM.parent, env=os.environ | {"DESTDIR": str(tmp_path)})
+    [installed] = tmp_path.glob("**/bin/graftfs")
+    assert shell(installed, "--version").stdout == shell(PROGRAM, "--version").stdout
+    assert libfuse_of(installed) == libfuse_of(PROGRAM)
+
+
+def test_the_unit_starts_again_after_a_hub_outage(hub, mnt):
+    unit = configparser.ConfigParser(interpolation=None)
+    unit.read(ROOT / "packaging" / "graftfs@.service")
+    hub.close()
+    status = shell(PROGRAM, "mount", "-f", "hf://org/model", mnt, status=2).returncode
+    assert unit["Service"]["Restart"] == "on-failure"
+    assert str(status) not in unit["Service"].get("RestartPreventExitStatus", "")
+    assert unit["Unit"]["StartLimitIntervalSec"] == "0"
+
+
+def test_the_examples_have_timeouts_and_tags():
+    packaging = ROOT / "packaging"
+    lines = re.findall(r"^/.*", (packaging / "fstab").read_text(), re.MULTILINE)
+    assert lines and all("x-systemd.mount-timeout=" in line for line in lines)
+    manifests = "".join(path.read_text() for path in packaging.glob("kubernetes/*.yaml"))
+    images = re.findall(r"image: (.*)", manifests)
+    assert f"graftfs:{shell(PROGRAM, '--version').stdout.split()[-1]}" in images
+    assert all(re.search(r":v?\d", image) for image in images)

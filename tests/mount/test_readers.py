@@ -5,14 +5,14 @@ import hashlib
 import mmap
 import os
 import signal
-from pathlib import Path
 
 import pytest
-from harness import graftfs, is_mounted, mount_status, mounted, read_tree
-from hub_server import Hub, Reply
+from harness import graftfs, is_mounted, mount_status, mounted
+from hub_server import silence
 from mounts import (
     MIB,
     Q4,
+    children_of,
     differing,
     exported,
     has_ended,
@@ -80,9 +80,9 @@ def read_without_readahead(file, length):
 
 
 def helper_of(daemon):
-    tasks = Path(f"/proc/{daemon}/task").glob("*/children")
-    [helper] = [pid for task in tasks for pid in task.read_text().split()]
-    return int(helper)
+    wait_until(lambda: children_of(daemon))
+    [helper] = children_of(daemon)
+    return helper
 
 
 def test_the_kernel_is_advised_ahead_of_a_loader_and_no_further(mnt, tmp_path):
@@ -115,20 +115,29 @@ def test_advice_goes_on_after_a_loader_has_left_a_file(mnt, tmp_path):
             wait_until(lambda: view_status(mnt)["bytes_served"] - before > 56 * MIB)
 
 
+def test_a_killed_adviser_comes_back(mnt, tmp_path):
+    model = layered_model(tmp_path / "model", layers=2, rows=20480)
+    with mounted(model, mnt, "--rename", "model.*=m.*", "--cache-size", "0"):
+        daemon = mount_status(mnt)["pid"]
+        first, second = sorted(mnt.glob("*.safetensors"))
+        with open(first, "rb", buffering=0) as file:
+            read_without_readahead(file, 80 * MIB)
+        killed = helper_of(daemon)
+        os.kill(killed, signal.SIGKILL)
+        wait_until(lambda: children_of(daemon) not in ([], [killed]))
+        before = view_status(mnt)["bytes_served"]
+        with open(second, "rb", buffering=0) as file:
+            read_without_readahead(file, 40 * MIB)
+            wait_until(lambda: view_status(mnt)["bytes_served"] - before > 56 * MIB)
+
+
 @pytest.fixture
-def stalled(model, mnt, tmp_path, monkeypatch):
+def stalled(hub, mnt):
     """A mount whose workers wait for a server of ours that has stopped sending."""
-    hub = Hub()
-    hub.publish("org/model", read_tree(model))
-    monkeypatch.setenv("HF_ENDPOINT", hub.api.url)
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
-    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
-    monkeypatch.setenv("no_proxy", "*")
     graftfs("mount", "hf://org/model", mnt, "--lazy", "--threads", "1", *Q4)
     hub.take_requests()
-    hub.fault = lambda _, reply: Reply(reply.status, reply.body, reply.headers, 0, stall=True)
-    yield hub
-    hub.close()
+    hub.fault = silence
+    return hub
 
 
 def start_stuck_reader(hub, shard, way):
@@ -159,10 +168,7 @@ def test_sigterm_releases_a_waiting_reader(stalled, mnt):
     reader = start_stuck_reader(stalled, largest_shard(mnt), "read")
     os.kill(daemon, signal.SIGTERM)
     assert reader.wait(8) == 1
-    wait_until(lambda: not is_mounted(mnt))
-    stalled.fault = lambda *_: None
-    stalled.closed.set()
-    wait_until(lambda: has_ended(daemon))
+    wait_until(lambda: not is_mounted(mnt) and has_ended(daemon), 20)
 
 
 def test_sigterm_with_files_open(model, quantized, mnt):

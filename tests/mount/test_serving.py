@@ -37,6 +37,7 @@ from mounts import (
     namespace,
     shell,
     view_status,
+    wait_until,
     wait_until_cached,
 )
 
@@ -191,6 +192,18 @@ def test_run_forwards_signals(model):
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 9
     assert not is_mounted(folder)
+
+
+@pytest.mark.parametrize("kill", [os.kill, os.killpg])
+def test_a_killed_run_leaves_no_mount(model, kill):
+    command = [PROGRAM, "run", model, "--", "sh", "-c", "cd {}; echo {}; exec sleep 600"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, start_new_session=True
+    ) as run:
+        folder = run.stdout.readline().strip()
+        assert is_mounted(folder)
+        kill(run.pid, signal.SIGKILL)
+    wait_until(lambda: not is_mounted(folder) and not os.path.lexists(folder))
 
 
 def test_without_fuse_the_error_points_to_export(model, mnt):

@@ -3,6 +3,7 @@
 import errno
 import mmap
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,15 +12,19 @@ from harness import graftfs, mount_status, mounted
 from mounts import (
     MIB,
     Q4,
+    bindfs,
     differing,
     exported,
     largest_shard,
     layered_model,
+    shell,
+    shows,
     view_status,
     wait_until,
 )
 
 STEPS = {"copied": ("--rename", "model.*=m.*"), "computed": Q4}
+NO_HEALING = ("-o", "settle=600")
 
 
 def rewrite(path):
@@ -27,6 +32,13 @@ def rewrite(path):
     with open(path, "r+b") as file:
         file.seek(MIB)
         file.write(bytes(before.st_size - MIB))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def rewrite_through_a_mapping(path):
+    before = path.stat()
+    with open(path, "r+b") as file, mmap.mmap(file.fileno(), 0) as mapping:
+        mapping[MIB:] = bytes(before.st_size - MIB)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
@@ -50,10 +62,12 @@ def source(tmp_path):
 
 
 @pytest.mark.parametrize("steps", STEPS)
-@pytest.mark.parametrize("change", [truncate, rewrite, rewrite_and_delete])
+@pytest.mark.parametrize(
+    "change", [truncate, rewrite, rewrite_through_a_mapping, rewrite_and_delete]
+)
 def test_a_source_changed_in_place_is_an_error(source, mnt, tmp_path, change, steps):
     log = tmp_path / "log"
-    with mounted(source.parent, mnt, *STEPS[steps], "--log-file", log):
+    with mounted(source.parent, mnt, *STEPS[steps], "--log-file", log, *NO_HEALING):
         shard = largest_shard(mnt)
         with open(shard, "rb", buffering=0) as file:
             change(source)
@@ -64,6 +78,64 @@ def test_a_source_changed_in_place_is_an_error(source, mnt, tmp_path, change, st
         assert in_read.value.errno == in_open.value.errno == errno.EIO
         assert str(source) in view_status(mnt)["last_errors"][-1]["message"]
     assert str(source) in log.read_text()
+
+
+@pytest.mark.parametrize("cover", ["mv {} {}.moved", "chmod 600 {}", "ln {} {}.link"])
+@pytest.mark.parametrize("stays_mapped", [False, True])
+def test_a_harmless_change_does_not_cover_a_write_through_a_mapping(
+    source, mnt, cover, stays_mapped
+):
+    with mounted(source.parent, mnt, *STEPS["copied"], *NO_HEALING), open(source, "r+b") as file:
+        before = source.stat()
+        with mmap.mmap(file.fileno(), 0) as mapping:
+            mapping[5 * MIB] ^= 1
+            os.utime(file.fileno(), ns=(before.st_atime_ns, before.st_mtime_ns))
+            shell(*cover.replace("{}", str(source)).split())
+            if not stays_mapped:
+                mapping.close()
+                file.close()
+            with pytest.raises(OSError, match="Input/output"):
+                largest_shard(mnt).read_bytes()
+
+
+def test_a_write_through_a_mapping_after_the_folder_was_renamed(source, mnt, tmp_path):
+    with mounted(source.parent, mnt, *STEPS["copied"], *NO_HEALING):
+        rewrite_through_a_mapping(source.parent.rename(tmp_path / "moved") / source.name)
+        with pytest.raises(OSError, match="Input/output"):
+            largest_shard(mnt).read_bytes()
+
+
+HARMLESS = [
+    "chmod -R a+r model",
+    "chown -R 0:0 model",
+    "cp -al model snapshot && rm -r snapshot",
+    "tar --atime-preserve -cf model.tar model",
+    f"{sys.executable} -c \"import os; os.setxattr('model/model.safetensors', 'user.a', b'1')\"",
+    "mv model/model.safetensors away && mv away model/model.safetensors",
+]
+
+
+@pytest.mark.parametrize("steps", STEPS)
+@pytest.mark.parametrize("command", HARMLESS, ids=["chmod", "chown", "cp", "tar", "xattr", "mv"])
+def test_what_changes_no_byte_is_harmless(source, mnt, tmp_path, command, steps):
+    expected = exported(source.parent, *STEPS[steps])
+    with mounted(source.parent, mnt, *STEPS[steps], *NO_HEALING):
+        shard = largest_shard(mnt)
+        with open(shard, "rb") as held:
+            shell("sh", "-c", command, cwd=tmp_path)
+            assert bool(held.read() == expected[shard.name])
+        assert differing(mnt, expected) == []
+        assert view_status(mnt)["errors"] == 0
+
+
+def test_on_a_file_system_of_other_hosts_too(source, mnt, tmp_path):
+    expected, shared = exported(source.parent, *STEPS["copied"]), tmp_path / "shared"
+    with bindfs(source.parent, shared), mounted(shared, mnt, *STEPS["copied"], *NO_HEALING):
+        shell("chmod", "-R", "a+r", shared)
+        assert differing(mnt, expected) == []
+        # As from another host, of which this kernel hears nothing.
+        rewrite(source)
+        wait_until(lambda: not shows(mnt, expected))
 
 
 def read_until_error(path, offset, expected):
