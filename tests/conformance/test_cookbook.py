@@ -164,9 +164,12 @@ def test_untie_and_pad(example, smollm):
         model = load(view)
         head, embedding = model.lm_head.weight, model.model.embed_tokens.weight
         assert head is not embedding
-        assert_same(head, torch.nn.functional.pad(original.lm_head.weight, (0, 0, 0, 128)))
+        padded = torch.nn.functional.pad(original.lm_head.weight, (0, 0, 0, 128))
+        assert_same(head, padded)
         assert_same(embedding, head)
-        torch.testing.assert_close(logits(model)[..., :49152], logits(original))
+        # A wider head is summed in another order on some CPUs, so the reference gets one too.
+        original.lm_head.weight = torch.nn.Parameter(padded)
+        assert_same(logits(model), logits(original))
 
 
 def test_fp8_lora_nvfp4(example, tmp_path):
