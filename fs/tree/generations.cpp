@@ -98,8 +98,8 @@ bool Generations::switch_to(const std::shared_ptr<const Tree>& next,
 void Generations::swap_due(const FindMappers& find_mappers) {
   const std::lock_guard change(change_mutex_);
   const auto shown = tree();
-  for (const auto& [folder, view] : shown->views())
-    view->loaders().forget_before(Clock::now() - settle_);
+  const Moment long_ago = Clock::now() - settle_;
+  for (const auto& [folder, view] : shown->views()) view->loaders().forget_before(long_ago);
   const std::vector<std::string> outdated = pending();
   if (outdated.empty()) return;
 
@@ -108,10 +108,12 @@ void Generations::swap_due(const FindMappers& find_mappers) {
   for (const std::string& folder : outdated) {
     const ServedViewPtr fresh = view_at(wanted_, folder);
     if (const ServedViewPtr old = view_at(next, folder)) {
-      const Retirement retirement{old, fresh, old->stats().opens,
-                                  old->is_stale() || old->stats().has_failed_within(settle_)};
-      if (!retirement.is_forced && !is_settled(*old, retirement.opens, find_mappers)) continue;
-      if (retirement.is_forced && fresh) fresh->loaders().interrupt(find_mappers(serials_of(*old)));
+      // The wait spares a process whose load had ended before the source changed.
+      const bool is_forced =
+          old->was_stale_before(long_ago) || old->stats().has_failed_within(settle_);
+      const Retirement retirement{old, fresh, old->stats().opens, is_forced};
+      if (!is_forced && !is_settled(*old, retirement.opens, find_mappers)) continue;
+      if (is_forced && fresh) fresh->loaders().interrupt(find_mappers(serials_of(*old)));
       retiring.push_back(retirement);
       next.erase(folder);
     }

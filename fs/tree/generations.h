@@ -24,8 +24,9 @@ class Generations {
   enum class Others : uint8_t { Remove, Keep };
   // Makes these the views to show. Unchanged ones keep their inodes. Only one thread may call it.
   void offer(std::vector<View> views, Others others);
-  // Replaces each outdated view that nothing has used for the settling time. One that is failing is
-  // replaced at once, since a loader that retries would never leave it idle.
+  // Replaces each outdated view that nothing has used for the settling time. One that is failing,
+  // or has been stale that long, is replaced at once, since a loader that retries would never leave
+  // it idle.
   void swap_due(const FindMappers& find_mappers);
 
  private:

@@ -101,7 +101,7 @@ bool ServedView::can_stand_for(const ServedView& other) const {
     return ours.path == theirs.path && ours.digest == theirs.digest && ours.mode == theirs.mode &&
            left->link == right->link;
   };
-  if (is_stale_ || !std::ranges::equal(files_, other.files_, same)) return false;
+  if (is_stale() || !std::ranges::equal(files_, other.files_, same)) return false;
   try {
     for (const auto& file : files_) file->reader->check_sources();
     return true;
@@ -119,8 +119,9 @@ const std::set<const SourceFile*>& ServedView::sources() {
 }
 
 bool ServedView::find_staleness() {
-  if (!is_stale_ && std::ranges::any_of(sources(), &SourceFile::is_stale)) is_stale_ = true;
-  return is_stale_;
+  if (!is_stale() && std::ranges::any_of(sources(), &SourceFile::is_stale))
+    found_stale_ = Moment::clock::now();
+  return is_stale();
 }
 
 std::optional<Digest> ServedView::write_stamp() {

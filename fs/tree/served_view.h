@@ -61,7 +61,8 @@ class ServedView {
   // Changes with every write to a source. Null while a stale one is open for writing.
   std::optional<Digest> write_stamp();
 
-  bool is_stale() const { return is_stale_; }
+  bool is_stale() const { return was_stale_before(Moment::max()); }
+  bool was_stale_before(Moment time) const { return found_stale_.load() < time; }
 
  private:
   std::shared_ptr<ServedFile> serve(ViewFilePtr file, bool may_cache);
@@ -76,7 +77,7 @@ class ServedView {
   std::vector<std::shared_ptr<ServedFile>> files_;
   Digest digest_;  // Of all its files and their paths.
   Loaders loaders_;
-  std::atomic<bool> is_stale_ = false;
+  std::atomic<Moment> found_stale_ = Moment::max();
 
   // Made at first use, since they are large for a large model and seldom read.
   std::once_flag plan_made_, table_made_, tensors_listed_, sources_listed_;

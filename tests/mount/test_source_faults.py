@@ -4,6 +4,7 @@ import errno
 import mmap
 import os
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -195,9 +196,11 @@ def test_the_cache_of_a_rewritten_source_is_not_used(source, mnt):
         assert largest_shard(mnt).name in differing(mnt, old)
 
 
-def test_a_reload_takes_up_the_rewritten_source(source, mnt):
-    with mounted(source.parent, mnt, *Q4, "-o", "settle=1"):
+@pytest.mark.parametrize("pause", [0, 1.5], ids=["at once", "once the daemon has noticed"])
+def test_a_reload_takes_up_the_rewritten_source(source, mnt, pause):
+    with mounted(source.parent, mnt, *Q4):
         largest_shard(mnt).read_bytes()
         rewrite(source)
+        time.sleep(pause)
         graftfs("reload", mnt)
         assert differing(mnt, exported(source.parent, *Q4)) == []
