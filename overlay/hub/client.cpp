@@ -111,7 +111,7 @@ HttpResponse HubClient::ask_for_range(const Url& url, const RangeRequest& reques
     return response.succeeded() && !request.is_whole_file ? ranged() : response;
   }
   // Another host is the file's own as a rule, but a mirror may have sent us on to the Hub.
-  const HttpResponse response = ranged();
+  HttpResponse response = ranged();
   if (!response.redirects() || request.is_whole_file) return response;
   const HttpResponse unbound = plain();
   return unbound.redirects() ? unbound : response;
