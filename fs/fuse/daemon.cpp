@@ -86,7 +86,7 @@ struct Daemon::State {
   bool stop() {
     clock = {};
     // Before anything that may take long, so that no reader waits for it.
-    session.reset();
+    if (session) session->end();
     reloader.workers().stop();
     swapper.stop();
     const bool has_engine_stopped = engine.stop(kFlushPatience);
@@ -98,11 +98,11 @@ struct Daemon::State {
   DaemonOptions options;
   uint64_t readahead;
   std::atomic<dev_t> device = 0;
+  std::optional<Session> session;  // Outlives the engine's threads.
   Engine engine{options.cache, options.threads};
   Generations generations{engine, options.symlinks, options.mount.settle};
   Reloader reloader;
   Operations operations;
-  std::optional<Session> session;
   // Reading a process's mappings can wait for the very read that it is stuck in.
   Workers swapper{"graftfs-swap", 1, 1};
   std::jthread clock;

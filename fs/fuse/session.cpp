@@ -54,15 +54,15 @@ Session::Session(const Path& folder, const MountOptions& options, Operations& op
                  std::function<void()> on_unmount)
     : operations_(operations),
       on_unmount_(std::move(on_unmount)),
-      mount_(folder, options),
+      mount_(std::make_unique<KernelMount>(folder, options)),
       session_(new_session(options, operations), fuse_session_destroy) {
-  const int channel = ::fcntl(mount_.channel().fd(), F_DUPFD_CLOEXEC, 0);
+  const int channel = ::fcntl(mount_->channel().fd(), F_DUPFD_CLOEXEC, 0);
   RequestBuffer init;
   if (fuse_session_mount(session_.get(), fmt::format("/dev/fd/{}", channel).c_str()) != 0 ||
       !serve_one(init.buffer)) {
     fail("{}: the kernel ended the mount at once", folder.native());
   }
-  operations_.passthrough.probe(mount_.channel().fd());
+  operations_.passthrough.probe(mount_->channel().fd());
   try {
     receivers_.reserve(kReceivers);
     while (receivers_.size() < kReceivers) {
@@ -79,14 +79,18 @@ Session::Session(const Path& folder, const MountOptions& options, Operations& op
   }
 }
 
-Session::~Session() {
+void Session::end() {
+  if (!mount_) return;
   stop_receivers();
   operations_.pending.fail_all();
+  // Readers get errors once the channel is closed, but its number is libfuse's to close.
+  ::dup3(placeholder_.fd(), fuse_session_fd(session_.get()), O_CLOEXEC);
+  mount_.reset();
 }
 
 bool Session::serve_one(fuse_buf& buffer) {
   const int size = fuse_session_receive_buf(session_.get(), &buffer);
-  if (size > 0 && !refuse_statx(mount_.channel().fd(), buffer))
+  if (size > 0 && !refuse_statx(mount_->channel().fd(), buffer))
     fuse_session_process_buf(session_.get(), &buffer);
   return size > 0 || size == -EINTR || size == -EAGAIN;
 }

@@ -8,15 +8,18 @@
 
 namespace graftfs {
 
-// A mount, and the threads that take its requests. It answers from construction to destruction.
+// A mount, and the threads that take its requests. It answers from construction until end(). It
+// must outlive every thread that has sent a reply, or libfuse never frees that thread's pipe.
 class Session {
  public:
   // `on_unmount` is called, from any thread, if someone else unmounts it.
   Session(const Path& folder, const MountOptions& options, Operations& operations,
           std::function<void()> on_unmount);
-  ~Session();
+  ~Session() { end(); }
 
-  const KernelMount& mount() const { return mount_; }
+  const KernelMount& mount() const { return *mount_; }
+  // Fails every request and unmounts. It uses `operations` for the last time.
+  void end();
 
  private:
   struct Receiver {
@@ -31,7 +34,8 @@ class Session {
 
   Operations& operations_;
   std::function<void()> on_unmount_;
-  KernelMount mount_;
+  const File placeholder_{"/dev/null", O_RDONLY};
+  std::unique_ptr<KernelMount> mount_;
   std::unique_ptr<fuse_session, void (*)(fuse_session*)> session_;
   std::vector<Receiver> receivers_;
 };
