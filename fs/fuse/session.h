@@ -34,7 +34,7 @@ class Session {
 
   Operations& operations_;
   std::function<void()> on_unmount_;
-  const File placeholder_{"/dev/null", O_RDONLY};
+  const File placeholder_{"/", O_PATH};  // Always there, and no reply can be written to it.
   std::unique_ptr<KernelMount> mount_;
   std::unique_ptr<fuse_session, void (*)(fuse_session*)> session_;
   std::vector<Receiver> receivers_;
