@@ -4,6 +4,7 @@ import errno
 import mmap
 import os
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -139,14 +140,16 @@ def test_on_a_file_system_of_other_hosts_too(source, mnt, tmp_path):
         wait_until(lambda: not shows(mnt, expected))
 
 
-def read_until_error(path, offset, expected):
-    """Reads past the page cache, again and again. Returns the errno, or None for wrong bytes."""
-    with open(os.open(path, os.O_RDONLY | os.O_DIRECT)) as file, mmap.mmap(-1, MIB) as buffer:
+def read_until_error(descriptor, offset, expected, writing):
+    """Returns the errno, or None for wrong bytes. Only a writer excuses an error."""
+    with open(descriptor) as file, mmap.mmap(-1, MIB) as buffer:
         try:
             # A read of several requests is cut short at the first that fails.
             while expected.startswith(buffer[: os.preadv(file.fileno(), [buffer], offset)]):
                 pass
         except OSError as error:
+            if not writing.is_set():
+                raise
             return error.errno
 
 
@@ -163,8 +166,12 @@ def test_a_writer_that_races_spliced_reads_is_never_seen(mnt, tmp_path, seed):
     with ThreadPoolExecutor(7) as pool, mounted(model, mnt, *STEPS["copied"], "--cache-size", "0"):
         daemon, shard = mount_status(mnt)["pid"], largest_shard(mnt)
         old = expected[shard.name][2 * MIB : 3 * MIB]
-        readers = [pool.submit(read_until_error, shard, 2 * MIB, old) for _ in range(6)]
+        # Opened here, since a thread may start after the write, when `open` itself fails.
+        opened = [os.open(shard, os.O_RDONLY | os.O_DIRECT) for _ in range(6)]
+        writing = threading.Event()
+        readers = [pool.submit(read_until_error, fd, 2 * MIB, old, writing) for fd in opened]
         wait_until(lambda: holds_lease(daemon))
+        writing.set()
         # Far sooner than the kernel would break the lease.
         pool.submit(rewrite, model / "model.safetensors").result(timeout=20)
         assert [reader.result() for reader in readers] == [errno.EIO] * 6
