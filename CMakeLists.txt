@@ -49,6 +49,7 @@ endif()
 
 add_subdirectory(codec)
 if(NOT GRAFTFS_CODEC_ONLY)
+  add_subdirectory(base)
   add_subdirectory(overlay)
   add_subdirectory(fs)
   add_subdirectory(cli)

@@ -16,9 +16,9 @@
 #include <string>
 #include <vector>
 
+#include "base/error.h"
 #include "codec/arithmetic.h"
 #include "codec/decode.h"
-#include "codec/error.h"
 #include "codec/lora.h"
 #include "codec/scheme.h"
 #include "codec/strided.h"

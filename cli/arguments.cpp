@@ -8,10 +8,10 @@
 #include <map>
 #include <utility>
 
+#include "base/parallel.h"
+#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/session.h"
-#include "overlay/support/parallel.h"
-#include "overlay/support/text.h"
 
 namespace graftfs {
 namespace {

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "fs/fuse/mount_options.h"
-#include "overlay/recipe/recipe.h"
+#include "fs/tree/mount_options.h"
+#include "overlay/plan/recipe.h"
 
 namespace graftfs {
 

@@ -1,9 +1,9 @@
 #include <fmt/chrono.h>
 
+#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/session.h"
 #include "overlay/report/table.h"
-#include "overlay/support/text.h"
 
 namespace graftfs {
 namespace {

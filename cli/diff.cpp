@@ -1,4 +1,4 @@
-#include "overlay/report/diff.h"
+#include "fs/engine/diff.h"
 
 #include <algorithm>
 #include <array>

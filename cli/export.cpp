@@ -1,10 +1,10 @@
-#include "fs/read/export.h"
+#include "fs/engine/export.h"
 
+#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/process.h"
 #include "cli/session.h"
-#include "overlay/report/manifest.h"
-#include "overlay/support/text.h"
+#include "fs/engine/manifest.h"
 
 namespace graftfs {
 

@@ -8,7 +8,7 @@
 
 #include <atomic>
 
-#include "overlay/support/text.h"
+#include "base/text.h"
 
 namespace graftfs {
 namespace {

@@ -3,7 +3,7 @@
 #include <csignal>
 #include <initializer_list>
 
-#include "overlay/support/file.h"
+#include "base/file.h"
 
 namespace graftfs {
 

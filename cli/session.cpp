@@ -2,8 +2,8 @@
 
 #include <spdlog/spdlog.h>
 
-#include "overlay/hub/download.h"
 #include "overlay/source/file_hash.h"
+#include "overlay/source/remote/download.h"
 
 namespace graftfs {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "cli/arguments.h"
 #include "fs/cache/cache.h"
-#include "overlay/plan.h"
+#include "overlay/plan/plan.h"
 
 namespace graftfs {
 

@@ -1,4 +1,4 @@
-#include "fs/verify/verify.h"
+#include "fs/engine/verify.h"
 
 #include "cli/commands.h"
 #include "cli/session.h"

@@ -1,8 +1,8 @@
-#include "fs/read/warm.h"
+#include "fs/engine/warm.h"
 
+#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/session.h"
-#include "overlay/support/text.h"
 
 namespace graftfs {
 

@@ -3,7 +3,7 @@
 // Element-wise SIMD kernels. Byte spans need no alignment. A kernel that returns bool returns
 // false when an input is NaN or infinite or a result overflows; its output is then unspecified.
 
-#include "codec/bytes.h"
+#include "base/bytes.h"
 #include "codec/dtype.h"
 
 namespace graftfs {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "codec/bytes.h"
+#include "base/bytes.h"
 #include "codec/dtype.h"
 
 namespace graftfs {

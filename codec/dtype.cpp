@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "codec/error.h"
+#include "base/error.h"
 
 namespace graftfs {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "codec/bytes.h"
+#include "base/bytes.h"
 #include "codec/dtype.h"
 
 namespace graftfs {

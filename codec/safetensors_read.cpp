@@ -9,7 +9,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "codec/error.h"
+#include "base/error.h"
 
 namespace graftfs {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <nlohmann/json.hpp>
 
-#include "codec/error.h"
+#include "base/error.h"
 #include "codec/safetensors.h"
 
 namespace graftfs {

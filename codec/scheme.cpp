@@ -7,7 +7,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "codec/error.h"
+#include "base/error.h"
 #include "codec/kernels/quantize.h"
 
 namespace graftfs {

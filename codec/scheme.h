@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "codec/bytes.h"
+#include "base/bytes.h"
 #include "codec/dtype.h"
 
 namespace graftfs {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "codec/bytes.h"
+#include "base/bytes.h"
 
 namespace graftfs {
 

@@ -15,9 +15,9 @@
 #include <cstring>
 #include <type_traits>
 
-#include "codec/bytes.h"
+#include "base/bytes.h"
+#include "base/error.h"
 #include "codec/dtype.h"
-#include "codec/error.h"
 
 // Elsewhere Highway converts F16 in software, which truncates and knows no infinity.
 #undef GRAFTFS_NATIVE_F16

@@ -3,7 +3,7 @@
 // The arithmetic behind each Scheme, which checks the sizes of the spans. Every function returns
 // false if a value or a scale is NaN or infinite.
 
-#include "codec/bytes.h"
+#include "base/bytes.h"
 #include "codec/dtype.h"
 
 namespace graftfs {

@@ -6,7 +6,7 @@
 
 #include <utility>
 
-#include "codec/error.h"
+#include "base/error.h"
 #include "fs/cache/finished_shard.h"
 
 namespace graftfs {

@@ -6,8 +6,8 @@
 #include <map>
 #include <utility>
 
-#include "codec/error.h"
-#include "overlay/support/text.h"
+#include "base/error.h"
+#include "base/text.h"
 
 namespace graftfs {
 namespace {

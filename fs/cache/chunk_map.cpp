@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "codec/error.h"
+#include "base/error.h"
 
 namespace graftfs {
 

@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "overlay/layout/view_file.h"
-#include "overlay/support/buffer.h"
+#include "base/buffer.h"
+#include "overlay/container/view_file.h"
 
 namespace graftfs {
 

@@ -6,7 +6,7 @@
 
 #include <array>
 
-#include "codec/error.h"
+#include "base/error.h"
 #include "fs/cache/inventory.h"
 
 namespace graftfs {

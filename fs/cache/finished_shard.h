@@ -3,7 +3,7 @@
 #include <atomic>
 #include <memory>
 
-#include "overlay/support/file.h"
+#include "base/file.h"
 
 namespace graftfs {
 

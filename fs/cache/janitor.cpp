@@ -2,7 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
-#include "overlay/support/threads.h"
+#include "base/threads.h"
 
 namespace graftfs {
 

@@ -2,8 +2,8 @@
 
 #include <chrono>
 
-#include "overlay/support/digest.h"
-#include "overlay/support/file.h"
+#include "base/digest.h"
+#include "base/file.h"
 
 namespace graftfs {
 

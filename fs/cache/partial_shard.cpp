@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <mutex>
 
-#include "codec/error.h"
+#include "base/error.h"
+#include "base/parallel.h"
 #include "fs/cache/finished_shard.h"
 #include "fs/cache/records.h"
-#include "overlay/support/parallel.h"
 
 namespace graftfs {
 namespace {

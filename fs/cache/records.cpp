@@ -7,8 +7,8 @@
 #include <xxh_x86dispatch.h>
 #endif
 
+#include "base/json.h"
 #include "codec/dtype.h"
-#include "overlay/support/json.h"
 
 namespace graftfs {
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "overlay/support/digest.h"
+#include "base/digest.h"
 
 namespace graftfs {
 

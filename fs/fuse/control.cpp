@@ -5,10 +5,10 @@
 
 #include <future>
 
-#include "codec/error.h"
+#include "base/error.h"
+#include "base/threads.h"
 #include "fs/fuse/mount_table.h"
-#include "overlay/layout/file_names.h"
-#include "overlay/support/threads.h"
+#include "overlay/source/file_names.h"
 
 namespace graftfs {
 namespace {

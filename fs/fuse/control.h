@@ -7,8 +7,8 @@
 
 #include <chrono>
 
-#include "overlay/support/file.h"
-#include "overlay/support/json.h"
+#include "base/file.h"
+#include "base/json.h"
 
 namespace graftfs {
 

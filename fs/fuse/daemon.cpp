@@ -4,12 +4,12 @@
 
 #include <algorithm>
 
+#include "base/threads.h"
 #include "fs/fuse/control.h"
 #include "fs/fuse/mount_table.h"
 #include "fs/fuse/processes.h"
 #include "fs/fuse/session.h"
-#include "overlay/source/file_system.h"
-#include "overlay/support/threads.h"
+#include "overlay/source/local/file_system.h"
 
 namespace graftfs {
 namespace {

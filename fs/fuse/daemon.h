@@ -3,8 +3,8 @@
 #include <functional>
 
 #include "fs/cache/cache.h"
-#include "fs/fuse/mount_options.h"
-#include "overlay/plan.h"
+#include "fs/tree/mount_options.h"
+#include "overlay/plan/plan.h"
 
 namespace graftfs {
 

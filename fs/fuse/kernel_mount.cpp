@@ -12,9 +12,9 @@
 #include <array>
 #include <cstring>
 
-#include "codec/error.h"
+#include "base/error.h"
+#include "base/threads.h"
 #include "fs/fuse/mount_table.h"
-#include "overlay/support/threads.h"
 
 namespace graftfs {
 namespace {

@@ -3,8 +3,8 @@
 // Mounting and unmounting. libfuse is not asked to, since a copy of it from outside the system
 // would run its own fusermount3, which is not setuid.
 
-#include "fs/fuse/mount_options.h"
-#include "overlay/support/file.h"
+#include "base/file.h"
+#include "fs/tree/mount_options.h"
 
 namespace graftfs {
 

@@ -4,7 +4,7 @@
 
 #include <sstream>
 
-#include "codec/error.h"
+#include "base/error.h"
 
 namespace graftfs {
 namespace {

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "overlay/support/file.h"
+#include "base/file.h"
 
 namespace graftfs {
 

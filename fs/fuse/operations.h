@@ -3,9 +3,9 @@
 #include <unordered_map>
 
 #include "fs/fuse/adviser.h"
-#include "fs/fuse/mount_options.h"
 #include "fs/fuse/passthrough.h"
 #include "fs/fuse/pending_reply.h"
+#include "fs/tree/mount_options.h"
 #include "fs/tree/reloader.h"
 
 namespace graftfs {

@@ -2,8 +2,8 @@
 
 #include <utility>
 
+#include "fs/engine/file_reader.h"
 #include "fs/fuse/libfuse.h"
-#include "fs/read/file_reader.h"
 
 namespace graftfs {
 

@@ -5,7 +5,7 @@
 
 #include <csignal>
 
-#include "overlay/support/threads.h"
+#include "base/threads.h"
 
 namespace graftfs {
 namespace {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <set>
 
-#include "fs/read/workers.h"
+#include "base/workers.h"
 
 namespace graftfs {
 

@@ -4,9 +4,9 @@
 #include <climits>
 
 #include "codec/npy.h"
-#include "overlay/layout/file_names.h"
 #include "overlay/report/listing.h"
 #include "overlay/report/plan_report.h"
+#include "overlay/source/file_names.h"
 
 namespace graftfs {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <chrono>
 
-#include "fs/read/file_reader.h"
+#include "fs/engine/file_reader.h"
 #include "fs/tree/loaders.h"
-#include "overlay/plan.h"
+#include "overlay/plan/plan.h"
 
 namespace graftfs {
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "overlay/support/text.h"
+#include "base/text.h"
 
 namespace graftfs {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "overlay/layout/file_names.h"
+#include "overlay/source/file_names.h"
 
 namespace graftfs {
 namespace {

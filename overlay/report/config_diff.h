@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "overlay/checkpoint.h"
+#include "overlay/model/checkpoint.h"
 
 namespace graftfs {
 

@@ -2,11 +2,11 @@
 #include <cmath>
 #include <map>
 
-#include "overlay/quant/format.h"
-#include "overlay/report/diff.h"
-#include "overlay/report/fold.h"
+#include "base/fold.h"
+#include "base/text.h"
+#include "fs/engine/diff.h"
+#include "overlay/model/quant/format.h"
 #include "overlay/report/table.h"
-#include "overlay/support/text.h"
 
 namespace graftfs {
 namespace {

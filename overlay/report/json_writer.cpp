@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "codec/bytes.h"
+#include "base/bytes.h"
 
 namespace graftfs {
 namespace {

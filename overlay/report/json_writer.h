@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "overlay/support/json.h"
+#include "base/json.h"
 
 namespace graftfs {
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <map>
 
-#include "codec/error.h"
-#include "overlay/report/fold.h"
-#include "overlay/report/origins.h"
+#include "base/error.h"
+#include "base/fold.h"
+#include "base/text.h"
 #include "overlay/report/table.h"
-#include "overlay/support/text.h"
+#include "overlay/tensor/origins.h"
 
 namespace graftfs {
 namespace {

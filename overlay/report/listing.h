@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "overlay/plan.h"
+#include "overlay/plan/plan.h"
 #include "overlay/report/json_writer.h"
 #include "overlay/report/terminal.h"
 

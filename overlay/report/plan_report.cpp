@@ -3,10 +3,10 @@
 #include <array>
 #include <map>
 
-#include "overlay/report/fold.h"
-#include "overlay/report/mismatches.h"
+#include "base/fold.h"
+#include "base/text.h"
+#include "overlay/model/checks/mismatches.h"
 #include "overlay/report/table.h"
-#include "overlay/support/text.h"
 
 namespace graftfs {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "overlay/support/text.h"
+#include "base/text.h"
 
 namespace graftfs {
 namespace {

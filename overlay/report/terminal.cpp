@@ -10,7 +10,7 @@
 #include <cstdlib>
 #include <cwchar>
 
-#include "overlay/support/text.h"
+#include "base/text.h"
 
 namespace graftfs {
 namespace {

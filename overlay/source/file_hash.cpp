@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <functional>
 
-#include "overlay/support/buffer.h"
-#include "overlay/support/parallel.h"
-#include "overlay/support/progress.h"
+#include "base/buffer.h"
+#include "base/parallel.h"
+#include "base/progress.h"
 
 namespace graftfs {
 namespace {

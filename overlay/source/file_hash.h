@@ -2,9 +2,9 @@
 
 #include <vector>
 
+#include "base/progress.h"
 #include "overlay/source/source_file.h"
 #include "overlay/source/stash.h"
-#include "overlay/support/progress.h"
 
 namespace graftfs {
 

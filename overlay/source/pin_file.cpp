@@ -6,9 +6,9 @@
 #include <climits>
 #include <filesystem>
 
-#include "codec/error.h"
-#include "overlay/support/json.h"
-#include "overlay/support/text.h"
+#include "base/error.h"
+#include "base/json.h"
+#include "base/text.h"
 
 namespace graftfs {
 namespace {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "overlay/support/digest.h"
+#include "base/digest.h"
 
 namespace graftfs {
 

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <set>
 
-#include "overlay/layout/file_names.h"
+#include "base/text.h"
 #include "overlay/source/file_hash.h"
-#include "overlay/support/text.h"
+#include "overlay/source/file_names.h"
 
 namespace graftfs {
 namespace {

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "overlay/plan/sources.h"
 #include "overlay/source/folder.h"
 #include "overlay/source/pin_file.h"
-#include "overlay/source/sources.h"
 
 namespace graftfs {
 

@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "overlay/source/read_lease.h"
-#include "overlay/support/digest.h"
-#include "overlay/support/file.h"
+#include "base/digest.h"
+#include "base/file.h"
+#include "overlay/source/local/read_lease.h"
 
 namespace graftfs {
 

@@ -4,8 +4,8 @@
 #include <optional>
 #include <string>
 
-#include "overlay/support/digest.h"
-#include "overlay/support/file.h"
+#include "base/digest.h"
+#include "base/file.h"
 
 namespace graftfs {
 

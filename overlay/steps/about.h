@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "overlay/recipe/node.h"
+#include "overlay/steps/node.h"
 
 namespace graftfs {
 

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "codec/arithmetic.h"
-#include "overlay/quant/changes.h"
-#include "overlay/quant/units.h"
+#include "overlay/model/quant/changes.h"
+#include "overlay/model/quant/units.h"
 #include "overlay/steps/about.h"
 #include "overlay/steps/float_dtypes.h"
 #include "overlay/steps/selection.h"

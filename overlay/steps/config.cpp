@@ -1,4 +1,4 @@
-#include "overlay/layout/file_names.h"
+#include "overlay/source/file_names.h"
 #include "overlay/steps/values.h"
 
 namespace graftfs {

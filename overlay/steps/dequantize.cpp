@@ -1,9 +1,9 @@
 #include <string>
 #include <vector>
 
-#include "overlay/quant/changes.h"
-#include "overlay/quant/decoded.h"
-#include "overlay/quant/units.h"
+#include "overlay/model/quant/changes.h"
+#include "overlay/model/quant/decoded.h"
+#include "overlay/model/quant/units.h"
 #include "overlay/steps/about.h"
 #include "overlay/steps/float_dtypes.h"
 #include "overlay/steps/selection.h"

@@ -7,10 +7,10 @@
 #include <string_view>
 #include <vector>
 
+#include "base/text.h"
 #include "overlay/steps/about.h"
 #include "overlay/steps/selection.h"
 #include "overlay/steps/values.h"
-#include "overlay/support/text.h"
 
 namespace graftfs {
 namespace {

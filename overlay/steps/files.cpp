@@ -1,6 +1,6 @@
-#include "overlay/layout/file_names.h"
+#include "base/text.h"
+#include "overlay/source/file_names.h"
 #include "overlay/steps/selection.h"
-#include "overlay/support/text.h"
 
 namespace graftfs {
 namespace {

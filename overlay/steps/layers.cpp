@@ -9,9 +9,9 @@
 #include <utility>
 #include <vector>
 
-#include "overlay/steps/layer_config.h"
+#include "base/text.h"
+#include "overlay/model/layer_config.h"
 #include "overlay/steps/numbers.h"
-#include "overlay/support/text.h"
 
 namespace graftfs {
 namespace {

@@ -2,15 +2,15 @@
 #include <utility>
 #include <vector>
 
-#include "overlay/lora/adapter.h"
-#include "overlay/lora/merge.h"
-#include "overlay/lora/orientation.h"
-#include "overlay/lora/ties.h"
+#include "base/text.h"
+#include "overlay/model/lora/adapter.h"
+#include "overlay/model/lora/merge.h"
+#include "overlay/model/lora/orientation.h"
+#include "overlay/model/lora/ties.h"
 #include "overlay/steps/about.h"
 #include "overlay/steps/cast.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
-#include "overlay/support/text.h"
 
 namespace graftfs {
 namespace {

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string_view>
 
-#include "overlay/recipe/node.h"
+#include "overlay/steps/node.h"
 
 namespace graftfs {
 

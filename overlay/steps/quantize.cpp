@@ -1,15 +1,15 @@
 #include <algorithm>
 #include <map>
 
-#include "overlay/quant/changes.h"
-#include "overlay/quant/encoder.h"
-#include "overlay/quant/experts.h"
-#include "overlay/quant/roles.h"
-#include "overlay/quant/units.h"
+#include "base/text.h"
+#include "overlay/model/quant/changes.h"
+#include "overlay/model/quant/encoder.h"
+#include "overlay/model/quant/experts.h"
+#include "overlay/model/quant/roles.h"
+#include "overlay/model/quant/units.h"
 #include "overlay/steps/about.h"
 #include "overlay/steps/float_dtypes.h"
 #include "overlay/steps/quantize_choice.h"
-#include "overlay/support/text.h"
 
 namespace graftfs {
 namespace {

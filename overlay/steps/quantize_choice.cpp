@@ -4,9 +4,9 @@
 #include <map>
 #include <set>
 
-#include "overlay/quant/changes.h"
-#include "overlay/quant/experts.h"
-#include "overlay/quant/roles.h"
+#include "overlay/model/quant/changes.h"
+#include "overlay/model/quant/experts.h"
+#include "overlay/model/quant/roles.h"
 #include "overlay/steps/selection.h"
 
 namespace graftfs {

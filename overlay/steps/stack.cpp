@@ -3,8 +3,8 @@
 #include <utility>
 #include <vector>
 
+#include "overlay/model/quant/carry.h"
 #include "overlay/steps/about.h"
-#include "overlay/steps/carry.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
 

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "overlay/checkpoint.h"
-#include "overlay/recipe/node.h"
-#include "overlay/recipe/pattern.h"
+#include "overlay/model/checkpoint.h"
+#include "overlay/model/pattern.h"
+#include "overlay/steps/node.h"
 
 namespace graftfs {
 

@@ -1,5 +1,5 @@
+#include "base/text.h"
 #include "overlay/steps/step.h"
-#include "overlay/support/text.h"
 
 // One line for each step. STEP(x) stands for the function x_step in x.cpp.
 #define GRAFTFS_STEPS(STEP) \

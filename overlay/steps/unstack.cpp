@@ -2,8 +2,8 @@
 #include <utility>
 #include <vector>
 
+#include "overlay/model/quant/carry.h"
 #include "overlay/steps/about.h"
-#include "overlay/steps/carry.h"
 #include "overlay/steps/selection.h"
 #include "overlay/tensor/reshape.h"
 

@@ -1,6 +1,6 @@
 #include "overlay/steps/values.h"
 
-#include "overlay/source/sources.h"
+#include "overlay/plan/sources.h"
 
 namespace graftfs {
 namespace {

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <unordered_set>
 
-#include "codec/error.h"
+#include "base/error.h"
 #include "overlay/tensor/job.h"
 
 namespace graftfs {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "codec/error.h"
-#include "overlay/support/buffer.h"
-#include "overlay/support/text.h"
+#include "base/buffer.h"
+#include "base/error.h"
+#include "base/text.h"
 
 namespace graftfs {
 namespace {

@@ -8,9 +8,9 @@
 #include <utility>
 #include <vector>
 
-#include "codec/error.h"
+#include "base/buffer.h"
+#include "base/error.h"
 #include "codec/strided.h"
-#include "overlay/support/buffer.h"
 #include "overlay/tensor/job.h"
 #include "overlay/tensor/reshape.h"
 

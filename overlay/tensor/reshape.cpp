@@ -4,7 +4,7 @@
 #include <string>
 #include <utility>
 
-#include "codec/error.h"
+#include "base/error.h"
 
 namespace graftfs {
 namespace {

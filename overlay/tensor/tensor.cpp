@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "codec/error.h"
-#include "overlay/support/text.h"
+#include "base/error.h"
+#include "base/text.h"
 
 namespace graftfs {
 

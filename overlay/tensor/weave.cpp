@@ -2,9 +2,9 @@
 #include <cstring>
 #include <utility>
 
+#include "base/buffer.h"
+#include "base/error.h"
 #include "codec/dtype.h"
-#include "codec/error.h"
-#include "overlay/support/buffer.h"
 #include "overlay/tensor/data.h"
 
 namespace graftfs {

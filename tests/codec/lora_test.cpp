@@ -5,7 +5,7 @@
 #include <cmath>
 #include <random>
 
-#include "codec/error.h"
+#include "base/error.h"
 #include "tests/codec/numbers.h"
 #include "tests/codec/targets.h"
 

@@ -10,7 +10,7 @@
 #include <limits>
 #include <vector>
 
-#include "codec/bytes.h"
+#include "base/bytes.h"
 #include "codec/dtype.h"
 
 namespace graftfs::numbers {

@@ -4,7 +4,7 @@
 
 #include <random>
 
-#include "codec/error.h"
+#include "base/error.h"
 #include "tests/codec/scheme_model.h"
 #include "tests/codec/targets.h"
 

@@ -5,8 +5,8 @@
 #include <map>
 #include <random>
 
-#include "overlay/support/file.h"
-#include "overlay/support/json.h"
+#include "base/file.h"
+#include "base/json.h"
 #include "tests/codec/numbers.h"
 
 namespace graftfs::eager {

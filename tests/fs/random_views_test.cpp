@@ -7,7 +7,7 @@
 #include <fstream>
 #include <future>
 
-#include "codec/error.h"
+#include "base/error.h"
 #include "tests/fs/eager_model.h"
 
 namespace graftfs {

@@ -5,7 +5,7 @@
 #include <future>
 #include <latch>
 
-#include "fs/read/file_reader.h"
+#include "fs/engine/file_reader.h"
 
 namespace graftfs {
 namespace {

@@ -1,12 +1,12 @@
-#include "fs/read/write_queue.h"
+#include "fs/engine/write_queue.h"
 
 #include <gmock/gmock.h>
 
 #include <atomic>
 #include <thread>
 
-#include "codec/error.h"
-#include "overlay/support/parallel.h"
+#include "base/error.h"
+#include "base/parallel.h"
 
 namespace graftfs {
 namespace {

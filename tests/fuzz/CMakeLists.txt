@@ -6,11 +6,11 @@ pkg_check_modules(parser_libraries REQUIRED IMPORTED_TARGET re2 yaml-cpp libxxha
 set(parsers
   codec/dtype.cpp codec/safetensors_read.cpp codec/safetensors_write.cpp
   fs/cache/records.cpp
-  overlay/hub/piece_index.cpp overlay/hub/piece_log.cpp overlay/hub/ranges.cpp
-  overlay/layout/file_names.cpp
-  overlay/recipe/node.cpp overlay/recipe/pattern.cpp overlay/recipe/recipe.cpp
-  overlay/recipe/yaml.cpp
-  overlay/support/file.cpp overlay/support/json.cpp overlay/support/text.cpp)
+  overlay/source/remote/piece_index.cpp overlay/source/remote/piece_log.cpp overlay/source/remote/ranges.cpp
+  overlay/source/file_names.cpp
+  overlay/steps/node.cpp overlay/model/pattern.cpp overlay/plan/recipe.cpp
+  overlay/steps/yaml.cpp
+  base/file.cpp base/json.cpp base/text.cpp)
 list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)
 
 add_library(graftfs_parsers STATIC entry.cpp ${parsers})

@@ -1,6 +1,6 @@
 // The input is a config.json. Whatever is accepted must keep its values when it is written again.
 
-#include "overlay/support/json.h"
+#include "base/json.h"
 #include "tests/fuzz/fuzz.h"
 
 using namespace graftfs;

@@ -2,8 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/file.h"
 #include "codec/safetensors.h"
-#include "overlay/support/file.h"
 #include "tests/fuzz/fuzz.h"
 
 using namespace graftfs;

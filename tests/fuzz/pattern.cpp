@@ -1,6 +1,6 @@
 // The input is three lines: a pattern, a template and a tensor name.
 
-#include "overlay/recipe/pattern.h"
+#include "overlay/model/pattern.h"
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 // The input is a recipe. Whatever is accepted must go into a manifest as JSON.
 
-#include "overlay/recipe/recipe.h"
+#include "overlay/plan/recipe.h"
 
 #include "tests/fuzz/fuzz.h"
 

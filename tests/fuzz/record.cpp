@@ -2,7 +2,7 @@
 
 #include "codec/dtype.h"
 #include "fs/cache/records.h"
-#include "overlay/hub/piece_log.h"
+#include "overlay/source/remote/piece_log.h"
 #include "tests/fuzz/fuzz.h"
 
 using namespace graftfs;

@@ -1,9 +1,9 @@
-#include "overlay/recipe/pattern.h"
+#include "overlay/model/pattern.h"
 
 #include <gtest/gtest.h>
 #include <rapidcheck.h>
 
-#include "codec/error.h"
+#include "base/error.h"
 
 namespace graftfs {
 namespace {

@@ -1,4 +1,4 @@
-#include "overlay/source/read_lease.h"
+#include "overlay/source/local/read_lease.h"
 
 #include <fcntl.h>
 #include <gtest/gtest.h>

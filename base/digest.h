@@ -1,0 +1,40 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/bytes.h"
+
+struct evp_md_ctx_st;
+
+namespace graftfs {
+
+// A SHA-256.
+using Digest = std::array<uint8_t, 32>;
+
+std::string to_hex(const Digest& digest);
+std::optional<Digest> parse_digest(std::string_view hex);
+
+// One that no other call gives, in any process.
+Digest random_digest();
+// Its first 64 bits.
+uint64_t leading_bits(const Digest& digest);
+
+class Hasher {
+ public:
+  Hasher();
+  // The bytes as they are, for hashing a file.
+  Hasher& update(ConstBytes bytes);
+  // Fields of a key. They are framed, so different lists of fields give different digests.
+  Hasher& add(std::string_view text);
+  Hasher& add(uint64_t number);
+  Hasher& add(const Digest& digest);
+  Digest finish();
+
+ private:
+  std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> context_;
+};
+
+}  // namespace graftfs

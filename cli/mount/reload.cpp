@@ -1,0 +1,48 @@
+#include <thread>
+
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/session.h"
+#include "fs/fuse/control.h"
+#include "fs/fuse/mount_table.h"
+
+namespace graftfs {
+namespace {
+
+// Long enough for a view that was in use a moment ago to settle, with the default setting.
+constexpr auto kSwapPatience = std::chrono::seconds(4);
+
+Json await_reload_state(const Path& folder, const std::function<bool(const Json&)>& is_reached) {
+  for (auto pause = std::chrono::milliseconds(5);;
+       pause = std::min(pause * 2, std::chrono::milliseconds(200))) {
+    Json state = read_status(folder)["reload"];
+    if (is_reached(state)) return state;
+    std::this_thread::sleep_for(pause);
+  }
+}
+
+}  // namespace
+
+int run_reload(const Arguments& arguments) {
+  const Path folder = resolve_mount_point(arguments.folder);
+  const uint64_t request = command_daemon(folder, kReloadCommand).reloads_requested;
+  const Json planned =
+      await_reload_state(folder, [&](const Json& state) { return state["finished"] >= request; });
+  if (!planned["error"].is_null())
+    fail("{} (the old views serve on)", planned["error"].get<std::string>());
+  const auto deadline = std::chrono::steady_clock::now() + kSwapPatience;
+  const Json pending = await_reload_state(folder, [&](const Json& state) {
+    return state["pending"].empty() || std::chrono::steady_clock::now() > deadline;
+  })["pending"];
+  if (arguments.json) {
+    print(dump_json({{"pending", pending}}));
+    return kExitSuccess;
+  }
+  for (const Json& view : pending) {
+    print(printable((folder / view.get<std::string>()).native()) +
+          " is in use, and changes once it is idle.\n");
+  }
+  return kExitSuccess;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,79 @@
+#include <spdlog/spdlog.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include <cstring>
+
+#include "base/threads.h"
+#include "cli/commands.h"
+#include "cli/mount/temporary_mount_point.h"
+#include "cli/process.h"
+#include "cli/serving.h"
+
+namespace graftfs {
+namespace {
+
+constexpr int kExitCannotRun = 126, kExitNotFound = 127;
+
+std::vector<std::string> with_folder(std::vector<std::string> words, const std::string& folder) {
+  for (std::string& word : words)
+    for (size_t at = 0; (at = word.find("{}", at)) != std::string::npos; at += folder.size())
+      word.replace(at, 2, folder);
+  return words;
+}
+
+pid_t start_program(std::vector<std::string> words) {
+  std::vector<char*> argv;
+  argv.reserve(words.size() + 1);
+  for (std::string& word : words) argv.push_back(word.data());
+  argv.push_back(nullptr);
+  Pipe failure;
+  const pid_t child = ::fork();
+  if (child < 0) fail_to_start(words[0], errno);
+  int error = 0;
+  if (child == 0) {
+    ::prctl(PR_SET_PDEATHSIG, SIGTERM);
+    restore_open_file_limit();
+    ::execvp(argv[0], argv.data());
+    error = errno;
+    std::ignore = ::write(failure.input.fd(), &error, sizeof error);
+    ::_exit(error == ENOENT ? kExitNotFound : kExitCannotRun);
+  }
+  failure.input = File();
+  if (::read(failure.output.fd(), &error, sizeof error) > 0)
+    spdlog::error("{}: cannot run: {}", words[0], std::strerror(error));
+  return child;
+}
+
+int wait_forwarding_signals(pid_t child) {
+  int status = 0;
+  while (::waitpid(child, &status, WNOHANG) == 0) {
+    const siginfo_t signal = next_signal();
+    // The terminal has sent its Ctrl-C to the program too.
+    const bool from_keys = signal.si_code == SI_KERNEL && signal.si_signo != SIGHUP;
+    if (signal.si_signo != SIGCHLD && signal.si_signo != SIGPIPE && !from_keys)
+      ::kill(child, signal.si_signo);
+  }
+  return exit_status_of(status);
+}
+
+}  // namespace
+
+int run_run(const Arguments& arguments) {
+  if (arguments.program.empty())
+    fail("run needs a command after `--`, as in: graftfs run MODEL -- ls -l {{}}");
+  const TemporaryMountPoint folder;
+  auto [plan, options] = prepare_to_serve(arguments, folder.path());
+  catch_signals({SIGCHLD});
+  // What nohup or a shell has set to be ignored stays so for the program.
+  for (const int signal : {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGPIPE}) {
+    struct sigaction action {};
+    if (::sigaction(signal, nullptr, &action) == 0 && action.sa_handler != SIG_IGN)
+      catch_signals({signal});
+  }
+  folder.create();
+  const Daemon daemon(std::move(plan), std::move(options));
+  return wait_forwarding_signals(start_program(with_folder(arguments.program, folder.path())));
+}
+
+}  // namespace graftfs

@@ -1,0 +1,68 @@
+#include <fmt/chrono.h>
+
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/session.h"
+#include "fs/fuse/control.h"
+#include "fs/fuse/mount_table.h"
+#include "overlay/report/table.h"
+
+namespace graftfs {
+namespace {
+
+std::string cache_fill(const Json& cache) {
+  const uint64_t needed = cache["needed_bytes"], stored = cache["stored_bytes"];
+  return needed == 0 ? "-" : fmt::format("{}% of {}", stored * 100 / needed, human_size(needed));
+}
+
+std::string status_text(const Json& status, const Terminal& terminal) {
+  const auto text_or = [](const Json& value, const char* otherwise) {
+    return value.is_null() ? std::string(otherwise) : value.get<std::string>();
+  };
+  const Json &passthrough = status["passthrough"], &reload = status["reload"];
+  std::string text =
+      terminal.wrap("mount        ", fmt::format("{} (process {})", text_or(status["mount"], ""),
+                                                 status["pid"].dump())) +
+      terminal.wrap("cache        ", text_or(status["cache"], "off")) +
+      terminal.wrap("passthrough  ",
+                    passthrough["enabled"] ? "on" : "off: " + text_or(passthrough["reason"], ""));
+  if (!reload["error"].is_null())
+    text += terminal.wrap("reload       ", "refused: " + text_or(reload["error"], ""), Colour::Red);
+
+  constexpr auto kNumber = Column::Kind::Number;
+  Table table({{"view"},
+               {"size", kNumber},
+               {"cached", kNumber},
+               {"served", kNumber},
+               {"computed", kNumber},
+               {"open", kNumber},
+               {"errors", kNumber}});
+  std::string remarks;
+  for (const Json& view : status["views"]) {
+    const std::string name = view["name"];
+    table.add({name, human_size(view["bytes"]), cache_fill(view["cache"]),
+               human_size(view["bytes_served"]), human_size(view["bytes_computed"]),
+               view["open_files"].dump(), view["errors"].dump()});
+    if (view["reload_pending"])
+      remarks += terminal.wrap(
+          "pending: ", fmt::format("view '{}' changes once nothing uses it", name), Colour::Yellow);
+    for (const Json& error : view["last_errors"]) {
+      remarks +=
+          terminal.wrap("error: ",
+                        fmt::format("{:%F %T} {}", fmt::localtime(error["time"].get<time_t>()),
+                                    error["message"].get<std::string>()),
+                        Colour::Red);
+    }
+  }
+  return text + "\n" + table.render(terminal) + (remarks.empty() ? "" : "\n" + remarks);
+}
+
+}  // namespace
+
+int run_status(const Arguments& arguments) {
+  const Json status = read_status(resolve_mount_point(arguments.folder));
+  print(arguments.json ? dump_json(status) : status_text(status, Terminal::of_stdout()));
+  return kExitSuccess;
+}
+
+}  // namespace graftfs

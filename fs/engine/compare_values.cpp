@@ -1,0 +1,150 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "codec/arithmetic.h"
+#include "fs/engine/compare.h"
+#include "fs/engine/data_stream.h"
+#include "overlay/model/quant/decoded.h"
+#include "overlay/model/quant/format.h"
+
+namespace graftfs {
+namespace {
+
+constexpr size_t kValuesAtOnce = 2048;
+constexpr double kUndefinedFigure = std::numeric_limits<double>::quiet_NaN();
+
+using ValueBatch = std::array<double, kValuesAtOnce>;
+
+// Complex numbers and the dtypes narrower than a byte have no values to compare.
+bool has_real_values(const Tensor& tensor) {
+  if (tensor.quantized() != nullptr) return tensor.quantized()->format->problem.empty();
+  return tensor.dtype() != Dtype::C64 && dtype_bits(tensor.dtype()) >= 8;
+}
+
+template <typename Element>
+void load_values(ConstBytes bytes, ValueBatch& values) {
+  for (size_t i = 0; i < bytes.size() / sizeof(Element); ++i) {
+    Element element;
+    std::memcpy(&element, bytes.data() + i * sizeof(Element), sizeof(Element));
+    values[i] = static_cast<double>(element);
+  }
+}
+
+void load_values(Dtype dtype, ConstBytes bytes, ValueBatch& values) {
+  switch (dtype) {
+    case Dtype::BOOL:
+    case Dtype::U8:
+      return load_values<uint8_t>(bytes, values);
+    case Dtype::I8:
+      return load_values<int8_t>(bytes, values);
+    case Dtype::U16:
+      return load_values<uint16_t>(bytes, values);
+    case Dtype::I16:
+      return load_values<int16_t>(bytes, values);
+    case Dtype::U32:
+      return load_values<uint32_t>(bytes, values);
+    case Dtype::I32:
+      return load_values<int32_t>(bytes, values);
+    case Dtype::U64:
+      return load_values<uint64_t>(bytes, values);
+    case Dtype::I64:
+      return load_values<int64_t>(bytes, values);
+    case Dtype::F64:
+      return load_values<double>(bytes, values);
+    default:
+      break;
+  }
+  std::array<float, kValuesAtOnce> storage;
+  const std::span<float> widened = std::span(storage).first(bytes.size() / dtype_width(dtype));
+  widen(dtype, bytes, widened);
+  std::ranges::copy(widened, values.begin());
+}
+
+// `elements` counts elements, not bytes.
+ValueSums sum_values(const Tensor& before, const Tensor& after, ByteRange elements) {
+  const uint64_t width_a = dtype_width(before.dtype()), width_b = dtype_width(after.dtype());
+  DataStream one(*before.data(), elements.offset * width_a, elements.length * width_a);
+  DataStream other(*after.data(), elements.offset * width_b, elements.length * width_b);
+  ValueSums total;
+  ValueBatch a, b;
+  for (uint64_t done = 0; done < elements.length; done += kValuesAtOnce) {
+    const size_t count = std::min<uint64_t>(kValuesAtOnce, elements.length - done);
+    load_values(before.dtype(), one.next(count * width_a), a);
+    load_values(after.dtype(), other.next(count * width_b), b);
+    ValueSums sums;
+    for (size_t i = 0; i < count; ++i) {
+      const double error = a[i] - b[i];
+      sums.largest_error = std::max(sums.largest_error, std::abs(error));
+      sums.error_squares += error * error;
+      sums.before_squares += a[i] * a[i];
+      sums.after_squares += b[i] * b[i];
+      sums.products += a[i] * b[i];
+    }
+    total.add(sums);
+  }
+  return total;
+}
+
+Tensor with_plain_values(const Tensor& tensor) {
+  return tensor.quantized() != nullptr ? decoded(tensor, Dtype::F32) : tensor;
+}
+
+double defined_figure(double value) { return std::isfinite(value) ? value : kUndefinedFigure; }
+
+}  // namespace
+
+void ValueSums::add(const ValueSums& other) {
+  largest_error = std::max(largest_error, other.largest_error);
+  error_squares += other.error_squares;
+  before_squares += other.before_squares;
+  after_squares += other.after_squares;
+  products += other.products;
+}
+
+// std::max passes over a NaN, but the sum does not.
+double ValueSums::max_error() const {
+  return std::isnan(error_squares) ? kUndefinedFigure : defined_figure(largest_error);
+}
+
+double ValueSums::relative_rms() const {
+  return error_squares == 0 ? 0 : defined_figure(std::sqrt(error_squares / before_squares));
+}
+
+double ValueSums::cosine() const {
+  const double norms = std::sqrt(before_squares) * std::sqrt(after_squares);
+  return std::clamp(defined_figure(products / norms), -1.0, 1.0);
+}
+
+std::vector<std::optional<ValueSums>> compare_values(const std::vector<TensorPair>& pairs,
+                                                     unsigned threads) {
+  std::vector<std::optional<ValueSums>> totals(pairs.size());
+  std::vector<std::pair<size_t, ValueSums>> segments;  // With the place of their pair.
+  std::vector<StreamWork> work;
+  for (size_t i = 0; i < pairs.size(); ++i) {
+    const TensorPair& pair = pairs[i];
+    if (pair.before.shape() != pair.after.shape() || !has_real_values(pair.before) ||
+        !has_real_values(pair.after))
+      continue;
+    totals[i].emplace();
+    // Decoded again for each segment, since a decoder for every tensor at once is large.
+    const uint64_t memory = DataStream::memory_for(*with_plain_values(pair.before).data()) +
+                            DataStream::memory_for(*with_plain_values(pair.after).data());
+    for (const ByteRange elements : stream_segments(element_count(pair.before.shape()))) {
+      work.push_back({pair.name, elements.length * dtype_width(pair.before.dtype()), memory,
+                      [&, elements, place = segments.size()] {
+                        segments[place].second =
+                            sum_values(with_plain_values(pair.before),
+                                       with_plain_values(pair.after), elements);
+                      }});
+      segments.emplace_back(i, ValueSums{});
+    }
+  }
+  run_stream_work("measuring", work, threads);
+  for (const auto& [place, sums] : segments) totals[place]->add(sums);
+  return totals;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,175 @@
+#include "fs/engine/diff.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "base/error.h"
+#include "base/text.h"
+
+namespace graftfs {
+namespace {
+
+// Most tensors of one shape differ within this many bytes, and are never read in full.
+constexpr uint64_t kRenameSample = 4 * kKiB;
+
+// Removed and added tensors that nothing has told apart yet.
+struct Lookalikes {
+  std::vector<NamedTensor> removed, added;
+};
+
+// Pairs removed tensors with added ones of the same bytes, from the cheapest test to the dearest.
+class RenameFinder {
+ public:
+  RenameFinder(ViewDiff& diff, unsigned threads) : diff_(diff), threads_(threads) {
+    groups_.push_back({std::exchange(diff.removed, {}), std::exchange(diff.added, {})});
+  }
+
+  void run() {
+    split_by([](const NamedTensor& entry) { return storage_form(entry.tensor); });
+    pair_same_expressions();
+    for (const uint64_t limit : {kRenameSample, kMaxBytes}) split_by_content(limit);
+    for (Lookalikes& group : groups_) {
+      pair_up(group);
+      give_up(group);
+    }
+  }
+
+ private:
+  // `key_of` sees each group's removed tensors and then its added ones, in order.
+  template <typename KeyOf>
+  static auto split(Lookalikes&& group, KeyOf&& key_of) {
+    std::map<decltype(key_of(group.added.front())), Lookalikes> parts;
+    for (const auto side : {&Lookalikes::removed, &Lookalikes::added})
+      for (NamedTensor& entry : group.*side)
+        (parts[key_of(entry)].*side).push_back(std::move(entry));
+    return parts;
+  }
+
+  template <typename KeyOf>
+  void split_by(KeyOf key_of) {
+    for (Lookalikes& group : std::exchange(groups_, {}))
+      for (auto& [key, part] : split(std::move(group), key_of)) keep_if_open(std::move(part));
+  }
+
+  void split_by_content(uint64_t limit) {
+    std::vector<NamedTensor> all;
+    for (const Lookalikes& group : groups_)
+      for (const auto* side : {&group.removed, &group.added})
+        all.insert(all.end(), side->begin(), side->end());
+    const std::vector<Digest> digests = content_digests(all, limit, threads_);
+    split_by([&, next = size_t{0}](const NamedTensor&) mutable { return digests[next++]; });
+  }
+
+  // What is left of a group stays together: other expressions may give the same bytes.
+  void pair_same_expressions() {
+    const auto key_of = [](const NamedTensor& entry) { return expression_digest(entry.tensor); };
+    for (Lookalikes& group : std::exchange(groups_, {})) {
+      Lookalikes rest;
+      for (auto& [key, part] : split(std::move(group), key_of)) {
+        pair_up(part);
+        move_into(rest.removed, rest.added, part);
+      }
+      keep_if_open(std::move(rest));
+    }
+  }
+
+  // Tensors with the same bytes are paired in natural order.
+  void pair_up(Lookalikes& group) {
+    const size_t count = std::min(group.removed.size(), group.added.size());
+    if (count == 0) return;
+    for (auto* side : {&group.removed, &group.added})
+      std::ranges::stable_sort(*side, natural_less, &NamedTensor::name);
+    for (size_t i = 0; i < count; ++i)
+      diff_.renamed.push_back({group.removed[i].name, group.added[i].name});
+    for (auto* side : {&group.removed, &group.added})
+      side->erase(side->begin(), side->begin() + static_cast<ptrdiff_t>(count));
+  }
+
+  void keep_if_open(Lookalikes&& group) {
+    if (group.removed.empty() || group.added.empty())
+      give_up(group);
+    else
+      groups_.push_back(std::move(group));
+  }
+
+  void give_up(Lookalikes& group) { move_into(diff_.removed, diff_.added, group); }
+
+  static void move_into(std::vector<NamedTensor>& removed, std::vector<NamedTensor>& added,
+                        Lookalikes& group) {
+    std::ranges::move(group.removed, std::back_inserter(removed));
+    std::ranges::move(group.added, std::back_inserter(added));
+  }
+
+  ViewDiff& diff_;
+  unsigned threads_;
+  std::vector<Lookalikes> groups_;
+};
+
+ViewDiff diff_views(const View* before, const View* after, const DiffOptions& options) {
+  static const Checkpoint nothing;
+  const Checkpoint& one = before != nullptr ? before->checkpoint : nothing;
+  const Checkpoint& other = after != nullptr ? after->checkpoint : nothing;
+  ViewDiff diff{before, after};
+  diff.config = config_changes(one, other);
+
+  std::vector<TensorPair> alike;
+  for (const auto& [name, tensor] : one.tensors) {
+    const auto found = other.tensors.find(name);
+    if (found == other.tensors.end())
+      diff.removed.push_back({name, tensor});
+    else
+      (storage_form(tensor) == storage_form(found->second) ? alike : diff.changed)
+          .push_back({name, tensor, found->second});
+  }
+  for (const auto& [name, tensor] : other.tensors)
+    if (!one.tensors.contains(name)) diff.added.push_back({name, tensor});
+
+  const std::vector<bool> same = have_same_bytes(alike, options.threads);
+  for (size_t i = 0; i < alike.size(); ++i) {
+    if (same[i])
+      ++diff.unchanged;
+    else
+      diff.changed.push_back(alike[i]);
+  }
+  RenameFinder(diff, options.threads).run();
+
+  std::ranges::stable_sort(diff.added, natural_less, &NamedTensor::name);
+  std::ranges::stable_sort(diff.removed, natural_less, &NamedTensor::name);
+  std::ranges::stable_sort(diff.renamed, natural_less, &Renaming::from);
+  std::ranges::stable_sort(diff.changed, natural_less, &TensorPair::name);
+  if (options.values) diff.values = compare_values(diff.changed, options.threads);
+  return diff;
+}
+
+const View* view_called(const Plan& plan, const std::string& name) {
+  const auto found = std::ranges::find(plan.views, name, &View::name);
+  return found != plan.views.end() ? &*found : nullptr;
+}
+
+}  // namespace
+
+bool ViewDiff::same() const {
+  return before != nullptr && after != nullptr && added.empty() && removed.empty() &&
+         renamed.empty() && changed.empty() && config.empty();
+}
+
+std::vector<ViewDiff> diff_plans(const Plan& before, const Plan& after,
+                                 const DiffOptions& options) {
+  if (before.views.size() == 1 && after.views.size() == 1)
+    return {diff_views(&before.views.front(), &after.views.front(), options)};
+  if (std::ranges::none_of(
+          before.views, [&](const View& view) { return view_called(after, view.name) != nullptr; }))
+    fail("the targets have {} and {}, and no name in common; choose with --view NAME",
+         count_of(before.views.size(), "view"), count_of(after.views.size(), "view"));
+  std::vector<ViewDiff> diffs;
+  diffs.reserve(before.views.size());
+  for (const View& view : before.views)
+    diffs.push_back(diff_views(&view, view_called(after, view.name), options));
+  for (const View& view : after.views)
+    if (view_called(before, view.name) == nullptr)
+      diffs.push_back(diff_views(nullptr, &view, options));
+  return diffs;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <atomic>
+#include <set>
+
+#include "fs/cache/janitor.h"
+#include "fs/engine/io_queue.h"
+#include "fs/engine/piece_cache.h"
+#include "fs/engine/reductions.h"
+#include "fs/engine/write_behind.h"
+
+namespace graftfs {
+
+// The threads and memory that all the files of a mount share. Whatever may wait for a disk, a lock
+// of the cache or the network runs on an IoQueue or behind `writes`, never on `compute`.
+class Engine {
+ public:
+  static constexpr uint64_t kPieceCacheBytes = 64 * kMiB;
+  // After this long without an answer from the cache's disk, readers do without the cache.
+  static constexpr auto kCachePatience = std::chrono::seconds(2);
+
+  Engine(std::shared_ptr<Cache> shared_cache, unsigned threads);
+  ~Engine();
+
+  // The queue for files whose sources lie on these devices, so that one disk stalls no other.
+  IoQueue& disks(const std::set<dev_t>& devices);
+
+  // Makes an object whose destructor closes files, and so runs on `background`.
+  template <typename T, typename... Arguments>
+  std::shared_ptr<T> make_disposed(Arguments&&... arguments) {
+    return {new T(std::forward<Arguments>(arguments)...), [this](T* object) {
+              background.submit(Urgency::Demand, [last = std::shared_ptr<T>(object)] {});
+            }};
+  }
+
+  // Enforces deadlines. Call it ten times a second; it never waits.
+  void tick();
+  // No read is answered after this. It gives the cache `patience` to take and publish what has been
+  // computed. False if a thread is still at work, so that the destructor would wait for it.
+  bool stop(std::chrono::milliseconds patience);
+
+  const std::shared_ptr<Cache> cache;
+  // How far the kernel reads ahead of a reader.
+  std::atomic<uint64_t> readahead = 128 * kKiB;
+  std::atomic<uint64_t> next_file_number = 0;
+  PieceCache pieces{kPieceCacheBytes};
+  Workers background{"graftfs-tidy", 1, 4};
+  Janitor janitor;
+  Workers compute;
+  ReductionQueue reductions{compute};
+  WriteBehind writes{compute};
+  IoQueue cache_reads{"graftfs-cache", 16, kCachePatience};
+  // For what writes or may take long, so that it does not count against reads.
+  IoQueue cache_upkeep{"graftfs-upkeep", 4, kCachePatience};
+  IoQueue network{"graftfs-network", 32};
+
+ private:
+  std::vector<IoQueue*> queues();
+  std::vector<Workers*> stop_reading();
+
+  std::mutex mutex_;
+  std::map<std::set<dev_t>, std::unique_ptr<IoQueue>> disks_;  // None is ever removed.
+  bool stopped_ = false;
+};
+
+}  // namespace graftfs

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+
+#include "overlay/plan/plan.h"
+
+namespace graftfs {
+
+struct ExportOptions {
+  unsigned threads = 1;
+  bool symlinks = false;
+  // Runs on the finished staging folder, before it is published.
+  std::function<void(const Path& staging)> finish = {};
+  // Called often, from any thread. It may throw, to abandon the export.
+  std::function<void()> poll = [] {};
+};
+
+// Throws unless `folder` is absent or empty.
+void check_export_folder(const Path& folder);
+
+// Writes the plan's files into `folder`, which is canonical: all of them, or nothing.
+void export_plan(const Plan& plan, const Path& folder, const ExportOptions& options);
+
+}  // namespace graftfs

@@ -1,0 +1,118 @@
+#pragma once
+
+#include "fs/engine/engine.h"
+#include "fs/engine/read_stats.h"
+
+namespace graftfs {
+
+// Where the answer to one read goes. Exactly one of its methods is called, from any thread,
+// unless the engine stops first.
+class Reply {
+ public:
+  virtual ~Reply() = default;
+  // Every byte asked for, up to the end of the file.
+  virtual void send(std::span<const ConstBytes> parts) = 0;
+  // The same, from a pipe that holds them all.
+  virtual void send_piped(const File& pipe, uint64_t length) = 0;
+  virtual void fail() = 0;
+};
+
+// A file on disk with the same bytes as a view's file, for the kernel to read directly.
+struct Backing {
+  const File* file = nullptr;
+  std::shared_ptr<const FinishedShard> shard;  // Null for a source.
+};
+
+// Reads one file of a view for any number of readers. Thread-safe. No method waits for a disk, the
+// network or compute, unless it says so.
+class FileReader : public std::enable_shared_from_this<FileReader> {
+ public:
+  struct Setup {
+    Engine& engine;
+    ViewFilePtr file;
+    std::shared_ptr<ReadStats> stats;
+    std::string label;  // Its path in the mount.
+    bool may_cache;
+  };
+
+  // Waits for the cache's disk if `may_cache` is set.
+  static std::shared_ptr<FileReader> create(Setup setup);
+  explicit FileReader(Setup setup);
+  virtual ~FileReader() = default;
+
+  const ViewFile& file() const { return *setup_.file; }
+  const std::string& label() const { return setup_.label; }
+  CachedShard& cached() const { return *cached_; }
+  const std::vector<const SourceFile*>& sources() { return inputs().sources; }
+  // The file that loaders read next, for prefetch to go on into.
+  void set_successor(const std::shared_ptr<FileReader>& next) { successor_ = next; }
+
+  // Whether no read has to wait for the network.
+  bool is_local();
+  // Whether a read there is more than the kernel's readahead from the header.
+  bool is_past_header(uint64_t offset) const {
+    return offset >= file().data_start + 2 * setup_.engine.readahead;
+  }
+
+  // Throws if a source of the file has changed. It waits for their disks.
+  void check_sources();
+  // Checks the sources and looks for the file in the cache. `then` gets an error only from the
+  // sources, and otherwise whatever backing was found in time. `in_use` is the shard that the
+  // kernel reads for earlier opens, if any, and is checked for damage.
+  using Opened = std::function<void(const std::string& error, const Backing& backing)>;
+  void open(bool wants_backing, const std::shared_ptr<const FinishedShard>& in_use,
+            const Opened& then);
+  void read(uint64_t offset, uint64_t length, const std::shared_ptr<Reply>& reply);
+
+ protected:
+  // A read that lies within the file and is not empty.
+  struct Read {
+    uint64_t offset, length;
+    std::shared_ptr<Reply> reply;
+    Moment arrival;
+  };
+
+  virtual void read_range(const Read& read) = 0;
+  // Gets about `length` bytes from `offset` on ready, and returns what is left of `length` at
+  // the end of the file.
+  virtual uint64_t prefetch(uint64_t offset, uint64_t length) = 0;
+  // A loader has opened the file, and may read all of it again.
+  virtual void on_open() = 0;
+  // The cache has no finished copy. Calls `then`, perhaps after making one.
+  virtual void on_unfinished(bool wants_backing, const Workers::Task& then) = 0;
+
+  // The threads that wait for the sources' disks.
+  IoQueue& disks() { return *inputs().disks; }
+  // Set while reads may have to download: how long one may wait for that, from its arrival.
+  std::optional<std::chrono::seconds> lazy_deadline();
+  // Brings what `list` names into memory, downloading what is missing. `list` runs on disks().
+  void load_sources(std::function<std::vector<SourceSpan>()> list, Urgency urgency, Moment arrival,
+                    IoQueue::Then then);
+
+  // A buffer of this thread's, valid until its next call.
+  static Bytes scratch(uint64_t length);
+  void succeed(Reply& reply, std::span<const ConstBytes> parts);
+  void fail_read(Reply& reply, const std::string& message) const;
+
+  Setup setup_;
+  std::shared_ptr<CachedShard> cached_;
+
+ private:
+  struct Inputs {
+    std::vector<const SourceFile*> sources, downloads;
+    IoQueue* disks = nullptr;
+  };
+
+  const Inputs& inputs();
+  void find_backing(bool wants_backing, const std::shared_ptr<const FinishedShard>& in_use,
+                    const Opened& then);
+  void read_finished(const std::shared_ptr<const FinishedShard>& shard, const Read& read);
+  void read_unfinished(const Read& read);
+
+  std::weak_ptr<FileReader> successor_;
+  std::once_flag inputs_found_;
+  Inputs inputs_;
+  std::atomic<uint64_t> loaded_ = 0;
+};
+
+}  // namespace graftfs

@@ -1,0 +1,146 @@
+#include "fs/engine/manifest.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <optional>
+
+#include "base/error.h"
+#include "base/parallel.h"
+#include "base/progress.h"
+#include "overlay/report/json_writer.h"
+#include "overlay/report/listing.h"
+#include "overlay/source/file_hash.h"
+#include "overlay/source/local/local_file.h"
+
+namespace graftfs {
+namespace {
+
+constexpr int kManifestFormat = 1;
+constexpr std::string_view kExportedManifest = "graftfs-manifest.json";
+
+struct SourceRecord {
+  const SourceFile* file;
+  std::optional<Digest> sha256;
+};
+
+// These decide what a view holds, even when none of their bytes is served.
+bool steers_planning(std::string_view name) {
+  return name == kConfigFile || name == "adapter_config.json" ||
+         (name.ends_with(".safetensors.index.json") && name.find('/') == std::string_view::npos);
+}
+
+// By label. The commit in a Hub folder's label already fixes the files that steer planning.
+std::map<std::string_view, SourceRecord> used_sources(const Plan& plan) {
+  std::map<std::string_view, SourceRecord> sources;
+  const auto add = [&](const SourceFile* file) {
+    sources.emplace(file->facts().label, SourceRecord{file, file->facts().sha256});
+  };
+  for (const SourceUse& use : source_uses(all_files(plan))) add(use.file);
+  for (const FolderPtr& folder : plan.folders)
+    for (const std::string& name : folder->names())
+      if (!folder->is_remote() && steers_planning(name)) add(folder->open(name).get());
+  return sources;
+}
+
+std::map<std::string_view, SourceRecord> hashed_sources(const Plan& plan, const FileHashes& hashes,
+                                                        Stash* stash, unsigned threads) {
+  std::map<std::string_view, SourceRecord> sources = used_sources(plan);
+  for (const auto& [file, sha256] : hashes)
+    if (const SourceFile* whole = file->whole_source())
+      sources[whole->facts().label] = {whole, sha256};
+
+  std::vector<const SourceFile*> unknown;
+  for (const auto& [label, source] : sources)
+    if (!source.sha256 && source.file->missing_bytes({{0, source.file->facts().size}}) == 0)
+      unknown.push_back(source.file);
+  const std::vector<Digest> found = file_sha256s(unknown, stash, threads);
+  for (size_t i = 0; i < unknown.size(); ++i)
+    sources.at(unknown[i]->facts().label).sha256 = found[i];
+  return sources;
+}
+
+Json pin_json(uint64_t size, const std::optional<Digest>& sha256) {
+  return {{"size", size}, {"sha256", sha256 ? Json(to_hex(*sha256)) : Json()}};
+}
+
+void put_pins(JsonWriter& writer, const View& view, const FileHashes& hashes, bool from_root) {
+  for (const ViewFilePtr& file : view.files)
+    if (const auto hash = hashes.find(file.get()); hash != hashes.end())
+      writer.put(from_root ? view.path_of(*file) : file->path, pin_json(file->size, hash->second));
+}
+
+}  // namespace
+
+void check_manifest_path(const Plan& plan, const Path& path) {
+  const Path place = std::filesystem::weakly_canonical(std::filesystem::absolute(path));
+  // A source's file may be a link that leads out of it, and the link is what would be replaced.
+  const Path folder =
+      std::filesystem::weakly_canonical(std::filesystem::absolute(path).parent_path());
+  std::error_code unequal;
+  const bool is_source = std::ranges::any_of(used_sources(plan), [&](const auto& source) {
+    const File* local = source.second.file->local();
+    return local != nullptr && std::filesystem::equivalent(local->path(), place, unequal);
+  });
+  if (is_source || std::ranges::any_of(plan.inputs, [&](const Path& input) {
+        return is_within(place, input) || is_within(folder, input);
+      }))
+    fail("{}: the manifest would change an input of the view; put it elsewhere", path.string());
+  if (std::filesystem::exists(place) && !std::filesystem::is_regular_file(place))
+    fail("{}: the manifest must be a regular file", path.string());
+  if (::access(folder.c_str(), W_OK | X_OK) != 0) fail_errno(path, "write the manifest");
+}
+
+void write_manifest(const Plan& plan, const FileHashes& hashes, const Path& path, Stash* stash,
+                    unsigned threads) {
+  std::string text;
+  JsonWriter writer([&](std::string_view piece) { text += piece; });
+  writer.put("format", kManifestFormat);
+  writer.put("version", GRAFTFS_VERSION);
+  writer.put_document("recipe", plan.basis.recipe->document.json());
+  writer.open_object("sources");
+  for (const auto& [label, source] : hashed_sources(plan, hashes, stash, threads))
+    writer.put(label, pin_json(source.file->facts().size, source.sha256));
+  writer.close();
+  writer.open_object("files");
+  for (const View& view : plan.views) put_pins(writer, view, hashes, true);
+  writer.close();
+  writer.open_object("views");
+  for (const View& view : plan.views) {
+    writer.open_object(view.name);
+    writer.open_object("files");
+    put_pins(writer, view, hashes, false);
+    writer.close();
+    put_tensors(writer, list_view(view));
+    writer.close();
+  }
+  writer.finish();
+  replace_file(path, text, 0644);
+}
+
+void add_manifest(const Plan& plan, const Path& folder, Stash* stash, unsigned threads) {
+  std::vector<std::pair<const ViewFile*, Path>> files;
+  uint64_t total = 0;
+  for (const View& view : plan.views) {
+    for (const ViewFilePtr& file : view.files) {
+      // That of an earlier export, which the new one replaces.
+      if (view.path_of(*file) == kExportedManifest) continue;
+      files.emplace_back(file.get(), folder / view.path_of(*file));
+      total += file->size;
+    }
+  }
+  std::vector<Digest> digests(files.size());
+  {
+    Progress progress("hashing", total);
+    parallel_for(files.size(), threads, [&](size_t i) {
+      digests[i] = hash_content(*open_local_file(files[i].second, "", files[i].second), progress);
+    });
+  }
+  FileHashes hashes;
+  for (size_t i = 0; i < files.size(); ++i) hashes.emplace(files[i].first, digests[i]);
+  write_manifest(plan, hashes, folder / kExportedManifest, stash, threads);
+}
+
+}  // namespace graftfs

@@ -1,0 +1,81 @@
+#include "fs/engine/scan.h"
+
+#include <utility>
+
+#include "base/error.h"
+#include "base/parallel.h"
+#include "fs/cache/cached_shard.h"
+
+namespace graftfs {
+namespace {
+
+constexpr uint64_t kScanBatchBytes = 32 * kMiB;
+
+struct ScanPiece {
+  uint64_t offset;
+  Buffer bytes;
+  std::string_view tensor;
+};
+
+// A whole number of elements of any dtype, and no less than the data can compute at once.
+uint64_t scan_step(const Data& data) {
+  constexpr uint64_t kCommonMultiple = 24;
+  uint64_t step = std::max(2 * kMiB, data.traits().grain);
+  if (const auto* output = dynamic_cast<const JobData*>(&data))
+    step = std::max(step, output->job()->spec().outputs[output->output()].unit_bytes);
+  return ceil_div(step, kCommonMultiple) * kCommonMultiple;
+}
+
+}  // namespace
+
+void scan_file(const ViewFilePtr& file, unsigned threads,
+               const std::function<void(uint64_t offset, ConstBytes bytes)>& visit) {
+  std::vector<ScanPiece> batch;
+  const auto flush = [&] {
+    parallel_for(batch.size(), threads, [&](size_t i) {
+      try {
+        file->read(batch[i].offset, batch[i].bytes.bytes());
+      } catch (const Error& error) {
+        if (batch[i].tensor.empty()) throw;
+        fail("tensor '{}': {}", batch[i].tensor, error.what());
+      }
+    });
+    for (const ScanPiece& piece : batch) visit(piece.offset, piece.bytes.bytes());
+    batch.clear();
+  };
+  uint64_t offset = 0;
+  const auto add = [&](uint64_t length, uint64_t step, std::string_view tensor) {
+    for (const uint64_t end = offset + length; offset < end;) {
+      batch.push_back({offset, Buffer(std::min(step, end - offset)), tensor});
+      offset += batch.back().bytes.size();
+      if (offset - batch.front().offset >= kScanBatchBytes) flush();
+    }
+  };
+  add(file->tensors.empty() ? file->size : file->data_start, 2 * kMiB, {});
+  for (const auto& [name, tensor] : file->tensors)
+    add(tensor.data()->size(), scan_step(*tensor.data()), name);
+  flush();
+}
+
+// Only a finished file can hold wrong bytes: a partial one is checked on every read.
+struct CacheAudit::State {
+  std::shared_ptr<const FinishedShard> shard;
+};
+
+CacheAudit::CacheAudit(Cache& cache, const ViewFilePtr& file)
+    : state_(std::make_unique<State>(State{
+          CachedShard(file->is_composed() ? &cache : nullptr, file, file->path).find_finished()})) {
+}
+
+CacheAudit::~CacheAudit() = default;
+
+bool CacheAudit::agrees(uint64_t offset, ConstBytes fresh) {
+  if (!state_->shard) return true;
+  Buffer held(fresh.size());
+  if (state_->shard->read(offset, held.bytes()) && text_of(held.bytes()) == text_of(fresh))
+    return true;
+  std::exchange(state_->shard, nullptr)->drop();
+  return false;
+}
+
+}  // namespace graftfs

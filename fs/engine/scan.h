@@ -1,0 +1,29 @@
+#pragma once
+
+#include <functional>
+
+#include "fs/cache/cache.h"
+#include "overlay/container/view_file.h"
+
+namespace graftfs {
+
+// Calls `visit(offset, bytes)` for all of `file` in order, computing afresh on `threads` threads
+// within a fixed memory budget. No piece spans two tensors or cuts an element.
+void scan_file(const ViewFilePtr& file, unsigned threads,
+               const std::function<void(uint64_t offset, ConstBytes bytes)>& visit);
+
+// Compares what the cache would serve for a file with bytes computed afresh.
+class CacheAudit {
+ public:
+  CacheAudit(Cache& cache, const ViewFilePtr& file);
+  ~CacheAudit();
+
+  // False if the cache holds other bytes here. The damaged entry is then dropped.
+  bool agrees(uint64_t offset, ConstBytes fresh);
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace graftfs

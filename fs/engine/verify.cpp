@@ -1,0 +1,163 @@
+#include "fs/engine/verify.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "base/error.h"
+#include "base/parallel.h"
+#include "base/progress.h"
+#include "codec/arithmetic.h"
+#include "fs/engine/scan.h"
+
+namespace graftfs {
+namespace {
+
+// Each scan has a memory budget of its own.
+constexpr unsigned kMaxScansAtOnce = 4;
+
+// The place of the first element of `bytes` that is not finite, of which there is one.
+uint64_t first_not_finite(Dtype dtype, ConstBytes bytes) {
+  const size_t width = dtype_width(dtype);
+  uint64_t low = 0, high = bytes.size() / width;
+  while (high - low > 1) {
+    const uint64_t middle = low + (high - low) / 2;
+    (all_finite(dtype, bytes.subspan(low * width, (middle - low) * width)) ? low : high) = middle;
+  }
+  return low;
+}
+
+Shape coordinates_of(uint64_t element, Shape shape) {
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    const uint64_t length = shape[axis];
+    shape[axis] = element % length;
+    element /= length;
+  }
+  return shape;
+}
+
+class FileVerifier {
+ public:
+  FileVerifier(const ViewFilePtr& file, std::string path, Cache& cache, Progress& progress,
+               bool with_hash)
+      : file_(file), path_(std::move(path)), audit_(cache, file), progress_(progress) {
+    if (with_hash) hasher_.emplace();
+    starts_.push_back(file->data_start);
+    for (const NamedTensor& entry : file->tensors)
+      starts_.push_back(starts_.back() + entry.tensor.data()->size());
+  }
+
+  std::vector<Fault> run(unsigned threads) {
+    try {
+      scan_file(file_, threads, [&](uint64_t offset, ConstBytes bytes) { visit(offset, bytes); });
+    } catch (const Error& error) {
+      const size_t known = faults_.size();
+      scan_rest_by_tensor(threads);
+      if (faults_.size() == known) faults_.push_back({Fault::Kind::Read, path_, {}, error.what()});
+    }
+    progress_.advance(file_->size - done_);
+    return std::move(faults_);
+  }
+
+  std::optional<Digest> sha256() {
+    return hasher_ ? std::optional(hasher_->finish()) : std::nullopt;
+  }
+
+ private:
+  void visit(uint64_t offset, ConstBytes bytes) {
+    if (hasher_) hasher_->update(bytes);
+    if (!cache_differs_ && !audit_.agrees(offset, bytes)) {
+      cache_differs_ = true;
+      faults_.push_back({Fault::Kind::Cache, path_, std::string(file_->tensor_at(offset)),
+                         "the cache held other bytes than the sources give; its copy has been "
+                         "dropped, so mount the view again"});
+    }
+    if (offset >= starts_.front() && offset < starts_.back()) check_values(offset, bytes);
+    if (offset + bytes.size() > done_) {
+      progress_.advance(offset + bytes.size() - done_);
+      done_ = offset + bytes.size();
+    }
+  }
+
+  void check_values(uint64_t offset, ConstBytes bytes) {
+    const auto place =
+        static_cast<size_t>(std::ranges::upper_bound(starts_, offset) - starts_.begin() - 1);
+    const auto& [name, tensor] = file_->tensors[place];
+    if (place == last_not_finite_ || all_finite(tensor.dtype(), bytes)) return;
+    last_not_finite_ = place;
+    const uint64_t element = (offset - starts_[place]) / dtype_width(tensor.dtype()) +
+                             first_not_finite(tensor.dtype(), bytes);
+    faults_.push_back(
+        {Fault::Kind::Value, path_, name,
+         "NaN or infinity, first at " + shape_text(coordinates_of(element, tensor.shape()))});
+  }
+
+  // A scan ends at its first error, and the tensors after it may have faults of their own.
+  void scan_rest_by_tensor(unsigned threads) {
+    const Job* failed = nullptr;
+    for (size_t i = 0; i < file_->tensors.size(); ++i) {
+      const NamedTensor& entry = file_->tensors[i];
+      const auto* output = dynamic_cast<const JobData*>(entry.tensor.data().get());
+      const Job* job = output != nullptr ? output->job().get() : nullptr;
+      if (starts_[i + 1] <= done_ || (job != nullptr && job == failed)) continue;
+      try {
+        scan_file(tensor_file(file_->path, {}, {entry}), threads,
+                  [&](uint64_t offset, ConstBytes bytes) { visit(starts_[i] + offset, bytes); });
+      } catch (const Error& error) {
+        failed = job;
+        faults_.push_back({Fault::Kind::Read, path_, entry.name, error.what()});
+      }
+    }
+  }
+
+  ViewFilePtr file_;
+  std::string path_;
+  CacheAudit audit_;
+  Progress& progress_;
+  std::optional<Hasher> hasher_;
+  std::vector<uint64_t> starts_;  // Of each tensor, and the end of the last.
+  uint64_t done_ = 0;
+  size_t last_not_finite_ = SIZE_MAX;
+  bool cache_differs_ = false;
+  std::vector<Fault> faults_;
+};
+
+struct FileToVerify {
+  ViewFilePtr file;
+  std::string path;
+  std::vector<Fault> faults = {};
+  std::optional<Digest> sha256 = {};
+};
+
+}  // namespace
+
+Verdict verify_plan(const Plan& plan, Cache& cache, unsigned threads, bool with_hashes) {
+  Verdict verdict;
+  std::vector<FileToVerify> files;
+  for (const View& view : plan.views) {
+    for (const ViewFilePtr& file : view.files) {
+      files.push_back({file, view.path_of(*file)});
+      verdict.tensors += file->tensors.size();
+      verdict.bytes += file->size;
+    }
+  }
+  verdict.files = files.size();
+
+  Progress progress("verifying", verdict.bytes);
+  const auto verify = [&](FileToVerify& item, unsigned own_threads) {
+    FileVerifier verifier(item.file, item.path, cache, progress, with_hashes);
+    item.faults = verifier.run(own_threads);
+    item.sha256 = verifier.sha256();
+  };
+  // Copies share the threads file by file, since a hash cannot be split; the others chunk by chunk.
+  parallel_for(files.size(), std::min(threads, kMaxScansAtOnce), [&](size_t i) {
+    if (!files[i].file->computed()) verify(files[i], 1);
+  });
+  for (FileToVerify& item : files) {
+    if (item.file->computed()) verify(item, threads);
+    std::ranges::move(item.faults, std::back_inserter(verdict.faults));
+    if (item.sha256) verdict.hashes.emplace(item.file.get(), *item.sha256);
+  }
+  return verdict;
+}
+
+}  // namespace graftfs

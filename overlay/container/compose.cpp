@@ -1,0 +1,217 @@
+#include "overlay/container/compose.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+
+#include "overlay/tensor/job.h"
+
+namespace graftfs {
+namespace {
+
+constexpr uint64_t kBlockBytes = 4096;
+// A run this long is worth the padding that lets a file system share its blocks.
+constexpr uint64_t kLargeRunBytes = 64 * kKiB;
+// Only one source per file can keep its offsets, so sources this large are not mixed.
+constexpr uint64_t kLargeSourceBytes = 64 * kMiB;
+
+// Tensors that stay together: one copy, or the outputs of one job.
+using Bundle = std::vector<NamedTensor>;
+
+const Data& data_of(const NamedTensor& entry) { return *entry.tensor.data(); }
+
+const JobData* job_output(const NamedTensor& entry) {
+  return dynamic_cast<const JobData*>(&data_of(entry));
+}
+
+const SourceFile* source_of(const NamedTensor& entry) {
+  const auto span = data_of(entry).as_span();
+  return span ? span->file : nullptr;
+}
+
+std::vector<Bundle> bundle_by_job(std::vector<NamedTensor> computed) {
+  std::vector<Bundle> bundles;
+  std::unordered_map<const Job*, size_t> places;
+  for (NamedTensor& entry : computed) {
+    const JobData* output = job_output(entry);
+    const size_t place =
+        output == nullptr ? bundles.size()
+                          : places.try_emplace(output->job().get(), bundles.size()).first->second;
+    if (place == bundles.size()) bundles.emplace_back();
+    bundles[place].push_back(std::move(entry));
+  }
+  // Codes before scales: by the time a reader reaches the scales, they have been computed.
+  for (Bundle& bundle : bundles) {
+    if (bundle.size() > 1)
+      std::ranges::stable_sort(bundle, {},
+                               [](const auto& entry) { return job_output(entry)->output(); });
+  }
+  return bundles;
+}
+
+uint64_t bundle_cost(const Bundle& bundle) {
+  uint64_t cost = 0;
+  for (const NamedTensor& entry : bundle) cost += data_of(entry).size();
+  if (const JobData* output = job_output(bundle.front())) {
+    for (const ReductionPtr& reduction : output->job()->spec().reductions)
+      for (const DataPtr& input : reduction->inputs()) cost += input->size();
+  }
+  return cost;
+}
+
+// Shards have no gaps, so tensors whose size would misalign their successors go last.
+void order_for_alignment(std::vector<NamedTensor>& tensors) {
+  const auto width = [](const NamedTensor& entry) { return dtype_width(entry.tensor.dtype()); };
+  const unsigned widest = width(*std::ranges::max_element(tensors, {}, width));
+  const auto odd = std::stable_partition(
+      tensors.begin(), tensors.end(),
+      [&](const NamedTensor& entry) { return data_of(entry).size() % widest == 0; });
+  std::ranges::stable_sort(odd, tensors.end(), std::greater(), width);
+}
+
+// Where the data should start, modulo the block size, for the most bytes to keep their source's
+// offset.
+std::optional<uint64_t> block_remainder(const std::vector<NamedTensor>& tensors) {
+  std::map<uint64_t, uint64_t> bytes_by_remainder;
+  uint64_t offset = 0;
+  for (const NamedTensor& entry : tensors) {
+    if (const auto span = data_of(entry).as_span(); span && (span->offset - offset) % 8 == 0)
+      bytes_by_remainder[(span->offset - offset) % kBlockBytes] += span->length;
+    offset += data_of(entry).size();
+  }
+  const auto best =
+      std::ranges::max_element(bytes_by_remainder, {}, [](auto& e) { return e.second; });
+  if (best == bytes_by_remainder.end() || best->second < kLargeRunBytes) return std::nullopt;
+  return best->first;
+}
+
+ComposedShard finish_shard(std::vector<Bundle> bundles, const Metadata& metadata) {
+  // Reading a header reads ahead into the first job, so a cheap one goes there.
+  if (data_of(bundles.front().front()).traits().computed) {
+    const auto cheapest = std::ranges::min_element(bundles, {}, bundle_cost);
+    std::rotate(bundles.begin(), cheapest, cheapest + 1);
+  }
+  ComposedShard shard;
+  for (Bundle& bundle : bundles) std::ranges::move(bundle, std::back_inserter(shard.tensors));
+  order_for_alignment(shard.tensors);
+  HeaderWriter writer(metadata);
+  for (const auto& [name, tensor] : shard.tensors) writer.add(name, tensor.dtype(), tensor.shape());
+  const auto remainder = block_remainder(shard.tensors);
+  shard.header = std::move(writer).finish(remainder ? kBlockBytes : 8, remainder.value_or(0));
+  return shard;
+}
+
+class ShardPacker {
+ public:
+  ShardPacker(const Metadata& metadata, uint64_t limit)
+      : metadata_(metadata),
+        limit_(limit),
+        empty_header_(HeaderWriter(metadata).finish().size() + 8) {}
+
+  void add(Bundle bundle) {
+    uint64_t header = 0, data = 0;
+    for (const auto& [name, tensor] : bundle) {
+      header += HeaderWriter::entry_bound(name, tensor.dtype(), tensor.shape(), limit_);
+      data += tensor.data()->size();
+    }
+    const bool may_pad =
+        !data_of(bundle.front()).traits().computed && data_ + data >= kLargeRunBytes;
+    const uint64_t full_header = empty_header_ + header_ + header + (may_pad ? kBlockBytes : 0);
+    if (full_header + data_ + data > limit_ || full_header > kMaxHeaderBytes) close();
+    open_.push_back(std::move(bundle));
+    header_ += header;
+    data_ += data;
+  }
+
+  void close() {
+    if (!open_.empty()) shards.push_back(finish_shard(std::exchange(open_, {}), metadata_));
+    header_ = data_ = 0;
+  }
+
+  uint64_t open_bytes() const { return data_; }
+
+  std::vector<ComposedShard> shards;
+
+ private:
+  const Metadata& metadata_;
+  uint64_t limit_, empty_header_;
+  std::vector<Bundle> open_;
+  uint64_t header_ = 0, data_ = 0;
+};
+
+// Leaves the copies in `tensors`, in source order, and returns the rest.
+std::vector<Bundle> take_computed(std::vector<NamedTensor>& tensors) {
+  std::vector<NamedTensor> computed =
+      take_if(tensors, [](const NamedTensor& entry) { return data_of(entry).traits().computed; });
+  sort_by_source(tensors);
+  return bundle_by_job(std::move(computed));
+}
+
+}  // namespace
+
+std::vector<NamedTensor> take_if(std::vector<NamedTensor>& tensors,
+                                 const std::function<bool(const NamedTensor&)>& matches) {
+  const auto tail = std::stable_partition(tensors.begin(), tensors.end(), std::not_fn(matches));
+  std::vector<NamedTensor> taken(std::make_move_iterator(tail),
+                                 std::make_move_iterator(tensors.end()));
+  tensors.erase(tail, tensors.end());
+  return taken;
+}
+
+void sort_by_source(std::vector<NamedTensor>& copies) {
+  // By name and not by label, so that the bytes do not depend on how a path was spelled. Sources
+  // with the same name follow the order of their first tensors.
+  struct Place {
+    bool scattered;
+    std::string_view file;
+    size_t source;
+    uint64_t offset, length;
+    size_t index;
+
+    auto operator<=>(const Place&) const = default;
+  };
+  std::unordered_map<const SourceFile*, size_t> numbers;
+  std::vector<Place> places;
+  for (size_t i = 0; i < copies.size(); ++i) {
+    const auto span = data_of(copies[i]).as_span();
+    places.push_back(span ? Place{false, span->file->facts().name,
+                                  numbers.try_emplace(span->file, numbers.size()).first->second,
+                                  span->offset, span->length, i}
+                          : Place{.scattered = true, .index = i});
+  }
+  std::ranges::sort(places);
+  std::vector<NamedTensor> sorted;
+  sorted.reserve(copies.size());
+  for (const Place& place : places) sorted.push_back(std::move(copies[place.index]));
+  copies = std::move(sorted);
+}
+
+std::vector<ComposedShard> compose_shards(std::vector<NamedTensor> tensors,
+                                          const Metadata& metadata, uint64_t shard_size) {
+  std::vector<Bundle> jobs = take_computed(tensors);
+  std::unordered_map<const SourceFile*, uint64_t> bytes_by_source;
+  for (const NamedTensor& copy : tensors) bytes_by_source[source_of(copy)] += data_of(copy).size();
+
+  ShardPacker packer(metadata, shard_size);
+  const SourceFile* previous = nullptr;
+  for (NamedTensor& copy : tensors) {
+    const SourceFile* source = source_of(copy);
+    if (std::exchange(previous, source) != source && source != nullptr &&
+        std::min(packer.open_bytes(), bytes_by_source[source]) >= kLargeSourceBytes) {
+      packer.close();
+    }
+    packer.add({std::move(copy)});
+  }
+  packer.close();
+  for (Bundle& job : jobs) packer.add(std::move(job));
+  packer.close();
+  return std::move(packer.shards);
+}
+
+ComposedShard compose_single(std::vector<NamedTensor> tensors, const Metadata& metadata) {
+  std::vector<Bundle> bundles = take_computed(tensors);
+  if (!tensors.empty()) bundles.insert(bundles.begin(), std::move(tensors));
+  return finish_shard(std::move(bundles), metadata);
+}
+
+}  // namespace graftfs

@@ -1,0 +1,44 @@
+#include "overlay/container/shard_reader.h"
+
+#include "base/buffer.h"
+#include "base/error.h"
+
+namespace graftfs {
+namespace {
+
+auto naming_file(const SourceFile& file, const auto& parse) {
+  try {
+    return parse();
+  } catch (const Error& error) {
+    fail("{}: {}", file.facts().label, error.what());
+  }
+}
+
+}  // namespace
+
+uint64_t read_header_length(const SourceFile& file) {
+  Buffer start(std::min<uint64_t>(file.facts().size, 64));
+  file.read(0, start.bytes());
+  return naming_file(file, [&] { return header_length(start.bytes(), file.facts().size); });
+}
+
+ShardContents read_shard(const std::shared_ptr<const SourceFile>& file) {
+  Buffer json(read_header_length(*file));
+  file->read(sizeof(uint64_t), json.bytes());
+  const uint64_t data_start = sizeof(uint64_t) + json.size();
+  Header header = naming_file(
+      *file, [&] { return parse_header(text_of(json.bytes()), file->facts().size - data_start); });
+
+  ShardContents contents;
+  contents.shard =
+      std::make_shared<Shard>(Shard{file, std::move(header.metadata), header.entries.size()});
+  contents.tensors.reserve(header.entries.size());
+  for (HeaderEntry& entry : header.entries) {
+    std::string name = entry.name;
+    contents.tensors.push_back(
+        {std::move(name), Tensor::stored(contents.shard, std::move(entry), data_start)});
+  }
+  return contents;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "base/json.h"
+#include "overlay/source/folder.h"
+#include "overlay/tensor/tensor.h"
+
+namespace graftfs {
+
+inline constexpr std::string_view kConfigFile = "config.json";
+
+// A file beside the weights. One of a source is opened only when it is shown or read.
+struct OtherFile {
+  FolderPtr folder;
+  DataPtr content;  // Set instead of `folder` once a step has written the file.
+
+  DataPtr open(const std::string& name) const;
+};
+
+// How a source stored its weights, so that an unchanged view can show them as they are.
+struct StoredWeights {
+  FolderPtr folder;
+  std::vector<std::shared_ptr<const Shard>> shards;  // Those that could be read.
+  std::optional<std::string> index;
+  // False if a loader would not read these files as the model that graftfs found in them.
+  bool sound = true;
+};
+
+// What steps work on.
+struct Checkpoint {
+  Tensors tensors;
+  std::map<std::string, OtherFile, std::less<>> files;
+  std::shared_ptr<const StoredWeights> stored;  // Null for a view without `from`.
+  std::string stem = "model";
+  Metadata metadata;  // For composed shards.
+  // The `format` that every shard must declare, as MLX schemes ask.
+  std::optional<std::string> required_format;
+
+  // An empty object if there is no such file.
+  Json read_json(std::string_view name = kConfigFile) const;
+  // Leaves the file's bytes alone if it already holds `value`.
+  void write_json(const Json& value, std::string_view name = kConfigFile);
+};
+
+// A model's setting, from the top of its config or else from `text_config`. Null if it has none.
+const Json* find_setting(const Json& config, std::string_view key);
+
+// Whether the name is that of a language model's input embedding, or of its output head.
+bool is_input_embedding(std::string_view name);
+bool is_output_head(std::string_view name);
+
+// Sets `tie_word_embeddings` to false, wherever the config has it.
+void untie_embeddings(Checkpoint& checkpoint);
+
+}  // namespace graftfs

@@ -1,0 +1,168 @@
+#include "overlay/model/lora/adapter.h"
+
+#include <array>
+#include <vector>
+
+#include "base/error.h"
+
+namespace graftfs {
+namespace {
+
+constexpr std::string_view kPeftPrefix = "base_model.model.";
+constexpr uint64_t kMaxLoraRank = 16'384;
+
+struct LoraRole {
+  std::string_view suffix;
+  std::optional<NamedTensor> AdaptedModule::*slot;
+  bool embedding = false;
+};
+
+constexpr std::array kLoraRoles = {
+    LoraRole{".lora_A.weight", &AdaptedModule::a},
+    LoraRole{".lora_B.weight", &AdaptedModule::b},
+    LoraRole{".lora_B.bias", &AdaptedModule::bias},
+    LoraRole{".lora_embedding_A", &AdaptedModule::a, true},
+    LoraRole{".lora_embedding_B", &AdaptedModule::b, true},
+    LoraRole{".lora_magnitude_vector", &AdaptedModule::magnitude},
+    LoraRole{".lora_magnitude_vector.weight", &AdaptedModule::magnitude},
+};
+
+Json read_lora_config(const Checkpoint& source) {
+  if (!source.files.contains(kLoraConfigFile))
+    fail("the adapter has no {}; name the folder that PEFT saved", kLoraConfigFile);
+  return source.read_json(kLoraConfigFile);
+}
+
+// Removes a whole dot-separated part, other than the first. Returns whether it was there.
+bool erase_name_part(std::string& name, std::string_view part) {
+  const size_t at = (name + ".").rfind(fmt::format(".{}.", part));
+  if (at == std::string::npos) return false;
+  name.erase(at, part.size() + 1);
+  return true;
+}
+
+// A key as PEFT's save_pretrained writes it, less the prefix that wraps the model.
+std::string plain_adapter_key(std::string_view stored) {
+  std::string key(stored.starts_with(kPeftPrefix) ? stored.substr(kPeftPrefix.size()) : stored);
+  if (key.find(".lora_") != std::string::npos || key.find(".modules_to_save.") != std::string::npos)
+    erase_name_part(key, "default");
+  return key;
+}
+
+class AdapterSorter {
+ public:
+  explicit AdapterSorter(LoraAdapter& adapter) : adapter_(adapter) {}
+
+  void add(const NamedTensor& stored) {
+    std::string key = plain_adapter_key(stored.name);
+    for (const LoraRole& role : kLoraRoles)
+      if (key.ends_with(role.suffix))
+        return add_factor(key.substr(0, key.size() - role.suffix.size()), role, stored);
+
+    if (erase_name_part(key, "original_module")) {
+      frozen_.emplace_back(key, stored.name);
+    } else if (erase_name_part(key, "modules_to_save")) {
+      trained_.emplace_back(key, stored);
+    } else {
+      erase_name_part(key, "base_layer");
+      const auto [earlier, added] = replacements_of(key).emplace(parameter_of(key), stored);
+      if (!added) refuse_twins(earlier->second, stored);
+    }
+  }
+
+  // When PEFT saves the embeddings of a module to save, it also writes both halves of its
+  // wrapper: the trained tensor a second time, and the frozen one that it replaces.
+  void finish() {
+    for (const auto& [key, stored] : trained_)
+      replacements_of(key).insert_or_assign(parameter_of(key), stored);
+    for (const auto& [key, name] : frozen_)
+      if (!replacements_of(key).contains(parameter_of(key)))
+        fail("the adapter has '{}' but not the trained tensor that replaces it", name);
+  }
+
+ private:
+  static std::string parameter_of(const std::string& key) { return key.substr(key.rfind('.') + 1); }
+
+  [[noreturn]] static void refuse_twins(const NamedTensor& first, const NamedTensor& second) {
+    fail("the adapter's '{}' and '{}' are two names for one tensor; strip one", first.name,
+         second.name);
+  }
+
+  AdaptedModule& module_at(const std::string& path) {
+    AdaptedModule& module = adapter_.modules[path];
+    module.path = path;
+    return module;
+  }
+
+  std::map<std::string, NamedTensor>& replacements_of(const std::string& key) {
+    const size_t dot = key.rfind('.');
+    if (dot == std::string::npos) fail("the adapter's '{}' belongs to no module; strip it", key);
+    return module_at(key.substr(0, dot)).replacements;
+  }
+
+  void add_factor(const std::string& path, const LoraRole& role, const NamedTensor& stored) {
+    if (!is_plain_float(stored.tensor.dtype()))
+      fail("the adapter's '{}' is {}; it must be BF16, F16 or F32", stored.name,
+           dtype_name(stored.tensor.dtype()));
+    AdaptedModule& module = module_at(path);
+    std::optional<NamedTensor>& slot = module.*role.slot;
+    if (slot) refuse_twins(*slot, stored);
+    slot = stored;
+    module.embedding |= role.embedding;
+  }
+
+  LoraAdapter& adapter_;
+  std::vector<std::pair<std::string, NamedTensor>> trained_;
+  std::vector<std::pair<std::string, std::string>> frozen_;
+};
+
+// A vector with one value for each output, which is there exactly when `option` is on.
+void check_lora_vector(const AdaptedModule& module, const std::optional<NamedTensor>& vector,
+                       std::string_view suffix, std::string_view option, bool wanted) {
+  if (!vector && wanted)
+    fail("{} sets {}, but the adapter has no '{}.{}'", kLoraConfigFile, option, module.path,
+         suffix);
+  if (!vector) return;
+  if (!wanted)
+    fail("the adapter's '{}' would be unused, since {} does not set {}", vector->name,
+         kLoraConfigFile, option);
+  const Shape outputs{module.b->tensor.shape()[0]};
+  if (vector->tensor.shape() != outputs)
+    fail("the adapter's '{}' is {}, but its module needs {}", vector->name,
+         shape_text(vector->tensor.shape()), shape_text(outputs));
+}
+
+void check_adapted_module(const AdaptedModule& module, const LoraOptions& options) {
+  if (!module.a || !module.b) {
+    for (const auto* stray : {&module.a, &module.b, &module.bias, &module.magnitude})
+      if (*stray)
+        fail("the adapter has '{}' but no lora_{} for that module", (*stray)->name,
+             module.a ? 'B' : 'A');
+    return;
+  }
+  const Shape &a = module.a->tensor.shape(), &b = module.b->tensor.shape();
+  if (a.size() != 2 || b.size() != 2 || a[0] != b[1])
+    fail("the adapter's '{}' is {} and '{}' is {}; they must be [rank, inputs] and [outputs, rank]",
+         module.a->name, shape_text(a), module.b->name, shape_text(b));
+  if (a[0] == 0 || a[0] > kMaxLoraRank)
+    fail("the adapter's '{}' has rank {}; it must be from 1 to {}", module.a->name, a[0],
+         kMaxLoraRank);
+  if (const double rank = options.rank.of(module.path); rank != static_cast<double>(a[0]))
+    fail("the adapter's '{}' has rank {}, but r and rank_pattern in {} give it {}", module.a->name,
+         a[0], kLoraConfigFile, rank);
+  check_lora_vector(module, module.magnitude, "lora_magnitude_vector", "use_dora", options.dora);
+  check_lora_vector(module, module.bias, "lora_B.bias", "lora_bias",
+                    options.has_bias && !module.embedding);
+}
+
+}  // namespace
+
+LoraAdapter::LoraAdapter(const Checkpoint& source) : options(read_lora_config(source)) {
+  if (source.tensors.empty()) fail("the adapter holds no tensors");
+  AdapterSorter sorter(*this);
+  for (const auto& [name, tensor] : source.tensors) sorter.add({name, tensor});
+  sorter.finish();
+  for (const auto& [path, module] : modules) check_adapted_module(module, options);
+}
+
+}  // namespace graftfs

@@ -1,0 +1,186 @@
+#include "overlay/model/lora/merge.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "base/buffer.h"
+#include "base/error.h"
+#include "codec/arithmetic.h"
+#include "overlay/model/lora/factor.h"
+#include "overlay/tensor/job.h"
+
+namespace graftfs {
+namespace {
+
+constexpr uint64_t kMaxLoraColumns = uint64_t{1} << 20;
+// DoRA works on F32 copies of about this many elements, or of one row.
+constexpr uint64_t kDoraBlockElements = uint64_t{1} << 17;
+
+// weight + delta, for any run of rows.
+struct MergedRows {
+  MergedRows(const Tensor& weight, const LoraDelta& delta)
+      : dtype(weight.dtype()),
+        left(delta.transposed ? LoraFactor::of_a(delta.a) : LoraFactor::of_b(delta.b)),
+        right(delta.transposed ? LoraFactor::of_b(delta.b) : LoraFactor::of_a(delta.a)),
+        scale(delta.scale),
+        round_delta(delta.round_delta && !delta.magnitude),
+        definition(fmt::format("v1 {} {} {} {}x{} rank {} scale {:a} transposed {} rounded {}",
+                               dtype_name(dtype), dtype_name(left.dtype()),
+                               dtype_name(right.dtype()), rows(), columns(), left.rank(), scale,
+                               delta.transposed, round_delta)) {}
+
+  uint64_t rows() const { return left.length(); }
+  uint64_t columns() const { return right.length(); }
+  uint64_t row_bytes() const { return columns() * dtype_width(dtype); }
+  uint64_t block_rows() const { return ceil_div(kDoraBlockElements, columns()); }
+
+  // `weight` holds whole rows, starting with row `first`.
+  bool compute(uint64_t first, ConstBytes weight, Dtype out_dtype, Bytes out) const {
+    const uint64_t count = weight.size() / row_bytes();
+    for (uint64_t row = 0; row < count; row += left.band_length()) {
+      const auto left_band = left.read(first + row, std::min(left.band_length(), count - row));
+      for (uint64_t column = 0; column < columns(); column += right.band_length()) {
+        const auto right_band = right.packed_band(column);
+        const uint64_t corner = row * columns() + column;
+        if (!add_low_rank({left_band, *right_band, scale, round_delta}, dtype,
+                          weight.subspan(corner * dtype_width(dtype)), out_dtype,
+                          out.subspan(corner * dtype_width(out_dtype)), columns()))
+          return false;
+      }
+    }
+    return true;
+  }
+
+  // Calls `visit(i, values)` with row `first + i` in F32, for each row of `weight` in order.
+  bool visit_unrounded(uint64_t first, ConstBytes weight, const auto& visit) const {
+    const uint64_t count = weight.size() / row_bytes();
+    std::vector<float> block(std::min(block_rows(), count) * columns());
+    for (uint64_t start = 0; start < count; start += block_rows()) {
+      const uint64_t taken = std::min(block_rows(), count - start);
+      if (!compute(first + start, weight.subspan(start * row_bytes(), taken * row_bytes()),
+                   Dtype::F32, std::as_writable_bytes(std::span(block))))
+        return false;
+      for (uint64_t i = 0; i < taken; ++i)
+        if (!visit(start + i, std::span(block).subspan(i * columns(), columns()))) return false;
+    }
+    return true;
+  }
+
+  Dtype dtype;
+  LoraFactor left, right;
+  float scale;
+  bool round_delta;
+  std::string definition;
+};
+
+using MergedRowsPtr = std::shared_ptr<const MergedRows>;
+
+float dora_factor(float magnitude, double squares) {
+  return magnitude / static_cast<float>(std::sqrt(squares));
+}
+
+// Each row is an output, so a pass finds its own norms.
+void normalize_rows(JobSpec& spec, const MergedRowsPtr& merged, const Tensor& magnitude) {
+  spec.inputs.push_back({magnitude.data(), dtype_width(magnitude.dtype())});
+  spec.kernel = [merged, magnitude_dtype = magnitude.dtype()](const Pass& pass) {
+    std::vector<float> magnitudes(pass.count);
+    widen(magnitude_dtype, pass.in.back(), magnitudes);
+    return merged->visit_unrounded(pass.first, pass.in[0], [&](uint64_t i, std::span<float> row) {
+      const float factor = dora_factor(magnitudes[i], sum_of_squares(row));
+      const WeightedTerm term{Dtype::F32, std::as_bytes(row), factor};
+      return weighted_sum({&term, 1}, merged->dtype,
+                          pass.out[0].subspan(i * merged->row_bytes(), merged->row_bytes()));
+    });
+  };
+}
+
+// The factor of each column, as F32. All are NaN if the merge is not finite, which fails the job.
+void find_column_factors(const MergedRows& merged, const Data& weight, const Tensor& magnitude,
+                         Bytes value) {
+  std::vector<double> squares(merged.columns());
+  const auto accumulate = [&](uint64_t, std::span<float> row) {
+    add_squares(row, squares);
+    return true;
+  };
+  const uint64_t step = std::max(merged.block_rows(), weight.traits().grain / merged.row_bytes());
+  Buffer block(std::min(step, merged.rows()) * merged.row_bytes());
+  bool finite = true;
+  for (uint64_t first = 0; finite && first < merged.rows(); first += step) {
+    const uint64_t count = std::min(step, merged.rows() - first);
+    const Bytes rows = block.bytes().first(count * merged.row_bytes());
+    weight.read(first * merged.row_bytes(), rows);
+    finite = merged.visit_unrounded(first, rows, accumulate);
+  }
+  std::vector<float> factors(merged.columns());
+  read_widened(*magnitude.data(), magnitude.dtype(), 0, factors);
+  for (size_t i = 0; i < factors.size(); ++i)
+    factors[i] = finite ? dora_factor(factors[i], squares[i]) : NAN;
+  std::memcpy(value.data(), factors.data(), value.size());
+}
+
+// Each column is an output, so its norm takes a pass over the whole weight.
+void normalize_columns(JobSpec& spec, const MergedRowsPtr& merged, const Tensor& magnitude) {
+  spec.reductions.push_back(std::make_shared<const Reduction>(
+      "dora columns " + spec.definition,
+      std::vector{spec.inputs[0].data, merged->left.data(), merged->right.data(), magnitude.data()},
+      merged->columns() * sizeof(float),
+      [merged, magnitude](const std::vector<DataPtr>& inputs, Bytes value) {
+        find_column_factors(*merged, *inputs[0], magnitude, value);
+      }));
+  spec.kernel = [merged](const Pass& pass) {
+    std::vector<float> factors(merged->columns());
+    widen(Dtype::F32, pass.spec.reductions[0]->value(), factors);
+    return merged->visit_unrounded(pass.first, pass.in[0], [&](uint64_t i, std::span<float> row) {
+      multiply_each(row, factors);
+      return narrow(row, merged->dtype,
+                    pass.out[0].subspan(i * merged->row_bytes(), merged->row_bytes()));
+    });
+  };
+}
+
+}  // namespace
+
+Tensor merge_lora_weight(const Tensor& weight, const LoraDelta& delta) {
+  if (weight.data()->size() == 0) return weight;
+  if (weight.shape()[1] > kMaxLoraColumns)
+    fail("an adapter merges into rows of at most {} values, not {}", kMaxLoraColumns,
+         weight.shape()[1]);
+  const auto merged = std::make_shared<const MergedRows>(weight, delta);
+  JobSpec spec{
+      .label = delta.magnitude ? "dora" : "lora",
+      .definition = merged->definition,
+      .units = merged->rows(),
+      .inputs = {{weight.data(), merged->row_bytes()}, {delta.a.data(), 0}, {delta.b.data(), 0}},
+      .outputs = {{weight.data()->size(), merged->row_bytes()}}};
+  if (delta.magnitude) {
+    spec.definition += fmt::format(" magnitude {}", dtype_name(delta.magnitude->dtype()));
+    (delta.transposed ? normalize_columns : normalize_rows)(spec, merged, *delta.magnitude);
+  } else {
+    spec.kernel = [merged](const Pass& pass) {
+      return merged->compute(pass.first, pass.in[0], merged->dtype, pass.out[0]);
+    };
+  }
+  return {weight.dtype(), weight.shape(), make_job(std::move(spec))[0]};
+}
+
+Tensor merge_lora_bias(const Tensor& bias, const Tensor& change, float scale) {
+  const Dtype dtype = bias.dtype(), change_dtype = change.dtype();
+  const auto kernel = [=](const Pass& pass) {
+    const std::array terms = {WeightedTerm{dtype, pass.in[0], 1},
+                              WeightedTerm{change_dtype, pass.in[1], scale}};
+    return weighted_sum(terms, dtype, pass.out[0]);
+  };
+  JobSpec spec{
+      .label = "lora bias",
+      .definition =
+          fmt::format("v1 {} {} {:a}", dtype_name(dtype), dtype_name(change_dtype), scale),
+      .units = element_count(bias.shape()),
+      .inputs = {{bias.data(), dtype_width(dtype)}, {change.data(), dtype_width(change_dtype)}},
+      .outputs = {{bias.data()->size(), dtype_width(dtype)}},
+      .kernel = kernel};
+  return {dtype, bias.shape(), make_job(std::move(spec))[0]};
+}
+
+}  // namespace graftfs

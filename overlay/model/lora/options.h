@@ -1,0 +1,46 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "overlay/model/pattern.h"
+
+namespace graftfs {
+
+inline constexpr std::string_view kLoraConfigFile = "adapter_config.json";
+
+// A number with exceptions for some modules, as `r` with `rank_pattern`.
+class PerModuleSetting {
+ public:
+  PerModuleSetting(const Json& config, std::string_view key, std::string_view pattern_key);
+
+  // The first exception that matches all of `module`, or all that follows one of its dots.
+  double of(std::string_view module) const;
+
+ private:
+  double usual_;
+  std::vector<double> exceptions_;
+  // Places in exceptions_. Some adapters list every module by name, so names are looked up.
+  std::map<std::string, size_t, std::less<>> names_;
+  std::vector<std::pair<Pattern, size_t>> expressions_;
+};
+
+// What an adapter's config says about merging it.
+struct LoraOptions {
+  // Throws for an option that would change the merge and is not implemented.
+  explicit LoraOptions(const Json& config);
+
+  double scale_of(std::string_view module) const;
+  // Whether the module is, or lies in, one of `modules_to_save`.
+  bool saves(std::string_view module) const;
+
+  PerModuleSetting rank, alpha;
+  bool rank_stabilized, dora, has_bias, fan_in_fan_out, keeps_tie;
+  bool adds_task_head;  // The task has a head that a language model lacks.
+  std::vector<std::string> modules_to_save;
+};
+
+}  // namespace graftfs

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "overlay/model/lora/adapter.h"
+
+namespace graftfs {
+
+// Decides which weights are stored as [inputs, outputs]. `fan_in_fan_out` alone cannot: PEFT sets
+// it for each module by that module's class, and saves whatever the last one needed.
+class LoraOrientation {
+ public:
+  LoraOrientation(const Tensors& model, const LoraAdapter& adapter);
+
+  // Throws if the weight of the module at `path` fits its factors neither way.
+  bool is_transposed(const std::string& path, const AdaptedModule& module) const;
+
+ private:
+  const Tensors& model_;
+  bool fan_in_fan_out_;  // As declared, unless a weight's shape contradicts it.
+};
+
+}  // namespace graftfs

@@ -1,0 +1,109 @@
+#include "overlay/model/quant/encoder.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "base/buffer.h"
+#include "base/error.h"
+#include "codec/arithmetic.h"
+#include "overlay/model/quant/scheme_declaration.h"
+
+namespace graftfs {
+namespace {
+
+constexpr uint64_t kMagnitudePassBytes = 256 * kKiB;
+
+float largest_magnitude_in(Dtype dtype, const Data& data) {
+  const uint64_t grain = std::min(data.traits().grain, kMaxUnitBytes);
+  const uint64_t step =
+      ceil_div(std::max(grain, uint64_t{1}), kMagnitudePassBytes) * kMagnitudePassBytes;
+  Buffer buffer(std::min(step, data.size()));
+  float largest = 0;
+  for (uint64_t offset = 0; offset < data.size(); offset += step) {
+    const Bytes piece = buffer.bytes().first(std::min(step, data.size() - offset));
+    data.read(offset, piece);
+    const float magnitude = largest_magnitude(dtype, piece);
+    if (!std::isfinite(magnitude))
+      fail("{} holds NaN or infinity, so it cannot be quantized; repair it or `skip` it",
+           data.origin());
+    largest = std::max(largest, magnitude);
+  }
+  return largest;
+}
+
+}  // namespace
+
+// What all weights of one dtype and shape have in common.
+struct Encoder::Layout {
+  std::shared_ptr<const Scheme> scheme;
+  Dtype dtype;
+  Shape shape;
+  std::vector<SchemePart> parts;
+  std::string definition;
+  std::shared_ptr<const QuantFormat> format;
+  Dtype decoded_dtype;
+
+  bool encode(const Pass& pass) const {
+    EncodeRun run{dtype, shape, pass.in[0], 0};
+    if (!pass.spec.reductions.empty())
+      std::memcpy(&run.shared_magnitude, pass.spec.reductions[0]->value().data(), sizeof(float));
+    return scheme->encode(run, pass.out);
+  }
+};
+
+Encoder::Encoder(std::shared_ptr<const Scheme> scheme)
+    : scheme_(std::move(scheme)), recognizer_(scheme_declaration(scheme_->facts())) {}
+
+Tensor Encoder::encode(const Tensor& weight, const ReductionPtr& magnitude) {
+  const Dtype dtype = weight.dtype();
+  const Shape& shape = weight.shape();
+  std::shared_ptr<Layout>& layout = layouts_[{dtype, shape}];
+  if (!layout)
+    layout = std::make_shared<Layout>(Layout{scheme_, dtype, shape, scheme_->parts(dtype, shape),
+                                             fmt::format("1 {} {} {}", scheme_->facts().group_size,
+                                                         dtype_name(dtype), shape_text(shape)),
+                                             nullptr, dtype});
+
+  const uint64_t unit_elements = scheme_->unit_elements(shape);
+  JobSpec spec{.label = scheme_->facts().name,
+               .definition = layout->definition,
+               .units = ceil_div(element_count(shape), unit_elements),
+               .inputs = {{weight.data(), unit_elements * dtype_width(dtype)}},
+               .outputs = {},
+               .kernel = [layout](const Pass& pass) { return layout->encode(pass); }};
+  // So that a later step asks for whole bands of blocks.
+  spec.pass_bytes = std::max(spec.pass_bytes, spec.inputs[0].unit_bytes);
+  spec.outputs.reserve(layout->parts.size());
+  for (const SchemePart& part : layout->parts)
+    spec.outputs.push_back({byte_size(part.dtype, part.shape), part.unit_bytes});
+  if (magnitude) spec.reductions = {magnitude};
+
+  std::vector<DataPtr> outputs = make_job(std::move(spec));
+  std::vector<QuantizedPart> parts;
+  parts.reserve(outputs.size());
+  for (const SchemePart& part : layout->parts)
+    parts.push_back({std::string(part.suffix),
+                     Tensor(part.dtype, part.shape, std::move(outputs[parts.size()]))});
+  if (layout->format)
+    return {layout->decoded_dtype, shape, Quantized{layout->format, std::move(parts)}};
+
+  // Recognized like a stored weight, so that it decodes as its export would.
+  Tensor quantized = recognizer_.join("", std::move(parts));
+  layout->format = quantized.quantized()->format;
+  layout->decoded_dtype = quantized.dtype();
+  return quantized;
+}
+
+ReductionPtr shared_magnitude(Dtype dtype, std::vector<DataPtr> weights) {
+  const auto kernel = [dtype](const std::vector<DataPtr>& inputs, Bytes value) {
+    float largest = 0;
+    for (const DataPtr& input : inputs)
+      largest = std::max(largest, largest_magnitude_in(dtype, *input));
+    std::memcpy(value.data(), &largest, sizeof largest);
+  };
+  return std::make_shared<const Reduction>(fmt::format("largest magnitude 1 {}", dtype_name(dtype)),
+                                           std::move(weights), sizeof(float), kernel);
+}
+
+}  // namespace graftfs

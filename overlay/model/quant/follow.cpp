@@ -1,0 +1,193 @@
+#include <algorithm>
+#include <map>
+#include <unordered_set>
+
+#include "base/error.h"
+#include "overlay/model/quant/config_groups.h"
+#include "overlay/model/quant/ignore_list.h"
+#include "overlay/model/quant/units.h"
+
+namespace graftfs {
+namespace {
+
+bool has_layer_settings(const Declaration& declaration) {
+  return declaration.method == QuantMethod::Mlx ||
+         declaration.method == QuantMethod::CompressedTensors ||
+         (declaration.method == QuantMethod::ModelOpt &&
+          value_at(modelopt_settings(declaration), "quantized_layers").is_object());
+}
+
+bool same_method(const Declaration& left, const Declaration& right) {
+  return left.method == right.method &&
+         (left.method != QuantMethod::Other || left.name == right.name);
+}
+
+bool one_config_can_hold(const QuantFormat& left, const QuantFormat& right) {
+  return same_method(*left.declaration, *right.declaration) &&
+         (left.settings->key == right.settings->key || has_layer_settings(*left.declaration) ||
+          has_layer_settings(*right.declaration));
+}
+
+std::string described_method(const QuantFormat& format) {
+  return fmt::format("{}, {}", format.declaration->name,
+                     has_layer_settings(*format.declaration) || format.settings->key.empty()
+                         ? format.name
+                         : format.settings->key);
+}
+
+// The format of some weight whose method is known, or null. Throws unless all such weights can
+// share a config.
+const QuantFormat* leading_format(const Tensors& tensors) {
+  const QuantFormat *leader = nullptr, *last = nullptr;
+  std::string_view leader_name;
+  for (const auto& [name, tensor] : tensors) {
+    const QuantFormat* format = format_of(tensor);
+    if (format == nullptr || format == last ||
+        format->declaration->method == QuantMethod::Undeclared)
+      continue;
+    last = format;
+    if (leader != nullptr && !one_config_can_hold(*leader, *format))
+      fail(
+          "no loader reads a model that mixes {} ({}) with {} ({}); `dequantize` one of them first",
+          leader_name, described_method(*leader), name, described_method(*format));
+    if (leader == nullptr ||
+        (has_layer_settings(*format->declaration) && !has_layer_settings(*leader->declaration))) {
+      leader = format;
+      leader_name = name;
+    }
+  }
+  return leader;
+}
+
+// `overrides` maps a module to its own settings, or to false. Those of `default_key` need none.
+void follow_overrides(Json& overrides, const std::string& default_key,
+                      const QuantChanges& changes) {
+  std::unordered_set<std::string_view> touched, spared;
+  for (const auto* entries : {&changes.departed, &changes.arrived})
+    for (const auto* entry : *entries) touched.insert(module_of(entry->first));
+  // Appending to the underlying list avoids a search for each key.
+  Json::object_t result;
+  for (const auto& [module, value] : overrides.get_ref<const Json::object_t&>()) {
+    if (value == false) spared.insert(module);
+    if (!touched.contains(module) || !(value.is_object() || value.is_boolean()))
+      result.emplace_back(module, value);
+  }
+  for (const auto* entry : changes.arrived) {
+    const std::string_view module = module_of(entry->first);
+    if (const QuantFormat* format = format_of(entry->second)) {
+      if (!format->settings->key.empty() && format->settings->key != default_key)
+        result.emplace_back(module, format->settings->json);
+    } else if (const auto* origin = changes.origin_of(entry->second);
+               origin != nullptr && spared.contains(module_of(origin->first))) {
+      result.emplace_back(module, false);
+    }
+  }
+  overrides = std::move(result);
+}
+
+void follow_modelopt_layers(Declaration& declaration, const QuantChanges& changes) {
+  for (Json* root : {&declaration.config, &declaration.side_file}) {
+    Json& holder = value_at(*root, "quantization").is_object() ? (*root)["quantization"] : *root;
+    if (value_at(holder, "quantized_layers").is_object())
+      follow_overrides(holder["quantized_layers"], "", changes);
+  }
+}
+
+void follow_changes(Declaration& declaration, const QuantChanges& changes) {
+  if (declaration.method == QuantMethod::Mlx) {
+    // MLX takes a module for plain when it has no scales, so it needs no ignore list.
+    const std::string default_key = SettingsIndex(declaration).find("")->key;
+    return follow_overrides(declaration.config, default_key, changes);
+  }
+  follow_ignore_lists(declaration, changes);
+  if (declaration.method == QuantMethod::CompressedTensors)
+    follow_config_groups(declaration, changes);
+  if (declaration.method == QuantMethod::ModelOpt) follow_modelopt_layers(declaration, changes);
+}
+
+// The declaration that came with the weights, for a model that has none of its own.
+Declaration adopted_declaration(const QuantFormat& format, Checkpoint& checkpoint) {
+  Declaration declaration = *format.declaration;
+  const bool has_cache_scales = std::ranges::any_of(
+      checkpoint.tensors, [](const auto& entry) { return entry.first.ends_with(".k_scale"); });
+  if (!has_cache_scales && declaration.config.contains("kv_cache_scheme"))
+    declaration.config["kv_cache_scheme"] = nullptr;
+  erase_declaration(checkpoint);
+  checkpoint.required_format.reset();
+  if (declaration.method == QuantMethod::Mlx) checkpoint.required_format = "mlx";
+  return declaration;
+}
+
+// The format of more than half of the quantized weights, or null.
+const QuantFormat* majority_format(const Tensors& tensors) {
+  std::map<std::string_view, size_t> counts;
+  const auto total = static_cast<size_t>(
+      std::ranges::count_if(tensors, [](const auto& entry) { return format_of(entry.second); }));
+  for (const auto& [name, tensor] : tensors) {
+    const QuantFormat* format = format_of(tensor);
+    if (format != nullptr && ++counts[format->settings->key] > total / 2) return format;
+  }
+  return nullptr;
+}
+
+// MLX lists each module that departs from the default, so a new majority becomes the default.
+const QuantFormat* new_mlx_default(const Tensors& before, const Tensors& now) {
+  const QuantFormat* majority = majority_format(now);
+  const bool is_new =
+      majority != nullptr && std::ranges::none_of(before, [&](const auto& entry) {
+        const QuantFormat* format = format_of(entry.second);
+        return format != nullptr && format->settings->key == majority->settings->key;
+      });
+  return is_new && majority->declaration->method == QuantMethod::Mlx ? majority : nullptr;
+}
+
+bool all_plain(const Tensors& tensors) {
+  return std::ranges::all_of(tensors, [](const auto& entry) { return is_plain(entry.second); });
+}
+
+}  // namespace
+
+void follow_quantization(const Tensors& before, Checkpoint& checkpoint) {
+  const Tensors& now = checkpoint.tensors;
+  if (all_plain(now)) {
+    if (all_plain(before)) return;
+    const bool had_weights =
+        std::ranges::any_of(before, [](const auto& entry) { return format_of(entry.second); });
+    // The weights of an unknown method may look plain.
+    if (had_weights || read_declaration(checkpoint).method != QuantMethod::Other)
+      erase_declaration(checkpoint);
+    checkpoint.required_format.reset();
+    return;
+  }
+
+  Declaration declaration = read_declaration(checkpoint);
+  bool first = false;
+  if (const QuantFormat* leader = leading_format(now)) {
+    const bool method_is_new = std::ranges::none_of(before, [&](const auto& entry) {
+      const QuantFormat* format = format_of(entry.second);
+      return format != nullptr && one_config_can_hold(*format, *leader);
+    });
+    // A config that a recipe dropped or replaced stays as the recipe has it.
+    if (!method_is_new && !same_method(declaration, *leader->declaration)) return;
+    const bool can_grow = same_method(declaration, *leader->declaration) &&
+                          (declaration.method == QuantMethod::CompressedTensors ||
+                           (!method_is_new && has_layer_settings(declaration)));
+    if (!can_grow && (method_is_new || has_layer_settings(*leader->declaration))) {
+      declaration = adopted_declaration(*leader, checkpoint);
+      first = true;
+    } else if (const QuantFormat* majority = new_mlx_default(before, now)) {
+      declaration = adopted_declaration(*majority, checkpoint);
+      first = true;
+    }
+    first |= method_is_new;
+  }
+  if (declaration.method == QuantMethod::Undeclared) return;
+
+  const Tensors nothing;
+  const QuantChanges changes(first ? nothing : before, now);
+  if (changes.arrived.empty() && changes.departed.empty()) return;
+  follow_changes(declaration, changes);
+  write_declaration(checkpoint, declaration);
+}
+
+}  // namespace graftfs

@@ -1,0 +1,174 @@
+#include "overlay/model/quant/ignore_list.h"
+
+#include <fmt/format.h>
+#include <re2/re2.h>
+
+#include <algorithm>
+#include <set>
+#include <unordered_set>
+
+#include "overlay/model/quant/roles.h"
+
+namespace graftfs {
+namespace {
+
+// A tied head has no tensor, but it is a linear layer to the loader.
+constexpr std::string_view kImpliedHead = "lm_head";
+
+// One list on its way from before a step to after it.
+class IgnoreListUpdate {
+ public:
+  IgnoreListUpdate(const Json& list, QuantMethod method, const QuantChanges& changes)
+      : method_(method),
+        changes_(changes),
+        entries_(texts_in(list)),
+        old_rules_(ignore_rules(list, method)) {}
+
+  std::vector<std::string> run(bool list_is_new) {
+    const bool dropped = drop_entries();
+    const ModuleRules kept = ignore_rules(entries_, method_);
+    const auto add = [&](std::string name) {
+      if (!kept.covers(name) && added_.insert(name).second) entries_.push_back(std::move(name));
+    };
+    if (needs_implied_head(list_is_new)) add(std::string(kImpliedHead));
+    for (const auto* entry : changes_.arrived)
+      if (is_plain(entry->second))
+        for (std::string& name : names_for_arrival(entry->first, entry->second))
+          add(std::move(name));
+    if (dropped)
+      for (const auto& [name, tensor] : changes_.now)
+        for (std::string& alias : names_to_ignore(name, tensor, method_))
+          if (old_rules_.covers(alias)) add(std::move(alias));
+    if (method_ == QuantMethod::CompressedTensors) add_towers();
+    return std::move(entries_);
+  }
+
+ private:
+  // Those that cover a quantized weight, and those that name a tensor that is gone.
+  bool drop_entries() {
+    std::vector<bool> wrong(entries_.size());
+    for (const auto* entry : changes_.arrived)
+      if (!is_plain(entry->second)) old_rules_.mark_covering(module_of(entry->first), wrong);
+    std::unordered_set<std::string> gone;
+    for (const auto* entry : changes_.departed) {
+      const auto& [name, tensor] = *entry;
+      if (format_of(tensor) != nullptr || changes_.now.contains(name)) continue;
+      std::vector<std::string> names = names_to_ignore(name, tensor, method_);
+      names.emplace_back(module_of(name));
+      for (std::string& alias : names)
+        if (old_rules_.names(alias) && alias != kImpliedHead) gone.insert(std::move(alias));
+    }
+    std::vector<std::string> kept;
+    for (size_t index = 0; index < entries_.size(); ++index)
+      if (!wrong[index] && !gone.contains(entries_[index]))
+        kept.push_back(std::move(entries_[index]));
+    entries_ = std::move(kept);
+    return entries_.size() != wrong.size();
+  }
+
+  bool needs_implied_head(bool list_is_new) const {
+    const auto quantized_head = [](const Tensors::value_type& entry) {
+      return format_of(entry.second) != nullptr && leaf_of(module_of(entry.first)) == kImpliedHead;
+    };
+    const bool lost = std::ranges::any_of(
+        changes_.departed, [&](const auto* entry) { return quantized_head(*entry); });
+    return method_ != QuantMethod::Mxfp4 &&
+           (list_is_new || changes_.first || lost || old_rules_.covers(kImpliedHead)) &&
+           std::ranges::none_of(changes_.now, quantized_head);
+  }
+
+  std::vector<std::string> names_for_arrival(const std::string& name, const Tensor& tensor) const {
+    std::vector<std::string> names = names_to_ignore(name, tensor, method_);
+    const QuantChanges::Entry origin = changes_.origin_of(tensor);
+    if (origin == nullptr) return names;
+    const std::string_view module = module_of(name), old_module = module_of(origin->first);
+    if (names.empty()) {
+      if (old_rules_.names(old_module)) names.emplace_back(module);
+      return names;
+    }
+    // What its makers saw no need to list, such as a router, needs no entry after a move either.
+    const auto old_names = names_to_ignore(origin->first, origin->second, method_);
+    if (leaf_of(module) == leaf_of(old_module) && !old_names.empty() &&
+        !old_rules_.covers(old_names.front()) && old_rules_.understood())
+      names.clear();
+    return names;
+  }
+
+  // Loaders rename and fuse the modules of towers, so exact names are not enough there.
+  void add_towers() {
+    std::set<std::string_view> towers;
+    for (const std::string& name : added_) towers.insert(tower_of(name));
+    towers.erase("");
+    if (towers.empty()) return;
+    for (const auto& [name, tensor] : changes_.now)
+      if (format_of(tensor) != nullptr)
+        std::erase_if(towers, [&name = name](std::string_view tower) {
+          return name.find(tower) != std::string::npos;
+        });
+    for (const std::string_view tower : towers)
+      entries_.push_back(R"(re:(.*\.)?)" + RE2::QuoteMeta(std::string(tower)) + R"(\..*)");
+  }
+
+  QuantMethod method_;
+  const QuantChanges& changes_;
+  std::vector<std::string> entries_;
+  ModuleRules old_rules_;
+  std::unordered_set<std::string> added_;
+};
+
+Json& new_ignore_list(Declaration& declaration) {
+  Json& config = declaration.config;
+  if (declaration.method == QuantMethod::CompressedTensors) return config["ignore"];
+  if (declaration.name == "bitsandbytes") return config["llm_int8_skip_modules"];
+  if (declaration.method != QuantMethod::ModelOpt) return config["modules_to_not_convert"];
+  for (Json* root : {&declaration.side_file, &config})
+    if (value_at(*root, "quantization").is_object())
+      return (*root)["quantization"]["exclude_modules"];
+  return config["ignore"];
+}
+
+}  // namespace
+
+std::vector<Json*> ignore_lists(Declaration& declaration) {
+  std::vector<Json*> lists;
+  const auto look_in = [&](Json& holder) {
+    for (const char* key : {"ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules",
+                            "llm_int8_skip_modules"})
+      if (value_at(holder, key).is_array()) lists.push_back(&holder[key]);
+  };
+  for (Json* root : {&declaration.config, &declaration.side_file}) {
+    look_in(*root);
+    if (value_at(*root, "quantization").is_object()) look_in((*root)["quantization"]);
+  }
+  return lists;
+}
+
+ModuleRules ignore_rules(const Json& list, QuantMethod method) {
+  const bool strict = method == QuantMethod::CompressedTensors;
+  return {texts_in(list), strict ? ModuleRules::Style::Strict : ModuleRules::Style::Loose};
+}
+
+std::vector<std::string> names_to_ignore(std::string_view name, const Tensor& tensor,
+                                         QuantMethod method) {
+  if (!is_plain(tensor)) return {};
+  const std::string_view module = module_of(name);
+  if (is_matrix(name, tensor) && method != QuantMethod::Mxfp4) return {std::string(module)};
+  if (!is_stacked_experts(name, tensor)) return {};
+  // transformers asks about the module that holds the stack, and vLLM about its first expert.
+  std::vector<std::string> names{std::string(parent_of(module))};
+  for (const std::string_view projection : projections_in(name))
+    names.push_back(fmt::format("{}.0.{}", parent_of(module), projection));
+  return names;
+}
+
+void follow_ignore_lists(Declaration& declaration, const QuantChanges& changes) {
+  const std::vector<Json*> lists = ignore_lists(declaration);
+  for (Json* list : lists) *list = IgnoreListUpdate(*list, declaration.method, changes).run(false);
+  if (!lists.empty()) return;
+  const Json none = Json::array();
+  if (IgnoreListUpdate(none, declaration.method, changes).run(false).empty()) return;
+  // A list replaces the loader's default, which spares the head.
+  new_ignore_list(declaration) = IgnoreListUpdate(none, declaration.method, changes).run(true);
+}
+
+}  // namespace graftfs

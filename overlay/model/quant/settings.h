@@ -1,0 +1,48 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "overlay/model/quant/format.h"
+#include "overlay/model/quant/module_rules.h"
+
+namespace graftfs {
+
+// One of compressed-tensors' `config_groups`.
+struct ConfigGroup {
+  std::string name;
+  SettingsPtr settings;
+  std::vector<std::string> targets;
+  ModuleRules rules;
+
+  // Whether it takes every linear layer that no group picks by name.
+  bool takes_the_rest() const { return rules.names("Linear"); }
+};
+
+// Finds the settings that a declaration gives each module, leaving its ignore list aside.
+class SettingsIndex {
+ public:
+  explicit SettingsIndex(const Declaration& declaration);
+
+  // Null if no config group takes the module.
+  SettingsPtr find(std::string_view module) const;
+  // The same, without the settings that apply to whatever is not named.
+  SettingsPtr find_by_name(std::string_view module) const;
+  // Those that quantize weights.
+  const std::vector<ConfigGroup>& groups() const { return groups_; }
+
+ private:
+  void read_groups(const Json& config);
+  void read_overrides(const Json& overrides, SettingsPtr (*read)(const Json&));
+
+  SettingsPtr default_;
+  std::map<std::string, SettingsPtr, std::less<>> by_name_;
+  std::vector<ConfigGroup> groups_;
+};
+
+// The object that holds ModelOpt's `quant_algo`.
+const Json& modelopt_settings(const Declaration& declaration);
+
+}  // namespace graftfs

@@ -1,0 +1,112 @@
+#include "overlay/plan/plan.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "overlay/container/layout.h"
+#include "overlay/model/checks/mismatches.h"
+#include "overlay/plan/planner.h"
+
+namespace graftfs {
+namespace {
+
+// Views may nest, and a tensor or file may have any name, so paths can collide.
+void check_paths(const Plan& plan) {
+  std::set<std::string> files, folders;
+  for (const View& view : plan.views) {
+    folders.insert(view.folder);
+    for (const ViewFilePtr& file : view.files) {
+      const std::string path = view.path_of(*file);
+      if (!is_plain_relative_path(path)) fail("'{}' is too long for a file name", path);
+      if (!files.insert(path).second) fail("two files would be called '{}'", path);
+      folders.insert(Path(path).parent_path());
+    }
+  }
+  for (const std::string& folder : folders) {
+    for (Path above = folder; !above.empty(); above = above.parent_path())
+      if (files.contains(above)) fail("'{}' would be both a file and a folder", above.native());
+  }
+}
+
+}  // namespace
+
+std::string View::path_of(const ViewFile& file) const {
+  return folder.empty() ? file.path : folder + "/" + file.path;
+}
+
+Plan make_plan(const Target& target, const PlanOptions& options) {
+  const Replan* replan = options.replan;
+  Plan plan{.basis = replan != nullptr ? replan->basis
+                                       : PlanBasis{std::make_shared<Recipe>(read_recipe(target))}};
+  const Recipe& recipe = *plan.basis.recipe;
+  SourceOptions source_options = options.sources;
+  source_options.commits = plan.basis.commits;
+  Sources sources(std::move(source_options), recipe.base);
+  std::vector<const ViewRecipe*> shown;
+  {
+    Planner planner(recipe, sources);
+    if (options.view) {
+      shown.push_back(&planner.find_view(Node::of_text(*options.view, "--view"), *options.view));
+    } else {
+      for (const ViewRecipe& view : recipe.views)
+        if (replan == nullptr || replan->views.contains(view.name)) shown.push_back(&view);
+    }
+    for (const ViewRecipe* view : shown) planner.build(*view);
+    for (const ViewRecipe* view : shown) plan.views.push_back(planner.take(*view));
+    // What remains was only a source of the one view that is shown.
+    for (std::string& warning : planner.remaining_warnings())
+      plan.views.front().warnings.push_back(std::move(warning));
+  }
+  for (size_t i = 0; i < shown.size(); ++i) {
+    View& view = plan.views[i];
+    if (!options.view && view.name != ".") view.folder = view.name;
+    Layout layout = lay_out(view.checkpoint, shown[i]->output);
+    view.files = std::move(layout.files);
+    view.hidden = std::move(layout.hidden);
+    for (const std::string& mismatch : find_mismatches(view.checkpoint))
+      view.warnings.push_back(view.name == "." ? mismatch
+                                               : fmt::format("view '{}': {}", view.name, mismatch));
+    if (options.strict && !view.warnings.empty())
+      fail("{} (a warning, which --strict makes an error)", view.warnings.front());
+  }
+  check_paths(plan);
+  plan.basis.commits = sources.commits();
+  plan.folders = sources.folders();
+  plan.inputs = sources.inputs();
+  if (recipe.file) plan.inputs.push_back(std::filesystem::weakly_canonical(*recipe.file));
+  return plan;
+}
+
+std::vector<SourceUse> source_uses(const std::vector<ViewFilePtr>& files) {
+  std::map<const SourceFile*, std::vector<ByteRange>> ranges_by_file;
+  for (const ViewFilePtr& file : files) {
+    for (const SourceSpan& span : file->needs().spans)
+      if (span.length > 0) ranges_by_file[span.file].push_back({span.offset, span.length});
+  }
+  std::vector<SourceUse> uses;
+  for (auto& [file, ranges] : ranges_by_file) {
+    std::ranges::sort(ranges, {}, &ByteRange::offset);
+    std::vector<ByteRange> merged{ranges.front()};
+    for (const ByteRange& range : ranges) {
+      ByteRange& last = merged.back();
+      if (range.offset > last.offset + last.length) {
+        merged.push_back(range);
+      } else {
+        last.length = std::max(last.length, range.offset + range.length - last.offset);
+      }
+    }
+    uses.push_back({file, std::move(merged)});
+  }
+  std::ranges::sort(
+      uses, {}, [](const SourceUse& use) -> auto& { return use.file->facts().label; });
+  return uses;
+}
+
+std::vector<ViewFilePtr> all_files(const Plan& plan) {
+  std::vector<ViewFilePtr> files;
+  for (const View& view : plan.views)
+    files.insert(files.end(), view.files.begin(), view.files.end());
+  return files;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "overlay/container/view_file.h"
+#include "overlay/plan/recipe.h"
+#include "overlay/plan/sources.h"
+#include "overlay/steps/step.h"
+
+namespace graftfs {
+
+struct View {
+  std::string name;    // As in the recipe.
+  std::string folder;  // Relative to the mount; empty for its root.
+  std::string source;  // The label of `from`; empty without one.
+  Checkpoint checkpoint;
+  std::vector<StepReport> steps;
+  std::vector<ViewFilePtr> files;   // Sorted by path.
+  std::vector<std::string> hidden;  // Weights in other forms, left out.
+  std::vector<std::string> warnings;
+
+  // A file's path relative to the mount.
+  std::string path_of(const ViewFile& file) const;
+};
+
+// What a plan was made from, apart from the files of its sources.
+struct PlanBasis {
+  std::shared_ptr<const Recipe> recipe;
+  HubCommits commits;
+};
+
+// Some views of an earlier plan, to be made again from the files as they are now.
+struct Replan {
+  PlanBasis basis;
+  std::set<std::string> views;
+};
+
+// Every name, size and offset of a mount, made from headers and configs alone.
+struct Plan {
+  std::vector<View> views;
+  PlanBasis basis;
+  std::vector<FolderPtr> folders;  // Every source.
+  std::vector<Path> inputs;        // Canonical paths of the local ones, and of the recipe.
+};
+
+struct PlanOptions {
+  SourceOptions sources;
+  std::optional<std::string> view;  // That view alone, at the root.
+  bool strict = false;
+  const Replan* replan = nullptr;
+};
+
+Plan make_plan(const Target& target, const PlanOptions& options);
+
+// The sorted, disjoint ranges of one source file that some files read.
+struct SourceUse {
+  const SourceFile* file;
+  std::vector<ByteRange> ranges;
+};
+
+// In order of label.
+std::vector<SourceUse> source_uses(const std::vector<ViewFilePtr>& files);
+std::vector<ViewFilePtr> all_files(const Plan& plan);
+
+}  // namespace graftfs

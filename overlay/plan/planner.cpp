@@ -1,0 +1,134 @@
+#include "overlay/plan/planner.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "overlay/model/quant/units.h"
+#include "overlay/steps/selection.h"
+
+namespace graftfs {
+namespace {
+
+constexpr std::string_view kViewPrefix = "view:";
+constexpr size_t kMaxViewChain = 64;
+
+void add_warning(View& view, std::string warning) {
+  if (std::ranges::find(view.warnings, warning) == view.warnings.end())
+    view.warnings.push_back(std::move(warning));
+}
+
+void count_changes(const Tensors& before, const Tensors& after, StepReport& report) {
+  size_t kept = 0;
+  auto old = before.begin();
+  for (const auto& [name, tensor] : after) {
+    while (old != before.end() && old->first < name) ++old;
+    if (old == before.end() || old->first != name) continue;
+    ++kept;
+    if (old->second != tensor) ++report.changed;
+  }
+  report.added = after.size() - kept;
+  report.removed = before.size() - kept;
+}
+
+// A view that starts by keeping a few tensors has no use for the other headers.
+LoadRequest first_request(const ViewRecipe& recipe) {
+  if (recipe.steps.empty() || recipe.steps.front().name.text() != "keep") return {};
+  return wanting(tensors_argument(recipe.steps.front().arguments));
+}
+
+}  // namespace
+
+class Planner::Context final : public StepContext {
+ public:
+  Context(Planner& planner, View& view) : planner_(planner), view_(view) {}
+
+  Checkpoint load(const Node& source, const LoadRequest& request) override {
+    return planner_.load(source, request, view_);
+  }
+  Sources& sources() override { return planner_.sources_; }
+  void warn(const Node& where, std::string_view message) override {
+    add_warning(view_, fmt::format("{}: {}: {}", where.place(), report.step, message));
+  }
+
+ private:
+  Planner& planner_;
+  View& view_;
+};
+
+Planner::Planner(const Recipe& recipe, Sources& sources)
+    : recipe_(recipe), sources_(sources), loader_(sources.options().threads) {}
+
+const ViewRecipe& Planner::find_view(const Node& where, std::string_view name) const {
+  std::vector<std::string_view> names;
+  for (const ViewRecipe& view : recipe_.views) {
+    if (view.name == name) return view;
+    names.push_back(view.name);
+  }
+  where.refuse("there is no view '{}'{}", name, suggestion(name, names));
+}
+
+const View& Planner::build(const ViewRecipe& recipe) {
+  if (const auto done = built_.find(recipe.name); done != built_.end()) return done->second;
+  if (const auto start = std::ranges::find(building_, recipe.name); start != building_.end()) {
+    recipe.body.refuse("views refer to each other in a circle: {} -> {}",
+                       fmt::join(start, building_.end(), " -> "), recipe.name);
+  }
+  if (building_.size() == kMaxViewChain)
+    recipe.body.refuse("views are built on each other over {} deep", kMaxViewChain);
+
+  building_.push_back(recipe.name);
+  View view{.name = recipe.name};
+  if (recipe.from) {
+    view.checkpoint = load(*recipe.from, first_request(recipe), view);
+    const bool is_view = recipe.from->is_scalar() && recipe.from->text().starts_with(kViewPrefix);
+    view.source = is_view ? recipe.from->text() : view.checkpoint.stored->folder->label();
+  }
+  for (const StepCall& call : recipe.steps) run_step(call, view);
+  building_.pop_back();
+  return built_.emplace(recipe.name, std::move(view)).first->second;
+}
+
+View Planner::take(const ViewRecipe& recipe) {
+  return std::move(built_.extract(recipe.name).mapped());
+}
+
+std::vector<std::string> Planner::remaining_warnings() const {
+  std::vector<std::string> warnings;
+  for (const auto& [name, view] : built_)
+    warnings.insert(warnings.end(), view.warnings.begin(), view.warnings.end());
+  return warnings;
+}
+
+Checkpoint Planner::load(const Node& source, const LoadRequest& request, View& view) {
+  if (source.is_scalar() && source.text().starts_with(kViewPrefix))
+    return build(find_view(source, source.text().substr(kViewPrefix.size()))).checkpoint;
+  const FolderPtr folder = sources_.open(source);
+  std::vector<std::string> warnings = sources_.take_warnings();
+  Checkpoint checkpoint = loader_.load(folder, request, warnings);
+  for (std::string& warning : warnings) add_warning(view, std::move(warning));
+  return checkpoint;
+}
+
+void Planner::run_step(const StepCall& call, View& view) {
+  Context context(*this, view);
+  context.optional = call.optional;
+  StepReport& report = context.report;
+  report = {.step = call.name.text(), .place = call.name.place()};
+  try {
+    const Tensors before = view.checkpoint.tensors;
+    view.checkpoint = find_step(call.name)(std::move(view.checkpoint), call.arguments, context);
+    count_changes(before, view.checkpoint.tensors, report);
+    if (report.added + report.removed + report.changed > 0)
+      follow_quantization(before, view.checkpoint);
+  } catch (const RecipeError&) {
+    throw;
+  } catch (const Error& error) {
+    if (report.place == "--" + report.step) call.name.refuse("{}", error.what());
+    call.name.refuse("{}: {}", report.step, error.what());
+  }
+  view.steps.push_back(std::move(report));
+}
+
+}  // namespace graftfs

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <map>
+
+#include "overlay/container/loader.h"
+#include "overlay/plan/plan.h"
+
+namespace graftfs {
+
+// Runs the steps of a recipe's views, each view once, in the order that they need each other.
+class Planner {
+ public:
+  Planner(const Recipe& recipe, Sources& sources);
+
+  const ViewRecipe& find_view(const Node& where, std::string_view name) const;
+  // The view with its checkpoint and reports, but not yet its files.
+  const View& build(const ViewRecipe& recipe);
+  View take(const ViewRecipe& recipe);
+  // Those of the views that were built but not taken.
+  std::vector<std::string> remaining_warnings() const;
+
+ private:
+  class Context;
+
+  Checkpoint load(const Node& source, const LoadRequest& request, View& view);
+  void run_step(const StepCall& call, View& view);
+
+  const Recipe& recipe_;
+  Sources& sources_;
+  Loader loader_;
+  std::map<std::string, View> built_;
+  std::vector<std::string> building_;
+};
+
+}  // namespace graftfs

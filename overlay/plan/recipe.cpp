@@ -1,0 +1,169 @@
+#include "overlay/plan/recipe.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "overlay/source/file_names.h"
+#include "overlay/steps/step.h"
+
+namespace graftfs {
+namespace {
+
+constexpr uint64_t kMaxRecipeBytes = 4 * kMiB;
+constexpr size_t kMaxViews = 1000;
+constexpr size_t kMaxSteps = 1000;
+
+bool choose_second(const Node& choice, std::string_view first, std::string_view second) {
+  if (choice.text() != first && choice.text() != second)
+    choice.refuse("expected '{}' or '{}' but found '{}'", first, second, choice.text());
+  return choice.text() == second;
+}
+
+uint64_t parse_shard_size(const Node& size) {
+  const std::string& text = size.text();
+  try {
+    if (const uint64_t bytes = parse_size(text)) return bytes;
+    fail("it must be more than zero");
+  } catch (const Error& error) {
+    size.refuse("shard_size: {}", error.what());
+  }
+}
+
+OutputOptions parse_output(const Node& output) {
+  output.allow_keys({"container", "shard_size", "index", "stem", "metadata"});
+  OutputOptions options;
+  if (const Node* container = output.find("container"))
+    options.npy = choose_second(*container, "safetensors", "npy");
+  if (const Node* index = output.find("index"))
+    options.always_index = choose_second(*index, "auto", "always");
+  if (const Node* size = output.find("shard_size")) options.shard_size = parse_shard_size(*size);
+  if (const Node* stem = output.find("stem")) {
+    if (!is_valid_stem(stem->text())) stem->refuse("stem '{}' is not a file name", stem->text());
+    options.stem = stem->text();
+  }
+  if (const Node* metadata = output.find("metadata")) {
+    options.metadata.emplace();
+    if (!metadata->is_null()) {
+      for (const auto& [key, value] : metadata->entries())
+        options.metadata->emplace(key.text(), value.text());
+    }
+  }
+  return options;
+}
+
+StepCall parse_step(const Node& item) {
+  if (item.is_scalar()) {
+    find_step(item);
+    return {item, Node::of_map({}, item.place())};
+  }
+  const Node rest = item.without("optional");
+  if (rest.entries().empty()) item.refuse("this step has no name");
+  for (const auto& entry : rest.entries()) find_step(entry.first);
+  if (rest.entries().size() > 1) {
+    const Node& second = rest.entries()[1].first;
+    second.refuse("'{}' is a step of its own; start it with '- '", second.text());
+  }
+  const auto& [name, arguments] = rest.entries().front();
+  StepCall call{name, arguments.without("optional")};
+  for (const Node* optional : {item.find("optional"), arguments.find("optional")})
+    call.optional |= optional != nullptr && optional->boolean();
+  return call;
+}
+
+// Lists inside the list are flattened, so that an alias can stand for several steps.
+void parse_steps(const Node& steps, std::vector<StepCall>& calls) {
+  for (const Node& item : steps.items()) {
+    if (item.is_list()) {
+      parse_steps(item, calls);
+    } else if (!item.is_null()) {
+      if (calls.size() == kMaxSteps) item.refuse("a view may have at most {} steps", kMaxSteps);
+      calls.push_back(parse_step(item));
+    }
+  }
+}
+
+ViewRecipe parse_view(std::string name, const Node& body) {
+  body.allow_keys({"from", "steps", "output"});
+  ViewRecipe view{.name = std::move(name), .body = body};
+  if (const Node* from = body.find("from")) view.from = *from;
+  if (const Node* steps = body.find("steps")) parse_steps(*steps, view.steps);
+  if (const Node* output = body.find("output"); output != nullptr && !output->is_null())
+    view.output = parse_output(*output);
+  return view;
+}
+
+Node flag_step(const StepFlag& step) {
+  const std::string& flag = step.flag;
+  if (flag == "--step" && step.value.empty()) fail("--step is empty");
+  if (flag == "--step") return Node::parse(step.value, flag);
+  const auto text = [&](std::string value) { return Node::of_text(std::move(value), flag); };
+  Node arguments = text(flag == "--dequantize" ? "bf16" : step.value);
+  if (flag == "--rename" || flag == "--graft") {
+    const size_t equals = step.value.find('=');
+    if (equals == std::string::npos) {
+      arguments.refuse("expected PATTERN={} but found '{}'",
+                       flag == "--graft" ? "SOURCE" : "TEMPLATE", step.value);
+    }
+    const std::string left = step.value.substr(0, equals), right = step.value.substr(equals + 1);
+    arguments = flag == "--graft"
+                    ? Node::of_map({{"from", text(right)}, {"tensors", text(left)}}, flag)
+                    : Node::of_map({{left, text(right)}}, flag);
+  }
+  return Node::of_map({{flag.substr(2), arguments}}, flag);
+}
+
+bool names_recipe(const Path& path) {
+  const std::string extension = lower_case(path.extension().native());
+  std::error_code ignored;
+  return (extension == ".yaml" || extension == ".yml" || extension == ".json") &&
+         !std::filesystem::is_directory(path, ignored);
+}
+
+}  // namespace
+
+std::vector<ViewRecipe> parse_views(const Node& document) {
+  if (document.is_null() || document.entries().empty())
+    document.refuse("the recipe is empty; it needs `from` or `views`");
+  document.allow_keys({"views", "from", "steps", "output"});
+  const Node* listed = document.find("views");
+  if (listed == nullptr) return {parse_view(".", document)};
+  for (const auto& [key, value] : document.entries())
+    if (key.text() != "views") key.refuse("'{}' belongs inside one of the `views`", key.text());
+  if (listed->entries().empty() || listed->entries().size() > kMaxViews)
+    listed->refuse("a recipe has from 1 to {} views", kMaxViews);
+
+  std::vector<ViewRecipe> views;
+  for (const auto& [key, body] : listed->entries()) {
+    const std::string& name = key.text();
+    if (name != "." && (!is_plain_relative_path(name) || is_reserved_path(name)))
+      key.refuse("a view cannot be called '{}'; use a folder name such as 'a' or 'a/b'", name);
+    views.push_back(parse_view(name, body));
+  }
+  return views;
+}
+
+Recipe read_recipe(const Target& target) {
+  Recipe recipe;
+  if (const Path path = target.working_folder / target.name;
+      !is_url(target.name) && names_recipe(path)) {
+    if (!target.flags.empty()) {
+      fail("{}: {} goes with a model, not a recipe; add the step to the recipe", target.name,
+           target.flags.front().flag);
+    }
+    recipe.document = Node::parse(read_file(path, kMaxRecipeBytes), target.name);
+    recipe.file = path;
+    recipe.base = path.parent_path();
+  } else {
+    std::vector<Node> steps;
+    std::ranges::transform(target.flags, std::back_inserter(steps), flag_step);
+    const std::string place = "command line";
+    recipe.document = Node::of_map({{"from", Node::of_text(target.name, place)},
+                                    {"steps", Node::of_list(std::move(steps), place)}},
+                                   place);
+    recipe.base = target.working_folder;
+  }
+  recipe.views = parse_views(recipe.document);
+  return recipe;
+}
+
+}  // namespace graftfs

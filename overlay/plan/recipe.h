@@ -1,0 +1,57 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+#include "codec/safetensors.h"
+#include "overlay/steps/node.h"
+
+namespace graftfs {
+
+// A step as typed on the command line: {"--strip", "mtp.*"}.
+struct StepFlag {
+  std::string flag, value;
+};
+
+// What a command works on: a recipe file, or a model with step flags.
+struct Target {
+  std::string name;
+  std::vector<StepFlag> flags;
+  Path working_folder;  // Where relative paths of the command line start.
+};
+
+struct OutputOptions {
+  bool npy = false;
+  std::optional<uint64_t> shard_size;
+  bool always_index = false;
+  std::optional<std::string> stem;
+  std::optional<Metadata> metadata;
+};
+
+struct StepCall {
+  Node name, arguments;
+  bool optional = false;
+};
+
+struct ViewRecipe {
+  std::string name;  // "." for the root.
+  Node body;
+  std::optional<Node> from;
+  std::vector<StepCall> steps;
+  OutputOptions output;
+};
+
+struct Recipe {
+  Node document;
+  std::optional<Path> file;
+  Path base;  // Where its relative paths start.
+  std::vector<ViewRecipe> views;
+};
+
+Recipe read_recipe(const Target& target);
+// Checks the keys of a parsed document, and the names of its views and steps.
+std::vector<ViewRecipe> parse_views(const Node& document);
+
+}  // namespace graftfs

@@ -1,0 +1,156 @@
+#include "overlay/plan/sources.h"
+
+#include <re2/re2.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "overlay/source/local/local_folder.h"
+#include "overlay/source/pins.h"
+#include "overlay/source/remote/hub.h"
+
+namespace graftfs {
+namespace {
+
+std::string variable_value(const Node& where, const std::string& name) {
+  const char* value = std::getenv(name.c_str());
+  if (value == nullptr || *value == '\0') where.refuse("the variable {} is not set", name);
+  return value;
+}
+
+std::string expand_variables(const Node& where, std::string_view text) {
+  std::string expanded;
+  if (text == "~" || text.starts_with("~/")) {
+    expanded = variable_value(where, "HOME");
+    text.remove_prefix(1);
+  }
+  for (size_t open = 0; (open = text.find("${")) != std::string_view::npos;) {
+    const size_t close = text.find('}', open);
+    if (close == std::string_view::npos) where.refuse("'${{' is never closed in '{}'", text);
+    expanded += text.substr(0, open);
+    expanded += variable_value(where, std::string(text.substr(open + 2, close - open - 2)));
+    text.remove_prefix(close + 1);
+  }
+  expanded += text;
+  if (expanded.empty() || expanded.find('\0') != std::string::npos)
+    where.refuse("'{}' is not a path", expanded);
+  return expanded;
+}
+
+// A URL may carry a password or a signature.
+std::string without_secrets(std::string url) {
+  RE2::Replace(&url, "://[^/]*@", "://");
+  return url.substr(0, url.find('?'));
+}
+
+std::string local_path(const Node& where, std::string_view text) {
+  std::string path = expand_variables(where, text);
+  if (is_url(path))
+    where.refuse("{}: this must be a local file, not a URL; download it", without_secrets(path));
+  return path;
+}
+
+}  // namespace
+
+Sources::Sources(SourceOptions options, Path base)
+    : options_(std::move(options)), base_(std::move(base)) {}
+
+FolderPtr Sources::open(const Node& source) {
+  if (!source.is_map()) return open_location(source);
+  source.allow_keys({"path", "pins"});
+  FolderPtr folder = open_location(source.at("path"));
+  const Node* pins = source.find("pins");
+  return pins != nullptr ? with_pins(folder, *pins) : folder;
+}
+
+HubCommits Sources::commits() const { return hub_ ? hub_->commits() : HubCommits(); }
+
+FolderPtr Sources::with_pins(const FolderPtr& folder, const Node& pins) {
+  FolderPtr& pinned = by_pins_[{folder.get(), pins.text()}];
+  if (pinned) return pinned;
+  const std::string& text = pins.text();
+  const size_t mark = text.find("#/");
+  const std::string name = local_path(pins, text.substr(0, mark));
+  const std::string content = read_input(pins, base_ / name);
+  try {
+    const std::string pointer = mark == text.npos ? "" : text.substr(mark + 1);
+    return pinned = check_pins(folder, parse_pins(content, pointer, name), name, options_);
+  } catch (const PinMismatch&) {
+    throw;
+  } catch (const Error& error) {
+    pins.refuse("{}", error.what());
+  }
+}
+
+Path Sources::resolve_path(const Node& where, std::string_view path) const {
+  return base_ / local_path(where, path);
+}
+
+std::string Sources::read_input(const Node& where, const Path& path) {
+  try {
+    add_input(where, std::filesystem::weakly_canonical(path));
+    return read_file(path, kMaxJsonBytes);
+  } catch (const RecipeError&) {
+    throw;
+  } catch (const std::exception& error) {
+    where.refuse("{}", error.what());
+  }
+}
+
+FolderPtr Sources::open_location(const Node& location) {
+  const std::string text = expand_variables(location, location.text());
+  if (is_url(text)) return open_hub(location, text, without_secrets(text) + ": ");
+  const Path path = base_ / text;
+  std::error_code error;
+  const Path real = std::filesystem::canonical(path, error);
+  std::error_code ignored;
+  if (error && !std::filesystem::exists(std::filesystem::symlink_status(path, ignored)) &&
+      HubLocation::parse(text)) {
+    return open_hub(location, text,
+                    fmt::format("{}: no such folder in {}, and as a Hub model: ", text,
+                                std::filesystem::weakly_canonical(base_ / ".", ignored).native()));
+  }
+  if (error) location.refuse("{}: {}", path.lexically_normal().native(), error.message());
+  FolderPtr& folder = by_location_[real];
+  if (!folder) {
+    add_input(location, real);
+    std::string label = Path(text).lexically_normal();
+    if (label.size() > 1 && label.ends_with('/')) label.pop_back();
+    folder = open_local_folder(
+        path, label, {options_.destination, options_.confine_links, file_options()}, warnings_);
+    folders_.push_back(folder);
+  }
+  return folder;
+}
+
+FolderPtr Sources::open_hub(const Node& where, const std::string& text,
+                            const std::string& lead_in) {
+  try {
+    const auto location = HubLocation::parse(text);
+    if (!location) {
+      fail(
+          "this URL is not that of a model on the Hub; write hf://org/name[@revision][/subfolder] "
+          "or https://huggingface.co/org/name, or download the files");
+    }
+    if (!hub_) hub_ = std::make_shared<Hub>(file_options(), options_.commits);
+    FolderPtr folder = hub_->open(*location);
+    if (std::ranges::find(folders_, folder) == folders_.end()) folders_.push_back(folder);
+    return folder;
+  } catch (const Error& error) {
+    where.refuse("{}{}", lead_in, error.what());
+  }
+}
+
+void Sources::add_input(const Node& where, const Path& canonical) {
+  if (!options_.destination.empty() && is_within(canonical, options_.destination)) {
+    where.refuse("the input {} lies under the mount point or export folder {}", canonical.native(),
+                 options_.destination.native());
+  }
+  if (!options_.cache_folder.empty() && is_within(options_.cache_folder, canonical)) {
+    where.refuse("the cache {} lies inside the source {}, which is never written; use --cache",
+                 options_.cache_folder.native(), canonical.native());
+  }
+  inputs_.push_back(canonical);
+}
+
+}  // namespace graftfs

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "overlay/source/folder.h"
+#include "overlay/source/local/local_file.h"
+#include "overlay/source/remote/location.h"
+#include "overlay/steps/node.h"
+
+namespace graftfs {
+
+class Hub;
+
+struct SourceOptions {
+  std::shared_ptr<Stash> stash;
+  unsigned threads = 1;
+  // False for commands that read no tensor data: files are then not held open, and pins are checked
+  // by size alone.
+  bool reads_data = true;
+  // The mount point or export folder, canonical. No input may lie in it.
+  Path destination;
+  // Canonical. It must not lie in an input, since sources are never written.
+  Path cache_folder;
+  // Leaves out non-weight links that lead out of their source, for mounts that others can read.
+  bool confine_links = false;
+  // Revisions that are not to be looked up again.
+  HubCommits commits = {};
+};
+
+// Opens each source of a plan once.
+class Sources {
+ public:
+  // Relative paths start at `base`.
+  Sources(SourceOptions options, Path base);
+
+  const SourceOptions& options() const { return options_; }
+
+  // Opens a source in short form, or in long form with its pins checked. Not for `view:`.
+  FolderPtr open(const Node& source);
+  // A path of the recipe with `~` and `${VAR}` expanded, made absolute.
+  Path resolve_path(const Node& where, std::string_view path) const;
+  // Reads a small file that the recipe names, and counts it among the inputs.
+  std::string read_input(const Node& where, const Path& path);
+
+  // Canonical paths of the local folders and files opened so far.
+  const std::vector<Path>& inputs() const { return inputs_; }
+  // Every folder opened so far, in order.
+  const std::vector<FolderPtr>& folders() const { return folders_; }
+  HubCommits commits() const;
+  std::vector<std::string> take_warnings() { return std::exchange(warnings_, {}); }
+
+ private:
+  LocalFileOptions file_options() const { return {options_.reads_data, options_.stash}; }
+  FolderPtr open_location(const Node& location);
+  FolderPtr open_hub(const Node& where, const std::string& text, const std::string& lead_in);
+  FolderPtr with_pins(const FolderPtr& folder, const Node& pins);
+  void add_input(const Node& where, const Path& canonical);
+
+  SourceOptions options_;
+  Path base_;
+  std::map<std::string, FolderPtr> by_location_;
+  std::map<std::pair<const Folder*, std::string>, FolderPtr> by_pins_;
+  std::shared_ptr<Hub> hub_;  // Made when a source first needs it.
+  std::vector<FolderPtr> folders_;
+  std::vector<Path> inputs_;
+  std::vector<std::string> warnings_;
+};
+
+}  // namespace graftfs

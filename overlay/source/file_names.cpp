@@ -1,0 +1,69 @@
+#include "overlay/source/file_names.h"
+
+#include <fmt/core.h>
+#include <re2/re2.h>
+
+#include "base/file.h"
+
+namespace graftfs {
+namespace {
+
+constexpr std::string_view kWeightsExtensions =
+    R"(\.(bin|pt|pth|ckpt|h5|msgpack|ot|npz|tflite|pdparams|gguf|ggml|onnx|onnx_data))";
+
+bool path_matches(std::string_view path, const RE2& expression) {
+  return RE2::FullMatch({path.data(), path.size()}, expression);
+}
+
+}  // namespace
+
+bool is_valid_stem(std::string_view stem) {
+  return !stem.empty() && stem.find('/') == std::string_view::npos &&
+         is_plain_relative_path(shard_name(stem, 1, 1));
+}
+
+std::string single_shard_name(std::string_view stem) {
+  return fmt::format("{}{}", stem, kShardEnding);
+}
+
+std::string shard_name(std::string_view stem, size_t number, size_t total) {
+  return fmt::format("{}-{:05}-of-{:05}{}", stem, number, total, kShardEnding);
+}
+
+std::string index_name(std::string_view stem) { return fmt::format("{}{}", stem, kIndexEnding); }
+
+std::string npy_name(std::string_view tensor) {
+  std::string name;
+  for (const char c : tensor) {
+    const auto byte = static_cast<uint8_t>(c);
+    if (c == '/' || c == '%' || byte < ' ' || byte == 0x7f) {
+      name += fmt::format("%{:02X}", byte);
+    } else {
+      name += c;
+    }
+  }
+  return name + ".npy";
+}
+
+bool is_reserved_path(std::string_view path) {
+  return fmt::format("/{}/", path).find(fmt::format("/{}/", kInspectionFolder)) !=
+         std::string::npos;
+}
+
+bool has_weights_extension(std::string_view path) {
+  static const RE2 form(fmt::format(".*{}", kWeightsExtensions));
+  return path_matches(path, form);
+}
+
+bool stands_for_weights(std::string_view path) {
+  // Other subfolders, and files such as speakers.pt, are parts that the model needs as well.
+  static const RE2 form(fmt::format(
+      R"([^/]*\.safetensors(\.index(\.\w+)?\.json)?)"
+      R"(|[^/]*(model|consolidated|weights|checkpoint)[^/]*{}(\.index(\.\w+)?\.json)?)"
+      R"(|.*\.(gguf|ggml)|[^/]*\.(onnx|onnx_data|tflite))"
+      R"(|(onnx|original|openvino|coreml|metal|\.git|\.cache)/.*|adapter_config\.json|{})",
+      kWeightsExtensions, kManifestFile));
+  return path_matches(path, form);
+}
+
+}  // namespace graftfs

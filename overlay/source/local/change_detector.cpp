@@ -1,0 +1,102 @@
+#include "overlay/source/local/change_detector.h"
+
+#include <thread>
+
+namespace graftfs {
+
+ChangeDetector::ChangeDetector(const File& file, ReadLease& lease)
+    : file_(file),
+      system_(FileSystem::of(file)),
+      lease_(lease),
+      watch_(file, /*with_attributes=*/!system_.is_local),
+      accepted_events_(watch_.events()),
+      first_(file.status()),
+      accepted_time_(nanoseconds(first_.st_ctim)),
+      accepted_(first_),
+      accepted_place_(place()) {}
+
+bool ChangeDetector::shows_write(const struct stat& now) const {
+  return now.st_size != first_.st_size || nanoseconds(now.st_mtim) != nanoseconds(first_.st_mtim);
+}
+
+bool ChangeDetector::has_changed() {
+  if (changed_) return true;
+  const struct stat now = file_.status();
+  return (nanoseconds(now.st_ctim) != accepted_time_ || shows_write(now)) && examine();
+}
+
+bool ChangeDetector::poll() {
+  if (changed_) return true;
+  if (!system_.is_local) {
+    const std::lock_guard lock(mutex_);
+    if (watch_.events() == accepted_events_) return false;
+  }
+  return examine();
+}
+
+bool ChangeDetector::has_writer() { return writers() == ReadLease::Writers::Some; }
+
+// NFS refuses a lease for reasons of its own.
+ReadLease::Writers ChangeDetector::writers() {
+  const ReadLease::Writers found = lease_.writers();
+  return found == ReadLease::Writers::Some && system_.inodes == FileSystem::Inodes::OnServer
+             ? ReadLease::Writers::Unknown
+             : found;
+}
+
+bool ChangeDetector::examine() {
+  const std::lock_guard lock(mutex_);
+  if (changed_) return true;
+  const WriteWatch::Events before = watch_.events();
+  const struct stat now = file_.status();
+  if (shows_write(now) || before.writes != accepted_events_.writes ||
+      (in_doubt_ && before.closes != accepted_events_.closes))
+    return changed_ = true;
+  if (nanoseconds(now.st_ctim) != accepted_time_) return changed_ = !is_harmless(now);
+  // Writers that left the times alone wrote nothing. On a stacked file system, though, the close
+  // is reported while a mapping lives on.
+  if (!system_.is_stacked) accepted_events_.closes = before.closes;
+  accepted_events_.attribute_changes = before.attribute_changes;
+  return false;
+}
+
+// The kernel reports a close before it stops counting the writer. So one that wrote before `now`
+// is either refusing us the lease, or among the events that are read after that.
+bool ChangeDetector::is_harmless(const struct stat& now) {
+  const ReadLease::Writers found = writers();
+  if (found == ReadLease::Writers::Some) return false;
+  if (!(system_.is_local && watch_.is_active()) && !is_explained(now)) return false;
+  const WriteWatch::Events events = watch_.events();
+  if (events.writes != accepted_events_.writes || events.closes != accepted_events_.closes)
+    return false;
+  in_doubt_ = found == ReadLease::Writers::Unknown;
+  accepted_ = now;
+  accepted_place_ = place();
+  accepted_events_ = events;
+  accepted_time_ = nanoseconds(now.st_ctim);
+  return true;
+}
+
+// Where we do not see every writer, something else must account for the new time.
+bool ChangeDetector::is_explained(const struct stat& now) {
+  if (now.st_nlink != accepted_.st_nlink || now.st_mode != accepted_.st_mode ||
+      now.st_uid != accepted_.st_uid || now.st_gid != accepted_.st_gid)
+    return true;
+  // The kernel sets the time a moment before it shows the new name or reports the event.
+  constexpr int kLooks = 20;
+  for (int look = 0; look < kLooks; ++look) {
+    if (place() != accepted_place_ ||
+        watch_.events().attribute_changes != accepted_events_.attribute_changes)
+      return true;
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+  return false;
+}
+
+// The kernel's name for the open file, which follows renames and shows deletion.
+Path ChangeDetector::place() const {
+  std::error_code ignored;
+  return std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", file_.fd()), ignored);
+}
+
+}  // namespace graftfs

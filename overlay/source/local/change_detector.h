@@ -1,0 +1,54 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+
+#include "overlay/source/local/file_system.h"
+#include "overlay/source/local/read_lease.h"
+#include "overlay/source/local/write_watch.h"
+
+namespace graftfs {
+
+// Decides whether an open file may have been written. Every write gives it a new change time, but
+// so does chmod; that is let pass only where a write can be ruled out. Thread-safe.
+class ChangeDetector {
+ public:
+  ChangeDetector(const File& file, ReadLease& lease);
+
+  const FileSystem& file_system() const { return system_; }
+  // The state that has_changed() compares with.
+  const struct stat& first_status() const { return first_; }
+
+  // False means that all that was read before the call is as it was at first. True is final.
+  bool has_changed();
+  // The same for a caller that has read nothing. It asks no server unless this host gave cause.
+  bool poll();
+  // Whether the file is known to be open for writing.
+  bool has_writer();
+
+ private:
+  bool examine();
+  bool shows_write(const struct stat& now) const;
+  bool is_harmless(const struct stat& now);
+  bool is_explained(const struct stat& now);
+  ReadLease::Writers writers();
+  Path place() const;
+
+  const File& file_;
+  const FileSystem system_;
+  ReadLease& lease_;
+  const WriteWatch watch_;
+  WriteWatch::Events accepted_events_;  // Needs `mutex_`.
+  const struct stat first_;             // Taken once the watch has begun.
+  std::atomic<int64_t> accepted_time_;
+  std::atomic<bool> changed_ = false;
+
+  std::mutex mutex_;  // Taken before the lease's and the watch's.
+  // The file as it was when it was last found unwritten.
+  struct stat accepted_;
+  Path accepted_place_;
+  // Whether a new time was let pass when a mapping's writer could not be ruled out.
+  bool in_doubt_ = false;
+};
+
+}  // namespace graftfs

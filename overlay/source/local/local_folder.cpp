@@ -1,0 +1,146 @@
+#include "overlay/source/local/local_folder.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "overlay/container/shard_reader.h"
+
+namespace graftfs {
+namespace {
+
+namespace stdfs = std::filesystem;
+
+constexpr size_t kMaxFolderEntries = 100'000;
+constexpr size_t kMaxFolderDepth = 32;
+
+class FolderLister {
+ public:
+  FolderLister(const Path& root, const std::string& label, const LocalFolderOptions& options,
+               std::vector<std::string>& warnings)
+      : root_(root), label_(label), options_(options), warnings_(warnings) {}
+
+  std::vector<std::string> list() && {
+    visit_folder(root_, "");
+    std::ranges::sort(names_);
+    return std::move(names_);
+  }
+
+ private:
+  void visit_folder(const Path& folder, const std::string& prefix) {
+    std::error_code error;
+    const stdfs::directory_iterator entries(folder, error);
+    errno = error.value();
+    if (error && (prefix.empty() || errno == EMFILE || errno == ENFILE)) fail_errno(label_, "list");
+    if (error) return leave_out(prefix, error.message());
+    if (ancestors_.size() == kMaxFolderDepth)
+      fail("{}/{}: folders are nested over {} deep", label_, prefix, kMaxFolderDepth);
+    ancestors_.push_back(folder);
+    for (const stdfs::directory_entry& entry : entries)
+      visit(entry, prefix + entry.path().filename().native());
+    ancestors_.pop_back();
+  }
+
+  void visit(const stdfs::directory_entry& entry, const std::string& name) {
+    if (++entries_ > kMaxFolderEntries)
+      fail("{}: it holds over {}; is it a model folder?", label_,
+           count_of(kMaxFolderEntries, "file"));
+    if (entry.path() == options_.destination) return;
+    std::error_code broken;
+    const bool is_link = entry.is_symlink();
+    const Path real = is_link ? stdfs::canonical(entry.path(), broken) : entry.path();
+    // A broken link is listed, so that it is an error only for a view that needs it.
+    if (broken) return names_.push_back(name);
+    if (!options_.destination.empty() && is_within(real, options_.destination))
+      fail("{}/{}: it leads under {}", label_, name, options_.destination.native());
+    if (is_link && options_.confine_links && !stays_inside(real) && !is_weights(real, name))
+      return leave_out(name,
+                       "a link that leads out of the source, on a mount that others can read");
+    if (entry.is_regular_file()) return names_.push_back(name);
+    if (!entry.is_directory()) return leave_out(name, "not a regular file");
+    if (std::ranges::any_of(ancestors_, [&](const Path& above) { return is_within(above, real); }))
+      return leave_out(name, "a link to a folder that contains it");
+    visit_folder(real, name + "/");
+  }
+
+  bool stays_inside(const Path& real) const {
+    for (Path above = root_; above.has_relative_path(); above = above.parent_path())
+      if (above.filename() == "snapshots" && is_within(real, above.parent_path() / "blobs"))
+        return true;
+    return is_within(real, root_);
+  }
+
+  static bool is_weights(const Path& real, const std::string& name) {
+    try {
+      return name.ends_with(".safetensors") &&
+             read_header_length(*open_local_file(real, name, name)) > 0;
+    } catch (const OutOfDescriptors&) {
+      throw;
+    } catch (const Error&) {
+      return false;
+    }
+  }
+
+  void leave_out(std::string_view name, std::string_view reason) {
+    warnings_.push_back(fmt::format("{}/{} is left out: {}", label_, name, reason));
+  }
+
+  const Path& root_;
+  const std::string& label_;
+  const LocalFolderOptions& options_;
+  std::vector<std::string>& warnings_;
+  std::vector<Path> ancestors_;
+  std::vector<std::string> names_;
+  size_t entries_ = 0;
+};
+
+class LocalFolder final : public Folder {
+ public:
+  LocalFolder(Path root, std::string label, Path root_label, std::vector<std::string> names,
+              LocalFileOptions options)
+      : root_(std::move(root)),
+        root_label_(std::move(root_label)),
+        label_(std::move(label)),
+        names_(std::move(names)),
+        options_(std::move(options)) {}
+
+  const std::string& label() const override { return label_; }
+  const std::vector<std::string>& names() const override { return names_; }
+
+  SourceFilePtr open(const std::string& name) override {
+    {
+      const std::lock_guard lock(mutex_);
+      if (const auto known = opened_.find(name); known != opened_.end()) return known->second;
+    }
+    const std::string file_label = root_label_ / name;
+    if (!std::ranges::binary_search(names_, name)) fail("{}: the file is missing", file_label);
+    SourceFilePtr file = open_local_file(root_ / name, name, file_label, options_);
+    const std::lock_guard lock(mutex_);
+    return opened_.emplace(name, std::move(file)).first->second;
+  }
+
+ private:
+  Path root_, root_label_;
+  std::string label_;
+  std::vector<std::string> names_;
+  LocalFileOptions options_;
+  std::mutex mutex_;
+  std::map<std::string, SourceFilePtr> opened_;
+};
+
+}  // namespace
+
+FolderPtr open_local_folder(const Path& path, const std::string& label,
+                            const LocalFolderOptions& options, std::vector<std::string>& warnings) {
+  if (!stdfs::is_directory(path)) {
+    return std::make_shared<LocalFolder>(path.parent_path(), label, Path(label).parent_path(),
+                                         std::vector<std::string>{path.filename()}, options.files);
+  }
+  const Path root = stdfs::canonical(path);
+  return std::make_shared<LocalFolder>(
+      root, label, label, FolderLister(root, label, options, warnings).list(), options.files);
+}
+
+}  // namespace graftfs

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "overlay/source/folder.h"
+#include "overlay/source/local/local_file.h"
+
+namespace graftfs {
+
+struct LocalFolderOptions {
+  // The mount point or export folder, canonical: it is not listed, and no link may lead into it.
+  Path destination;
+  // Leaves out links that lead out of the folder, unless they are safetensors files.
+  bool confine_links = false;
+  LocalFileOptions files = {};
+};
+
+// `path` is a folder, or one file that brings no siblings. What is left out goes to `warnings`.
+FolderPtr open_local_folder(const Path& path, const std::string& label,
+                            const LocalFolderOptions& options, std::vector<std::string>& warnings);
+
+}  // namespace graftfs

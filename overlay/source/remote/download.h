@@ -1,0 +1,11 @@
+#pragma once
+
+#include "overlay/plan/plan.h"
+
+namespace graftfs {
+
+// Downloads what `uses` need of Hub files and the cache lacks, and checks every file that is then
+// whole. With `lazy`, reads download instead. Either way, a read from now on has a deadline.
+void prepare_hub_files(const std::vector<SourceUse>& uses, bool lazy);
+
+}  // namespace graftfs

@@ -1,0 +1,179 @@
+#include "overlay/source/remote/http.h"
+
+#include <curl/curl.h>
+#include <re2/re2.h>
+
+#include <algorithm>
+#include <cctype>
+#include <exception>
+#include <new>
+#include <utility>
+
+namespace graftfs {
+namespace {
+
+constexpr long kConnectSeconds = 10;
+constexpr long kReceiveBufferBytes = 256 * kKiB;
+constexpr size_t kMaxResponseHeaderBytes = 256 * kKiB;
+// A short unwanted body is read to its end, since breaking off costs the connection.
+constexpr size_t kMaxUnwantedBodyBytes = 16 * kKiB;
+
+std::string lower_ascii(std::string text) {
+  for (char& letter : text) {
+    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  }
+  return text;
+}
+
+std::string url_part(CURLU* url, CURLUPart which, unsigned flags = 0) {
+  char* part = nullptr;
+  if (curl_url_get(url, which, &part, flags) != CURLUE_OK) return {};
+  const std::unique_ptr<char, void (*)(void*)> owner(part, curl_free);
+  return part;
+}
+
+// What libcurl's callbacks share during one request.
+struct HttpExchange {
+  const Receiver& receiver;
+  HttpResponse response;
+  size_t header_bytes = 0, unwanted_bytes = 0;
+  bool started = false, stopped = false;
+  std::exception_ptr error;
+
+  bool on_header(std::string_view line) {
+    static const RE2 status_line(R"(HTTP/\S+ (\d{3})(?s:.*))", RE2::Latin1);
+    static const RE2 field(R"(([^:\s]+):\s*(.*?)\s*)", RE2::Latin1);
+    header_bytes += line.size();
+    const std::string text(line);
+    std::string name, value;
+    if (RE2::FullMatch(text, status_line, &response.status)) {
+      response.headers.clear();
+    } else if (RE2::FullMatch(text, field, &name, &value)) {
+      std::string& joined = response.headers[lower_ascii(name)];
+      if (joined != value) joined += joined.empty() ? value : ", " + value;
+    }
+    return header_bytes <= kMaxResponseHeaderBytes;
+  }
+
+  bool on_body(std::string_view bytes) {
+    if (response.succeeded()) {
+      start();
+      stopped = !receiver.take(bytes_of(bytes));
+    } else {
+      unwanted_bytes += bytes.size();
+      stopped = unwanted_bytes > kMaxUnwantedBodyBytes;
+    }
+    return !stopped;
+  }
+
+  void start() {
+    if (!std::exchange(started, true)) receiver.start(response);
+  }
+
+  // No exception may unwind through libcurl.
+  template <bool (HttpExchange::*method)(std::string_view)>
+  static size_t callback(char* data, size_t /*one*/, size_t size, void* self) noexcept {
+    auto& exchange = *static_cast<HttpExchange*>(self);
+    try {
+      return (exchange.*method)({data, size}) ? size : 0;
+    } catch (...) {
+      exchange.error = std::current_exception();
+      return 0;
+    }
+  }
+};
+
+// Zero is libcurl's "no limit".
+long timeout_milliseconds(Deadline deadline) {
+  if (deadline == kNoDeadline) return 0;
+  const auto left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Deadline::clock::now());
+  return std::max<long>(1, left.count());
+}
+
+}  // namespace
+
+std::optional<Url> Url::parse(const std::string& reference, const Url* base) {
+  const std::unique_ptr<CURLU, void (*)(CURLU*)> url(curl_url(), curl_url_cleanup);
+  if (!url) throw std::bad_alloc();
+  if (base != nullptr) curl_url_set(url.get(), CURLUPART_URL, base->text.c_str(), 0);
+  if (reference.empty() ||
+      curl_url_set(url.get(), CURLUPART_URL, reference.c_str(), 0) != CURLUE_OK) {
+    return std::nullopt;
+  }
+  const std::string scheme = url_part(url.get(), CURLUPART_SCHEME);
+  if (scheme != "http" && scheme != "https") return std::nullopt;
+  return Url{url_part(url.get(), CURLUPART_URL),
+             fmt::format("{}://{}:{}", scheme, lower_ascii(url_part(url.get(), CURLUPART_HOST)),
+                         url_part(url.get(), CURLUPART_PORT, CURLU_DEFAULT_PORT))};
+}
+
+std::string HttpResponse::header(std::string_view name) const {
+  const auto found = headers.find(name);
+  return found == headers.end() ? std::string() : found->second;
+}
+
+Http::Http(const HubSettings& settings) : settings_(settings) {
+  static const CURLcode started = curl_global_init(CURL_GLOBAL_DEFAULT);
+  if (started != CURLE_OK) fail("cannot start libcurl: {}", curl_easy_strerror(started));
+}
+
+Http::Handle Http::take_handle() {
+  const std::lock_guard lock(mutex_);
+  if (!idle_.empty()) {
+    Handle handle = std::move(idle_.back());
+    idle_.pop_back();
+    return handle;
+  }
+  Handle handle(curl_easy_init(), curl_easy_cleanup);
+  if (!handle) throw std::bad_alloc();
+  CURL* curl = handle.get();
+  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+  curl_easy_setopt(curl, CURLOPT_USERAGENT, "graftfs/" GRAFTFS_VERSION);
+  curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, kReceiveBufferBytes);
+  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, long{settings_.stall_timeout.count()});
+  curl_easy_setopt(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+  curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, &HttpExchange::callback<&HttpExchange::on_header>);
+  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, &HttpExchange::callback<&HttpExchange::on_body>);
+  if (!settings_.ca_file.empty()) curl_easy_setopt(curl, CURLOPT_CAINFO, settings_.ca_file.c_str());
+  if (!settings_.ca_folder.empty()) {
+    curl_easy_setopt(curl, CURLOPT_CAPATH, settings_.ca_folder.c_str());
+  }
+  return handle;
+}
+
+HttpResponse Http::get(const Url& url, const std::vector<std::string>& headers, Deadline deadline,
+                       const Receiver& receiver) {
+  std::unique_ptr<curl_slist, void (*)(curl_slist*)> list(nullptr, curl_slist_free_all);
+  for (const std::string& header : headers) {
+    curl_slist* head = curl_slist_append(list.get(), header.c_str());
+    if (head == nullptr) throw std::bad_alloc();
+    if (!list) list.reset(head);
+  }
+  HttpExchange exchange{receiver};
+  Handle handle = take_handle();
+  CURL* curl = handle.get();
+  curl_easy_setopt(curl, CURLOPT_URL, url.text.c_str());
+  curl_easy_setopt(curl, CURLOPT_HTTPHEADER, list.get());
+  curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, timeout_milliseconds(deadline));
+  curl_easy_setopt(curl, CURLOPT_HEADERDATA, &exchange);
+  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &exchange);
+  const CURLcode code = curl_easy_perform(curl);
+  long sent = 0;
+  curl_easy_getinfo(curl, CURLINFO_REQUEST_SIZE, &sent);
+  curl_easy_setopt(curl, CURLOPT_HTTPHEADER, nullptr);
+  {
+    const std::lock_guard lock(mutex_);
+    idle_.push_back(std::move(handle));
+  }
+
+  if (exchange.error) std::rethrow_exception(exchange.error);
+  if (code != CURLE_OK && !exchange.stopped) {
+    throw ConnectionError(fmt::format("{}: {}", url.origin, curl_easy_strerror(code)), sent > 0);
+  }
+  if (exchange.response.succeeded()) exchange.start();
+  return std::move(exchange.response);
+}
+
+}  // namespace graftfs

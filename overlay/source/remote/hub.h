@@ -1,0 +1,34 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "overlay/source/folder.h"
+#include "overlay/source/local/local_file.h"
+#include "overlay/source/remote/listing.h"
+#include "overlay/source/remote/location.h"
+
+namespace graftfs {
+
+// The Hub as one plan sees it: a revision stays at the commit it had when it was first named.
+class Hub {
+ public:
+  // `files` is for those in the user's Hub cache, and its stash, which may be null, for downloads
+  // too.
+  Hub(LocalFileOptions files, HubCommits known);
+
+  const HubCommits& commits() const { return commits_; }
+
+  // The same object for the same commit and subfolder. Errors give only the cause.
+  FolderPtr open(HubLocation location);
+
+ private:
+  LocalFileOptions files_;
+  HubCommits commits_;
+  std::shared_ptr<HubClient> client_;
+  std::map<std::pair<std::string, std::string>, RepositoryListing>
+      listings_;                              // By repository and revision.
+  std::map<std::string, FolderPtr> folders_;  // By label.
+};
+
+}  // namespace graftfs

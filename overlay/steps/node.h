@@ -1,0 +1,76 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "base/json.h"
+
+namespace graftfs {
+
+// An error that already says where in the recipe it arose.
+class RecipeError : public Error {
+ public:
+  using Error::Error;
+};
+
+// A value of a recipe, with its place. An accessor that finds another kind of value throws.
+class Node {
+ public:
+  enum class Kind : uint8_t { Null, Scalar, List, Map };
+
+  // `file` names the text in errors.
+  static Node parse(std::string_view yaml, const std::string& file);
+  // For values from the command line; `place` is the flag.
+  static Node of_text(std::string text, const std::string& place);
+  static Node of_list(std::vector<Node> items, const std::string& place);
+  static Node of_map(const std::vector<std::pair<std::string, Node>>& entries,
+                     const std::string& place);
+
+  bool is_null() const { return kind_ == Kind::Null; }
+  bool is_scalar() const { return kind_ == Kind::Scalar; }
+  bool is_list() const { return kind_ == Kind::List; }
+  bool is_map() const { return kind_ == Kind::Map; }
+
+  const std::string& text() const;
+  bool boolean() const;
+  int64_t integer() const;
+  double number() const;  // Finite.
+  // A list's items. Any other value counts as a list of one.
+  std::vector<Node> items() const;
+  // A map's keys and values, in order.
+  const std::vector<std::pair<Node, Node>>& entries() const;
+  // Null if the key is absent, or this is no map.
+  const Node* find(std::string_view key) const;
+  const Node& at(std::string_view key) const;
+  // Throws unless this is a map with only these keys, suggesting the nearest.
+  void allow_keys(const std::vector<std::string_view>& keys) const;
+  // The same map without `key`.
+  Node without(std::string_view key) const;
+
+  // Quoted scalars stay strings; plain ones are typed as YAML 1.2 types them.
+  Json json() const;
+
+  // As "recipe.yaml:12" or "--strip".
+  std::string place() const;
+
+  template <typename... Args>
+  [[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) const {
+    throw RecipeError(place() + ": " + fmt::format(format, std::forward<Args>(args)...));
+  }
+
+ private:
+  friend class YamlBuilder;
+
+  Kind kind_ = Kind::Null;
+  bool quoted_ = false;
+  int line_ = 0;  // From 1; 0 where lines mean nothing.
+  std::shared_ptr<const std::string> file_;
+  std::string text_;
+  std::vector<Node> items_;
+  std::vector<std::pair<Node, Node>> entries_;
+};
+
+}  // namespace graftfs
