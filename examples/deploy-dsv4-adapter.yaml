@@ -1,7 +1,8 @@
 # Deploys a KTransformers adapter for DeepSeek V4 on SGLang, straight from the native FP8 model.
-# Each of all/, nonexperts/, experts/ and base/ holds a record and model/, the BF16 non-expert
-# weights. Where the experts are adapted, experts/ beside it holds their adapter. zero-b/ is that
-# adapter without effect, a control for the other two. PINS lists the SHA-256 of the base's shards.
+# Each of all/, nonexperts/, experts/ and base/ holds a deployment manifest and model/, the BF16
+# non-expert weights. In all/ and experts/, an experts/ subfolder holds the experts' adapter.
+# zero-b/ is that adapter with its B matrices zeroed, so it has no effect and serves as a control
+# for the other two. PINS lists the SHA-256 of the base's shards.
 #
 #   BASE=$PWD/v4 PINS=$PWD/v4.sha256 ADAPTER=$PWD/run graftfs mount deploy-dsv4-adapter.yaml mnt
 views:
@@ -62,7 +63,7 @@ views:
   all/experts:
     from: {path: "${ADAPTER}/fused_expert_lora.safetensors", pins: *artifacts}
     steps:
-      # Stacked by layer, six shapes are the whole inventory.
+      # Stacking by layer leaves just six tensors, so six shape checks cover the whole file.
       - stack: {"layers.{i}.experts.{p}": "{p}"}
       - expect:
           only: "re:(gate|up|down)_lora_[ab]"

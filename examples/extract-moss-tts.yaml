@@ -1,4 +1,4 @@
-# Takes MOSS-TTS apart for its llama.cpp back end: a standalone Qwen3 model, and the embedding
+# Splits MOSS-TTS for its llama.cpp back end: a standalone Qwen3 model, and the embedding
 # tables and output heads as F16 arrays. OUT is the folder that the metadata file points to.
 #
 #   MODEL=$PWD/MOSS-TTS OUT=$PWD/mnt graftfs mount extract-moss-tts.yaml mnt

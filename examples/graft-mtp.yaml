@@ -1,4 +1,4 @@
-# Gives a finetune back the multi-token prediction (MTP) head of its base model, for speculative
+# Restores the base model's multi-token prediction (MTP) head to a finetune, for speculative
 # decoding, and shows the result in BF16 and in NVFP4.
 #
 #   FINETUNE=$PWD/finetune BASE=Qwen/Qwen3.6-27B graftfs mount graft-mtp.yaml mnt
@@ -7,7 +7,7 @@ views:
     from: ${FINETUNE}
     steps:
       - expect: {lacks: &mtp 're:(?i).*(mtp\.|nextn).*'}
-      # Both models must have an index, which says what a whole download holds.
+      # Both models must have an index, because it lists what a complete download contains.
       - expect:
           equal:
             - [&own {$ref: "model.safetensors.index.json#/weight_map", from: "${FINETUNE}"}, *own]

@@ -6,9 +6,9 @@ views:
   q4:
     from: &model {path: "${MODEL}", pins: "${PINS}"}
     steps:
-      # The config keeps its MTP keys for the sidecar below, so `plan` warns of a missing head.
+      # The config keeps its MTP keys for the mtp view below, so `plan` warns of a missing head.
       - strip: {tensors: "mtp.*", optional: true}
-      # mlx-vlm's sanitize: its names, channels last, and norms that hold the whole factor.
+      # As mlx-vlm's sanitize does: rename, put channels last, and add 1 to the norm weights.
       - rename:
           "model.language_model.*": "language_model.model.*"
           "model.visual.*": "vision_tower.*"
@@ -20,7 +20,7 @@ views:
             - &matrices 're:language_model\..*(mlp\.(gate|up|down)_proj|self_attn\.[qkvo]_proj|linear_attn\.(in_proj_(qkv|[zab])|out_proj)|embed_tokens|lm_head)\.weight'
             - &norms 're:language_model\.(model\.norm|.*\.(input_layernorm|post_attention_layernorm|[qk]_norm))\.weight'
             - 're:language_model\..*\.linear_attn\.(norm\.weight|conv1d\.weight|A_log|dt_bias)'
-          # Converting twice would add one to the norms twice.
+          # Rejects a model that is already converted, whose norms would get 1 added twice.
           shape: {"*.conv1d.weight": [null, 1, null]}
       - permute: {tensors: "*.conv1d.weight", axes: [0, 2, 1]}
       - permute: {tensors: "*.patch_embed.proj.weight", axes: [0, 2, 3, 4, 1], optional: true}
@@ -33,7 +33,7 @@ views:
     output: {shard_size: 512MiB, index: always}
 
   # The MTP head, unchanged, in a folder of its own: some MLX loaders take any `mtp.` name beside
-  # the model as a sign that it is not yet converted.
+  # the weights as a sign that the model is not yet converted.
   mtp:
     from: *model
     steps:

@@ -1,4 +1,4 @@
-# Repairs a checkpoint that was saved from a torch.compile wrapper, whose names no loader knows.
+# Repairs a checkpoint saved from a torch.compile wrapper, whose tensor names loaders do not know.
 #   MODEL=~/checkpoint-500 graftfs mount examples/remove-orig-mod.yaml /mnt/fixed
 from: ${MODEL}
 steps:

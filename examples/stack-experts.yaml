@@ -1,4 +1,4 @@
-# Turns three tensors for each expert into two for each layer, as transformers 5 holds them.
+# Turns three tensors per expert into two per layer, the layout that transformers 5 uses.
 #   MODEL=~/Qwen3-30B-A3B graftfs mount examples/stack-experts.yaml /mnt/stacked
 from: ${MODEL}
 steps:

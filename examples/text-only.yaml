@@ -11,7 +11,7 @@ steps:
       root: text_config
       set:
         architectures: [Qwen3_5ForCausalLM]
-        # This flag is beside text_config, so lifting that would lose it.
+        # This flag is outside text_config, so `root: text_config` would drop it.
         tie_word_embeddings:
           {$ref: "config.json#/tie_word_embeddings", from: "${MODEL}", default: false}
       drop: [mtp_num_hidden_layers]

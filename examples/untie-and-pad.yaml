@@ -1,4 +1,4 @@
-# Gives a tied model a head of its own, and 128 more tokens than its 49,152 to train.
+# Unties the output head from the embedding, and adds 128 trainable tokens to the model's 49,152.
 #   MODEL=~/SmolLM2-135M-Instruct graftfs mount examples/untie-and-pad.yaml /mnt/padded
 from: ${MODEL}
 steps:

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Fills a shared cache, a part for each task: sbatch warm.slurm RECIPE CACHE
+# Fills a shared cache, one part per task: sbatch warm.slurm RECIPE CACHE
 #SBATCH --job-name=graftfs-warm
 #SBATCH --array=0-7
 #SBATCH --cpus-per-task=4

@@ -47,7 +47,7 @@ spec:
       resources:
         limits: {nvidia.com/gpu: 1}
       volumeMounts:
-        # The parent of the mount point, so that a restarted sidecar's mount arrives too.
+        # The mount point's parent, so that the server sees the new mount after a sidecar restart.
         - {name: views, mountPath: /views, mountPropagation: HostToContainer}
   volumes:
     - {name: views, emptyDir: {}}
