@@ -13,6 +13,8 @@ using ConstBytes = std::span<const std::byte>;
 inline constexpr uint64_t kKiB = uint64_t{1} << 10;
 inline constexpr uint64_t kMiB = uint64_t{1} << 20;
 inline constexpr uint64_t kGiB = uint64_t{1} << 30;
+// No tensor or file may be larger, so sums and products with small factors cannot overflow.
+inline constexpr uint64_t kMaxBytes = uint64_t{1} << 50;
 
 inline ConstBytes bytes_of(std::string_view text) { return std::as_bytes(std::span(text)); }
 

@@ -6,7 +6,7 @@
 #include <unordered_map>
 
 #include "base/error.h"
-#include "codec/safetensors.h"
+#include "base/json_string.h"
 
 namespace graftfs {
 namespace {

@@ -5,11 +5,12 @@
 
 #include <algorithm>
 #include <bit>
+#include <charconv>
 #include <cmath>
 #include <numeric>
 
+#include "base/bytes.h"
 #include "base/error.h"
-#include "codec/dtype.h"
 
 namespace graftfs {
 namespace {
@@ -84,6 +85,13 @@ std::string printable(std::string_view text) {
     text.remove_prefix(std::max<size_t>(point.length, 1));
   }
   return out;
+}
+
+std::optional<uint64_t> parse_unsigned(std::string_view text) {
+  uint64_t value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc{} || end != text.data() + text.size()) return std::nullopt;
+  return value;
 }
 
 bool is_utf8(std::string_view text) {

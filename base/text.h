@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -9,6 +10,13 @@ namespace graftfs {
 
 // Escapes control characters and invalid UTF-8, so that the text is inert on a terminal.
 std::string printable(std::string_view text);
+
+inline bool contains(std::string_view text, std::string_view part) {
+  return text.find(part) != std::string_view::npos;
+}
+
+// Null unless `text` is all digits, and fits.
+std::optional<uint64_t> parse_unsigned(std::string_view text);
 
 bool is_utf8(std::string_view text);
 std::string lower_case(std::string_view text);

@@ -59,4 +59,12 @@ void print(std::string_view text) {
     fail_errno("standard output", "write to");
 }
 
+DaemonOptions daemon_options(const Arguments& arguments, const Path& folder) {
+  const std::shared_ptr<Cache> cache = open_cache(arguments);
+  const auto plan = [arguments, cache, folder](const Replan* replan) {
+    return plan_target(arguments, arguments.targets.front(), cache, Reads::Data, folder, replan);
+  };
+  return {folder, arguments.mount, cache, arguments.threads, arguments.symlinks, plan};
+}
+
 }  // namespace graftfs

@@ -2,6 +2,7 @@
 
 #include "cli/commands.h"
 #include "cli/session.h"
+#include "fs/engine/manifest.h"
 #include "overlay/source/pins.h"
 
 namespace graftfs {

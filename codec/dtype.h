@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/bytes.h"
+
 namespace graftfs {
 
 // Every dtype of safetensors, in the format's own ascending order.
@@ -37,8 +39,6 @@ enum class Dtype : uint8_t {
 using Shape = std::vector<uint64_t>;
 
 inline constexpr size_t kMaxRank = 32;
-// No tensor or file may be larger, so sums and products with small factors cannot overflow.
-inline constexpr uint64_t kMaxBytes = uint64_t{1} << 50;
 
 // The name in a safetensors header, such as "BF16".
 std::string_view dtype_name(Dtype dtype);

@@ -51,9 +51,6 @@ class HeaderWriter {
   uint64_t data_size_ = 0;
 };
 
-// Appends `text` as a JSON string, escaped as the reference writer does.
-void append_json_string(std::string& out, std::string_view text);
-
 // Calls `visit(tensor, file)` for each entry of an index's weight_map.
 void parse_index(std::string_view json,
                  const std::function<void(std::string&&, const std::string&)>& visit);

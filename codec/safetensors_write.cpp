@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/json_string.h"
 #include "codec/safetensors.h"
 
 namespace graftfs {
@@ -23,15 +24,6 @@ void append_header_entry(std::string& out, std::string_view name, Dtype dtype, c
 }
 
 }  // namespace
-
-void append_json_string(std::string& out, std::string_view text) {
-  const auto plain = [](char c) { return c >= ' ' && c < 0x7f && c != '"' && c != '\\'; };
-  if (std::ranges::all_of(text, plain)) {
-    out.append(1, '"').append(text).append(1, '"');
-  } else {
-    out += nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
-  }
-}
 
 HeaderWriter::HeaderWriter(const Metadata& metadata) : text_(kLengthBytes, '\0') {
   text_ += '{';

@@ -8,7 +8,7 @@
 #include <cstring>
 
 #include "base/error.h"
-#include "codec/kernels/quantize.h"
+#include "codec/quantize.h"
 
 namespace graftfs {
 namespace {

@@ -9,7 +9,6 @@
 #include "cli/commands.h"
 #include "cli/log.h"
 #include "cli/process.h"
-#include "cli/serving.h"
 #include "cli/session.h"
 #include "fs/fuse/mount_table.h"
 
@@ -32,7 +31,8 @@ void tell_systemd_ready() {
 int serve(const Arguments& arguments, const std::function<void()>& on_ready) {
   const Path folder = resolve_mount_point(arguments.folder);
   prepare_mount_point(folder);
-  auto [plan, options] = prepare_to_serve(arguments, folder);
+  DaemonOptions options = daemon_options(arguments, folder);
+  Plan plan = options.make_plan(nullptr);
   options.on_unmount = [] { ::kill(::getpid(), SIGTERM); };
   // Every path is absolute by now, and a working folder would keep its file system busy.
   std::filesystem::current_path("/");

@@ -8,7 +8,7 @@
 #include "cli/commands.h"
 #include "cli/mount/temporary_mount_point.h"
 #include "cli/process.h"
-#include "cli/serving.h"
+#include "cli/session.h"
 
 namespace graftfs {
 namespace {
@@ -63,7 +63,8 @@ int run_run(const Arguments& arguments) {
   if (arguments.program.empty())
     fail("run needs a command after `--`, as in: graftfs run MODEL -- ls -l {{}}");
   const TemporaryMountPoint folder;
-  auto [plan, options] = prepare_to_serve(arguments, folder.path());
+  DaemonOptions options = daemon_options(arguments, folder.path());
+  Plan plan = options.make_plan(nullptr);
   catch_signals({SIGCHLD});
   // What nohup or a shell has set to be ignored stays so for the program.
   for (const int signal : {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGPIPE}) {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "codec/kernels/quantize.h"
+#include "codec/quantize.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "codec/kernels/fp8.cpp"

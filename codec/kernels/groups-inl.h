@@ -11,7 +11,7 @@
 #include <algorithm>
 
 #include "codec/kernels/codes-inl.h"
-#include "codec/kernels/quantize.h"
+#include "codec/quantize.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace graftfs::HWY_NAMESPACE {

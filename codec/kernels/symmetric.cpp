@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "codec/kernels/quantize.h"
+#include "codec/quantize.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "codec/kernels/symmetric.cpp"

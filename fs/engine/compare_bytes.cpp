@@ -8,13 +8,6 @@
 namespace graftfs {
 namespace {
 
-// A step and a source may list the same parts in different orders.
-std::vector<QuantizedPart> sorted_parts(const Tensor& tensor) {
-  std::vector<QuantizedPart> parts = tensor.quantized()->parts;
-  std::ranges::sort(parts, {}, &QuantizedPart::suffix);
-  return parts;
-}
-
 std::vector<const Data*> stored_data(const Tensor& tensor) {
   if (tensor.quantized() == nullptr) return {tensor.data().get()};
   std::vector<const Data*> data;
@@ -43,15 +36,6 @@ Digest content_digest(const Tensor& tensor, uint64_t limit) {
 }
 
 }  // namespace
-
-std::string storage_form(const Tensor& tensor) {
-  if (tensor.quantized() == nullptr)
-    return std::string(dtype_name(tensor.dtype())) + shape_text(tensor.shape());
-  std::string form = shape_text(tensor.shape());
-  for (const QuantizedPart& part : sorted_parts(tensor))
-    form += part.suffix + storage_form(part.tensor);
-  return form;
-}
 
 std::vector<bool> have_same_bytes(const std::vector<TensorPair>& pairs, unsigned threads) {
   std::vector<std::atomic<bool>> differs(pairs.size());

@@ -14,7 +14,6 @@ namespace graftfs {
 namespace {
 
 constexpr size_t kValuesAtOnce = 2048;
-constexpr double kUndefinedFigure = std::numeric_limits<double>::quiet_NaN();
 
 using ValueBatch = std::array<double, kValuesAtOnce>;
 
@@ -92,31 +91,7 @@ Tensor with_plain_values(const Tensor& tensor) {
   return tensor.quantized() != nullptr ? decoded(tensor, Dtype::F32) : tensor;
 }
 
-double defined_figure(double value) { return std::isfinite(value) ? value : kUndefinedFigure; }
-
 }  // namespace
-
-void ValueSums::add(const ValueSums& other) {
-  largest_error = std::max(largest_error, other.largest_error);
-  error_squares += other.error_squares;
-  before_squares += other.before_squares;
-  after_squares += other.after_squares;
-  products += other.products;
-}
-
-// std::max passes over a NaN, but the sum does not.
-double ValueSums::max_error() const {
-  return std::isnan(error_squares) ? kUndefinedFigure : defined_figure(largest_error);
-}
-
-double ValueSums::relative_rms() const {
-  return error_squares == 0 ? 0 : defined_figure(std::sqrt(error_squares / before_squares));
-}
-
-double ValueSums::cosine() const {
-  const double norms = std::sqrt(before_squares) * std::sqrt(after_squares);
-  return std::clamp(defined_figure(products / norms), -1.0, 1.0);
-}
 
 std::vector<std::optional<ValueSums>> compare_values(const std::vector<TensorPair>& pairs,
                                                      unsigned threads) {

@@ -71,7 +71,7 @@ void CopyReader::read_now(uint64_t offset, uint64_t length, Reply& reply) {
 // The kernel copies spliced pages only after our check, so nobody may write them until then.
 bool CopyReader::try_to_splice(uint64_t offset, uint64_t length, Reply& reply) {
   const auto span = file().as_span(offset, length);
-  const ReadLease::Hold hold = span ? span->file->hold_still() : nullptr;
+  const auto hold = span ? span->file->hold_still() : nullptr;
   const File* pipe = hold ? pipe_pages(*span->file->local(), span->offset, length) : nullptr;
   if (pipe == nullptr) return false;
   span->file->check_unchanged();

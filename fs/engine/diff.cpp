@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "fs/engine/compare.h"
 
 namespace graftfs {
 namespace {
@@ -148,11 +149,6 @@ const View* view_called(const Plan& plan, const std::string& name) {
 }
 
 }  // namespace
-
-bool ViewDiff::same() const {
-  return before != nullptr && after != nullptr && added.empty() && removed.empty() &&
-         renamed.empty() && changed.empty() && config.empty();
-}
 
 std::vector<ViewDiff> diff_plans(const Plan& before, const Plan& after,
                                  const DiffOptions& options) {

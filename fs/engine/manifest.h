@@ -5,11 +5,10 @@
 #include <map>
 
 #include "overlay/plan/plan.h"
+#include "overlay/report/verdict.h"
 #include "overlay/source/stash.h"
 
 namespace graftfs {
-
-using FileHashes = std::map<const ViewFile*, Digest>;
 
 // Throws if a manifest cannot go to `path`, or would change an input there.
 void check_manifest_path(const Plan& plan, const Path& path);

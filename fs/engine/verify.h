@@ -4,30 +4,12 @@
 #include <vector>
 
 #include "fs/cache/cache.h"
-#include "fs/engine/manifest.h"
-#include "overlay/report/json_writer.h"
-#include "overlay/report/terminal.h"
+#include "overlay/plan/plan.h"
+#include "overlay/report/verdict.h"
 
 namespace graftfs {
 
-struct Fault {
-  enum class Kind : uint8_t { Pin, Value, Read, Cache };
-
-  Kind kind;
-  std::string file, tensor;  // Empty where there is none.
-  std::string message;
-};
-
-struct Verdict {
-  std::vector<Fault> faults;
-  uint64_t files = 0, tensors = 0, bytes = 0;
-  FileHashes hashes;  // If asked for, and of use only without faults.
-};
-
 // Reads every byte of every file, computing afresh, and goes on after a fault.
 Verdict verify_plan(const Plan& plan, Cache& cache, unsigned threads, bool with_hashes);
-
-std::string verdict_text(const Verdict& verdict, const Terminal& terminal);
-void write_verdict_json(const Verdict& verdict, const TextSink& sink);
 
 }  // namespace graftfs

@@ -48,7 +48,7 @@ struct Daemon::State {
       : options(std::move(given)),
         readahead(readahead_for(plan)),
         reloader(
-            generations, plan.basis, options.plan_again, [this] { swap_due(); },
+            generations, plan.basis, options.make_plan, [this] { swap_due(); },
             options.mount.settle),
         operations({options.folder, options.mount, engine, generations, reloader,
                     has_stacked_backing(plan, *options.cache)}) {

@@ -14,8 +14,8 @@ struct DaemonOptions {
   std::shared_ptr<Cache> cache;
   unsigned threads = 1;
   bool symlinks = false;
-  // For a reload if given null, and for views whose sources have changed. It throws to refuse.
-  std::function<Plan(const Replan*)> plan_again;
+  // Plans all views if given null, or else those whose sources have changed. It throws to refuse.
+  std::function<Plan(const Replan*)> make_plan;
   // Called, from any thread, if someone else unmounts.
   std::function<void()> on_unmount = [] {};
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "base/json_string.h"
 #include "base/text.h"
 #include "overlay/container/compose.h"
 #include "overlay/source/file_names.h"

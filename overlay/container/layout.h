@@ -2,9 +2,16 @@
 
 #include "overlay/container/view_file.h"
 #include "overlay/model/checkpoint.h"
-#include "overlay/plan/recipe.h"
 
 namespace graftfs {
+
+struct OutputOptions {
+  bool npy = false;
+  std::optional<uint64_t> shard_size;
+  bool always_index = false;
+  std::optional<std::string> stem;
+  std::optional<Metadata> metadata;
+};
 
 struct Layout {
   std::vector<ViewFilePtr> files;   // Sorted by path.

@@ -1,11 +1,24 @@
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "overlay/container/shard_reader.h"
-#include "overlay/steps/step.h"
+#include "overlay/model/checkpoint.h"
 
 namespace graftfs {
+
+struct LoadRequest {
+  enum class Kind : uint8_t {
+    Model,
+    Adapter,   // adapter_model.safetensors, whatever else the folder holds.
+    FilesOnly  // No tensors; the source needs no weights.
+  };
+  Kind kind = Kind::Model;
+  // If set, a remote shard is read only when the index gives it a tensor that is wanted, or that
+  // belongs to the same module as one. The other tensors are absent.
+  std::function<bool(std::string_view name)> wanted = {};
+};
 
 // Turns folders into checkpoints, reading each header once.
 class Loader {

@@ -6,28 +6,22 @@
 namespace graftfs {
 namespace {
 
-auto naming_file(const SourceFile& file, const auto& parse) {
-  try {
-    return parse();
-  } catch (const Error& error) {
-    fail("{}: {}", file.facts().label, error.what());
-  }
-}
-
-}  // namespace
-
 uint64_t read_header_length(const SourceFile& file) {
   Buffer start(std::min<uint64_t>(file.facts().size, 64));
   file.read(0, start.bytes());
-  return naming_file(file, [&] { return header_length(start.bytes(), file.facts().size); });
+  return with_context(file.facts().label,
+                      [&] { return header_length(start.bytes(), file.facts().size); });
 }
+
+}  // namespace
 
 ShardContents read_shard(const std::shared_ptr<const SourceFile>& file) {
   Buffer json(read_header_length(*file));
   file->read(sizeof(uint64_t), json.bytes());
   const uint64_t data_start = sizeof(uint64_t) + json.size();
-  Header header = naming_file(
-      *file, [&] { return parse_header(text_of(json.bytes()), file->facts().size - data_start); });
+  Header header = with_context(file->facts().label, [&] {
+    return parse_header(text_of(json.bytes()), file->facts().size - data_start);
+  });
 
   ShardContents contents;
   contents.shard =

@@ -9,8 +9,7 @@ struct ShardContents {
   std::vector<NamedTensor> tensors;
 };
 
-// Both throw an error that names the file unless it is sound safetensors.
-uint64_t read_header_length(const SourceFile& file);
+// Throws an error that names the file unless it is valid safetensors.
 ShardContents read_shard(const std::shared_ptr<const SourceFile>& file);
 
 }  // namespace graftfs

@@ -5,7 +5,8 @@
 #include <set>
 #include <utility>
 
-#include "overlay/steps/numbers.h"
+#include "base/text.h"
+#include "overlay/model/checkpoint.h"
 
 namespace graftfs {
 namespace {
@@ -40,7 +41,8 @@ std::vector<const char*> layer_count_keys(const Json& section, LayerStack stack)
   const auto present = [&](std::vector<const char*> keys) {
     std::erase_if(keys, [&](const char* key) {
       const Json count = section.value(key, Json());
-      if (count.is_number_float() || (count.is_string() && parse_place(count.get<std::string>())))
+      if (count.is_number_float() ||
+          (count.is_string() && parse_unsigned(count.get<std::string>())))
         fail("{} has {} = {}; write it as a whole number", kConfigFile, key, count.dump());
       return !count.is_number_integer() || count < 0;
     });
@@ -69,8 +71,10 @@ bool lists_layer_numbers(std::string_view key, const Json& list) {
 
 class LayerSettings {
  public:
-  LayerSettings(LayerStack stack, const LayerOrder& order, const Node& where, StepContext& context)
-      : stack_(stack), order_(order), places_(order.places()), where_(where), context_(context) {}
+  LayerSettings(LayerStack stack, const LayerOrder& order)
+      : stack_(stack), order_(order), places_(order.places()) {}
+
+  LayerRemarks remarks;
 
   void reorder(Json& section) {
     const auto count_keys = layer_count_keys(section, stack_);
@@ -98,8 +102,8 @@ class LayerSettings {
   void set(std::string_view key, Json& value, Json replacement) {
     if (value == replacement) return;
     value = std::move(replacement);
-    context_.note(value.is_number() ? fmt::format("{} is now {}", key, value.dump())
-                                    : fmt::format("{} follows the new order", key));
+    remarks.notes.push_back(value.is_number() ? fmt::format("{} is now {}", key, value.dump())
+                                              : fmt::format("{} follows the new order", key));
   }
 
   // One entry for each new layer, then those past the old count.
@@ -153,17 +157,17 @@ class LayerSettings {
       if (std::ranges::is_partitioned(order_.sources, is_early))
         set(key, value, std::ranges::count_if(order_.sources, is_early));
       else
-        context_.warn(where_, misfit(key, number));
+        remarks.warnings.push_back(misfit(key, number));
     } else if (is_setting_among(key, {"full_attention_interval", "sliding_window_pattern"})) {
       // Most loaders prefer the list where there is one.
       if (keeps_period(number)) return;
       if (section.contains("layer_types"))
-        context_.note(misfit(key, number) + ", for a loader that ignores layer_types");
+        remarks.notes.push_back(misfit(key, number) + ", for a loader that ignores layer_types");
       else
-        context_.warn(where_, misfit(key, number));
+        remarks.warnings.push_back(misfit(key, number));
     } else if (is_setting_among(key, {"decoder_sparse_step", "moe_layer_freq", "attn_layer_period",
                                       "expert_layer_period", "interleave_moe_layer_step"})) {
-      if (!keeps_period(number)) context_.warn(where_, misfit(key, number));
+      if (!keeps_period(number)) remarks.warnings.push_back(misfit(key, number));
     }
   }
 
@@ -180,8 +184,6 @@ class LayerSettings {
   LayerStack stack_;
   const LayerOrder& order_;
   std::vector<std::vector<uint64_t>> places_;
-  const Node& where_;
-  StepContext& context_;
 };
 
 }  // namespace
@@ -206,10 +208,10 @@ std::vector<std::vector<uint64_t>> LayerOrder::places() const {
   return result;
 }
 
-void reorder_layer_settings(Json& config, LayerStack stack, const LayerOrder& order,
-                            const Node& where, StepContext& context) {
-  LayerSettings settings(stack, order, where, context);
+LayerRemarks reorder_layer_settings(Json& config, LayerStack stack, const LayerOrder& order) {
+  LayerSettings settings(stack, order);
   for (Json* section : layer_sections(config, stack)) settings.reorder(*section);
+  return settings.remarks;
 }
 
 }  // namespace graftfs

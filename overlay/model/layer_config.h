@@ -1,6 +1,6 @@
 #pragma once
 
-// What a model's config says of one stack of layers, and how it follows a new order.
+// What a model's config says of one stack of layers, and how a new order changes it.
 
 #include <cstdint>
 #include <optional>
@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "overlay/steps/step.h"
+#include "base/json.h"
 
 namespace graftfs {
 
@@ -28,9 +28,12 @@ struct LayerOrder {
   std::vector<std::vector<uint64_t>> places() const;
 };
 
-// Updates the count and every setting that goes by layer. Warns, at `where`, of a setting that
-// cannot describe the new order.
-void reorder_layer_settings(Json& config, LayerStack stack, const LayerOrder& order,
-                            const Node& where, StepContext& context);
+struct LayerRemarks {
+  std::vector<std::string> notes;
+  std::vector<std::string> warnings;  // Of settings that cannot describe the new order.
+};
+
+// Updates the count, and every setting that is indexed by layer.
+LayerRemarks reorder_layer_settings(Json& config, LayerStack stack, const LayerOrder& order);
 
 }  // namespace graftfs

@@ -55,12 +55,6 @@ struct PlanOptions {
 
 Plan make_plan(const Target& target, const PlanOptions& options);
 
-// The sorted, disjoint ranges of one source file that some files read.
-struct SourceUse {
-  const SourceFile* file;
-  std::vector<ByteRange> ranges;
-};
-
 // In order of label.
 std::vector<SourceUse> source_uses(const std::vector<ViewFilePtr>& files);
 std::vector<ViewFilePtr> all_files(const Plan& plan);

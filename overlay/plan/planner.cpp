@@ -47,7 +47,12 @@ class Planner::Context final : public StepContext {
   Checkpoint load(const Node& source, const LoadRequest& request) override {
     return planner_.load(source, request, view_);
   }
-  Sources& sources() override { return planner_.sources_; }
+  Path resolve_path(const Node& where, std::string_view path) override {
+    return planner_.sources_.resolve_path(where, path);
+  }
+  std::string read_input(const Node& where, const Path& path) override {
+    return planner_.sources_.read_input(where, path);
+  }
   void warn(const Node& where, std::string_view message) override {
     add_warning(view_, fmt::format("{}: {}: {}", where.place(), report.step, message));
   }
@@ -122,7 +127,7 @@ void Planner::run_step(const StepCall& call, View& view) {
     count_changes(before, view.checkpoint.tensors, report);
     if (report.added + report.removed + report.changed > 0)
       follow_quantization(before, view.checkpoint);
-  } catch (const RecipeError&) {
+  } catch (const LocatedError&) {
     throw;
   } catch (const Error& error) {
     if (report.place == "--" + report.step) call.name.refuse("{}", error.what());

@@ -6,6 +6,7 @@
 
 #include "base/file.h"
 #include "codec/safetensors.h"
+#include "overlay/container/layout.h"
 #include "overlay/steps/node.h"
 
 namespace graftfs {
@@ -20,14 +21,6 @@ struct Target {
   std::string name;
   std::vector<StepFlag> flags;
   Path working_folder;  // Where relative paths of the command line start.
-};
-
-struct OutputOptions {
-  bool npy = false;
-  std::optional<uint64_t> shard_size;
-  bool always_index = false;
-  std::optional<std::string> stem;
-  std::optional<Metadata> metadata;
 };
 
 struct StepCall {

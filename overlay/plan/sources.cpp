@@ -74,7 +74,8 @@ FolderPtr Sources::with_pins(const FolderPtr& folder, const Node& pins) {
   const std::string content = read_input(pins, base_ / name);
   try {
     const std::string pointer = mark == text.npos ? "" : text.substr(mark + 1);
-    return pinned = check_pins(folder, parse_pins(content, pointer, name), name, options_);
+    return pinned = check_pins(folder, parse_pins(content, pointer, name), name,
+                               {options_.reads_data, options_.stash.get(), options_.threads});
   } catch (const PinMismatch&) {
     throw;
   } catch (const Error& error) {
@@ -90,7 +91,7 @@ std::string Sources::read_input(const Node& where, const Path& path) {
   try {
     add_input(where, std::filesystem::weakly_canonical(path));
     return read_file(path, kMaxJsonBytes);
-  } catch (const RecipeError&) {
+  } catch (const LocatedError&) {
     throw;
   } catch (const std::exception& error) {
     where.refuse("{}", error.what());

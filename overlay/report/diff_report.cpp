@@ -4,8 +4,8 @@
 
 #include "base/fold.h"
 #include "base/text.h"
-#include "fs/engine/diff.h"
 #include "overlay/model/quant/format.h"
+#include "overlay/report/differences.h"
 #include "overlay/report/table.h"
 
 namespace graftfs {

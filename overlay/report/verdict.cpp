@@ -1,9 +1,10 @@
+#include "overlay/report/verdict.h"
+
 #include <fmt/core.h>
 
 #include <array>
 
 #include "base/text.h"
-#include "fs/engine/verify.h"
 
 namespace graftfs {
 namespace {

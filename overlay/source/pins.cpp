@@ -79,11 +79,11 @@ std::vector<SourceFilePtr> open_pinned(Folder& folder, const Pins& pins, const P
 }
 
 void check_pinned_hashes(const std::vector<SourceFilePtr>& files, const Pins& pins,
-                         const Path& pin_file, const SourceOptions& options) {
+                         const Path& pin_file, const PinOptions& options) {
   std::vector<const SourceFile*> plain;
   plain.reserve(files.size());
   for (const SourceFilePtr& file : files) plain.push_back(file.get());
-  const std::vector<Digest> hashes = file_sha256s(plain, options.stash.get(), options.threads);
+  const std::vector<Digest> hashes = file_sha256s(plain, options.stash, options.threads);
   std::vector<WrongFile> wrong;
   for (size_t i = 0; i < files.size(); ++i) {
     const Digest& pinned = pins.at(files[i]->facts().name).sha256;
@@ -123,10 +123,9 @@ class PinnedFolder final : public Folder {
 }  // namespace
 
 PinMismatch::PinMismatch(std::vector<WrongFile> wrong)
-    : RecipeError(mismatch_message(wrong)), files(std::move(wrong)) {}
+    : LocatedError(mismatch_message(wrong)), files(std::move(wrong)) {}
 
-FolderPtr check_pins(FolderPtr folder, Pins pins, const Path& pin_file,
-                     const SourceOptions& options) {
+FolderPtr check_pins(FolderPtr folder, Pins pins, const Path& pin_file, const PinOptions& options) {
   const std::string example = pins.begin()->first;
   pins = relative_to(*folder, std::move(pins));
   if (pins.empty()) {
@@ -134,7 +133,7 @@ FolderPtr check_pins(FolderPtr folder, Pins pins, const Path& pin_file,
          pin_file.native(), printable(example));
   }
   const std::vector<SourceFilePtr> files = open_pinned(*folder, pins, pin_file);
-  if (options.reads_data) check_pinned_hashes(files, pins, pin_file, options);
+  if (options.checks_hashes) check_pinned_hashes(files, pins, pin_file, options);
   std::set<std::string> checked;
   for (const SourceFilePtr& file : files) checked.insert(file->facts().name);
   return std::make_shared<PinnedFolder>(std::move(folder), std::move(checked), pin_file);

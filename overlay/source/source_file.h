@@ -10,7 +10,6 @@
 
 #include "base/digest.h"
 #include "base/file.h"
-#include "overlay/source/local/read_lease.h"
 
 namespace graftfs {
 
@@ -61,8 +60,8 @@ class SourceFile {
   virtual std::optional<int64_t> write_stamp() const { return 0; }
   // A local file with all the same bytes at the same offsets, for the kernel to read directly.
   virtual const File* local() const { return nullptr; }
-  // Keeps local() from changing, or returns null.
-  virtual ReadLease::Hold hold_still() const { return nullptr; }
+  // Keeps local() from changing while the result lives. Null if that cannot be done.
+  virtual std::shared_ptr<const void> hold_still() const { return nullptr; }
   // Whether local() is the cache's file, which may be evicted and so is never linked to.
   virtual bool is_download() const { return false; }
   // Set if what is computed from the file is only as sound as its download.
@@ -81,5 +80,11 @@ class SourceFile {
 };
 
 using SourceFilePtr = std::shared_ptr<SourceFile>;
+
+// The sorted, disjoint ranges of one source file that some files read.
+struct SourceUse {
+  const SourceFile* file;
+  std::vector<ByteRange> ranges;
+};
 
 }  // namespace graftfs

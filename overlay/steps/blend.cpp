@@ -3,7 +3,6 @@
 #include <vector>
 
 #include "codec/arithmetic.h"
-#include "overlay/steps/about.h"
 #include "overlay/steps/elementwise.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
@@ -31,7 +30,7 @@ const Tensor& blend_partner(const BlendSource& source, const std::string& name, 
   if (found == source.tensors.end())
     fail("{} has no such tensor; leave it out of `tensors`, or rename it in a view", source.label);
   const Tensor& partner = found->second;
-  about_tensor("in " + source.label, [&] { float_data(partner); });
+  with_context("in " + source.label, [&] { float_data(partner); });
   if (partner.shape() != own.shape())
     fail("its shape is {} here and {} in {}; resize one, or leave it out of `tensors`",
          shape_text(own.shape()), shape_text(partner.shape()), source.label);
@@ -88,7 +87,7 @@ Checkpoint blend_step(Checkpoint model, const Node& arguments, StepContext& cont
 
   for (const std::string& name : names) {
     Tensor& tensor = model.tensors.at(name);
-    about_tensor(name, [&] {
+    with_context(name, [&] {
       if (holds_whole_numbers(tensor.dtype()))
         context.leave_alone(name, "not floating point");
       else

@@ -8,7 +8,6 @@
 #include "codec/arithmetic.h"
 #include "overlay/model/quant/changes.h"
 #include "overlay/model/quant/units.h"
-#include "overlay/steps/about.h"
 #include "overlay/steps/float_dtypes.h"
 #include "overlay/steps/selection.h"
 #include "overlay/tensor/job.h"
@@ -90,7 +89,7 @@ Checkpoint cast_step(Checkpoint model, const Node& arguments, StepContext& conte
       context.leave_alone(name, "not floating point");
       continue;
     }
-    tensor = about_tensor(name, [&] { return cast_tensor(tensor, dtype); });
+    tensor = with_context(name, [&] { return cast_tensor(tensor, dtype); });
     found = true;
   }
   if (!found && !context.optional)

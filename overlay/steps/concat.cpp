@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "overlay/model/quant/carry.h"
-#include "overlay/steps/about.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
 #include "overlay/tensor/reshape.h"
@@ -51,7 +50,7 @@ Checkpoint concat_step(Checkpoint model, const Node& arguments, StepContext& con
   for (const auto& [captures, names] : group_by_captures(matches, patterns.items())) {
     std::vector<Tensor> parts;
     for (const std::string* name : names) parts.push_back(model.tensors.extract(*name).mapped());
-    fused.push_back({into.expand(captures), about_tensor(*names[0], [&] {
+    fused.push_back({into.expand(captures), with_context(*names[0], [&] {
                        return concatenate_weights(parts, resolve_axis(parts[0].shape(), axis));
                      })});
   }

@@ -4,7 +4,6 @@
 #include "overlay/model/quant/changes.h"
 #include "overlay/model/quant/decoded.h"
 #include "overlay/model/quant/units.h"
-#include "overlay/steps/about.h"
 #include "overlay/steps/float_dtypes.h"
 #include "overlay/steps/selection.h"
 
@@ -22,7 +21,7 @@ Checkpoint dequantize_step(Checkpoint model, const Node& arguments, StepContext&
     // An absent weight stays absent, and is an error unless a later step removes it.
     found |= tensor.is_absent();
     if (format_of(tensor) == nullptr) return;
-    tensor = about_tensor(name, [&] { return decoded(tensor, dtype); });
+    tensor = with_context(name, [&] { return decoded(tensor, dtype); });
     found = true;
   };
   const Node* patterns = arguments.find("tensors");

@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "overlay/steps/about.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
 #include "overlay/tensor/job.h"
@@ -44,7 +43,7 @@ Checkpoint apply_constant(std::string_view operation, ConstantKernel* kernel, Ch
   const float value = to_f32(number.number(), number);
   for (const std::string& name : select_tensors(model.tensors, arguments.at("tensors"), context)) {
     Tensor& tensor = model.tensors.at(name);
-    tensor = about_tensor(name, [&] { return with_constant(tensor, operation, kernel, value); });
+    tensor = with_context(name, [&] { return with_constant(tensor, operation, kernel, value); });
   }
   return model;
 }

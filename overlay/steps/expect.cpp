@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "base/text.h"
-#include "overlay/steps/about.h"
 #include "overlay/steps/selection.h"
 #include "overlay/steps/values.h"
 
@@ -93,7 +92,7 @@ class Expectation {
       const std::vector<NamedTensor> found = matching(pattern);
       if (found.empty() && !optional_) refuse_idle(pattern, "shape");
       for (const NamedTensor& each : found) {
-        const Shape sides = about_tensor(each.name, [&] { return each.tensor.shape(); });
+        const Shape sides = with_context(each.name, [&] { return each.tensor.shape(); });
         const auto fits = [](const Json& want, uint64_t side) {
           return want.is_null() || want == side;
         };

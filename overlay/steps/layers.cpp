@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "overlay/model/layer_config.h"
 #include "overlay/steps/numbers.h"
+#include "overlay/steps/step.h"
 
 namespace graftfs {
 namespace {
@@ -26,8 +27,8 @@ std::vector<uint64_t> parse_layer_order(const Node& order) {
     for (std::string range; std::getline(ranges, range, ',');) {
       range.erase(0, range.find_first_not_of(' ')).erase(range.find_last_not_of(' ') + 1);
       const size_t dash = range.find('-');
-      const auto first = parse_place(range.substr(0, dash));
-      const auto last = dash == std::string::npos ? first : parse_place(range.substr(dash + 1));
+      const auto first = parse_unsigned(range.substr(0, dash));
+      const auto last = dash == std::string::npos ? first : parse_unsigned(range.substr(dash + 1));
       if (!first || !last)
         item.refuse("'{}' is no layer number or range; write an order as \"0-15,8-31\"", range);
       for (uint64_t layer = *first;; layer = layer < *last ? layer + 1 : layer - 1) {
@@ -53,7 +54,7 @@ struct LayerName {
 std::optional<LayerName> cut_layer_name(std::string_view name, const auto& accept) {
   for (size_t dot = name.find('.'); dot != name.npos; dot = name.find('.', dot + 1)) {
     const std::string_view digits = name.substr(dot + 1, name.find('.', dot + 1) - dot - 1);
-    const auto number = parse_place(digits);
+    const auto number = parse_unsigned(digits);
     if (number && accept(name.substr(0, dot)))
       return LayerName{name.substr(0, dot), *number, name.substr(dot + 1 + digits.size())};
   }
@@ -186,7 +187,9 @@ Checkpoint layers_step(Checkpoint model, const Node& arguments, StepContext& con
                            order.old_count));
   if (declared) {
     Json config = old_config;
-    reorder_layer_settings(config, stack, order, arguments, context);
+    const LayerRemarks remarks = reorder_layer_settings(config, stack, order);
+    for (const std::string& note : remarks.notes) context.note(note);
+    for (const std::string& warning : remarks.warnings) context.warn(arguments, warning);
     model.write_json(config);
   } else if (!old_config.empty()) {
     context.note(fmt::format("the config has no layer count for {}, and is unchanged", prefix));

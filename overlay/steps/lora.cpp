@@ -7,7 +7,6 @@
 #include "overlay/model/lora/merge.h"
 #include "overlay/model/lora/orientation.h"
 #include "overlay/model/lora/ties.h"
-#include "overlay/steps/about.h"
 #include "overlay/steps/cast.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
@@ -66,7 +65,7 @@ void replace_saved_tensors(Tensors& tensors, const LoraAdapter& adapter, StepCon
         continue;
       }
       Tensor& tensor = adapter_target(tensors, name, saved);
-      tensor = about_tensor(name, [&] { return replacement_for(tensor, saved); });
+      tensor = with_context(name, [&] { return replacement_for(tensor, saved); });
       ++replaced;
     }
   }
@@ -76,7 +75,7 @@ void replace_saved_tensors(Tensors& tensors, const LoraAdapter& adapter, StepCon
 // A target of arithmetic.
 Tensor& float_target(Tensors& tensors, const std::string& name, const NamedTensor& user) {
   Tensor& tensor = adapter_target(tensors, name, user);
-  about_tensor(name, [&] {
+  with_context(name, [&] {
     if (tensor.data() && !is_plain_float(tensor.dtype()))
       fail("it is {}, but an adapter merges only into BF16, F16 or F32",
            dtype_name(tensor.dtype()));
@@ -98,7 +97,7 @@ void merge_adapter(Tensors& tensors, const LoraAdapter& adapter, double strength
                     .transposed = orientation.is_transposed(path, module),
                     .round_delta = module.embedding};
     if (module.magnitude) delta.magnitude = module.magnitude->tensor;
-    weight = about_tensor(name, [&] { return merge_lora_weight(weight, delta); });
+    weight = with_context(name, [&] { return merge_lora_weight(weight, delta); });
     ++merged;
 
     if (!module.bias) continue;

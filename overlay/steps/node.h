@@ -10,12 +10,6 @@
 
 namespace graftfs {
 
-// An error that already says where in the recipe it arose.
-class RecipeError : public Error {
- public:
-  using Error::Error;
-};
-
 // A value of a recipe, with its place. An accessor that finds another kind of value throws.
 class Node {
  public:
@@ -58,7 +52,7 @@ class Node {
 
   template <typename... Args>
   [[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) const {
-    throw RecipeError(place() + ": " + fmt::format(format, std::forward<Args>(args)...));
+    throw LocatedError(place() + ": " + fmt::format(format, std::forward<Args>(args)...));
   }
 
  private:

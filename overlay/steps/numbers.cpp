@@ -1,19 +1,11 @@
 #include "overlay/steps/numbers.h"
 
-#include <charconv>
 #include <cmath>
 #include <limits>
 
 #include "codec/dtype.h"
 
 namespace graftfs {
-
-std::optional<uint64_t> parse_place(std::string_view text) {
-  uint64_t value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc{} || end != text.data() + text.size()) return std::nullopt;
-  return value;
-}
 
 uint64_t side_of(const Node& number) {
   const int64_t side = number.integer();

@@ -1,6 +1,6 @@
 #pragma once
 
-// Numbers in the arguments of steps and in tensor names.
+// Numbers in the arguments of steps.
 
 #include <cstdint>
 #include <optional>
@@ -9,9 +9,6 @@
 #include "overlay/steps/node.h"
 
 namespace graftfs {
-
-// Nothing unless `text` is all digits, and fits.
-std::optional<uint64_t> parse_place(std::string_view text);
 
 // A length along an axis, from 0 to kMaxBytes.
 uint64_t side_of(const Node& number);

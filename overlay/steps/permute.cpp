@@ -1,6 +1,5 @@
 #include <vector>
 
-#include "overlay/steps/about.h"
 #include "overlay/steps/selection.h"
 #include "overlay/tensor/reshape.h"
 
@@ -13,7 +12,7 @@ Checkpoint permute_step(Checkpoint model, const Node& arguments, StepContext& co
 
   for (const std::string& name : select_tensors(model.tensors, arguments.at("tensors"), context)) {
     Tensor& tensor = model.tensors.at(name);
-    tensor = about_tensor(name, [&] {
+    tensor = with_context(name, [&] {
       std::vector<size_t> axes;
       axes.reserve(signed_axes.size());
       for (const int64_t axis : signed_axes) axes.push_back(resolve_axis(tensor.shape(), axis));

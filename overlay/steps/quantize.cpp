@@ -7,7 +7,6 @@
 #include "overlay/model/quant/experts.h"
 #include "overlay/model/quant/roles.h"
 #include "overlay/model/quant/units.h"
-#include "overlay/steps/about.h"
 #include "overlay/steps/float_dtypes.h"
 #include "overlay/steps/quantize_choice.h"
 
@@ -52,7 +51,7 @@ ChosenWeights lay_out_weights(Tensors& tensors, const std::vector<std::string>& 
     const auto entry = tensors.find(name);
     std::vector<NamedTensor> parts;
     if (is_stacked_experts(name, entry->second))
-      parts = about_tensor(name, [&] { return parted_experts(name, entry->second, family); });
+      parts = with_context(name, [&] { return parted_experts(name, entry->second, family); });
     if (parts.empty()) {
       weights.push_back(&*entry);
       continue;
@@ -148,7 +147,7 @@ Checkpoint quantize_step(Checkpoint model, const Node& arguments, StepContext& c
   const auto encode = [&](const ChosenWeights& set, const ReductionPtr& magnitude) {
     for (auto* weight : set)
       weight->second =
-          about_tensor(weight->first, [&] { return encoder.encode(weight->second, magnitude); });
+          with_context(weight->first, [&] { return encoder.encode(weight->second, magnitude); });
   };
   if (facts.needs_shared_magnitude)
     for (const ChosenWeights& set : fused_sets(weights)) encode(set, magnitude_of_set(set));

@@ -2,7 +2,6 @@
 #include <string>
 #include <utility>
 
-#include "overlay/steps/about.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
 #include "overlay/tensor/reshape.h"
@@ -63,7 +62,7 @@ Checkpoint resize_step(Checkpoint model, const Node& arguments, StepContext& con
   for (const std::string& name : select_tensors(model.tensors, arguments.at("tensors"), context)) {
     Tensor& tensor = model.tensors.at(name);
     before.emplace(name, tensor);
-    tensor = about_tensor(name, [&] {
+    tensor = with_context(name, [&] {
       tensor.data();  // Refuses a quantized weight.
       return resize_tensor(tensor, resolve_axis(tensor.shape(), axis), size);
     });

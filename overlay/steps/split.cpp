@@ -3,7 +3,6 @@
 #include <vector>
 
 #include "overlay/model/quant/carry.h"
-#include "overlay/steps/about.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
 #include "overlay/tensor/reshape.h"
@@ -60,7 +59,7 @@ Checkpoint split_step(Checkpoint model, const Node& arguments, StepContext& cont
   for (const Match& match : matches) {
     const Tensor whole = model.tensors.extract(match.name).mapped();
     const std::vector<Tensor> parts =
-        about_tensor(match.name, [&] { return split_tensor(whole, axis, into.size(), sizes); });
+        with_context(match.name, [&] { return split_tensor(whole, axis, into.size(), sizes); });
     for (size_t i = 0; i < parts.size(); ++i)
       pieces.push_back({into[i].expand(match.captures), parts[i]});
   }

@@ -3,8 +3,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/text.h"
 #include "overlay/model/quant/carry.h"
-#include "overlay/steps/about.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
 
@@ -16,7 +16,7 @@ uint64_t take_stack_place(Match& match, const Node& pattern) {
   const auto capture = match.captures.named.extract("i");
   if (capture.empty())
     pattern.refuse("'{}' needs {{i}}, the place of each tensor in the stack", pattern.text());
-  const auto place = parse_place(capture.mapped());
+  const auto place = parse_unsigned(capture.mapped());
   if (!place)
     fail("{}: {{i}} is '{}', which is no number; narrow the pattern", match.name, capture.mapped());
   return *place;
@@ -50,7 +50,7 @@ Checkpoint stack_step(Checkpoint model, const Node& arguments, StepContext& cont
              parts.size(), name);
       parts.push_back(model.tensors.extract(name).mapped());
     }
-    stacked.push_back({target, about_tensor(target, [&] { return stack_weights(parts); })});
+    stacked.push_back({target, with_context(target, [&] { return stack_weights(parts); })});
   }
   add_weights(model.tensors, stacked);
   return model;

@@ -4,13 +4,11 @@
 #include <string>
 #include <vector>
 
-#include "overlay/model/checkpoint.h"
+#include "overlay/container/loader.h"
 #include "overlay/model/pattern.h"
 #include "overlay/steps/node.h"
 
 namespace graftfs {
-
-class Sources;
 
 struct LeftAlone {
   std::string tensor, reason;
@@ -25,18 +23,6 @@ struct StepReport {
   std::vector<LeftAlone> left_alone;
 };
 
-struct LoadRequest {
-  enum class Kind : uint8_t {
-    Model,
-    Adapter,   // adapter_model.safetensors, whatever else the folder holds.
-    FilesOnly  // No tensors; the source needs no weights.
-  };
-  Kind kind = Kind::Model;
-  // If set, a remote shard is read only when the index gives it a tensor that is wanted, or that
-  // belongs to the same module as one. The other tensors are absent.
-  std::function<bool(std::string_view name)> wanted = {};
-};
-
 // A step's way to other sources and to the user.
 class StepContext {
  public:
@@ -44,7 +30,10 @@ class StepContext {
 
   // Any source: a path, a Hub model, `view:NAME`, or the long form with pins.
   virtual Checkpoint load(const Node& source, const LoadRequest& request) = 0;
-  virtual Sources& sources() = 0;
+  // A path of the recipe with `~` and `${VAR}` expanded, made absolute.
+  virtual Path resolve_path(const Node& where, std::string_view path) = 0;
+  // Reads a small file that the recipe names.
+  virtual std::string read_input(const Node& where, const Path& path) = 0;
   // A warning, which is an error under --strict.
   virtual void warn(const Node& where, std::string_view message) = 0;
 

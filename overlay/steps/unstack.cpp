@@ -3,7 +3,6 @@
 #include <vector>
 
 #include "overlay/model/quant/carry.h"
-#include "overlay/steps/about.h"
 #include "overlay/steps/selection.h"
 #include "overlay/tensor/reshape.h"
 
@@ -21,7 +20,7 @@ Checkpoint unstack_step(Checkpoint model, const Node& arguments, StepContext& co
     if (match.captures.named.contains("i"))
       pattern.refuse("{{i}} is the place in the stack; give the pattern's capture another name");
     const Tensor whole = model.tensors.extract(match.name).mapped();
-    about_tensor(match.name, [&] {
+    with_context(match.name, [&] {
       const uint64_t count = whole.shape()[resolve_axis(whole.shape(), 0)];
       if (members.size() + count > kMaxTensors)
         fail("the result would have more than {} tensors", kMaxTensors);

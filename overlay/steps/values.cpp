@@ -1,7 +1,5 @@
 #include "overlay/steps/values.h"
 
-#include "overlay/plan/sources.h"
-
 namespace graftfs {
 namespace {
 
@@ -14,9 +12,8 @@ Json referenced_document(const Node& reference, const std::string& file, StepCon
     }
     return holder.read_json(file);
   }
-  Sources& sources = context.sources();
-  const Path path = sources.resolve_path(reference, file);
-  return parse_json(sources.read_input(reference, path), path.native());
+  const Path path = context.resolve_path(reference, file);
+  return parse_json(context.read_input(reference, path), path.native());
 }
 
 Json resolve_reference(const Node& reference, StepContext& context) {
@@ -41,7 +38,7 @@ Json resolve_value(const Node& node, StepContext& context) {
   if (node.find("$ref") != nullptr) return resolve_reference(node, context);
   if (const Node* path = node.find("$path")) {
     node.allow_keys({"$path"});
-    const Path absolute = context.sources().resolve_path(*path, path->text()).lexically_normal();
+    const Path absolute = context.resolve_path(*path, path->text()).lexically_normal();
     return (absolute.has_filename() ? absolute : absolute.parent_path()).native();
   }
   if (node.is_list()) {

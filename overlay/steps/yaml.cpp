@@ -196,7 +196,7 @@ Node Node::parse(std::string_view yaml, const std::string& file) {
   constexpr ptrdiff_t kMaxFlowValues = 200'000;
   if (std::ranges::count_if(yaml, [](char c) { return c == '[' || c == '{' || c == ','; }) >
       kMaxFlowValues)
-    throw RecipeError(fmt::format("{}: it holds over {} values", file, kMaxFlowValues));
+    throw LocatedError(fmt::format("{}: it holds over {} values", file, kMaxFlowValues));
   YamlBuilder builder(file);
   std::string text =
       lower_case(file).ends_with(".json") ? with_surrogates_joined(yaml) : std::string(yaml);
@@ -206,7 +206,7 @@ Node Node::parse(std::string_view yaml, const std::string& file) {
   try {
     YAML::Parser parser(stream);
     for (int documents = 0; parser.HandleNextDocument(builder); ++documents)
-      if (documents == kMaxDocuments) throw RecipeError(file + ": invalid YAML");
+      if (documents == kMaxDocuments) throw LocatedError(file + ": invalid YAML");
   } catch (const YAML::Exception& error) {
     builder.node_at(error.mark, Kind::Null)
         .refuse("invalid YAML: {}{}", error.msg, syntax_hint(text, error.mark.line));

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "base/error.h"
-#include "base/has_text.h"
+#include "base/text.h"
 #include "overlay/model/checks/numbering.h"
 #include "overlay/model/quant/units.h"
 #include "overlay/tensor/origins.h"
@@ -18,7 +18,7 @@ using TensorEntry = Tensors::value_type;
 bool is_adapter_checkpoint(const Checkpoint& checkpoint) {
   return checkpoint.stem.starts_with("adapter") ||
          std::ranges::all_of(checkpoint.tensors, [](const TensorEntry& entry) {
-           return has_text(entry.first, "lora");
+           return contains(entry.first, "lora");
          });
 }
 
@@ -58,7 +58,7 @@ std::optional<std::string> vocabulary_mismatch(const std::vector<const TensorEnt
     // Padding, a second vocabulary and image tokens add rows that vocab_size does not count.
     for (const Json* level : config_levels(config)) {
       for (const auto& [key, value] : level->items()) {
-        if (key == "vocab_size" || (!has_text(key, "vocab") && key != "cross_attention_layers"))
+        if (key == "vocab_size" || (!contains(key, "vocab") && key != "cross_attention_layers"))
           continue;
         if (value == rows || (*declared < rows && key != "type_vocab_size")) return std::nullopt;
       }
@@ -96,10 +96,10 @@ bool predicts_tokens(const Json& config) {
 bool has_any_head(const Tensors& tensors, const Shape& embedding) {
   return std::ranges::any_of(tensors, [&](const TensorEntry& entry) {
     const auto& [name, tensor] = entry;
-    if (has_text(name, "lm_head") || is_output_head(name)) return true;
+    if (contains(name, "lm_head") || is_output_head(name)) return true;
     return !tensor.is_absent() && std::ranges::is_permutation(tensor.shape(), embedding) &&
            !is_input_embedding(name) && name.find_first_of("0123456789") == std::string::npos &&
-           !has_text(name, "pos") && !has_text(name, "wpe");
+           !contains(name, "pos") && !contains(name, "wpe");
   });
 }
 

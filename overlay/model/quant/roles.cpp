@@ -5,7 +5,7 @@
 #include <charconv>
 #include <initializer_list>
 
-#include "base/has_text.h"
+#include "base/text.h"
 #include "overlay/model/checkpoint.h"
 
 namespace graftfs {
@@ -66,13 +66,13 @@ std::string_view parent_of(std::string_view module) {
 
 bool is_norm(std::string_view name) {
   const std::string_view leaf = leaf_of(module_of(name));
-  return has_text(leaf, "norm") || has_text(leaf, "Norm") || leaf.starts_with("ln_");
+  return contains(leaf, "norm") || contains(leaf, "Norm") || leaf.starts_with("ln_");
 }
 
 bool is_embedding(std::string_view name) {
   const std::string_view leaf = leaf_of(module_of(name));
-  if (has_text(leaf, "proj")) return false;
-  return is_input_embedding(name) || (has_text(leaf, "embed") && !is_output_head(name)) ||
+  if (contains(leaf, "proj")) return false;
+  return is_input_embedding(name) || (contains(leaf, "embed") && !is_output_head(name)) ||
          leaf.ends_with("_emb") || is_one_of(leaf, {"wpe", "relative_attention_bias"});
 }
 
@@ -111,8 +111,8 @@ bool is_matrix(std::string_view name, const Tensor& tensor) {
 }
 
 bool is_stacked_experts(std::string_view name, const Tensor& tensor) {
-  return tensor.shape().size() == 3 && !has_text(name, "conv") && !has_text(name, "lora") &&
-         (has_text(name, "experts") || has_text(name, "switch_") || has_text(name, "moe.")) &&
+  return tensor.shape().size() == 3 && !contains(name, "conv") && !contains(name, "lora") &&
+         (contains(name, "experts") || contains(name, "switch_") || contains(name, "moe.")) &&
          (name.ends_with(".weight") || name.ends_with("_proj"));
 }
 

@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "overlay/container/shard_reader.h"
+#include "codec/safetensors.h"
 
 namespace graftfs {
 namespace {
@@ -74,8 +74,11 @@ class FolderLister {
 
   static bool is_weights(const Path& real, const std::string& name) {
     try {
-      return name.ends_with(".safetensors") &&
-             read_header_length(*open_local_file(real, name, name)) > 0;
+      if (!name.ends_with(".safetensors")) return false;
+      const SourceFilePtr file = open_local_file(real, name, name);
+      std::array<std::byte, 8> start{};
+      file->read(0, start);
+      return header_length(start, file->facts().size) > 0;
     } catch (const OutOfDescriptors&) {
       throw;
     } catch (const Error&) {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "overlay/plan/plan.h"
+#include "overlay/source/source_file.h"
 
 namespace graftfs {
 

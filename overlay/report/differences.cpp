@@ -1,0 +1,57 @@
+#include "overlay/report/differences.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace graftfs {
+namespace {
+
+constexpr double kUndefinedFigure = std::numeric_limits<double>::quiet_NaN();
+
+double defined_figure(double value) { return std::isfinite(value) ? value : kUndefinedFigure; }
+
+}  // namespace
+
+std::vector<QuantizedPart> sorted_parts(const Tensor& quantized) {
+  std::vector<QuantizedPart> parts = quantized.quantized()->parts;
+  std::ranges::sort(parts, {}, &QuantizedPart::suffix);
+  return parts;
+}
+
+std::string storage_form(const Tensor& tensor) {
+  if (tensor.quantized() == nullptr)
+    return std::string(dtype_name(tensor.dtype())) + shape_text(tensor.shape());
+  std::string form = shape_text(tensor.shape());
+  for (const QuantizedPart& part : sorted_parts(tensor))
+    form += part.suffix + storage_form(part.tensor);
+  return form;
+}
+
+void ValueSums::add(const ValueSums& other) {
+  largest_error = std::max(largest_error, other.largest_error);
+  error_squares += other.error_squares;
+  before_squares += other.before_squares;
+  after_squares += other.after_squares;
+  products += other.products;
+}
+
+// std::max passes over a NaN, but the sum does not.
+double ValueSums::max_error() const {
+  return std::isnan(error_squares) ? kUndefinedFigure : defined_figure(largest_error);
+}
+
+double ValueSums::relative_rms() const {
+  return error_squares == 0 ? 0 : defined_figure(std::sqrt(error_squares / before_squares));
+}
+
+double ValueSums::cosine() const {
+  const double norms = std::sqrt(before_squares) * std::sqrt(after_squares);
+  return std::clamp(defined_figure(products / norms), -1.0, 1.0);
+}
+
+bool ViewDiff::same() const {
+  return before != nullptr && after != nullptr && added.empty() && removed.empty() &&
+         renamed.empty() && changed.empty() && config.empty();
+}
+
+}  // namespace graftfs

@@ -1,0 +1,51 @@
+#pragma once
+
+// What `diff` finds. A quantized weight and its scales count as one tensor.
+
+#include "overlay/plan/plan.h"
+#include "overlay/report/config_diff.h"
+#include "overlay/report/json_writer.h"
+#include "overlay/report/terminal.h"
+#include "overlay/steps/selection.h"
+
+namespace graftfs {
+
+// A tensor of the first target and one of the second. `name` is for errors.
+struct TensorPair {
+  std::string_view name;
+  Tensor before, after;
+};
+
+// Equal for tensors that are stored in parts of the same dtypes and shapes.
+std::string storage_form(const Tensor& tensor);
+
+// In order of suffix, since a step and a source may list the same parts in different orders.
+std::vector<QuantizedPart> sorted_parts(const Tensor& quantized);
+
+// Sums over the elements a of one tensor and b of another. Figures are NaN where undefined.
+struct ValueSums {
+  double largest_error = 0, error_squares = 0, before_squares = 0, after_squares = 0, products = 0;
+
+  void add(const ValueSums& other);
+  double max_error() const;
+  double relative_rms() const;
+  double cosine() const;
+};
+
+// Lists are in natural order.
+struct ViewDiff {
+  const View *before, *after;  // One is null for a view that the other target lacks.
+  std::vector<NamedTensor> added, removed;
+  std::vector<Renaming> renamed;
+  std::vector<TensorPair> changed;
+  std::vector<std::optional<ValueSums>> values;  // For each changed tensor, if asked for.
+  size_t unchanged = 0;
+  std::vector<ConfigChange> config;
+
+  bool same() const;
+};
+
+std::string diff_text(const std::vector<ViewDiff>& diffs, bool fold, const Terminal& terminal);
+void write_diff_json(const std::vector<ViewDiff>& diffs, const TextSink& sink);
+
+}  // namespace graftfs
