@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "cli/commands.h"
-#include "cli/session.h"
+#include "cli/target.h"
 #include "overlay/report/table.h"
 
 namespace graftfs {

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "cli/commands.h"
-#include "cli/session.h"
+#include "cli/target.h"
 
 namespace graftfs {
 namespace {

@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/process.h"
-#include "cli/session.h"
+#include "cli/target.h"
 #include "fs/engine/manifest.h"
 
 namespace graftfs {

@@ -2,7 +2,7 @@
 
 #include "cli/log.h"
 #include "cli/process.h"
-#include "cli/session.h"
+#include "cli/target.h"
 #include "fs/fuse/adviser.h"
 
 int main(int argc, char** argv) {

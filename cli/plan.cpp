@@ -1,5 +1,5 @@
 #include "cli/commands.h"
-#include "cli/session.h"
+#include "cli/target.h"
 #include "overlay/report/plan_report.h"
 
 namespace graftfs {

@@ -1,7 +1,7 @@
 #include "fs/engine/verify.h"
 
 #include "cli/commands.h"
-#include "cli/session.h"
+#include "cli/target.h"
 #include "fs/engine/manifest.h"
 #include "overlay/source/pins.h"
 

@@ -9,7 +9,7 @@
 #include "cli/commands.h"
 #include "cli/log.h"
 #include "cli/process.h"
-#include "cli/session.h"
+#include "cli/target.h"
 #include "fs/fuse/mount_table.h"
 
 namespace graftfs {

@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "cli/commands.h"
-#include "cli/session.h"
+#include "cli/target.h"
 #include "fs/fuse/control.h"
 #include "fs/fuse/mount_table.h"
 
@@ -10,7 +10,7 @@ namespace graftfs {
 namespace {
 
 // Long enough for a view that was in use a moment ago to settle, with the default setting.
-constexpr auto kSwapPatience = std::chrono::seconds(4);
+constexpr auto kSwapTimeout = std::chrono::seconds(4);
 
 Json await_reload_state(const Path& folder, const std::function<bool(const Json&)>& is_reached) {
   for (auto pause = std::chrono::milliseconds(5);;
@@ -30,7 +30,7 @@ int run_reload(const Arguments& arguments) {
       await_reload_state(folder, [&](const Json& state) { return state["finished"] >= request; });
   if (!planned["error"].is_null())
     fail("{} (the old views serve on)", planned["error"].get<std::string>());
-  const auto deadline = std::chrono::steady_clock::now() + kSwapPatience;
+  const auto deadline = std::chrono::steady_clock::now() + kSwapTimeout;
   const Json pending = await_reload_state(folder, [&](const Json& state) {
     return state["pending"].empty() || std::chrono::steady_clock::now() > deadline;
   })["pending"];

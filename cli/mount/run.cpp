@@ -8,7 +8,7 @@
 #include "cli/commands.h"
 #include "cli/mount/temporary_mount_point.h"
 #include "cli/process.h"
-#include "cli/session.h"
+#include "cli/target.h"
 
 namespace graftfs {
 namespace {

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "cli/commands.h"
-#include "cli/session.h"
+#include "cli/target.h"
 #include "fs/fuse/control.h"
 #include "fs/fuse/kernel_mount.h"
 #include "fs/fuse/mount_table.h"
@@ -39,9 +39,9 @@ void unmount_when_idle(const Path& folder) {
   unmount(folder, Unmounting::Detach);
 }
 
-bool wait_for_end(const File& daemon, std::chrono::milliseconds patience) {
+bool wait_for_end(const File& daemon, std::chrono::milliseconds timeout) {
   pollfd ended{daemon.fd(), POLLIN};
-  return ::poll(&ended, 1, static_cast<int>(patience.count())) > 0;
+  return ::poll(&ended, 1, static_cast<int>(timeout.count())) > 0;
 }
 
 }  // namespace

@@ -16,7 +16,7 @@ namespace {
 constexpr std::string_view kFormatFolder = "v1";
 // The kernel searches a file's locks one by one.
 constexpr size_t kMaxHeldEntries = 20'000;
-constexpr auto kEvictionPatience = std::chrono::seconds(5);
+constexpr auto kEvictionTimeout = std::chrono::seconds(5);
 // The entry's folder and record, and the rounding of its files up to whole blocks.
 constexpr uint64_t kEntryOverheadBytes = 20 * kKiB;
 constexpr uint64_t kMaxNoteBytes = 64 * kMiB;
@@ -27,7 +27,7 @@ void create_private_folder(const Path& path) {
 
 }  // namespace
 
-class Cache::Entry final : public StashEntry {
+class Cache::Entry final : public CacheEntry {
  public:
   // The cache has already counted it among the holders.
   Entry(std::shared_ptr<Cache> cache, const Digest& key, EntryRecord record)
@@ -160,12 +160,12 @@ void Cache::remember(const Digest& key, std::string_view note) {
   }
 }
 
-std::shared_ptr<StashEntry> Cache::entry(const Digest& key, std::string_view kind,
+std::shared_ptr<CacheEntry> Cache::entry(const Digest& key, std::string_view kind,
                                          std::string_view label) {
   {
     const std::lock_guard lock(mutex_);
     if (is_off() || holders_.size() >= kMaxHeldEntries || !open_locks() ||
-        !locks_->lock(LockFile::use_of(key), LockFile::Mode::Shared, kEvictionPatience)) {
+        !locks_->lock(LockFile::use_of(key), LockFile::Mode::Shared, kEvictionTimeout)) {
       return nullptr;
     }
     ++holders_[key];

@@ -5,13 +5,13 @@
 #include <set>
 
 #include "fs/cache/quota.h"
-#include "overlay/source/stash.h"
+#include "overlay/source/cache_store.h"
 
 namespace graftfs {
 
 // A folder of entries that processes share. It is only an optimisation: when it cannot be read
 // or written, callers do without it.
-class Cache final : public Stash, public std::enable_shared_from_this<Cache> {
+class Cache final : public CacheStore, public std::enable_shared_from_this<Cache> {
  public:
   // A limit of 0 turns the cache off. Nothing is created until something is stored.
   Cache(Path root, std::optional<uint64_t> limit);
@@ -22,7 +22,7 @@ class Cache final : public Stash, public std::enable_shared_from_this<Cache> {
 
   std::optional<std::string> recall(const Digest& key) override;
   void remember(const Digest& key, std::string_view note) override;
-  std::shared_ptr<StashEntry> entry(const Digest& key, std::string_view kind,
+  std::shared_ptr<CacheEntry> entry(const Digest& key, std::string_view kind,
                                     std::string_view label) override;
   // Whether the entry has a file of that name.
   bool holds(const Digest& key, std::string_view name) const;

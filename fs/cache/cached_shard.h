@@ -20,7 +20,7 @@ class CachedShard {
 
   const ChunkMap& chunks() const { return chunks_; }
   const Digest& key() const { return key_; }
-  StashEntry* entry() const { return entry_.get(); }
+  CacheEntry* entry() const { return entry_.get(); }
   // False if the key was only borrowed, to read a finished file beside an unchecked download.
   bool may_add();
 
@@ -59,7 +59,7 @@ class CachedShard {
 
   ChunkMap chunks_;
   Digest key_;
-  std::shared_ptr<StashEntry> entry_;
+  std::shared_ptr<CacheEntry> entry_;
   std::atomic<uint64_t> counted_bytes_ = 0;
   std::once_flag layout_made_;
   std::optional<SumsLayout> sums_layout_;

@@ -25,8 +25,8 @@ uint64_t LockFile::use_of(const Digest& key) { return ((leading_bits(key) >> 3) 
 
 LockFile::LockFile(const Path& folder) : file_(open_lock_file(folder / "locks")) {}
 
-bool LockFile::lock(uint64_t place, Mode mode, std::chrono::milliseconds patience) const {
-  const auto deadline = std::chrono::steady_clock::now() + patience;
+bool LockFile::lock(uint64_t place, Mode mode, std::chrono::milliseconds timeout) const {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
   const struct flock request = one_byte(place, mode == Mode::Shared ? F_RDLCK : F_WRLCK);
   while (::fcntl(file_.fd(), F_OFD_SETLK, &request) != 0) {
     const bool contended = errno == EAGAIN || errno == EACCES;

@@ -22,8 +22,8 @@ class LockFile {
   // On a read-only file system, only shared locks can be taken.
   explicit LockFile(const Path& folder);
 
-  // Polls, so that a stopped process cannot hold anyone up for longer than `patience`.
-  bool lock(uint64_t place, Mode mode, std::chrono::milliseconds patience = {}) const;
+  // Polls, so that a stopped process cannot hold anyone up for longer than `timeout`.
+  bool lock(uint64_t place, Mode mode, std::chrono::milliseconds timeout = {}) const;
   void unlock(uint64_t place) const;
   bool is_locked_elsewhere(uint64_t place) const;
   const File& file() const { return file_; }

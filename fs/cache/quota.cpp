@@ -5,7 +5,7 @@
 namespace graftfs {
 namespace {
 
-constexpr auto kInventoryPatience = std::chrono::seconds(10);
+constexpr auto kInventoryTimeout = std::chrono::seconds(10);
 // Counting takes at most a twentieth of the time, however many entries there are.
 constexpr int kPausePerCount = 20;
 constexpr auto kPauseWithRoom = std::chrono::seconds(2);
@@ -56,7 +56,7 @@ uint64_t Quota::evict_down_to(uint64_t goal, uint64_t total, const LockFile& loc
 bool Quota::reserve(const Digest& key, uint64_t bytes, const std::function<void()>& record) {
   const std::lock_guard lock(mutex_);
   const LockFile locks(folder_);
-  if (!locks.lock(LockFile::kInventory, LockFile::Mode::Exclusive, kInventoryPatience))
+  if (!locks.lock(LockFile::kInventory, LockFile::Mode::Exclusive, kInventoryTimeout))
     fail("{}: it cannot be written, or another process keeps it locked", folder_.native());
 
   const uint64_t held = charge_of(folder_, key), growth = bytes - std::min(bytes, held);

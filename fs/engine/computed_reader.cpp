@@ -55,7 +55,7 @@ void ComputedReader::on_unfinished(bool /*wants_backing*/, const Workers::Task& 
   then();
 }
 
-PieceCache::Key ComputedReader::piece_key(size_t index, size_t slot) const {
+Engine::PieceKey ComputedReader::piece_key(size_t index, size_t slot) const {
   return {number_, chunks_.chunk(index).first_piece + slot};
 }
 
@@ -240,7 +240,7 @@ void ComputedReader::compute(const Attempt& attempt) {
 
 void ComputedReader::deliver(const Attempt& attempt, const std::vector<Piece>& pieces) {
   for (size_t slot = 0; slot < pieces.size(); ++slot)
-    setup_.engine.pieces.insert(piece_key(attempt.index, slot), pieces[slot]);
+    setup_.engine.pieces.insert(piece_key(attempt.index, slot), pieces[slot], pieces[slot]->size());
   std::unique_lock lock(mutex_);
   Flight* flight = flight_of(attempt);
   if (flight == nullptr) return;
@@ -280,9 +280,9 @@ void ComputedReader::give_up(const Attempt& attempt, const std::string& error) {
   std::vector<Waiter> waiters = std::move(flight->waiters);
   flights_.erase(attempt.index);
   lock.unlock();
-  const auto patience = attempt.stage == Stage::LoadingSources ? lazy_deadline() : std::nullopt;
+  const auto timeout = attempt.stage == Stage::LoadingSources ? lazy_deadline() : std::nullopt;
   const auto is_late = [&, now = Moment::clock::now()](Moment arrival) {
-    return patience && now >= arrival + *patience;
+    return timeout && now >= arrival + *timeout;
   };
   for (Waiter& waiter : waiters) {
     // One that came later has time left of its own.

@@ -47,7 +47,7 @@ class ComputedReader final : public FileReader {
   void on_open() override;
   void on_unfinished(bool wants_backing, const Workers::Task& then) override;
 
-  PieceCache::Key piece_key(size_t index, size_t slot) const;
+  Engine::PieceKey piece_key(size_t index, size_t slot) const;
   void demand(size_t index, Waiter waiter);
   void store_again(size_t index);
 

@@ -52,16 +52,16 @@ std::vector<Workers*> Engine::stop_reading() {
   return pools;
 }
 
-bool Engine::stop(std::chrono::milliseconds patience) {
+bool Engine::stop(std::chrono::milliseconds timeout) {
   const Moment start = Moment::clock::now();
   const std::vector<Workers*> pools = stop_reading();
   // What these are still doing after a moment, they may be doing for ever.
   const bool have_ended = std::ranges::all_of(pools, [&](Workers* pool) {
     return pool->wait_until_idle(start +
-                                 std::min<Moment::duration>(patience, std::chrono::seconds(1)));
+                                 std::min<Moment::duration>(timeout, std::chrono::seconds(1)));
   });
-  return writes.workers().wait_until_idle(start + patience) && janitor.finish(start + patience) &&
-         background.wait_until_idle(start + patience) && have_ended;
+  return writes.workers().wait_until_idle(start + timeout) && janitor.finish(start + timeout) &&
+         background.wait_until_idle(start + timeout) && have_ended;
 }
 
 }  // namespace graftfs

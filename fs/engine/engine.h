@@ -3,9 +3,9 @@
 #include <atomic>
 #include <set>
 
+#include "base/lru.h"
 #include "fs/cache/janitor.h"
 #include "fs/engine/io_queue.h"
-#include "fs/engine/piece_cache.h"
 #include "fs/engine/reductions.h"
 #include "fs/engine/write_behind.h"
 
@@ -17,7 +17,7 @@ class Engine {
  public:
   static constexpr uint64_t kPieceCacheBytes = 64 * kMiB;
   // After this long without an answer from the cache's disk, readers do without the cache.
-  static constexpr auto kCachePatience = std::chrono::seconds(2);
+  static constexpr auto kCacheTimeout = std::chrono::seconds(2);
 
   Engine(std::shared_ptr<Cache> shared_cache, unsigned threads);
   ~Engine();
@@ -35,23 +35,25 @@ class Engine {
 
   // Enforces deadlines. Call it ten times a second; it never waits.
   void tick();
-  // No read is answered after this. It gives the cache `patience` to take and publish what has been
+  // No read is answered after this. It gives the cache `timeout` to take and publish what has been
   // computed. False if a thread is still at work, so that the destructor would wait for it.
-  bool stop(std::chrono::milliseconds patience);
+  bool stop(std::chrono::milliseconds timeout);
 
   const std::shared_ptr<Cache> cache;
   // How far the kernel reads ahead of a reader.
   std::atomic<uint64_t> readahead = 128 * kKiB;
   std::atomic<uint64_t> next_file_number = 0;
-  PieceCache pieces{kPieceCacheBytes};
+  // By a number for the file, and the piece's number in it.
+  using PieceKey = std::pair<uint64_t, size_t>;
+  Lru<PieceKey, Buffer> pieces{kPieceCacheBytes};
   Workers background{"graftfs-tidy", 1, 4};
   Janitor janitor;
   Workers compute;
   ReductionQueue reductions{compute};
   WriteBehind writes{compute};
-  IoQueue cache_reads{"graftfs-cache", 16, kCachePatience};
+  IoQueue cache_reads{"graftfs-cache", 16, kCacheTimeout};
   // For what writes or may take long, so that it does not count against reads.
-  IoQueue cache_upkeep{"graftfs-upkeep", 4, kCachePatience};
+  IoQueue cache_upkeep{"graftfs-upkeep", 4, kCacheTimeout};
   IoQueue network{"graftfs-network", 32};
 
  private:

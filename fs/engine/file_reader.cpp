@@ -149,13 +149,13 @@ void FileReader::load_sources(std::function<std::vector<SourceSpan>()> list, Urg
     for (const SourceSpan& span : *missing) span.file->fetch({span.offset, span.length});
   };
   disks().run(urgency, look, [=, then = std::move(then)](const std::string& error) {
-    const auto patience = self->lazy_deadline();
-    if (!error.empty() || missing->empty() || !patience) return then(error);
+    const auto timeout = self->lazy_deadline();
+    if (!error.empty() || missing->empty() || !timeout) return then(error);
     self->setup_.engine.network.run(
         urgency, download, then,
-        {{arrival + *patience,
+        {{arrival + *timeout,
           fmt::format("{}: the download did not arrive by the deadline of {} s",
-                      missing->front().file->facts().label, patience->count())}});
+                      missing->front().file->facts().label, timeout->count())}});
   });
 }
 

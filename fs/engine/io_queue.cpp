@@ -10,8 +10,8 @@ constexpr const char* kStalledError = "the disk does not answer";
 }  // namespace
 
 IoQueue::IoQueue(const char* name, unsigned most_threads,
-                 std::optional<std::chrono::milliseconds> patience)
-    : patience_(patience), workers_(name, 1, most_threads) {}
+                 std::optional<std::chrono::milliseconds> timeout)
+    : timeout_(timeout), workers_(name, 1, most_threads) {}
 
 void IoQueue::run(Urgency urgency, Task task, Then then, std::optional<Deadline> deadline) {
   std::unique_lock lock(mutex_);
@@ -49,7 +49,7 @@ void IoQueue::expire(Moment now) {
   {
     const std::lock_guard lock(mutex_);
     for (Ticket& ticket : tickets_) {
-      if (!patience_ || !ticket.started || ticket.stalls || now - *ticket.started < *patience_)
+      if (!timeout_ || !ticket.started || ticket.stalls || now - *ticket.started < *timeout_)
         continue;
       ticket.stalls = true;
       ++stalling_;

@@ -23,10 +23,10 @@ class IoQueue {
     std::string error;
   };
 
-  // Once a task has run for `patience`, the queue is stalled until that task returns. All tasks
+  // Once a task has run for `timeout`, the queue is stalled until that task returns. All tasks
   // then fail at once, for callers that can do without the disk.
   IoQueue(const char* name, unsigned most_threads,
-          std::optional<std::chrono::milliseconds> patience = std::nullopt);
+          std::optional<std::chrono::milliseconds> timeout = std::nullopt);
 
   void run(Urgency urgency, Task task, Then then, std::optional<Deadline> deadline = std::nullopt);
   // Fails the tasks that are late at `now`. Call it often, from one thread.
@@ -45,7 +45,7 @@ class IoQueue {
 
   void perform(Tickets::iterator ticket, const Task& task);
 
-  const std::optional<std::chrono::milliseconds> patience_;
+  const std::optional<std::chrono::milliseconds> timeout_;
   std::mutex mutex_;  // Never held while a Task or a Then runs.
   Tickets tickets_;
   size_t stalling_ = 0;

@@ -46,7 +46,7 @@ std::map<std::string_view, SourceRecord> used_sources(const Plan& plan) {
 }
 
 std::map<std::string_view, SourceRecord> hashed_sources(const Plan& plan, const FileHashes& hashes,
-                                                        Stash* stash, unsigned threads) {
+                                                        CacheStore* cache, unsigned threads) {
   std::map<std::string_view, SourceRecord> sources = used_sources(plan);
   for (const auto& [file, sha256] : hashes)
     if (const SourceFile* whole = file->whole_source())
@@ -56,7 +56,7 @@ std::map<std::string_view, SourceRecord> hashed_sources(const Plan& plan, const 
   for (const auto& [label, source] : sources)
     if (!source.sha256 && source.file->missing_bytes({{0, source.file->facts().size}}) == 0)
       unknown.push_back(source.file);
-  const std::vector<Digest> found = file_sha256s(unknown, stash, threads);
+  const std::vector<Digest> found = file_sha256s(unknown, cache, threads);
   for (size_t i = 0; i < unknown.size(); ++i)
     sources.at(unknown[i]->facts().label).sha256 = found[i];
   return sources;
@@ -93,7 +93,7 @@ void check_manifest_path(const Plan& plan, const Path& path) {
   if (::access(folder.c_str(), W_OK | X_OK) != 0) fail_errno(path, "write the manifest");
 }
 
-void write_manifest(const Plan& plan, const FileHashes& hashes, const Path& path, Stash* stash,
+void write_manifest(const Plan& plan, const FileHashes& hashes, const Path& path, CacheStore* cache,
                     unsigned threads) {
   std::string text;
   JsonWriter writer([&](std::string_view piece) { text += piece; });
@@ -101,7 +101,7 @@ void write_manifest(const Plan& plan, const FileHashes& hashes, const Path& path
   writer.put("version", GRAFTFS_VERSION);
   writer.put_document("recipe", plan.basis.recipe->document.json());
   writer.open_object("sources");
-  for (const auto& [label, source] : hashed_sources(plan, hashes, stash, threads))
+  for (const auto& [label, source] : hashed_sources(plan, hashes, cache, threads))
     writer.put(label, pin_json(source.file->facts().size, source.sha256));
   writer.close();
   writer.open_object("files");
@@ -120,7 +120,7 @@ void write_manifest(const Plan& plan, const FileHashes& hashes, const Path& path
   replace_file(path, text, 0644);
 }
 
-void add_manifest(const Plan& plan, const Path& folder, Stash* stash, unsigned threads) {
+void add_manifest(const Plan& plan, const Path& folder, CacheStore* cache, unsigned threads) {
   std::vector<std::pair<const ViewFile*, Path>> files;
   uint64_t total = 0;
   for (const View& view : plan.views) {
@@ -140,7 +140,7 @@ void add_manifest(const Plan& plan, const Path& folder, Stash* stash, unsigned t
   }
   FileHashes hashes;
   for (size_t i = 0; i < files.size(); ++i) hashes.emplace(files[i].first, digests[i]);
-  write_manifest(plan, hashes, folder / kExportedManifest, stash, threads);
+  write_manifest(plan, hashes, folder / kExportedManifest, cache, threads);
 }
 
 }  // namespace graftfs

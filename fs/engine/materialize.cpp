@@ -95,7 +95,7 @@ void start_writeback(const File& out, uint64_t offset, uint64_t length) {
                     SYNC_FILE_RANGE_WRITE);
 }
 
-void finish_in_cache(StashEntry& entry, uint64_t size,
+void finish_in_cache(CacheEntry& entry, uint64_t size,
                      const std::function<void(const File&)>& fill) {
   // A file of its own, since no checksum would show that another writer had truncated it.
   ::unlink((entry.folder() / "part").c_str());
@@ -211,7 +211,7 @@ void clone_into_cache(Cache& cache, CachedShard& shard, std::string_view label) 
   }
 }
 
-void copy_into_cache(StashEntry& entry, const ViewFilePtr& file, unsigned threads,
+void copy_into_cache(CacheEntry& entry, const ViewFilePtr& file, unsigned threads,
                      const Advance& advance) {
   finish_in_cache(entry, file->size,
                   [&](const File& out) { write_whole(file, out, threads, advance); });

@@ -24,7 +24,7 @@ void write_whole(const ViewFilePtr& file, const File& out, unsigned threads,
 void clone_into_cache(Cache& cache, CachedShard& shard, std::string_view label);
 
 // Finishes a copy file in the cache, at its full size. The caller is the entry's writer.
-void copy_into_cache(StashEntry& entry, const ViewFilePtr& file, unsigned threads,
+void copy_into_cache(CacheEntry& entry, const ViewFilePtr& file, unsigned threads,
                      const Advance& advance);
 
 }  // namespace graftfs

@@ -11,7 +11,7 @@ namespace {
 
 constexpr uint64_t kScanBatchBytes = 32 * kMiB;
 
-struct ScanPiece {
+struct ScanBlock {
   uint64_t offset;
   Buffer bytes;
   std::string_view tensor;
@@ -30,7 +30,7 @@ uint64_t scan_step(const Data& data) {
 
 void scan_file(const ViewFilePtr& file, unsigned threads,
                const std::function<void(uint64_t offset, ConstBytes bytes)>& visit) {
-  std::vector<ScanPiece> batch;
+  std::vector<ScanBlock> batch;
   const auto flush = [&] {
     parallel_for(batch.size(), threads, [&](size_t i) {
       try {
@@ -40,7 +40,7 @@ void scan_file(const ViewFilePtr& file, unsigned threads,
         fail("tensor '{}': {}", batch[i].tensor, error.what());
       }
     });
-    for (const ScanPiece& piece : batch) visit(piece.offset, piece.bytes.bytes());
+    for (const ScanBlock& block : batch) visit(block.offset, block.bytes.bytes());
     batch.clear();
   };
   uint64_t offset = 0;

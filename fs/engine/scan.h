@@ -8,7 +8,7 @@
 namespace graftfs {
 
 // Calls `visit(offset, bytes)` for all of `file` in order, computing afresh on `threads` threads
-// within a fixed memory budget. No piece spans two tensors or cuts an element.
+// within a fixed memory budget. No block spans two tensors or cuts an element.
 void scan_file(const ViewFilePtr& file, unsigned threads,
                const std::function<void(uint64_t offset, ConstBytes bytes)>& visit);
 

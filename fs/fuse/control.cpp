@@ -13,15 +13,15 @@
 namespace graftfs {
 namespace {
 
-constexpr auto kPatience = std::chrono::seconds(5);
+constexpr auto kAnswerTimeout = std::chrono::seconds(5);
 
 // A stopped daemon would block the caller, so a thread that can be left behind asks.
 template <typename Ask>
-auto with_patience(const Path& folder, Ask ask) {
+auto with_timeout(const Path& folder, Ask ask) {
   const auto task = std::make_shared<std::packaged_task<decltype(ask())()>>(std::move(ask));
   auto answer = task->get_future();
   start_thread("graftfs-ask", [task](const std::stop_token&) { (*task)(); }).detach();
-  if (answer.wait_for(kPatience) != std::future_status::ready)
+  if (answer.wait_for(kAnswerTimeout) != std::future_status::ready)
     fail("{}: the daemon does not answer; `graftfs unmount --force` removes the mount",
          folder.native());
   return answer.get();
@@ -29,7 +29,7 @@ auto with_patience(const Path& folder, Ask ask) {
 
 // Unlike stat, statfs is never answered from the kernel's cache.
 bool is_disconnected(const Path& folder) {
-  return with_patience(folder, [folder] {
+  return with_timeout(folder, [folder] {
     struct statfs facts {};
     return ::statfs(folder.c_str(), &facts) != 0 && (errno == ENOTCONN || errno == ECONNABORTED);
   });
@@ -56,7 +56,7 @@ bool is_dead_mount(const Path& folder) {
 ControlAnswer command_daemon(const Path& folder, unsigned command) {
   require_mount(folder);
   require_daemon(folder);
-  return with_patience(folder, [folder, command] {
+  return with_timeout(folder, [folder, command] {
     ControlAnswer answer{};
     if (::ioctl(File(folder, O_RDONLY | O_DIRECTORY).fd(), command, &answer) != 0)
       fail_errno(folder, "command the daemon of");
@@ -66,7 +66,7 @@ ControlAnswer command_daemon(const Path& folder, unsigned command) {
 
 Json read_status(const Path& folder) {
   require_daemon(folder);
-  return with_patience(folder, [folder] {
+  return with_timeout(folder, [folder] {
     const Path path = folder / kInspectionFolder / "status.json";
     if (::access(path.c_str(), F_OK) != 0 && (errno == ENOENT || errno == ENOTDIR))
       fail("{}: no graftfs is mounted there", folder.native());

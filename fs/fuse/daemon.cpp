@@ -14,8 +14,8 @@
 namespace graftfs {
 namespace {
 
-constexpr auto kFlushPatience = std::chrono::seconds(20);
-constexpr auto kThreadPatience = std::chrono::milliseconds(300);
+constexpr auto kFlushTimeout = std::chrono::seconds(20);
+constexpr auto kThreadTimeout = std::chrono::milliseconds(300);
 
 // Reading a header reads ahead into the tensors, which must stay a small part of a computed file.
 uint64_t readahead_for(const Plan& plan) {
@@ -89,8 +89,8 @@ struct Daemon::State {
     if (session) session->end();
     reloader.workers().stop();
     swapper.stop();
-    const bool has_engine_stopped = engine.stop(kFlushPatience);
-    const Moment deadline = Moment::clock::now() + kThreadPatience;
+    const bool has_engine_stopped = engine.stop(kFlushTimeout);
+    const Moment deadline = Moment::clock::now() + kThreadTimeout;
     return has_engine_stopped && reloader.workers().wait_until_idle(deadline) &&
            swapper.wait_until_idle(deadline);
   }

@@ -99,68 +99,68 @@ Template::Template(std::string text) : text_(std::move(text)) {
   size_t stars = 0;
   for (size_t i = 0; i < text_.size(); ++i) {
     if (text_[i] == '*') {
-      pieces_.push_back({.kind = Piece::Kind::Star, .index = stars++});
+      tokens_.push_back({.kind = Token::Kind::Star, .index = stars++});
     } else if (text_[i] == '\\' && text_[i + 1] >= '1' && text_[i + 1] <= '9') {
-      pieces_.push_back(
-          {.kind = Piece::Kind::Group, .index = static_cast<size_t>(text_[++i] - '1')});
+      tokens_.push_back(
+          {.kind = Token::Kind::Group, .index = static_cast<size_t>(text_[++i] - '1')});
     } else if (text_[i] == '{') {
       const std::string_view field = braced_field(text_, i);
-      pieces_.push_back(parse_field(field));
+      tokens_.push_back(parse_field(field));
       i += field.size() + 1;
     } else {
-      if (pieces_.empty() || pieces_.back().kind != Piece::Kind::Literal)
-        pieces_.push_back({.kind = Piece::Kind::Literal});
-      pieces_.back().text += text_[i];
+      if (tokens_.empty() || tokens_.back().kind != Token::Kind::Literal)
+        tokens_.push_back({.kind = Token::Kind::Literal});
+      tokens_.back().text += text_[i];
     }
   }
 }
 
-Template::Piece Template::parse_field(std::string_view field) {
+Template::Token Template::parse_field(std::string_view field) {
   static const RE2 form(R"( *([A-Za-z_]\w*)((?: *[-+*/%] *\d{1,9})*) *(?::0(\d{1,2})d?)?)");
   static const RE2 term(R"( *(.) *(\d+))");
-  Piece piece{.kind = Piece::Kind::Named};
+  Token token{.kind = Token::Kind::Named};
   std::string terms, width;
-  if (!RE2::FullMatch({field.data(), field.size()}, form, &piece.text, &terms, &width))
+  if (!RE2::FullMatch({field.data(), field.size()}, form, &token.text, &terms, &width))
     fail("'{{{}}}' is not of the form {{x}}, {{x-1}} or {{x-1:02}}", field);
-  piece.width = width.empty() ? 0 : std::stoul(width);
+  token.width = width.empty() ? 0 : std::stoul(width);
   re2::StringPiece rest(terms);
   char operation = 0;
   for (int64_t operand = 0; RE2::Consume(&rest, term, &operation, &operand);) {
     if (operand == 0 && (operation == '/' || operation == '%'))
       fail("'{{{}}}' divides by zero", field);
-    piece.arithmetic.emplace_back(operation, operand);
+    token.arithmetic.emplace_back(operation, operand);
   }
-  return piece;
+  return token;
 }
 
-std::string Template::expand_named(const Piece& piece, const Captures& captures) const {
-  const auto kept = captures.named.find(piece.text);
+std::string Template::expand_named(const Token& token, const Captures& captures) const {
+  const auto kept = captures.named.find(token.text);
   if (kept == captures.named.end())
-    fail("template '{}' uses {{{}}}, which its pattern lacks", text_, piece.text);
-  if (piece.arithmetic.empty() && piece.width == 0) return kept->second;
+    fail("template '{}' uses {{{}}}, which its pattern lacks", text_, token.text);
+  if (token.arithmetic.empty() && token.width == 0) return kept->second;
   static const RE2 digits(R"((\d+))");
   int64_t value = 0;
   if (!RE2::FullMatch(kept->second, digits, &value))
-    fail("template '{}' needs a number for {{{}}} but has '{}'", text_, piece.text, kept->second);
-  for (const auto& [operation, operand] : piece.arithmetic)
+    fail("template '{}' needs a number for {{{}}} but has '{}'", text_, token.text, kept->second);
+  for (const auto& [operation, operand] : token.arithmetic)
     value = apply_operator(value, operation, operand);
   if (value < 0) fail("template '{}' makes {} from {}", text_, value, kept->second);
-  return fmt::format("{:0{}}", value, std::max<size_t>(piece.width, 1));
+  return fmt::format("{:0{}}", value, std::max<size_t>(token.width, 1));
 }
 
 std::string Template::expand(const Captures& captures) const {
   std::string name;
-  for (const Piece& piece : pieces_) {
-    if (piece.kind == Piece::Kind::Literal) {
-      name += piece.text;
-    } else if (piece.kind == Piece::Kind::Named) {
-      name += expand_named(piece, captures);
+  for (const Token& token : tokens_) {
+    if (token.kind == Token::Kind::Literal) {
+      name += token.text;
+    } else if (token.kind == Token::Kind::Named) {
+      name += expand_named(token, captures);
     } else {
-      const bool star = piece.kind == Piece::Kind::Star;
+      const bool star = token.kind == Token::Kind::Star;
       const auto& kept = star ? captures.stars : captures.groups;
-      if (piece.index >= kept.size())
+      if (token.index >= kept.size())
         fail("template '{}' uses more {} than its pattern has", text_, star ? "`*`" : "groups");
-      name += kept[piece.index];
+      name += kept[token.index];
     }
     if (name.size() > kMaxNameBytes)
       fail("template '{:.200}' makes a name of over {} bytes", text_, kMaxNameBytes);

@@ -48,7 +48,7 @@ class Template {
   std::string expand(const Captures& captures) const;
 
  private:
-  struct Piece {
+  struct Token {
     enum class Kind : uint8_t { Literal, Star, Group, Named } kind;
     std::string text;  // The literal, or the name.
     size_t index = 0;  // Of the star or group, from 0.
@@ -56,11 +56,11 @@ class Template {
     size_t width = 0;
   };
 
-  static Piece parse_field(std::string_view field);
-  std::string expand_named(const Piece& piece, const Captures& captures) const;
+  static Token parse_field(std::string_view field);
+  std::string expand_named(const Token& token, const Captures& captures) const;
 
   std::string text_;
-  std::vector<Piece> pieces_;
+  std::vector<Token> tokens_;
 };
 
 }  // namespace graftfs

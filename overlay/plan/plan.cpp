@@ -84,19 +84,8 @@ std::vector<SourceUse> source_uses(const std::vector<ViewFilePtr>& files) {
       if (span.length > 0) ranges_by_file[span.file].push_back({span.offset, span.length});
   }
   std::vector<SourceUse> uses;
-  for (auto& [file, ranges] : ranges_by_file) {
-    std::ranges::sort(ranges, {}, &ByteRange::offset);
-    std::vector<ByteRange> merged{ranges.front()};
-    for (const ByteRange& range : ranges) {
-      ByteRange& last = merged.back();
-      if (range.offset > last.offset + last.length) {
-        merged.push_back(range);
-      } else {
-        last.length = std::max(last.length, range.offset + range.length - last.offset);
-      }
-    }
-    uses.push_back({file, std::move(merged)});
-  }
+  uses.reserve(ranges_by_file.size());
+  for (auto& [file, ranges] : ranges_by_file) uses.push_back({file, merged(std::move(ranges))});
   std::ranges::sort(
       uses, {}, [](const SourceUse& use) -> auto& { return use.file->facts().label; });
   return uses;

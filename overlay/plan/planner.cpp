@@ -63,7 +63,7 @@ class Planner::Context final : public StepContext {
 };
 
 Planner::Planner(const Recipe& recipe, Sources& sources)
-    : recipe_(recipe), sources_(sources), loader_(sources.options().threads) {}
+    : recipe_(recipe), sources_(sources), reader_(sources.options().threads) {}
 
 const ViewRecipe& Planner::find_view(const Node& where, std::string_view name) const {
   std::vector<std::string_view> names;
@@ -111,7 +111,7 @@ Checkpoint Planner::load(const Node& source, const LoadRequest& request, View& v
     return build(find_view(source, source.text().substr(kViewPrefix.size()))).checkpoint;
   const FolderPtr folder = sources_.open(source);
   std::vector<std::string> warnings = sources_.take_warnings();
-  Checkpoint checkpoint = loader_.load(folder, request, warnings);
+  Checkpoint checkpoint = reader_.read(folder, request, warnings);
   for (std::string& warning : warnings) add_warning(view, std::move(warning));
   return checkpoint;
 }
@@ -126,7 +126,7 @@ void Planner::run_step(const StepCall& call, View& view) {
     view.checkpoint = find_step(call.name)(std::move(view.checkpoint), call.arguments, context);
     count_changes(before, view.checkpoint.tensors, report);
     if (report.added + report.removed + report.changed > 0)
-      follow_quantization(before, view.checkpoint);
+      update_quantization_config(before, view.checkpoint);
   } catch (const LocatedError&) {
     throw;
   } catch (const Error& error) {

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "overlay/container/loader.h"
+#include "overlay/container/checkpoint_reader.h"
 #include "overlay/plan/plan.h"
 
 namespace graftfs {
@@ -27,7 +27,7 @@ class Planner {
 
   const Recipe& recipe_;
   Sources& sources_;
-  Loader loader_;
+  CheckpointReader reader_;
   std::map<std::string, View> built_;
   std::vector<std::string> building_;
 };

@@ -75,7 +75,7 @@ FolderPtr Sources::with_pins(const FolderPtr& folder, const Node& pins) {
   try {
     const std::string pointer = mark == text.npos ? "" : text.substr(mark + 1);
     return pinned = check_pins(folder, parse_pins(content, pointer, name), name,
-                               {options_.reads_data, options_.stash.get(), options_.threads});
+                               {options_.reads_data, options_.cache.get(), options_.threads});
   } catch (const PinMismatch&) {
     throw;
   } catch (const Error& error) {

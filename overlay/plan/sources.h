@@ -15,7 +15,7 @@ namespace graftfs {
 class Hub;
 
 struct SourceOptions {
-  std::shared_ptr<Stash> stash;
+  std::shared_ptr<CacheStore> cache;
   unsigned threads = 1;
   // False for commands that read no tensor data: files are then not held open, and pins are checked
   // by size alone.
@@ -53,7 +53,7 @@ class Sources {
   std::vector<std::string> take_warnings() { return std::exchange(warnings_, {}); }
 
  private:
-  LocalFileOptions file_options() const { return {options_.reads_data, options_.stash}; }
+  LocalFileOptions file_options() const { return {options_.reads_data, options_.cache}; }
   FolderPtr open_location(const Node& location);
   FolderPtr open_hub(const Node& where, const std::string& text, const std::string& lead_in);
   FolderPtr with_pins(const FolderPtr& folder, const Node& pins);

@@ -16,30 +16,30 @@ Digest hash_note_key(const SourceFile& file) {
   return Hasher().add("sha256 of source").add(file.facts().identity).finish();
 }
 
-std::optional<Digest> known_sha256(const SourceFile& file, Stash* stash) {
+std::optional<Digest> known_sha256(const SourceFile& file, CacheStore* cache) {
   if (file.facts().sha256) return file.facts().sha256;
-  const auto note = stash != nullptr ? stash->recall(hash_note_key(file)) : std::nullopt;
+  const auto note = cache != nullptr ? cache->recall(hash_note_key(file)) : std::nullopt;
   if (!note || !note->starts_with(kHashNoteTag)) return std::nullopt;
   return parse_digest(note->substr(kHashNoteTag.size()));
 }
 
-class RehashingStash final : public Stash {
+class RehashingStore final : public CacheStore {
  public:
-  explicit RehashingStash(std::shared_ptr<Stash> stash) : stash_(std::move(stash)) {}
+  explicit RehashingStore(std::shared_ptr<CacheStore> cache) : cache_(std::move(cache)) {}
 
   std::optional<std::string> recall(const Digest& key) override {
-    std::optional<std::string> note = stash_->recall(key);
+    std::optional<std::string> note = cache_->recall(key);
     if (note && note->starts_with(kHashNoteTag)) note.reset();
     return note;
   }
-  void remember(const Digest& key, std::string_view note) override { stash_->remember(key, note); }
-  std::shared_ptr<StashEntry> entry(const Digest& key, std::string_view kind,
+  void remember(const Digest& key, std::string_view note) override { cache_->remember(key, note); }
+  std::shared_ptr<CacheEntry> entry(const Digest& key, std::string_view kind,
                                     std::string_view label) override {
-    return stash_->entry(key, kind, label);
+    return cache_->entry(key, kind, label);
   }
 
  private:
-  std::shared_ptr<Stash> stash_;
+  std::shared_ptr<CacheStore> cache_;
 };
 
 }  // namespace
@@ -58,21 +58,21 @@ Digest hash_content(const SourceFile& file, Progress& progress) {
   return hasher.finish();
 }
 
-std::shared_ptr<Stash> without_remembered_hashes(std::shared_ptr<Stash> stash) {
-  return std::make_shared<RehashingStash>(std::move(stash));
+std::shared_ptr<CacheStore> without_remembered_hashes(std::shared_ptr<CacheStore> cache) {
+  return std::make_shared<RehashingStore>(std::move(cache));
 }
 
-Digest file_sha256(const SourceFile& file, Stash* stash) {
-  return file_sha256s({&file}, stash, 1).front();
+Digest file_sha256(const SourceFile& file, CacheStore* cache) {
+  return file_sha256s({&file}, cache, 1).front();
 }
 
-std::vector<Digest> file_sha256s(const std::vector<const SourceFile*>& files, Stash* stash,
+std::vector<Digest> file_sha256s(const std::vector<const SourceFile*>& files, CacheStore* cache,
                                  unsigned threads) {
   std::vector<Digest> hashes(files.size());
   std::vector<size_t> unknown;
   uint64_t total = 0;
   for (size_t i = 0; i < files.size(); ++i) {
-    if (const auto known = known_sha256(*files[i], stash)) {
+    if (const auto known = known_sha256(*files[i], cache)) {
       hashes[i] = *known;
     } else {
       unknown.push_back(i);
@@ -88,8 +88,8 @@ std::vector<Digest> file_sha256s(const std::vector<const SourceFile*>& files, St
   parallel_for(unknown.size(), threads, [&](size_t turn) {
     const size_t i = unknown[turn];
     hashes[i] = hash_content(*files[i], progress);
-    if (stash != nullptr)
-      stash->remember(hash_note_key(*files[i]), std::string(kHashNoteTag) + to_hex(hashes[i]));
+    if (cache != nullptr)
+      cache->remember(hash_note_key(*files[i]), std::string(kHashNoteTag) + to_hex(hashes[i]));
   });
   return hashes;
 }

@@ -83,7 +83,7 @@ void check_pinned_hashes(const std::vector<SourceFilePtr>& files, const Pins& pi
   std::vector<const SourceFile*> plain;
   plain.reserve(files.size());
   for (const SourceFilePtr& file : files) plain.push_back(file.get());
-  const std::vector<Digest> hashes = file_sha256s(plain, options.stash, options.threads);
+  const std::vector<Digest> hashes = file_sha256s(plain, options.cache, options.threads);
   std::vector<WrongFile> wrong;
   for (size_t i = 0; i < files.size(); ++i) {
     const Digest& pinned = pins.at(files[i]->facts().name).sha256;

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "overlay/source/cache_store.h"
 #include "overlay/source/folder.h"
 #include "overlay/source/pin_file.h"
-#include "overlay/source/stash.h"
 
 namespace graftfs {
 
@@ -21,7 +21,7 @@ class PinMismatch : public LocatedError {
 
 struct PinOptions {
   bool checks_hashes;  // Otherwise only sizes are checked.
-  Stash* stash;
+  CacheStore* cache;
   unsigned threads;
 };
 

@@ -10,12 +10,9 @@
 
 #include "base/digest.h"
 #include "base/file.h"
+#include "base/ranges.h"
 
 namespace graftfs {
-
-struct ByteRange {
-  uint64_t offset, length;
-};
 
 // Bytes at an offset, with an identity: a local file or a Hub file. Reading is thread-safe.
 class SourceFile {

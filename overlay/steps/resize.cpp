@@ -34,8 +34,8 @@ void set_vocabulary_size(Json& settings, uint64_t size, const Node& where, StepC
 }
 
 // The config follows once no embedding or head has the old size, which may take several steps.
-void follow_vocabulary(const Tensors& before, Checkpoint& model, uint64_t size, const Node& where,
-                       StepContext& context) {
+void update_vocabulary_size(const Tensors& before, Checkpoint& model, uint64_t size,
+                            const Node& where, StepContext& context) {
   Json config = model.read_json();
   const Json* old_size = find_setting(config, "vocab_size");
   const auto spans = [&](const auto& entry) {
@@ -67,7 +67,7 @@ Checkpoint resize_step(Checkpoint model, const Node& arguments, StepContext& con
       return resize_tensor(tensor, resolve_axis(tensor.shape(), axis), size);
     });
   }
-  follow_vocabulary(before, model, size, arguments, context);
+  update_vocabulary_size(before, model, size, arguments, context);
   return model;
 }
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/text.h"
-#include "overlay/model/quant/carry.h"
+#include "overlay/model/quant/reshape_weights.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "overlay/container/loader.h"
+#include "overlay/container/checkpoint_reader.h"
 #include "overlay/model/pattern.h"
 #include "overlay/steps/node.h"
 

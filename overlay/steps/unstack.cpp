@@ -2,7 +2,7 @@
 #include <utility>
 #include <vector>
 
-#include "overlay/model/quant/carry.h"
+#include "overlay/model/quant/reshape_weights.h"
 #include "overlay/steps/selection.h"
 #include "overlay/tensor/reshape.h"
 

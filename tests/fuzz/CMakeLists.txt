@@ -6,7 +6,7 @@ pkg_check_modules(parser_libraries REQUIRED IMPORTED_TARGET re2 yaml-cpp libxxha
 set(parsers
   codec/dtype.cpp codec/safetensors_read.cpp codec/safetensors_write.cpp
   fs/cache/records.cpp
-  overlay/source/remote/piece_index.cpp overlay/source/remote/piece_log.cpp overlay/source/remote/ranges.cpp
+  overlay/source/remote/block_index.cpp overlay/source/remote/block_log.cpp base/ranges.cpp
   overlay/source/file_names.cpp
   overlay/steps/node.cpp overlay/model/pattern.cpp overlay/plan/recipe.cpp
   overlay/steps/yaml.cpp

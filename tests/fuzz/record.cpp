@@ -2,7 +2,7 @@
 
 #include "codec/dtype.h"
 #include "fs/cache/records.h"
-#include "overlay/source/remote/piece_log.h"
+#include "overlay/source/remote/block_log.h"
 #include "tests/fuzz/fuzz.h"
 
 using namespace graftfs;
@@ -23,10 +23,10 @@ void read_records(std::string_view input) {
   require(decode_note(key, note) == input);
 
   // An entry that follows any damage is still found, and nothing else is.
-  const PieceLog log(key, 4096);
+  const BlockLog log(key, 4096);
   const std::string text = std::string(input) + log.entry({100, 200, 300});
-  PieceIndex index;
-  PieceLog::History history;
+  BlockIndex index;
+  BlockLog::History history;
   require(log.replay(bytes_of(text), index, history) == text.size());
   require(total_length(index.missing({{0, 4096}})) == 4096 - 200 && index.at(100));
 }

@@ -1,12 +1,10 @@
 #include "overlay/model/lora/factor.h"
 
 #include <algorithm>
-#include <list>
-#include <map>
-#include <mutex>
 #include <tuple>
 
 #include "base/buffer.h"
+#include "base/lru.h"
 #include "codec/arithmetic.h"
 
 namespace graftfs {
@@ -16,44 +14,8 @@ constexpr uint64_t kLoraBandBytes = 256 * kKiB;
 // Holds a whole factor of rank 256 and 28,672 inputs.
 constexpr uint64_t kRecentBandsBytes = 32 * kMiB;
 
-class RecentBands {
- public:
-  // The bytes, how they are read (dtype, rank, whether that comes first), and the first place.
-  using Key = std::tuple<Digest, Dtype, uint64_t, bool, uint64_t>;
-  using Band = std::shared_ptr<const PackedFactor>;
-
-  Band find(const Key& key) {
-    const std::lock_guard lock(mutex_);
-    const auto found = places_.find(key);
-    if (found == places_.end()) return nullptr;
-    newest_first_.splice(newest_first_.begin(), newest_first_, found->second);
-    return found->second->second;
-  }
-
-  void add(const Key& key, const Band& band) {
-    const std::lock_guard lock(mutex_);
-    if (places_.contains(key)) return;
-    newest_first_.emplace_front(key, band);
-    places_.emplace(key, newest_first_.begin());
-    bytes_ += cost(band);
-    while (bytes_ > kRecentBandsBytes) {
-      bytes_ -= cost(newest_first_.back().second);
-      places_.erase(newest_first_.back().first);
-      newest_first_.pop_back();
-    }
-  }
-
- private:
-  using Entries = std::list<std::pair<Key, Band>>;
-
-  // With an allowance for the bookkeeping, which outweighs a tiny band.
-  static uint64_t cost(const Band& band) { return band->panels().size_bytes() + kKiB; }
-
-  std::mutex mutex_;
-  Entries newest_first_;
-  std::map<Key, Entries::iterator> places_;
-  uint64_t bytes_ = 0;
-};
+// The bytes, how they are read (dtype, rank, whether that comes first), and the first index.
+using BandKey = std::tuple<Digest, Dtype, uint64_t, bool, uint64_t>;
 
 }  // namespace
 
@@ -92,13 +54,13 @@ std::vector<float> LoraFactor::read(uint64_t first, uint64_t count) const {
 }
 
 std::shared_ptr<const PackedFactor> LoraFactor::packed_band(uint64_t first) const {
-  static RecentBands recent;
-  const RecentBands::Key key{data_->traits().digest, dtype_, rank_, rank_first_, first};
+  static Lru<BandKey, PackedFactor> recent(kRecentBandsBytes);
+  const BandKey key{data_->traits().digest, dtype_, rank_, rank_first_, first};
   if (auto band = recent.find(key)) return band;
   // Two workers may both pack a band, since neither may wait for the other.
   const uint64_t count = std::min(band_length(), length_ - first);
   auto band = std::make_shared<const PackedFactor>(read(first, count), rank_);
-  recent.add(key, band);
+  recent.insert(key, band, band->panels().size_bytes());
   return band;
 }
 

@@ -170,7 +170,7 @@ bool is_served(const SettingsIndex& index, std::string_view name, const QuantFor
   return settings && settings->key == format.settings->key;
 }
 
-void follow_config_groups(Declaration& declaration, const QuantChanges& changes) {
+void update_config_groups(Declaration& declaration, const QuantChanges& changes) {
   const auto not_plain = [](const auto* entry) { return !is_plain(entry->second); };
   if (std::ranges::any_of(changes.arrived, not_plain) ||
       std::ranges::any_of(changes.departed, not_plain))

@@ -9,6 +9,6 @@ namespace graftfs {
 bool is_served(const SettingsIndex& index, std::string_view name, const QuantFormat& format);
 
 // Makes the groups of a compressed-tensors declaration target the right weights.
-void follow_config_groups(Declaration& declaration, const QuantChanges& changes);
+void update_config_groups(Declaration& declaration, const QuantChanges& changes);
 
 }  // namespace graftfs

@@ -161,7 +161,7 @@ std::vector<std::string> names_to_ignore(std::string_view name, const Tensor& te
   return names;
 }
 
-void follow_ignore_lists(Declaration& declaration, const QuantChanges& changes) {
+void update_ignore_lists(Declaration& declaration, const QuantChanges& changes) {
   const std::vector<Json*> lists = ignore_lists(declaration);
   for (Json* list : lists) *list = IgnoreListUpdate(*list, declaration.method, changes).run(false);
   if (!lists.empty()) return;

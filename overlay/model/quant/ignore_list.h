@@ -18,6 +18,6 @@ ModuleRules ignore_rules(const Json& list, QuantMethod method);
 std::vector<std::string> names_to_ignore(std::string_view name, const Tensor& tensor,
                                          QuantMethod method);
 
-void follow_ignore_lists(Declaration& declaration, const QuantChanges& changes);
+void update_ignore_lists(Declaration& declaration, const QuantChanges& changes);
 
 }  // namespace graftfs

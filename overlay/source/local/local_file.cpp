@@ -131,7 +131,7 @@ SourceFilePtr open_local_file(const Path& path, std::string name, std::string la
   SourceFilePtr held = std::make_shared<HeldFile>(
       local_facts(std::move(name), std::move(label), status, identity), std::move(watched));
   if (identity.scope == IdentityScope::Nowhere)
-    held->identify_by(file_sha256(*held, identity.recurs ? options.stash.get() : nullptr));
+    held->identify_by(file_sha256(*held, identity.recurs ? options.cache.get() : nullptr));
   return held;
 }
 

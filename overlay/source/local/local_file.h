@@ -1,7 +1,7 @@
 #pragma once
 
+#include "overlay/source/cache_store.h"
 #include "overlay/source/source_file.h"
-#include "overlay/source/stash.h"
 
 namespace graftfs {
 
@@ -9,7 +9,8 @@ struct LocalFileOptions {
   // Holds the file open, so that it serves on if it is deleted or replaced by a rename, and gives
   // it an identity that is fit for the cache. Otherwise each read opens it anew.
   bool holds_open = false;
-  std::shared_ptr<Stash> stash = nullptr;  // For the hash of a file that has no other identity.
+  std::shared_ptr<CacheStore> cache =
+      nullptr;  // For the hash of a file that has no other identity.
 };
 
 // A regular file. Once it has been rewritten in place, every read throws.

@@ -16,7 +16,7 @@ constexpr uint64_t kMaxPageBytes = 16 * kMiB;
 constexpr std::chrono::seconds kShortTry{5};
 constexpr std::chrono::seconds kAtOnce{0};
 
-Url follow_link(const std::string& reference, const Url& from) {
+Url resolve_link(const std::string& reference, const Url& from) {
   std::optional<Url> target = Url::parse(reference, &from);
   if (!target) fail("{} points to something that is not an http or https URL", from.origin);
   if (from.origin.starts_with("https:") && !target->origin.starts_with("https:")) {
@@ -77,7 +77,8 @@ bool HubClient::gets_token(const Url& url) const {
   return !settings_.token.empty() && url.origin == origin_;
 }
 
-Url HubClient::follow(const Url& url, const std::function<HttpResponse(const Url&)>& request) {
+Url HubClient::follow_redirects(const Url& url,
+                                const std::function<HttpResponse(const Url&)>& request) {
   Url place = url;
   for (unsigned hop = 0; hop <= kMaxRedirects; ++hop) {
     const HttpResponse response = request(place);
@@ -91,7 +92,7 @@ Url HubClient::follow(const Url& url, const std::function<HttpResponse(const Url
           kAtOnce);
     }
     if (!response.redirects()) refuse(place, response);
-    place = follow_link(response.header("location"), place);
+    place = resolve_link(response.header("location"), place);
   }
   fail("{} redirects more than {} times", place.origin, kMaxRedirects);
 }
@@ -133,15 +134,16 @@ Url HubClient::get_file(const Url& url, const RangeRequest& request) {
     addresses_.erase(url.text);
     throw;
   }
-  Url found_at = follow(url, [&](const Url& next) { return ask_for_range(next, request); });
+  Url found_at =
+      follow_redirects(url, [&](const Url& next) { return ask_for_range(next, request); });
   const std::lock_guard lock(mutex_);
   addresses_.insert_or_assign(url.text, found_at);
   return found_at;
 }
 
-HubClient::Page HubClient::get_page(const Url& url, bool patient) {
+HubClient::Page HubClient::get_page(const Url& url, bool may_retry) {
   static const RE2 next_link(R"(<([^>]*)>[^<]*;\s*rel="?next\b)");
-  const Deadline deadline = patient ? kNoDeadline : Deadline::clock::now() + kShortTry;
+  const Deadline deadline = may_retry ? kNoDeadline : Deadline::clock::now() + kShortTry;
   Page page;
   std::string links;
   const Receiver receiver{[&](const HttpResponse& response) {
@@ -156,11 +158,11 @@ HubClient::Page HubClient::get_page(const Url& url, bool patient) {
                             }
                             return true;
                           }};
-  Retries(patient ? Retries::kUsual : 0, deadline).run([&] {
+  Retries(may_retry ? Retries::kUsual : 0, deadline).run([&] {
     const Url found_at =
-        follow(url, [&](const Url& place) { return ask(place, {}, deadline, receiver); });
+        follow_redirects(url, [&](const Url& place) { return ask(place, {}, deadline, receiver); });
     std::string next;
-    if (RE2::PartialMatch(links, next_link, &next)) page.next = follow_link(next, found_at);
+    if (RE2::PartialMatch(links, next_link, &next)) page.next = resolve_link(next, found_at);
   });
   return page;
 }

@@ -29,8 +29,8 @@ class HubClient {
   // `path` is already encoded.
   Url url(const std::string& path) const;
 
-  // Without `patient`, one short try is all the Hub gets.
-  Page get_page(const Url& url, bool patient = true);
+  // Without `may_retry`, it makes one short try.
+  Page get_page(const Url& url, bool may_retry = true);
   // Resumes after a cut. `file_size` is what the listing says, and every reply must agree.
   void get_range(const Url& url, uint64_t file_size, ByteRange range, Deadline deadline,
                  const Sink& sink);
@@ -51,7 +51,7 @@ class HubClient {
   HttpResponse ask_for_range(const Url& url, const RangeRequest& request);
   bool gets_token(const Url& url) const;
   // Both follow redirects and return the URL that answered. get_file remembers it.
-  Url follow(const Url& url, const std::function<HttpResponse(const Url&)>& request);
+  Url follow_redirects(const Url& url, const std::function<HttpResponse(const Url&)>& request);
   Url get_file(const Url& url, const RangeRequest& request);
   uint64_t body_offset(const HttpResponse& response, uint64_t file_size, ByteRange asked);
   [[noreturn]] void refuse(const Url& url, const HttpResponse& response) const;

@@ -9,6 +9,8 @@
 #include <new>
 #include <utility>
 
+#include "base/text.h"
+
 namespace graftfs {
 namespace {
 
@@ -17,13 +19,6 @@ constexpr long kReceiveBufferBytes = 256 * kKiB;
 constexpr size_t kMaxResponseHeaderBytes = 256 * kKiB;
 // A short unwanted body is read to its end, since breaking off costs the connection.
 constexpr size_t kMaxUnwantedBodyBytes = 16 * kKiB;
-
-std::string lower_ascii(std::string text) {
-  for (char& letter : text) {
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  }
-  return text;
-}
 
 std::string url_part(CURLU* url, CURLUPart which, unsigned flags = 0) {
   char* part = nullptr;
@@ -49,7 +44,7 @@ struct HttpExchange {
     if (RE2::FullMatch(text, status_line, &response.status)) {
       response.headers.clear();
     } else if (RE2::FullMatch(text, field, &name, &value)) {
-      std::string& joined = response.headers[lower_ascii(name)];
+      std::string& joined = response.headers[lower_case(name)];
       if (joined != value) joined += joined.empty() ? value : ", " + value;
     }
     return header_bytes <= kMaxResponseHeaderBytes;
@@ -103,7 +98,7 @@ std::optional<Url> Url::parse(const std::string& reference, const Url* base) {
   const std::string scheme = url_part(url.get(), CURLUPART_SCHEME);
   if (scheme != "http" && scheme != "https") return std::nullopt;
   return Url{url_part(url.get(), CURLUPART_URL),
-             fmt::format("{}://{}:{}", scheme, lower_ascii(url_part(url.get(), CURLUPART_HOST)),
+             fmt::format("{}://{}:{}", scheme, lower_case(url_part(url.get(), CURLUPART_HOST)),
                          url_part(url.get(), CURLUPART_PORT, CURLU_DEFAULT_PORT))};
 }
 

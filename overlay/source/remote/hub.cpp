@@ -87,7 +87,7 @@ class HubFolder final : public Folder {
         SourceFile::Facts{name, label, listed.size, 0444, identity, sha256}, listed,
         client_->url(fmt::format("/{}/resolve/{}/{}", place.repository, place.revision,
                                  url_encode(place.subfolder, "/"))),
-        client_, options_.stash);
+        client_, options_.cache);
   }
 
   HubLocation location_;
@@ -112,7 +112,7 @@ FolderPtr Hub::open(HubLocation location) {
   const std::pair key(location.repository, location.revision);
   if (!listings_.contains(key)) {
     const std::string revision = commits_.contains(key) ? commits_[key] : location.revision;
-    listings_[key] = list_repository(*client_, files_.stash.get(), location.repository, revision);
+    listings_[key] = list_repository(*client_, files_.cache.get(), location.repository, revision);
   }
   const RepositoryListing& listing = listings_[key];
   location.revision = commits_[key] = listing.commit;

@@ -13,7 +13,7 @@ namespace graftfs {
 // The Hub as one plan sees it: a revision stays at the commit it had when it was first named.
 class Hub {
  public:
-  // `files` is for those in the user's Hub cache, and its stash, which may be null, for downloads
+  // `files` is for those in the user's Hub cache, and its cache, which may be null, for downloads
   // too.
   Hub(LocalFileOptions files, HubCommits known);
 

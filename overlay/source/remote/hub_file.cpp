@@ -55,13 +55,13 @@ class HubFile::WindowClaim {
 };
 
 HubFile::HubFile(Facts known, ListedFile listed, Url url, std::shared_ptr<HubClient> client,
-                 std::shared_ptr<Stash> stash)
+                 std::shared_ptr<CacheStore> cache)
     : SourceFile(std::move(known)),
       listed_(std::move(listed)),
       url_(std::move(url)),
       client_(std::move(client)),
-      stash_(std::move(stash)),
-      store_(stash_ ? stash_->entry(Hasher().add("hub ranges").add(facts().identity).finish(),
+      cache_(std::move(cache)),
+      store_(cache_ ? cache_->entry(Hasher().add("hub ranges").add(facts().identity).finish(),
                                     "hub", facts().label)
                     : nullptr,
              facts().identity, facts().size) {}
@@ -147,7 +147,7 @@ void HubFile::fetch_request(const Ranges& request, Deadline deadline, Progress* 
       sound = fetch_small(deadline);
       if (progress != nullptr) progress->advance(facts().size);
     } else {
-      fetch_pieces(request, deadline, progress);
+      fetch_blocks(request, deadline, progress);
     }
   } catch (const Error& error) {
     fail("{}: {}", facts().label, error.what());
@@ -165,13 +165,13 @@ bool HubFile::fetch_small(Deadline deadline) const {
   return true;
 }
 
-void HubFile::fetch_pieces(const Ranges& request, Deadline deadline, Progress* progress) const {
+void HubFile::fetch_blocks(const Ranges& request, Deadline deadline, Progress* progress) const {
   uint64_t start = 0;
   std::string pending;
   const auto flush = [&] { store_.write(start, bytes_of(std::exchange(pending, {}))); };
   const auto keep = [&](uint64_t offset, ConstBytes bytes) {
     for (const ByteRange& part : clip(request, {offset, bytes.size()})) {
-      if (part.offset != start + pending.size() || pending.size() + part.length > kMaxPieceBytes) {
+      if (part.offset != start + pending.size() || pending.size() + part.length > kMaxBlockBytes) {
         flush();
         start = part.offset;
       }
@@ -226,7 +226,7 @@ bool HubFile::recall_check() const {
   const File* file = store_.missing(whole()).empty() ? store_.whole_file() : nullptr;
   if (file == nullptr) return false;
   const struct stat status = file->status();
-  if (!stash_->recall(checked_note_key(facts().identity, status))) return false;
+  if (!cache_->recall(checked_note_key(facts().identity, status))) return false;
   checked_at_ = nanoseconds(status.st_ctim);
   checked_file_ = file;
   return checked_ = true;
@@ -245,7 +245,7 @@ void HubFile::check_if_whole(Progress* progress) const {
   struct stat before {};
   if (file != nullptr) before = file->status();
   ContentCheck check(listed_);
-  Buffer buffer(kMaxPieceBytes);
+  Buffer buffer(kMaxBlockBytes);
   for (uint64_t offset = 0; offset < facts().size;) {
     const size_t got = store_.read(offset, buffer.bytes());
     if (got == 0) return;  // Damaged, so not whole after all.
@@ -259,7 +259,7 @@ void HubFile::check_if_whole(Progress* progress) const {
     fail_wrong_hash();
   }
   if (file != nullptr && ::fsync(file->fd()) == 0) {
-    stash_->remember(checked_note_key(facts().identity, before), "sound");
+    cache_->remember(checked_note_key(facts().identity, before), "sound");
     checked_at_ = nanoseconds(before.st_ctim);
     checked_file_ = file;
   }

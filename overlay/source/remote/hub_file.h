@@ -18,9 +18,9 @@ class HubFile : public SourceFile {
   // Files up to this size, apart from shards, are downloaded whole and checked before any use.
   static constexpr uint64_t kSmallBytes = 4 * kMiB;
 
-  // `stash` may be null.
+  // `cache` may be null.
   HubFile(Facts known, ListedFile listed, Url url, std::shared_ptr<HubClient> client,
-          std::shared_ptr<Stash> stash);
+          std::shared_ptr<CacheStore> cache);
 
   void read(uint64_t offset, Bytes out) const override;
   void page_in(ByteRange range) const override { store_.page_in(range); }
@@ -58,7 +58,7 @@ class HubFile : public SourceFile {
   void fetch_window(ByteRange needed) const;
   void fetch_request(const Ranges& request, Deadline deadline, Progress* progress) const;
   bool fetch_small(Deadline deadline) const;
-  void fetch_pieces(const Ranges& request, Deadline deadline, Progress* progress) const;
+  void fetch_blocks(const Ranges& request, Deadline deadline, Progress* progress) const;
   [[noreturn]] void fail_to_keep() const;
   bool recall_check() const;
   [[noreturn]] void fail_wrong_hash() const;
@@ -66,7 +66,7 @@ class HubFile : public SourceFile {
   const ListedFile listed_;
   const Url url_;
   const std::shared_ptr<HubClient> client_;
-  const std::shared_ptr<Stash> stash_;
+  const std::shared_ptr<CacheStore> cache_;
   mutable RangeStore store_;
 
   mutable std::mutex mutex_;

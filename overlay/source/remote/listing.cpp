@@ -88,17 +88,17 @@ std::string listing_note(const RepositoryListing& listing) {
 
 class RepositoryLister {
  public:
-  RepositoryLister(HubClient& client, Stash* stash, const std::string& repository)
+  RepositoryLister(HubClient& client, CacheStore* cache, const std::string& repository)
       : client_(client),
-        stash_(stash),
+        cache_(cache),
         repository_(repository),
         user_cache_(user_cache_folder(client.settings(), repository)) {}
 
-  RepositoryListing from_hub(const std::string& revision, bool patient) {
-    const std::string commit = is_git_hash(revision) ? revision : fetch_commit(revision, patient);
+  RepositoryListing from_hub(const std::string& revision, bool may_retry) {
+    const std::string commit = is_git_hash(revision) ? revision : fetch_commit(revision, may_retry);
     std::optional<RepositoryListing> listing = remembered(commit);
     if (!listing) {
-      listing = fetch_files(commit, patient || !is_git_hash(revision));
+      listing = fetch_files(commit, may_retry || !is_git_hash(revision));
       remember("files", commit, listing_note(*listing));
     }
     if (recall("commit", revision) != commit) remember("commit", revision, commit);
@@ -121,14 +121,14 @@ class RepositoryLister {
     return client_.url(fmt::format("/api/models/{}/{}", repository_, route));
   }
 
-  std::string fetch_commit(const std::string& revision, bool patient) {
-    const auto page = client_.get_page(api("revision/" + url_encode(revision)), patient);
+  std::string fetch_commit(const std::string& revision, bool may_retry) {
+    const auto page = client_.get_page(api("revision/" + url_encode(revision)), may_retry);
     std::string commit = listed_text(parse_hub_reply(page.body), "sha");
     if (!is_git_hash(commit)) fail("the server names no commit; check HF_ENDPOINT");
     return commit;
   }
 
-  RepositoryListing fetch_files(const std::string& commit, bool patient) {
+  RepositoryListing fetch_files(const std::string& commit, bool may_retry) {
     RepositoryListing listing{commit};
     std::set<std::string> visited;
     std::optional<Url> url = api("tree/" + commit + "?recursive=true&expand=false");
@@ -136,7 +136,7 @@ class RepositoryLister {
       if (!visited.insert(url->text).second || visited.size() > kMaxListingPages) {
         fail("the pages of the listing never end; check HF_ENDPOINT");
       }
-      auto page = client_.get_page(*url, patient || visited.size() > 1);
+      auto page = client_.get_page(*url, may_retry || visited.size() > 1);
       add_listing_page(listing, parse_hub_reply(page.body));
       url = std::move(page.next);
     }
@@ -149,11 +149,11 @@ class RepositoryLister {
   }
 
   std::string recall(std::string_view kind, const std::string& revision) const {
-    return stash_ != nullptr ? stash_->recall(note_key(kind, revision)).value_or("") : "";
+    return cache_ != nullptr ? cache_->recall(note_key(kind, revision)).value_or("") : "";
   }
 
   void remember(std::string_view kind, const std::string& revision, std::string_view note) const {
-    if (stash_ != nullptr) stash_->remember(note_key(kind, revision), note);
+    if (cache_ != nullptr) cache_->remember(note_key(kind, revision), note);
   }
 
   std::optional<RepositoryListing> remembered(const std::string& commit) const {
@@ -185,7 +185,7 @@ class RepositoryLister {
   }
 
   HubClient& client_;
-  Stash* stash_;
+  CacheStore* cache_;
   const std::string& repository_;
   Path user_cache_;
 };
@@ -198,12 +198,12 @@ Path user_cache_folder(const HubSettings& settings, const std::string& repositor
          fmt::format("models--{}--{}", repository.substr(0, slash), repository.substr(slash + 1));
 }
 
-RepositoryListing list_repository(HubClient& client, Stash* stash, const std::string& repository,
-                                  const std::string& revision) {
-  RepositoryLister lister(client, stash, repository);
+RepositoryListing list_repository(HubClient& client, CacheStore* cache,
+                                  const std::string& repository, const std::string& revision) {
+  RepositoryLister lister(client, cache, repository);
   std::optional<RepositoryListing> cached = lister.from_caches(revision);
   try {
-    return lister.from_hub(revision, /*patient=*/!cached);
+    return lister.from_hub(revision, /*may_retry=*/!cached);
   } catch (const HubUnavailable& error) {
     if (!cached) throw;
     if (!client.settings().offline) {

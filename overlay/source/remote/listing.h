@@ -3,8 +3,8 @@
 #include <map>
 #include <string>
 
+#include "overlay/source/cache_store.h"
 #include "overlay/source/remote/client.h"
-#include "overlay/source/stash.h"
 
 namespace graftfs {
 
@@ -20,10 +20,10 @@ struct RepositoryListing {
   std::map<std::string, ListedFile> files;  // Every name is a plain relative path.
 };
 
-// Asks the Hub which commit the revision is. If the Hub is out of reach, takes what `stash`
+// Asks the Hub which commit the revision is. If the Hub is out of reach, takes what `cache`
 // (which may be null) remembers, or else what the user's Hub cache holds.
-RepositoryListing list_repository(HubClient& client, Stash* stash, const std::string& repository,
-                                  const std::string& revision);
+RepositoryListing list_repository(HubClient& client, CacheStore* cache,
+                                  const std::string& repository, const std::string& revision);
 
 // The repository's folder in the user's Hub cache.
 Path user_cache_folder(const HubSettings& settings, const std::string& repository);

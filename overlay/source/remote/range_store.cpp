@@ -25,9 +25,9 @@ uint64_t disk_bound(const Ranges& ranges) {
     const uint64_t first = std::max(covered, range.offset / kDiskBlockBytes);
     covered = ceil_div(end_of(range), kDiskBlockBytes);
     blocks += covered - first;
-    entries += ceil_div(range.length, kMaxPieceBytes);
+    entries += ceil_div(range.length, kMaxBlockBytes);
   }
-  return (blocks + ceil_div(entries * PieceLog::kEntryBytes, kDiskBlockBytes)) * kDiskBlockBytes;
+  return (blocks + ceil_div(entries * BlockLog::kEntryBytes, kDiskBlockBytes)) * kDiskBlockBytes;
 }
 
 uint64_t disk_taken(const File& file) {
@@ -42,7 +42,7 @@ Path overflow_folder() {
   return chosen != nullptr && *chosen != '\0' ? chosen : "/var/tmp";
 }
 
-RangeStore::RangeStore(std::shared_ptr<StashEntry> entry, const Digest& identity,
+RangeStore::RangeStore(std::shared_ptr<CacheEntry> entry, const Digest& identity,
                        uint64_t file_size)
     : entry_(std::move(entry)),
       file_size_(file_size),
@@ -65,7 +65,7 @@ void RangeStore::catch_up() {
   if (entry_) open_existing();
   if (!log_file_) return;
   const auto size = std::min<uint64_t>(log_file_.status().st_size, kMaxRangeLogBytes);
-  while (replayed_ + PieceLog::kEntryBytes <= size) {
+  while (replayed_ + BlockLog::kEntryBytes <= size) {
     Buffer text(std::min(size - replayed_, kMiB));
     try {
       log_file_.read(replayed_, text.bytes());
@@ -83,51 +83,51 @@ Ranges RangeStore::missing(const Ranges& ranges) {
   return index_.missing(ranges);
 }
 
-std::optional<StoredPiece> RangeStore::piece_at(uint64_t offset) {
+std::optional<StoredBlock> RangeStore::block_at(uint64_t offset) {
   const std::lock_guard lock(mutex_);
-  if (auto piece = index_.at(offset)) return piece;
+  if (auto block = index_.at(offset)) return block;
   catch_up();
   return index_.at(offset);
 }
 
-const File& RangeStore::file_of(const StoredPiece& piece) const {
-  return piece.temporary ? overflow_ : data_;
+const File& RangeStore::file_of(const StoredBlock& block) const {
+  return block.temporary ? overflow_ : data_;
 }
 
-// Reads a whole piece, and forgets it if it is damaged.
-bool RangeStore::load(const StoredPiece& piece, Bytes out) {
-  const File& file = file_of(piece);
+// Reads a whole block, and forgets it if it is damaged.
+bool RangeStore::load(const StoredBlock& block, Bytes out) {
+  const File& file = file_of(block);
   const int64_t change_time = nanoseconds(file.status().st_ctim);
   bool sound = false;
   try {
-    file.read(piece.offset, out);
-    sound = log_.checksum(piece.offset, out) == piece.checksum;
+    file.read(block.offset, out);
+    sound = log_.checksum(block.offset, out) == block.checksum;
   } catch (const Error& error) {
     spdlog::debug("{}", error.what());
   }
   const std::lock_guard lock(mutex_);
   if (sound) {
-    index_.mark_checked(piece, change_time);
+    index_.mark_checked(block, change_time);
     return true;
   }
-  spdlog::debug("{}: damaged at byte {}", file.path().string(), piece.offset);
-  index_.remove(piece);
-  if (!piece.temporary) append(log_.withdrawal(piece));
+  spdlog::debug("{}: damaged at byte {}", file.path().string(), block.offset);
+  index_.remove(block);
+  if (!block.temporary) append(log_.withdrawal(block));
   return false;
 }
 
 size_t RangeStore::read(uint64_t offset, Bytes out) {
-  while (const auto piece = piece_at(offset)) {
-    const Bytes part = out.first(std::min<uint64_t>(out.size(), piece->end() - offset));
-    const File& file = file_of(*piece);
-    const auto unchanged = [&] { return nanoseconds(file.status().st_ctim) == piece->checked_at; };
+  while (const auto block = block_at(offset)) {
+    const Bytes part = out.first(std::min<uint64_t>(out.size(), block->end() - offset));
+    const File& file = file_of(*block);
+    const auto unchanged = [&] { return nanoseconds(file.status().st_ctim) == block->checked_at; };
     if (unchanged()) {
       file.read(offset, part);
       if (unchanged()) return part.size();
     }
-    Buffer whole(piece->length);
-    if (load(*piece, whole.bytes())) {
-      std::ranges::copy(whole.bytes().subspan(offset - piece->offset, part.size()), part.begin());
+    Buffer whole(block->length);
+    if (load(*block, whole.bytes())) {
+      std::ranges::copy(whole.bytes().subspan(offset - block->offset, part.size()), part.begin());
       return part.size();
     }
   }
@@ -135,8 +135,8 @@ size_t RangeStore::read(uint64_t offset, Bytes out) {
 }
 
 void RangeStore::page_in(ByteRange range) {
-  if (const auto piece = piece_at(range.offset))
-    file_of(*piece).page_in(range.offset, range.length);
+  if (const auto block = block_at(range.offset))
+    file_of(*block).page_in(range.offset, range.length);
 }
 
 void RangeStore::drop_damaged(const Ranges& ranges) {
@@ -145,8 +145,8 @@ void RangeStore::drop_damaged(const Ranges& ranges) {
       std::byte first{};
       const bool here = read(offset, {&first, 1}) > 0;
       const std::lock_guard lock(mutex_);
-      const auto piece = here ? index_.at(offset) : std::nullopt;
-      offset = piece ? piece->end() : index_.next_start(offset);
+      const auto block = here ? index_.at(offset) : std::nullopt;
+      offset = block ? block->end() : index_.next_start(offset);
     }
   }
 }
@@ -168,7 +168,7 @@ bool RangeStore::reserve(uint64_t more) {
     needed += disk_taken(data_) + disk_taken(log_file_);
   }
   if (needed <= reserved_) return true;
-  // Growing in steps spares the cache a look for room at every piece.
+  // Growing in steps spares the cache a look for room at every block.
   const uint64_t ample = std::max(needed, std::min(reserved_ + reserved_ / 8, file_size_));
   for (const uint64_t bytes : {ample, needed}) {
     if (entry_->reserve(bytes)) {
@@ -184,28 +184,28 @@ bool RangeStore::make_room(const Ranges& ranges) {
   return reserve(disk_bound(ranges));
 }
 
-bool RangeStore::write_to_cache(const StoredPiece& piece, ConstBytes bytes) {
+bool RangeStore::write_to_cache(const StoredBlock& block, ConstBytes bytes) {
   try {
-    if (!reserve(disk_bound({{piece.offset, piece.length}}))) return false;
+    if (!reserve(disk_bound({{block.offset, block.length}}))) return false;
     {
       const std::lock_guard lock(mutex_);
       const Path& folder = entry_->folder();
       if (!data_) data_ = File(folder / kRangeDataName, O_RDWR | O_CREAT);
       if (!log_file_) log_file_ = File(folder / kRangeLogName, O_RDWR | O_CREAT | O_APPEND);
     }
-    data_.write(piece.offset, bytes);
+    data_.write(block.offset, bytes);
   } catch (const Error& error) {
     spdlog::warn("{}; the rest of this download is kept in {} for now", error.what(),
                  overflow_folder().string());
     return cache_usable_ = false;
   }
-  append(log_.entry(piece));
+  append(log_.entry(block));
   const std::lock_guard lock(mutex_);
-  index_.add(piece);
+  index_.add(block);
   return true;
 }
 
-void RangeStore::write_to_overflow(StoredPiece piece, ConstBytes bytes) {
+void RangeStore::write_to_overflow(StoredBlock block, ConstBytes bytes) {
   try {
     if (!overflow_) {
       std::string name = overflow_folder() / "graftfs-download-XXXXXX";
@@ -217,22 +217,22 @@ void RangeStore::write_to_overflow(StoredPiece piece, ConstBytes bytes) {
       const std::lock_guard lock(mutex_);
       if (log_file_) append(log_.withdrawal({0, 0, own_id_}));
     }
-    overflow_.write(piece.offset, bytes);
+    overflow_.write(block.offset, bytes);
   } catch (const Error& error) {
     fail("{}; make room in the cache (--cache, --cache-size) or set TMPDIR", error.what());
   }
-  piece.temporary = true;
+  block.temporary = true;
   const std::lock_guard lock(mutex_);
-  index_.add(piece);
+  index_.add(block);
 }
 
 void RangeStore::write(uint64_t offset, ConstBytes bytes) {
   while (!bytes.empty()) {
-    const ConstBytes part = bytes.first(std::min<uint64_t>(bytes.size(), kMaxPieceBytes));
-    const StoredPiece piece{offset, part.size(), log_.checksum(offset, part)};
+    const ConstBytes part = bytes.first(std::min<uint64_t>(bytes.size(), kMaxBlockBytes));
+    const StoredBlock block{offset, part.size(), log_.checksum(offset, part)};
     const std::lock_guard lock(writing_);
-    if (!missing({{offset, part.size()}}).empty() && !write_to_cache(piece, part)) {
-      write_to_overflow(piece, part);
+    if (!missing({{offset, part.size()}}).empty() && !write_to_cache(block, part)) {
+      write_to_overflow(block, part);
     }
     offset += part.size();
     bytes = bytes.subspan(part.size());

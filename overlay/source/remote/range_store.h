@@ -3,25 +3,25 @@
 #include <memory>
 #include <mutex>
 
-#include "overlay/source/remote/piece_log.h"
-#include "overlay/source/stash.h"
+#include "overlay/source/cache_store.h"
+#include "overlay/source/remote/block_log.h"
 
 namespace graftfs {
 
 // The folder for downloads that the cache has no room for.
 Path overflow_folder();
 
-// The downloaded parts of one Hub file: a sparse file in the cache, with a log of its pieces.
+// The downloaded parts of one Hub file: a sparse file in the cache, with a log of its blocks.
 // What the cache cannot take goes to a nameless temporary file that ends with the process.
 //
-// Nothing is synced or locked between processes. Instead a piece is believed only after its
+// Nothing is synced or locked between processes. Instead a block is believed only after its
 // checksum has matched, and again whenever the file has changed. Thread-safe.
 class RangeStore {
  public:
   // `entry` is null when the cache is off.
-  RangeStore(std::shared_ptr<StashEntry> entry, const Digest& identity, uint64_t file_size);
+  RangeStore(std::shared_ptr<CacheEntry> entry, const Digest& identity, uint64_t file_size);
 
-  // Counts pieces that turn out to be damaged only once a read or drop_damaged has met them.
+  // Counts blocks that turn out to be damaged only once a read or drop_damaged has met them.
   Ranges missing(const Ranges& ranges);
   void drop_damaged(const Ranges& ranges);
   // Fills the start of `out` and says how much of it: 0 if the byte at `offset` is not here.
@@ -44,17 +44,17 @@ class RangeStore {
  private:
   void open_existing();
   void catch_up();
-  std::optional<StoredPiece> piece_at(uint64_t offset);
-  const File& file_of(const StoredPiece& piece) const;
-  bool load(const StoredPiece& piece, Bytes out);
+  std::optional<StoredBlock> block_at(uint64_t offset);
+  const File& file_of(const StoredBlock& block) const;
+  bool load(const StoredBlock& block, Bytes out);
   void append(const std::string& entry) const;
   bool reserve(uint64_t more);
-  bool write_to_cache(const StoredPiece& piece, ConstBytes bytes);
-  void write_to_overflow(StoredPiece piece, ConstBytes bytes);
+  bool write_to_cache(const StoredBlock& block, ConstBytes bytes);
+  void write_to_overflow(StoredBlock block, ConstBytes bytes);
 
-  const std::shared_ptr<StashEntry> entry_;
+  const std::shared_ptr<CacheEntry> entry_;
   const uint64_t file_size_;
-  const PieceLog log_;
+  const BlockLog log_;
   const uint64_t own_id_ = leading_bits(random_digest()) | 1;
 
   std::mutex writing_;  // Taken before `mutex_`, so that readers do not wait for the disk.
@@ -64,8 +64,8 @@ class RangeStore {
   std::mutex mutex_;
   File data_, log_file_, overflow_;  // Each stays as it is once it is open.
   uint64_t replayed_ = 0;
-  PieceIndex index_;
-  PieceLog::History history_;
+  BlockIndex index_;
+  BlockLog::History history_;
 };
 
 }  // namespace graftfs

@@ -2,16 +2,22 @@
 
 // Lists of byte ranges. Every list is sorted and disjoint.
 
+#include <cstdint>
 #include <vector>
 
-#include "overlay/source/source_file.h"
-
 namespace graftfs {
+
+struct ByteRange {
+  uint64_t offset, length;
+};
 
 using Ranges = std::vector<ByteRange>;
 
 inline uint64_t end_of(const ByteRange& range) { return range.offset + range.length; }
 uint64_t total_length(const Ranges& ranges);
+
+// Sorts ranges that may overlap, and joins those that touch.
+Ranges merged(std::vector<ByteRange> ranges);
 
 // The parts of `ranges` that lie in `window`.
 Ranges clip(const Ranges& ranges, ByteRange window);

@@ -1,4 +1,4 @@
-#include "overlay/model/quant/carry.h"
+#include "overlay/model/quant/reshape_weights.h"
 
 #include <algorithm>
 #include <functional>
@@ -12,7 +12,7 @@
 namespace graftfs {
 namespace {
 
-[[noreturn]] void refuse_carry(const Tensor& weight, std::string_view cause) {
+[[noreturn]] void refuse_move(const Tensor& weight, std::string_view cause) {
   fail("it is quantized ({}), and {}; put `dequantize` before this step",
        weight.quantized()->format->name, cause);
 }
@@ -31,8 +31,8 @@ using PartMove = std::function<Tensor(const std::vector<Tensor>& parts, uint64_t
 
 // The weight of `shape` that is made by moving the parts of `weights`. The axis of the move has
 // `inner_axes` after it: 1 for a matrix's rows, and more for a stack of matrices.
-Tensor carry_parts(const std::vector<Tensor>& weights, Shape shape, size_t inner_axes,
-                   const PartMove& move) {
+Tensor move_parts(const std::vector<Tensor>& weights, Shape shape, size_t inner_axes,
+                  const PartMove& move) {
   const Tensor& first = weights.front();
   Quantized result = *first.quantized();
   const QuantFormat& format = *result.format;
@@ -42,7 +42,7 @@ Tensor carry_parts(const std::vector<Tensor>& weights, Shape shape, size_t inner
         "model, as `dequantize` cannot read it either",
         format.problem);
   if (inner_axes == 0 || (inner_axes == 1 && format.transposed))
-    refuse_carry(first, "this axis runs across its scales");
+    refuse_move(first, "this axis runs across its scales");
 
   for (size_t i = 0; i < result.parts.size(); ++i) {
     QuantizedPart& part = result.parts[i];
@@ -59,7 +59,7 @@ Tensor carry_parts(const std::vector<Tensor>& weights, Shape shape, size_t inner
     else if (block_rows != 0)
       part.tensor = move(parts, inner_axes == 1 ? block_rows : 1);
     else if (!holds_for_whole_weight(format, part) || !std::ranges::all_of(parts, has_same_bytes))
-      refuse_carry(first, fmt::format("its {} cannot be cut or joined", part.suffix.substr(1)));
+      refuse_move(first, fmt::format("its {} cannot be cut or joined", part.suffix.substr(1)));
   }
   return {first.dtype(), std::move(shape), std::move(result)};
 }
@@ -82,7 +82,7 @@ bool are_quantized_alike(const std::vector<Tensor>& weights) {
 
 void require_block_border(const Tensor& weight, uint64_t place, uint64_t block) {
   if (place % block != 0)
-    refuse_carry(weight, fmt::format("row {} is inside a block of {} rows", place, block));
+    refuse_move(weight, fmt::format("row {} is inside a block of {} rows", place, block));
 }
 
 Tensor with_suffixes_for(std::string_view name, const Tensor& weight) {
@@ -101,39 +101,39 @@ Tensor cut_weight(const Tensor& weight, size_t axis, uint64_t start, uint64_t le
   if (weight.quantized() == nullptr) return cut(weight, axis, start, length);
   Shape shape = weight.shape();
   const uint64_t side = std::exchange(shape.at(axis), length);
-  return carry_parts({weight}, shape, shape.size() - 1 - axis,
-                     [&](const std::vector<Tensor>& parts, uint64_t block) {
-                       require_block_border(weight, start, block);
-                       if (start + length != side)
-                         require_block_border(weight, start + length, block);
-                       return cut(parts[0], axis, start / block, ceil_div(length, block));
-                     });
+  return move_parts({weight}, shape, shape.size() - 1 - axis,
+                    [&](const std::vector<Tensor>& parts, uint64_t block) {
+                      require_block_border(weight, start, block);
+                      if (start + length != side)
+                        require_block_border(weight, start + length, block);
+                      return cut(parts[0], axis, start / block, ceil_div(length, block));
+                    });
 }
 
 Tensor take_weight(const Tensor& weight, uint64_t place) {
   if (weight.quantized() == nullptr) return take(weight, place);
   const Shape shape(weight.shape().begin() + 1, weight.shape().end());
-  if (shape.size() < 2) refuse_carry(weight, "must stay a matrix");
-  return carry_parts(
-      {weight}, shape, shape.size(),
-      [&](const std::vector<Tensor>& parts, uint64_t) { return take(parts[0], place); });
+  if (shape.size() < 2) refuse_move(weight, "must stay a matrix");
+  return move_parts({weight}, shape, shape.size(), [&](const std::vector<Tensor>& parts, uint64_t) {
+    return take(parts[0], place);
+  });
 }
 
 Tensor concatenate_weights(const std::vector<Tensor>& weights, size_t axis) {
   if (!are_quantized_alike(weights)) return concatenate(weights, axis);
   const Shape shape = concatenated_shape(weights, axis);
-  return carry_parts(weights, shape, shape.size() - 1 - axis,
-                     [&](const std::vector<Tensor>& parts, uint64_t block) {
-                       for (size_t i = 0; i + 1 < weights.size(); ++i)
-                         require_block_border(weights[i], weights[i].shape()[axis], block);
-                       return concatenate(parts, axis);
-                     });
+  return move_parts(weights, shape, shape.size() - 1 - axis,
+                    [&](const std::vector<Tensor>& parts, uint64_t block) {
+                      for (size_t i = 0; i + 1 < weights.size(); ++i)
+                        require_block_border(weights[i], weights[i].shape()[axis], block);
+                      return concatenate(parts, axis);
+                    });
 }
 
 Tensor stack_weights(const std::vector<Tensor>& weights) {
   if (!are_quantized_alike(weights)) return stack(weights);
-  return carry_parts(weights, stacked_shape(weights), weights.front().shape().size(),
-                     [](const std::vector<Tensor>& parts, uint64_t) { return stack(parts); });
+  return move_parts(weights, stacked_shape(weights), weights.front().shape().size(),
+                    [](const std::vector<Tensor>& parts, uint64_t) { return stack(parts); });
 }
 
 void add_weights(Tensors& tensors, const std::vector<NamedTensor>& weights) {

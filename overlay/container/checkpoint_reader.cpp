@@ -1,4 +1,4 @@
-#include "overlay/container/loader.h"
+#include "overlay/container/checkpoint_reader.h"
 
 #include <algorithm>
 #include <unordered_set>
@@ -41,7 +41,7 @@ std::vector<bool> wanted_shards(const WeightFiles& files, const LoadRequest& req
 class TensorGatherer {
  public:
   TensorGatherer(const Folder& folder, const WeightFiles& files,
-                 const std::vector<const Loader::Outcome*>& outcomes)
+                 const std::vector<const CheckpointReader::Outcome*>& outcomes)
       : folder_(folder), files_(files), outcomes_(outcomes) {
     for (uint32_t shard = 0; shard < outcomes.size(); ++shard) {
       if (outcomes[shard] == nullptr) continue;
@@ -89,7 +89,7 @@ class TensorGatherer {
     const auto chosen = std::ranges::find(holders, entry.shard, &Found::shard);
     if (chosen != holders.end()) return chosen->tensor->tensor;
     sound = false;
-    const Loader::Outcome* outcome = outcomes_[entry.shard];
+    const CheckpointReader::Outcome* outcome = outcomes_[entry.shard];
     if (outcome != nullptr && !outcome->error.empty())
       return Tensor::absent(
           fmt::format("{} (needed for tensor '{}')", outcome->error, entry.tensor));
@@ -113,15 +113,14 @@ class TensorGatherer {
 
   const Folder& folder_;
   const WeightFiles& files_;
-  const std::vector<const Loader::Outcome*>& outcomes_;
+  const std::vector<const CheckpointReader::Outcome*>& outcomes_;
   std::vector<Found> found_;
 };
 
 }  // namespace
 
-std::vector<const Loader::Outcome*> Loader::read_shards(Folder& folder,
-                                                        const std::vector<std::string>& names,
-                                                        const std::vector<bool>& wanted) {
+std::vector<const CheckpointReader::Outcome*> CheckpointReader::read_shards(
+    Folder& folder, const std::vector<std::string>& names, const std::vector<bool>& wanted) {
   std::vector<const Outcome*> outcomes(names.size());
   std::vector<std::pair<const std::string*, Outcome*>> unread;
   for (size_t i = 0; i < names.size(); ++i) {
@@ -143,8 +142,8 @@ std::vector<const Loader::Outcome*> Loader::read_shards(Folder& folder,
   return outcomes;
 }
 
-Checkpoint Loader::load(const FolderPtr& folder, const LoadRequest& request,
-                        std::vector<std::string>& warnings) {
+Checkpoint CheckpointReader::read(const FolderPtr& folder, const LoadRequest& request,
+                                  std::vector<std::string>& warnings) {
   Checkpoint checkpoint;
   for (const std::string& name : folder->names())
     if (!is_reserved_path(name)) checkpoint.files[name] = {folder, nullptr};

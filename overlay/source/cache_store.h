@@ -10,9 +10,9 @@
 namespace graftfs {
 
 // One folder of the cache. No process evicts it while this object lives. Thread-safe.
-class StashEntry {
+class CacheEntry {
  public:
-  virtual ~StashEntry() = default;
+  virtual ~CacheEntry() = default;
 
   // Exists once reserve() has succeeded, in this or another process. Its files are the
   // holder's to choose, apart from entry.json.
@@ -26,16 +26,16 @@ class StashEntry {
 };
 
 // What outlives a process. The cache implements it, and may forget anything at any time.
-class Stash {
+class CacheStore {
  public:
-  virtual ~Stash() = default;
+  virtual ~CacheStore() = default;
 
   // Small checksummed notes. Neither call throws.
   virtual std::optional<std::string> recall(const Digest& key) = 0;
   virtual void remember(const Digest& key, std::string_view note) = 0;
 
   // Null when the cache is off. `kind` and `label` are what `cache ls` shows.
-  virtual std::shared_ptr<StashEntry> entry(const Digest& key, std::string_view kind,
+  virtual std::shared_ptr<CacheEntry> entry(const Digest& key, std::string_view kind,
                                             std::string_view label) = 0;
 };
 

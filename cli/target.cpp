@@ -1,4 +1,4 @@
-#include "cli/session.h"
+#include "cli/target.h"
 
 #include <spdlog/spdlog.h>
 
@@ -40,7 +40,7 @@ Plan plan_target(const Arguments& arguments, const Target& target,
          cache->root().native(), destination.native());
   }
   const SourceOptions sources{
-      .stash = reads == Reads::DataAndPins ? without_remembered_hashes(cache) : cache,
+      .cache = reads == Reads::DataAndPins ? without_remembered_hashes(cache) : cache,
       .threads = arguments.threads,
       .reads_data = reads != Reads::Headers,
       .destination = destination,

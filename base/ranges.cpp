@@ -1,6 +1,8 @@
-#include "overlay/source/remote/ranges.h"
+#include "base/ranges.h"
 
 #include <algorithm>
+
+#include "base/bytes.h"
 
 namespace graftfs {
 
@@ -8,6 +10,16 @@ uint64_t total_length(const Ranges& ranges) {
   uint64_t total = 0;
   for (const ByteRange& range : ranges) total += range.length;
   return total;
+}
+
+Ranges merged(std::vector<ByteRange> ranges) {
+  std::ranges::sort(ranges, {}, &ByteRange::offset);
+  Ranges joined;
+  for (const ByteRange& range : ranges) {
+    if (joined.empty() || range.offset > end_of(joined.back())) joined.push_back(range);
+    joined.back().length = std::max(joined.back().length, end_of(range) - joined.back().offset);
+  }
+  return joined;
 }
 
 Ranges clip(const Ranges& ranges, ByteRange window) {

@@ -1,7 +1,7 @@
 #pragma once
 
 // The cuts and joins of tensor/reshape.h, for tensors that may be quantized weights. The scales
-// are carried along; a move that cuts across them is an error that points to `dequantize`.
+// move with them; a move that cuts across them is an error that points to `dequantize`.
 
 #include <cstdint>
 #include <vector>

@@ -60,7 +60,7 @@ const QuantFormat* leading_format(const Tensors& tensors) {
 }
 
 // `overrides` maps a module to its own settings, or to false. Those of `default_key` need none.
-void follow_overrides(Json& overrides, const std::string& default_key,
+void update_overrides(Json& overrides, const std::string& default_key,
                       const QuantChanges& changes) {
   std::unordered_set<std::string_view> touched, spared;
   for (const auto* entries : {&changes.departed, &changes.arrived})
@@ -85,24 +85,24 @@ void follow_overrides(Json& overrides, const std::string& default_key,
   overrides = std::move(result);
 }
 
-void follow_modelopt_layers(Declaration& declaration, const QuantChanges& changes) {
+void update_modelopt_layers(Declaration& declaration, const QuantChanges& changes) {
   for (Json* root : {&declaration.config, &declaration.side_file}) {
     Json& holder = value_at(*root, "quantization").is_object() ? (*root)["quantization"] : *root;
     if (value_at(holder, "quantized_layers").is_object())
-      follow_overrides(holder["quantized_layers"], "", changes);
+      update_overrides(holder["quantized_layers"], "", changes);
   }
 }
 
-void follow_changes(Declaration& declaration, const QuantChanges& changes) {
+void update_declaration(Declaration& declaration, const QuantChanges& changes) {
   if (declaration.method == QuantMethod::Mlx) {
     // MLX takes a module for plain when it has no scales, so it needs no ignore list.
     const std::string default_key = SettingsIndex(declaration).find("")->key;
-    return follow_overrides(declaration.config, default_key, changes);
+    return update_overrides(declaration.config, default_key, changes);
   }
-  follow_ignore_lists(declaration, changes);
+  update_ignore_lists(declaration, changes);
   if (declaration.method == QuantMethod::CompressedTensors)
-    follow_config_groups(declaration, changes);
-  if (declaration.method == QuantMethod::ModelOpt) follow_modelopt_layers(declaration, changes);
+    update_config_groups(declaration, changes);
+  if (declaration.method == QuantMethod::ModelOpt) update_modelopt_layers(declaration, changes);
 }
 
 // The declaration that came with the weights, for a model that has none of its own.
@@ -147,7 +147,7 @@ bool all_plain(const Tensors& tensors) {
 
 }  // namespace
 
-void follow_quantization(const Tensors& before, Checkpoint& checkpoint) {
+void update_quantization_config(const Tensors& before, Checkpoint& checkpoint) {
   const Tensors& now = checkpoint.tensors;
   if (all_plain(now)) {
     if (all_plain(before)) return;
@@ -186,7 +186,7 @@ void follow_quantization(const Tensors& before, Checkpoint& checkpoint) {
   const Tensors nothing;
   const QuantChanges changes(first ? nothing : before, now);
   if (changes.arrived.empty() && changes.departed.empty()) return;
-  follow_changes(declaration, changes);
+  update_declaration(declaration, changes);
   write_declaration(checkpoint, declaration);
 }
 

@@ -21,11 +21,11 @@ struct LoadRequest {
 };
 
 // Turns folders into checkpoints, reading each header once.
-class Loader {
+class CheckpointReader {
  public:
-  explicit Loader(unsigned threads) : threads_(threads) {}
+  explicit CheckpointReader(unsigned threads) : threads_(threads) {}
 
-  Checkpoint load(const FolderPtr& folder, const LoadRequest& request,
+  Checkpoint read(const FolderPtr& folder, const LoadRequest& request,
                   std::vector<std::string>& warnings);
 
   // A shard's tensors, or why it cannot be used.
