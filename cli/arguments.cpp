@@ -131,7 +131,7 @@ class CommandFlags {
                     "Compute threads. Default: one a core, up to 16")
         ->check(CLI::Range(1U, kMostThreads).description(""))
         ->type_name("N");
-    option("--view", "NAME", "That view of the recipe alone, at the root",
+    option("--view", "NAME", "Use only this view of the recipe, at the root",
            [&view = arguments_.view](const std::string& text) { view = text; });
     return flag("--strict", arguments_.strict, "Make warnings errors").cache();
   }
@@ -199,7 +199,7 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
       .targets()
       .option("--part", "I/N", "Do one share of the work; I counts from 0",
               [&](const std::string& text) { parse_part(text, arguments); })
-      .flag("--copies", arguments.copies, "Also store shards that only move bytes")
+      .flag("--copies", arguments.copies, "Also cache shards that need no computation")
       .json();
   command("status", run_status, "Show how a mount is doing").folder("The mount point").json();
   command("reload", run_reload, "Make a mount read its recipe again")

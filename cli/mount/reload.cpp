@@ -29,7 +29,7 @@ int run_reload(const Arguments& arguments) {
   const Json planned =
       await_reload_state(folder, [&](const Json& state) { return state["finished"] >= request; });
   if (!planned["error"].is_null())
-    fail("{} (the old views serve on)", planned["error"].get<std::string>());
+    fail("{} (the old views are still being served)", planned["error"].get<std::string>());
   const auto deadline = std::chrono::steady_clock::now() + kSwapTimeout;
   const Json pending = await_reload_state(folder, [&](const Json& state) {
     return state["pending"].empty() || std::chrono::steady_clock::now() > deadline;

@@ -147,7 +147,8 @@ CachedShard::Claim CachedShard::claim() {
     return Claim::Finished;
   }
   try {
-    if (!may_add()) fail("its finished copy is gone, and its download is not checked");
+    if (!may_add())
+      fail("its cached copy is gone, and its download has not yet passed its hash check");
     const uint64_t bytes = chunks_.file().size + sums_layout().size;
     if (!entry_->reserve(bytes)) fail("the cache cannot take {} more", human_size(bytes));
     auto files = PartialShard::create(entry_->folder(), chunks_, sums_layout().size);

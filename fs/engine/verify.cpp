@@ -67,9 +67,10 @@ class FileVerifier {
     if (hasher_) hasher_->update(bytes);
     if (!cache_differs_ && !audit_.agrees(offset, bytes)) {
       cache_differs_ = true;
-      faults_.push_back({Fault::Kind::Cache, path_, std::string(file_->tensor_at(offset)),
-                         "the cache held other bytes than the sources give; its copy has been "
-                         "dropped, so mount the view again"});
+      faults_.push_back(
+          {Fault::Kind::Cache, path_, std::string(file_->tensor_at(offset)),
+           "the cached bytes differ from what the sources give; the cached copy has been "
+           "dropped, so mount the view again"});
     }
     if (offset >= starts_.front() && offset < starts_.back()) check_values(offset, bytes);
     if (offset + bytes.size() > done_) {

@@ -45,7 +45,7 @@ void warn_of_passing_identity(const std::vector<WarmJob>& jobs) {
     for (const SourceFile* source : job.file->sources()) {
       if (!source->facts().ends_with_mount) continue;
       return spdlog::warn(
-          "{}: on its file system a file is known only until that is mounted again, so other "
+          "{}: on this file system a file's identity lasts only until the next remount, so other "
           "hosts, containers and later mounts will not use what is warmed; pin the source",
           source->facts().label);
     }

@@ -23,7 +23,7 @@ constexpr const char* kDevice = "/dev/fuse";
 constexpr const char* kHelper = GRAFTFS_FUSERMOUNT;
 
 [[noreturn]] void fail_to_mount(const Path& folder, std::string_view cause) {
-  fail("{}: cannot mount: {}. Where FUSE is not to be had, `graftfs export` writes the same files",
+  fail("{}: cannot mount: {}. Without FUSE, `graftfs export` writes the same files",
        folder.native(), cause);
 }
 

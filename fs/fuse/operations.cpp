@@ -154,8 +154,9 @@ int Operations::admit(const Inode& inode, pid_t process) {
   if (!setup_.generations.hold(inode.view, process)) return ESTALE;
   if (!inode.view->loaders().take_interruption(process)) return 0;
   inode.view->loaders().note_refusal(process);
-  spdlog::warn("{}: refused to process {}, which was loading the view when it was replaced",
-               inode.file->reader->label(), process);
+  spdlog::warn(
+      "{}: cannot be opened by process {}, which was loading the view when it was replaced",
+      inode.file->reader->label(), process);
   return EIO;
 }
 

@@ -129,7 +129,7 @@ void Generations::swap_due(const FindMappers& find_mappers) {
   if (!switch_to(built, retiring)) return;
   for (const Retirement& old : retiring) {
     searches_.erase(old.view->generation());
-    spdlog::info("view '{}' now follows {}", old.view->view().name,
+    spdlog::info("view '{}' was rebuilt from {}", old.view->view().name,
                  old.view->is_stale() ? "its changed sources" : "the new recipe");
   }
 }

@@ -39,7 +39,7 @@ void Reloader::reload() {
     on_offer_();
   } catch (const std::exception& failure) {
     error = failure.what();
-    spdlog::error("reload refused, the old views serve on: {}", error);
+    spdlog::error("reload refused, the old views are still being served: {}", error);
   }
   const std::lock_guard lock(mutex_);
   state_.finished = before.requested;
@@ -75,7 +75,7 @@ bool Reloader::try_to_heal(const std::set<std::string>& views) try {
   return true;
 } catch (const std::exception& failure) {
   if (views.size() == 1)
-    spdlog::error("view '{}' cannot follow its changed sources: {}", *views.begin(),
+    spdlog::error("view '{}' cannot be rebuilt from its changed sources: {}", *views.begin(),
                   failure.what());
   return false;
 }

@@ -102,8 +102,9 @@ class LayerSettings {
   void set(std::string_view key, Json& value, Json replacement) {
     if (value == replacement) return;
     value = std::move(replacement);
-    remarks.notes.push_back(value.is_number() ? fmt::format("{} is now {}", key, value.dump())
-                                              : fmt::format("{} follows the new order", key));
+    remarks.notes.push_back(value.is_number()
+                                ? fmt::format("{} is now {}", key, value.dump())
+                                : fmt::format("{} was updated for the new order", key));
   }
 
   // One entry for each new layer, then those past the old count.

@@ -14,7 +14,7 @@ namespace graftfs {
 namespace {
 
 void add_pin(Pins& pins, const std::string& name, const Pin& pin, const std::string& where) {
-  if (name.size() >= PATH_MAX) fail("{}: a name is too long for a file's", where);
+  if (name.size() >= PATH_MAX) fail("{}: a pinned file name is too long", where);
   const auto [known, added] = pins.emplace(std::filesystem::path(name).lexically_normal(), pin);
   if (!added && known->second.sha256 != pin.sha256) {
     fail("{}: '{}' is pinned twice, with different hashes", where, printable(known->first));

@@ -83,7 +83,7 @@ Checkpoint blend_step(Checkpoint model, const Node& arguments, StepContext& cont
   }
   const Node* self = arguments.find("self");
   const float own_weight = to_f32(self != nullptr ? self->number() : 1 - rest, arguments);
-  context.note(fmt::format("the view so far weighs {}", own_weight));
+  context.note(fmt::format("the model so far has the weight {}", own_weight));
 
   for (const std::string& name : names) {
     Tensor& tensor = model.tensors.at(name);

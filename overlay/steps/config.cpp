@@ -7,7 +7,8 @@ namespace {
 // The tensors stay quantized whichever part of the config describes them.
 Json lifted_root(const Json& whole, const Node& root) {
   const Json* inner = find_path(whole, root.text());
-  if (inner == nullptr || !inner->is_object()) fail("there is no object '{}' to lift", root.text());
+  if (inner == nullptr || !inner->is_object())
+    fail("`root` names '{}', which is not an object in this file", root.text());
   Json lifted = *inner;
   for (const char* key : {"quantization", "quantization_config"})
     if (whole.contains(key)) lifted[key] = whole.at(key);

@@ -131,7 +131,7 @@ class Expectation {
   std::vector<Pattern> patterns() const {
     std::vector<Pattern> compiled;
     for (const Json& text : value_.is_array() ? value_ : Json::array({value_})) {
-      if (!text.is_string()) clause_.refuse("{} is no pattern; quote it", brief_json(text));
+      if (!text.is_string()) clause_.refuse("{} is not a pattern; quote it", brief_json(text));
       compiled.push_back(compile(text.get<std::string>()));
     }
     return compiled;

@@ -30,7 +30,7 @@ std::vector<uint64_t> parse_layer_order(const Node& order) {
       const auto first = parse_unsigned(range.substr(0, dash));
       const auto last = dash == std::string::npos ? first : parse_unsigned(range.substr(dash + 1));
       if (!first || !last)
-        item.refuse("'{}' is no layer number or range; write an order as \"0-15,8-31\"", range);
+        item.refuse("'{}' is not a layer number or range; write an order as \"0-15,8-31\"", range);
       for (uint64_t layer = *first;; layer = layer < *last ? layer + 1 : layer - 1) {
         if (sources.size() == kMaxOrderedLayers)
           item.refuse("an order can have at most {} layers", kMaxOrderedLayers);
@@ -127,7 +127,7 @@ void check_layer_order(const LayerOrder& order, const TensorsByLayer& layers,
            layers.begin()->first, layers.rbegin()->first);
     if (source >= order.old_count)
       fail(
-          "layer {} lies past the config's count of {}, so it follows the last by itself; leave "
+          "layer {} lies past the config's count of {}, so it always goes after the last; leave "
           "it out, or set the count first",
           source, order.old_count);
     tensor_count += layer->second.size();

@@ -15,10 +15,11 @@ namespace {
 uint64_t take_stack_place(Match& match, const Node& pattern) {
   const auto capture = match.captures.named.extract("i");
   if (capture.empty())
-    pattern.refuse("'{}' needs {{i}}, the place of each tensor in the stack", pattern.text());
+    pattern.refuse("'{}' needs {{i}}, the index of each tensor in the stack", pattern.text());
   const auto place = parse_unsigned(capture.mapped());
   if (!place)
-    fail("{}: {{i}} is '{}', which is no number; narrow the pattern", match.name, capture.mapped());
+    fail("{}: {{i}} is '{}', which is not a number; narrow the pattern", match.name,
+         capture.mapped());
   return *place;
 }
 
@@ -37,7 +38,7 @@ Checkpoint stack_step(Checkpoint model, const Node& arguments, StepContext& cont
     const std::string target = targets[match.pattern].expand(match.captures);
     const auto [holder, placed] = stacks[target].try_emplace(place, match.name);
     if (!placed)
-      fail("{} and {} would both take place {} of {}; use every other capture in the template",
+      fail("{} and {} would both be at index {} of {}; use every other capture in the template",
            holder->second, match.name, place, target);
   }
 
@@ -46,7 +47,7 @@ Checkpoint stack_step(Checkpoint model, const Node& arguments, StepContext& cont
     std::vector<Tensor> parts;
     for (const auto& [place, name] : members) {
       if (place != parts.size())
-        fail("{} lacks place {}, before {}; {{i}} must run from 0 without gaps", target,
+        fail("{} has no tensor for index {}, before {}; {{i}} must run from 0 without gaps", target,
              parts.size(), name);
       parts.push_back(model.tensors.extract(name).mapped());
     }

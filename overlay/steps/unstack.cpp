@@ -18,7 +18,7 @@ Checkpoint unstack_step(Checkpoint model, const Node& arguments, StepContext& co
   for (Match& match : match_tensors(model.tensors, pattern_keys(arguments), context)) {
     const Node& pattern = rules[match.pattern].first;
     if (match.captures.named.contains("i"))
-      pattern.refuse("{{i}} is the place in the stack; give the pattern's capture another name");
+      pattern.refuse("{{i}} is the index in the stack; give the pattern's capture another name");
     const Tensor whole = model.tensors.extract(match.name).mapped();
     with_context(match.name, [&] {
       const uint64_t count = whole.shape()[resolve_axis(whole.shape(), 0)];
@@ -28,7 +28,7 @@ Checkpoint unstack_step(Checkpoint model, const Node& arguments, StepContext& co
         match.captures.named["i"] = std::to_string(place);
         std::string name = targets[match.pattern].expand(match.captures);
         if (place == 1 && name == members.back().name)
-          pattern.refuse("the template needs {{i}}, the place of each tensor in the stack");
+          pattern.refuse("the template needs {{i}}, the index of each tensor in the stack");
         members.push_back({std::move(name), take_weight(whole, place)});
       }
     });

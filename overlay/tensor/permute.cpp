@@ -63,8 +63,9 @@ CellOrder simplify_permutation(Dtype dtype, const Shape& shape, const std::vecto
     axes.pop_back();
   }
   if (cell_bits % 8 != 0)
-    fail("this order would part the {} elements that share a byte; leave the last axis in place",
-         dtype_name(dtype));
+    fail(
+        "this order would separate the {} elements that share a byte; leave the last axis in place",
+        dtype_name(dtype));
 
   uint64_t stride = cell_bits / 8;
   for (size_t axis = axes.size(); axis-- > 0; stride *= axes[axis].extent) {

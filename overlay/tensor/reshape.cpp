@@ -28,7 +28,7 @@ uint64_t bytes_along_axis(const Tensor& tensor, size_t axis, uint64_t places) {
   const Shape inner(shape.begin() + static_cast<ptrdiff_t>(axis) + 1, shape.end());
   const uint64_t bits = places * element_count(inner) * dtype_bits(tensor.dtype());
   if (bits % 8 != 0)
-    fail("place {} along axis {} of {} is inside a byte; choose a place between bytes", places,
+    fail("index {} along axis {} of {} is inside a byte; choose one on a byte boundary", places,
          axis, layout_text(tensor));
   return bits / 8;
 }
@@ -60,7 +60,8 @@ Tensor cut(const Tensor& tensor, size_t axis, uint64_t start, uint64_t length) {
   require_axis(shape, axis);
   const uint64_t side = std::exchange(shape[axis], length);
   if (start > side || length > side - start)
-    fail("axis {} of {} has no {} places from {}", axis, layout_text(tensor), length, start);
+    fail("axis {} of {} does not have {} entries from index {}", axis, layout_text(tensor), length,
+         start);
   if (length == side) return tensor;
   if (element_count(shape) == 0) return zeros(tensor.dtype(), std::move(shape));
 
@@ -79,8 +80,9 @@ Shape concatenated_shape(const std::vector<Tensor>& parts, size_t axis) {
   for (const Tensor& part : parts) {
     if (part.shape().size() == shape.size()) shape[axis] = part.shape()[axis];
     if (part.dtype() != first.dtype() || part.shape() != shape)
-      fail("{} and {} cannot be joined along axis {}; the dtype and the other sides must agree",
-           layout_text(first), layout_text(part), axis);
+      fail(
+          "{} and {} cannot be joined along axis {}; the dtype and the other dimensions must match",
+          layout_text(first), layout_text(part), axis);
     total += shape[axis];
     if (total > kMaxBytes) fail("the joined axis overflows the limit of 1 PiB");
   }

@@ -137,8 +137,8 @@ def test_a_setting_that_cannot_follow_is_a_warning(recipe, key):
     [
         ({"model.layers": 3}, "0-3", "model.layers has no layer 3"),
         ({"model.layers": 4}, "0-3", "past the config's count of 3"),
-        ({"model.layers": 3}, "0..2", "'0..2' is no layer number"),
-        ({"model.layers": 3}, "-1", "'-1' is no layer number"),
+        ({"model.layers": 3}, "0..2", "'0..2' is not a layer number"),
+        ({"model.layers": 3}, "-1", "'-1' is not a layer number"),
         ({"model.layers": 3}, "", "names no layer"),
         ({"model.layers": 3}, "0-99999999999", "at most 100000 layers"),
         ({"model.layers": 3}, {"order": 0, "prefix": "h"}, "one of model.layers"),

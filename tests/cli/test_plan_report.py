@@ -165,4 +165,4 @@ def test_a_stored_tied_head_is_a_note_until_it_must_differ(tmp_path):
 
     donor = write_model(tmp_path / "donor", {"lm_head.weight": np.ones((96, 64), np.float32)})
     flags = "--strip", "lm_head.*", "--graft", f"lm_head.*={donor}"
-    assert "is no copy of" in refusal("plan", model, *flags, "--strict")
+    assert "is not a copy of" in refusal("plan", model, *flags, "--strict")

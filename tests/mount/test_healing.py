@@ -122,7 +122,7 @@ def test_it_waits_for_the_writer_and_for_a_sound_file(source, mnt, tmp_path):
             time.sleep(3.5)
             assert view_status(mnt)["generation"] == 1
             writer.truncate(100)
-        wait_until(lambda: "cannot follow" in log.read_text())
+        wait_until(lambda: "cannot be rebuilt" in log.read_text())
         assert not shows(mnt, {})
         shard.write_bytes(sound)
         wait_until_healed(mnt)

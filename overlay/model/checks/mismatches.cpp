@@ -123,7 +123,7 @@ std::optional<std::string> tie_mismatch(const Tensors& tensors, const TokenTable
   const auto& [name, embedding] = *tables.embeddings.front();
   if (*tied && compare_head(tables) == HeadCopy::Different)
     return fmt::format(
-        "config.json has tie_word_embeddings = true, but {} is no copy of {}, and a loader may "
+        "config.json has tie_word_embeddings = true, but {} is not a copy of {}, and a loader may "
         "ignore it; set the flag to false, or strip the head",
         tables.heads.front()->first, name);
   if (!*tied && predicts_tokens(config) && !has_any_head(tensors, embedding.shape()))

@@ -199,8 +199,9 @@ class NumberingCheck {
         miscounted.push_back({path, std::to_string(list.length())});
     }
     for (const Fold& fold : fold_names(gapped))
-      warnings_.push_back(fmt::format("{} has a gap: expert {} is missing; rename closes it",
-                                      fold.text, gapped[fold.members.front()].kind));
+      warnings_.push_back(
+          fmt::format("{} has a gap: expert {} is missing; renumber them with `rename`", fold.text,
+                      gapped[fold.members.front()].kind));
     for (const Fold& fold : fold_names(miscounted)) {
       const NumberedList& list = numbering_.experts.at(miscounted[fold.members.front()].name);
       warnings_.push_back(count_mismatch(counts.front(), fold.text, list.length(), "expert"));

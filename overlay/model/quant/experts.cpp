@@ -17,7 +17,7 @@ std::vector<NamedTensor> parted_experts(std::string_view name, const Tensor& sta
   const std::vector<std::string_view> projections = projections_in(name);
   const uint64_t experts = stack.shape()[0], rows = stack.shape()[1] / projections.size();
   if (rows * projections.size() != stack.shape()[1])
-    fail("{} has an odd number of rows to part into gate and up; `skip` it",
+    fail("{} has an odd number of rows, so it cannot be split into gate and up; `skip` it",
          shape_text(stack.shape()));
   if (experts > kMaxTensors / projections.size())
     fail("{} experts are over the limit of {} tensors", experts, kMaxTensors);

@@ -23,7 +23,7 @@ class FormatReader {
 
   // Returns the shape that the weight decodes to.
   Shape read() {
-    if (codes_.shape().size() < 2) fail("its codes are no matrix");
+    if (codes_.shape().size() < 2) fail("its quantized values are not a matrix");
     for (const QuantizedPart& part : weight_.parts)
       if (part.suffix == ".weight_g_idx" || part.suffix == ".pre_quant_scale" ||
           part.suffix == ".global_scale")

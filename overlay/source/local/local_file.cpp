@@ -45,7 +45,7 @@ SourceFile::Facts local_facts(std::string name, std::string label, const struct 
 }
 
 [[noreturn]] void fail_changed(const SourceFile& file) {
-  fail("{}: changed in place since it was opened; try again once it is left alone",
+  fail("{}: changed in place since it was opened; try again once nothing is writing to it",
        file.facts().label);
 }
 

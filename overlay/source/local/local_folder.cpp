@@ -54,7 +54,8 @@ class FolderLister {
     // A broken link is listed, so that it is an error only for a view that needs it.
     if (broken) return names_.push_back(name);
     if (!options_.destination.empty() && is_within(real, options_.destination))
-      fail("{}/{}: it leads under {}", label_, name, options_.destination.native());
+      fail("{}/{}: it points into the mount point or export folder {}", label_, name,
+           options_.destination.native());
     if (is_link && options_.confine_links && !stays_inside(real) && !is_weights(real, name))
       return leave_out(name,
                        "a link that leads out of the source, on a mount that others can read");

@@ -56,7 +56,8 @@ WriteWatch::WriteWatch(const File& file, bool with_attributes) {
   const bool is_first = ++watches.by_watch[watch_].holders == 1;
   if (!is_active() && is_first && (watches.fd < 0 || errno == ENOSPC)) {
     spdlog::warn(
-        "{}: cannot watch it for writes, so only its times will show one; raise the limit {}",
+        "{}: cannot watch it for writes, so only its timestamps will show a change; raise the "
+        "limit {}",
         file.path().native(),
         watches.fd < 0 ? "fs.inotify.max_user_instances" : "fs.inotify.max_user_watches");
   }

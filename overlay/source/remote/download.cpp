@@ -43,7 +43,7 @@ void make_room_for(const std::vector<FileDownload>& downloads) {
   std::error_code error;
   const uint64_t available = std::filesystem::space(overflow_folder(), error).available;
   if (error || overflow > available - available / 10) {
-    fail("{}, nor has {}; choose a larger --cache-size or another --cache", problem,
+    fail("{}, and {} has no room either; choose a larger --cache-size or another --cache", problem,
          overflow_folder().string());
   }
   spdlog::warn("{}, so it goes to {} and will be downloaded again next time", problem,
