@@ -45,7 +45,7 @@ constexpr StepFlagHelp kStepFlags[] = {
     {"--quantize", "SCHEME",
      "fp8, fp8-block, w8a16, w4a16, nvfp4, mxfp4,\nmlx-q2 to mlx-q6, mlx-q8, mlx-mxfp4, "
      "mlx-nvfp4,\nmlx-mxfp8"},
-    {"--step", "YAML", "Any step, as in 'layers: 0-15'"}};
+    {"--step", "YAML", "Any of `graftfs steps`, as in 'layers: 0-15'"}};
 
 // The flags that -o can give too, since an fstab line has no other way.
 constexpr std::string_view kFlagsAsOptions[] = {"cache", "cache_size", "threads",
@@ -205,6 +205,11 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
   command("reload", run_reload, "Make a mount read its recipe again")
       .folder("The mount point")
       .json();
+  command("steps", run_steps, "List the steps, or explain one")
+      .option("NAME", "", "A step, such as graft",
+              [&](const std::string& text) { arguments.step = text; });
+  command("schema", run_schema, "Print a JSON Schema for recipes");
+
   CLI::App& cache =
       *app.add_subcommand("cache", "Show or trim the cache")->require_subcommand(1)->footer("");
   CommandFlags(cache, arguments, "ls", "List what the cache holds", run_cache_ls).cache().json();

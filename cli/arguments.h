@@ -42,6 +42,9 @@ struct Arguments {
   bool values = false;
   std::optional<Path> manifest;
 
+  // steps
+  std::optional<std::string> step;
+
   // warm
   unsigned part = 0, parts = 1;
   bool copies = false;

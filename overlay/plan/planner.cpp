@@ -35,7 +35,8 @@ void count_changes(const Tensors& before, const Tensors& after, StepReport& repo
 // A view that starts by keeping a few tensors has no use for the other headers.
 LoadRequest first_request(const ViewRecipe& recipe) {
   if (recipe.steps.empty() || recipe.steps.front().name.text() != "keep") return {};
-  return wanting(tensors_argument(recipe.steps.front().arguments));
+  const StepCall& keep = recipe.steps.front();
+  return wanting(find_step(keep.name).bind(keep.arguments).at("tensors"));
 }
 
 }  // namespace
@@ -123,7 +124,8 @@ void Planner::run_step(const StepCall& call, View& view) {
   report = {.step = call.name.text(), .place = call.name.place()};
   try {
     const Tensors before = view.checkpoint.tensors;
-    view.checkpoint = find_step(call.name)(std::move(view.checkpoint), call.arguments, context);
+    const Step& step = find_step(call.name);
+    view.checkpoint = step.apply(std::move(view.checkpoint), step.bind(call.arguments), context);
     count_changes(before, view.checkpoint.tensors, report);
     if (report.added + report.removed + report.changed > 0)
       update_quantization_config(before, view.checkpoint);

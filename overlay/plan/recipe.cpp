@@ -13,12 +13,6 @@ constexpr uint64_t kMaxRecipeBytes = 4 * kMiB;
 constexpr size_t kMaxViews = 1000;
 constexpr size_t kMaxSteps = 1000;
 
-bool choose_second(const Node& choice, std::string_view first, std::string_view second) {
-  if (choice.text() != first && choice.text() != second)
-    choice.refuse("expected '{}' or '{}' but found '{}'", first, second, choice.text());
-  return choice.text() == second;
-}
-
 uint64_t parse_shard_size(const Node& size) {
   const std::string& text = size.text();
   try {
@@ -29,13 +23,10 @@ uint64_t parse_shard_size(const Node& size) {
   }
 }
 
-OutputOptions parse_output(const Node& output) {
-  output.allow_keys({"container", "shard_size", "index", "stem", "metadata"});
-  OutputOptions options;
-  if (const Node* container = output.find("container"))
-    options.npy = choose_second(*container, "safetensors", "npy");
-  if (const Node* index = output.find("index"))
-    options.always_index = choose_second(*index, "auto", "always");
+OutputOptions parse_output(const Node& given) {
+  const Node output = bind_keys(given, document_keys().output);
+  OutputOptions options{.npy = output.at("container").text() == "npy",
+                        .always_index = output.at("index").text() == "always"};
   if (const Node* size = output.find("shard_size")) options.shard_size = parse_shard_size(*size);
   if (const Node* stem = output.find("stem")) {
     if (!is_valid_stem(stem->text())) stem->refuse("stem '{}' is not a file name", stem->text());
@@ -83,7 +74,7 @@ void parse_steps(const Node& steps, std::vector<StepCall>& calls) {
 }
 
 ViewRecipe parse_view(std::string name, const Node& body) {
-  body.allow_keys({"from", "steps", "output"});
+  bind_keys(body, document_keys().view);
   ViewRecipe view{.name = std::move(name), .body = body};
   if (const Node* from = body.find("from")) view.from = *from;
   if (const Node* steps = body.find("steps")) parse_steps(*steps, view.steps);
@@ -121,10 +112,28 @@ bool names_recipe(const Path& path) {
 
 }  // namespace
 
+const DocumentKeys& document_keys() {
+  static const DocumentKeys keys{
+      .view = {{"from", Takes::Source, kOptional, "the model to start from"},
+               {"steps", Takes::Steps, kOptional, "the changes, in order"},
+               {"output", Takes::Output, kOptional, "how the result is laid out in files"}},
+      .output =
+          {{"container", Takes::Text, "safetensors", "the file format", {"safetensors", "npy"}},
+           {"shard_size", Takes::Text, kOptional, "the largest shard, such as 5GB"},
+           {"index", Takes::Text, "auto", "when to write an index", {"auto", "always"}},
+           {"stem", Takes::Text, kOptional, "what the names of the shards start with"},
+           {"metadata", Takes::Map, kOptional, "the shards' __metadata__"}},
+      .source = {{"path", Takes::Text, kRequired, "a folder, a file or a Hub model"},
+                 {"pins", Takes::Text, kOptional, "a file with the SHA-256 of each of its files"}}};
+  return keys;
+}
+
 std::vector<ViewRecipe> parse_views(const Node& document) {
   if (document.is_null() || document.entries().empty())
     document.refuse("the recipe is empty; it needs `from` or `views`");
-  document.allow_keys({"views", "from", "steps", "output"});
+  RecipeKeys keys = document_keys().view;
+  keys.push_back({"views", Takes::Map});
+  bind_keys(document, keys);
   const Node* listed = document.find("views");
   if (listed == nullptr) return {parse_view(".", document)};
   for (const auto& [key, value] : document.entries())

@@ -7,7 +7,7 @@
 #include "base/file.h"
 #include "codec/safetensors.h"
 #include "overlay/container/layout.h"
-#include "overlay/steps/node.h"
+#include "overlay/steps/keys.h"
 
 namespace graftfs {
 
@@ -42,6 +42,12 @@ struct Recipe {
   Path base;  // Where its relative paths start.
   std::vector<ViewRecipe> views;
 };
+
+struct DocumentKeys {
+  RecipeKeys view, output, source;
+};
+
+const DocumentKeys& document_keys();
 
 Recipe read_recipe(const Target& target);
 // Checks the keys of a parsed document, and the names of its views and steps.

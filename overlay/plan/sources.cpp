@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "overlay/plan/recipe.h"
 #include "overlay/source/local/local_folder.h"
 #include "overlay/source/pins.h"
 #include "overlay/source/remote/hub.h"
@@ -57,7 +58,7 @@ Sources::Sources(SourceOptions options, Path base)
 
 FolderPtr Sources::open(const Node& source) {
   if (!source.is_map()) return open_location(source);
-  source.allow_keys({"path", "pins"});
+  bind_keys(source, document_keys().source);
   FolderPtr folder = open_location(source.at("path"));
   const Node* pins = source.find("pins");
   return pins != nullptr ? with_pins(folder, *pins) : folder;

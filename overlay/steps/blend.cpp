@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "codec/arithmetic.h"
-#include "overlay/steps/elementwise.h"
+#include "overlay/steps/floats.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
 #include "overlay/tensor/job.h"
@@ -60,20 +60,15 @@ Tensor blend_tensor(const std::string& name, const Tensor& own, float own_weight
   return {own.dtype(), own.shape(), make_job(std::move(spec))[0]};
 }
 
-}  // namespace
-
-Checkpoint blend_step(Checkpoint model, const Node& arguments, StepContext& context) {
-  arguments.allow_keys({"with", "self", "tensors"});
+Checkpoint apply_blend(Checkpoint model, const Node& arguments, StepContext& context) {
   const Node& with = arguments.at("with");
   if (with.entries().empty() || with.entries().size() > kMaxBlendSources)
     with.refuse("`with` takes from 1 to {} sources, each with its weight", kMaxBlendSources);
-  const Node* chosen = arguments.find("tensors");
-  const Node patterns = chosen != nullptr ? *chosen : Node::of_text("*", arguments.place());
+  const Node& patterns = arguments.at("tensors");
   const std::vector<std::string> names = select_tensors(model.tensors, patterns, context);
 
-  const LoadRequest request{.wanted = [compiled = patterns_of(patterns)](std::string_view name) {
-    return matches_any(compiled, name);
-  }};
+  const LoadRequest request = wanting(patterns);
+
   std::vector<BlendSource> sources;
   double rest = 0;
   for (const auto& [source, weight] : with.entries()) {
@@ -95,6 +90,20 @@ Checkpoint blend_step(Checkpoint model, const Node& arguments, StepContext& cont
     });
   }
   return model;
+}
+
+}  // namespace
+
+Step blend_step() {
+  return {
+      "blend",
+      "Takes a weighted sum of models",
+      "{with: {./other: 0.5}}",
+      Step::Form::Keys,
+      {{"with", Takes::Weights, kRequired, "the other models, each with its weight"},
+       {"self", Takes::Number, kOptional, "the weight of this model, if not 1 minus the others"},
+       {"tensors", Takes::Patterns, "*", "the tensors to blend"}},
+      apply_blend};
 }
 
 }  // namespace graftfs

@@ -1,5 +1,3 @@
-#include "overlay/steps/cast.h"
-
 #include <algorithm>
 #include <cstring>
 #include <string>
@@ -8,7 +6,7 @@
 #include "codec/arithmetic.h"
 #include "overlay/model/quant/changes.h"
 #include "overlay/model/quant/units.h"
-#include "overlay/steps/float_dtypes.h"
+#include "overlay/steps/floats.h"
 #include "overlay/steps/selection.h"
 #include "overlay/tensor/job.h"
 
@@ -59,26 +57,7 @@ std::vector<std::string> tensors_to_cast(const Tensors& tensors, const Node& arg
   return names;
 }
 
-}  // namespace
-
-Tensor cast_tensor(const Tensor& tensor, Dtype to) {
-  const DataPtr& input = tensor.data();
-  const Dtype from = tensor.dtype();
-  if (from == to) return tensor;
-  if (input->size() == 0) return {to, tensor.shape(), input};
-  const auto outputs = make_job({
-      .label = fmt::format("cast {}", dtype_name(to)),
-      .definition = fmt::format("1 {}", dtype_name(from)),
-      .units = element_count(tensor.shape()),
-      .inputs = {{input, dtype_width(from)}},
-      .outputs = {{byte_size(to, tensor.shape()), dtype_width(to)}},
-      .kernel = [from, to](const Pass& pass) { return cast_pass(from, to, pass); },
-  });
-  return {to, tensor.shape(), outputs[0]};
-}
-
-Checkpoint cast_step(Checkpoint model, const Node& arguments, StepContext& context) {
-  if (arguments.is_map()) arguments.allow_keys({"to", "tensors", "skip"});
+Checkpoint apply_cast(Checkpoint model, const Node& arguments, StepContext& context) {
   const Dtype dtype = target_dtype(arguments);
   refuse_unknown_quantization(model);
 
@@ -105,6 +84,35 @@ Checkpoint cast_step(Checkpoint model, const Node& arguments, StepContext& conte
     model.write_json(config);
   }
   return model;
+}
+
+}  // namespace
+
+Tensor cast_tensor(const Tensor& tensor, Dtype to) {
+  const DataPtr& input = tensor.data();
+  const Dtype from = tensor.dtype();
+  if (from == to) return tensor;
+  if (input->size() == 0) return {to, tensor.shape(), input};
+  const auto outputs = make_job({
+      .label = fmt::format("cast {}", dtype_name(to)),
+      .definition = fmt::format("1 {}", dtype_name(from)),
+      .units = element_count(tensor.shape()),
+      .inputs = {{input, dtype_width(from)}},
+      .outputs = {{byte_size(to, tensor.shape()), dtype_width(to)}},
+      .kernel = [from, to](const Pass& pass) { return cast_pass(from, to, pass); },
+  });
+  return {to, tensor.shape(), outputs[0]};
+}
+
+Step cast_step() {
+  return {"cast",
+          "Converts floating-point tensors to another dtype",
+          "f16",
+          Step::Form::KeysOrShort,
+          {dtype_key(kRequired),
+           {"tensors", Takes::Patterns, kOptional, "the tensors to convert, if not all"},
+           {"skip", Takes::Patterns, kOptional, "tensors to leave as they are"}},
+          apply_cast};
 }
 
 }  // namespace graftfs

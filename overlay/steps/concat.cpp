@@ -35,13 +35,10 @@ ConcatGroups group_by_captures(const std::vector<Match>& matches,
   return groups;
 }
 
-}  // namespace
-
-Checkpoint concat_step(Checkpoint model, const Node& arguments, StepContext& context) {
-  arguments.allow_keys({"tensors", "into", "axis"});
+Checkpoint apply_concat(Checkpoint model, const Node& arguments, StepContext& context) {
   const Node& patterns = arguments.at("tensors");
   const Template into = template_of(arguments.at("into"));
-  const int64_t axis = axis_argument(arguments);
+  const int64_t axis = arguments.at("axis").integer();
   if (patterns.items().size() < 2)
     patterns.refuse("concat needs a pattern for each part, so at least two");
 
@@ -56,6 +53,19 @@ Checkpoint concat_step(Checkpoint model, const Node& arguments, StepContext& con
   }
   add_weights(model.tensors, fused);
   return model;
+}
+
+}  // namespace
+
+Step concat_step() {
+  return {"concat",
+          "Joins tensors along an axis",
+          R"({tensors: ["*.gate.weight", "*.up.weight"], into: "*.gate_up.weight"})",
+          Step::Form::Keys,
+          {{"tensors", Takes::Patterns, kRequired, "a pattern for each part, in order"},
+           {"into", Takes::Text, kRequired, "the template for the new name"},
+           {"axis", Takes::Integer, "0", "the axis, counted from the end if negative"}},
+          apply_concat};
 }
 
 }  // namespace graftfs

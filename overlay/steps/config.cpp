@@ -22,12 +22,8 @@ Json assignments(const Node& node, StepContext& context) {
   return values;
 }
 
-}  // namespace
-
-Checkpoint config_step(Checkpoint model, const Node& arguments, StepContext& context) {
-  arguments.allow_keys({"file", "root", "set", "default", "drop"});
-  const Node* named = arguments.find("file");
-  const std::string file = named != nullptr ? named->text() : std::string(kConfigFile);
+Checkpoint apply_config(Checkpoint model, const Node& arguments, StepContext& context) {
+  const std::string& file = arguments.at("file").text();
   if (!is_plain_relative_path(file) || is_reserved_path(file) || file.ends_with(kIndexEnding))
     fail("'{}' is not a file that a view can write", file);
 
@@ -50,6 +46,21 @@ Checkpoint config_step(Checkpoint model, const Node& arguments, StepContext& con
   context.note(fmt::format("{} {}", model.files.contains(file) ? "edited" : "created", file));
   model.write_json(config, file);
   return model;
+}
+
+}  // namespace
+
+Step config_step() {
+  return {"config",
+          "Edits a JSON file of the model",
+          "{set: {rope_scaling.factor: 4.0}}",
+          Step::Form::Keys,
+          {{"file", Takes::Text, kConfigFile, "the file, which is created if absent"},
+           {"root", Takes::Text, kOptional, "an object that becomes the whole file"},
+           {"set", Takes::Map, kOptional, "dotted keys and their new values"},
+           {"default", Takes::Map, kOptional, "the same, for keys that are absent"},
+           {"drop", Takes::Texts, kOptional, "dotted keys to remove"}},
+          apply_config};
 }
 
 }  // namespace graftfs

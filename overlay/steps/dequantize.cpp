@@ -4,16 +4,14 @@
 #include "overlay/model/quant/changes.h"
 #include "overlay/model/quant/decoded.h"
 #include "overlay/model/quant/units.h"
-#include "overlay/steps/float_dtypes.h"
+#include "overlay/steps/floats.h"
 #include "overlay/steps/selection.h"
 
 namespace graftfs {
+namespace {
 
-Checkpoint dequantize_step(Checkpoint model, const Node& arguments, StepContext& context) {
-  if (arguments.is_map()) arguments.allow_keys({"to", "tensors"});
-  const bool has_dtype =
-      arguments.is_map() ? arguments.find("to") != nullptr : !arguments.is_null();
-  const Dtype dtype = has_dtype ? target_dtype(arguments) : Dtype::BF16;
+Checkpoint apply_dequantize(Checkpoint model, const Node& arguments, StepContext& context) {
+  const Dtype dtype = target_dtype(arguments);
   refuse_unknown_quantization(model);
 
   bool found = false;
@@ -34,6 +32,18 @@ Checkpoint dequantize_step(Checkpoint model, const Node& arguments, StepContext&
     fail("no {} is quantized; leave the step out, or mark it `optional: true`",
          patterns != nullptr ? "tensor that matches" : "tensor");
   return model;
+}
+
+}  // namespace
+
+Step dequantize_step() {
+  return {"dequantize",
+          "Decodes quantized weights",
+          "bf16",
+          Step::Form::KeysOrShort,
+          {dtype_key("bf16"),
+           {"tensors", Takes::Patterns, kOptional, "the weights to decode, if not all"}},
+          apply_dequantize};
 }
 
 }  // namespace graftfs

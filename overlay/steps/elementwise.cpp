@@ -1,13 +1,17 @@
-#include "overlay/steps/elementwise.h"
+// The steps `add` and `scale`.
 
 #include <utility>
 
+#include "codec/arithmetic.h"
+#include "overlay/steps/floats.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
 #include "overlay/tensor/job.h"
 
 namespace graftfs {
 namespace {
+
+using ConstantKernel = bool(Dtype dtype, ConstBytes in, float value, Bytes out);
 
 Tensor with_constant(const Tensor& tensor, std::string_view operation, ConstantKernel* kernel,
                      float value) {
@@ -26,19 +30,8 @@ Tensor with_constant(const Tensor& tensor, std::string_view operation, ConstantK
   return {dtype, tensor.shape(), outputs[0]};
 }
 
-}  // namespace
-
-const DataPtr& float_data(const Tensor& tensor) {
-  const DataPtr& data = tensor.data();
-  if (!is_plain_float(tensor.dtype()))
-    fail("arithmetic needs BF16, F16 or F32, not {}; leave it out of `tensors`",
-         dtype_name(tensor.dtype()));
-  return data;
-}
-
 Checkpoint apply_constant(std::string_view operation, ConstantKernel* kernel, Checkpoint model,
                           const Node& arguments, StepContext& context) {
-  arguments.allow_keys({"tensors", "value"});
   const Node& number = arguments.at("value");
   const float value = to_f32(number.number(), number);
   for (const std::string& name : select_tensors(model.tensors, arguments.at("tensors"), context)) {
@@ -46,6 +39,32 @@ Checkpoint apply_constant(std::string_view operation, ConstantKernel* kernel, Ch
     tensor = with_context(name, [&] { return with_constant(tensor, operation, kernel, value); });
   }
   return model;
+}
+
+}  // namespace
+
+Step add_step() {
+  return {"add",
+          "Adds a constant to tensors",
+          R"({tensors: "*.input_layernorm.weight", value: 1})",
+          Step::Form::Keys,
+          {{"tensors", Takes::Patterns, kRequired, "the tensors to change"},
+           {"value", Takes::Number, kRequired, "the number to add"}},
+          [](Checkpoint model, const Node& arguments, StepContext& context) {
+            return apply_constant("add", add_constant, std::move(model), arguments, context);
+          }};
+}
+
+Step scale_step() {
+  return {"scale",
+          "Multiplies tensors by a constant",
+          R"({tensors: "*.down_proj.weight", value: 0.5})",
+          Step::Form::Keys,
+          {{"tensors", Takes::Patterns, kRequired, "the tensors to change"},
+           {"value", Takes::Number, kRequired, "the factor"}},
+          [](Checkpoint model, const Node& arguments, StepContext& context) {
+            return apply_constant("scale", multiply_constant, std::move(model), arguments, context);
+          }};
 }
 
 }  // namespace graftfs

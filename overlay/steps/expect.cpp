@@ -173,10 +173,7 @@ class Expectation {
   bool optional_;
 };
 
-}  // namespace
-
-Checkpoint expect_step(Checkpoint model, const Node& arguments, StepContext& context) {
-  arguments.allow_keys({"only", "has", "lacks", "count", "shape", "equal"});
+Checkpoint apply_expect(Checkpoint model, const Node& arguments, StepContext& context) {
   if (arguments.entries().empty()) arguments.refuse("expect has nothing to check");
   const std::map<std::string_view, void (Expectation::*)() const> checks{
       {"only", &Expectation::only},   {"has", &Expectation::has},
@@ -185,6 +182,22 @@ Checkpoint expect_step(Checkpoint model, const Node& arguments, StepContext& con
   for (const auto& [key, clause] : arguments.entries())
     std::invoke(checks.at(key.text()), Expectation(model.tensors, clause, context));
   return model;
+}
+
+}  // namespace
+
+Step expect_step() {
+  return {"expect",
+          "Stops the plan unless the model is as described",
+          R"({has: "mtp.*", count: {"*.q_proj.weight": 32}})",
+          Step::Form::Keys,
+          {{"only", Takes::Any, kOptional, "patterns, of which every tensor must match one"},
+           {"has", Takes::Any, kOptional, "patterns that must each match a tensor"},
+           {"lacks", Takes::Any, kOptional, "patterns that must match no tensor"},
+           {"count", Takes::Map, kOptional, "how many tensors each pattern must match"},
+           {"shape", Takes::Map, kOptional, "the shape that the matches of each pattern must have"},
+           {"equal", Takes::Any, kOptional, "pairs of values that must be equal"}},
+          apply_expect};
 }
 
 }  // namespace graftfs

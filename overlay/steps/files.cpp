@@ -16,10 +16,7 @@ void filter_files(Checkpoint& holder, const Node& arguments, StepContext& contex
     for (const std::string& name : select_files(holder, *drop, context)) holder.files.erase(name);
 }
 
-}  // namespace
-
-Checkpoint files_step(Checkpoint model, const Node& arguments, StepContext& context) {
-  arguments.allow_keys({"from", "keep", "drop"});
+Checkpoint apply_files(Checkpoint model, const Node& arguments, StepContext& context) {
   if (arguments.entries().empty()) fail("it needs `from`, `keep` or `drop`");
   if (const Node* from = arguments.find("from")) {
     Checkpoint other = context.load(*from, {.kind = LoadRequest::Kind::FilesOnly});
@@ -35,6 +32,19 @@ Checkpoint files_step(Checkpoint model, const Node& arguments, StepContext& cont
     context.note("dropped " + count_of(before - model.files.size(), "file"));
   }
   return model;
+}
+
+}  // namespace
+
+Step files_step() {
+  return {"files",
+          "Chooses the files beside the weights",
+          R"({from: ./base, keep: "tokenizer*"})",
+          Step::Form::Keys,
+          {{"from", Takes::Source, kOptional, "a source whose files are added"},
+           {"keep", Takes::Patterns, kOptional, "the files to keep"},
+           {"drop", Takes::Patterns, kOptional, "the files to leave out"}},
+          apply_files};
 }
 
 }  // namespace graftfs

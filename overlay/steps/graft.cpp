@@ -49,15 +49,9 @@ void fill_config_from(const Checkpoint& donor, const Node& keys, Checkpoint& mod
   if (!config.empty()) model.write_json(config);
 }
 
-}  // namespace
-
-Checkpoint graft_step(Checkpoint model, const Node& arguments, StepContext& context) {
-  arguments.allow_keys({"from", "tensors", "rename", "replace", "config"});
-  const Node* given_patterns = arguments.find("tensors");
-  const Node patterns =
-      given_patterns != nullptr ? *given_patterns : Node::of_text("*", arguments.place());
-  const bool replace = arguments.find("replace") != nullptr && arguments.at("replace").boolean();
-
+Checkpoint apply_graft(Checkpoint model, const Node& arguments, StepContext& context) {
+  const Node& patterns = arguments.at("tensors");
+  const bool replace = arguments.at("replace").boolean();
   Checkpoint donor = context.load(arguments.at("from"), wanting(patterns));
   check_hidden_sizes(model, donor);
   Tensors grafted;
@@ -73,6 +67,23 @@ Checkpoint graft_step(Checkpoint model, const Node& arguments, StepContext& cont
   }
   if (const Node* keys = arguments.find("config")) fill_config_from(donor, *keys, model, context);
   return model;
+}
+
+}  // namespace
+
+Step graft_step() {
+  return {
+      "graft",
+      "Adds tensors from another model",
+      R"({from: ./base, tensors: "mtp.*"})",
+      Step::Form::Keys,
+      {{"from", Takes::Source, kRequired, "the donor"},
+       {"tensors", Takes::Patterns, "*", "the tensors to add, by their names in the donor"},
+       {"rename", Takes::Renames, kOptional, "new names for them"},
+       {"replace", Takes::Boolean, "false", "whether they may replace tensors of the same name"},
+       {"config", Takes::Texts, kOptional,
+        "config keys to copy from the donor if the model lacks them"}},
+      apply_graft};
 }
 
 }  // namespace graftfs

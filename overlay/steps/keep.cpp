@@ -1,14 +1,25 @@
 #include "overlay/steps/selection.h"
 
 namespace graftfs {
+namespace {
 
-Checkpoint keep_step(Checkpoint model, const Node& arguments, StepContext& context) {
+Checkpoint apply_keep(Checkpoint model, const Node& arguments, StepContext& context) {
   Tensors kept;
-  for (const std::string& name :
-       select_tensors(model.tensors, tensors_argument(arguments), context))
+  for (const std::string& name : select_tensors(model.tensors, arguments.at("tensors"), context))
     kept.insert(kept.end(), model.tensors.extract(name));
   model.tensors = std::move(kept);
   return model;
+}
+
+}  // namespace
+
+Step keep_step() {
+  return {"keep",
+          "Removes the tensors that do not match",
+          R"("mtp.*")",
+          Step::Form::KeysOrShort,
+          {{"tensors", Takes::Patterns, kRequired, "the tensors to keep"}},
+          apply_keep};
 }
 
 }  // namespace graftfs

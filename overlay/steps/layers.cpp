@@ -148,11 +148,8 @@ void place_layers(Tensors& tensors, const TensorsByLayer& layers, const LayerOrd
     place(layer->second, layer->first - order.old_count + count);
 }
 
-}  // namespace
-
-Checkpoint layers_step(Checkpoint model, const Node& arguments, StepContext& context) {
-  if (arguments.is_map()) arguments.allow_keys({"order", "prefix"});
-  LayerOrder order{parse_layer_order(arguments.is_map() ? arguments.at("order") : arguments)};
+Checkpoint apply_layers(Checkpoint model, const Node& arguments, StepContext& context) {
+  LayerOrder order{parse_layer_order(arguments.at("order"))};
   const Json old_config = model.read_json();
 
   const LayerPrefixes numbered = numbered_prefixes(model.tensors);
@@ -195,6 +192,19 @@ Checkpoint layers_step(Checkpoint model, const Node& arguments, StepContext& con
     context.note(fmt::format("the config has no layer count for {}, and is unchanged", prefix));
   }
   return model;
+}
+
+}  // namespace
+
+Step layers_step() {
+  return {"layers",
+          "Drops, repeats and reorders layers",
+          R"("0-15,8-31")",
+          Step::Form::KeysOrShort,
+          {{"order", Takes::Texts, kRequired, "the numbers and ranges of the layers to use"},
+           {"prefix", Takes::Text, kOptional,
+            "the text before the layer number, if not the decoder's"}},
+          apply_layers};
 }
 
 }  // namespace graftfs

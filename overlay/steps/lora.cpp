@@ -7,7 +7,7 @@
 #include "overlay/model/lora/merge.h"
 #include "overlay/model/lora/orientation.h"
 #include "overlay/model/lora/ties.h"
-#include "overlay/steps/cast.h"
+#include "overlay/steps/floats.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
 
@@ -111,24 +111,29 @@ void merge_adapter(Tensors& tensors, const LoraAdapter& adapter, double strength
                            count_of(merged, "weight")));
 }
 
-}  // namespace
-
-Checkpoint lora_step(Checkpoint model, const Node& arguments, StepContext& context) {
-  // A source's own long form is a map too.
-  const bool long_form = arguments.is_map() && arguments.find("path") == nullptr;
-  if (long_form) arguments.allow_keys({"from", "scale", "rename"});
-  const Node* scale = long_form ? arguments.find("scale") : nullptr;
-  const Node* rename = long_form ? arguments.find("rename") : nullptr;
-  const double strength = scale != nullptr ? scale->number() : 1;
-
-  LoraAdapter adapter(context.load(long_form ? arguments.at("from") : arguments,
-                                   {.kind = LoadRequest::Kind::Adapter}));
-  if (rename != nullptr) rename_adapter_modules(adapter, *rename, context);
+Checkpoint apply_lora(Checkpoint model, const Node& arguments, StepContext& context) {
+  const double strength = arguments.at("scale").number();
+  LoraAdapter adapter(context.load(arguments.at("from"), {.kind = LoadRequest::Kind::Adapter}));
+  if (const Node* rename = arguments.find("rename"))
+    rename_adapter_modules(adapter, *rename, context);
   if (untie_for_adapter(model, adapter))
     context.note("untied the output head from the embedding, since the adapter changes one");
   replace_saved_tensors(model.tensors, adapter, context);
   merge_adapter(model.tensors, adapter, strength, arguments, context);
   return model;
+}
+
+}  // namespace
+
+Step lora_step() {
+  return {"lora",
+          "Merges a PEFT adapter",
+          "{from: ./adapter, scale: 0.5}",
+          Step::Form::KeysOrShort,
+          {{"from", Takes::Source, kRequired, "the adapter"},
+           {"scale", Takes::Number, "1", "a factor for lora_alpha"},
+           {"rename", Takes::Renames, kOptional, "maps the adapter's module paths to the model's"}},
+          apply_lora};
 }
 
 }  // namespace graftfs

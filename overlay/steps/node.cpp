@@ -114,6 +114,10 @@ void Node::allow_keys(const std::vector<std::string_view>& keys) const {
   }
 }
 
+void Node::add(std::string_view key, Node value) {
+  entries_.emplace_back(of_text(std::string(key), place()), std::move(value));
+}
+
 Node Node::without(std::string_view key) const {
   Node rest = *this;
   std::erase_if(rest.entries_, [&](const auto& entry) { return entry.first.text_ == key; });

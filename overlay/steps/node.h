@@ -41,6 +41,8 @@ class Node {
   const Node& at(std::string_view key) const;
   // Throws unless this is a map with only these keys, suggesting the nearest.
   void allow_keys(const std::vector<std::string_view>& keys) const;
+  // Adds a key that this map lacks.
+  void add(std::string_view key, Node value);
   // The same map without `key`.
   Node without(std::string_view key) const;
 

@@ -14,11 +14,6 @@ uint64_t side_of(const Node& number) {
   return static_cast<uint64_t>(side);
 }
 
-int64_t axis_argument(const Node& arguments) {
-  const Node* axis = arguments.find("axis");
-  return axis != nullptr ? axis->integer() : 0;
-}
-
 float to_f32(double value, const Node& where) {
   if (std::abs(value) > std::numeric_limits<float>::max())
     where.refuse("{} does not fit F32, in which the arithmetic is done", value);

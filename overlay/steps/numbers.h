@@ -12,8 +12,6 @@ namespace graftfs {
 
 // A length along an axis, from 0 to kMaxBytes.
 uint64_t side_of(const Node& number);
-// The `axis` of a step, which defaults to 0. It counts from the end if negative.
-int64_t axis_argument(const Node& arguments);
 // Rounds to F32, and refuses at `where` a value that does not fit.
 float to_f32(double value, const Node& where);
 

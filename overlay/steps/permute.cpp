@@ -4,9 +4,9 @@
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {
+namespace {
 
-Checkpoint permute_step(Checkpoint model, const Node& arguments, StepContext& context) {
-  arguments.allow_keys({"tensors", "axes"});
+Checkpoint apply_permute(Checkpoint model, const Node& arguments, StepContext& context) {
   std::vector<int64_t> signed_axes;
   for (const Node& axis : arguments.at("axes").items()) signed_axes.push_back(axis.integer());
 
@@ -20,6 +20,19 @@ Checkpoint permute_step(Checkpoint model, const Node& arguments, StepContext& co
     });
   }
   return model;
+}
+
+}  // namespace
+
+Step permute_step() {
+  return {"permute",
+          "Reorders the axes of tensors",
+          R"({tensors: "*.c_attn.weight", axes: [1, 0]})",
+          Step::Form::Keys,
+          {{"tensors", Takes::Patterns, kRequired, "the tensors to change"},
+           {"axes", Takes::Integers, kRequired,
+            "the old axes in their new order, as in torch.permute"}},
+          apply_permute};
 }
 
 }  // namespace graftfs

@@ -7,8 +7,9 @@
 #include "overlay/model/quant/experts.h"
 #include "overlay/model/quant/roles.h"
 #include "overlay/model/quant/units.h"
-#include "overlay/steps/float_dtypes.h"
+#include "overlay/steps/floats.h"
 #include "overlay/steps/quantize_choice.h"
+#include "overlay/steps/step.h"
 
 namespace graftfs {
 namespace {
@@ -16,8 +17,6 @@ namespace {
 using ChosenWeights = std::vector<Tensors::value_type*>;
 
 std::shared_ptr<const Scheme> scheme_of(const Node& arguments) {
-  if (!arguments.is_map()) return make_scheme(arguments.text());
-  arguments.allow_keys({"scheme", "group_size", "tensors", "skip"});
   std::optional<uint64_t> group_size;
   if (const Node* given = arguments.find("group_size")) {
     if (given->integer() <= 0) given->refuse("group_size must be positive");
@@ -126,9 +125,7 @@ void warn_of_partial_blocks(const ChosenWeights& weights, const Node& where, Ste
                                     (*partial)->first, shape_text((*partial)->second.shape())));
 }
 
-}  // namespace
-
-Checkpoint quantize_step(Checkpoint model, const Node& arguments, StepContext& context) {
+Checkpoint apply_quantize(Checkpoint model, const Node& arguments, StepContext& context) {
   const std::shared_ptr<const Scheme> scheme = scheme_of(arguments);
   const Scheme::Facts& facts = scheme->facts();
   refuse_unknown_quantization(model);
@@ -155,6 +152,22 @@ Checkpoint quantize_step(Checkpoint model, const Node& arguments, StepContext& c
     encode(weights, nullptr);
   warn_of_partial_blocks(weights, arguments, context);
   return model;
+}
+
+}  // namespace
+
+Step quantize_step() {
+  return {
+      "quantize",
+      "Quantizes weights, and updates the config",
+      "fp8",
+      Step::Form::KeysOrShort,
+      {{"scheme", Takes::Text, kRequired, "the scheme", scheme_names()},
+       {"group_size", Takes::Integer, kOptional,
+        "the columns that share a scale, if not the scheme's default"},
+       {"tensors", Takes::Patterns, kOptional, "the weights to quantize, if not the usual ones"},
+       {"skip", Takes::Patterns, kOptional, "tensors to leave as they are"}},
+      apply_quantize};
 }
 
 }  // namespace graftfs

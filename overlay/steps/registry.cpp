@@ -1,7 +1,7 @@
 #include "base/text.h"
 #include "overlay/steps/step.h"
 
-// One line for each step. STEP(x) stands for the function x_step in x.cpp.
+// One line for each step. STEP(x) stands for the function x_step, which returns it.
 #define GRAFTFS_STEPS(STEP) \
   STEP(graft)               \
   STEP(strip)               \
@@ -29,17 +29,34 @@
 
 namespace graftfs {
 
-#define GRAFTFS_DECLARE_STEP(name) Step name##_step;
+#define GRAFTFS_DECLARE_STEP(name) Step name##_step();
 GRAFTFS_STEPS(GRAFTFS_DECLARE_STEP)
 
-Step* find_step(const Node& name) {
-#define GRAFTFS_LIST_STEP(name) {#name, name##_step},
-  static const std::map<std::string_view, Step*> steps{GRAFTFS_STEPS(GRAFTFS_LIST_STEP)};
-  if (const auto found = steps.find(name.text()); found != steps.end()) return found->second;
+const std::vector<Step>& all_steps() {
+#define GRAFTFS_LIST_STEP(name) name##_step(),
+  static const std::vector<Step> steps{GRAFTFS_STEPS(GRAFTFS_LIST_STEP)};
+  return steps;
+}
+
+const Step& find_step(const Node& name) {
   std::vector<std::string_view> names;
-  names.reserve(steps.size());
-  for (const auto& step : steps) names.push_back(step.first);
+  for (const Step& step : all_steps()) {
+    if (step.name == name.text()) return step;
+    names.push_back(step.name);
+  }
   name.refuse("unknown step '{}'{}", name.text(), suggestion(name.text(), names));
+}
+
+Node Step::bind(const Node& arguments) const {
+  if (form == Form::Renames) return arguments;
+  const RecipeKey& first = keys.front();
+  // A source's own long form is a map too.
+  const bool is_short =
+      !arguments.is_map() || (first.takes == Takes::Source && arguments.find("path") != nullptr);
+  if (form == Form::Keys || !is_short) return bind_keys(arguments, keys);
+  Node map = Node::of_map({}, arguments.place());
+  if (!arguments.is_null()) map.add(first.name, arguments);
+  return bind_keys(map, keys);
 }
 
 }  // namespace graftfs

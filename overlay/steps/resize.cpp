@@ -51,11 +51,8 @@ void update_vocabulary_size(const Tensors& before, Checkpoint& model, uint64_t s
   context.note(fmt::format("vocab_size is now {}", size));
 }
 
-}  // namespace
-
-Checkpoint resize_step(Checkpoint model, const Node& arguments, StepContext& context) {
-  arguments.allow_keys({"tensors", "axis", "size"});
-  const int64_t axis = axis_argument(arguments);
+Checkpoint apply_resize(Checkpoint model, const Node& arguments, StepContext& context) {
+  const int64_t axis = arguments.at("axis").integer();
   const uint64_t size = side_of(arguments.at("size"));
 
   Tensors before;
@@ -69,6 +66,19 @@ Checkpoint resize_step(Checkpoint model, const Node& arguments, StepContext& con
   }
   update_vocabulary_size(before, model, size, arguments, context);
   return model;
+}
+
+}  // namespace
+
+Step resize_step() {
+  return {"resize",
+          "Cuts an axis, or pads it with zeros",
+          "{tensors: lm_head.weight, size: 152064}",
+          Step::Form::Keys,
+          {{"tensors", Takes::Patterns, kRequired, "the tensors to change"},
+           {"size", Takes::Integer, kRequired, "the new length of the axis"},
+           {"axis", Takes::Integer, "0", "the axis, counted from the end if negative"}},
+          apply_resize};
 }
 
 }  // namespace graftfs

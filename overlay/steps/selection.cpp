@@ -106,12 +106,6 @@ bool matches_any(const std::vector<Pattern>& patterns, std::string_view name) {
                              [&](const Pattern& pattern) { return pattern.matches(name); });
 }
 
-const Node& tensors_argument(const Node& arguments) {
-  if (!arguments.is_map()) return arguments;
-  arguments.allow_keys({"tensors"});
-  return arguments.at("tensors");
-}
-
 std::vector<Match> match_tensors(const Tensors& tensors, const Node& patterns,
                                  StepContext& context) {
   if (patterns.items().empty() && !context.optional)

@@ -16,9 +16,6 @@ std::vector<Pattern> patterns_of(const Node& patterns);
 Template template_of(const Node& text);
 bool matches_any(const std::vector<Pattern>& patterns, std::string_view name);
 
-// For steps written `step: PATTERNS` or `step: {tensors: PATTERNS}`.
-const Node& tensors_argument(const Node& arguments);
-
 struct Match {
   std::string name;
   size_t pattern;  // The first of the list that matches.

@@ -35,11 +35,8 @@ std::vector<Tensor> split_tensor(const Tensor& tensor, int64_t signed_axis, size
   return parts;
 }
 
-}  // namespace
-
-Checkpoint split_step(Checkpoint model, const Node& arguments, StepContext& context) {
-  arguments.allow_keys({"tensors", "into", "axis", "sizes"});
-  const int64_t axis = axis_argument(arguments);
+Checkpoint apply_split(Checkpoint model, const Node& arguments, StepContext& context) {
+  const int64_t axis = arguments.at("axis").integer();
   std::vector<Template> into;
   for (const Node& text : arguments.at("into").items()) into.push_back(template_of(text));
   if (into.size() < 2 || into.size() > kMaxSplitParts)
@@ -65,6 +62,20 @@ Checkpoint split_step(Checkpoint model, const Node& arguments, StepContext& cont
   }
   add_weights(model.tensors, pieces);
   return model;
+}
+
+}  // namespace
+
+Step split_step() {
+  return {"split",
+          "Splits tensors along an axis",
+          R"({tensors: "*.gate_up.weight", into: ["*.gate.weight", "*.up.weight"]})",
+          Step::Form::Keys,
+          {{"tensors", Takes::Patterns, kRequired, "the tensors to split"},
+           {"into", Takes::Texts, kRequired, "a template for the name of each part"},
+           {"axis", Takes::Integer, "0", "the axis, counted from the end if negative"},
+           {"sizes", Takes::Integers, kOptional, "the size of each part, if they are not equal"}},
+          apply_split};
 }
 
 }  // namespace graftfs

@@ -23,9 +23,7 @@ uint64_t take_stack_place(Match& match, const Node& pattern) {
   return *place;
 }
 
-}  // namespace
-
-Checkpoint stack_step(Checkpoint model, const Node& arguments, StepContext& context) {
+Checkpoint apply_stack(Checkpoint model, const Node& arguments, StepContext& context) {
   const auto& rules = arguments.entries();
   std::vector<Template> targets;
   targets.reserve(rules.size());
@@ -55,6 +53,17 @@ Checkpoint stack_step(Checkpoint model, const Node& arguments, StepContext& cont
   }
   add_weights(model.tensors, stacked);
   return model;
+}
+
+}  // namespace
+
+Step stack_step() {
+  return {"stack",
+          "Joins tensors along a new first axis, in the order of {i}",
+          R"({"*.experts.{i}.w1.weight": "*.experts.w1.weight"})",
+          Step::Form::Renames,
+          {},
+          apply_stack};
 }
 
 }  // namespace graftfs

@@ -6,7 +6,7 @@
 
 #include "overlay/container/checkpoint_reader.h"
 #include "overlay/model/pattern.h"
-#include "overlay/steps/node.h"
+#include "overlay/steps/keys.h"
 
 namespace graftfs {
 
@@ -47,11 +47,21 @@ class StepContext {
   StepReport report;
 };
 
-// A step sees headers and configs, never tensor data. An Error that it throws gets the step's
-// place and name put in front.
-using Step = Checkpoint(Checkpoint model, const Node& arguments, StepContext& context);
+struct Step {
+  std::string_view name, summary, example;
+  // With a short form, a value that is not a map goes to the first key, as in `cast: f16`.
+  enum class Form : uint8_t { Keys, KeysOrShort, Renames } form;
+  RecipeKeys keys;
+  // Gets the arguments as bind() returns them. It sees headers and configs, never tensor data. An
+  // Error that it throws gets the step's place and name put in front.
+  Checkpoint (*apply)(Checkpoint model, const Node& arguments, StepContext& context);
 
+  // The arguments in long form, checked against `keys` and with their defaults.
+  Node bind(const Node& arguments) const;
+};
+
+const std::vector<Step>& all_steps();
 // Throws for an unknown name, suggesting the nearest.
-Step* find_step(const Node& name);
+const Step& find_step(const Node& name);
 
 }  // namespace graftfs

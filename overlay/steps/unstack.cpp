@@ -7,8 +7,9 @@
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {
+namespace {
 
-Checkpoint unstack_step(Checkpoint model, const Node& arguments, StepContext& context) {
+Checkpoint apply_unstack(Checkpoint model, const Node& arguments, StepContext& context) {
   const auto& rules = arguments.entries();
   std::vector<Template> targets;
   targets.reserve(rules.size());
@@ -35,6 +36,17 @@ Checkpoint unstack_step(Checkpoint model, const Node& arguments, StepContext& co
   }
   add_weights(model.tensors, members);
   return model;
+}
+
+}  // namespace
+
+Step unstack_step() {
+  return {"unstack",
+          "Splits tensors along their first axis, with the index as {i}",
+          R"({"*.experts.w1.weight": "*.experts.{i}.w1.weight"})",
+          Step::Form::Renames,
+          {},
+          apply_unstack};
 }
 
 }  // namespace graftfs

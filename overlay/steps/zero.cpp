@@ -1,9 +1,10 @@
 #include "overlay/steps/selection.h"
 
 namespace graftfs {
+namespace {
 
-Checkpoint zero_step(Checkpoint model, const Node& arguments, StepContext& context) {
-  for (const auto& name : select_tensors(model.tensors, tensors_argument(arguments), context)) {
+Checkpoint apply_zero(Checkpoint model, const Node& arguments, StepContext& context) {
+  for (const auto& name : select_tensors(model.tensors, arguments.at("tensors"), context)) {
     Tensor& tensor = model.tensors.at(name);
     tensor = with_context(name, [&] {
       const uint64_t size = tensor.data()->size();
@@ -12,6 +13,17 @@ Checkpoint zero_step(Checkpoint model, const Node& arguments, StepContext& conte
     });
   }
   return model;
+}
+
+}  // namespace
+
+Step zero_step() {
+  return {"zero",
+          "Sets every value of tensors to zero",
+          R"("*.lora_B.weight")",
+          Step::Form::KeysOrShort,
+          {{"tensors", Takes::Patterns, kRequired, "the tensors to change"}},
+          apply_zero};
 }
 
 }  // namespace graftfs

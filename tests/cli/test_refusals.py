@@ -64,7 +64,7 @@ BAD_RECIPES = {
     "not a number": ("- rename: {'{x}': '{x+1}'}", ":3:", "number"),
     "reserved name": ("- rename: {a: __metadata__}", ":3:", "__metadata__"),
     "size": ("output: {shard_size: big}", ":3:", "'big'"),
-    "container": ("output: {container: gguf}", ":3:", "'npy'"),
+    "container": ("output: {container: gguf}", ":3:", "safetensors, npy"),
     "stem": ("output: {stem: ../x}", ":3:", "'../x'"),
     "config file": ("- config: {file: ../x.json}", ":3:", "'../x.json'"),
     "variable": ("- graft: {from: '${GRAFTFS_UNSET}/x'}", ":3:", "GRAFTFS_UNSET"),

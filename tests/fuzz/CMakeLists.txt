@@ -8,7 +8,7 @@ set(parsers
   fs/cache/records.cpp
   overlay/source/remote/block_index.cpp overlay/source/remote/block_log.cpp base/ranges.cpp
   overlay/source/file_names.cpp
-  overlay/steps/node.cpp overlay/model/pattern.cpp overlay/plan/recipe.cpp
+  overlay/steps/keys.cpp overlay/steps/node.cpp overlay/model/pattern.cpp overlay/plan/recipe.cpp
   overlay/steps/yaml.cpp
   base/file.cpp base/json.cpp base/text.cpp)
 list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)

@@ -2,10 +2,11 @@
 #include "overlay/steps/step.h"
 #include "tests/fuzz/fuzz.h"
 
-// In place of the table of steps, which would bring in the whole program: any name will do.
-graftfs::Step* graftfs::find_step(const Node& name) {
+// In place of the registry of steps, which would bring in the whole program: any name will do.
+const graftfs::Step& graftfs::find_step(const Node& name) {
+  static const Step any{};
   name.text();
-  return nullptr;
+  return any;
 }
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name.

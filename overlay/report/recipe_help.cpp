@@ -1,0 +1,136 @@
+#include "overlay/report/recipe_help.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "overlay/plan/recipe.h"
+#include "overlay/report/table.h"
+
+namespace graftfs {
+namespace {
+
+struct ValueKind {
+  Takes takes;
+  const char *name, *in_help;
+  const char* schema;  // Null where it is made from keys.
+};
+
+// Text takes any scalar, since YAML reads `0` or `true` as another type unless it is quoted.
+constexpr ValueKind kValueKinds[] = {
+    {Takes::Text, "text", "text", R"({"type": ["string", "number", "boolean"]})"},
+    {Takes::Texts, "texts", "text or a list",
+     R"({"type": ["string", "number", "array"], "items": {"$ref": "#/definitions/text"}})"},
+    {Takes::Patterns, "patterns", "a pattern or a list", R"({"$ref": "#/definitions/texts"})"},
+    {Takes::Integer, "integer", "an integer", R"({"type": "integer"})"},
+    {Takes::Integers, "integers", "a list of integers",
+     R"({"type": ["integer", "array"], "items": {"type": "integer"}})"},
+    {Takes::Number, "number", "a number", R"({"type": "number"})"},
+    {Takes::Boolean, "boolean", "true or false", R"({"type": "boolean"})"},
+    {Takes::Source, "source", "a source", nullptr},
+    {Takes::Renames, "renames", "{PATTERN: TEMPLATE}",
+     R"({"type": "object", "additionalProperties": {"$ref": "#/definitions/text"}})"},
+    {Takes::Weights, "weights", "{SOURCE: NUMBER}",
+     R"({"type": "object", "additionalProperties": {"type": "number"}})"},
+    {Takes::Map, "map", "a map", R"({"type": ["object", "null"]})"},
+    {Takes::Any, "any", "any value", "{}"},
+    {Takes::Steps, "steps", "a list of steps", nullptr},
+    {Takes::Output, "output", "a map", nullptr}};
+
+const ValueKind& kind_of(Takes takes) {
+  return *std::ranges::find(kValueKinds, takes, &ValueKind::takes);
+}
+
+Json schema_of(Takes takes) {
+  return {{"$ref", fmt::format("#/definitions/{}", kind_of(takes).name)}};
+}
+
+Json schema_of(const RecipeKey& key) {
+  Json schema{{"description", key.help}};
+  // Beside a bare $ref, draft 7 would ignore the description.
+  if (key.choices.empty()) schema["allOf"] = Json::array({schema_of(key.takes)});
+  if (!key.choices.empty()) schema["enum"] = key.choices;
+  return schema;
+}
+
+Json schema_of(const RecipeKeys& keys, const Json& type = "object") {
+  Json schema{{"type", type}, {"additionalProperties", false}};
+  for (const RecipeKey& key : keys) {
+    schema["properties"][std::string(key.name)] = schema_of(key);
+    if (key.fallback == kRequired) schema["required"].push_back(key.name);
+  }
+  return schema;
+}
+
+const RecipeKey kOptionalKey{"optional", Takes::Boolean, "false", "whether it may match no tensor"};
+
+bool needs_no_value(const Step& step) {
+  return step.form == Step::Form::KeysOrShort && step.keys.front().fallback != kRequired;
+}
+
+Json schema_of(const Step& step) {
+  RecipeKeys keys = step.keys;
+  keys.push_back(kOptionalKey);
+  Json forms =
+      Json::array({step.form == Step::Form::Renames ? schema_of(Takes::Renames) : schema_of(keys)});
+  if (step.form == Step::Form::KeysOrShort) forms.push_back(schema_of(step.keys.front()));
+  if (needs_no_value(step)) forms.push_back({{"type", "null"}});
+  return {{"description", step.summary}, {"anyOf", forms}};
+}
+
+// One step, a list of them, or nothing. A step that needs no value may be a bare name.
+Json steps_schema() {
+  Json call = schema_of(RecipeKeys{kOptionalKey}), bare = Json::array({nullptr});
+  for (const Step& step : all_steps()) {
+    call["properties"][std::string(step.name)] = schema_of(step);
+    call["oneOf"].push_back({{"required", Json::array({step.name})}});
+    if (needs_no_value(step)) bare.push_back(step.name);
+  }
+  const Json list{{"type", "array"}, {"items", schema_of(Takes::Steps)}};
+  return {{"anyOf", Json::array({call, list, {{"enum", bare}}})}};
+}
+
+}  // namespace
+
+std::string steps_help(const Terminal& terminal) {
+  Table table({{""}, {""}});
+  for (const Step& step : all_steps())
+    table.add({std::string(step.name), std::string(step.summary)});
+  return table.render(terminal) + "\n`graftfs steps NAME` shows the keys of one.\n";
+}
+
+std::string step_help(const Step& step, const Terminal& terminal) {
+  std::string text = fmt::format("{}.\n\n  - {}: {}\n\n", step.summary, step.name, step.example);
+  RecipeKeys keys = step.keys;
+  keys.push_back(kOptionalKey);
+  for (const RecipeKey& key : keys) {
+    std::string takes = kind_of(key.takes).in_help;
+    if (!key.choices.empty()) takes = fmt::format("one of {}", fmt::join(key.choices, ", "));
+    if (key.fallback != kOptional)
+      takes += fmt::format("; {}{}", key.fallback == kRequired ? "" : "default ", key.fallback);
+    text += terminal.wrap(fmt::format("  {:12}", key.name), fmt::format("{} ({})", key.help, takes),
+                          Colour::Bold);
+  }
+  if (step.form == Step::Form::KeysOrShort)
+    text += fmt::format("\nA value that is not a map stands for `{}`.\n", keys.front().name);
+  return text;
+}
+
+Json recipe_schema() {
+  const DocumentKeys& keys = document_keys();
+  Json schema{{"$schema", "http://json-schema.org/draft-07/schema#"}, {"title", "graftfs recipe"}};
+  schema.update(schema_of(keys.view));
+  schema["properties"]["views"] = {{"description", "several views, by their folders"},
+                                   {"type", "object"},
+                                   {"additionalProperties", schema_of(keys.view)}};
+  schema["dependencies"]["views"]["maxProperties"] = 1;
+  Json& definitions = schema["definitions"];
+  for (const ValueKind& kind : kValueKinds)
+    if (kind.schema != nullptr) definitions[kind.name] = Json::parse(kind.schema);
+  definitions["source"] = schema_of(keys.source, Json::array({"string", "object"}));
+  definitions["output"] = schema_of(keys.output, Json::array({"object", "null"}));
+  definitions["steps"] = steps_schema();
+  return schema;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,22 @@
+#pragma once
+
+// What the steps on BF16, F16 and F32 tensors share.
+
+#include "overlay/steps/step.h"
+
+namespace graftfs {
+
+// The key `to`, and the dtype that it names in arguments that were bound to it.
+RecipeKey dtype_key(std::string_view fallback);
+Dtype target_dtype(const Node& arguments);
+
+// The name of a dtype in a config, such as "bfloat16".
+std::string_view config_dtype_name(Dtype dtype);
+
+// The data of a tensor that arithmetic can read. Throws for any other.
+const DataPtr& float_data(const Tensor& tensor);
+
+// A floating-point tensor, rounded to BF16, F16 or F32. It is defined beside the `cast` step.
+Tensor cast_tensor(const Tensor& tensor, Dtype to);
+
+}  // namespace graftfs

@@ -1,0 +1,28 @@
+#include "overlay/steps/keys.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace graftfs {
+
+Node bind_keys(Node map, const RecipeKeys& keys) {
+  std::vector<std::string_view> names(keys.size());
+  std::ranges::transform(keys, names.begin(), &RecipeKey::name);
+  map.allow_keys(names);
+  for (const RecipeKey& key : keys) {
+    const Node* given = map.find(key.name);
+    if (given == nullptr && key.fallback == kRequired)
+      map.refuse("'{}' is missing: {}", key.name, key.help);
+    if (given == nullptr && key.fallback != kOptional)
+      map.add(key.name, Node::of_text(std::string(key.fallback), map.place()));
+    if (given == nullptr || key.choices.empty()) continue;
+    if (std::ranges::count(key.choices, given->text()) == 0) {
+      given->refuse("unknown {} '{}'; use one of {}", key.noun, given->text(),
+                    fmt::join(key.choices, ", "));
+    }
+  }
+  return map;
+}
+
+}  // namespace graftfs
