@@ -38,8 +38,8 @@ int run_diff(const Arguments& arguments) {
     return plan_target(own, arguments.targets[side], cache, Reads::Data);
   };
   const Plan before = plan_side(0), after = plan_side(1);
-  const std::vector<ViewDiff> diffs =
-      diff_plans(before, after, {.values = arguments.values, .threads = arguments.threads});
+  Engine engine(cache, arguments.threads, CacheUse::ReadOnly);
+  const std::vector<ViewDiff> diffs = diff_plans(before, after, {engine, arguments.values});
   if (arguments.json)
     write_diff_json(diffs, print);
   else

@@ -15,7 +15,7 @@ int run_export(const Arguments& arguments) {
   const std::shared_ptr<Cache> cache = open_cache(arguments);
   const Plan plan = plan_target(arguments, arguments.targets.front(), cache, Reads::Data, folder);
 
-  ExportOptions options{arguments.threads, arguments.symlinks};
+  ExportOptions options{arguments.symlinks};
   if (arguments.write_manifest)
     options.finish = [&](const Path& staging) {
       add_manifest(plan, staging, cache.get(), arguments.threads);
@@ -24,7 +24,8 @@ int run_export(const Arguments& arguments) {
   options.poll = [&] {
     if (caught_signal() != 0) fail("{}: interrupted, so nothing was written", folder.native());
   };
-  export_plan(plan, folder, options);
+  Engine engine(cache, arguments.threads, CacheUse::ReadOnly);
+  export_plan(engine, plan, folder, options);
 
   if (arguments.json) {
     Json files = Json::array();

@@ -9,8 +9,9 @@ namespace graftfs {
 int run_warm(const Arguments& arguments) {
   const std::shared_ptr<Cache> cache = open_cache(arguments);
   const Plan plan = plan_target(arguments, arguments.targets.front(), cache, Reads::Data);
-  const std::vector<WarmedFile> warmed = warm_cache(
-      plan, *cache, {arguments.threads, arguments.part, arguments.parts, arguments.copies});
+  Engine engine(cache, arguments.threads);
+  const std::vector<WarmedFile> warmed =
+      warm_cache(engine, plan, {arguments.part, arguments.parts, arguments.copies});
   Json files = Json::array();
   uint64_t bytes = 0, cached_before = 0;
   for (const WarmedFile& file : warmed) {

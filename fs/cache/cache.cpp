@@ -176,6 +176,10 @@ std::shared_ptr<CacheEntry> Cache::entry(const Digest& key, std::string_view kin
   return held;
 }
 
+std::shared_ptr<CacheEntry> Cache::existing_entry(const Digest& key) {
+  return !is_off() && holds(key, "") ? entry(key, "", "") : nullptr;
+}
+
 bool Cache::holds(const Digest& key, std::string_view name) const {
   return ::access((folder_ / to_hex(key) / name).c_str(), F_OK) == 0;
 }
@@ -197,6 +201,17 @@ std::vector<CacheItem> Cache::prune() const {
     if (total > limit_.value_or(0) && evict(folder_, locks, item.key))
       total -= evicted.emplace_back(item).charge();
   return evicted;
+}
+
+Digest key_with_downloads(const Digest& digest, const std::vector<const SourceFile*>& sources) {
+  std::set<Digest> downloads;
+  for (const SourceFile* source : sources)
+    if (const auto download = source->download()) downloads.insert(download->id);
+  if (downloads.empty()) return digest;
+  Hasher hasher;
+  hasher.add("unchecked").add(digest);
+  for (const Digest& id : downloads) hasher.add(id);
+  return hasher.finish();
 }
 
 }  // namespace graftfs

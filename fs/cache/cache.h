@@ -6,6 +6,7 @@
 
 #include "fs/cache/quota.h"
 #include "overlay/source/cache_store.h"
+#include "overlay/source/source_file.h"
 
 namespace graftfs {
 
@@ -24,6 +25,8 @@ class Cache final : public CacheStore, public std::enable_shared_from_this<Cache
   void remember(const Digest& key, std::string_view note) override;
   std::shared_ptr<CacheEntry> entry(const Digest& key, std::string_view kind,
                                     std::string_view label) override;
+  // Like entry(), but null unless it exists, so that nothing is created.
+  std::shared_ptr<CacheEntry> existing_entry(const Digest& key);
   // Whether the entry has a file of that name.
   bool holds(const Digest& key, std::string_view name) const;
 
@@ -53,5 +56,9 @@ class Cache final : public CacheStore, public std::enable_shared_from_this<Cache
   std::map<Digest, size_t> holders_;
   std::set<Digest> writers_;
 };
+
+// What is computed from downloads is stored under a key that also names those very downloads. If
+// one then fails its hash, nobody asks for the key again. Without downloads, this is `digest`.
+Digest key_with_downloads(const Digest& digest, const std::vector<const SourceFile*>& sources);
 
 }  // namespace graftfs

@@ -19,41 +19,45 @@ bool all_present(const std::vector<bool>& chunks) {
   return !chunks.empty() && std::find(chunks.begin(), chunks.end(), false) == chunks.end();
 }
 
-// Until a download has passed its hash, what is computed from it is kept under a key that names
-// that one download. If the download fails, nobody asks for the key again.
-Digest key_in(const Cache& cache, const ViewFile& file) {
-  std::map<Digest, bool> downloads;
-  for (const SourceFile* source : file.sources())
-    if (const auto download = source->download()) downloads[download->id] = download->is_checked;
-  if (downloads.empty()) return file.digest;
-  Hasher hasher;
-  hasher.add("unchecked").add(file.digest);
-  bool all_checked = true;
-  for (const auto& [id, is_checked] : downloads) {
-    hasher.add(id);
-    all_checked &= is_checked;
-  }
-  const Digest provisional = hasher.finish();
+bool are_downloads_checked(const std::vector<const SourceFile*>& sources) {
+  return std::ranges::all_of(sources, [](const SourceFile* source) {
+    const auto download = source->download();
+    return !download || download->is_checked;
+  });
+}
+
+// Once its downloads have passed their hashes, a new entry takes the file's own digest.
+Digest key_in(const Cache* cache, const ViewFile& file) {
+  if (cache == nullptr || cache->is_off()) return file.digest;
+  const std::vector<const SourceFile*> sources = file.sources();
+  const Digest provisional = key_with_downloads(file.digest, sources);
   // A finished file is never added to, so it may be read with any download.
-  if (cache.holds(file.digest, kFinishedShardFile)) return file.digest;
-  return all_checked && !cache.holds(provisional, kEntryRecordFile) ? file.digest : provisional;
+  if (provisional == file.digest || cache->holds(file.digest, kFinishedShardFile))
+    return file.digest;
+  return are_downloads_checked(sources) && !cache->holds(provisional, kEntryRecordFile)
+             ? file.digest
+             : provisional;
 }
 
 }  // namespace
 
 CachedShard::CachedShard(Cache* cache, const ViewFilePtr& file, std::string_view label)
     : chunks_(file),
-      key_(cache == nullptr || cache->is_off() ? file->digest : key_in(*cache, *file)),
+      key_(key_in(cache, *file)),
       entry_(cache == nullptr ? nullptr
                               : cache->entry(key_, file->computed() ? "computed" : "copy", label)) {
 }
 
+CachedShard::CachedShard(Cache& cache, const ViewFilePtr& file)
+    : chunks_(file), key_(key_in(&cache, *file)), entry_(cache.existing_entry(key_)) {}
+
+CachedShard::State CachedShard::state() const {
+  const std::lock_guard lock(mutex_);
+  return state_;
+}
+
 bool CachedShard::may_add() {
-  return key_ != chunks_.file().digest ||
-         std::ranges::all_of(chunks_.file().sources(), [](const SourceFile* source) {
-           const auto download = source->download();
-           return !download || download->is_checked;
-         });
+  return key_ != chunks_.file().digest || are_downloads_checked(chunks_.file().sources());
 }
 
 std::shared_ptr<const FinishedShard> CachedShard::finished() const {
@@ -68,7 +72,7 @@ std::shared_ptr<const FinishedShard> CachedShard::find_finished() {
   std::shared_ptr<const FinishedShard> replaced;
   std::shared_ptr<PartialShard> outdated;
   const std::lock_guard lock(mutex_);
-  if (found && !is_writer_) {
+  if (found && state_ == State::Reading) {
     outdated.swap(partial_);
     present_.clear();
   }
@@ -86,11 +90,6 @@ void CachedShard::close_finished() {
   std::shared_ptr<const FinishedShard> closed;
   const std::lock_guard lock(mutex_);
   closed.swap(finished_);
-}
-
-const SumsLayout& CachedShard::sums_layout() {
-  std::call_once(layout_made_, [&] { sums_layout_.emplace(chunks_); });
-  return *sums_layout_;
 }
 
 std::shared_ptr<PartialShard> CachedShard::partial() {
@@ -111,6 +110,10 @@ std::shared_ptr<PartialShard> CachedShard::partial() {
 bool CachedShard::has(size_t index) const {
   const std::lock_guard lock(mutex_);
   return finished_ || (!present_.empty() && present_[index]);
+}
+
+bool CachedShard::may_have(size_t index) const {
+  return entry_ && (state() != State::Writing || has(index));
 }
 
 Piece CachedShard::load(size_t index, size_t slot) {
@@ -134,12 +137,9 @@ Piece CachedShard::load(size_t index, size_t slot) {
 
 CachedShard::Claim CachedShard::claim() {
   if (!entry_) return Claim::NoRoom;
-  {
-    const std::lock_guard lock(mutex_);
-    if (is_writer_) return Claim::Writing;
-  }
+  if (state() != State::Reading) return Claim::Writing;
   const std::lock_guard role(role_mutex_);
-  if (is_writer_) return Claim::Writing;
+  if (state() != State::Reading) return Claim::Writing;
   if (Clock::now() < retry_after_) return Claim::NoRoom;
   if (!entry_->try_lock()) return Claim::Busy;
   if (find_finished()) {
@@ -149,14 +149,14 @@ CachedShard::Claim CachedShard::claim() {
   try {
     if (!may_add())
       fail("its cached copy is gone, and its download has not yet passed its hash check");
-    const uint64_t bytes = chunks_.file().size + sums_layout().size;
+    const uint64_t bytes = PartialShard::disk_bound(chunks_);
     if (!entry_->reserve(bytes)) fail("the cache cannot take {} more", human_size(bytes));
-    auto files = PartialShard::create(entry_->folder(), chunks_, sums_layout().size);
+    auto files = PartialShard::create(entry_->folder(), chunks_);
     std::vector<bool> listed = files->listed_chunks();
     const std::lock_guard lock(mutex_);
     partial_.swap(files);
     present_ = std::move(listed);
-    is_writer_ = true;
+    state_ = State::Writing;
     last_write_ = Clock::now();
     return Claim::Writing;
   } catch (const Error& error) {
@@ -176,27 +176,27 @@ void CachedShard::stop_writing(std::string_view failure) {
   std::shared_ptr<PartialShard> closed;
   {
     const std::lock_guard lock(mutex_);
-    is_writer_ = publishing_ = false;
+    state_ = State::Reading;
     closed.swap(partial_);
     present_.clear();
   }
   entry_->unlock();
 }
 
-bool CachedShard::write(const std::function<void(const PartialShard&)>& action) {
+bool CachedShard::store(size_t index, const std::vector<Piece>& pieces) {
   std::shared_ptr<PartialShard> files;
   while (!files) {
     if (claim() != Claim::Writing) return false;
     const std::lock_guard lock(mutex_);
-    if (publishing_) return false;
+    if (state_ == State::Publishing) return false;
     // The idle writer may have stepped down just now.
-    if (!is_writer_) continue;
+    if (state_ == State::Reading) continue;
     files = partial_;
     ++writes_under_way_;
   }
   std::string failure;
   try {
-    action(*files);
+    files->store(chunks_.chunk(index), pieces);
   } catch (const std::exception& error) {
     failure = error.what();
   }
@@ -205,32 +205,14 @@ bool CachedShard::write(const std::function<void(const PartialShard&)>& action) 
     stop_writing(failure);
   }
   const std::lock_guard lock(mutex_);
+  if (failure.empty() && partial_ == files) present_[index] = true;
   --writes_under_way_;
   last_write_ = Clock::now();
   return failure.empty();
 }
 
-bool CachedShard::store(size_t index, const std::vector<Piece>& pieces) {
-  return write([&](const PartialShard& files) {
-    files.store(chunks_.chunk(index), pieces);
-    const std::lock_guard lock(mutex_);
-    if (partial_.get() == &files) present_[index] = true;
-  });
-}
-
-void CachedShard::restore_reduction(const Reduction& reduction) {
-  if (const auto files = partial())
-    files->restore_reduction(reduction, sums_layout().reductions.at(&reduction));
-}
-
-void CachedShard::store_reduction(const Reduction& reduction) {
-  write([&](const PartialShard& files) {
-    files.store_reduction(reduction, sums_layout().reductions.at(&reduction));
-  });
-}
-
 uint64_t CachedShard::stored_bytes() {
-  if (find_finished()) return counted_bytes_ = chunks_.file().size;
+  if (find_finished()) return counted_bytes_ = chunks_.file().cached_size();
   const auto files = entry_ ? PartialShard::open(entry_->folder(), chunks_) : nullptr;
   const std::vector<bool> listed = files ? files->listed_chunks() : std::vector<bool>();
   uint64_t bytes = 0;
@@ -239,7 +221,7 @@ uint64_t CachedShard::stored_bytes() {
   return counted_bytes_ = bytes;
 }
 
-bool CachedShard::tend(bool closing, unsigned threads) {
+bool CachedShard::publish_or_release(bool closing, unsigned threads) {
   // The disk decides: a process that was killed may have left every chunk but no finished file,
   // and a load that misses just before a store clears that chunk's bit in `present_`.
   const auto files = finished() ? nullptr : partial();
@@ -251,12 +233,11 @@ bool CachedShard::tend(bool closing, unsigned threads) {
     const std::lock_guard role(role_mutex_);
     {
       const std::lock_guard lock(mutex_);
-      if (!is_writer_) return false;
+      if (state_ != State::Writing) return false;
       if (writes_under_way_ > 0) return true;
       if (all_listed || all_present(present_)) full = partial_;
       if (!full && !closing && Clock::now() - last_write_ < kWriterIdleTime) return true;
-      publishing_ = full != nullptr;
-      is_writer_ = publishing_;
+      state_ = full ? State::Publishing : State::Reading;
     }
     if (!full) {
       stop_writing("");

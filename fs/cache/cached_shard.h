@@ -15,9 +15,24 @@ namespace graftfs {
 // never wait for the disk.
 class CachedShard {
  public:
+  // This process's part in the entry. It may read in every state.
+  //
+  //   from        to          when
+  //   Reading     Writing     claim() gets the writer's lock and room, unless the file is finished
+  //   Writing     Publishing  publish_or_release() finds every chunk stored and no write under way
+  //   Writing     Reading     it finds the writer idle; or a write fails, and no claim succeeds
+  //                           for the next ten seconds
+  //   Publishing  Reading     the file is finished, or its damaged chunks are forgotten
+  //
+  // The process holds the writer's lock unless it is Reading. Writes start only while Writing.
+  enum class State : uint8_t { Reading, Writing, Publishing };
+
   // With a null cache it holds nothing.
   CachedShard(Cache* cache, const ViewFilePtr& file, std::string_view label);
+  // For a caller that only reads, and creates nothing in the cache.
+  CachedShard(Cache& cache, const ViewFilePtr& file);
 
+  State state() const;
   const ChunkMap& chunks() const { return chunks_; }
   const Digest& key() const { return key_; }
   CacheEntry* entry() const { return entry_.get(); }
@@ -32,12 +47,13 @@ class CachedShard {
   void close_finished();
 
   bool has(size_t index) const;
+  // False if a look at the disk is sure to find nothing.
+  bool may_have(size_t index) const;
   // Null unless the piece is there and sound.
   Piece load(size_t index, size_t slot);
   // Returns whether the chunk is now in the cache.
   bool store(size_t index, const std::vector<Piece>& pieces);
-  void restore_reduction(const Reduction& reduction);
-  void store_reduction(const Reduction& reduction);
+
   uint64_t stored_bytes();
   // What stored_bytes() said last.
   uint64_t counted_bytes() const { return counted_bytes_; }
@@ -47,24 +63,20 @@ class CachedShard {
   Claim claim();
   // Publishes a full shard, and lets other processes write an idle one. Returns whether there
   // may be more to do later. Not to be called by two threads at once.
-  bool tend(bool closing, unsigned threads = 1);
+  bool publish_or_release(bool closing, unsigned threads = 1);
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  const SumsLayout& sums_layout();
   std::shared_ptr<PartialShard> partial();
-  bool write(const std::function<void(const PartialShard&)>& action);
   void stop_writing(std::string_view failure);
 
   ChunkMap chunks_;
   Digest key_;
   std::shared_ptr<CacheEntry> entry_;
   std::atomic<uint64_t> counted_bytes_ = 0;
-  std::once_flag layout_made_;
-  std::optional<SumsLayout> sums_layout_;
 
-  // Held to start or stop writing, which may wait for the disk. Taken before `mutex_`.
+  // Held to change state, which may wait for the disk. Taken before `mutex_`.
   std::mutex role_mutex_;
   Clock::time_point retry_after_;
   bool warned_ = false;
@@ -73,7 +85,7 @@ class CachedShard {
   std::shared_ptr<const FinishedShard> finished_;
   std::shared_ptr<PartialShard> partial_;
   std::vector<bool> present_;
-  bool is_writer_ = false, publishing_ = false;
+  State state_ = State::Reading;  // Changed only with both mutexes held.
   size_t writes_under_way_ = 0;
   Clock::time_point last_write_;
 };

@@ -10,14 +10,16 @@ namespace graftfs {
 
 using Piece = std::shared_ptr<const Buffer>;
 
-// Numbers the chunks of a computed file, task by task. A chunk has one piece for each extent
-// that its task fills; pieces are what the caches hold and check.
+// Numbers the chunks of a computed file, job by job. A chunk has one piece for each extent
+// that its job fills; pieces are what the caches hold and check.
 class ChunkMap {
  public:
   struct Chunk {
-    const Task& task;
+    const FileJob& source;
     uint64_t first_unit, units;
     size_t first_piece;
+
+    size_t piece_count() const { return source.extents.size(); }
   };
 
   struct Place {
@@ -34,12 +36,9 @@ class ChunkMap {
   Chunk chunk(size_t index) const;
   ByteRange piece_range(const Chunk& chunk, size_t slot) const;
   uint64_t chunk_bytes(size_t index) const;
-  // The piece that holds a byte after the header.
+  // The piece that holds a byte of a computed extent.
   Place place_of(uint64_t offset) const;
 
-  Needs needs(size_t index) const;
-  // Errors name the file and the tensor.
-  std::vector<Piece> compute(size_t index) const;
   // `error` with the file and tensor of the chunk in front.
   std::string describe(size_t index, std::string_view error) const;
 
@@ -49,7 +48,7 @@ class ChunkMap {
   };
 
   ViewFilePtr file_;
-  std::vector<Start> starts_;  // Of each task, then the totals.
+  std::vector<Start> starts_;  // Of each job, then the totals.
 };
 
 }  // namespace graftfs

@@ -7,8 +7,8 @@
 
 namespace graftfs {
 
-// A file of the cache with all its bytes, which the kernel may read directly. It is recognised
-// by its size and by a fixed modification time, which any write would change.
+// A file of the cache with all its chunks. Unless it is mixed, the kernel may read it directly.
+// It is recognised by its size and by a fixed modification time, which any write would change.
 class FinishedShard {
  public:
   // Null if the entry has none. A damaged one is dropped.

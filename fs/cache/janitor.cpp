@@ -33,7 +33,7 @@ void Janitor::run(const std::stop_token& stop) {
     }
     for (const auto& shard : shards) {
       try {
-        if (shard->tend(closing)) watch(shard);
+        if (shard->publish_or_release(closing)) watch(shard);
       } catch (const std::exception& error) {
         spdlog::warn("{}", error.what());
       }

@@ -8,7 +8,8 @@
 
 namespace graftfs {
 
-// Tends shards in the background, so that no reader waits for a sync.
+// Publishes full shards and releases idle ones in the background, so that no reader waits for a
+// sync.
 class Janitor {
  public:
   Janitor();

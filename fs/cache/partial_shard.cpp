@@ -5,11 +5,13 @@
 
 #include <algorithm>
 #include <mutex>
+#include <set>
 
 #include "base/error.h"
 #include "base/parallel.h"
 #include "fs/cache/finished_shard.h"
 #include "fs/cache/records.h"
+#include "overlay/tensor/reduction.h"
 
 namespace graftfs {
 namespace {
@@ -24,13 +26,17 @@ uint64_t read_sum(const File& sums, uint64_t offset) {
 
 }  // namespace
 
-SumsLayout::SumsLayout(const ChunkMap& chunks) : size(chunks.piece_count() * kSumBytes) {
-  for (const Reduction* reduction : chunks.file().needs().reductions)
-    if (reductions.emplace(reduction, size).second) size += kSumBytes + reduction->traits().size;
+uint64_t PartialShard::disk_bound(const ChunkMap& chunks) {
+  const ViewFile& file = chunks.file();
+  // A hole saves only whole blocks.
+  const uint64_t edges = file.is_mixed() ? 8 * kKiB * file.extents.size() : 0;
+  return std::min(file.size, file.cached_size() + edges) + chunks.piece_count() * kSumBytes;
 }
 
 PartialShard::PartialShard(const Path& entry, const ChunkMap& chunks, int flags)
-    : chunks_(chunks), part_(entry / "part", flags), sums_(entry / "sums", flags) {}
+    : chunks_(chunks), part_(entry / "part", flags), sums_(entry / "sums", flags) {
+  restore_reductions();
+}
 
 std::shared_ptr<PartialShard> PartialShard::open(const Path& entry, const ChunkMap& chunks) {
   if (::access((entry / "sums").c_str(), R_OK) != 0) return nullptr;
@@ -41,15 +47,15 @@ std::shared_ptr<PartialShard> PartialShard::open(const Path& entry, const ChunkM
   }
 }
 
-std::shared_ptr<PartialShard> PartialShard::create(const Path& entry, const ChunkMap& chunks,
-                                                   uint64_t sums_size) {
+std::shared_ptr<PartialShard> PartialShard::create(const Path& entry, const ChunkMap& chunks) {
   auto partial = std::make_shared<PartialShard>(entry, chunks, O_RDWR | O_CREAT);
   // Checksums that outlived their bytes would only promise chunks that are not there.
   if (static_cast<uint64_t>(partial->part_.status().st_size) != chunks.file().size) {
     partial->sums_.resize(0);
     partial->part_.resize(chunks.file().size);
   }
-  partial->sums_.resize(sums_size);
+  const auto sums_size = static_cast<uint64_t>(partial->sums_.status().st_size);
+  partial->sums_.resize(std::max(sums_size, chunks.piece_count() * kSumBytes));
   return partial;
 }
 
@@ -68,8 +74,7 @@ std::vector<bool> PartialShard::listed_chunks() const {
   for (size_t index = 0; index < listed.size(); ++index) {
     const ChunkMap::Chunk chunk = chunks_.chunk(index);
     listed[index] =
-        std::ranges::count(std::span(sums).subspan(chunk.first_piece, chunk.task.extents.size()),
-                           0) == 0;
+        std::ranges::count(std::span(sums).subspan(chunk.first_piece, chunk.piece_count()), 0) == 0;
   }
   return listed;
 }
@@ -98,30 +103,33 @@ void PartialShard::store(const ChunkMap::Chunk& chunk, const std::vector<Piece>&
 }
 
 void PartialShard::forget(const ChunkMap::Chunk& chunk) const {
-  const std::vector<uint64_t> missing(chunk.task.extents.size());
+  const std::vector<uint64_t> missing(chunk.piece_count());
   sums_.write(chunk.first_piece * kSumBytes, std::as_bytes(std::span(missing)));
 }
 
-void PartialShard::restore_reduction(const Reduction& reduction, uint64_t place) const {
-  try {
-    Buffer value(reduction.traits().size);
+// Caches of release 0.1.0 have a checksum and a value for each reduction after the pieces' sums.
+void PartialShard::restore_reductions() const try {
+  uint64_t place = chunks_.piece_count() * kSumBytes;
+  if (static_cast<uint64_t>(sums_.status().st_size) <= place) return;
+  std::set<const Reduction*> seen;
+  for (const Reduction* reduction : chunks_.file().needs().reductions) {
+    if (!seen.insert(reduction).second) continue;
+    Buffer value(reduction->traits().size);
     sums_.read(place + kSumBytes, value.bytes());
-    if (read_sum(sums_, place) == placed_checksum(reduction.traits().digest, 0, value.bytes()))
-      reduction.restore(value.bytes());
-  } catch (const Error&) {
-    // It will be computed.
+    if (read_sum(sums_, place) == placed_checksum(reduction->traits().digest, 0, value.bytes()))
+      reduction->set_value(value.bytes());
+    place += kSumBytes + value.size();
   }
-}
-
-void PartialShard::store_reduction(const Reduction& reduction, uint64_t place) const {
-  const uint64_t sum = placed_checksum(reduction.traits().digest, 0, reduction.value());
-  sums_.write(place + kSumBytes, reduction.value());
-  sums_.write(place, std::as_bytes(std::span(&sum, 1)));
+} catch (const Error&) {
+  // The rest will be computed.
 }
 
 std::vector<size_t> PartialShard::publish(unsigned threads) const {
   const ViewFile& file = chunks_.file();
-  part_.write(0, bytes_of(read_all(*file.extents.front().data)));
+  // The header and the padding, which have no checksums. Nobody reads those of a mixed file here.
+  for (const Extent& extent : file.extents)
+    if (!extent.is_computed() && !file.is_mixed())
+      part_.write(extent.offset, bytes_of(read_all(*extent.data)));
   part_.resize(file.size);
   FinishedShard::seal(part_);
   std::vector<size_t> unsound;
@@ -129,9 +137,9 @@ std::vector<size_t> PartialShard::publish(unsigned threads) const {
   parallel_for(chunks_.chunk_count(), threads, [&](size_t index) {
     const ChunkMap::Chunk chunk = chunks_.chunk(index);
     size_t slot = 0;
-    while (slot < chunk.task.extents.size() && load(chunk, slot)) ++slot;
+    while (slot < chunk.piece_count() && load(chunk, slot)) ++slot;
     const std::lock_guard lock(mutex);
-    if (slot < chunk.task.extents.size()) unsound.push_back(index);
+    if (slot < chunk.piece_count()) unsound.push_back(index);
   });
   if (unsound.empty()) {
     FinishedShard::publish(part_, part_.path().parent_path(), file.size);

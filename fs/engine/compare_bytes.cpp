@@ -37,21 +37,31 @@ Digest content_digest(const Tensor& tensor, uint64_t limit) {
 
 }  // namespace
 
-std::vector<bool> have_same_bytes(const std::vector<TensorPair>& pairs, unsigned threads) {
+std::vector<bool> have_same_bytes(const std::vector<TensorPair>& pairs, Engine& engine) {
   std::vector<std::atomic<bool>> differs(pairs.size());
-  std::vector<StreamWork> work;
+  // Most tensors that differ do so from the start, and the rest of them is never loaded.
+  std::vector<StreamWork> starts, rests;
   for (size_t i = 0; i < pairs.size(); ++i) {
     const auto before = stored_data(pairs[i].before), after = stored_data(pairs[i].after);
     for (size_t part = 0; part < before.size(); ++part) {
       const Data &one = *before[part], &other = *after[part];
       if (one.traits().digest == other.traits().digest) continue;
-      const uint64_t memory = DataStream::memory_for(one) + DataStream::memory_for(other);
-      for (const ByteRange range : stream_segments(one.size()))
-        work.push_back({pairs[i].name, range.length, memory,
-                        [&, range, i] { compare_range(one, other, range, differs[i]); }});
+      const auto share_of = [&](ByteRange range) {
+        const auto collect = [&, range, i](Needs& needs) {
+          for (const Data* data : {&one, &other})
+            if (!differs[i]) data->collect(range.offset, range.length, needs);
+        };
+        return StreamWork{pairs[i].name, range.length,
+                          DataStream::memory_for(one) + DataStream::memory_for(other), collect,
+                          [&, range, i] { compare_range(one, other, range, differs[i]); }};
+      };
+      const uint64_t start = std::min(one.size(), kMiB);
+      starts.push_back(share_of({0, start}));
+      for (const ByteRange range : stream_segments(one.size() - start))
+        rests.push_back(share_of({start + range.offset, range.length}));
     }
   }
-  run_stream_work("comparing", work, threads);
+  for (const auto* work : {&starts, &rests}) run_stream_work("comparing", *work, engine);
   std::vector<bool> same(pairs.size());
   for (size_t i = 0; i < pairs.size(); ++i) same[i] = !differs[i];
   return same;
@@ -64,12 +74,16 @@ Digest expression_digest(const Tensor& tensor) {
 }
 
 std::vector<Digest> content_digests(const std::vector<NamedTensor>& tensors, uint64_t limit,
-                                    unsigned threads) {
+                                    Engine& engine) {
   std::vector<Digest> digests(tensors.size());
   std::vector<StreamWork> work;
   work.reserve(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
-    StreamWork share{tensors[i].name, 0, 0,
+    const auto collect = [&, i](Needs& needs) {
+      for (const Data* data : stored_data(tensors[i].tensor))
+        data->collect(0, std::min(limit, data->size()), needs);
+    };
+    StreamWork share{tensors[i].name, 0, 0, collect,
                      [&, i] { digests[i] = content_digest(tensors[i].tensor, limit); }};
     for (const Data* data : stored_data(tensors[i].tensor)) {
       share.bytes += std::min(limit, data->size());
@@ -77,7 +91,7 @@ std::vector<Digest> content_digests(const std::vector<NamedTensor>& tensors, uin
     }
     work.push_back(std::move(share));
   }
-  run_stream_work("finding renames", work, threads);
+  run_stream_work("finding renames", work, engine);
   return digests;
 }
 

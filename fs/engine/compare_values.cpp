@@ -94,7 +94,7 @@ Tensor with_plain_values(const Tensor& tensor) {
 }  // namespace
 
 std::vector<std::optional<ValueSums>> compare_values(const std::vector<TensorPair>& pairs,
-                                                     unsigned threads) {
+                                                     Engine& engine) {
   std::vector<std::optional<ValueSums>> totals(pairs.size());
   std::vector<std::pair<size_t, ValueSums>> segments;  // With the place of their pair.
   std::vector<StreamWork> work;
@@ -108,8 +108,14 @@ std::vector<std::optional<ValueSums>> compare_values(const std::vector<TensorPai
     const uint64_t memory = DataStream::memory_for(*with_plain_values(pair.before).data()) +
                             DataStream::memory_for(*with_plain_values(pair.after).data());
     for (const ByteRange elements : stream_segments(element_count(pair.before.shape()))) {
+      const auto collect = [&, elements](Needs& needs) {
+        for (const Tensor& side : {with_plain_values(pair.before), with_plain_values(pair.after)}) {
+          const uint64_t width = dtype_width(side.dtype());
+          side.data()->collect(elements.offset * width, elements.length * width, needs);
+        }
+      };
       work.push_back({pair.name, elements.length * dtype_width(pair.before.dtype()), memory,
-                      [&, elements, place = segments.size()] {
+                      collect, [&, elements, place = segments.size()] {
                         segments[place].second =
                             sum_values(with_plain_values(pair.before),
                                        with_plain_values(pair.after), elements);
@@ -117,7 +123,7 @@ std::vector<std::optional<ValueSums>> compare_values(const std::vector<TensorPai
       segments.emplace_back(i, ValueSums{});
     }
   }
-  run_stream_work("measuring", work, threads);
+  run_stream_work("measuring", work, engine);
   for (const auto& [place, sums] : segments) totals[place]->add(sums);
   return totals;
 }

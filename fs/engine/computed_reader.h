@@ -1,76 +1,44 @@
 #pragma once
 
-#include <unordered_map>
-
-#include "fs/engine/file_reader.h"
+#include "fs/engine/engine.h"
+#include "fs/engine/read_stats.h"
 
 namespace graftfs {
 
-// Reads a computed file from memory, from the cache, or by computing chunks, each once however
-// many readers wait for it.
-class ComputedReader final : public FileReader {
+// Reads the computed extents of a mounted file. Scheduler has the states that each chunk goes
+// through; this adds the memory cache, prefetch and writing behind. Thread-safe, and no call waits.
+class ComputedReader : public std::enable_shared_from_this<ComputedReader> {
  public:
-  explicit ComputedReader(Setup setup);
+  ComputedReader(Engine& engine, std::shared_ptr<CachedShard> shard,
+                 std::shared_ptr<ReadStats> stats)
+      : engine_(engine), shard_(std::move(shard)), stats_(std::move(stats)) {}
+
+  // `then` gets the piece, or null and an error.
+  void read(const ChunkMap::Place& place, Moment arrival,
+            std::function<void(const Piece& piece, const std::string& error)> then);
+  // Starts about `range.length` bytes of chunks from there on, and returns what is left of that
+  // length at the end of the file.
+  uint64_t prefetch(ByteRange range);
+  // A loader has opened the file, and may read all of it again.
+  void restart();
 
  private:
-  struct Request;
-
-  struct Waiter {
-    Moment arrival;
-    // Gets the chunk's pieces, or none and an error.
-    std::function<void(const std::vector<Piece>& pieces, const std::string& error)> answer;
-  };
-
-  // A flight only moves forward. It ends after any stage that finds the pieces or fails.
-  enum class Stage : uint8_t { LookingUp, LoadingSources, Reducing, Computing, Storing };
-
-  // One try at a stage. When a reader comes to wait for a prefetch, the stage is tried a second
-  // time with more urgency. Whichever try ends first moves the flight on, and the other is void.
-  struct Attempt {
-    size_t index;
-    uint64_t flight;
-    Stage stage;
-    Urgency urgency;
-    Moment arrival;
-  };
-
-  // A chunk from when it is wanted until it is in the cache.
-  struct Flight {
-    Attempt latest;
-    bool must_store = false;  // Even if the pieces are found in memory.
-    std::vector<Waiter> waiters = {};
-    std::vector<Piece> pieces = {};  // While storing.
-  };
-
-  void read_range(const Read& read) override;
-  uint64_t prefetch(uint64_t offset, uint64_t length) override;
-  void on_open() override;
-  void on_unfinished(bool wants_backing, const Workers::Task& then) override;
+  class Chunk;
 
   Engine::PieceKey piece_key(size_t index, size_t slot) const;
-  void demand(size_t index, Waiter waiter);
-  void store_again(size_t index);
+  void schedule(size_t index, Urgency urgency, Moment arrival, Scheduler::Then then);
+  // Whether it is the first time since restart().
+  bool mark_wanted(size_t index);
+  void write_behind(size_t index, const Pieces& pieces, const Workers::Task& done);
+  void write_again(size_t index);
 
-  // These two need `mutex_`.
-  std::optional<Attempt> add_flight(size_t index, Urgency urgency, Moment arrival);
-  Flight* flight_of(const Attempt& attempt);
+  Engine& engine_;
+  const std::shared_ptr<CachedShard> shard_;
+  const std::shared_ptr<ReadStats> stats_;
+  const uint64_t number_ = engine_.next_file_number++;
 
-  void begin(const Attempt& attempt);
-  void advance(const Attempt& attempt, Stage next);
-  void look_up(const Attempt& attempt);
-  void load_inputs(const Attempt& attempt);
-  void reduce(const Attempt& attempt);
-  void compute(const Attempt& attempt);
-  void deliver(const Attempt& attempt, const std::vector<Piece>& pieces);
-  void give_up(const Attempt& attempt, const std::string& error);
-  void store(size_t index, const std::vector<Piece>& pieces);
-
-  const ChunkMap& chunks_;
-  const uint64_t number_;  // In the engine's piece cache.
-  std::mutex mutex_;       // Never held while a stage or a waiter runs.
-  std::unordered_map<size_t, Flight> flights_;
-  uint64_t last_flight_ = 0;
-  std::vector<bool> wanted_;  // Each chunk, since the file was last opened.
+  std::mutex mutex_;  // Only for `wanted_`.
+  std::vector<bool> wanted_;
 };
 
 }  // namespace graftfs

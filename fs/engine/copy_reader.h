@@ -1,28 +1,37 @@
 #pragma once
 
-#include "fs/engine/file_reader.h"
+#include "fs/engine/engine.h"
 
 namespace graftfs {
 
-// Reads a file that only moves bytes of its sources.
-class CopyReader final : public FileReader {
+// Reads the extents of a mounted file that only move bytes of its sources. Thread-safe.
+class CopyReader {
  public:
-  using FileReader::FileReader;
+  // The kernel copies spliced pages only after our check, so nobody may write them until then.
+  struct Spliced {
+    const File& pipe;
+    std::shared_ptr<const void> lease;
+  };
+
+  CopyReader(Engine& engine, ViewFilePtr file) : engine_(engine), file_(std::move(file)) {}
+
+  // Runs `read`, which reads the range, on a thread that may wait for its disks, after any
+  // download.
+  void run(ByteRange range, Moment arrival, const Workers::Task& read, const IoQueue::Then& then);
+  // For `read`: the checked range in this thread's pipe, if it is large and one run of a source.
+  std::optional<Spliced> splice(ByteRange range) const;
+
+  // Pages in the range, and returns how much of it lies past the end of the file.
+  uint64_t prefetch(ByteRange range);
+  // A loader has opened the file, and may read all of it again.
+  void restart();
 
  private:
-  void read_range(const Read& read) override;
-  uint64_t prefetch(uint64_t offset, uint64_t length) override;
-  void on_open() override;
-  void on_unfinished(bool wants_backing, const Workers::Task& then) override;
+  Engine& engine_;
+  const ViewFilePtr file_;
 
-  std::vector<SourceSpan> spans_of(uint64_t offset, uint64_t length) const;
-  void read_from_disk(const Read& read);
-  void read_now(uint64_t offset, uint64_t length, Reply& reply);
-  bool try_to_splice(uint64_t offset, uint64_t length, Reply& reply);
-
-  std::once_flag clone_tried_;
-  std::mutex mutex_;
-  std::vector<bool> advised_;  // Each block, since the file was last opened.
+  std::mutex mutex_;              // Only for `prefetched_`. Taken before the engine's.
+  std::vector<bool> prefetched_;  // Each block, since restart().
 };
 
 }  // namespace graftfs

@@ -3,21 +3,41 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/parallel.h"
 #include "base/progress.h"
+#include "fs/engine/batch.h"
 #include "overlay/tensor/job.h"
 
 namespace graftfs {
 namespace {
 
 constexpr uint64_t kStreamBudget = 128 * kMiB;
-constexpr uint64_t kSegmentLength = 32 * kMiB;
+constexpr uint64_t kSegmentLength = 8 * kMiB;
 constexpr uint64_t kMaxSegments = 1024;
 
 uint64_t stream_block(const Data& data) {
   const uint64_t wanted = std::clamp(data.traits().grain, kMiB, kMaxUnitBytes);
   return ceil_div(wanted, DataStream::kLargestStep) * DataStream::kLargestStep;
 }
+
+class ShareWork final : public Work {
+ public:
+  // The share lives until the batch has ended, and no lookup or deadline leaves a call running.
+  explicit ShareWork(const StreamWork& share) : Work({&share, 0}), share_(share) {}
+
+  Needs needs() const override {
+    Needs all;
+    share_.collect(all);
+    return all;
+  }
+
+  Pieces compute() override {
+    share_.run();
+    return {};
+  }
+
+ private:
+  const StreamWork& share_;
+};
 
 }  // namespace
 
@@ -44,22 +64,20 @@ uint64_t DataStream::memory_for(const Data& data) {
 }
 
 void run_stream_work(const std::string& label, const std::vector<StreamWork>& work,
-                     unsigned threads) {
+                     Engine& engine) {
   uint64_t total = 0, memory = 1;
   for (const StreamWork& share : work) {
     total += share.bytes;
     memory = std::max(memory, share.memory);
   }
   Progress progress(label, total);
-  threads = static_cast<unsigned>(std::clamp<uint64_t>(kStreamBudget / memory, 1, threads));
-  parallel_for(work.size(), threads, [&](size_t i) {
-    try {
-      work[i].run();
-    } catch (const Error& error) {
-      fail("{}: {}", work[i].tensor, error.what());
-    }
-    progress.advance(work[i].bytes);
-  });
+  run_batch(
+      engine, work.size(), std::clamp<uint64_t>(kStreamBudget / memory, 1, 2 * engine.threads),
+      [&](size_t i) { return std::make_shared<ShareWork>(work[i]); },
+      [&](size_t i, const WorkResult& result) {
+        if (!result.error.empty()) fail("{}: {}", work[i].tensor, result.error);
+        progress.advance(work[i].bytes);
+      });
 }
 
 std::vector<ByteRange> stream_segments(uint64_t count) {

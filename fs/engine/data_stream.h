@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/buffer.h"
-#include "overlay/tensor/data.h"
+#include "fs/engine/engine.h"
 
 namespace graftfs {
 
@@ -33,12 +33,12 @@ class DataStream {
 struct StreamWork {
   std::string_view tensor;  // For errors.
   uint64_t bytes, memory;
+  std::function<void(Needs&)> collect;  // Adds what `run` will read.
   std::function<void()> run;
 };
 
-// Runs all of it under a progress bar, on as many of the threads as fit in memory.
-void run_stream_work(const std::string& label, const std::vector<StreamWork>& work,
-                     unsigned threads);
+// Runs all of it under a progress bar, as much at once as fits in memory.
+void run_stream_work(const std::string& label, const std::vector<StreamWork>& work, Engine& engine);
 
 // Cuts `count` bytes or elements into runs for threads to share. They depend on nothing else.
 std::vector<ByteRange> stream_segments(uint64_t count);

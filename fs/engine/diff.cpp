@@ -22,7 +22,7 @@ struct Lookalikes {
 // Pairs removed tensors with added ones of the same bytes, from the cheapest test to the dearest.
 class RenameFinder {
  public:
-  RenameFinder(ViewDiff& diff, unsigned threads) : diff_(diff), threads_(threads) {
+  RenameFinder(ViewDiff& diff, Engine& engine) : diff_(diff), engine_(engine) {
     groups_.push_back({std::exchange(diff.removed, {}), std::exchange(diff.added, {})});
   }
 
@@ -58,7 +58,7 @@ class RenameFinder {
     for (const Lookalikes& group : groups_)
       for (const auto* side : {&group.removed, &group.added})
         all.insert(all.end(), side->begin(), side->end());
-    const std::vector<Digest> digests = content_digests(all, limit, threads_);
+    const std::vector<Digest> digests = content_digests(all, limit, engine_);
     split_by([&, next = size_t{0}](const NamedTensor&) mutable { return digests[next++]; });
   }
 
@@ -103,7 +103,7 @@ class RenameFinder {
   }
 
   ViewDiff& diff_;
-  unsigned threads_;
+  Engine& engine_;
   std::vector<Lookalikes> groups_;
 };
 
@@ -126,20 +126,20 @@ ViewDiff diff_views(const View* before, const View* after, const DiffOptions& op
   for (const auto& [name, tensor] : other.tensors)
     if (!one.tensors.contains(name)) diff.added.push_back({name, tensor});
 
-  const std::vector<bool> same = have_same_bytes(alike, options.threads);
+  const std::vector<bool> same = have_same_bytes(alike, options.engine);
   for (size_t i = 0; i < alike.size(); ++i) {
     if (same[i])
       ++diff.unchanged;
     else
       diff.changed.push_back(alike[i]);
   }
-  RenameFinder(diff, options.threads).run();
+  RenameFinder(diff, options.engine).run();
 
   std::ranges::stable_sort(diff.added, natural_less, &NamedTensor::name);
   std::ranges::stable_sort(diff.removed, natural_less, &NamedTensor::name);
   std::ranges::stable_sort(diff.renamed, natural_less, &Renaming::from);
   std::ranges::stable_sort(diff.changed, natural_less, &TensorPair::name);
-  if (options.values) diff.values = compare_values(diff.changed, options.threads);
+  if (options.values) diff.values = compare_values(diff.changed, options.engine);
   return diff;
 }
 

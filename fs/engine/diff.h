@@ -4,13 +4,14 @@
 #include <string>
 #include <vector>
 
+#include "fs/engine/engine.h"
 #include "overlay/report/differences.h"
 
 namespace graftfs {
 
 struct DiffOptions {
+  Engine& engine;
   bool values = false;
-  unsigned threads = 1;
 };
 
 // Two single views are compared whatever their names. Otherwise views are paired by name.

@@ -4,8 +4,17 @@
 
 namespace graftfs {
 
-Engine::Engine(std::shared_ptr<Cache> shared_cache, unsigned threads)
-    : cache(std::move(shared_cache)), compute("graftfs-compute", threads, threads) {}
+std::optional<std::chrono::seconds> lazy_deadline(const std::vector<SourceSpan>& spans) {
+  for (const SourceSpan& span : spans)
+    if (const auto deadline = span.file->lazy_deadline()) return deadline;
+  return std::nullopt;
+}
+
+Engine::Engine(std::shared_ptr<Cache> shared_cache, unsigned compute_threads, CacheUse use)
+    : cache(std::move(shared_cache)),
+      cache_use(use),
+      threads(compute_threads),
+      compute("graftfs-compute", threads, threads) {}
 
 // Tasks hand work from pool to pool, so all must have ended before any pool does.
 Engine::~Engine() {
@@ -17,8 +26,10 @@ Engine::~Engine() {
   }
 }
 
-IoQueue& Engine::disks(const std::set<dev_t>& devices) try {
+IoQueue& Engine::disks(const std::vector<const SourceFile*>& sources) try {
   constexpr unsigned kThreads = 16;
+  std::set<dev_t> devices;
+  for (const SourceFile* source : sources) devices.insert(source->facts().device);
   const std::lock_guard lock(mutex_);
   if (stopped_) return network;
   if (!disks_.contains(devices))
@@ -26,6 +37,38 @@ IoQueue& Engine::disks(const std::set<dev_t>& devices) try {
   return *disks_.at(devices);
 } catch (const Error&) {
   return network;  // No thread can be started, and sharing one is better than failing.
+}
+
+void Engine::load(std::vector<SourceSpan> spans, std::shared_ptr<const void> owner, Urgency urgency,
+                  Moment arrival, const IoQueue::Then& then) {
+  // More than this may leave the page cache again before it is used.
+  constexpr uint64_t kLongestPageIn = kGiB;
+  if (spans.empty()) return then("");
+  IoQueue& queue = disks(distinct_files(spans));
+  const auto missing = std::make_shared<std::vector<SourceSpan>>();
+  const auto page_in = [owner, missing, spans = std::move(spans)] {
+    const SourceFile* checked = nullptr;
+    for (const SourceSpan& span : spans) {
+      const ByteRange range{span.offset, span.length};
+      // Every read checks its source, which on NFS may mean asking the server.
+      if (std::exchange(checked, span.file) != span.file) span.file->check_unchanged();
+      if (span.file->lazy_deadline() && span.file->missing_bytes({range}) > 0)
+        missing->push_back(span);
+      if (span.length <= kLongestPageIn) span.file->page_in(range);
+    }
+  };
+  const auto download = [owner = std::move(owner), missing] {
+    for (const SourceSpan& span : *missing) span.file->fetch({span.offset, span.length});
+  };
+  queue.run(urgency, page_in, [=, this](const std::string& error) {
+    const auto timeout = error.empty() ? lazy_deadline(*missing) : std::nullopt;
+    if (!timeout) return then(error);
+    if (arrival == Scheduler::kNoDeadline) return network.run(urgency, download, then);
+    network.run(urgency, download, then,
+                {{arrival + *timeout,
+                  fmt::format("{}: the download did not arrive by the deadline of {} s",
+                              missing->front().file->facts().label, timeout->count())}});
+  });
 }
 
 std::vector<IoQueue*> Engine::queues() {

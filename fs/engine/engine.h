@@ -6,24 +6,35 @@
 #include "base/lru.h"
 #include "fs/cache/janitor.h"
 #include "fs/engine/io_queue.h"
-#include "fs/engine/reductions.h"
+#include "fs/engine/scheduler.h"
 #include "fs/engine/write_behind.h"
 
 namespace graftfs {
 
-// The threads and memory that all the files of a mount share. Whatever may wait for a disk, a lock
-// of the cache or the network runs on an IoQueue or behind `writes`, never on `compute`.
+enum class CacheUse : uint8_t { ReadOnly, ReadWrite };
+
+// Set while reading the spans may have to download: how long a reader may wait for that.
+std::optional<std::chrono::seconds> lazy_deadline(const std::vector<SourceSpan>& spans);
+
+// The threads and memory that all files of a mount or command share. Whatever may wait for a disk,
+// a lock of the cache or the network runs on an IoQueue or behind `writes`, never on `compute`.
 class Engine {
  public:
   static constexpr uint64_t kPieceCacheBytes = 64 * kMiB;
   // After this long without an answer from the cache's disk, readers do without the cache.
   static constexpr auto kCacheTimeout = std::chrono::seconds(2);
 
-  Engine(std::shared_ptr<Cache> shared_cache, unsigned threads);
+  Engine(std::shared_ptr<Cache> shared_cache, unsigned compute_threads,
+         CacheUse use = CacheUse::ReadWrite);
   ~Engine();
 
-  // The queue for files whose sources lie on these devices, so that one disk stalls no other.
-  IoQueue& disks(const std::set<dev_t>& devices);
+  // The queue for the disks that hold these files, so that one disk stalls no other.
+  IoQueue& disks(const std::vector<const SourceFile*>& sources);
+
+  // Brings spans into the page cache, and downloads what is missing by the deadline that counts
+  // from `arrival`. `owner` keeps their files alive.
+  void load(std::vector<SourceSpan> spans, std::shared_ptr<const void> owner, Urgency urgency,
+            Moment arrival, const IoQueue::Then& then);
 
   // Makes an object whose destructor closes files, and so runs on `background`.
   template <typename T, typename... Arguments>
@@ -40,21 +51,23 @@ class Engine {
   bool stop(std::chrono::milliseconds timeout);
 
   const std::shared_ptr<Cache> cache;
+  const CacheUse cache_use;
+  const unsigned threads;
   // How far the kernel reads ahead of a reader.
   std::atomic<uint64_t> readahead = 128 * kKiB;
-  std::atomic<uint64_t> next_file_number = 0;
+  std::atomic<uint64_t> next_file_number = 0, reductions_computed = 0;
   // By a number for the file, and the piece's number in it.
   using PieceKey = std::pair<uint64_t, size_t>;
   Lru<PieceKey, Buffer> pieces{kPieceCacheBytes};
   Workers background{"graftfs-tidy", 1, 4};
   Janitor janitor;
   Workers compute;
-  ReductionQueue reductions{compute};
   WriteBehind writes{compute};
   IoQueue cache_reads{"graftfs-cache", 16, kCacheTimeout};
   // For what writes or may take long, so that it does not count against reads.
   IoQueue cache_upkeep{"graftfs-upkeep", 4, kCacheTimeout};
   IoQueue network{"graftfs-network", 32};
+  Scheduler scheduler{*this};
 
  private:
   std::vector<IoQueue*> queues();

@@ -80,7 +80,8 @@ void check_export_folder(const Path& folder) {
   }
 }
 
-void export_plan(const Plan& plan, const Path& folder, const ExportOptions& options) {
+void export_plan(Engine& engine, const Plan& plan, const Path& folder,
+                 const ExportOptions& options) {
   check_export_folder(folder);
   for (const Path& input : plan.inputs) {
     if (is_within(folder, input) || is_within(input, folder))
@@ -105,8 +106,8 @@ void export_plan(const Plan& plan, const Path& folder, const ExportOptions& opti
         std::filesystem::create_symlink(*target, path);
         advance(file->size);
       } else {
-        write_whole(file, File(path, O_WRONLY | O_CREAT | O_EXCL, file->mode | S_IWUSR),
-                    options.threads, advance);
+        write_whole(engine, file, File(path, O_WRONLY | O_CREAT | O_EXCL, file->mode | S_IWUSR),
+                    advance);
         written.push_back(path);
       }
     }

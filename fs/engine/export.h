@@ -2,12 +2,12 @@
 
 #include <functional>
 
+#include "fs/engine/engine.h"
 #include "overlay/plan/plan.h"
 
 namespace graftfs {
 
 struct ExportOptions {
-  unsigned threads = 1;
   bool symlinks = false;
   // Runs on the finished staging folder, before it is published.
   std::function<void(const Path& staging)> finish = {};
@@ -19,6 +19,7 @@ struct ExportOptions {
 void check_export_folder(const Path& folder);
 
 // Writes the plan's files into `folder`, which is canonical: all of them, or nothing.
-void export_plan(const Plan& plan, const Path& folder, const ExportOptions& options);
+void export_plan(Engine& engine, const Plan& plan, const Path& folder,
+                 const ExportOptions& options);
 
 }  // namespace graftfs

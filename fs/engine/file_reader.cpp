@@ -1,64 +1,77 @@
 #include "fs/engine/file_reader.h"
 
 #include <algorithm>
+#include <deque>
 
-#include "fs/engine/computed_reader.h"
-#include "fs/engine/copy_reader.h"
+#include "fs/engine/materialize.h"
 
 namespace graftfs {
 namespace {
 
 // Prefetched pieces must stay in memory until the reader comes.
 constexpr uint64_t kMaxPrefetchBytes = Engine::kPieceCacheBytes / 2;
-// More than this may leave the page cache again before it is used.
-constexpr uint64_t kLongestPageIn = 1024 * kMiB;
 
-void page_in(const std::vector<SourceSpan>& spans) {
-  const SourceFile* checked = nullptr;
-  for (const SourceSpan& span : spans) {
-    // Every read checks its source, which on NFS may mean asking the server.
-    if (std::exchange(checked, span.file) != span.file) span.file->check_unchanged();
-    if (span.length <= kLongestPageIn) span.file->page_in({span.offset, span.length});
-  }
-}
-
-bool needs_download(const SourceSpan& span) {
-  return span.file->lazy_deadline() && span.file->missing_bytes({{span.offset, span.length}}) > 0;
+// A buffer of this thread's, valid until its next call.
+Bytes scratch(uint64_t length) {
+  thread_local Buffer buffer;
+  if (buffer.size() < length) buffer = Buffer(length);
+  return buffer.bytes().first(length);
 }
 
 }  // namespace
 
+// One read that is made of several parts, and is answered when the last arrives.
+struct FileReader::Gathering {
+  struct Part {
+    Piece piece;
+    ByteRange range;  // Within the piece.
+  };
+
+  void count_down(const std::string& error) {
+    if (!error.empty() && !failed.exchange(true)) reader->fail_read(*reply, error);
+    if (--missing > 0 || failed) return;
+    std::vector<ConstBytes> spans;
+    spans.reserve(parts.size());
+    for (const auto& [piece, range] : parts)
+      spans.push_back(piece->bytes().subspan(range.offset, range.length));
+    reader->succeed(*reply, spans);
+  }
+
+  std::shared_ptr<FileReader> reader;
+  std::shared_ptr<Reply> reply;
+  std::deque<Part> parts;  // A deque, since other threads fill parts while more are added.
+  std::atomic<size_t> missing = 1;
+  std::atomic<bool> failed = false;
+};
+
 std::shared_ptr<FileReader> FileReader::create(Setup setup) {
   Engine& engine = setup.engine;
-  if (setup.file->computed()) return engine.make_disposed<ComputedReader>(std::move(setup));
-  return engine.make_disposed<CopyReader>(std::move(setup));
+  return engine.make_disposed<FileReader>(std::move(setup));
 }
 
 FileReader::FileReader(Setup setup)
     : setup_(std::move(setup)),
-      cached_(std::make_shared<CachedShard>(
+      cached_(setup_.engine.make_disposed<CachedShard>(
           setup_.may_cache && file().is_composed() ? setup_.engine.cache.get() : nullptr,
-          setup_.file, setup_.label)) {}
+          setup_.file, setup_.label)),
+      copies_(setup_.engine, setup_.file),
+      computed_(file().computed()
+                    ? std::make_shared<ComputedReader>(setup_.engine, cached_, setup_.stats)
+                    : nullptr) {}
 
 const FileReader::Inputs& FileReader::inputs() {
   std::call_once(inputs_found_, [&] {
     inputs_.sources = file().sources();
-    std::set<dev_t> devices;
-    for (const SourceFile* source : inputs_.sources) {
-      devices.insert(source->facts().device);
-      if (source->is_download()) inputs_.downloads.push_back(source);
-    }
-    inputs_.disks = &setup_.engine.disks(devices);
+    std::ranges::copy_if(inputs_.sources, std::back_inserter(inputs_.downloads),
+                         &SourceFile::is_download);
   });
   return inputs_;
 }
 
 bool FileReader::is_local() { return std::ranges::all_of(sources(), &SourceFile::local); }
 
-std::optional<std::chrono::seconds> FileReader::lazy_deadline() {
-  for (const SourceFile* source : inputs().downloads)
-    if (const auto deadline = source->lazy_deadline()) return deadline;
-  return std::nullopt;
+std::shared_ptr<const FinishedShard> FileReader::whole_in_cache() const {
+  return file().is_mixed() ? nullptr : cached_->finished();
 }
 
 void FileReader::check_sources() {
@@ -68,11 +81,12 @@ void FileReader::check_sources() {
 void FileReader::open(bool wants_backing, const std::shared_ptr<const FinishedShard>& in_use,
                       const Opened& then) {
   const auto self = shared_from_this();
-  disks().run(
+  setup_.engine.disks(sources()).run(
       Urgency::Demand, [self] { self->check_sources(); },
       [=](const std::string& error) {
         if (!error.empty()) return then(error, {});
-        self->on_open();
+        self->copies_.restart();
+        if (self->computed_) self->computed_->restart();
         self->find_backing(wants_backing, in_use, then);
       });
 }
@@ -84,7 +98,7 @@ void FileReader::find_backing(bool wants_backing,
   if (cached_->entry() == nullptr) return then("", {});
   const auto self = shared_from_this();
   const auto answer = [self, then] {
-    const auto shard = self->cached_->finished();
+    const auto shard = self->whole_in_cache();
     then("", {shard ? &shard->file() : nullptr, shard});
   };
   setup_.engine.cache_reads.run(
@@ -96,15 +110,30 @@ void FileReader::find_backing(bool wants_backing,
       [=](const std::string& error) {
         // The kernel would wait for a stalled disk, where we can do without it.
         if (!error.empty()) return then("", {});
-        self->cached_->finished() ? answer() : self->on_unfinished(wants_backing, answer);
+        self->cached_->finished() ? answer() : self->try_to_finish(wants_backing, answer);
       });
+}
+
+// If a clone takes long, this open does without it and a later one finds it.
+void FileReader::try_to_finish(bool wants_backing, const Workers::Task& then) {
+  if (computed_) setup_.engine.janitor.watch(cached_);
+  if (computed_ || !wants_backing) return then();
+  setup_.engine.cache_upkeep.run(
+      Urgency::Demand,
+      [this, self = shared_from_this()] {
+        std::call_once(clone_tried_, [&] {
+          clone_into_cache(*setup_.engine.cache, *cached_, setup_.label);
+          cached_->find_finished();
+        });
+      },
+      [then](const std::string& /*error*/) { then(); });
 }
 
 void FileReader::read(uint64_t offset, uint64_t length, const std::shared_ptr<Reply>& reply) {
   if (offset >= file().size || length == 0) return reply->send({});
-  const Read read{offset, std::min(length, file().size - offset), reply, Moment::clock::now()};
-  const auto shard = cached_->finished();
-  shard ? read_finished(shard, read) : read_unfinished(read);
+  const Read read{{offset, std::min(length, file().size - offset)}, reply, Moment::clock::now()};
+  const auto shard = whole_in_cache();
+  shard ? read_finished(shard, read) : read_extents(read);
 }
 
 void FileReader::read_finished(const std::shared_ptr<const FinishedShard>& shard,
@@ -113,56 +142,83 @@ void FileReader::read_finished(const std::shared_ptr<const FinishedShard>& shard
   // This thread's scratch, since after a task that returns, `then` runs on the same thread.
   setup_.engine.cache_reads.run(
       Urgency::Demand,
-      [self, shard, offset = read.offset, length = read.length] {
-        if (shard->read(offset, scratch(length))) return;
+      [self, shard, range = read.range] {
+        if (shard->read(range.offset, scratch(range.length))) return;
         self->cached_->drop_finished(shard);
         fail("damaged");
       },
       [self, read](const std::string& error) {
-        if (!error.empty()) return self->read_unfinished(read);
-        self->succeed(*read.reply, std::array<ConstBytes, 1>{scratch(read.length)});
+        if (!error.empty()) return self->read_extents(read);
+        self->succeed(*read.reply, std::array<ConstBytes, 1>{scratch(read.range.length)});
       });
 }
 
 // Looking at a header, or at one small tensor, must not set off much work. So the kernel's
 // readahead from the header does not count, and the window only grows with what has been read.
-void FileReader::read_unfinished(const Read& read) {
-  read_range(read);
-  const uint64_t end = read.offset + read.length;
+void FileReader::read_extents(const Read& read) {
+  const bool is_copy =
+      !computed_ || total_length(file().copied_ranges(read.range)) == read.range.length;
+  is_copy ? read_copy(read) : gather(read);
+  const uint64_t end = end_of(read.range);
   if (!is_past_header(end - 1)) return;
-  const uint64_t rest = prefetch(end, std::min(kMaxPrefetchBytes, loaded_ += read.length));
+  const uint64_t rest = prefetch({end, std::min(kMaxPrefetchBytes, loaded_ += read.range.length)});
   const auto next = successor_.lock();
-  if (next && rest > 0 && loaded_ > file().size / 2 && !next->cached_->finished())
-    next->prefetch(next->file().data_start, rest);
+  if (next && rest > 0 && loaded_ > file().size / 2 && !next->whole_in_cache())
+    next->prefetch({next->file().data_start, rest});
 }
 
-void FileReader::load_sources(std::function<std::vector<SourceSpan>()> list, Urgency urgency,
-                              Moment arrival, IoQueue::Then then) {
+uint64_t FileReader::prefetch(ByteRange range) {
+  const uint64_t rest = !computed_ || file().is_mixed() ? copies_.prefetch(range) : 0;
+  return computed_ ? computed_->prefetch(range) : rest;
+}
+
+void FileReader::read_copy(const Read& read) {
   const auto self = shared_from_this();
-  const auto missing = std::make_shared<std::vector<SourceSpan>>();
-  const auto look = [self, missing, list = std::move(list)] {
-    std::vector<SourceSpan> spans = list();
-    std::ranges::copy_if(spans, std::back_inserter(*missing), needs_download);
-    page_in(spans);
+  const auto answer = [this, self, read] {
+    if (const auto spliced = copies_.splice(read.range)) {
+      setup_.stats->bytes_served += read.range.length;
+      return read.reply->send_piped(spliced->pipe, read.range.length);
+    }
+    const Bytes bytes = scratch(read.range.length);
+    file().read(read.range.offset, bytes);
+    succeed(*read.reply, std::array<ConstBytes, 1>{bytes});
   };
-  const auto download = [self, missing] {
-    for (const SourceSpan& span : *missing) span.file->fetch({span.offset, span.length});
-  };
-  disks().run(urgency, look, [=, then = std::move(then)](const std::string& error) {
-    const auto timeout = self->lazy_deadline();
-    if (!error.empty() || missing->empty() || !timeout) return then(error);
-    self->setup_.engine.network.run(
-        urgency, download, then,
-        {{arrival + *timeout,
-          fmt::format("{}: the download did not arrive by the deadline of {} s",
-                      missing->front().file->facts().label, timeout->count())}});
-  });
+  copies_.run(read.range, read.arrival, answer,
+              [self, reply = read.reply](const std::string& error) {
+                if (!error.empty())
+                  self->fail_read(*reply, fmt::format("{}: {}", self->label(), error));
+              });
 }
 
-Bytes FileReader::scratch(uint64_t length) {
-  thread_local Buffer buffer;
-  if (buffer.size() < length) buffer = Buffer(length);
-  return buffer.bytes().first(length);
+void FileReader::gather(const Read& read) {
+  const auto all = std::make_shared<Gathering>();
+  all->reader = shared_from_this();
+  all->reply = read.reply;
+  for (uint64_t offset = read.range.offset, end = end_of(read.range); offset < end;) {
+    const Extent& extent = file().extents[file().extent_at(offset)];
+    Gathering::Part& part = all->parts.emplace_back();
+    ++all->missing;
+    if (extent.is_computed()) {
+      const ChunkMap::Place place = cached_->chunks().place_of(offset);
+      part.range = {offset - place.range.offset, std::min(end, end_of(place.range)) - offset};
+      computed_->read(place, read.arrival,
+                      [all, &part](const Piece& piece, const std::string& error) {
+                        part.piece = piece;
+                        all->count_down(error);
+                      });
+    } else {
+      const auto buffer = std::make_shared<Buffer>(std::min(end, extent.end()) - offset);
+      part = {buffer, {0, buffer->size()}};
+      copies_.run(
+          {offset, buffer->size()}, read.arrival,
+          [this, all, offset, buffer] { file().read(offset, buffer->bytes()); },
+          [this, all](const std::string& error) {
+            all->count_down(error.empty() ? error : fmt::format("{}: {}", label(), error));
+          });
+    }
+    offset += part.range.length;
+  }
+  all->count_down("");
 }
 
 void FileReader::succeed(Reply& reply, std::span<const ConstBytes> parts) {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "fs/engine/engine.h"
-#include "fs/engine/read_stats.h"
+#include "fs/engine/computed_reader.h"
+#include "fs/engine/copy_reader.h"
 
 namespace graftfs {
 
@@ -23,7 +23,8 @@ struct Backing {
   std::shared_ptr<const FinishedShard> shard;  // Null for a source.
 };
 
-// Reads one file of a view for any number of readers. Thread-safe. No method waits for a disk, the
+// Reads one file of a view for any number of readers, giving each extent to the reader of its kind.
+// Thread-safe. No method waits for a disk, the
 // network or compute, unless it says so.
 class FileReader : public std::enable_shared_from_this<FileReader> {
  public:
@@ -38,7 +39,6 @@ class FileReader : public std::enable_shared_from_this<FileReader> {
   // Waits for the cache's disk if `may_cache` is set.
   static std::shared_ptr<FileReader> create(Setup setup);
   explicit FileReader(Setup setup);
-  virtual ~FileReader() = default;
 
   const ViewFile& file() const { return *setup_.file; }
   const std::string& label() const { return setup_.label; }
@@ -64,53 +64,43 @@ class FileReader : public std::enable_shared_from_this<FileReader> {
             const Opened& then);
   void read(uint64_t offset, uint64_t length, const std::shared_ptr<Reply>& reply);
 
- protected:
+ private:
   // A read that lies within the file and is not empty.
   struct Read {
-    uint64_t offset, length;
+    ByteRange range;
     std::shared_ptr<Reply> reply;
     Moment arrival;
   };
 
-  virtual void read_range(const Read& read) = 0;
-  // Gets about `length` bytes from `offset` on ready, and returns what is left of `length` at
-  // the end of the file.
-  virtual uint64_t prefetch(uint64_t offset, uint64_t length) = 0;
-  // A loader has opened the file, and may read all of it again.
-  virtual void on_open() = 0;
-  // The cache has no finished copy. Calls `then`, perhaps after making one.
-  virtual void on_unfinished(bool wants_backing, const Workers::Task& then) = 0;
+  struct Gathering;
 
-  // The threads that wait for the sources' disks.
-  IoQueue& disks() { return *inputs().disks; }
-  // Set while reads may have to download: how long one may wait for that, from its arrival.
-  std::optional<std::chrono::seconds> lazy_deadline();
-  // Brings what `list` names into memory, downloading what is missing. `list` runs on disks().
-  void load_sources(std::function<std::vector<SourceSpan>()> list, Urgency urgency, Moment arrival,
-                    IoQueue::Then then);
+  struct Inputs {
+    std::vector<const SourceFile*> sources, downloads;
+  };
 
-  // A buffer of this thread's, valid until its next call.
-  static Bytes scratch(uint64_t length);
+  const Inputs& inputs();
+  // The cache's finished file, if that has every byte.
+  std::shared_ptr<const FinishedShard> whole_in_cache() const;
+  void find_backing(bool wants_backing, const std::shared_ptr<const FinishedShard>& in_use,
+                    const Opened& then);
+  // The cache has no finished file. Calls `then`, perhaps after making one.
+  void try_to_finish(bool wants_backing, const Workers::Task& then);
+
+  void read_finished(const std::shared_ptr<const FinishedShard>& shard, const Read& read);
+  void read_extents(const Read& read);
+  void read_copy(const Read& read);
+  void gather(const Read& read);
+  uint64_t prefetch(ByteRange range);
+
   void succeed(Reply& reply, std::span<const ConstBytes> parts);
   void fail_read(Reply& reply, const std::string& message) const;
 
   Setup setup_;
-  std::shared_ptr<CachedShard> cached_;
-
- private:
-  struct Inputs {
-    std::vector<const SourceFile*> sources, downloads;
-    IoQueue* disks = nullptr;
-  };
-
-  const Inputs& inputs();
-  void find_backing(bool wants_backing, const std::shared_ptr<const FinishedShard>& in_use,
-                    const Opened& then);
-  void read_finished(const std::shared_ptr<const FinishedShard>& shard, const Read& read);
-  void read_unfinished(const Read& read);
-
+  const std::shared_ptr<CachedShard> cached_;
+  CopyReader copies_;
+  const std::shared_ptr<ComputedReader> computed_;  // Null if no extent is computed.
   std::weak_ptr<FileReader> successor_;
-  std::once_flag inputs_found_;
+  std::once_flag inputs_found_, clone_tried_;
   Inputs inputs_;
   std::atomic<uint64_t> loaded_ = 0;
 };

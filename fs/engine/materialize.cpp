@@ -12,14 +12,14 @@
 
 #include "base/error.h"
 #include "base/parallel.h"
-#include "fs/engine/write_queue.h"
+#include "fs/engine/batch.h"
 
 namespace graftfs {
 namespace {
 
 constexpr uint64_t kCloneBlockBytes = 4096;
 
-// Bytes of a copy file that are handled as one.
+// Copied bytes of a file that are handled as one.
 struct CopyRun {
   uint64_t offset, length;
   // Set if they are whole blocks that lie at the same place within blocks of a local source.
@@ -28,38 +28,25 @@ struct CopyRun {
 };
 
 std::vector<CopyRun> plan_runs(const ViewFile& file, uint64_t longest) {
-  std::vector<CopyRun> spans;  // Neighbours in a source are merged.
-  for (const Extent& extent : file.extents) {
-    const auto span = extent.data->as_span();
-    if (!span || span->file->local() == nullptr ||
-        (span->offset - extent.offset) % kCloneBlockBytes != 0) {
-      continue;
-    }
-    CopyRun* last = spans.empty() ? nullptr : &spans.back();
-    if (last != nullptr && last->source == span->file &&
-        last->offset + last->length == extent.offset &&
-        last->source_offset + last->length == span->offset) {
-      last->length += span->length;
-    } else {
-      spans.push_back({extent.offset, span->length, span->file, span->offset});
-    }
-  }
   std::vector<CopyRun> runs;
-  uint64_t cursor = 0;
-  const auto advance_to = [&](uint64_t end, const CopyRun& span) {
-    for (; cursor < end; cursor += runs.back().length) {
-      runs.push_back({cursor, std::min(longest, end - cursor), span.source,
-                      span.source_offset + cursor - span.offset});
+  for (const ByteRange& range : file.copied_ranges({0, file.size})) {
+    uint64_t cursor = range.offset;
+    const auto advance_to = [&](uint64_t end, const SourceRun& run) {
+      for (; cursor < end; cursor += runs.back().length)
+        runs.push_back({cursor, std::min(longest, end - cursor), run.span.file,
+                        run.span.offset + cursor - run.offset});
+    };
+    for (const SourceRun& run : file.source_runs(range)) {
+      const uint64_t first = ceil_div(run.offset, kCloneBlockBytes) * kCloneBlockBytes;
+      const uint64_t last = (run.offset + run.span.length) / kCloneBlockBytes * kCloneBlockBytes;
+      if (first >= last || run.span.file->local() == nullptr ||
+          (run.span.offset - run.offset) % kCloneBlockBytes != 0)
+        continue;
+      advance_to(first, {});
+      advance_to(last, run);
     }
-  };
-  for (const CopyRun& span : spans) {
-    const uint64_t first = ceil_div(span.offset, kCloneBlockBytes) * kCloneBlockBytes;
-    const uint64_t last = (span.offset + span.length) / kCloneBlockBytes * kCloneBlockBytes;
-    if (first >= last) continue;
-    advance_to(first, {});
-    advance_to(last, span);
+    advance_to(end_of(range), {});
   }
-  advance_to(file.size, {});
   return runs;
 }
 
@@ -117,74 +104,32 @@ bool can_share_blocks(const Path& place) {
          (facts.f_type == XFS_SUPER_MAGIC || facts.f_type == BTRFS_SUPER_MAGIC);
 }
 
-// Makes it ready, from the cache if it is there, and keeps it in the cache.
-void settle_reduction(const Reduction& reduction, CachedShard& shard) {
-  if (!reduction.ready()) shard.restore_reduction(reduction);
-  if (reduction.ready()) return;
-  reduction.value();
-  shard.store_reduction(reduction);
-}
-
 }  // namespace
 
-void compute_missing(CachedShard& shard, unsigned threads,
-                     const std::function<void(size_t, const std::vector<Piece>&)>& take) {
-  // Small enough that what a reduction has read is still in the page cache for its chunks.
-  constexpr size_t kBatchChunks = 512;
-  const ChunkMap& chunks = shard.chunks();
-  for (size_t first = 0; first < chunks.chunk_count(); first += kBatchChunks) {
-    std::vector<size_t> missing;
-    std::vector<std::pair<const Reduction*, size_t>> reductions;
-    std::set<const Reduction*> seen;
-    for (size_t index = first; index < std::min(first + kBatchChunks, chunks.chunk_count());
-         ++index) {
-      if (shard.has(index)) continue;
-      missing.push_back(index);
-      for (const Reduction* reduction : chunks.needs(index).reductions)
-        if (seen.insert(reduction).second) reductions.emplace_back(reduction, index);
-    }
-    parallel_for(reductions.size(), threads, [&](size_t i) {
-      try {
-        settle_reduction(*reductions[i].first, shard);
-      } catch (const Error& error) {
-        throw Error(chunks.describe(reductions[i].second, error.what()));
-      }
-    });
-    WriteQueue writes;
-    parallel_for(missing.size(), threads, [&](size_t i) {
-      const size_t index = missing[i];
-      writes.submit(chunks.chunk_bytes(index),
-                    [&take, index, pieces = chunks.compute(index)] { take(index, pieces); });
-    });
-  }
-}
-
-void write_whole(const ViewFilePtr& file, const File& out, unsigned threads,
-                 const Advance& advance) {
+void write_whole(Engine& engine, const ViewFilePtr& file, const File& out, const Advance& advance) {
   out.resize(file->size);
   // Writes into blocks that are there already hold the inode's lock for less time.
   if (!can_share_blocks(out.path())) ::fallocate(out.fd(), 0, 0, static_cast<off_t>(file->size));
-  if (!file->computed()) {
-    const std::vector<CopyRun> runs = plan_runs(*file, 16 * kMiB);
-    parallel_for(runs.size(), threads, [&](size_t i) {
-      copy_run(*file, runs[i], out);
-      start_writeback(out, runs[i].offset, runs[i].length);
-      advance(runs[i].length);
-    });
-    return;
-  }
-  copy_run(*file, {0, file->data_start}, out);
-  advance(file->data_start);
-  CachedShard uncached(nullptr, file, "");
-  const ChunkMap& chunks = uncached.chunks();
-  compute_missing(uncached, threads, [&](size_t index, const std::vector<Piece>& pieces) {
-    const ChunkMap::Chunk chunk = chunks.chunk(index);
-    for (size_t slot = 0; slot < pieces.size(); ++slot)
-      out.write(chunks.piece_range(chunk, slot).offset, pieces[slot]->bytes());
-    constexpr size_t kWritebackChunks = 64;
-    if (index % kWritebackChunks == 0) start_writeback(out, 0, chunks.piece_range(chunk, 0).offset);
-    advance(chunks.chunk_bytes(index));
+  const std::vector<CopyRun> runs = plan_runs(*file, 16 * kMiB);
+  parallel_for(runs.size(), engine.threads, [&](size_t i) {
+    copy_run(*file, runs[i], out);
+    start_writeback(out, runs[i].offset, runs[i].length);
+    advance(runs[i].length);
   });
+  if (!file->computed()) return;
+  const auto shard = std::make_shared<CachedShard>(*engine.cache, file);
+  const ChunkMap& chunks = shard->chunks();
+  run_chunks(
+      engine, shard, [](size_t) { return true; },
+      [&](size_t index, const Pieces& pieces) {
+        const ChunkMap::Chunk chunk = chunks.chunk(index);
+        for (size_t slot = 0; slot < pieces.size(); ++slot)
+          out.write(chunks.piece_range(chunk, slot).offset, pieces[slot]->bytes());
+        constexpr size_t kWritebackChunks = 64;
+        if (index % kWritebackChunks == 0)
+          start_writeback(out, 0, chunks.piece_range(chunk, 0).offset);
+        advance(chunks.chunk_bytes(index));
+      });
 }
 
 void clone_into_cache(Cache& cache, CachedShard& shard, std::string_view label) {
@@ -211,10 +156,10 @@ void clone_into_cache(Cache& cache, CachedShard& shard, std::string_view label) 
   }
 }
 
-void copy_into_cache(CacheEntry& entry, const ViewFilePtr& file, unsigned threads,
+void copy_into_cache(Engine& engine, CacheEntry& entry, const ViewFilePtr& file,
                      const Advance& advance) {
   finish_in_cache(entry, file->size,
-                  [&](const File& out) { write_whole(file, out, threads, advance); });
+                  [&](const File& out) { write_whole(engine, file, out, advance); });
 }
 
 }  // namespace graftfs

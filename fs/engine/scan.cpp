@@ -51,30 +51,25 @@ void scan_file(const ViewFilePtr& file, unsigned threads,
       if (offset - batch.front().offset >= kScanBatchBytes) flush();
     }
   };
-  add(file->tensors.empty() ? file->size : file->data_start, 2 * kMiB, {});
-  for (const auto& [name, tensor] : file->tensors)
-    add(tensor.data()->size(), scan_step(*tensor.data()), name);
+  for (const PlacedTensor& entry : file->tensors) {
+    add(entry.offset - offset, 2 * kMiB, {});
+    add(entry.end() - offset, scan_step(*entry.tensor.data()), entry.name);
+  }
+  add(file->size - offset, 2 * kMiB, {});
   flush();
 }
 
 // Only a finished file can hold wrong bytes: a partial one is checked on every read.
-struct CacheAudit::State {
-  std::shared_ptr<const FinishedShard> shard;
-};
-
 CacheAudit::CacheAudit(Cache& cache, const ViewFilePtr& file)
-    : state_(std::make_unique<State>(State{
-          CachedShard(file->is_composed() ? &cache : nullptr, file, file->path).find_finished()})) {
-}
-
-CacheAudit::~CacheAudit() = default;
+    : file_(file),
+      shard_(file->is_composed() ? CachedShard(cache, file).find_finished() : nullptr) {}
 
 bool CacheAudit::agrees(uint64_t offset, ConstBytes fresh) {
-  if (!state_->shard) return true;
-  Buffer held(fresh.size());
-  if (state_->shard->read(offset, held.bytes()) && text_of(held.bytes()) == text_of(fresh))
+  if (!shard_ || (file_->is_mixed() && !file_->extents[file_->extent_at(offset)].is_computed()))
     return true;
-  std::exchange(state_->shard, nullptr)->drop();
+  Buffer held(fresh.size());
+  if (shard_->read(offset, held.bytes()) && text_of(held.bytes()) == text_of(fresh)) return true;
+  std::exchange(shard_, nullptr)->drop();
   return false;
 }
 

@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "fs/cache/cache.h"
+#include "fs/cache/finished_shard.h"
 #include "overlay/container/view_file.h"
 
 namespace graftfs {
@@ -16,14 +17,13 @@ void scan_file(const ViewFilePtr& file, unsigned threads,
 class CacheAudit {
  public:
   CacheAudit(Cache& cache, const ViewFilePtr& file);
-  ~CacheAudit();
 
   // False if the cache holds other bytes here. The damaged entry is then dropped.
   bool agrees(uint64_t offset, ConstBytes fresh);
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  ViewFilePtr file_;
+  std::shared_ptr<const FinishedShard> shard_;
 };
 
 }  // namespace graftfs

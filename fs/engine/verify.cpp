@@ -41,9 +41,6 @@ class FileVerifier {
                bool with_hash)
       : file_(file), path_(std::move(path)), audit_(cache, file), progress_(progress) {
     if (with_hash) hasher_.emplace();
-    starts_.push_back(file->data_start);
-    for (const NamedTensor& entry : file->tensors)
-      starts_.push_back(starts_.back() + entry.tensor.data()->size());
   }
 
   std::vector<Fault> run(unsigned threads) {
@@ -65,44 +62,42 @@ class FileVerifier {
  private:
   void visit(uint64_t offset, ConstBytes bytes) {
     if (hasher_) hasher_->update(bytes);
+    const PlacedTensor* entry = file_->tensor_at(offset);
     if (!cache_differs_ && !audit_.agrees(offset, bytes)) {
       cache_differs_ = true;
       faults_.push_back(
-          {Fault::Kind::Cache, path_, std::string(file_->tensor_at(offset)),
+          {Fault::Kind::Cache, path_, entry != nullptr ? entry->name : "",
            "the cached bytes differ from what the sources give; the cached copy has been "
            "dropped, so mount the view again"});
     }
-    if (offset >= starts_.front() && offset < starts_.back()) check_values(offset, bytes);
+    if (entry != nullptr) check_values(*entry, offset, bytes);
     if (offset + bytes.size() > done_) {
       progress_.advance(offset + bytes.size() - done_);
       done_ = offset + bytes.size();
     }
   }
 
-  void check_values(uint64_t offset, ConstBytes bytes) {
-    const auto place =
-        static_cast<size_t>(std::ranges::upper_bound(starts_, offset) - starts_.begin() - 1);
-    const auto& [name, tensor] = file_->tensors[place];
-    if (place == last_not_finite_ || all_finite(tensor.dtype(), bytes)) return;
-    last_not_finite_ = place;
-    const uint64_t element = (offset - starts_[place]) / dtype_width(tensor.dtype()) +
+  void check_values(const PlacedTensor& entry, uint64_t offset, ConstBytes bytes) {
+    const Tensor& tensor = entry.tensor;
+    if (&entry == last_not_finite_ || all_finite(tensor.dtype(), bytes)) return;
+    last_not_finite_ = &entry;
+    const uint64_t element = (offset - entry.offset) / dtype_width(tensor.dtype()) +
                              first_not_finite(tensor.dtype(), bytes);
     faults_.push_back(
-        {Fault::Kind::Value, path_, name,
+        {Fault::Kind::Value, path_, entry.name,
          "NaN or infinity, first at " + shape_text(coordinates_of(element, tensor.shape()))});
   }
 
   // A scan ends at its first error, and the tensors after it may have faults of their own.
   void scan_rest_by_tensor(unsigned threads) {
     const Job* failed = nullptr;
-    for (size_t i = 0; i < file_->tensors.size(); ++i) {
-      const NamedTensor& entry = file_->tensors[i];
+    for (const PlacedTensor& entry : file_->tensors) {
       const auto* output = dynamic_cast<const JobData*>(entry.tensor.data().get());
       const Job* job = output != nullptr ? output->job().get() : nullptr;
-      if (starts_[i + 1] <= done_ || (job != nullptr && job == failed)) continue;
+      if (entry.end() <= done_ || (job != nullptr && job == failed)) continue;
       try {
-        scan_file(tensor_file(file_->path, {}, {entry}), threads,
-                  [&](uint64_t offset, ConstBytes bytes) { visit(starts_[i] + offset, bytes); });
+        scan_file(tensor_file(file_->path, packed_contents({}, {entry})), threads,
+                  [&](uint64_t offset, ConstBytes bytes) { visit(entry.offset + offset, bytes); });
       } catch (const Error& error) {
         failed = job;
         faults_.push_back({Fault::Kind::Read, path_, entry.name, error.what()});
@@ -115,9 +110,8 @@ class FileVerifier {
   CacheAudit audit_;
   Progress& progress_;
   std::optional<Hasher> hasher_;
-  std::vector<uint64_t> starts_;  // Of each tensor, and the end of the last.
   uint64_t done_ = 0;
-  size_t last_not_finite_ = SIZE_MAX;
+  const PlacedTensor* last_not_finite_ = nullptr;
   bool cache_differs_ = false;
   std::vector<Fault> faults_;
 };

@@ -7,6 +7,7 @@
 
 #include "base/progress.h"
 #include "base/text.h"
+#include "fs/engine/batch.h"
 #include "fs/engine/materialize.h"
 
 namespace graftfs {
@@ -15,7 +16,7 @@ namespace {
 struct WarmJob {
   std::string path;
   ViewFilePtr file;
-  std::unique_ptr<CachedShard> shard;
+  std::shared_ptr<CachedShard> shard;
 };
 
 // Largest first, each to the part with least so far. It depends on the plan alone, so every
@@ -58,7 +59,8 @@ void warn_of_passing_identity(const std::vector<WarmJob>& jobs) {
 }
 
 // Does nothing while another process is writing the file.
-void try_to_finish(const WarmJob& job, Cache& cache, unsigned threads, const Advance& advance) {
+void try_to_finish(Engine& engine, const WarmJob& job, const Advance& advance) {
+  Cache& cache = *engine.cache;
   CachedShard& shard = *job.shard;
   if (!cache.is_writable())
     fail("{}: the cache cannot be written; choose another with --cache", cache.root().native());
@@ -69,23 +71,25 @@ void try_to_finish(const WarmJob& job, Cache& cache, unsigned threads, const Adv
     if (!shard.find_finished()) {
       if (!shard.may_add()) fail("{}: its copy has just left the cache; warm it again", job.path);
       if (!shard.entry()->reserve(job.file->size)) refuse_for_room(job, cache);
-      copy_into_cache(*shard.entry(), job.file, threads, advance);
+      copy_into_cache(engine, *shard.entry(), job.file, advance);
     }
     return shard.entry()->unlock();
   }
   const CachedShard::Claim claim = shard.claim();
   if (claim == CachedShard::Claim::NoRoom) refuse_for_room(job, cache);
   if (claim != CachedShard::Claim::Writing) return;
-  compute_missing(shard, threads, [&](size_t index, const std::vector<Piece>& pieces) {
+  const auto is_missing = [&](size_t index) { return !shard.has(index); };
+  run_chunks(engine, job.shard, is_missing, [&](size_t index, const Pieces& pieces) {
     if (!shard.store(index, pieces)) refuse_for_room(job, cache);
     advance(shard.chunks().chunk_bytes(index));
   });
-  shard.tend(true, threads);
+  shard.publish_or_release(true, engine.threads);
 }
 
 }  // namespace
 
-std::vector<WarmedFile> warm_cache(const Plan& plan, Cache& cache, const WarmOptions& options) {
+std::vector<WarmedFile> warm_cache(Engine& engine, const Plan& plan, const WarmOptions& options) {
+  Cache& cache = *engine.cache;
   if (cache.is_off()) fail("the cache is off, so there is nothing to warm");
   // Every part holds every file, so that none evicts what another has finished.
   std::vector<WarmJob> jobs;
@@ -96,7 +100,7 @@ std::vector<WarmedFile> warm_cache(const Plan& plan, Cache& cache, const WarmOpt
           !seen.insert(file->digest).second)
         continue;
       const std::string path = view.path_of(*file);
-      jobs.push_back({path, file, std::make_unique<CachedShard>(&cache, file, path)});
+      jobs.push_back({path, file, std::make_shared<CachedShard>(&cache, file, path)});
     }
   }
   warn_of_passing_identity(jobs);
@@ -105,7 +109,7 @@ std::vector<WarmedFile> warm_cache(const Plan& plan, Cache& cache, const WarmOpt
   uint64_t total = 0;
   for (const WarmJob* job : waiting) {
     warmed.push_back({job->path, job->file->size, is_done(job)});
-    if (!warmed.back().was_cached) total += job->file->size - job->shard->stored_bytes();
+    if (!warmed.back().was_cached) total += job->file->cached_size() - job->shard->stored_bytes();
   }
 
   Progress progress("warming", total);
@@ -115,10 +119,11 @@ std::vector<WarmedFile> warm_cache(const Plan& plan, Cache& cache, const WarmOpt
       spdlog::info("waiting for another process that is writing {}", waiting.front()->path);
     if (round > 0) std::this_thread::sleep_for(std::chrono::milliseconds(100));
     for (const WarmJob* job : waiting) {
-      try_to_finish(*job, cache, options.threads, [&](uint64_t bytes) { progress.advance(bytes); });
+      try_to_finish(engine, *job, [&](uint64_t bytes) { progress.advance(bytes); });
       job->shard->close_finished();
     }
   }
+  engine.stop(std::chrono::seconds(20));  // The last reductions are still to be written.
   return warmed;
 }
 

@@ -1,12 +1,11 @@
 #pragma once
 
-#include "fs/cache/cache.h"
+#include "fs/engine/engine.h"
 #include "overlay/plan/plan.h"
 
 namespace graftfs {
 
 struct WarmOptions {
-  unsigned threads = 1;
   unsigned part = 0, parts = 1;
   bool copies = false;  // Also stores the composed files that only move bytes.
 };
@@ -18,6 +17,6 @@ struct WarmedFile {
 };
 
 // Finishes one part's share of the plan's files in the cache, or throws.
-std::vector<WarmedFile> warm_cache(const Plan& plan, Cache& cache, const WarmOptions& options);
+std::vector<WarmedFile> warm_cache(Engine& engine, const Plan& plan, const WarmOptions& options);
 
 }  // namespace graftfs

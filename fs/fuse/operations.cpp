@@ -130,7 +130,7 @@ void Operations::lookup(fuse_req_t request, fuse_ino_t folder, const char* name)
   };
   // Its size depends on how much the cache holds of downloads.
   if (name == std::string_view("plan.txt"))
-    return setup_.engine.disks({0}).workers().submit(Urgency::Demand, find);
+    return setup_.engine.disks({}).workers().submit(Urgency::Demand, find);
   find();
 }
 

@@ -4,6 +4,7 @@
 #include <climits>
 
 #include "codec/npy.h"
+#include "overlay/container/container.h"
 #include "overlay/report/listing.h"
 #include "overlay/report/plan_report.h"
 #include "overlay/source/file_names.h"

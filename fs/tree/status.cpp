@@ -19,7 +19,7 @@ Json view_status(const ServedView& view, bool pending) {
     const FileReader& reader = *file->reader;
     bytes += reader.file().size;
     if (!reader.file().computed()) continue;
-    needed += reader.file().size;
+    needed += reader.file().cached_size();
     stored += reader.cached().counted_bytes();
     ++computed_files;
     finished_files += reader.cached().finished() ? 1 : 0;
@@ -66,6 +66,8 @@ struct Metric {
 
 constexpr Metric kMountMetrics[] = {
     {"passthrough", "passthrough.enabled", "Whether the kernel may read whole files directly."},
+    {"computed_reductions_total", "reductions_computed",
+     "Values that took a pass over whole tensors."},
     {"reloads_total", "reload.finished", "Times the recipe was read again."},
     {"reload_failures_total", "reload.failures", "Reloads that left the old views serving."}};
 
@@ -120,6 +122,7 @@ Json mount_status(const MountFacts& facts, const Engine& engine, const Generatio
            {{"enabled", facts.why_no_passthrough.empty()},
             {"reason", printable_or_null(facts.why_no_passthrough)}}},
           {"readahead", engine.readahead.load()},
+          {"reductions_computed", engine.reductions_computed.load()},
           {"reload",
            {{"requested", reloads.requested},
             {"finished", reloads.finished},

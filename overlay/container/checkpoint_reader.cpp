@@ -5,7 +5,6 @@
 
 #include "base/parallel.h"
 #include "base/text.h"
-#include "overlay/container/weight_files.h"
 #include "overlay/model/quant/units.h"
 #include "overlay/source/file_names.h"
 
@@ -120,7 +119,8 @@ class TensorGatherer {
 }  // namespace
 
 std::vector<const CheckpointReader::Outcome*> CheckpointReader::read_shards(
-    Folder& folder, const std::vector<std::string>& names, const std::vector<bool>& wanted) {
+    Folder& folder, const WeightFiles& files, const std::vector<bool>& wanted) {
+  const std::vector<std::string>& names = files.shards;
   std::vector<const Outcome*> outcomes(names.size());
   std::vector<std::pair<const std::string*, Outcome*>> unread;
   for (size_t i = 0; i < names.size(); ++i) {
@@ -131,7 +131,7 @@ std::vector<const CheckpointReader::Outcome*> CheckpointReader::read_shards(
   }
   parallel_for(unread.size(), folder.is_remote() ? kRemoteHeaderThreads : threads_, [&](size_t i) {
     try {
-      unread[i].second->contents = read_shard(folder.open(*unread[i].first));
+      unread[i].second->contents = files.container->read(folder.open(*unread[i].first));
     } catch (const OutOfDescriptors&) {
       throw;
     } catch (const Error& error) {
@@ -157,7 +157,7 @@ Checkpoint CheckpointReader::read(const FolderPtr& folder, const LoadRequest& re
 
   const bool in_part = folder->is_remote() && files.index && request.wanted;
   const auto outcomes =
-      read_shards(*folder, files.shards,
+      read_shards(*folder, files,
                   in_part ? wanted_shards(files, request) : std::vector(files.shards.size(), true));
   TensorGatherer gatherer(*folder, files, outcomes);
   checkpoint.tensors = gatherer.gather();

@@ -3,8 +3,8 @@
 #include <functional>
 #include <map>
 
-#include "overlay/container/shard_reader.h"
-#include "overlay/model/checkpoint.h"
+#include "overlay/container/container.h"
+#include "overlay/container/weight_files.h"
 
 namespace graftfs {
 
@@ -35,7 +35,7 @@ class CheckpointReader {
   };
 
  private:
-  std::vector<const Outcome*> read_shards(Folder& folder, const std::vector<std::string>& names,
+  std::vector<const Outcome*> read_shards(Folder& folder, const WeightFiles& files,
                                           const std::vector<bool>& wanted);
 
   unsigned threads_;

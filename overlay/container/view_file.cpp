@@ -1,12 +1,9 @@
 #include "overlay/container/view_file.h"
 
 #include <algorithm>
-#include <set>
 #include <unordered_map>
 
 #include "base/error.h"
-#include "codec/arithmetic.h"
-#include "codec/npy.h"
 
 namespace graftfs {
 namespace {
@@ -19,23 +16,6 @@ DataPtr as_job_output(const DataPtr& data) {
     return true;
   };
   return make_job({"gather", "1", data->size(), {{data, 1}}, {{data->size(), 1}}, copy}).front();
-}
-
-DataPtr widened_to_f32(const Tensor& tensor) {
-  const auto kernel = [dtype = tensor.dtype()](const Pass& pass) {
-    std::vector<float> values(pass.count);
-    widen(dtype, pass.in[0], values);
-    std::ranges::copy(std::as_bytes(std::span(values)), pass.out[0].begin());
-    return true;
-  };
-  const uint64_t count = element_count(tensor.shape());
-  return make_job({"widen",
-                   fmt::format("1 {}", dtype_name(tensor.dtype())),
-                   count,
-                   {{tensor.data(), dtype_width(tensor.dtype())}},
-                   {{count * sizeof(float), sizeof(float)}},
-                   kernel})
-      .front();
 }
 
 void append_extent(ViewFile& file, Extent extent) {
@@ -55,15 +35,19 @@ ViewFilePtr sealed(ViewFile file) {
   return std::make_shared<ViewFile>(std::move(file));
 }
 
-// Calls `visit(extent, offset in the file, length)` for each part of a range.
-void each_extent(const ViewFile& file, uint64_t offset, uint64_t length, const auto& visit) {
-  const uint64_t end = offset + length;
-  for (size_t index = file.extent_at(offset); offset < end; ++index) {
+// Calls `visit(extent, part)` for each part of a range.
+void each_extent(const ViewFile& file, ByteRange range, const auto& visit) {
+  for (size_t index = file.extent_at(range.offset); range.length > 0; ++index) {
     const Extent& extent = file.extents.at(index);
-    const uint64_t count = std::min(end, extent.offset + extent.data->size()) - offset;
-    visit(extent, offset, count);
-    offset += count;
+    const ByteRange part{range.offset, std::min(range.length, extent.end() - range.offset)};
+    visit(extent, part);
+    range = {end_of(part), range.length - part.length};
   }
+}
+
+void pad_to(ViewFile& file, uint64_t offset) {
+  if (offset < file.size) fail("{}: its tensors would overlap", file.path);
+  if (offset > file.size) append_extent(file, {.data = zero_data(offset - file.size)});
 }
 
 }  // namespace
@@ -71,19 +55,6 @@ void each_extent(const ViewFile& file, uint64_t offset, uint64_t length, const a
 const SourceFile* ViewFile::whole_source() const {
   const auto span = extents.size() == 1 ? extents[0].data->as_span() : std::nullopt;
   return span && span->length == span->file->facts().size ? span->file : nullptr;
-}
-
-std::optional<SourceSpan> ViewFile::as_span(uint64_t offset, uint64_t length) const {
-  const size_t first = extent_at(offset), last = extent_at(offset + length - 1);
-  const auto start = extents[first].data->as_span();
-  if (!start) return std::nullopt;
-  const uint64_t shift = start->offset - extents[first].offset;
-  for (size_t index = first + 1; index <= last; ++index) {
-    const auto span = extents[index].data->as_span();
-    if (!span || span->file != start->file || span->offset - extents[index].offset != shift)
-      return std::nullopt;
-  }
-  return SourceSpan{start->file, offset + shift, length};
 }
 
 std::optional<Path> ViewFile::link_target() const {
@@ -96,37 +67,54 @@ size_t ViewFile::extent_at(uint64_t offset) const {
   return std::ranges::upper_bound(extents, offset, {}, &Extent::offset) - extents.begin() - 1;
 }
 
-std::string_view ViewFile::tensor_at(uint64_t offset) const {
-  uint64_t end = data_start;
-  for (const NamedTensor& entry : tensors) {
-    end += entry.tensor.data()->size();
-    if (offset >= data_start && offset < end) return entry.name;
-  }
-  return {};
+const PlacedTensor* ViewFile::tensor_at(uint64_t offset) const {
+  const auto found = std::ranges::upper_bound(tensors, offset, {}, &PlacedTensor::end);
+  return found != tensors.end() && found->offset <= offset ? &*found : nullptr;
+}
+
+Ranges ViewFile::copied_ranges(ByteRange range) const {
+  Ranges parts;
+  each_extent(*this, range, [&](const Extent& extent, ByteRange part) {
+    if (!extent.is_computed()) parts.push_back(part);
+  });
+  return merged(std::move(parts));
+}
+
+std::vector<SourceRun> ViewFile::source_runs(ByteRange range) const {
+  std::vector<SourceRun> runs;
+  each_extent(*this, range, [&](const Extent& extent, ByteRange part) {
+    const auto whole = extent.data->as_span();
+    if (!whole) return;
+    const uint64_t from = whole->offset + part.offset - extent.offset;
+    if (runs.empty() || runs.back().span.file != whole->file ||
+        runs.back().offset + runs.back().span.length != part.offset ||
+        runs.back().span.offset + runs.back().span.length != from) {
+      runs.push_back({part.offset, {whole->file, from, 0}});
+    }
+    runs.back().span.length += part.length;
+  });
+  return runs;
 }
 
 void ViewFile::read(uint64_t offset, Bytes out) const {
-  each_extent(*this, offset, out.size(), [&](const Extent& extent, uint64_t from, uint64_t count) {
-    extent.data->read(from - extent.offset, out.subspan(from - offset, count));
+  each_extent(*this, {offset, out.size()}, [&](const Extent& extent, ByteRange part) {
+    extent.data->read(part.offset - extent.offset, out.subspan(part.offset - offset, part.length));
   });
 }
 
-void ViewFile::collect(uint64_t offset, uint64_t length, Needs& needs) const {
-  each_extent(*this, offset, length, [&](const Extent& extent, uint64_t from, uint64_t count) {
-    extent.data->collect(from - extent.offset, count, needs);
+std::vector<SourceSpan> ViewFile::copied_spans(ByteRange range) const {
+  Needs needs;
+  each_extent(*this, range, [&](const Extent& extent, ByteRange part) {
+    if (!extent.is_computed())
+      extent.data->collect(part.offset - extent.offset, part.length, needs);
   });
+  return std::move(needs.spans);
 }
 
 Needs ViewFile::needs() const {
   Needs all;
   for (const Extent& extent : extents) collect_all(*extent.data, all);
   return all;
-}
-
-std::vector<const SourceFile*> ViewFile::sources() const {
-  std::set<const SourceFile*> distinct;
-  for (const SourceSpan& span : needs().spans) distinct.insert(span.file);
-  return {distinct.begin(), distinct.end()};
 }
 
 ViewFilePtr plain_file(std::string path, DataPtr content) {
@@ -137,45 +125,55 @@ ViewFilePtr plain_file(std::string path, DataPtr content) {
 
 ViewFilePtr whole_shard_file(std::string path, const Shard& shard,
                              std::vector<NamedTensor> tensors) {
-  ViewFile file{.path = std::move(path), .tensors = std::move(tensors)};
+  ViewFile file{.path = std::move(path)};
   append_extent(file, {.data = whole_file_data(shard.file)});
-  file.data_start = file.size;
-  for (const NamedTensor& entry : file.tensors) file.data_start -= entry.tensor.data()->size();
+  file.tensors.reserve(tensors.size());
+  for (NamedTensor& entry : tensors) {
+    const uint64_t offset = entry.tensor.data()->as_span()->offset;
+    file.tensors.push_back({std::move(entry), offset});
+  }
+  file.data_start = file.tensors.empty() ? file.size : file.tensors.front().offset;
   return sealed(std::move(file));
 }
 
-ViewFilePtr tensor_file(std::string path, std::string header, std::vector<NamedTensor> tensors) {
-  ViewFile file{
-      .path = std::move(path), .tensors = std::move(tensors), .data_start = header.size()};
+FileContents packed_contents(std::string header, std::vector<NamedTensor> tensors) {
+  uint64_t offset = header.size();
+  FileContents contents{std::move(header)};
+  contents.tensors.reserve(tensors.size());
+  for (NamedTensor& entry : tensors)
+    offset = contents.tensors.emplace_back(PlacedTensor{std::move(entry), offset}).end();
+  return contents;
+}
+
+ViewFilePtr tensor_file(std::string path, FileContents contents) {
+  ViewFile file{.path = std::move(path),
+                .tensors = std::move(contents.tensors),
+                .data_start = contents.header.size()};
   file.extents.reserve(file.tensors.size() + 1);
-  append_extent(file, {.data = inline_data(std::move(header))});
-  const bool computed = std::ranges::any_of(file.tensors, [](const NamedTensor& entry) {
+  append_extent(file, {.data = inline_data(std::move(contents.header))});
+  const bool has_jobs = std::ranges::any_of(file.tensors, [](const NamedTensor& entry) {
     return entry.tensor.data()->traits().computed && entry.tensor.data()->size() > 0;
   });
-  std::unordered_map<const Job*, uint32_t> task_of_job;
-  for (const NamedTensor& entry : file.tensors) {
+  std::unordered_map<const Job*, uint32_t> numbers;
+  for (const PlacedTensor& entry : file.tensors) {
+    pad_to(file, entry.offset);
     Extent extent{.data = entry.tensor.data()};
-    if (computed && extent.data->size() > 0) {
+    if (has_jobs && extent.data->size() > 0 &&
+        (contents.caches_copies || extent.data->traits().computed)) {
       extent.data = as_job_output(extent.data);
       const auto& output = static_cast<const JobData&>(*extent.data);
-      const auto [place, is_new] = task_of_job.try_emplace(output.job().get(), file.tasks.size());
-      if (is_new) file.tasks.push_back({output.job(), {}});
-      extent.task = place->second;
+      const auto [number, is_new] = numbers.try_emplace(output.job().get(), file.jobs.size());
+      if (is_new) file.jobs.push_back({output.job(), {}});
+      extent.job = number->second;
       extent.output = output.output();
-      file.tasks[extent.task].extents.push_back(file.extents.size());
+      file.jobs[extent.job].extents.push_back(file.extents.size());
+    } else if (has_jobs) {
+      file.copied_bytes += extent.data->size();
     }
     append_extent(file, std::move(extent));
   }
+  pad_to(file, std::max(file.size, contents.least_size));
   return sealed(std::move(file));
-}
-
-ViewFilePtr npy_file(std::string path, const NamedTensor& named) {
-  const Tensor& tensor = named.tensor;
-  const std::optional<Dtype> dtype = npy_dtype(tensor.dtype());
-  if (!dtype) fail("tensor '{}': .npy has no dtype for {}", named.name, dtype_name(tensor.dtype()));
-  const Tensor shown =
-      dtype == tensor.dtype() ? tensor : Tensor(*dtype, tensor.shape(), widened_to_f32(tensor));
-  return tensor_file(std::move(path), npy_header(*dtype, tensor.shape()), {{named.name, shown}});
 }
 
 }  // namespace graftfs

@@ -8,65 +8,100 @@
 
 namespace graftfs {
 
-// A run of a file's bytes: inline, copied, or one output of a task.
+// A run of a file's bytes: either one output of a job, or a copy of sources and constants.
 struct Extent {
-  static constexpr uint32_t kNoTask = UINT32_MAX;
+  static constexpr uint32_t kNoJob = UINT32_MAX;
 
   uint64_t offset;
   DataPtr data;
-  uint32_t task = kNoTask;
+  uint32_t job = kNoJob;  // Among the file's.
   uint32_t output = 0;
+
+  bool is_computed() const { return job != kNoJob; }
+  uint64_t end() const { return offset + data->size(); }
 };
 
 // A job, and the extents of the file that its outputs fill.
-struct Task {
+struct FileJob {
   std::shared_ptr<const Job> job;
   std::vector<uint32_t> extents;
 };
 
-// A file of a view. Every byte after the header comes from tasks, or none does.
+struct PlacedTensor : NamedTensor {
+  uint64_t offset;  // In the file.
+
+  uint64_t end() const { return offset + tensor.data()->size(); }
+};
+
+// Bytes of a file, from `offset` on, that are one run of one source.
+struct SourceRun {
+  uint64_t offset;
+  SourceSpan span;
+};
+
+// A file of a view. All that reads, caches or exports one sees only this, and not its container.
 struct ViewFile {
   std::string path;  // Relative to the view.
   uint64_t size = 0;
   mode_t mode = 0444;
   Digest digest{};              // Equal digests mean equal bytes.
   std::vector<Extent> extents;  // In order, without gaps; none is empty.
-  std::vector<Task> tasks;
-  // The tensors it holds, in the order of their bytes, which fill the file from `data_start`.
-  std::vector<NamedTensor> tensors;
-  uint64_t data_start = 0;
+  std::vector<FileJob> jobs;
+  std::vector<PlacedTensor> tensors;  // In the order of their bytes.
+  uint64_t data_start = 0;            // Where the header ends.
+  // In a computed file, the size of the tensors that are read from their sources and never cached.
+  uint64_t copied_bytes = 0;
 
-  bool computed() const { return !tasks.empty(); }
+  bool computed() const { return !jobs.empty(); }
+  // Whether the cache lacks some of its bytes even when it is finished.
+  bool is_mixed() const { return copied_bytes > 0; }
+  uint64_t cached_size() const { return size - copied_bytes; }
   // Whether graftfs puts it together from a header and tensors.
   bool is_composed() const { return extents.size() > 1; }
+
   // The source that this file shows byte for byte, if any.
   const SourceFile* whole_source() const;
-  // Set if a range, which is not empty, is one run of one source.
-  std::optional<SourceSpan> as_span(uint64_t offset, uint64_t length) const;
   // For a whole shard of a local source, its canonical path.
   std::optional<Path> link_target() const;
+
   // The index of the extent that holds `offset`.
   size_t extent_at(uint64_t offset) const;
-  // The tensor that holds `offset`, for messages.
-  std::string_view tensor_at(uint64_t offset) const;
+  // The tensor that holds `offset`, or null.
+  const PlacedTensor* tensor_at(uint64_t offset) const;
+  // The parts of a range that no job fills.
+  Ranges copied_ranges(ByteRange range) const;
+  // The parts that lie in a source as they do here, each as long as it can be.
+  std::vector<SourceRun> source_runs(ByteRange range) const;
+
   // Reads through the extents on this thread, without any cache.
   void read(uint64_t offset, Bytes out) const;
-  void collect(uint64_t offset, uint64_t length, Needs& needs) const;
+  // What reading the copied parts of a range depends on.
+  std::vector<SourceSpan> copied_spans(ByteRange range) const;
   // Everything that reading the whole file depends on.
   Needs needs() const;
   // The distinct files among those.
-  std::vector<const SourceFile*> sources() const;
+  std::vector<const SourceFile*> sources() const { return distinct_files(needs().spans); }
 };
 
 using ViewFilePtr = std::shared_ptr<const ViewFile>;
+
+// What a container puts in one file. Whatever the header and the tensors leave free is zeros.
+struct FileContents {
+  std::string header;
+  std::vector<PlacedTensor> tensors;  // In the order of their bytes.
+  uint64_t least_size = 0;
+  // If any tensor is computed, treats all as computed. That takes more cache, but the kernel can
+  // then read the finished file directly.
+  bool caches_copies = false;
+};
+
+// `header`, then the tensors without gaps.
+FileContents packed_contents(std::string header, std::vector<NamedTensor> tensors);
 
 ViewFilePtr plain_file(std::string path, DataPtr content);
 // A source shard byte for byte. `tensors` are all of its own, in the order of their bytes.
 ViewFilePtr whole_shard_file(std::string path, const Shard& shard,
                              std::vector<NamedTensor> tensors);
-// `header`, then the tensors in order. If any is computed, all come from tasks.
-ViewFilePtr tensor_file(std::string path, std::string header, std::vector<NamedTensor> tensors);
-// Throws for a dtype that numpy lacks.
-ViewFilePtr npy_file(std::string path, const NamedTensor& named);
+ViewFilePtr tensor_file(std::string path, FileContents contents);
 
 }  // namespace graftfs

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "overlay/source/folder.h"
+#include "overlay/container/container.h"
 
 namespace graftfs {
 
@@ -15,6 +15,7 @@ struct IndexEntry {
 
 // Which files of a folder hold its model.
 struct WeightFiles {
+  const Container* container = &kSafetensors;
   std::vector<std::string> shards;  // Sorted. With an index, some may be missing.
   std::optional<std::string> index;
   std::vector<IndexEntry> indexed;  // Sorted by tensor.

@@ -13,6 +13,12 @@ constexpr uint64_t kMaxRecipeBytes = 4 * kMiB;
 constexpr size_t kMaxViews = 1000;
 constexpr size_t kMaxSteps = 1000;
 
+std::vector<std::string_view> container_names() {
+  std::vector<std::string_view> names;
+  for (const Container* container : kContainers) names.push_back(container->name);
+  return names;
+}
+
 uint64_t parse_shard_size(const Node& size) {
   const std::string& text = size.text();
   try {
@@ -25,8 +31,9 @@ uint64_t parse_shard_size(const Node& size) {
 
 OutputOptions parse_output(const Node& given) {
   const Node output = bind_keys(given, document_keys().output);
-  OutputOptions options{.npy = output.at("container").text() == "npy",
-                        .always_index = output.at("index").text() == "always"};
+  OutputOptions options{.always_index = output.at("index").text() == "always"};
+  for (const Container* container : kContainers)
+    if (container->name == output.at("container").text()) options.container = container;
   if (const Node* size = output.find("shard_size")) options.shard_size = parse_shard_size(*size);
   if (const Node* stem = output.find("stem")) {
     if (!is_valid_stem(stem->text())) stem->refuse("stem '{}' is not a file name", stem->text());
@@ -117,12 +124,11 @@ const DocumentKeys& document_keys() {
       .view = {{"from", Takes::Source, kOptional, "the model to start from"},
                {"steps", Takes::Steps, kOptional, "the changes, in order"},
                {"output", Takes::Output, kOptional, "how the result is laid out in files"}},
-      .output =
-          {{"container", Takes::Text, "safetensors", "the file format", {"safetensors", "npy"}},
-           {"shard_size", Takes::Text, kOptional, "the largest shard, such as 5GB"},
-           {"index", Takes::Text, "auto", "when to write an index", {"auto", "always"}},
-           {"stem", Takes::Text, kOptional, "what the names of the shards start with"},
-           {"metadata", Takes::Map, kOptional, "the shards' __metadata__"}},
+      .output = {{"container", Takes::Text, "safetensors", "the file format", container_names()},
+                 {"shard_size", Takes::Text, kOptional, "the largest shard, such as 5GB"},
+                 {"index", Takes::Text, "auto", "when to write an index", {"auto", "always"}},
+                 {"stem", Takes::Text, kOptional, "what the names of the shards start with"},
+                 {"metadata", Takes::Map, kOptional, "the shards' __metadata__"}},
       .source = {{"path", Takes::Text, kRequired, "a folder, a file or a Hub model"},
                  {"pins", Takes::Text, kOptional, "a file with the SHA-256 of each of its files"}}};
   return keys;

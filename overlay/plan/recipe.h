@@ -6,7 +6,7 @@
 
 #include "base/file.h"
 #include "codec/safetensors.h"
-#include "overlay/container/layout.h"
+#include "overlay/container/container.h"
 #include "overlay/steps/keys.h"
 
 namespace graftfs {

@@ -38,11 +38,13 @@ ByteTotals byte_totals(const std::vector<ViewFilePtr>& files) {
   ByteTotals totals;
   for (const ViewFilePtr& file : files) {
     const Serving serving = serving_of(*file);
-    uint64_t generated = file->data_start;
-    if (serving == Serving::Whole) generated = 0;
-    if (serving == Serving::Generated) generated = file->size;
-    totals.generated += generated;
-    (serving == Serving::Computed ? totals.computed : totals.in_place) += file->size - generated;
+    uint64_t stored = serving == Serving::Whole ? file->size : 0;
+    if (serving != Serving::Whole)
+      for (const NamedTensor& entry : file->tensors) stored += entry.tensor.data()->size();
+    const uint64_t computed = file->computed() ? stored - file->copied_bytes : 0;
+    totals.generated += file->size - stored;
+    totals.computed += computed;
+    totals.in_place += stored - computed;
   }
   for (const SourceUse& use : source_uses(files))
     totals.download += use.file->missing_bytes(use.ranges);

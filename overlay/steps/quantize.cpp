@@ -92,7 +92,7 @@ ReductionPtr magnitude_of_set(const ChosenWeights& set) {
            weight->first);
     inputs.push_back(weight->second.data());
   }
-  return shared_magnitude(first.dtype(), std::move(inputs));
+  return shared_magnitude(first.dtype(), inputs);
 }
 
 // mlx_lm.convert would cast first. A hidden cast loses precision, so that is left to the recipe.

@@ -4,10 +4,11 @@
 
 #include <algorithm>
 #include <cstring>
+#include <set>
 #include <unordered_set>
 
 #include "base/error.h"
-#include "overlay/tensor/job.h"
+#include "overlay/tensor/reduction.h"
 
 namespace graftfs {
 namespace {
@@ -115,8 +116,15 @@ void collect_all(const Data& data, Needs& needs) {
   for (; next < needs.reductions.size(); ++next) {
     const Reduction* reduction = needs.reductions[next];
     if (!seen.insert(reduction).second) continue;
-    for (const DataPtr& input : reduction->inputs()) input->collect(0, input->size(), needs);
+    for (const JobInput& input : reduction->inputs())
+      input.data->collect(0, input.data->size(), needs);
   }
+}
+
+std::vector<const SourceFile*> distinct_files(const std::vector<SourceSpan>& spans) {
+  std::set<const SourceFile*> distinct;
+  for (const SourceSpan& span : spans) distinct.insert(span.file);
+  return {distinct.begin(), distinct.end()};
 }
 
 std::string read_all(const Data& data) {

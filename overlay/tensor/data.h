@@ -77,6 +77,8 @@ DataPtr join(const std::vector<DataPtr>& parts);
 
 // Everything a read of all of `data` depends on, the inputs of its reductions included.
 void collect_all(const Data& data, Needs& needs);
+std::vector<const SourceFile*> distinct_files(const std::vector<SourceSpan>& spans);
+
 std::string read_all(const Data& data);
 // "label(a, b, c and 5 more)", from the origins of `inputs`.
 std::string origin_of(std::string_view label, const std::vector<const Data*>& inputs);

@@ -5,6 +5,7 @@
 #include "base/buffer.h"
 #include "base/error.h"
 #include "base/text.h"
+#include "overlay/tensor/reduction.h"
 
 namespace graftfs {
 namespace {
@@ -22,40 +23,6 @@ ByteRange units_range(uint64_t size, uint64_t unit_bytes, uint64_t first, uint64
 }
 
 }  // namespace
-
-Reduction::Reduction(std::string_view definition, std::vector<DataPtr> inputs, uint64_t size,
-                     Kernel kernel)
-    : traits_{.size = size, .computed = true},
-      inputs_(std::move(inputs)),
-      kernel_(std::move(kernel)) {
-  Hasher hasher;
-  hasher.add("reduction").add(definition).add(size);
-  for (const DataPtr& input : inputs_) {
-    traits_.inherit(input->traits());
-    hasher.add(input->traits().digest);
-  }
-  traits_.digest = hasher.finish();
-  traits_.grain = 0;  // Readers of the value never read the inputs.
-}
-
-ConstBytes Reduction::value() const {
-  if (ready_) return value_;
-  const std::lock_guard lock(mutex_);
-  if (!ready_) {
-    value_.resize(traits_.size);
-    kernel_(inputs_, value_);
-    ready_ = true;
-  }
-  return value_;
-}
-
-void Reduction::restore(ConstBytes value) const {
-  // Whoever holds the lock is computing the same value.
-  const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || ready_) return;
-  value_.assign(value.begin(), value.end());
-  ready_ = true;
-}
 
 Job::Job(JobSpec spec) : spec_(std::move(spec)), traits_{.computed = true} {
   Hasher hasher;

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <atomic>
 #include <functional>
-#include <mutex>
 
 #include "overlay/tensor/data.h"
 
@@ -10,35 +8,6 @@ namespace graftfs {
 
 // No unit of a job, such as a row or a band of rows, may take more memory than this.
 inline constexpr uint64_t kMaxUnitBytes = 32 * kMiB;
-
-// A small value that takes a whole pass over its inputs. It is computed once, before any chunk
-// that needs it, and is kept in the cache.
-class Reduction {
- public:
-  // Fills the value. It must visit the inputs in a fixed order, within a fixed memory budget.
-  using Kernel = std::function<void(const std::vector<DataPtr>& inputs, Bytes value)>;
-
-  // `definition` names the algorithm, its version and every parameter that affects the value.
-  Reduction(std::string_view definition, std::vector<DataPtr> inputs, uint64_t size, Kernel kernel);
-
-  const Data::Traits& traits() const { return traits_; }
-  const std::vector<DataPtr>& inputs() const { return inputs_; }
-
-  bool ready() const { return ready_; }
-  // Computes the value unless it is ready.
-  ConstBytes value() const;
-  void restore(ConstBytes value) const;
-
- private:
-  Data::Traits traits_;
-  std::vector<DataPtr> inputs_;
-  Kernel kernel_;
-  mutable std::mutex mutex_;
-  mutable std::vector<std::byte> value_;
-  mutable std::atomic<bool> ready_ = false;
-};
-
-using ReductionPtr = std::shared_ptr<const Reduction>;
 
 // Units [a, b) of a job are bytes [a * unit_bytes, b * unit_bytes) of each input and output,
 // cut at its size.
@@ -51,6 +20,8 @@ struct JobOutput {
   uint64_t size;
   uint64_t unit_bytes;
 };
+
+using ReductionPtr = std::shared_ptr<const Reduction>;
 
 struct JobSpec;
 

@@ -9,6 +9,8 @@ const graftfs::Step& graftfs::find_step(const Node& name) {
   return any;
 }
 
+const graftfs::Container graftfs::kSafetensors{"safetensors"}, graftfs::kNpy{"npy"};
+
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name.
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   try {

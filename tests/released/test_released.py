@@ -9,7 +9,7 @@ import tarfile
 
 import numpy as np
 import pytest
-from harness import graftfs, mounted, refusal, report, write_recipe
+from harness import graftfs, mount_status, mounted, refusal, report, write_recipe
 from mounts import view_status
 from released import record
 from released.cases import CASES, FINISHED, PARTIAL, UNPINNED
@@ -146,13 +146,22 @@ def test_only_the_rest_of_a_partial_shard_is_computed(root, old_cache, mnt, case
 
 
 @pytest.mark.parametrize("case", PARTIAL)
-def test_checksums_and_reductions_are_stored_as_released(root, old_cache, mnt, tmp_path, case):
-    """No count shows that a stored reduction was used, so this compares what would be stored."""
+def test_checksums_are_stored_as_released(root, old_cache, mnt, tmp_path, case):
     record.fill_one_chunk(recipe(root, case), mnt, tmp_path / "new")
     key, _ = TABLE[case]["model.safetensors"]
     old, new = (np.fromfile(c / "v1" / key / "sums", "u1") for c in (old_cache, tmp_path / "new"))
-    assert old.any() and len(new) == len(old)
-    assert (new == old)[old != 0].all()
+    old = old[: len(new)]  # The release kept reductions after the checksums.
+    assert old.any() and (new == old)[old != 0].all()
+
+
+@pytest.mark.parametrize("case", ["large-nvfp4", "large-dora"])
+def test_the_reductions_in_a_released_partial_shard_are_used(root, old_cache, mnt, tmp_path, case):
+    def reductions_computed(cache):
+        with mounted(recipe(root, case), mnt, "--cache", cache):
+            assert hashes(mnt) == released_hashes(case)
+            return mount_status(mnt)["reductions_computed"]
+
+    assert reductions_computed(old_cache) < reductions_computed(tmp_path / "empty")
 
 
 def test_entries_are_listed_and_pruned(old_cache):

@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "codec/arithmetic.h"
 #include "overlay/model/lora/factor.h"
-#include "overlay/tensor/job.h"
+#include "overlay/tensor/reduction.h"
 
 namespace graftfs {
 namespace {
@@ -97,38 +97,56 @@ void normalize_rows(JobSpec& spec, const MergedRowsPtr& merged, const Tensor& ma
 }
 
 // The factor of each column, as F32. All are NaN if the merge is not finite, which fails the job.
-void find_column_factors(const MergedRows& merged, const Data& weight, const Tensor& magnitude,
-                         Bytes value) {
-  std::vector<double> squares(merged.columns());
-  const auto accumulate = [&](uint64_t, std::span<float> row) {
-    add_squares(row, squares);
-    return true;
-  };
-  const uint64_t step = std::max(merged.block_rows(), weight.traits().grain / merged.row_bytes());
-  Buffer block(std::min(step, merged.rows()) * merged.row_bytes());
-  bool finite = true;
-  for (uint64_t first = 0; finite && first < merged.rows(); first += step) {
-    const uint64_t count = std::min(step, merged.rows() - first);
-    const Bytes rows = block.bytes().first(count * merged.row_bytes());
-    weight.read(first * merged.row_bytes(), rows);
-    finite = merged.visit_unrounded(first, rows, accumulate);
+// A summary is the merged rows themselves: adding up partial sums would round differently.
+class ColumnFactors final : public Reduction {
+ public:
+  ColumnFactors(const JobSpec& spec, const MergedRowsPtr& merged, const Tensor& magnitude)
+      : Reduction("dora columns " + spec.definition,
+                  {{spec.inputs[0].data, part_bytes(*merged, *spec.inputs[0].data)},
+                   {merged->left.data(), 0},
+                   {merged->right.data(), 0},
+                   {magnitude.data(), 0}},
+                  merged->columns() * sizeof(float)),
+        merged_(merged),
+        magnitude_(magnitude) {}
+
+  void combine(Totals& squares, const Summary& rows) const override {
+    squares.resize(merged_->columns());
+    if (rows.empty()) std::ranges::fill(squares, NAN);
+    for (size_t start = 0; start < rows.size(); start += squares.size())
+      add_squares(std::span(rows).subspan(start, squares.size()), squares);
   }
-  std::vector<float> factors(merged.columns());
-  read_widened(*magnitude.data(), magnitude.dtype(), 0, factors);
-  for (size_t i = 0; i < factors.size(); ++i)
-    factors[i] = finite ? dora_factor(factors[i], squares[i]) : NAN;
-  std::memcpy(value.data(), factors.data(), value.size());
-}
+
+  std::vector<float> conclude(const Totals& squares) const override {
+    std::vector<float> factors(squares.size());
+    read_widened(*magnitude_.data(), magnitude_.dtype(), 0, factors);
+    for (size_t i = 0; i < factors.size(); ++i) factors[i] = dora_factor(factors[i], squares[i]);
+    return factors;
+  }
+
+ private:
+  static uint64_t part_bytes(const MergedRows& merged, const Data& weight) {
+    return std::max(merged.block_rows(), weight.traits().grain / merged.row_bytes()) *
+           merged.row_bytes();
+  }
+
+  Summary summarize_range(const Data& weight, ByteRange range) const override {
+    Buffer stored(range.length);
+    weight.read(range.offset, stored.bytes());
+    Summary rows(range.length / dtype_width(merged_->dtype));
+    if (!merged_->compute(range.offset / merged_->row_bytes(), stored.bytes(), Dtype::F32,
+                          std::as_writable_bytes(std::span(rows))))
+      rows.clear();
+    return rows;
+  }
+
+  MergedRowsPtr merged_;
+  Tensor magnitude_;
+};
 
 // Each column is an output, so its norm takes a pass over the whole weight.
 void normalize_columns(JobSpec& spec, const MergedRowsPtr& merged, const Tensor& magnitude) {
-  spec.reductions.push_back(std::make_shared<const Reduction>(
-      "dora columns " + spec.definition,
-      std::vector{spec.inputs[0].data, merged->left.data(), merged->right.data(), magnitude.data()},
-      merged->columns() * sizeof(float),
-      [merged, magnitude](const std::vector<DataPtr>& inputs, Bytes value) {
-        find_column_factors(*merged, *inputs[0], magnitude, value);
-      }));
+  spec.reductions.push_back(std::make_shared<ColumnFactors>(spec, merged, magnitude));
   spec.kernel = [merged](const Pass& pass) {
     std::vector<float> factors(merged->columns());
     widen(Dtype::F32, pass.spec.reductions[0]->value(), factors);

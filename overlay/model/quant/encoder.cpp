@@ -8,29 +8,50 @@
 #include "base/error.h"
 #include "codec/arithmetic.h"
 #include "overlay/model/quant/scheme_declaration.h"
+#include "overlay/tensor/reduction.h"
 
 namespace graftfs {
 namespace {
 
-constexpr uint64_t kMagnitudePassBytes = 256 * kKiB;
+class LargestMagnitude final : public Reduction {
+ public:
+  LargestMagnitude(Dtype dtype, std::vector<JobInput> weights)
+      : Reduction(fmt::format("largest magnitude 1 {}", dtype_name(dtype)), std::move(weights),
+                  sizeof(float)),
+        dtype_(dtype) {}
 
-float largest_magnitude_in(Dtype dtype, const Data& data) {
-  const uint64_t grain = std::min(data.traits().grain, kMaxUnitBytes);
-  const uint64_t step =
-      ceil_div(std::max(grain, uint64_t{1}), kMagnitudePassBytes) * kMagnitudePassBytes;
-  Buffer buffer(std::min(step, data.size()));
-  float largest = 0;
-  for (uint64_t offset = 0; offset < data.size(); offset += step) {
-    const Bytes piece = buffer.bytes().first(std::min(step, data.size() - offset));
-    data.read(offset, piece);
-    const float magnitude = largest_magnitude(dtype, piece);
-    if (!std::isfinite(magnitude))
-      fail("{} holds NaN or infinity, so it cannot be quantized; repair it or `skip` it",
-           data.origin());
-    largest = std::max(largest, magnitude);
+  // A multiple of `least` that wastes no work in reading `data`.
+  static uint64_t step_for(const Data& data, uint64_t least) {
+    return ceil_div(std::clamp(data.traits().grain, least, kMaxUnitBytes), least) * least;
   }
-  return largest;
-}
+
+  void combine(Totals& totals, const Summary& next) const override {
+    totals.resize(1);
+    totals[0] = std::max<double>(totals[0], next[0]);
+  }
+
+  std::vector<float> conclude(const Totals& totals) const override {
+    return {totals.empty() ? 0 : static_cast<float>(totals[0])};
+  }
+
+ private:
+  Summary summarize_range(const Data& input, ByteRange range) const override {
+    Buffer buffer(std::min(step_for(input, 256 * kKiB), range.length));
+    float largest = 0;
+    for (uint64_t offset = range.offset; offset < end_of(range); offset += buffer.size()) {
+      const Bytes block = buffer.bytes().first(std::min(buffer.size(), end_of(range) - offset));
+      input.read(offset, block);
+      const float magnitude = largest_magnitude(dtype_, block);
+      if (!std::isfinite(magnitude))
+        fail("{} holds NaN or infinity, so it cannot be quantized; repair it or `skip` it",
+             input.origin());
+      largest = std::max(largest, magnitude);
+    }
+    return {largest};
+  }
+
+  Dtype dtype_;
+};
 
 }  // namespace
 
@@ -95,15 +116,12 @@ Tensor Encoder::encode(const Tensor& weight, const ReductionPtr& magnitude) {
   return quantized;
 }
 
-ReductionPtr shared_magnitude(Dtype dtype, std::vector<DataPtr> weights) {
-  const auto kernel = [dtype](const std::vector<DataPtr>& inputs, Bytes value) {
-    float largest = 0;
-    for (const DataPtr& input : inputs)
-      largest = std::max(largest, largest_magnitude_in(dtype, *input));
-    std::memcpy(value.data(), &largest, sizeof largest);
-  };
-  return std::make_shared<const Reduction>(fmt::format("largest magnitude 1 {}", dtype_name(dtype)),
-                                           std::move(weights), sizeof(float), kernel);
+ReductionPtr shared_magnitude(Dtype dtype, const std::vector<DataPtr>& weights) {
+  std::vector<JobInput> inputs;
+  inputs.reserve(weights.size());
+  for (const DataPtr& weight : weights)
+    inputs.push_back({weight, LargestMagnitude::step_for(*weight, 4 * kMiB)});
+  return std::make_shared<LargestMagnitude>(dtype, std::move(inputs));
 }
 
 }  // namespace graftfs

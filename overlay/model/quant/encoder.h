@@ -28,6 +28,6 @@ class Encoder {
 };
 
 // The largest magnitude in some weights of one dtype.
-ReductionPtr shared_magnitude(Dtype dtype, std::vector<DataPtr> weights);
+ReductionPtr shared_magnitude(Dtype dtype, const std::vector<DataPtr>& weights);
 
 }  // namespace graftfs

@@ -1,10 +1,10 @@
-#include "overlay/container/compose.h"
+#include "overlay/container/safetensors_shards.h"
 
 #include <algorithm>
 #include <unordered_map>
 #include <utility>
 
-#include "overlay/tensor/job.h"
+#include "overlay/tensor/reduction.h"
 
 namespace graftfs {
 namespace {
@@ -54,7 +54,7 @@ uint64_t bundle_cost(const Bundle& bundle) {
   for (const NamedTensor& entry : bundle) cost += data_of(entry).size();
   if (const JobData* output = job_output(bundle.front())) {
     for (const ReductionPtr& reduction : output->job()->spec().reductions)
-      for (const DataPtr& input : reduction->inputs()) cost += input->size();
+      cost += reduction->input_bytes();
   }
   return cost;
 }
@@ -85,19 +85,22 @@ std::optional<uint64_t> block_remainder(const std::vector<NamedTensor>& tensors)
   return best->first;
 }
 
-ComposedShard finish_shard(std::vector<Bundle> bundles, const Metadata& metadata) {
+FileContents finish_shard(std::vector<Bundle> bundles, const Metadata& metadata) {
   // Reading a header reads ahead into the first job, so a cheap one goes there.
   if (data_of(bundles.front().front()).traits().computed) {
     const auto cheapest = std::ranges::min_element(bundles, {}, bundle_cost);
     std::rotate(bundles.begin(), cheapest, cheapest + 1);
   }
-  ComposedShard shard;
-  for (Bundle& bundle : bundles) std::ranges::move(bundle, std::back_inserter(shard.tensors));
-  order_for_alignment(shard.tensors);
+  std::vector<NamedTensor> tensors;
+  for (Bundle& bundle : bundles) std::ranges::move(bundle, std::back_inserter(tensors));
+  order_for_alignment(tensors);
   HeaderWriter writer(metadata);
-  for (const auto& [name, tensor] : shard.tensors) writer.add(name, tensor.dtype(), tensor.shape());
-  const auto remainder = block_remainder(shard.tensors);
-  shard.header = std::move(writer).finish(remainder ? kBlockBytes : 8, remainder.value_or(0));
+  for (const auto& [name, tensor] : tensors) writer.add(name, tensor.dtype(), tensor.shape());
+  const auto remainder = block_remainder(tensors);
+  FileContents shard =
+      packed_contents(std::move(writer).finish(remainder ? kBlockBytes : 8, remainder.value_or(0)),
+                      std::move(tensors));
+  shard.caches_copies = true;  // Only an adapter's one file can have both kinds, and it is small.
   return shard;
 }
 
@@ -130,7 +133,7 @@ class ShardPacker {
 
   uint64_t open_bytes() const { return data_; }
 
-  std::vector<ComposedShard> shards;
+  std::vector<FileContents> shards;
 
  private:
   const Metadata& metadata_;
@@ -186,8 +189,8 @@ void sort_by_source(std::vector<NamedTensor>& copies) {
   copies = std::move(sorted);
 }
 
-std::vector<ComposedShard> compose_shards(std::vector<NamedTensor> tensors,
-                                          const Metadata& metadata, uint64_t shard_size) {
+std::vector<FileContents> compose_shards(std::vector<NamedTensor> tensors, const Metadata& metadata,
+                                         uint64_t shard_size) {
   std::vector<Bundle> jobs = take_computed(tensors);
   std::unordered_map<const SourceFile*, uint64_t> bytes_by_source;
   for (const NamedTensor& copy : tensors) bytes_by_source[source_of(copy)] += data_of(copy).size();
@@ -208,7 +211,7 @@ std::vector<ComposedShard> compose_shards(std::vector<NamedTensor> tensors,
   return std::move(packer.shards);
 }
 
-ComposedShard compose_single(std::vector<NamedTensor> tensors, const Metadata& metadata) {
+FileContents compose_single(std::vector<NamedTensor> tensors, const Metadata& metadata) {
   std::vector<Bundle> bundles = take_computed(tensors);
   if (!tensors.empty()) bundles.insert(bundles.begin(), std::move(tensors));
   return finish_shard(std::move(bundles), metadata);

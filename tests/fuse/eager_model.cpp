@@ -1,4 +1,4 @@
-#include "tests/fs/eager_model.h"
+#include "tests/fuse/eager_model.h"
 
 #include <cstring>
 #include <fstream>

@@ -8,7 +8,7 @@
 #include <future>
 
 #include "base/error.h"
-#include "tests/fs/eager_model.h"
+#include "tests/fuse/eager_model.h"
 
 namespace graftfs {
 namespace {
@@ -129,6 +129,8 @@ void check_random_view() {
 }
 
 TEST(RandomViews, ReadLikeAnEagerModelFromSeveralThreads) {
+  if (::geteuid() != 0 && std::getenv("CI") == nullptr && ::access("/dev/fuse", W_OK) != 0)
+    GTEST_SKIP() << "it needs /dev/fuse";
   EXPECT_TRUE(rc::check(check_random_view));
 }
 

@@ -1,0 +1,79 @@
+#include "fs/engine/batch.h"
+
+#include <deque>
+
+#include "fs/engine/chunk_work.h"
+
+namespace graftfs {
+
+void run_batch(Engine& engine, size_t count, size_t window,
+               const std::function<WorkPtr(size_t)>& work_of,
+               const std::function<void(size_t, const WorkResult&)>& take) {
+  std::mutex mutex;  // For all of these. Never held while `work_of` or `take` runs.
+  std::condition_variable taken;
+  std::deque<std::pair<size_t, WorkResult>> results;  // The front one stays while it is taken.
+  size_t under_way = 0, failed_at = count;
+  std::exception_ptr failure;
+
+  const auto accept = [&](size_t index, const WorkResult& result) {
+    std::unique_lock lock(mutex);
+    results.emplace_back(index, result);
+    if (results.size() > 1) return;
+    for (; !results.empty(); results.pop_front(), --under_way, taken.notify_one()) {
+      const auto& [next, its_result] = results.front();
+      lock.unlock();
+      std::exception_ptr thrown;
+      try {
+        take(next, its_result);
+      } catch (...) {
+        thrown = std::current_exception();
+      }
+      lock.lock();
+      if (thrown && next < failed_at) std::tie(failed_at, failure) = std::pair(next, thrown);
+    }
+  };
+  std::unique_lock lock(mutex);
+  for (size_t index = 0; under_way > 0 || (index < count && !failure);) {
+    if (index == count || failure || under_way == window) {
+      if (taken.wait_for(lock, std::chrono::milliseconds(100)) == std::cv_status::no_timeout)
+        continue;
+      lock.unlock();
+      engine.tick();
+    } else {
+      const size_t own = index++;
+      ++under_way;
+      lock.unlock();
+      try {
+        engine.scheduler.schedule(
+            work_of(own), Urgency::Demand, Scheduler::kNoDeadline,
+            [&accept, own](const WorkResult& result) { accept(own, result); });
+      } catch (const std::exception& error) {
+        accept(own, {.error = error.what()});
+      }
+    }
+    lock.lock();
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+void run_chunks(Engine& engine, const std::shared_ptr<CachedShard>& shard,
+                const std::function<bool(size_t)>& is_wanted,
+                const std::function<void(size_t, const Pieces&)>& take) {
+  // What may wait in memory for a slow disk, beside the chunks that are being computed.
+  constexpr uint64_t kBacklogBytes = 16 * kMiB;
+  const ChunkMap& chunks = shard->chunks();
+  std::vector<size_t> wanted;
+  uint64_t largest = kBacklogBytes / 64;
+  for (size_t index = 0; index < chunks.chunk_count(); ++index)
+    if (is_wanted(index))
+      largest = std::max(largest, chunks.chunk_bytes(wanted.emplace_back(index)));
+  run_batch(
+      engine, wanted.size(), engine.threads + kBacklogBytes / largest,
+      [&](size_t i) { return std::make_shared<ChunkWork>(shard, wanted[i]); },
+      [&](size_t i, const WorkResult& result) {
+        if (!result.error.empty()) throw Error(chunks.describe(wanted[i], result.error));
+        take(wanted[i], result.pieces);
+      });
+}
+
+}  // namespace graftfs

@@ -1,0 +1,49 @@
+#pragma once
+
+#include "base/workers.h"
+#include "fs/cache/chunk_map.h"
+
+namespace graftfs {
+
+class Work;
+using WorkPtr = std::shared_ptr<Work>;
+using Pieces = std::vector<Piece>;
+
+struct WorkResult {
+  Pieces pieces;
+  std::string error;      // Empty on success.
+  bool is_fresh = false;  // Computed, and not found.
+  // If a download missed its deadline, those who came after this moment still have time.
+  Moment retry_after = Moment::max();
+};
+
+// What the scheduler computes: a chunk, a reduction or a part of one, or a share of a comparison.
+// Any method may throw, which fails the work. Only load() may wait. All but compute() and keep()
+// may be called more than once, even at the same time.
+class Work {
+ public:
+  // What it belongs to, which it keeps alive, and its number there. Equal keys are done once.
+  using Key = std::pair<const void*, size_t>;
+
+  explicit Work(Key own_key) : key(std::move(own_key)) {}
+  virtual ~Work() = default;
+
+  // The result, if it is in memory.
+  virtual std::optional<Pieces> recall() { return std::nullopt; }
+  // The result, if it is in the cache. load() is called only if may_be_cached().
+  virtual bool may_be_cached() const { return false; }
+  virtual std::optional<Pieces> load() { return std::nullopt; }
+
+  // Other work that must be done first. It is asked again until it gives none.
+  virtual std::vector<WorkPtr> next_parts() { return {}; }
+  virtual Needs needs() const { return {}; }
+  virtual Pieces compute() = 0;
+
+  // Gets a successful result before the waiters do. Until it calls `done`, the scheduler holds the
+  // result for those who come later.
+  virtual void keep(const WorkResult& /*result*/, const Workers::Task& done) { done(); }
+
+  const Key key;
+};
+
+}  // namespace graftfs

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "overlay/container/view_file.h"
+#include "overlay/model/checkpoint.h"
+
+namespace graftfs {
+
+struct Container;
+
+struct OutputOptions {
+  const Container* container = nullptr;  // Null for safetensors.
+  std::optional<uint64_t> shard_size;
+  bool always_index = false;
+  std::optional<std::string> stem;
+  std::optional<Metadata> metadata;
+};
+
+struct ShardContents {
+  std::shared_ptr<const Shard> shard;
+  std::vector<NamedTensor> tensors;
+};
+
+struct WeightLayout {
+  std::vector<ViewFilePtr> files;
+  bool as_stored = false;  // Whether these are the source's own weight files, all unchanged.
+};
+
+// A file format: how tensors lie in files.
+struct Container {
+  std::string_view name;
+  // Reads a header, or throws an error that names the file. Null if the format is no source.
+  ShardContents (*read)(const std::shared_ptr<const SourceFile>& file);
+  // Places every tensor in a file, without reading any.
+  WeightLayout (*lay_out)(const Checkpoint& checkpoint, const OutputOptions& output);
+};
+
+extern const Container kSafetensors, kNpy;
+inline constexpr const Container* kContainers[] = {&kSafetensors, &kNpy};
+
+// The one file of kNpy for a tensor. Throws for a dtype that numpy lacks.
+ViewFilePtr npy_file(std::string path, const NamedTensor& named);
+
+}  // namespace graftfs

@@ -1,0 +1,191 @@
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/buffer.h"
+#include "base/json_string.h"
+#include "base/text.h"
+#include "overlay/container/container.h"
+#include "overlay/container/safetensors_shards.h"
+#include "overlay/source/file_names.h"
+
+namespace graftfs {
+namespace {
+
+constexpr uint64_t kDefaultShardSize = 5'000'000'000;
+constexpr size_t kMaxViewShards = 99'999;
+
+uint64_t read_header_length(const SourceFile& file) {
+  Buffer start(std::min<uint64_t>(file.facts().size, 64));
+  file.read(0, start.bytes());
+  return with_context(file.facts().label,
+                      [&] { return header_length(start.bytes(), file.facts().size); });
+}
+
+ShardContents read_shard(const std::shared_ptr<const SourceFile>& file) {
+  Buffer json(read_header_length(*file));
+  file->read(sizeof(uint64_t), json.bytes());
+  const uint64_t data_start = sizeof(uint64_t) + json.size();
+  Header header = with_context(file->facts().label, [&] {
+    return parse_header(text_of(json.bytes()), file->facts().size - data_start);
+  });
+
+  ShardContents contents;
+  contents.shard =
+      std::make_shared<Shard>(Shard{file, std::move(header.metadata), header.entries.size()});
+  contents.tensors.reserve(header.entries.size());
+  for (HeaderEntry& entry : header.entries) {
+    std::string name = entry.name;
+    contents.tensors.push_back(
+        {std::move(name), Tensor::stored(contents.shard, std::move(entry), data_start)});
+  }
+  return contents;
+}
+
+struct WholeShard {
+  const Shard* shard;
+  std::vector<NamedTensor> tensors;
+};
+
+Metadata composed_metadata(const Checkpoint& checkpoint, const OutputOptions& output) {
+  if (output.metadata && output.metadata->empty()) return {};
+  Metadata metadata = output.metadata.value_or(checkpoint.metadata);
+  if (checkpoint.required_format && !output.metadata)
+    metadata["format"] = *checkpoint.required_format;
+  // transformers refuses metadata that lacks a format.
+  const auto inherited = checkpoint.metadata.find("format");
+  metadata.try_emplace("format",
+                       checkpoint.required_format.value_or(
+                           inherited == checkpoint.metadata.end() ? "pt" : inherited->second));
+  return metadata;
+}
+
+bool may_show_whole(const Shard& shard, const Checkpoint& checkpoint, const OutputOptions& output) {
+  if (output.shard_size && shard.file->facts().size > *output.shard_size && shard.tensor_count > 1)
+    return false;
+  if (output.metadata) return shard.metadata == composed_metadata(checkpoint, output);
+  const auto format = shard.metadata.find("format");
+  return !checkpoint.required_format ||
+         (format != shard.metadata.end() && format->second == *checkpoint.required_format);
+}
+
+// Moves the tensors of each shard that survives unchanged out of `tensors`.
+std::vector<WholeShard> take_whole_shards(std::vector<NamedTensor>& tensors,
+                                          const Checkpoint& checkpoint,
+                                          const OutputOptions& output) {
+  const auto home = [](const NamedTensor& entry) { return entry.tensor.shard_holding(entry.name); };
+  std::unordered_map<const Shard*, size_t> survivors;
+  for (const NamedTensor& entry : tensors) ++survivors[home(entry)];
+  std::erase_if(survivors, [&](const auto& count) {
+    const auto& [shard, surviving] = count;
+    return shard == nullptr || surviving != shard->tensor_count ||
+           !may_show_whole(*shard, checkpoint, output);
+  });
+  std::vector<NamedTensor> kept =
+      take_if(tensors, [&](const NamedTensor& entry) { return survivors.contains(home(entry)); });
+  sort_by_source(kept);
+  std::vector<WholeShard> whole;
+  for (NamedTensor& entry : kept) {
+    if (whole.empty() || whole.back().shard != home(entry)) whole.push_back({home(entry), {}});
+    whole.back().tensors.push_back(std::move(entry));
+  }
+  return whole;
+}
+
+bool shows_source_as_stored(const Checkpoint& checkpoint, const OutputOptions& output,
+                            const std::vector<WholeShard>& whole) {
+  const StoredWeights* stored = checkpoint.stored.get();
+  if (stored == nullptr || !stored->sound || (output.always_index && !stored->index) ||
+      output.stem.value_or(checkpoint.stem) != checkpoint.stem) {
+    return false;
+  }
+  std::vector<const Shard*> shown, original;
+  for (const WholeShard& entry : whole) shown.push_back(entry.shard);
+  for (const auto& shard : stored->shards)
+    if (shard->tensor_count > 0) original.push_back(shard.get());
+  return shown == original;
+}
+
+std::vector<ViewFilePtr> stored_files(const StoredWeights& stored, std::vector<WholeShard> whole) {
+  std::vector<ViewFilePtr> files;
+  auto next = whole.begin();
+  for (const auto& shard : stored.shards) {
+    files.push_back(whole_shard_file(
+        shard->file->facts().name, *shard,
+        shard->tensor_count > 0 ? std::move(next++->tensors) : std::vector<NamedTensor>()));
+  }
+  if (stored.index)
+    files.push_back(plain_file(*stored.index, whole_file_data(stored.folder->open(*stored.index))));
+  return files;
+}
+
+ViewFilePtr index_file(std::string_view stem, const std::vector<ViewFilePtr>& shards) {
+  std::vector<std::pair<std::string_view, const ViewFile*>> homes;
+  size_t count = 0;
+  for (const ViewFilePtr& shard : shards) count += shard->tensors.size();
+  homes.reserve(count);
+  uint64_t total_size = 0, text_size = 100;
+  mode_t mode = 0444;
+  for (const ViewFilePtr& shard : shards) {
+    for (const NamedTensor& entry : shard->tensors) {
+      homes.emplace_back(entry.name, shard.get());
+      text_size += entry.name.size() + shard->path.size() + 12;
+    }
+    total_size += shard->size - shard->data_start;
+    mode &= shard->mode;
+  }
+  std::ranges::sort(homes);
+  std::string text = fmt::format(
+      "{{\n  \"metadata\": {{\n    \"total_size\": {}\n  }},\n  \"weight_map\": {{", total_size);
+  text.reserve(text_size);
+  for (const auto& [tensor, shard] : homes) {
+    text += text.ends_with('{') ? "\n    " : ",\n    ";
+    append_json_string(text, tensor);
+    text += ": ";
+    append_json_string(text, shard->path);
+  }
+  text += "\n  }\n}\n";
+  return plain_file(index_name(stem), inline_data(std::move(text), mode));
+}
+
+std::vector<ViewFilePtr> numbered_files(std::string_view stem, const OutputOptions& output,
+                                        std::vector<WholeShard> whole,
+                                        std::vector<FileContents> composed) {
+  const size_t total = whole.size() + composed.size();
+  if (total > kMaxViewShards)
+    fail("the view would have over {}; raise shard_size", count_of(kMaxViewShards, "shard"));
+  std::vector<ViewFilePtr> files;
+  const auto next_name = [&] {
+    return total == 1 ? single_shard_name(stem) : shard_name(stem, files.size() + 1, total);
+  };
+  for (WholeShard& entry : whole)
+    files.push_back(whole_shard_file(next_name(), *entry.shard, std::move(entry.tensors)));
+  for (FileContents& shard : composed) files.push_back(tensor_file(next_name(), std::move(shard)));
+  if (total > 1 || (total == 1 && output.always_index)) files.push_back(index_file(stem, files));
+  return files;
+}
+
+WeightLayout lay_out_safetensors(const Checkpoint& checkpoint, const OutputOptions& output) {
+  const std::string stem = output.stem.value_or(checkpoint.stem);
+  std::vector<NamedTensor> tensors = stored_tensors(checkpoint.tensors);
+  std::vector<WholeShard> whole = take_whole_shards(tensors, checkpoint, output);
+  if (tensors.empty() && shows_source_as_stored(checkpoint, output, whole))
+    return {stored_files(*checkpoint.stored, std::move(whole)), true};
+
+  const Metadata metadata = composed_metadata(checkpoint, output);
+  std::vector<FileContents> composed;
+  if (stem != kAdapterStem) {
+    composed =
+        compose_shards(std::move(tensors), metadata, output.shard_size.value_or(kDefaultShardSize));
+  } else if (whole.size() > 1 || !tensors.empty()) {
+    // PEFT loads an adapter from one file only.
+    whole.clear();
+    composed.push_back(compose_single(stored_tensors(checkpoint.tensors), metadata));
+  }
+  return {numbered_files(stem, output, std::move(whole), std::move(composed))};
+}
+
+}  // namespace
+
+const Container kSafetensors{"safetensors", read_shard, lay_out_safetensors};
+
+}  // namespace graftfs
