@@ -27,23 +27,6 @@ struct Advice {
   std::array<char, PATH_MAX> path;
 };
 
-// Marks `block` as read, and returns the blocks that have now become worth advising.
-std::vector<size_t> blocks_to_advise(ServedFile& file, size_t block) {
-  const std::lock_guard lock(file.mutex);
-  std::vector<ServedFile::Block>& blocks = file.blocks;
-  blocks.resize(ceil_div(file.reader->file().size, kBlockBytes));
-  if (block >= blocks.size()) return {};
-  blocks[block].read = true;
-  size_t in_a_row = 1;
-  while (in_a_row < std::min(block + 1, kMostBlocksAhead) && blocks[block - in_a_row].read)
-    ++in_a_row;
-  std::vector<size_t> fresh;
-  if (in_a_row < kFewestBlocksInARow) return fresh;
-  for (size_t next = block + 1; next < std::min(blocks.size(), block + 1 + in_a_row); ++next)
-    if (!std::exchange(blocks[next].advised, true) && !blocks[next].read) fresh.push_back(next);
-  return fresh;
-}
-
 }  // namespace
 
 // Without a helper, loads are only slower, so nothing here fails.
@@ -84,13 +67,33 @@ void Adviser::start_helper() {
   ::posix_spawn_file_actions_destroy(&actions);
 }
 
-bool Adviser::is_late(ServedFile& file, pid_t process) const {
-  if (!is_helper(process)) return false;
-  const std::lock_guard lock(file.mutex);
-  return file.blocks.empty();
+bool Adviser::is_being_read(const ServedFile& file) {
+  const std::lock_guard lock(blocks_mutex_);
+  return blocks_.contains(&file);
 }
 
-void Adviser::follow(ServedFile& file, uint64_t offset) {
+void Adviser::note_last_close(const ServedFile& file) {
+  const std::lock_guard lock(blocks_mutex_);
+  blocks_.erase(&file);
+}
+
+std::vector<size_t> Adviser::blocks_to_advise(const ServedFile& file, size_t block) {
+  const std::lock_guard lock(blocks_mutex_);
+  std::vector<Block>& blocks = blocks_[&file];
+  blocks.resize(ceil_div(file.reader->file().size, kBlockBytes));
+  if (block >= blocks.size()) return {};
+  blocks[block].read = true;
+  size_t in_a_row = 1;
+  while (in_a_row < std::min(block + 1, kMostBlocksAhead) && blocks[block - in_a_row].read)
+    ++in_a_row;
+  std::vector<size_t> fresh;
+  if (in_a_row < kFewestBlocksInARow) return fresh;
+  for (size_t next = block + 1; next < std::min(blocks.size(), block + 1 + in_a_row); ++next)
+    if (!std::exchange(blocks[next].advised, true) && !blocks[next].read) fresh.push_back(next);
+  return fresh;
+}
+
+void Adviser::note_read(const ServedFile& file, uint64_t offset) {
   if (!file.reader->is_past_header(offset) || !file.reader->is_local()) return;
   // With this much readahead the workers are never idle, and the helper would only take their core.
   if (engine_.readahead >= kBlockBytes && file.reader->file().computed() &&

@@ -19,15 +19,23 @@ class Adviser {
   ~Adviser();
 
   bool is_helper(pid_t process) const { return process != 0 && process == helper_; }
-  // Whether this is the helper, opening a file that its loader has left.
-  bool is_late(ServedFile& file, pid_t process) const;
   // Takes note of a loader's read through the page cache.
-  void follow(ServedFile& file, uint64_t offset);
+  void note_read(const ServedFile& file, uint64_t offset);
+  void note_last_close(const ServedFile& file);
+  // Whether a loader has read it since it was last closed. Otherwise advice about it is outdated.
+  bool is_being_read(const ServedFile& file);
+
   // Reaps a helper that has ended, and starts one if it is wanted. Call it often. It may wait for
   // the disk that holds the program.
   void keep_helper();
 
  private:
+  struct Block {
+    bool read = false, advised = false;
+  };
+
+  // Marks `block` as read, and returns the blocks that have now become worth advising.
+  std::vector<size_t> blocks_to_advise(const ServedFile& file, size_t block);
   void start_helper();
 
   const Path& folder_;
@@ -36,6 +44,9 @@ class Adviser {
   File socket_, helper_socket_;
   std::atomic<bool> is_wanted_ = false;
   std::atomic<pid_t> helper_ = 0;
+
+  std::mutex blocks_mutex_;  // Only for `blocks_`.
+  std::map<const ServedFile*, std::vector<Block>> blocks_;
 
   std::mutex mutex_;  // Held to start or reap the helper.
   Moment next_start_;

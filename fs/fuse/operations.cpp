@@ -201,7 +201,7 @@ void Operations::answer_open(PendingReply& reply, Handle opened, fuse_file_info 
 void Operations::open_file(fuse_req_t request, Handle opened, const fuse_file_info& info) {
   ServedFile& file = *opened.inode.file;
   const pid_t thread = fuse_req_ctx(request)->pid;
-  if (adviser.is_late(file, thread)) return refuse(request, ECANCELED);
+  if (adviser.is_helper(thread) && !adviser.is_being_read(file)) return refuse(request, ECANCELED);
   opened.process = process_of(thread);
   if (const int error = admit(opened.inode, opened.process); error != 0)
     return refuse(request, error);
@@ -222,10 +222,7 @@ void Operations::open_file(fuse_req_t request, Handle opened, const fuse_file_in
     answer_open(*reply, opened, chosen);
   };
   if (adviser.is_helper(thread)) return finish("", {});
-  std::unique_lock lock(file.mutex);
-  const bool wants_backing = file.opens == 0 && passthrough.why_off().empty();
-  const auto in_use = file.backing_id > 0 ? file.backing.shard : nullptr;
-  lock.unlock();
+  const auto [wants_backing, in_use] = passthrough.wants(file);
   file.reader->open(wants_backing, in_use, finish);
 }
 
@@ -262,7 +259,7 @@ std::shared_ptr<const Operations::Handle> Operations::handle(uint64_t id) {
 void Operations::close(uint64_t id) {
   const auto closed = handle(id);
   if (const Inode& inode = closed->inode; inode.file) {
-    passthrough.close(*inode.file);
+    if (passthrough.close(*inode.file)) adviser.note_last_close(*inode.file);
     inode.view->loaders().note_close(closed->process);
   }
   const std::lock_guard lock(mutex_);
@@ -280,7 +277,7 @@ void Operations::read(fuse_req_t request, fuse_ino_t /*number*/, size_t size, of
   const auto reply = defer(request, opened->is_direct);
   if (const auto& file = opened->inode.file) {
     if (!opened->is_direct && !adviser.is_helper(fuse_req_ctx(request)->pid))
-      adviser.follow(*file, offset);
+      adviser.note_read(*file, offset);
     file->reader->read(offset, size, reply);
   } else {
     const std::string_view text = opened->text;

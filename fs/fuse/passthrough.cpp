@@ -48,33 +48,40 @@ void Passthrough::probe(int channel) {
     why_off_ = "it needs root (CAP_SYS_ADMIN); --symlinks is as fast for whole source shards";
 }
 
-bool Passthrough::open(ServedFile& file, const Backing& backing, fuse_file_info& info) const {
-  const std::lock_guard lock(file.mutex);
-  if (file.opens == 0 && why_off_.empty() && backing.file != nullptr) {
-    file.backing = backing;
-    file.backing_id = std::max(0, register_backing(channel_, backing.file->fd()));
-    if (file.backing_id == 0)
+Passthrough::Wants Passthrough::wants(const ServedFile& file) {
+  const std::lock_guard lock(mutex_);
+  const auto found = opens_.find(&file);
+  return found == opens_.end() ? Wants{why_off_.empty()} : Wants{false, found->second.shard};
+}
+
+bool Passthrough::open(const ServedFile& file, const Backing& backing, fuse_file_info& info) {
+  const std::lock_guard lock(mutex_);
+  Opens& opens = opens_[&file];
+  if (opens.count == 0 && why_off_.empty() && backing.file != nullptr) {
+    opens.backing_id = std::max(0, register_backing(channel_, backing.file->fd()));
+    if (opens.backing_id > 0) opens.shard = backing.shard;
+    if (opens.backing_id == 0)
       spdlog::debug("{}: no passthrough: {}", backing.file->path().native(), std::strerror(errno));
-  } else if (file.backing_id > 0 && file.backing.shard && file.backing.shard->was_damaged()) {
+  } else if (opens.shard && opens.shard->was_damaged()) {
     fail("{}: its copy in the cache was damaged while open; close it everywhere and open it again",
          file.reader->file().path);
   }
-  ++file.opens;
+  ++opens.count;
 #ifdef FUSE_CAP_PASSTHROUGH
-  info.backing_id = file.backing_id;
+  info.backing_id = opens.backing_id;
 #endif
   // The kernel refuses the two together.
-  info.keep_cache = file.backing_id == 0;
-  return file.backing_id > 0;
+  info.keep_cache = opens.backing_id == 0;
+  return opens.backing_id > 0;
 }
 
-void Passthrough::close(ServedFile& file) const {
-  const std::lock_guard lock(file.mutex);
-  if (--file.opens > 0) return;
-  if (file.backing_id > 0) ::ioctl(channel_, kBackingClose, &file.backing_id);
-  file.backing_id = 0;
-  file.backing = {};
-  file.blocks.clear();
+bool Passthrough::close(const ServedFile& file) {
+  decltype(opens_)::node_type last;  // Freed after the lock is released.
+  const std::lock_guard lock(mutex_);
+  if (--opens_.at(&file).count > 0) return false;
+  last = opens_.extract(&file);
+  if (last.mapped().backing_id > 0) ::ioctl(channel_, kBackingClose, &last.mapped().backing_id);
+  return true;
 }
 
 }  // namespace graftfs

@@ -15,13 +15,30 @@ class Passthrough {
   // Empty if it is on.
   const std::string& why_off() const { return why_off_; }
 
+  struct Wants {
+    bool backing;                                 // Whether the next open may choose a file.
+    std::shared_ptr<const FinishedShard> in_use;  // What the kernel reads for earlier opens.
+  };
+  Wants wants(const ServedFile& file);
+
   // Counts an open and sets its mode in `info`. Returns whether it is passed through.
-  bool open(ServedFile& file, const Backing& backing, fuse_file_info& info) const;
-  void close(ServedFile& file) const;
+  bool open(const ServedFile& file, const Backing& backing, fuse_file_info& info);
+  // Returns whether that was the file's last open.
+  bool close(const ServedFile& file);
 
  private:
+  // The kernel wants all opens of an inode in one mode, so the first one chooses.
+  struct Opens {
+    size_t count = 0;
+    int backing_id = 0;  // Positive if they are passed through.
+    std::shared_ptr<const FinishedShard> shard;
+  };
+
   int channel_ = -1;
   std::string why_off_;
+
+  std::mutex mutex_;  // Only for `opens_`. No file is closed under it.
+  std::map<const ServedFile*, Opens> opens_;
 };
 
 }  // namespace graftfs

@@ -8,20 +8,9 @@
 
 namespace graftfs {
 
-// A file's inode. The kernel wants all opens of an inode in one mode, so the first one chooses.
 struct ServedFile {
   std::shared_ptr<FileReader> reader;
   std::optional<Path> link;  // Set if it is shown as a symlink.
-
-  std::mutex mutex;
-  size_t opens = 0;
-  int backing_id = 0;  // Positive while it is open by passthrough.
-  Backing backing;
-  // How far loaders have come since the file was last closed; see Adviser.
-  struct Block {
-    bool read = false, advised = false;
-  };
-  std::vector<Block> blocks;
 };
 
 // One generation of a view. The kernel knows its files by numbers that are the generation followed
