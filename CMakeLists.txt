@@ -17,6 +17,7 @@ if(NOT DEFINED CMAKE_UNITY_BUILD AND CMAKE_BUILD_TYPE STREQUAL "Release")
 endif()
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 48 CACHE STRING "Files compiled together; 0 is a whole layer")
 
+option(GRAFTFS_MOUNT "Build the commands that mount, which need libfuse" ON)
 option(BUILD_TESTING "Build the tests" ON)
 option(GRAFTFS_BENCHMARKS "Build the benchmark programs" OFF)
 option(GRAFTFS_CODEC_ONLY "Build only the codec and its tests, as for a cross build" OFF)

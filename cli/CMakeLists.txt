@@ -1,6 +1,16 @@
 find_package(CLI11 REQUIRED)
 
-graftfs_sources(sources)
+if(GRAFTFS_MOUNT)
+  file(GLOB sources CONFIGURE_DEPENDS mount/*.cpp)
+  add_library(graftfs_mount_commands STATIC ${sources})
+  target_link_libraries(graftfs_mount_commands PRIVATE graftfs_fuse)
+else()
+  add_library(graftfs_mount_commands STATIC without_mount.cpp)
+  target_link_libraries(graftfs_mount_commands PRIVATE graftfs_fs)
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/without_mount.cpp$")
 add_executable(graftfs ${sources})
-target_link_libraries(graftfs PRIVATE graftfs_fs CLI11::CLI11)
+target_link_libraries(graftfs PRIVATE graftfs_mount_commands graftfs_fs CLI11::CLI11)
 set_target_properties(graftfs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

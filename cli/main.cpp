@@ -7,8 +7,8 @@
 
 int main(int argc, char** argv) {
   using namespace graftfs;
-  if (argc == 1 && argv[0] == kAdviserName) return give_advice();
   try {
+    if (argc == 1 && argv[0] == kAdviserName) return give_advice();
     prepare_process();
     start_log({});
     const std::optional<Arguments> arguments = parse_arguments(argc, argv);

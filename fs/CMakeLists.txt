@@ -1,13 +1,8 @@
-pkg_check_modules(fuse REQUIRED IMPORTED_TARGET GLOBAL fuse3>=3.14)
-if(fuse_VERSION VERSION_LESS 3.17)
-  message(STATUS "libfuse ${fuse_VERSION}: no kernel passthrough, which needs 3.17")
-else()
-  message(STATUS "libfuse ${fuse_VERSION}: with kernel passthrough")
-endif()
-
 graftfs_sources(sources)
+list(FILTER sources EXCLUDE REGEX "/fs/fuse/[^/]*$")
 add_library(graftfs_fs STATIC ${sources})
-target_link_libraries(graftfs_fs PUBLIC graftfs_overlay PRIVATE PkgConfig::fuse)
+target_link_libraries(graftfs_fs PUBLIC graftfs_overlay)
 
-set(GRAFTFS_FUSERMOUNT /usr/bin/fusermount3 CACHE FILEPATH "The system's setuid mount helper")
-target_compile_definitions(graftfs_fs PRIVATE GRAFTFS_FUSERMOUNT="${GRAFTFS_FUSERMOUNT}")
+if(GRAFTFS_MOUNT)
+  add_subdirectory(fuse)
+endif()

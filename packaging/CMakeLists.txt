@@ -20,7 +20,10 @@ install(FILES graftfs.bash RENAME graftfs
         DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
 install(FILES graftfs.zsh RENAME _graftfs
         DESTINATION ${CMAKE_INSTALL_DATADIR}/zsh/vendor-completions)
-install(FILES graftfs@.service DESTINATION lib/systemd/system)
+if(GRAFTFS_MOUNT)
+  install(FILES graftfs@.service DESTINATION lib/systemd/system)
+  set(CPACK_DEBIAN_PACKAGE_DEPENDS fuse3)
+endif()
 install(FILES copyright ${CMAKE_CURRENT_BINARY_DIR}/changelog.gz TYPE DOC)
 install(DIRECTORY ../docs ../examples TYPE DOC)
 
@@ -36,7 +39,6 @@ and only computed tensors take room in a cache.")
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION otherosfs)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
-set(CPACK_DEBIAN_PACKAGE_DEPENDS fuse3)
 set(CPACK_DEBIAN_PACKAGE_RECOMMENDS ca-certificates)
 set(CPACK_DEBIAN_PACKAGE_CONTROL_STRICT_PERMISSION ON)
 set(CPACK_INSTALL_DEFAULT_DIRECTORY_PERMISSIONS
