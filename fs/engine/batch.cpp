@@ -9,6 +9,9 @@ namespace graftfs {
 void run_batch(Engine& engine, size_t count, size_t window,
                const std::function<WorkPtr(size_t)>& work_of,
                const std::function<void(size_t, const WorkResult&)>& take) {
+  // Waking for every result would take a core from a compute thread each time.
+  const size_t refill_at = std::max<size_t>(window / 2, engine.threads + 1);
+
   std::mutex mutex;  // For all of these. Never held while `work_of` or `take` runs.
   std::condition_variable taken;
   std::deque<std::pair<size_t, WorkResult>> results;  // The front one stays while it is taken.
@@ -19,7 +22,7 @@ void run_batch(Engine& engine, size_t count, size_t window,
     std::unique_lock lock(mutex);
     results.emplace_back(index, result);
     if (results.size() > 1) return;
-    for (; !results.empty(); results.pop_front(), --under_way, taken.notify_one()) {
+    for (; !results.empty(); results.pop_front(), --under_way) {
       const auto& [next, its_result] = results.front();
       lock.unlock();
       std::exception_ptr thrown;
@@ -30,6 +33,7 @@ void run_batch(Engine& engine, size_t count, size_t window,
       }
       lock.lock();
       if (thrown && next < failed_at) std::tie(failed_at, failure) = std::pair(next, thrown);
+      if (under_way <= refill_at) taken.notify_one();
     }
   };
   std::unique_lock lock(mutex);
