@@ -14,7 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import kernel_rates
-from chart import draw_ratios
 from measures import Measure, Measures
 from rig import Rig, Run
 
@@ -58,7 +57,12 @@ def row(result: Result) -> str:
     if measure.goal and result.ratio < measure.goal:
         goal += ", missed"
     cells = [measure.name, measure.against, spread(result.ours), spread(result.peer)]
-    cells += [f"{result.ratio:.2f}×", goal, f"{peak / 2**20:.0f}" if peak else ""]
+    # Runs differ by a tenth or more, so further digits would be noise.
+    cells += [
+        f"{result.ratio:.{0 if result.ratio >= 10 else 1}f}×",
+        goal,
+        f"{peak / 2**20:.0f}" if peak else "",
+    ]
     return f"| {' | '.join(cells)} |"
 
 
@@ -99,7 +103,6 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=default_folder, help="keeps the models")
     parser.add_argument("--only", default="", metavar="REGEX", help="for the measures' names")
     parser.add_argument("--repeats", type=int, default=5)
-    parser.add_argument("--chart", type=Path, metavar="SVG", help="draws the ratios")
     parser.add_argument("--program", type=Path, default=BUILD / "graftfs")
     options = parser.parse_args()
     rig = Rig(options.program.resolve(), options.folder.resolve())
@@ -111,15 +114,11 @@ def main() -> None:
 
     print("| measure | against | graftfs, s | peer, s | ratio | goal | peak MiB |")
     print("|---|---|--:|--:|--:|---|--:|", flush=True)
-    results = []
     for measure in Measures(rig).all():
         if re.search(options.only, measure.name):
             with chatter_into(rig.folder / "log"):
-                results.append(compare(measure, options.repeats))
-            print(row(results[-1]), flush=True)
-    if options.chart:
-        bars = [(r.measure.name, r.ratio, r.measure.goal) for r in results if r.measure.goal]
-        draw_ratios(bars, options.chart)
+                result = compare(measure, options.repeats)
+            print(row(result), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,27 @@
+from collections import Counter
+
+import needs
 import pytest
 
 pytest.register_assert_rewrite("harness")
 
 import harness  # noqa: E402
+
+
+def pytest_runtest_setup(item):
+    if item.path.parent.name == "mount":
+        needs.require(needs.MOUNT)
+    if item.get_closest_marker("root"):
+        needs.require(needs.ROOT)
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped)
+    for reason, count in reasons.most_common():
+        terminalreporter.write_line(f"Left out {count}: {reason}")
+    if skipped:
+        terminalreporter.write_line("The option -rs lists them.")
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import struct
 import subprocess
 from pathlib import Path
 
+import needs
 import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -23,6 +24,8 @@ NUMPY_DTYPES = {
 
 def graftfs(*args, status=0, **options):
     """Runs a command and checks its exit status, unless that is None."""
+    if args[:1] in [("mount",), ("unmount",), ("run",), ("status",), ("reload",)]:
+        needs.require(needs.MOUNT)
     options.setdefault("timeout", TIMEOUT)
     done = subprocess.run([PROGRAM, *map(str, args)], capture_output=True, text=True, **options)
     assert status is None or done.returncode == status, f"{done.returncode}: {done.stderr}"

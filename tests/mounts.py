@@ -12,6 +12,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import needs
 from harness import (
     PROGRAM,
     TIMEOUT,
@@ -133,6 +134,7 @@ def shell(*command, status=0, **options):
 @contextlib.contextmanager
 def disk(folder, *options):
     """Another file system on `folder`, with the options of mount(8)."""
+    needs.require(needs.ROOT)
     folder.mkdir(exist_ok=True)
     shell("mount", *options, folder)
     try:
@@ -153,6 +155,7 @@ def stopped(pid):
 @contextlib.contextmanager
 def bindfs(folder, place):
     """Shows `folder` on `place` through FUSE. Yields the pid to stop for a disk that stalls."""
+    needs.require(needs.ROOT)
     folder.mkdir(exist_ok=True)
     place.mkdir(exist_ok=True)
     with subprocess.Popen(["bindfs", "-f", folder, place]) as daemon:
@@ -167,6 +170,7 @@ def bindfs(folder, place):
 @contextlib.contextmanager
 def namespace(*options):
     """Yields the words that run a command in a mount namespace of its own."""
+    needs.require(needs.ROOT)
     command = ["unshare", "--mount", *options, "sh", "-c", "echo; exec cat"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         assert holder.stdout.readline()

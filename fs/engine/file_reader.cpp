@@ -8,7 +8,7 @@
 namespace graftfs {
 namespace {
 
-// Prefetched pieces must stay in memory until the reader comes.
+// Prefetched pieces must stay in memory until the reader comes. A longer prefetch is no faster.
 constexpr uint64_t kMaxPrefetchBytes = Engine::kPieceCacheBytes / 2;
 
 // A buffer of this thread's, valid until its next call.

@@ -75,7 +75,7 @@ void copy_run(const ViewFile& file, const CopyRun& run, const File& out) {
   }
 }
 
-// So that the final sync has little left to wait for.
+// So that the final sync has little left to wait for. O_DIRECT is no faster.
 void start_writeback(const File& out, uint64_t offset, uint64_t length) {
   if (length == 0) return;
   ::sync_file_range(out.fd(), static_cast<off_t>(offset), static_cast<off_t>(length),

@@ -19,6 +19,7 @@ constexpr uint64_t kBlockBytes = 4 * kMiB;
 // We see no read that the page cache answers. So the start of each block is left out, and the
 // loader's read of it tells us how far it has come.
 constexpr uint64_t kTripwireBytes = 128 * kKiB;
+// Advising further ahead is no faster.
 constexpr size_t kFewestBlocksInARow = 2, kMostBlocksAhead = 8;
 
 struct Advice {

@@ -18,6 +18,7 @@ constexpr auto kFlushTimeout = std::chrono::seconds(20);
 constexpr auto kThreadTimeout = std::chrono::milliseconds(300);
 
 // Reading a header reads ahead into the tensors, which must stay a small part of a computed file.
+// More than 4 MiB loads no faster, and makes every look at a header cost more.
 uint64_t readahead_for(const Plan& plan) {
   constexpr uint64_t kLeast = 128 * kKiB, kMost = 4 * kMiB, kShare = 32;
   uint64_t bytes = 0, files = 0;

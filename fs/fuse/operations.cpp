@@ -13,7 +13,8 @@ namespace {
 // The kernel queues all readahead of a mount behind this many unanswered requests, so it must be
 // more than a silent Hub or disk collects. Past the second number it only reads what is waited for.
 constexpr unsigned kBackgroundRequests = 1024, kCongestedRequests = 48;
-// A spliced reply and its header must fit a pipe, which holds at most 1 MiB.
+// A spliced reply and its header must fit a pipe, which holds at most 1 MiB. Requests of 256 KiB or
+// 1 MiB are no faster.
 constexpr unsigned kRequestBytes = 512 * kKiB;
 
 // A file's attributes never change, since other content gets another inode. Names are not

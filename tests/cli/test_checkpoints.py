@@ -201,7 +201,7 @@ def test_weights_in_other_forms_are_hidden_once_tensors_change(source, mnt, inde
         assert not (mnt / "onnx").exists()
 
 
-@pytest.mark.parametrize("flags", [(), ("-o", "allow_other")])
+@pytest.mark.parametrize("flags", [(), pytest.param(("-o", "allow_other"), marks=pytest.mark.root)])
 def test_a_hub_cache_snapshot_shows_regular_files(source, tmp_path, mnt, flags):
     files = read_tree(write_model(source, named("a"), named("b"), config={"a": 1}))
     blobs, snapshot = tmp_path / "models--o--n/blobs", tmp_path / "models--o--n/snapshots/abc"

@@ -108,6 +108,7 @@ def test_others_get_what_the_modes_of_the_inputs_allow(host):
         assert not host.can_read(OTHER + 1, "config.json")
 
 
+@pytest.mark.root
 def test_links_out_of_the_source_are_not_shown_to_others(tmp_path, mnt):
     model = layered_model(tmp_path / "model", layers=1, rows=8)
     (tmp_path / "private").write_text("mine")

@@ -88,6 +88,7 @@ def test_a_source_on_overlayfs_is_still_passed_through(model, mnt, tmp_path):
         assert view_status(mnt)["passthrough_opens"] == mount_status(mnt)["passthrough"]["enabled"]
 
 
+@pytest.mark.root
 def test_generic_mount_options(model, quantized, mnt):
     label = 'context="system_u:object_r:container_file_t:s0:c1,c2"'
     # A kernel with SELinux on would judge the label itself.

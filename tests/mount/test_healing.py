@@ -95,6 +95,7 @@ def test_a_load_under_way_is_told_rather_than_given_new_shards(source, mnt, tmp_
         assert loader.communicate("\n")[0].splitlines() == ["Input/output error", "opened"]
 
 
+@pytest.mark.root
 def test_so_is_each_loader_that_the_daemon_cannot_see(source, mnt, tmp_path):
     """As when it runs in a container of its own."""
     command = ["unshare", "--pid", "--fork", "--kill-child", PROGRAM, "mount", "-f", source, mnt]

@@ -95,6 +95,7 @@ def test_a_second_mount_computes_nothing(model, quantized, mnt, share):
     assert computed[1] <= (0 if share == 1 else len(quantized[shard.name]) - len(wanted) + 4096)
 
 
+@pytest.mark.root
 def test_whole_and_finished_shards_pass_through_where_they_can(model, quantized, mnt):
     version = re.search(r"libfuse3\.so\.(\d+)", shell("ldd", PROGRAM).stdout)[1]
     graftfs("warm", model, *Q4)

@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import needs
 import pytest
 from harness import graftfs, mount_status, mounted
 from mounts import (
@@ -120,6 +121,8 @@ HARMLESS = [
 @pytest.mark.parametrize("steps", STEPS)
 @pytest.mark.parametrize("command", HARMLESS, ids=["chmod", "chown", "cp", "tar", "xattr", "mv"])
 def test_what_changes_no_byte_is_harmless(source, mnt, tmp_path, command, steps):
+    if command.startswith("chown"):
+        needs.require(needs.ROOT)
     expected = exported(source.parent, *STEPS[steps])
     with mounted(source.parent, mnt, *STEPS[steps], *NO_HEALING):
         shard = largest_shard(mnt)

@@ -1,0 +1,22 @@
+"""What a test may need of the machine. For root, and under CI, nothing is ever left out."""
+
+import os
+
+import pytest
+
+ROOT = "root"
+MOUNT = "a mount"
+BUILT_WITHOUT_MOUNT = os.environ.get("GRAFTFS_MOUNT") == "OFF"
+
+
+def has(need):
+    if need == MOUNT and BUILT_WITHOUT_MOUNT:
+        return False
+    if os.geteuid() == 0 or "CI" in os.environ:
+        return True
+    return need == MOUNT and os.access("/dev/fuse", os.R_OK | os.W_OK)
+
+
+def require(need):
+    if not has(need):
+        pytest.skip(f"needs {need}")
