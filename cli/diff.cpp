@@ -38,7 +38,7 @@ int run_diff(const Arguments& arguments) {
     return plan_target(own, arguments.targets[side], cache, Reads::Data);
   };
   const Plan before = plan_side(0), after = plan_side(1);
-  Engine engine(cache, arguments.threads, CacheUse::ReadOnly);
+  Engine engine(cache, arguments.threads, Purpose::Read);
   const std::vector<ViewDiff> diffs = diff_plans(before, after, {engine, arguments.values});
   if (arguments.json)
     write_diff_json(diffs, print);

@@ -24,7 +24,7 @@ int run_export(const Arguments& arguments) {
   options.poll = [&] {
     if (caught_signal() != 0) fail("{}: interrupted, so nothing was written", folder.native());
   };
-  Engine engine(cache, arguments.threads, CacheUse::ReadOnly);
+  Engine engine(cache, arguments.threads, Purpose::Read);
   export_plan(engine, plan, folder, options);
 
   if (arguments.json) {

@@ -9,7 +9,7 @@ namespace graftfs {
 int run_warm(const Arguments& arguments) {
   const std::shared_ptr<Cache> cache = open_cache(arguments);
   const Plan plan = plan_target(arguments, arguments.targets.front(), cache, Reads::Data);
-  Engine engine(cache, arguments.threads);
+  Engine engine(cache, arguments.threads, Purpose::Warm);
   const std::vector<WarmedFile> warmed =
       warm_cache(engine, plan, {arguments.part, arguments.parts, arguments.copies});
   Json files = Json::array();

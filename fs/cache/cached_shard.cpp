@@ -128,9 +128,14 @@ Piece CachedShard::load(size_t index, size_t slot) {
     }
     if (!(whole = find_finished())) return nullptr;
   }
+  // Its seal does not show silent corruption, which an export would make permanent.
+  const uint64_t sum = PartialShard::stored_checksum(entry_->folder(), chunk.first_piece + slot);
+  if (sum == 0) return nullptr;
   const ByteRange range = chunks_.piece_range(chunk, slot);
   const auto piece = std::make_shared<Buffer>(range.length);
-  if (whole->read(range.offset, piece->bytes())) return piece;
+  if (whole->read(range.offset, piece->bytes()) &&
+      placed_checksum(chunks_.file().digest, range.offset, piece->bytes()) == sum)
+    return piece;
   drop_finished(whole);
   return nullptr;
 }

@@ -49,7 +49,7 @@ class CachedShard {
   bool has(size_t index) const;
   // False if a look at the disk is sure to find nothing.
   bool may_have(size_t index) const;
-  // Null unless the piece is there and sound.
+  // Null unless the piece is there and matches its checksum.
   Piece load(size_t index, size_t slot);
   // Returns whether the chunk is now in the cache.
   bool store(size_t index, const std::vector<Piece>& pieces);

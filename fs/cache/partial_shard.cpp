@@ -39,7 +39,7 @@ PartialShard::PartialShard(const Path& entry, const ChunkMap& chunks, int flags)
 }
 
 std::shared_ptr<PartialShard> PartialShard::open(const Path& entry, const ChunkMap& chunks) {
-  if (::access((entry / "sums").c_str(), R_OK) != 0) return nullptr;
+  if (::access((entry / "part").c_str(), R_OK) != 0) return nullptr;
   try {
     return std::make_shared<PartialShard>(entry, chunks, O_RDONLY);
   } catch (const Error&) {
@@ -141,11 +141,14 @@ std::vector<size_t> PartialShard::publish(unsigned threads) const {
     const std::lock_guard lock(mutex);
     if (slot < chunk.piece_count()) unsound.push_back(index);
   });
-  if (unsound.empty()) {
-    FinishedShard::publish(part_, part_.path().parent_path(), file.size);
-    ::unlink(sums_.path().c_str());
-  }
+  if (unsound.empty()) FinishedShard::publish(part_, part_.path().parent_path(), file.size);
   return unsound;
+}
+
+uint64_t PartialShard::stored_checksum(const Path& entry, size_t piece) try {
+  return read_sum(File(entry / "sums", O_RDONLY), piece * kSumBytes);
+} catch (const Error&) {
+  return 0;
 }
 
 void PartialShard::discard() const {

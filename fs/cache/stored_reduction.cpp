@@ -35,12 +35,12 @@ bool StoredReduction::restore() const try {
 void StoredReduction::store() const {
   const auto entry = cache_.entry(entry_key_, "reductions", label_);
   if (!entry) return;
-  std::error_code absent;
-  const uint64_t files =
-      1 + std::distance(std::filesystem::directory_iterator(entry->folder(), absent), {});
   const std::string note = encode_note(key_, text_of(reduction_->value()));
-  if (entry->reserve(files * (note.size() + 4 * kKiB)))
-    replace_file(entry->folder() / to_hex(key_), note);
+  uint64_t bytes = note.size() + 4 * kKiB;  // Each file is rounded up to a block.
+  std::error_code absent;
+  for (const auto& file : std::filesystem::directory_iterator(entry->folder(), absent))
+    if (const uint64_t size = file.file_size(absent); !absent) bytes += size + 4 * kKiB;
+  if (entry->reserve(bytes)) replace_file(entry->folder() / to_hex(key_), note);
 }
 
 }  // namespace graftfs

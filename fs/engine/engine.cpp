@@ -10,11 +10,11 @@ std::optional<std::chrono::seconds> lazy_deadline(const std::vector<SourceSpan>&
   return std::nullopt;
 }
 
-Engine::Engine(std::shared_ptr<Cache> shared_cache, unsigned compute_threads, CacheUse use)
+Engine::Engine(std::shared_ptr<Cache> shared_cache, unsigned compute_threads, Purpose use)
     : cache(std::move(shared_cache)),
-      cache_use(use),
+      purpose(use),
       threads(compute_threads),
-      compute("graftfs-compute", threads, threads) {}
+      compute("graftfs-compute", use == Purpose::Mount ? threads : 1, threads) {}
 
 // Tasks hand work from pool to pool, so all must have ended before any pool does.
 Engine::~Engine() {

@@ -11,7 +11,11 @@
 
 namespace graftfs {
 
-enum class CacheUse : uint8_t { ReadOnly, ReadWrite };
+enum class Purpose : uint8_t {
+  Mount,  // Starts all compute threads at once. The others make do with those that they can start.
+  Warm,
+  Read  // Stores nothing in the cache.
+};
 
 // Set while reading the spans may have to download: how long a reader may wait for that.
 std::optional<std::chrono::seconds> lazy_deadline(const std::vector<SourceSpan>& spans);
@@ -25,7 +29,7 @@ class Engine {
   static constexpr auto kCacheTimeout = std::chrono::seconds(2);
 
   Engine(std::shared_ptr<Cache> shared_cache, unsigned compute_threads,
-         CacheUse use = CacheUse::ReadWrite);
+         Purpose use = Purpose::Mount);
   ~Engine();
 
   // The queue for the disks that hold these files, so that one disk stalls no other.
@@ -51,7 +55,7 @@ class Engine {
   bool stop(std::chrono::milliseconds timeout);
 
   const std::shared_ptr<Cache> cache;
-  const CacheUse cache_use;
+  const Purpose purpose;
   const unsigned threads;
   // How far the kernel reads ahead of a reader.
   std::atomic<uint64_t> readahead = 128 * kKiB;

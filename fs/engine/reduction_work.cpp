@@ -55,7 +55,7 @@ class ReductionWork final : public Work, public std::enable_shared_from_this<Red
     std::unique_lock lock(mutex_);
     const auto stored = stored_;
     lock.unlock();
-    if (result.is_fresh && stored && engine_.cache_use == CacheUse::ReadWrite)
+    if (result.is_fresh && stored && engine_.purpose != Purpose::Read)
       engine_.writes.submit(&engine_, {0, [stored] { stored->store(); }, nullptr});
     done();
   }

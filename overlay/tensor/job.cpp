@@ -96,9 +96,13 @@ void Job::run(uint64_t first, uint64_t count, std::span<const Bytes> out) const 
 void Job::collect(uint64_t first, uint64_t count, Needs& needs) const {
   for (const JobInput& input : spec_.inputs) {
     const uint64_t size = input.data->size();
-    const ByteRange range = input.unit_bytes == 0
-                                ? ByteRange{0, size}
-                                : units_range(size, input.unit_bytes, first, count);
+    ByteRange range = input.unit_bytes == 0 ? ByteRange{0, size}
+                                            : units_range(size, input.unit_bytes, first, count);
+    if (const uint64_t slab = input.slab_bytes; slab != 0) {
+      const ByteRange out = output_range(0, first, count);
+      range = units_range(size, slab, out.offset / slab,
+                          ceil_div(end_of(out), slab) - out.offset / slab);
+    }
     input.data->collect(range.offset, range.length, needs);
   }
   for (const ReductionPtr& reduction : spec_.reductions)

@@ -14,6 +14,8 @@ inline constexpr uint64_t kMaxUnitBytes = 32 * kMiB;
 struct JobInput {
   DataPtr data;
   uint64_t unit_bytes;  // 0 if the kernel reads what it needs of this input itself.
+  // If set, that is no more than the slabs of this size that lie where its first output does.
+  uint64_t slab_bytes = 0;
 };
 
 struct JobOutput {

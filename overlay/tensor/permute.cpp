@@ -209,6 +209,8 @@ uint64_t permute_unit_bytes(const CellOrder& order, uint64_t size) {
 
 DataPtr permute_in_bands(const DataPtr& input, const CellOrder& order) {
   const uint64_t unit_bytes = permute_unit_bytes(order, input->size());
+  const StridedAxis& outer = order.axes.front();
+  const uint64_t slab_bytes = outer.in_stride == outer.out_stride ? outer.out_stride : 0;
   const auto kernel = [order, unit_bytes](const Pass& pass) {
     BandGatherer(*pass.spec.inputs[0].data, order).fill(pass.first * unit_bytes, pass.out[0]);
     return true;
@@ -216,7 +218,7 @@ DataPtr permute_in_bands(const DataPtr& input, const CellOrder& order) {
   return make_job({.label = "permute",
                    .definition = order.definition(),
                    .units = ceil_div(input->size(), unit_bytes),
-                   .inputs = {{input, 0}},
+                   .inputs = {{input, 0, slab_bytes}},
                    .outputs = {{input->size(), unit_bytes}},
                    .kernel = kernel})[0];
 }

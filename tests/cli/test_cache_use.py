@@ -3,8 +3,8 @@
 import os
 
 import pytest
-from harness import graftfs, report
-from mounts import Q4, differing, exported, largest_shard, layered_model
+from harness import PROGRAM, graftfs, report
+from mounts import Q4, differing, exported, layered_model, shell
 
 
 @pytest.fixture(scope="module")
@@ -12,22 +12,41 @@ def model(tmp_path_factory):
     return layered_model(tmp_path_factory.mktemp("model"), layers=2)
 
 
-def test_export_takes_what_the_cache_holds_and_adds_nothing(model, cache, tmp_path):
-    graftfs("export", model, tmp_path / "cold", *Q4)
+def test_export_takes_sound_chunks_from_the_cache_and_adds_none(model, cache, tmp_path):
+    expected = exported(model, *Q4)
+
+    def source_reads(name):
+        log = tmp_path / f"{name}.log"
+        trace = "strace", "--follow-forks", "-y", "--trace=pread64", "--output", log
+        # LeakSanitizer cannot work under a tracer.
+        env = os.environ | {"LSAN_OPTIONS": "detect_leaks=0"}
+        shell(*trace, PROGRAM, "export", model, tmp_path / name, *Q4, env=env)
+        assert differing(tmp_path / name, expected) == []
+        return log.read_text().count(str(model))
+
+    cold = source_reads("cold")
     assert not cache.exists()
     graftfs("warm", model, *Q4)
-    # Only a byte that differs can show where an export came from. The time is the file's seal.
+    warm = source_reads("warm")
+    assert warm < cold / 2  # The headers and the norms are still read.
+
+    # As a failing disk would leave it, with its size and time as they were.
     [cached] = cache.glob("v1/*/shard")
     sealed, content = cached.stat(), cached.read_bytes()
-    marked = content[:-1] + bytes([content[-1] ^ 1])
-    cached.write_bytes(marked)
+    cached.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
     os.utime(cached, ns=(sealed.st_atime_ns, sealed.st_mtime_ns))
-    graftfs("export", model, tmp_path / "warm", *Q4)
-    assert bool(largest_shard(tmp_path / "warm").read_bytes() == marked)
+    assert source_reads("damaged") > warm
+    assert not cached.exists()
 
-    cached.touch()
-    graftfs("export", model, tmp_path / "damaged", *Q4)
-    assert differing(tmp_path / "damaged", exported(model, *Q4)) == []
+
+@pytest.mark.skipif("GRAFTFS_SANITIZED" in os.environ, reason="a sanitizer needs address space")
+def test_commands_make_do_with_the_threads_that_they_can_start(model, tmp_path):
+    # The stacks of 256 threads would take 2 GiB.
+    limited = "prlimit", f"--as={1 << 30}", f"--stack={8 << 20}", PROGRAM
+    shell(*limited, "export", model, tmp_path / "out", *Q4, "--threads", 256)
+    assert differing(tmp_path / "out", exported(model, *Q4)) == []
+    shell(*limited, "warm", model, *Q4, "--threads", 256)
+    shell(*limited, "diff", model, model, *Q4, "--values", "--threads", 256, status=1)
 
 
 def test_views_share_their_reductions(model, cache, tmp_path):

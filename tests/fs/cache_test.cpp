@@ -154,7 +154,7 @@ class UncheckedDownload final : public SourceFile {
 };
 
 TEST_F(CacheTest, AReductionIsFoundByItsDigestUnlessDamagedOrOfAnotherDownload) {
-  const auto is_computed = [&](uint8_t download, CacheUse use = CacheUse::ReadWrite) {
+  const auto is_computed = [&](uint8_t download, Purpose use = Purpose::Mount) {
     Answer answer;
     const auto reduction = std::make_shared<PartOrder>(
         whole_file_data(std::make_shared<UncheckedDownload>(download)), 4);
@@ -166,7 +166,7 @@ TEST_F(CacheTest, AReductionIsFoundByItsDigestUnlessDamagedOrOfAnotherDownload) 
     settle(engine.writes.workers());
     return engine.reductions_computed == 1;
   };
-  EXPECT_TRUE(is_computed(1, CacheUse::ReadOnly));
+  EXPECT_TRUE(is_computed(1, Purpose::Read));
   EXPECT_TRUE(is_computed(1));
   EXPECT_FALSE(is_computed(1));
   EXPECT_TRUE(is_computed(2));

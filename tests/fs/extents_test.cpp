@@ -6,6 +6,7 @@
 #include "fs/engine/export.h"
 #include "fs/engine/verify.h"
 #include "fs/engine/warm.h"
+#include "overlay/tensor/reshape.h"
 #include "tests/fs/fixtures.h"
 
 namespace graftfs {
@@ -64,7 +65,7 @@ class PaddedFile : public testing::TestWithParam<bool> {
   }
 
   void expect_right_export(const std::string& name) {
-    Engine engine(cache, 2, CacheUse::ReadOnly);
+    Engine engine(cache, 2, Purpose::Read);
     export_plan(engine, plan, folder.path / name, {});
     EXPECT_TRUE(read_file(folder.path / name / "file", kGiB) == expected);
   }
@@ -116,6 +117,21 @@ TEST_P(PaddedFile, DoesNotShowWhatAPartialShardHadInItsPadding) {
 }
 
 INSTANTIATE_TEST_SUITE_P(CachesCopies, PaddedFile, testing::Bool());
+
+// All that a chunk needs is paged in or downloaded first, so more would cost time for every chunk.
+TEST(Extents, APermutedStackNeedsOnlyTheMatricesThatAreRead) {
+  const TemporaryFolder folder;
+  File(folder.path / "source", O_WRONLY | O_CREAT).resize(64 * kMiB);
+  const DataPtr source = whole_file_data(open_local_file(folder.path / "source", "", ""));
+  const auto needed = [&](const Shape& shape, const std::vector<size_t>& axes) {
+    Needs needs;
+    permute(Tensor(Dtype::U8, shape, source), axes).data()->collect(33 * kMiB, 1, needs);
+    return std::pair(needs.spans.at(0).offset / kMiB, needs.spans.at(0).length / kMiB);
+  };
+  EXPECT_THAT(needed({64, 1024, 1024}, {0, 2, 1}), testing::Pair(33, 1));
+  EXPECT_THAT(needed({4, 4096, 4096}, {0, 2, 1}), testing::Pair(32, 16));
+  EXPECT_THAT(needed({4, 4096, 4096}, {2, 1, 0}), testing::Pair(0, 64));
+}
 
 TEST(Extents, TensorsThatOverlapAreRefused) {
   const NamedTensor tensor = bytes_tensor("t", zero_data(8));

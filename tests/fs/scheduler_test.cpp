@@ -273,7 +273,7 @@ TEST(Batch, StopsAtAFailureAndThrowsThatOfTheLowestIndex) {
   size_t started = 0;
   Engine engine(no_cache(), 2);
   const auto work_of = [&](size_t index) {
-    const auto work = std::make_shared<Scripted>();
+    auto work = std::make_shared<Scripted>();
     if (index == 0) work->on_compute = [&] { gate.pass(); };
     ++started;
     return work;
