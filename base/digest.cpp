@@ -48,8 +48,10 @@ uint64_t leading_bits(const Digest& digest) {
   return bits;
 }
 
-Hasher::Hasher() : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
-  check_openssl(context_ ? EVP_DigestInit_ex(context_.get(), sha256_algorithm(), nullptr) : 0);
+Hasher::Hasher(bool is_sha1) : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
+  check_openssl(context_ ? EVP_DigestInit_ex(context_.get(),
+                                             is_sha1 ? EVP_sha1() : sha256_algorithm(), nullptr)
+                         : 0);
 }
 
 Hasher& Hasher::update(ConstBytes bytes) {

@@ -24,7 +24,8 @@ uint64_t leading_bits(const Digest& digest);
 
 class Hasher {
  public:
-  Hasher();
+  // A SHA-1, for git's hashes, fills only the start of its digest.
+  explicit Hasher(bool is_sha1 = false);
   // The bytes as they are, for hashing a file.
   Hasher& update(ConstBytes bytes);
   // Fields of a key. They are framed, so different lists of fields give different digests.

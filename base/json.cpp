@@ -162,16 +162,14 @@ std::pair<std::string, std::optional<std::string_view>> first_key(const Json& ho
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view where) {
-  try {
+  return with_context(where, [&] {
     if (text.size() > kMaxJsonBytes) fail("larger than the limit of {} bytes", kMaxJsonBytes);
     if (text.find('\0') != std::string_view::npos) fail("not UTF-8 text; save it as UTF-8");
     const NonFinite masked = mask_non_finite(text);
     JsonBuilder builder(masked);
     Json::sax_parse(masked.text, static_cast<nlohmann::json_sax<Json>*>(&builder));
     return builder.take();
-  } catch (const Error& error) {
-    fail("{}: {}", where, error.what());
-  }
+  });
 }
 
 std::string dump_json(const Json& value) {

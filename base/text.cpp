@@ -87,6 +87,12 @@ std::string printable(std::string_view text) {
   return out;
 }
 
+bool contains_any(std::string_view text, Words words) {
+  return std::ranges::any_of(words, [&](std::string_view word) { return contains(text, word); });
+}
+
+bool is_one_of(std::string_view text, Words words) { return std::ranges::count(words, text) > 0; }
+
 std::optional<uint64_t> parse_unsigned(std::string_view text) {
   uint64_t value = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);

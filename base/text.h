@@ -15,6 +15,10 @@ inline bool contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
 }
 
+using Words = std::initializer_list<std::string_view>;
+bool contains_any(std::string_view text, Words words);
+bool is_one_of(std::string_view text, Words words);
+
 // Null unless `text` is all digits, and fits.
 std::optional<uint64_t> parse_unsigned(std::string_view text);
 
@@ -36,6 +40,14 @@ bool natural_less(std::string_view left, std::string_view right);
 std::vector<std::string_view> closest(std::string_view text,
                                       const std::vector<std::string_view>& candidates,
                                       size_t count);
+// The same among the keys of a map.
+std::vector<std::string_view> closest_keys(std::string_view text, const auto& map, size_t count) {
+  std::vector<std::string_view> keys;
+  keys.reserve(map.size());
+  for (const auto& entry : map) keys.emplace_back(entry.first);
+  return closest(text, keys, count);
+}
+
 // "; did you mean 'x'?" if a candidate is near, else a list of them all.
 std::string suggestion(std::string_view text, const std::vector<std::string_view>& candidates);
 

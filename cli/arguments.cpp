@@ -4,7 +4,6 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
-#include <charconv>
 #include <map>
 #include <utility>
 
@@ -52,25 +51,10 @@ constexpr std::string_view kFlagsAsOptions[] = {"cache", "cache_size", "threads"
                                                 "view",  "strict",     "symlinks",
                                                 "lazy",  "log_level",  "log_file"};
 
-uint64_t size_of_flag(const std::string& text) {
-  try {
-    return parse_size(text);
-  } catch (const Error& error) {
-    fail("--cache-size: {}", error.what());
-  }
-}
-
 void parse_part(const std::string& text, Arguments& arguments) {
-  const auto number = [](std::string_view digits, unsigned& value) {
-    const auto [end, error] = std::from_chars(digits.begin(), digits.end(), value);
-    return error == std::errc() && end == digits.end();
-  };
-  const size_t slash = text.find('/');
-  if (slash == std::string::npos || !number(text.substr(0, slash), arguments.part) ||
-      !number(text.substr(slash + 1), arguments.parts) || arguments.part >= arguments.parts ||
-      arguments.parts > kMostParts) {
+  if (!RE2::FullMatch(text, R"((\d+)/(\d+))", &arguments.part, &arguments.parts) ||
+      arguments.part >= arguments.parts || arguments.parts > kMostParts)
     fail("--part: expected I/N with I from 0 to N-1, as in 0/4, but found '{}'", text);
-  }
 }
 
 // Declares one command and its flags, which fill in `arguments` as they are parsed.
@@ -116,7 +100,10 @@ class CommandFlags {
              arguments.cache = text;
            });
     return option("--cache-size", "SIZE", "As 200G; 0 is off. Default: half the free disk",
-                  [&](const std::string& text) { arguments.cache_size = size_of_flag(text); });
+                  [&](const std::string& text) {
+                    arguments.cache_size =
+                        with_context("--cache-size", [&] { return parse_size(text); });
+                  });
   }
 
   CommandFlags& targets(std::initializer_list<const char*> names = {"TARGET"}) {

@@ -1,6 +1,5 @@
 #include "fs/engine/export.h"
 
-#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/process.h"
 #include "cli/target.h"

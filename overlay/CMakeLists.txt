@@ -1,5 +1,4 @@
 find_package(CURL REQUIRED)
-find_package(OpenSSL REQUIRED)
 pkg_check_modules(overlay_libraries REQUIRED IMPORTED_TARGET GLOBAL yaml-cpp libxxhash)
 
 graftfs_sources(sources)
@@ -7,4 +6,4 @@ add_library(graftfs_overlay STATIC ${sources})
 target_compile_definitions(graftfs_overlay PUBLIC GRAFTFS_VERSION="${PROJECT_VERSION}")
 target_link_libraries(graftfs_overlay
   PUBLIC graftfs_base graftfs_codec PkgConfig::overlay_libraries
-  PRIVATE CURL::libcurl OpenSSL::Crypto)
+  PRIVATE CURL::libcurl)

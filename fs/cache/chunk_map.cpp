@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "base/error.h"
-
 namespace graftfs {
 
 ChunkMap::ChunkMap(ViewFilePtr file) : file_(std::move(file)), starts_{{0, 0}} {

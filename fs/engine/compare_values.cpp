@@ -2,7 +2,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
-#include <limits>
+#include <map>
 
 #include "codec/arithmetic.h"
 #include "fs/engine/compare.h"
@@ -24,7 +24,7 @@ bool has_real_values(const Tensor& tensor) {
 }
 
 template <typename Element>
-void load_values(ConstBytes bytes, ValueBatch& values) {
+void load_as(ConstBytes bytes, ValueBatch& values) {
   for (size_t i = 0; i < bytes.size() / sizeof(Element); ++i) {
     Element element;
     std::memcpy(&element, bytes.data() + i * sizeof(Element), sizeof(Element));
@@ -33,29 +33,13 @@ void load_values(ConstBytes bytes, ValueBatch& values) {
 }
 
 void load_values(Dtype dtype, ConstBytes bytes, ValueBatch& values) {
-  switch (dtype) {
-    case Dtype::BOOL:
-    case Dtype::U8:
-      return load_values<uint8_t>(bytes, values);
-    case Dtype::I8:
-      return load_values<int8_t>(bytes, values);
-    case Dtype::U16:
-      return load_values<uint16_t>(bytes, values);
-    case Dtype::I16:
-      return load_values<int16_t>(bytes, values);
-    case Dtype::U32:
-      return load_values<uint32_t>(bytes, values);
-    case Dtype::I32:
-      return load_values<int32_t>(bytes, values);
-    case Dtype::U64:
-      return load_values<uint64_t>(bytes, values);
-    case Dtype::I64:
-      return load_values<int64_t>(bytes, values);
-    case Dtype::F64:
-      return load_values<double>(bytes, values);
-    default:
-      break;
-  }
+  static const std::map<Dtype, void (*)(ConstBytes, ValueBatch&)> loads{
+      {Dtype::BOOL, load_as<uint8_t>}, {Dtype::U8, load_as<uint8_t>},
+      {Dtype::I8, load_as<int8_t>},    {Dtype::U16, load_as<uint16_t>},
+      {Dtype::I16, load_as<int16_t>},  {Dtype::U32, load_as<uint32_t>},
+      {Dtype::I32, load_as<int32_t>},  {Dtype::U64, load_as<uint64_t>},
+      {Dtype::I64, load_as<int64_t>},  {Dtype::F64, load_as<double>}};
+  if (const auto load = loads.find(dtype); load != loads.end()) return load->second(bytes, values);
   std::array<float, kValuesAtOnce> storage;
   const std::span<float> widened = std::span(storage).first(bytes.size() / dtype_width(dtype));
   widen(dtype, bytes, widened);

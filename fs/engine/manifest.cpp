@@ -13,13 +13,13 @@
 #include "overlay/report/json_writer.h"
 #include "overlay/report/listing.h"
 #include "overlay/source/file_hash.h"
+#include "overlay/source/file_names.h"
 #include "overlay/source/local/local_file.h"
 
 namespace graftfs {
 namespace {
 
 constexpr int kManifestFormat = 1;
-constexpr std::string_view kExportedManifest = "graftfs-manifest.json";
 
 struct SourceRecord {
   const SourceFile* file;
@@ -126,7 +126,7 @@ void add_manifest(const Plan& plan, const Path& folder, CacheStore* cache, unsig
   for (const View& view : plan.views) {
     for (const ViewFilePtr& file : view.files) {
       // That of an earlier export, which the new one replaces.
-      if (view.path_of(*file) == kExportedManifest) continue;
+      if (view.path_of(*file) == kManifestFile) continue;
       files.emplace_back(file.get(), folder / view.path_of(*file));
       total += file->size;
     }
@@ -140,7 +140,7 @@ void add_manifest(const Plan& plan, const Path& folder, CacheStore* cache, unsig
   }
   FileHashes hashes;
   for (size_t i = 0; i < files.size(); ++i) hashes.emplace(files[i].first, digests[i]);
-  write_manifest(plan, hashes, folder / kExportedManifest, cache, threads);
+  write_manifest(plan, hashes, folder / kManifestFile, cache, threads);
 }
 
 }  // namespace graftfs

@@ -4,6 +4,7 @@
 
 #include "fs/engine/engine.h"
 #include "fs/engine/reduction_work.h"
+#include "overlay/tensor/reduction.h"
 
 namespace graftfs {
 namespace {

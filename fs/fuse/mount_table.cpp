@@ -4,8 +4,6 @@
 
 #include <sstream>
 
-#include "base/error.h"
-
 namespace graftfs {
 namespace {
 

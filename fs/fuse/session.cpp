@@ -1,7 +1,6 @@
 #include "fs/fuse/session.h"
 
 #include <linux/fuse.h>
-#include <spdlog/spdlog.h>
 
 #include <csignal>
 

@@ -45,7 +45,7 @@ void read_index(Folder& folder, WeightFiles& files) {
     fail("{}: larger than the limit of {} bytes", data->origin(), kMaxIndexBytes);
   const std::string json = read_all(*data);
   std::map<std::string, uint32_t> numbers;
-  try {
+  with_context(data->origin(), [&] {
     parse_index(json, [&](std::string&& tensor, const std::string& entry) {
       const std::string shard = entry.starts_with("./") ? entry.substr(2) : entry;
       const auto [place, is_new] = numbers.try_emplace(shard, numbers.size());
@@ -59,9 +59,7 @@ void read_index(Folder& folder, WeightFiles& files) {
     std::ranges::stable_sort(files.indexed, {}, &IndexEntry::tensor);
     const auto twin = std::ranges::adjacent_find(files.indexed, {}, &IndexEntry::tensor);
     if (twin != files.indexed.end()) fail("tensor '{}' is listed twice", twin->tensor);
-  } catch (const Error& error) {
-    fail("{}: {}", data->origin(), error.what());
-  }
+  });
   std::vector<uint32_t> sorted_number(numbers.size());
   for (const auto& [shard, number] : numbers) {
     sorted_number[number] = files.shards.size();

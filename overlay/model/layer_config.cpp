@@ -11,16 +11,6 @@
 namespace graftfs {
 namespace {
 
-using SettingWords = std::initializer_list<std::string_view>;
-
-bool has_setting_word(std::string_view text, SettingWords words) {
-  return std::ranges::any_of(words, [&](auto word) { return text.find(word) != text.npos; });
-}
-
-bool is_setting_among(std::string_view key, SettingWords keys) {
-  return std::ranges::find(keys, key) != keys.end();
-}
-
 // The objects of the config that may describe the stack.
 template <typename Config>
 std::vector<Config*> layer_sections(Config& config, LayerStack stack) {
@@ -59,8 +49,8 @@ std::vector<const char*> layer_count_keys(const Json& section, LayerStack stack)
 
 // As mlp_only_layers: [0, 5]. Flags such as no_rope_layers: [1, 1, 0] only look like one.
 bool lists_layer_numbers(std::string_view key, const Json& list) {
-  const SettingWords endings{"_layers", "_ids", "_idx", "_idxs", "_indices", "_indexes"};
-  if (key == "no_rope_layers" || !has_setting_word(key, {"layer", "attn", "att_", "visual"}) ||
+  const Words endings{"_layers", "_ids", "_idx", "_idxs", "_indices", "_indexes"};
+  if (key == "no_rope_layers" || !contains_any(key, {"layer", "attn", "att_", "visual"}) ||
       std::ranges::none_of(endings, [&](auto ending) { return key.ends_with(ending); }))
     return false;
   std::set<uint64_t> seen;
@@ -119,9 +109,9 @@ class LayerSettings {
 
   void reorder_list(std::string_view key, Json& list, uint64_t trailing) {
     // These lists can have one entry for each layer only by chance.
-    if (has_setting_word(key, {"architectures", "token", "section", "limit", "range", "image",
-                               "patch", "label", "modules", "ignore", "lang"}) ||
-        (stack_ != LayerStack::Vision && has_setting_word(key, {"vision", "visual"})))
+    if (contains_any(key, {"architectures", "token", "section", "limit", "range", "image", "patch",
+                           "label", "modules", "ignore", "lang"}) ||
+        (stack_ != LayerStack::Vision && contains_any(key, {"vision", "visual"})))
       return;
     if (lists_layer_numbers(key, list))
       set(key, list, renumbered(list));
@@ -150,7 +140,7 @@ class LayerSettings {
 
   void reorder_number(std::string_view key, Json& value, const Json& section) {
     const auto number = value.get<uint64_t>();
-    if (is_setting_among(key, {"first_k_dense_replace", "num_dense_layers", "num_hash_layers"}) ||
+    if (is_one_of(key, {"first_k_dense_replace", "num_dense_layers", "num_hash_layers"}) ||
         (key == "max_window_layers" && section.value("use_sliding_window", Json()) == true &&
          !section.contains("layer_types"))) {
       // The first `number` layers are of another kind than the rest.
@@ -159,15 +149,15 @@ class LayerSettings {
         set(key, value, std::ranges::count_if(order_.sources, is_early));
       else
         remarks.warnings.push_back(misfit(key, number));
-    } else if (is_setting_among(key, {"full_attention_interval", "sliding_window_pattern"})) {
+    } else if (is_one_of(key, {"full_attention_interval", "sliding_window_pattern"})) {
       // Most loaders prefer the list where there is one.
       if (keeps_period(number)) return;
       if (section.contains("layer_types"))
         remarks.notes.push_back(misfit(key, number) + ", for a loader that ignores layer_types");
       else
         remarks.warnings.push_back(misfit(key, number));
-    } else if (is_setting_among(key, {"decoder_sparse_step", "moe_layer_freq", "attn_layer_period",
-                                      "expert_layer_period", "interleave_moe_layer_step"})) {
+    } else if (is_one_of(key, {"decoder_sparse_step", "moe_layer_freq", "attn_layer_period",
+                               "expert_layer_period", "interleave_moe_layer_step"})) {
       if (!keeps_period(number)) remarks.warnings.push_back(misfit(key, number));
     }
   }
@@ -190,10 +180,10 @@ class LayerSettings {
 }  // namespace
 
 LayerStack layer_stack_of(std::string_view prefix) {
-  if (has_setting_word(prefix, {"mtp", "nextn"})) return LayerStack::Mtp;
-  if (has_setting_word(prefix, {"vision", "visual", "vit.", "image"})) return LayerStack::Vision;
-  if (has_setting_word(prefix, {"audio", "speech"})) return LayerStack::Audio;
-  return has_setting_word(prefix, {"encoder"}) ? LayerStack::Encoder : LayerStack::Decoder;
+  if (contains_any(prefix, {"mtp", "nextn"})) return LayerStack::Mtp;
+  if (contains_any(prefix, {"vision", "visual", "vit.", "image"})) return LayerStack::Vision;
+  if (contains_any(prefix, {"audio", "speech"})) return LayerStack::Audio;
+  return contains_any(prefix, {"encoder"}) ? LayerStack::Encoder : LayerStack::Decoder;
 }
 
 std::optional<uint64_t> declared_layer_count(const Json& config, LayerStack stack) {

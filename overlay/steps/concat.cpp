@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "overlay/model/quant/reshape_weights.h"
-#include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
 #include "overlay/tensor/reshape.h"
 

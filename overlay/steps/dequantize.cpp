@@ -1,5 +1,4 @@
 #include <string>
-#include <vector>
 
 #include "overlay/model/quant/changes.h"
 #include "overlay/model/quant/decoded.h"

@@ -159,10 +159,7 @@ class Expectation {
   }
 
   [[noreturn]] void refuse_idle(const Pattern& pattern, std::string_view key) const {
-    std::vector<std::string_view> names;
-    names.reserve(tensors_.size());
-    for (const auto& entry : tensors_) names.emplace_back(entry.first);
-    const auto nearest = closest(pattern.text(), names, kExpectShownNames);
+    const auto nearest = closest_keys(pattern.text(), tensors_, kExpectShownNames);
     clause_.refuse("expect: `{}` needs '{}', which matches no tensor{}{}", key, pattern.text(),
                    nearest.empty() ? "" : "; the closest are ", fmt::join(nearest, ", "));
   }

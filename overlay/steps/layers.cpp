@@ -11,7 +11,6 @@
 
 #include "base/text.h"
 #include "overlay/model/layer_config.h"
-#include "overlay/steps/numbers.h"
 #include "overlay/steps/step.h"
 
 namespace graftfs {

@@ -30,10 +30,7 @@ void rename_adapter_modules(LoraAdapter& adapter, const Node& mapping, StepConte
 
 Tensor& adapter_target(Tensors& tensors, const std::string& name, const NamedTensor& user) {
   if (const auto found = tensors.find(name); found != tensors.end()) return found->second;
-  std::vector<std::string_view> names;
-  names.reserve(tensors.size());
-  for (const auto& entry : tensors) names.emplace_back(entry.first);
-  const auto nearest = closest(name, names, 1);
+  const auto nearest = closest_keys(name, tensors, 1);
   fail(
       "the adapter's '{}' would be unused, since the model has no '{}'{}; map modules with "
       "`rename`",

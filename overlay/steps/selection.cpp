@@ -31,13 +31,10 @@ const std::string* weight_of_companion(const Tensors& tensors, const Pattern& pa
 }
 
 std::string no_match_message(const Pattern& pattern, std::string_view noun, const auto& named) {
-  std::vector<std::string_view> names;
-  names.reserve(named.size());
-  for (const auto& entry : named) names.push_back(entry.first);
   const std::string start = fmt::format("no {} matches '{}'", noun, pattern.text());
-  if (names.empty()) return start + ", as there are none";
+  if (named.empty()) return start + ", as there are none";
   return fmt::format("{}; the closest are '{}'", start,
-                     fmt::join(closest(pattern.text(), names, 3), "', '"));
+                     fmt::join(closest_keys(pattern.text(), named, 3), "', '"));
 }
 
 // `named` is a map from names: of tensors, or of files.

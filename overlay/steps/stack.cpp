@@ -5,7 +5,6 @@
 
 #include "base/text.h"
 #include "overlay/model/quant/reshape_weights.h"
-#include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
 
 namespace graftfs {

@@ -9,29 +9,17 @@
 
 #include "base/fold.h"
 #include "base/text.h"
+#include "overlay/model/quant/roles.h"
 
 namespace graftfs {
 namespace {
 
-using Words = std::initializer_list<std::string_view>;
-
 constexpr size_t kMaxGapsShown = 8;
-
-bool mentions_any(std::string_view text, Words words) {
-  return std::ranges::any_of(
-      words, [&](std::string_view word) { return text.find(word) != std::string_view::npos; });
-}
-
-bool is_among(std::string_view text, Words words) {
-  return std::ranges::find(words, text) != words.end();
-}
-
-std::string_view last_word(std::string_view path) { return path.substr(path.rfind('.') + 1); }
 
 // "model" for "model.layers", and "" for "layers".
 std::string_view owner_word(std::string_view path) {
   const size_t dot = path.rfind('.');
-  return dot == std::string_view::npos ? "" : last_word(path.substr(0, dot));
+  return dot == std::string_view::npos ? "" : leaf_of(path.substr(0, dot));
 }
 
 // The numbers that follow one path, such as "model.layers".
@@ -55,7 +43,7 @@ struct Numbering {
   }
 
   void add(std::string_view name) {
-    names_mtp = names_mtp || mentions_any(name, {"mtp", "nextn"});
+    names_mtp = names_mtp || contains_any(name, {"mtp", "nextn"});
     bool outermost = true;
     for (size_t dot = name.find('.'); dot != std::string_view::npos;
          dot = name.find('.', dot + 1)) {
@@ -64,16 +52,16 @@ struct Numbering {
       const auto [end, error] = std::from_chars(name.data() + dot + 1, stop, number);
       if (error != std::errc() || end == stop || *end != '.') continue;
       const std::string_view path = name.substr(0, dot);
-      if (last_word(path) == "experts") {
+      if (leaf_of(path) == "experts") {
         experts[path].numbers.insert(number);
       } else if (outermost &&
-                 is_among(last_word(path), {"layers", "layer", "h", "blocks", "block"})) {
+                 is_one_of(leaf_of(path), {"layers", "layer", "h", "blocks", "block"})) {
         NumberedList& list = layers[path];
         list.numbers.insert(number);
         list.holds_blocks =
             list.holds_blocks ||
-            is_among(owner_word(path), {"model", "transformer", "language_model"}) ||
-            mentions_any(name.substr(dot), {"attn", "ttention", "mixer", "mlp", "ffn"});
+            is_one_of(owner_word(path), {"model", "transformer", "language_model"}) ||
+            contains_any(name.substr(dot), {"attn", "ttention", "mixer", "mlp", "ffn"});
       }
       outermost = false;
     }
@@ -219,7 +207,7 @@ class NumberingCheck {
 }  // namespace
 
 bool is_beside_language_model(std::string_view name) {
-  return mentions_any(name, {"vision", "visual", "image", "audio", "speech", "mtp", "nextn"});
+  return contains_any(name, {"vision", "visual", "image", "audio", "speech", "mtp", "nextn"});
 }
 
 std::vector<std::string> numbering_mismatches(const Tensors& tensors, const Json& config) {

@@ -28,9 +28,9 @@ constexpr std::array kLoraRoles = {
 };
 
 Json read_lora_config(const Checkpoint& source) {
-  if (!source.files.contains(kLoraConfigFile))
-    fail("the adapter has no {}; name the folder that PEFT saved", kLoraConfigFile);
-  return source.read_json(kLoraConfigFile);
+  if (!source.files.contains(kAdapterConfigFile))
+    fail("the adapter has no {}; name the folder that PEFT saved", kAdapterConfigFile);
+  return source.read_json(kAdapterConfigFile);
 }
 
 // Removes a whole dot-separated part, other than the first. Returns whether it was there.
@@ -120,12 +120,12 @@ class AdapterSorter {
 void check_lora_vector(const AdaptedModule& module, const std::optional<NamedTensor>& vector,
                        std::string_view suffix, std::string_view option, bool wanted) {
   if (!vector && wanted)
-    fail("{} sets {}, but the adapter has no '{}.{}'", kLoraConfigFile, option, module.path,
+    fail("{} sets {}, but the adapter has no '{}.{}'", kAdapterConfigFile, option, module.path,
          suffix);
   if (!vector) return;
   if (!wanted)
     fail("the adapter's '{}' would be unused, since {} does not set {}", vector->name,
-         kLoraConfigFile, option);
+         kAdapterConfigFile, option);
   const Shape outputs{module.b->tensor.shape()[0]};
   if (vector->tensor.shape() != outputs)
     fail("the adapter's '{}' is {}, but its module needs {}", vector->name,
@@ -149,7 +149,7 @@ void check_adapted_module(const AdaptedModule& module, const LoraOptions& option
          kMaxLoraRank);
   if (const double rank = options.rank.of(module.path); rank != static_cast<double>(a[0]))
     fail("the adapter's '{}' has rank {}, but r and rank_pattern in {} give it {}", module.a->name,
-         a[0], kLoraConfigFile, rank);
+         a[0], kAdapterConfigFile, rank);
   check_lora_vector(module, module.magnitude, "lora_magnitude_vector", "use_dora", options.dora);
   check_lora_vector(module, module.bias, "lora_B.bias", "lora_bias",
                     options.has_bias && !module.embedding);

@@ -42,20 +42,20 @@ const Json* lora_option(const Json& config, std::string_view key) {
 bool lora_flag(const Json& config, std::string_view key) {
   const Json* value = lora_option(config, key);
   if (value == nullptr) return false;
-  if (!value->is_boolean()) fail("{}: '{}' must be true or false", kLoraConfigFile, key);
+  if (!value->is_boolean()) fail("{}: '{}' must be true or false", kAdapterConfigFile, key);
   return value->get<bool>();
 }
 
 std::string lora_text(const Json& config, std::string_view key, const char* otherwise) {
   const Json* value = lora_option(config, key);
   if (value == nullptr) return otherwise;
-  if (!value->is_string()) fail("{}: '{}' must be text", kLoraConfigFile, key);
+  if (!value->is_string()) fail("{}: '{}' must be text", kAdapterConfigFile, key);
   return value->get<std::string>();
 }
 
 double lora_number(const Json& value, std::string_view key) {
   if (!value.is_number() || !std::isfinite(value.get<double>()))
-    fail("{}: '{}' must be a finite number", kLoraConfigFile, key);
+    fail("{}: '{}' must be a finite number", kAdapterConfigFile, key);
   return value.get<double>();
 }
 
@@ -70,17 +70,18 @@ void check_lora_initialization(const Json& config) {
     fail(
         "{}: init_lora_weights '{}' is not implemented, since it changes the base weights; save "
         "the adapter as plain LoRA with PEFT's path_initial_model_for_weight_conversion",
-        kLoraConfigFile, name);
+        kAdapterConfigFile, name);
 }
 
 void check_lora_options(const Json& config) {
   if (const std::string type = lora_text(config, "peft_type", "LORA"); type != "LORA")
-    fail("{}: peft_type '{}' is not implemented; only LORA can be merged", kLoraConfigFile, type);
+    fail("{}: peft_type '{}' is not implemented; only LORA can be merged", kAdapterConfigFile,
+         type);
   check_lora_initialization(config);
   for (const auto& option : config.items())
     if (!is_known_lora_option(option.key()) && !is_switched_off(option.value()))
-      fail("{}: the option '{}' is not implemented; merge this adapter with PEFT", kLoraConfigFile,
-           option.key());
+      fail("{}: the option '{}' is not implemented; merge this adapter with PEFT",
+           kAdapterConfigFile, option.key());
 }
 
 bool is_plain_module_path(std::string_view text) {
@@ -97,7 +98,7 @@ PerModuleSetting::PerModuleSetting(const Json& config, std::string_view key,
   const Json* patterns = lora_option(config, pattern_key);
   if (patterns == nullptr) return;
   if (!patterns->is_object())
-    fail("{}: '{}' must map modules to numbers", kLoraConfigFile, pattern_key);
+    fail("{}: '{}' must map modules to numbers", kAdapterConfigFile, pattern_key);
 
   for (const auto& exception : patterns->items()) {
     const size_t place = exceptions_.size();
@@ -107,12 +108,12 @@ PerModuleSetting::PerModuleSetting(const Json& config, std::string_view key,
       continue;
     }
     if (expressions_.size() == kMaxLoraExpressions)
-      fail("{}: '{}' has more than {} regular expressions; list modules by name", kLoraConfigFile,
-           pattern_key, kMaxLoraExpressions);
+      fail("{}: '{}' has more than {} regular expressions; list modules by name",
+           kAdapterConfigFile, pattern_key, kMaxLoraExpressions);
     try {
       expressions_.emplace_back(Pattern(R"(re:(?:.*\.)?(?:)" + exception.key() + ")"), place);
     } catch (const Error& error) {
-      fail("{}: '{}': {}", kLoraConfigFile, pattern_key, error.what());
+      fail("{}: '{}': {}", kAdapterConfigFile, pattern_key, error.what());
     }
   }
 }
@@ -144,7 +145,7 @@ LoraOptions::LoraOptions(const Json& config)
   const Json* saved = lora_option(config, "modules_to_save");
   if (saved == nullptr) return;
   if (saved->size() > kMaxModulesToSave || !std::ranges::all_of(*saved, &Json::is_string))
-    fail("{}: 'modules_to_save' must be a list of at most {} names", kLoraConfigFile,
+    fail("{}: 'modules_to_save' must be a list of at most {} names", kAdapterConfigFile,
          kMaxModulesToSave);
   for (const Json& name : *saved) modules_to_save.push_back(name.get<std::string>());
 }

@@ -7,10 +7,9 @@
 
 #include "base/json.h"
 #include "overlay/model/pattern.h"
+#include "overlay/source/file_names.h"
 
 namespace graftfs {
-
-inline constexpr std::string_view kLoraConfigFile = "adapter_config.json";
 
 // A number with exceptions for some modules, as `r` with `rank_pattern`.
 class PerModuleSetting {

@@ -11,10 +11,6 @@
 namespace graftfs {
 namespace {
 
-bool is_one_of(std::string_view word, std::initializer_list<std::string_view> words) {
-  return std::ranges::find(words, word) != words.end();
-}
-
 // The first component of a dotted path that passes the test, or "".
 template <typename Test>
 std::string_view first_component(std::string_view path, const Test& test) {

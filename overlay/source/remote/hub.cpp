@@ -3,7 +3,6 @@
 #include <mutex>
 
 #include "base/buffer.h"
-#include "overlay/source/remote/content_check.h"
 #include "overlay/source/remote/hub_file.h"
 
 namespace graftfs {
@@ -16,7 +15,7 @@ bool is_sound_copy(const SourceFile& copy, const ListedFile& listed) {
   if (listed.size > HubFile::kSmallBytes || listed.hash.empty()) return true;
   Buffer content(listed.size);
   copy.read(0, content.bytes());
-  return ContentCheck(listed).update(content.bytes()).matches();
+  return listed.has_hash(listed.start_hash().update(content.bytes()));
 }
 
 class HubFolder final : public Folder {

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "base/buffer.h"
-#include "overlay/source/remote/content_check.h"
 #include "overlay/source/remote/retry.h"
 
 namespace graftfs {
@@ -142,16 +141,14 @@ void HubFile::fetch_ahead(const Ranges& request, const Ranges& wanted, Progress&
 
 void HubFile::fetch_request(const Ranges& request, Deadline deadline, Progress* progress) const {
   bool sound = true;
-  try {
+  with_context(facts().label, [&] {
     if (is_small()) {
       sound = fetch_small(deadline);
       if (progress != nullptr) progress->advance(facts().size);
     } else {
       fetch_blocks(request, deadline, progress);
     }
-  } catch (const Error& error) {
-    fail("{}: {}", facts().label, error.what());
-  }
+  });
   if (!sound) fail_wrong_hash();
 }
 
@@ -159,7 +156,7 @@ bool HubFile::fetch_small(Deadline deadline) const {
   std::string content;
   client_->get_range(url_, facts().size, {0, facts().size}, deadline,
                      [&](uint64_t /*offset*/, ConstBytes bytes) { content += text_of(bytes); });
-  if (!ContentCheck(listed_).update(bytes_of(content)).matches()) return false;
+  if (!listed_.has_hash(listed_.start_hash().update(bytes_of(content)))) return false;
   store_.make_room(whole());
   store_.write(0, bytes_of(content));
   return true;
@@ -244,7 +241,7 @@ void HubFile::check_if_whole(Progress* progress) const {
   const File* file = store_.whole_file();
   struct stat before {};
   if (file != nullptr) before = file->status();
-  ContentCheck check(listed_);
+  Hasher check = listed_.start_hash();
   Buffer buffer(kMaxBlockBytes);
   for (uint64_t offset = 0; offset < facts().size;) {
     const size_t got = store_.read(offset, buffer.bytes());
@@ -253,7 +250,7 @@ void HubFile::check_if_whole(Progress* progress) const {
     offset += got;
     if (progress != nullptr) progress->advance(got);
   }
-  if (!check.matches()) {
+  if (!listed_.has_hash(check)) {
     wrong_ = true;
     store_.discard();
     fail_wrong_hash();

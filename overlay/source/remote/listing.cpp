@@ -2,7 +2,6 @@
 
 #include <spdlog/spdlog.h>
 
-#include <algorithm>
 #include <set>
 
 #include "base/json.h"
@@ -191,6 +190,12 @@ class RepositoryLister {
 };
 
 }  // namespace
+
+Hasher ListedFile::start_hash() const {
+  Hasher hasher(is_git_hash(hash));
+  if (is_git_hash(hash)) hasher.update(bytes_of(fmt::format("blob {}", size) + '\0'));
+  return hasher;
+}
 
 Path user_cache_folder(const HubSettings& settings, const std::string& repository) {
   const size_t slash = repository.find('/');

@@ -12,6 +12,10 @@ struct ListedFile {
   uint64_t size;
   // In hex: the SHA-256 of a large (LFS) file, git's SHA-1 of any other, or empty if unknown.
   std::string hash;
+
+  // To be given the file's bytes, and then to has_hash(), which is true too if `hash` is empty.
+  Hasher start_hash() const;
+  bool has_hash(Hasher& content) const { return to_hex(content.finish()).starts_with(hash); }
 };
 
 // A repository at one commit.
