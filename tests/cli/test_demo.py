@@ -1,6 +1,7 @@
 import os
 import re
 
+import needs
 import pytest
 from harness import PROGRAM, ROOT, SMOLLM
 from mounts import shell
@@ -8,6 +9,7 @@ from mounts import shell
 
 @pytest.mark.parametrize("model", ["made", "folder", "hub"])
 def test_the_demo_shows_the_cache_filling(model, request):
+    needs.require(needs.MOUNT)
     given = {"made": [], "hub": [SMOLLM]}.get(model)
     given = [request.getfixturevalue("smollm")] if given is None else given
     env = os.environ | {"GRAFTFS_PROGRAM": str(PROGRAM)}
