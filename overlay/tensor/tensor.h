@@ -55,7 +55,7 @@ class Tensor {
   std::shared_ptr<const Body> body_;
 };
 
-struct QuantFormat;  // In overlay/quant/.
+struct QuantFormat;  // In overlay/model/quant/.
 
 struct QuantizedPart {
   std::string suffix;  // Follows module_of(name), as ".weight_scale" or "_blocks".
