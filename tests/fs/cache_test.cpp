@@ -106,6 +106,7 @@ TEST_F(CacheTest, ADamagedChunkIsNeitherLoadedNorPublished) {
   ours->publish_or_release(false);
   EXPECT_TRUE(is_whole(ours->finished()));
   overwrite(ours->finished()->file().path(), 100);
+  FinishedShard::seal(ours->finished()->file());  // Silent corruption leaves the seal as it was.
   EXPECT_EQ(ours->load(0, 0), nullptr);
   EXPECT_EQ(ours->find_finished(), nullptr);
 }

@@ -20,7 +20,10 @@ Pieces pieces_of(std::string_view text) {
 struct Scripted final : Work {
   Scripted() : Work({this, 0}) {}
 
-  bool may_be_cached() const override { return on_load != nullptr; }
+  bool may_be_cached() const override {
+    on_look_up();
+    return on_load != nullptr;
+  }
   std::optional<Pieces> load() override {
     on_load();
     return pieces_of("cached");
@@ -34,7 +37,7 @@ struct Scripted final : Work {
   void keep(const WorkResult& /*result*/, const Workers::Task& done) override { on_keep(done); }
 
   Needs wanted;
-  std::function<void()> on_load, on_compute = [] {};
+  std::function<void()> on_load, on_look_up = [] {}, on_compute = [] {};
   std::function<void(const Workers::Task&)> on_keep = [](const Workers::Task& done) { done(); };
   std::atomic<int> computed = 0;
 };
@@ -103,6 +106,37 @@ TEST(Scheduler, ADemandTakesAPrefetchAndItsReductionPastOtherPrefetches) {
   EXPECT_EQ(soon(answer), "computed");
   settle(engine.compute);
   EXPECT_THAT(order, ElementsAre("part", "part", "wanted", "other"));
+}
+
+TEST(Scheduler, OfTwoTriesAtAStateOnlyTheFirstToEndGoesOn) {
+  Answer answer;
+  const auto work = std::make_shared<Scripted>();
+  work->on_keep = [](const Workers::Task&) {};  // The second try finds it still being stored.
+  Engine engine(no_cache(), 1);
+  engine.compute.set_paused(true);
+  prefetch(engine, work);
+  demand(engine, work, answer);
+  engine.compute.set_paused(false);
+  EXPECT_EQ(soon(answer), "computed");
+  settle(engine.compute);
+  EXPECT_EQ(work->computed, 1);
+}
+
+TEST(Scheduler, APrefetchThatFailsDoesNotFailTheDemandBesideIt) {
+  Gate gate;
+  Answer answer;
+  bool is_prefetch = true;
+  const auto work = std::make_shared<Scripted>();
+  work->on_load = [&] { gate.pass(); };
+  Engine engine(no_cache(), 1);
+  work->on_look_up = [&] {
+    if (!std::exchange(is_prefetch, false)) return;
+    demand(engine, work, answer);
+    fail("the prefetch failed");
+  };
+  prefetch(engine, work);
+  gate.open();
+  EXPECT_EQ(soon(answer), "cached");
 }
 
 TEST(Scheduler, AFailureReachesEveryWaiterAndIsNotRemembered) {
