@@ -8,6 +8,7 @@
 #include <span>
 #include <unordered_map>
 
+#include "base/error.h"
 #include "base/text.h"
 
 namespace graftfs {
@@ -171,6 +172,38 @@ std::vector<Fold> unfolded_names(const std::vector<FoldItem>& items) {
     rows.push_back({std::string(items[place].name), {place}});
   sort_folds(rows, items);
   return rows;
+}
+
+std::vector<std::string> unfold_numbers(std::string_view text) {
+  constexpr uint64_t kMostNumbers = 10'000;
+  std::vector<std::pair<uint64_t, uint64_t>> runs;
+  std::vector<std::string> numbers;
+  const size_t digits = text.starts_with('0') ? text.find_first_not_of("0123456789") : 1;
+  const auto add = [&](uint64_t first, uint64_t last) {
+    if (last - first >= kMostNumbers - numbers.size())
+      fail("[{}] stands for more than {} numbers", text, kMostNumbers);
+    runs.emplace_back(first, last);
+    for (uint64_t step = 0; step <= last - first; ++step)
+      numbers.push_back(fmt::format("{:0{}}", first + step, std::min(digits, text.size())));
+  };
+  bool periodic = false;
+  for (size_t start = 0, end = 0; start <= text.size(); start = end + 1) {
+    end = std::min(text.find(',', start), text.size());
+    const std::string_view run = text.substr(start, end - start);
+    if (run == "..." && runs.size() == 2 && runs[1].first > runs[0].first && end < text.size()) {
+      periodic = true;
+      continue;
+    }
+    const size_t dash = run.find('-');
+    const auto first = parse_unsigned(run.substr(0, dash));
+    const auto last = dash == std::string_view::npos ? first : parse_unsigned(run.substr(dash + 1));
+    if (!first || !last || *last < *first) return {};
+    for (const uint64_t step = periodic ? runs[1].first - runs[0].first : 0;
+         periodic && runs.back().first<*first&& * first - runs.back().first> step;)
+      add(runs.back().first + step, runs.back().second + step);
+    add(*first, *last);
+  }
+  return numbers;
 }
 
 }  // namespace graftfs

@@ -23,4 +23,7 @@ std::vector<Fold> fold_names(const std::vector<FoldItem>& items);
 // The same rows, with nothing folded.
 std::vector<Fold> unfolded_names(const std::vector<FoldItem>& items);
 
+// The numbers that a fold's "0-3,7" or "0,2,...,8" stands for. Empty for any other text.
+std::vector<std::string> unfold_numbers(std::string_view text);
+
 }  // namespace graftfs

@@ -38,7 +38,8 @@ constexpr StepFlagHelp kStepFlags[] = {
     {"--keep", "PATTERN", "Remove all other tensors"},
     {"--rename", "PATTERN=TEMPLATE", "Rename, as in '_orig_mod.*=*'"},
     {"--graft", "PATTERN=SOURCE", "Add the matching tensors of another model"},
-    {"--lora", "SOURCE", "Merge a PEFT adapter"},
+    {"--layers", "ORDER", "Choose layers, as in 0-15,8-31 or 4-"},
+    {"--lora", "SOURCE[:SCALE]", "Merge a PEFT or mlx-lm adapter"},
     {"--cast", "DTYPE", "Convert to f32, f16 or bf16"},
     {"--dequantize", nullptr, "Decode quantized weights to bf16"},
     {"--quantize", "SCHEME",
@@ -47,9 +48,9 @@ constexpr StepFlagHelp kStepFlags[] = {
     {"--step", "YAML", "Any of `graftfs steps`, as in 'layers: 0-15'"}};
 
 // The flags that -o can give too, since an fstab line has no other way.
-constexpr std::string_view kFlagsAsOptions[] = {"cache", "cache_size", "threads",
-                                                "view",  "strict",     "symlinks",
-                                                "lazy",  "log_level",  "log_file"};
+constexpr std::string_view kFlagsAsOptions[] = {"cache",    "cache_size", "threads", "view",
+                                                "strict",   "symlinks",   "lazy",    "log_level",
+                                                "log_file", "for"};
 
 void parse_part(const std::string& text, Arguments& arguments) {
   if (!RE2::FullMatch(text, R"((\d+)/(\d+))", &arguments.part, &arguments.parts) ||
@@ -120,7 +121,14 @@ class CommandFlags {
         ->type_name("N");
     option("--view", "NAME", "Use only this view of the recipe, at the root",
            [&view = arguments_.view](const std::string& text) { view = text; });
-    return flag("--strict", arguments_.strict, "Make warnings errors").cache();
+    option("--for", "LOADER",
+           "Suit transformers, vllm, sglang, mlx-lm or\nllama.cpp, and refuse what it misreads",
+           [&loader = arguments_.loader](const std::string& text) {
+             if (std::ranges::count(loader_names(), text) == 0)
+               fail("--for: unknown loader '{}'{}", text, suggestion(text, loader_names()));
+             loader = text;
+           });
+    return flag("--strict", arguments_.strict, "Make warnings of a broken view errors").cache();
   }
 
   CommandFlags& symlinks() {
@@ -290,6 +298,7 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
     fail("{}; see `graftfs {}`", error.what(), help);
   }
   arguments.targets = targets_in_order(*app.get_subcommands().front());
+  for (Target& target : arguments.targets) target.loader = arguments.loader;
   arguments.mount = parse_mount_options(options);
   return arguments;
 }

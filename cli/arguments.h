@@ -21,7 +21,7 @@ struct Arguments {
   std::optional<Path> cache;
   std::optional<uint64_t> cache_size;
   unsigned threads = 1;
-  std::optional<std::string> view;
+  std::optional<std::string> view, loader;
   bool strict = false;
   bool json = false;
   std::string log_level = "info";

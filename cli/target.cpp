@@ -48,7 +48,7 @@ Plan plan_target(const Arguments& arguments, const Target& target,
       .confine_links = arguments.mount.admits_others()};
   Plan plan = make_plan(target, {sources, arguments.view, arguments.strict, replan});
   for (const View& view : plan.views)
-    for (const std::string& warning : view.warnings) spdlog::warn("{}", warning);
+    for (const Warning& warning : view.warnings) spdlog::warn("{}", warning.text);
   if (sources.reads_data && std::ranges::any_of(plan.folders, &Folder::is_remote))
     prepare_hub_files(source_uses(all_files(plan)), arguments.lazy);
   return plan;

@@ -21,6 +21,13 @@ install_packages() {
   fi
 }
 
+# The oracles' pins overrule each other's bounds: llm-compressor asks for an older transformers
+# than the one that the servers use, and works with it all the same.
+install_python() {
+  "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" \
+    --overrides tests/requirements.txt --requirements "$1"
+}
+
 # build FOLDER [CMAKE OPTION...] takes the newer libfuse if there is one, unless $libfuse is set.
 # It builds $targets, or everything.
 build() {

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "fs/engine/compare.h"
+#include "overlay/source/file_names.h"
 
 namespace graftfs {
 namespace {
@@ -107,12 +108,44 @@ class RenameFinder {
   std::vector<Lookalikes> groups_;
 };
 
+std::vector<FileChange> file_changes(const Checkpoint& one, const Checkpoint& other,
+                                     Engine& engine) {
+  const auto counts = [](const std::string& name) {
+    return name != kConfigFile && !stands_for_weights(name);
+  };
+  const auto as_bytes = [](const auto& file) {
+    const DataPtr data = file.second.open(file.first);
+    return Tensor(Dtype::U8, {data->size()}, data);
+  };
+  std::vector<FileChange> changes;
+  std::vector<TensorPair> alike;
+  for (const auto& file : one.files) {
+    if (!counts(file.first)) continue;
+    const auto found = other.files.find(file.first);
+    if (found == other.files.end())
+      changes.push_back({file.first, "removed"});
+    else if (TensorPair pair{file.first, as_bytes(file), as_bytes(*found)};
+             pair.before.shape() == pair.after.shape())
+      alike.push_back(std::move(pair));
+    else
+      changes.push_back({file.first, "changed"});
+  }
+  for (const auto& [name, file] : other.files)
+    if (counts(name) && !one.files.contains(name)) changes.push_back({name, "added"});
+  const std::vector<bool> same = have_same_bytes(alike, engine);
+  for (size_t i = 0; i < alike.size(); ++i)
+    if (!same[i]) changes.push_back({std::string(alike[i].name), "changed"});
+  std::ranges::stable_sort(changes, natural_less, &FileChange::name);
+  return changes;
+}
+
 ViewDiff diff_views(const View* before, const View* after, const DiffOptions& options) {
   static const Checkpoint nothing;
   const Checkpoint& one = before != nullptr ? before->checkpoint : nothing;
   const Checkpoint& other = after != nullptr ? after->checkpoint : nothing;
   ViewDiff diff{before, after};
   diff.config = config_changes(one, other);
+  diff.files = file_changes(one, other, options.engine);
 
   std::vector<TensorPair> alike;
   for (const auto& [name, tensor] : one.tensors) {

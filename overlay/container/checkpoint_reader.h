@@ -11,7 +11,7 @@ namespace graftfs {
 struct LoadRequest {
   enum class Kind : uint8_t {
     Model,
-    Adapter,   // adapter_model.safetensors, whatever else the folder holds.
+    Adapter,   // The adapter's file, whatever else the folder holds.
     FilesOnly  // No tensors; the source needs no weights.
   };
   Kind kind = Kind::Model;

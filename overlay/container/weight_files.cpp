@@ -151,10 +151,11 @@ WeightFiles find_model_files(Folder& folder) {
 }
 
 WeightFiles find_adapter_file(Folder& folder) {
-  const std::string name = single_shard_name(kAdapterStem);
-  if (!std::ranges::binary_search(folder.names(), name))
-    fail("{}: it has no {}; a PEFT adapter in safetensors form is needed", folder.label(), name);
-  return {.shards = {name}, .stem = std::string(kAdapterStem)};
+  for (const std::string_view stem : {kAdapterStem, std::string_view("adapters")})
+    if (std::ranges::binary_search(folder.names(), single_shard_name(stem)))
+      return {.shards = {single_shard_name(stem)}, .stem = std::string(stem)};
+  fail("{}: it has no {}; a PEFT or mlx-lm adapter in safetensors form is needed", folder.label(),
+       single_shard_name(kAdapterStem));
 }
 
 }  // namespace graftfs

@@ -1,22 +1,8 @@
 #include "overlay/model/checkpoint.h"
 
-#include <algorithm>
-#include <array>
-
 #include "base/error.h"
 
 namespace graftfs {
-namespace {
-
-bool module_is_one_of(std::string_view name, std::span<const std::string_view> modules) {
-  const std::string_view module = module_of(name);
-  return module != name && std::ranges::any_of(modules, [&](std::string_view last) {
-           return module == last ||
-                  (module.ends_with(last) && module[module.size() - last.size() - 1] == '.');
-         });
-}
-
-}  // namespace
 
 DataPtr OtherFile::open(const std::string& name) const {
   return content ? content : whole_file_data(folder->open(name));
@@ -51,27 +37,6 @@ const Json* find_setting(const Json& config, std::string_view key) {
     if (value != nullptr && !value->is_null()) return value;
   }
   return nullptr;
-}
-
-bool is_input_embedding(std::string_view name) {
-  constexpr std::array<std::string_view, 7> modules{
-      "embed_tokens", "wte", "tok_embeddings", "word_embeddings", "embed_in", "embed", "shared"};
-  return module_is_one_of(name, modules);
-}
-
-bool is_output_head(std::string_view name) {
-  constexpr std::array<std::string_view, 3> modules{"lm_head", "embed_out", "output_layer"};
-  return module_is_one_of(name, modules) || name == "head.weight" || name == "output.weight";
-}
-
-void untie_embeddings(Checkpoint& checkpoint) {
-  if (!checkpoint.files.contains(kConfigFile)) return;
-  Json config = checkpoint.read_json();
-  // Set even where it is absent, since many architectures tie by default.
-  config["tie_word_embeddings"] = false;
-  if (find_path(config, "text_config.tie_word_embeddings") != nullptr)
-    config["text_config"]["tie_word_embeddings"] = false;
-  checkpoint.write_json(config);
 }
 
 }  // namespace graftfs

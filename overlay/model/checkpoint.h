@@ -6,6 +6,8 @@
 #include <string>
 
 #include "base/json.h"
+#include "overlay/model/loader.h"
+#include "overlay/model/warning.h"
 #include "overlay/source/folder.h"
 #include "overlay/tensor/tensor.h"
 
@@ -30,6 +32,8 @@ struct StoredWeights {
   bool sound = true;
 };
 
+struct Family;
+
 // What steps work on.
 struct Checkpoint {
   Tensors tensors;
@@ -39,6 +43,10 @@ struct Checkpoint {
   Metadata metadata;  // For composed shards.
   // The `format` that every shard must declare, as MLX schemes ask.
   std::optional<std::string> required_format;
+  std::optional<Loader> loader;                // The view's `for`.
+  std::shared_ptr<const Family> architecture;  // The view's `architecture`, or null.
+  // Each warning is given if its tensor reaches the finished view unchanged.
+  std::vector<std::pair<Tensor, Warning>> doubts;
 
   // An empty object if there is no such file.
   Json read_json(std::string_view name = kConfigFile) const;
@@ -48,12 +56,5 @@ struct Checkpoint {
 
 // A model's setting, from the top of its config or else from `text_config`. Null if it has none.
 const Json* find_setting(const Json& config, std::string_view key);
-
-// Whether the name is that of a language model's input embedding, or of its output head.
-bool is_input_embedding(std::string_view name);
-bool is_output_head(std::string_view name);
-
-// Sets `tie_word_embeddings` to false, wherever the config has it.
-void untie_embeddings(Checkpoint& checkpoint);
 
 }  // namespace graftfs

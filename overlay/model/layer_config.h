@@ -1,23 +1,14 @@
 #pragma once
 
-// What a model's config says of one stack of layers, and how a new order changes it.
+// How a new order of layers changes a model's settings.
 
 #include <cstdint>
-#include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "base/json.h"
+#include "overlay/model/layer_stacks.h"
 
 namespace graftfs {
-
-enum class LayerStack : uint8_t { Decoder, Encoder, Vision, Audio, Mtp };
-
-// Judges by the words of a prefix such as "model.visual.blocks".
-LayerStack layer_stack_of(std::string_view prefix);
-
-std::optional<uint64_t> declared_layer_count(const Json& config, LayerStack stack);
 
 struct LayerOrder {
   std::vector<uint64_t> sources;  // The old number of each new layer.
@@ -31,9 +22,11 @@ struct LayerOrder {
 struct LayerRemarks {
   std::vector<std::string> notes;
   std::vector<std::string> warnings;  // Of settings that cannot describe the new order.
+  bool kinds_followed = false;        // Whether a setting now gives layers other kinds than before.
 };
 
-// Updates the count, and every setting that is indexed by layer.
-LayerRemarks reorder_layer_settings(Json& config, LayerStack stack, const LayerOrder& order);
+// Updates the count, and every setting that is indexed by layer, in each JSON file that has some.
+LayerRemarks reorder_layer_settings(Checkpoint& model, const Architecture& architecture,
+                                    const LayerStack& stack, const LayerOrder& order);
 
 }  // namespace graftfs

@@ -1,8 +1,10 @@
 #include "overlay/model/pattern.h"
 
+#include <fmt/format.h>
 #include <re2/re2.h>
 
 #include "base/error.h"
+#include "base/fold.h"
 #include "codec/safetensors.h"
 
 namespace graftfs {
@@ -26,6 +28,29 @@ std::string_view braced_field(std::string_view text, size_t open) {
   const size_t close = text.find('}', open);
   if (close == std::string_view::npos) fail("'{}' has a '{{' that is never closed", text);
   return text.substr(open + 1, close - open - 1);
+}
+
+// `expression` with each quoted "[0-3,7]" as alternatives. Empty if it has none.
+std::string with_number_sets(std::string_view expression) {
+  static const RE2 set(R"((?s)(.*?)\\\[((?:\d|\\[-,.])+)\\\])");
+  re2::StringPiece rest(expression.data(), expression.size());
+  std::string result;
+  bool found = false;
+  for (std::string before, inside; RE2::Consume(&rest, set, &before, &inside);) {
+    std::string text = inside;
+    std::erase(text, '\\');
+    const std::vector<std::string> numbers = unfold_numbers(text);
+    found |= !numbers.empty();
+    result += before + (numbers.empty() ? R"(\[)" + inside + R"(\])"
+                                        : fmt::format("(?:{})#", fmt::join(numbers, "|")));
+  }
+  if (!found) return {};
+  result.append(rest.data(), rest.size());
+  // A star beside a set takes no digit of the number. Quoted text has no bare `#`.
+  RE2::GlobalReplace(&result, R"(\)#\(\.\*\))", R"()((?:\\D.*)?))");
+  RE2::GlobalReplace(&result, R"(\(\.\*\)\(\?:)", R"(((?:.*\\D)?)(?:)");
+  RE2::GlobalReplace(&result, R"(\)#)", ")");
+  return result;
 }
 
 int64_t apply_operator(int64_t value, char operation, int64_t operand) {
@@ -66,18 +91,26 @@ Pattern::Pattern(std::string text) : text_(std::move(text)) {
     }
   }
   if (!slots_.empty()) expression_ = compile_expression(expression, text_);
+  if (text_.find('[') == std::string::npos) return;
+  if (const std::string ranged = with_number_sets(expression); !ranged.empty())
+    ranged_ = compile_expression(ranged, text_);
 }
 
 bool Pattern::matches(std::string_view name) const { return match(name).has_value(); }
 
 std::optional<Captures> Pattern::match(std::string_view name) const {
-  if (!expression_) return name == text_ ? std::optional(Captures{}) : std::nullopt;
+  auto captures = match_by(expression_.get(), name);
+  return captures || !ranged_ ? captures : match_by(ranged_.get(), name);
+}
+
+std::optional<Captures> Pattern::match_by(const RE2* expression, std::string_view name) const {
+  if (expression == nullptr) return name == text_ ? std::optional(Captures{}) : std::nullopt;
   const re2::StringPiece whole(name.data(), name.size());
   // Most names do not match, and saying so is many times faster than capturing.
-  if (!RE2::FullMatch(whole, *expression_)) return std::nullopt;
-  std::vector<re2::StringPiece> groups(expression_->NumberOfCapturingGroups() + 1);
-  expression_->Match(whole, 0, whole.size(), RE2::ANCHOR_BOTH, groups.data(),
-                     static_cast<int>(groups.size()));
+  if (!RE2::FullMatch(whole, *expression)) return std::nullopt;
+  std::vector<re2::StringPiece> groups(expression->NumberOfCapturingGroups() + 1);
+  expression->Match(whole, 0, whole.size(), RE2::ANCHOR_BOTH, groups.data(),
+                    static_cast<int>(groups.size()));
   Captures captures;
   for (size_t i = 1; i < groups.size(); ++i) {
     std::string kept(groups[i]);
@@ -89,7 +122,7 @@ std::optional<Captures> Pattern::match(std::string_view name) const {
       return std::nullopt;  // A name that is used twice must keep the same text.
     }
   }
-  for (const auto& [group_name, number] : expression_->NamedCapturingGroups())
+  for (const auto& [group_name, number] : expression->NamedCapturingGroups())
     captures.named[group_name] = captures.groups[number - 1];
   return captures;
 }

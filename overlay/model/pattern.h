@@ -23,6 +23,7 @@ struct Captures {
 };
 
 // Matches whole names: `*` is any text, `{x}` is dot-free text, and `re:` starts an expression.
+// `[0-3,7]` is itself, or any of those numbers.
 class Pattern {
  public:
   explicit Pattern(std::string text);
@@ -30,10 +31,18 @@ class Pattern {
   const std::string& text() const { return text_; }
   bool matches(std::string_view name) const;
   std::optional<Captures> match(std::string_view name) const;
+  // Stops reading brackets as numbers if the pattern matches a key of the map as it is written.
+  void prefer_literal(const auto& named) {
+    if (!ranged_) return;
+    for (const auto& entry : named)
+      if (match_by(expression_.get(), entry.first)) return ranged_.reset();
+  }
 
  private:
+  std::optional<Captures> match_by(const re2::RE2* expression, std::string_view name) const;
+
   std::string text_;
-  std::shared_ptr<const re2::RE2> expression_;
+  std::shared_ptr<const re2::RE2> expression_, ranged_;
   // For each group of a plain pattern, its name, or "" for a star.
   std::vector<std::string> slots_;
 };

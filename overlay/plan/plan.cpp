@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "overlay/container/layout.h"
 #include "overlay/model/checks/mismatches.h"
+#include "overlay/model/checks/misreads.h"
 #include "overlay/plan/planner.h"
 
 namespace graftfs {
@@ -28,7 +29,33 @@ void check_paths(const Plan& plan) {
   }
 }
 
+void check_view(View& view, bool strict) {
+  const std::string lead = view.name == "." ? "" : fmt::format("view '{}': ", view.name);
+  const Checkpoint& model = view.checkpoint;
+  const Architecture architecture(model);
+  for (const std::string& mismatch : find_mismatches(model, architecture))
+    view.warnings.push_back({lead + mismatch});
+  for (const auto& [tensor, doubt] : model.doubts)
+    if (Warning warning{lead + doubt.text, doubt.is_advice};
+        std::ranges::count(view.warnings, warning) == 0 &&
+        std::ranges::count(model.tensors, tensor, &Tensors::value_type::second) > 0)
+      view.warnings.push_back(std::move(warning));
+  for (const std::string& misread : find_misreads(model, architecture)) {
+    if (model.loader) throw Error(lead + misread);
+    view.warnings.push_back({lead + misread, true});
+  }
+  const auto fault = std::ranges::find(view.warnings, false, &Warning::is_advice);
+  if (strict && fault != view.warnings.end())
+    fail("{} (a warning, which --strict makes an error)", fault->text);
+}
+
 }  // namespace
+
+std::vector<std::string> View::warning_texts() const {
+  std::vector<std::string> texts(warnings.size());
+  std::ranges::transform(warnings, texts.begin(), &Warning::text);
+  return texts;
+}
 
 std::string View::path_of(const ViewFile& file) const {
   return folder.empty() ? file.path : folder + "/" + file.path;
@@ -54,7 +81,7 @@ Plan make_plan(const Target& target, const PlanOptions& options) {
     for (const ViewRecipe* view : shown) planner.build(*view);
     for (const ViewRecipe* view : shown) plan.views.push_back(planner.take(*view));
     // What remains was only a source of the one view that is shown.
-    for (std::string& warning : planner.remaining_warnings())
+    for (Warning& warning : planner.remaining_warnings())
       plan.views.front().warnings.push_back(std::move(warning));
   }
   for (size_t i = 0; i < shown.size(); ++i) {
@@ -63,11 +90,7 @@ Plan make_plan(const Target& target, const PlanOptions& options) {
     Layout layout = lay_out(view.checkpoint, shown[i]->output);
     view.files = std::move(layout.files);
     view.hidden = std::move(layout.hidden);
-    for (const std::string& mismatch : find_mismatches(view.checkpoint))
-      view.warnings.push_back(view.name == "." ? mismatch
-                                               : fmt::format("view '{}': {}", view.name, mismatch));
-    if (options.strict && !view.warnings.empty())
-      fail("{} (a warning, which --strict makes an error)", view.warnings.front());
+    check_view(view, options.strict);
   }
   check_paths(plan);
   plan.basis.commits = sources.commits();

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "overlay/container/view_file.h"
+#include "overlay/model/warning.h"
 #include "overlay/plan/recipe.h"
 #include "overlay/plan/sources.h"
 #include "overlay/steps/step.h"
@@ -20,10 +21,11 @@ struct View {
   std::vector<StepReport> steps;
   std::vector<ViewFilePtr> files;   // Sorted by path.
   std::vector<std::string> hidden;  // Weights in other forms, left out.
-  std::vector<std::string> warnings;
+  std::vector<Warning> warnings;
 
   // A file's path relative to the mount.
   std::string path_of(const ViewFile& file) const;
+  std::vector<std::string> warning_texts() const;
 };
 
 // What a plan was made from, apart from the files of its sources.

@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "overlay/model/quant/units.h"
+#include "overlay/plan/overrides.h"
 #include "overlay/steps/selection.h"
 
 namespace graftfs {
@@ -14,7 +15,7 @@ namespace {
 constexpr std::string_view kViewPrefix = "view:";
 constexpr size_t kMaxViewChain = 64;
 
-void add_warning(View& view, std::string warning) {
+void add_warning(View& view, Warning warning) {
   if (std::ranges::find(view.warnings, warning) == view.warnings.end())
     view.warnings.push_back(std::move(warning));
 }
@@ -55,10 +56,17 @@ class Planner::Context final : public StepContext {
     return planner_.sources_.read_input(where, path);
   }
   void warn(const Node& where, std::string_view message) override {
-    add_warning(view_, fmt::format("{}: {}: {}", where.place(), report.step, message));
+    add_warning(view_, {located(where, message)});
+  }
+  void advise(const Node& where, std::string_view message) override {
+    add_warning(view_, {located(where, message), true});
   }
 
  private:
+  std::string located(const Node& where, std::string_view message) const {
+    return fmt::format("{}: {}: {}", where.place(), report.step, message);
+  }
+
   Planner& planner_;
   View& view_;
 };
@@ -91,6 +99,8 @@ const View& Planner::build(const ViewRecipe& recipe) {
     const bool is_view = recipe.from->is_scalar() && recipe.from->text().starts_with(kViewPrefix);
     view.source = is_view ? recipe.from->text() : view.checkpoint.stored->folder->label();
   }
+  if (recipe.loader) view.checkpoint.loader = recipe.loader;
+  if (recipe.architecture) view.checkpoint.architecture = compile_overrides(*recipe.architecture);
   for (const StepCall& call : recipe.steps) run_step(call, view);
   building_.pop_back();
   return built_.emplace(recipe.name, std::move(view)).first->second;
@@ -100,8 +110,8 @@ View Planner::take(const ViewRecipe& recipe) {
   return std::move(built_.extract(recipe.name).mapped());
 }
 
-std::vector<std::string> Planner::remaining_warnings() const {
-  std::vector<std::string> warnings;
+std::vector<Warning> Planner::remaining_warnings() const {
+  std::vector<Warning> warnings;
   for (const auto& [name, view] : built_)
     warnings.insert(warnings.end(), view.warnings.begin(), view.warnings.end());
   return warnings;
@@ -113,7 +123,7 @@ Checkpoint Planner::load(const Node& source, const LoadRequest& request, View& v
   const FolderPtr folder = sources_.open(source);
   std::vector<std::string> warnings = sources_.take_warnings();
   Checkpoint checkpoint = reader_.read(folder, request, warnings);
-  for (std::string& warning : warnings) add_warning(view, std::move(warning));
+  for (std::string& warning : warnings) add_warning(view, {std::move(warning)});
   return checkpoint;
 }
 

@@ -17,7 +17,7 @@ class Planner {
   const View& build(const ViewRecipe& recipe);
   View take(const ViewRecipe& recipe);
   // Those of the views that were built but not taken.
-  std::vector<std::string> remaining_warnings() const;
+  std::vector<Warning> remaining_warnings() const;
 
  private:
   class Context;

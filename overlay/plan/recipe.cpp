@@ -1,5 +1,7 @@
 #include "overlay/plan/recipe.h"
 
+#include <re2/re2.h>
+
 #include <algorithm>
 
 #include "base/text.h"
@@ -80,6 +82,10 @@ void parse_steps(const Node& steps, std::vector<StepCall>& calls) {
   }
 }
 
+Loader loader_named(std::string_view name) {
+  return std::ranges::find(kLoaders, name, &LoaderNames::in_recipe)->loader;
+}
+
 ViewRecipe parse_view(std::string name, const Node& body) {
   bind_keys(body, document_keys().view);
   ViewRecipe view{.name = std::move(name), .body = body};
@@ -87,15 +93,32 @@ ViewRecipe parse_view(std::string name, const Node& body) {
   if (const Node* steps = body.find("steps")) parse_steps(*steps, view.steps);
   if (const Node* output = body.find("output"); output != nullptr && !output->is_null())
     view.output = parse_output(*output);
+  if (const Node* loader = body.find("for")) view.loader = loader_named(loader->text());
+  if (const Node* given = body.find("architecture"); given != nullptr && !given->is_null())
+    view.architecture = bind_keys(*given, document_keys().architecture);
   return view;
 }
 
-Node flag_step(const StepFlag& step) {
+// SOURCE:0.5, unless a path has that whole name.
+Node lora_arguments(const StepFlag& step, const Path& folder) {
+  std::string source, scale;
+  std::error_code ignored;
+  if (!RE2::FullMatch(step.value, R"((.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?))", &source,
+                      &scale) ||
+      std::filesystem::exists(folder / step.value, ignored))
+    return Node::of_text(step.value, step.flag);
+  return Node::of_map(
+      {{"from", Node::of_text(source, step.flag)}, {"scale", Node::of_text(scale, step.flag)}},
+      step.flag);
+}
+
+Node flag_step(const StepFlag& step, const Path& folder) {
   const std::string& flag = step.flag;
   if (flag == "--step" && step.value.empty()) fail("--step is empty");
   if (flag == "--step") return Node::parse(step.value, flag);
   const auto text = [&](std::string value) { return Node::of_text(std::move(value), flag); };
   Node arguments = text(flag == "--dequantize" ? "bf16" : step.value);
+  if (flag == "--lora") arguments = lora_arguments(step, folder);
   if (flag == "--rename" || flag == "--graft") {
     const size_t equals = step.value.find('=');
     if (equals == std::string::npos) {
@@ -119,18 +142,41 @@ bool names_recipe(const Path& path) {
 
 }  // namespace
 
+std::vector<std::string_view> loader_names() {
+  std::vector<std::string_view> names(kLoaders.size());
+  std::ranges::transform(kLoaders, names.begin(), &LoaderNames::in_recipe);
+  return names;
+}
+
 const DocumentKeys& document_keys() {
   static const DocumentKeys keys{
       .view = {{"from", Takes::Source, kOptional, "the model to start from"},
                {"steps", Takes::Steps, kOptional, "the changes, in order"},
-               {"output", Takes::Output, kOptional, "how the result is laid out in files"}},
+               {"output", Takes::Output, kOptional, "how the result is laid out in files"},
+               {"for", Takes::Text, kOptional, "who will load the view", loader_names(), "loader"},
+               {"architecture", Takes::Architecture, kOptional, "what graftfs should know of it"}},
       .output = {{"container", Takes::Text, "safetensors", "the file format", container_names()},
                  {"shard_size", Takes::Text, kOptional, "the largest shard, such as 5GB"},
                  {"index", Takes::Text, "auto", "when to write an index", {"auto", "always"}},
                  {"stem", Takes::Text, kOptional, "what the names of the shards start with"},
                  {"metadata", Takes::Map, kOptional, "the shards' __metadata__"}},
       .source = {{"path", Takes::Text, kRequired, "a folder, a file or a Hub model"},
-                 {"pins", Takes::Text, kOptional, "a file with the SHA-256 of each of its files"}}};
+                 {"pins", Takes::Text, kOptional, "a file with the SHA-256 of each of its files"}},
+      .architecture = {
+          {"like", Takes::Text, kOptional, "a model_type whose facts hold for this model"},
+          {"linear", Takes::Patterns, kOptional, "linear layers, whatever their names suggest"},
+          {"transposed", Takes::Patterns, kOptional, "weights stored as [inputs, outputs]"},
+          {"embedding", Takes::Patterns, kOptional, "embedding tables"},
+          {"bare", Takes::Patterns, kOptional, "matrices of modules that are not linear layers"},
+          {"router", Takes::Patterns, kOptional, "the routers of experts"},
+          {"output_head", Takes::Patterns, kOptional, "output heads"},
+          {"tower", Takes::Patterns, kOptional, "the tensors of vision and audio towers"},
+          {"mtp", Takes::Patterns, kOptional, "the tensors of MTP heads"},
+          {"by_layer", Takes::Patterns, kOptional, "tensors with a block of rows for each layer"},
+          {"by_layer_columns", Takes::Patterns, kOptional, "the same for columns"},
+          {"by_expert", Takes::Patterns, kOptional, "tensors with a row for each expert"},
+          {"ties", Takes::Texts, kOptional, "the embedding, and the tensors that share it"},
+          {"renames", Takes::Renames, kOptional, "the names that tensors have in memory"}}};
   return keys;
 }
 
@@ -170,14 +216,19 @@ Recipe read_recipe(const Target& target) {
     recipe.base = path.parent_path();
   } else {
     std::vector<Node> steps;
-    std::ranges::transform(target.flags, std::back_inserter(steps), flag_step);
+    steps.reserve(target.flags.size());
+    for (const StepFlag& flag : target.flags)
+      steps.push_back(flag_step(flag, target.working_folder));
     const std::string place = "command line";
     recipe.document = Node::of_map({{"from", Node::of_text(target.name, place)},
                                     {"steps", Node::of_list(std::move(steps), place)}},
                                    place);
+    if (target.loader) recipe.document.add("for", Node::of_text(*target.loader, "--for"));
     recipe.base = target.working_folder;
   }
   recipe.views = parse_views(recipe.document);
+  if (target.loader)
+    for (ViewRecipe& view : recipe.views) view.loader = loader_named(*target.loader);
   return recipe;
 }
 

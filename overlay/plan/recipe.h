@@ -20,7 +20,8 @@ struct StepFlag {
 struct Target {
   std::string name;
   std::vector<StepFlag> flags;
-  Path working_folder;  // Where relative paths of the command line start.
+  Path working_folder;                // Where relative paths of the command line start.
+  std::optional<std::string> loader;  // --for, which overrules the views' own.
 };
 
 struct StepCall {
@@ -34,6 +35,8 @@ struct ViewRecipe {
   std::optional<Node> from;
   std::vector<StepCall> steps;
   OutputOptions output;
+  std::optional<Loader> loader;
+  std::optional<Node> architecture;
 };
 
 struct Recipe {
@@ -44,10 +47,11 @@ struct Recipe {
 };
 
 struct DocumentKeys {
-  RecipeKeys view, output, source;
+  RecipeKeys view, output, source, architecture;
 };
 
 const DocumentKeys& document_keys();
+std::vector<std::string_view> loader_names();
 
 Recipe read_recipe(const Target& target);
 // Checks the keys of a parsed document, and the names of its views and steps.

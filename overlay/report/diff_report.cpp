@@ -180,6 +180,13 @@ std::string config_text(const std::vector<ConfigChange>& changes, const Terminal
   return text;
 }
 
+std::string files_text(const std::vector<FileChange>& changes, const Terminal& terminal) {
+  if (changes.empty()) return {};
+  Table table({{"", Column::Kind::Text, Colour::Yellow}, {""}});
+  for (const auto& [name, change] : changes) table.add({name, std::string(change)});
+  return diff_heading("Other files", terminal) + table.render(terminal, 2) + '\n';
+}
+
 std::string diff_summary(const ViewDiff& diff, const Terminal& terminal) {
   if (diff.same())
     return fmt::format("No differences in {} or the config\n", count_of(diff.unchanged, "tensor"));
@@ -197,6 +204,8 @@ std::string diff_summary(const ViewDiff& diff, const Terminal& terminal) {
   if (!diff.config.empty())
     counts +=
         (counts.empty() ? "" : "; ") + count_of(diff.config.size(), "config key") + " changed";
+  if (!diff.files.empty())
+    counts += (counts.empty() ? "" : "; ") + count_of(diff.files.size(), "other file") + " changed";
   std::string text = counts.empty() ? "" : terminal.wrap("", counts);
   if (const std::optional<ValueSums> total = total_values(diff)) {
     WorstFigures figures;
@@ -256,6 +265,9 @@ void put_view_diff(JsonWriter& writer, const ViewDiff& diff) {
     writer.put_document({}, row);
   }
   writer.close();
+  writer.open_list("files");
+  for (const auto& [name, change] : diff.files) writer.append({{"name", name}, {"change", change}});
+  writer.close();
 }
 
 }  // namespace
@@ -276,6 +288,7 @@ std::string diff_text(const std::vector<ViewDiff>& diffs, bool fold, const Termi
     text += renamed_text(diff.renamed, rows_of, terminal);
     text += changed_text(diff, rows_of, terminal);
     text += config_text(diff.config, terminal);
+    text += files_text(diff.files, terminal);
     text += diff_summary(diff, terminal);
   }
   return text;

@@ -51,7 +51,7 @@ double ValueSums::cosine() const {
 
 bool ViewDiff::same() const {
   return before != nullptr && after != nullptr && added.empty() && removed.empty() &&
-         renamed.empty() && changed.empty() && config.empty();
+         renamed.empty() && changed.empty() && config.empty() && files.empty();
 }
 
 }  // namespace graftfs

@@ -32,6 +32,11 @@ struct ValueSums {
   double cosine() const;
 };
 
+struct FileChange {
+  std::string name;
+  std::string_view change;  // "added", "removed" or "changed".
+};
+
 // Lists are in natural order.
 struct ViewDiff {
   const View *before, *after;  // One is null for a view that the other target lacks.
@@ -41,6 +46,7 @@ struct ViewDiff {
   std::vector<std::optional<ValueSums>> values;  // For each changed tensor, if asked for.
   size_t unchanged = 0;
   std::vector<ConfigChange> config;
+  std::vector<FileChange> files;  // Those that hold neither weights nor a config.
 
   bool same() const;
 };

@@ -100,7 +100,8 @@ std::vector<Listing> list_views(const Plan& plan, const std::optional<std::strin
   listings.reserve(plan.views.size());
   for (const View& view : plan.views) listings.push_back(list_view(view));
   if (!pattern) return listings;
-  const Pattern wanted(*pattern);
+  Pattern wanted(*pattern);
+  for (const View& view : plan.views) wanted.prefer_literal(view.checkpoint.tensors);
   bool found = false;
   for (Listing& listing : listings) {
     std::erase_if(listing.tensors,

@@ -161,7 +161,8 @@ std::string plan_text(const View& view, const Terminal& terminal) {
          plan_section("Bytes", totals_text(byte_totals(view.files), terminal), terminal) +
          plan_section("Notes", bullet_list(possible_mismatches(view.checkpoint), terminal),
                       terminal) +
-         plan_section("Warnings", bullet_list(view.warnings, terminal), terminal, Colour::Yellow);
+         plan_section("Warnings", bullet_list(view.warning_texts(), terminal), terminal,
+                      Colour::Yellow);
 }
 
 std::string plan_text(const Plan& plan, const Terminal& terminal) {
@@ -194,7 +195,7 @@ void write_plan_json(const Plan& plan, const TextSink& sink) {
     writer.put("hidden", view.hidden);
     writer.put("bytes", totals_json(byte_totals(view.files)));
     writer.put("notes", possible_mismatches(view.checkpoint));
-    writer.put("warnings", view.warnings);
+    writer.put("warnings", view.warning_texts());
     writer.close();
   }
   writer.close();

@@ -35,7 +35,8 @@ constexpr ValueKind kValueKinds[] = {
     {Takes::Map, "map", "a map", R"({"type": ["object", "null"]})"},
     {Takes::Any, "any", "any value", "{}"},
     {Takes::Steps, "steps", "a list of steps", nullptr},
-    {Takes::Output, "output", "a map", nullptr}};
+    {Takes::Output, "output", "a map", nullptr},
+    {Takes::Architecture, "architecture", "a map", nullptr}};
 
 const ValueKind& kind_of(Takes takes) {
   return *std::ranges::find(kValueKinds, takes, &ValueKind::takes);
@@ -65,7 +66,8 @@ Json schema_of(const RecipeKeys& keys, const Json& type = "object") {
 const RecipeKey kOptionalKey{"optional", Takes::Boolean, "false", "whether it may match no tensor"};
 
 bool needs_no_value(const Step& step) {
-  return step.form == Step::Form::KeysOrShort && step.keys.front().fallback != kRequired;
+  return step.form == Step::Form::KeysOrShort && step.keys.front().fallback != kRequired &&
+         step.keys.front().fallback != kOptional;
 }
 
 Json schema_of(const Step& step) {
@@ -129,6 +131,7 @@ Json recipe_schema() {
     if (kind.schema != nullptr) definitions[kind.name] = Json::parse(kind.schema);
   definitions["source"] = schema_of(keys.source, Json::array({"string", "object"}));
   definitions["output"] = schema_of(keys.output, Json::array({"object", "null"}));
+  definitions["architecture"] = schema_of(keys.architecture, Json::array({"object", "null"}));
   definitions["steps"] = steps_schema();
   return schema;
 }

@@ -30,7 +30,14 @@ std::string shard_name(std::string_view stem, size_t number, size_t total) {
   return fmt::format("{}-{:05}-of-{:05}{}", stem, number, total, kShardEnding);
 }
 
-std::string index_name(std::string_view stem) { return fmt::format("{}{}", stem, kIndexEnding); }
+std::string index_name(std::string_view stem) {
+  // A variant, as in model.bf16.safetensors, stands in another place in the index's name.
+  static const RE2 with_variant(R"((model|diffusion_pytorch_model)\.(\w+))");
+  std::string base, variant;
+  if (RE2::FullMatch({stem.data(), stem.size()}, with_variant, &base, &variant))
+    return fmt::format("{}{}.index.{}.json", base, kShardEnding, variant);
+  return fmt::format("{}{}", stem, kIndexEnding);
+}
 
 std::string npy_name(std::string_view tensor) {
   std::string name;

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "codec/arithmetic.h"
+#include "overlay/steps/blend_partners.h"
 #include "overlay/steps/floats.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
@@ -65,16 +66,24 @@ Checkpoint apply_blend(Checkpoint model, const Node& arguments, StepContext& con
   if (with.entries().empty() || with.entries().size() > kMaxBlendSources)
     with.refuse("`with` takes from 1 to {} sources, each with its weight", kMaxBlendSources);
   const Node& patterns = arguments.at("tensors");
-  const std::vector<std::string> names = select_tensors(model.tensors, patterns, context);
-
+  const std::vector<Pattern> wanted = patterns_of(patterns);
   const LoadRequest request = wanting(patterns);
 
+  std::vector<Checkpoint> partners;
+  for (const auto& [source, weight] : with.entries()) {
+    partners.push_back(context.load(source, request));
+    match_ties(model, partners.back(), wanted, context);
+  }
+  const std::vector<std::string> names = select_tensors(model.tensors, patterns, context);
   std::vector<BlendSource> sources;
   double rest = 0;
   for (const auto& [source, weight] : with.entries()) {
+    // A later partner may have untied the model.
+    Checkpoint& partner = partners[sources.size()];
+    match_ties(model, partner, wanted, context);
+    warn_of_unblended(model, partner, wanted, source, context);
     rest += weight.number();
-    sources.push_back(
-        {source.text(), context.load(source, request).tensors, to_f32(weight.number(), weight)});
+    sources.push_back({source.text(), std::move(partner.tensors), to_f32(weight.number(), weight)});
   }
   const Node* self = arguments.find("self");
   const float own_weight = to_f32(self != nullptr ? self->number() : 1 - rest, arguments);

@@ -5,6 +5,7 @@
 
 #include "codec/arithmetic.h"
 #include "overlay/model/quant/changes.h"
+#include "overlay/model/quant/loose_scales.h"
 #include "overlay/model/quant/units.h"
 #include "overlay/steps/floats.h"
 #include "overlay/steps/selection.h"
@@ -61,13 +62,16 @@ Checkpoint apply_cast(Checkpoint model, const Node& arguments, StepContext& cont
   const Dtype dtype = target_dtype(arguments);
   refuse_unknown_quantization(model);
 
-  bool found = false;
+  bool found = false, has_integers = false;
   for (const std::string& name : tensors_to_cast(model.tensors, arguments, context)) {
     Tensor& tensor = model.tensors.at(name);
     if (is_plain(tensor) && !is_castable(tensor.dtype())) {
       context.leave_alone(name, "not floating point");
+      has_integers = true;
       continue;
     }
+    if (const auto scale = find_loose_scale(model.tensors, name))
+      fail("{} is scaled by {}, which a cast would ignore; use `dequantize`", name, *scale);
     tensor = with_context(name, [&] { return cast_tensor(tensor, dtype); });
     found = true;
   }
@@ -81,6 +85,10 @@ Checkpoint apply_cast(Checkpoint model, const Node& arguments, StepContext& cont
   if (whole && model.files.contains(kConfigFile)) {
     Json config = model.read_json();
     set_config_dtype(config, dtype);
+    // Without one, transformers takes the dtype of the first shard, which may hold only integers.
+    if (has_integers && config.contains("model_type") && find_setting(config, "dtype") == nullptr &&
+        find_setting(config, "torch_dtype") == nullptr)
+      config["torch_dtype"] = config_dtype_name(dtype);
     model.write_json(config);
   }
   return model;

@@ -1,13 +1,15 @@
+#include "overlay/model/ties.h"
 #include "overlay/steps/selection.h"
 
 namespace graftfs {
 namespace {
 
 Checkpoint apply_copy(Checkpoint model, const Node& arguments, StepContext& context) {
+  const Architecture architecture(model);
   for (const auto& [from, to] : map_names(model.tensors, arguments, context)) {
     add_tensor(model.tensors, to, model.tensors.at(from));
-    if (is_input_embedding(from) && is_output_head(to)) {
-      untie_embeddings(model);
+    if (architecture.is(from, Mark::InputEmbedding) && architecture.is_output_head(to)) {
+      untie(model, Ties(model.tensors, architecture), architecture);
       context.note("cleared tie_word_embeddings");
     }
   }

@@ -43,6 +43,10 @@ Checkpoint apply_constant(std::string_view operation, ConstantKernel* kernel, Ch
 
 }  // namespace
 
+Tensor add_to_tensor(const Tensor& tensor, float value) {
+  return with_constant(tensor, "add", add_constant, value);
+}
+
 Step add_step() {
   return {"add",
           "Adds a constant to tensors",

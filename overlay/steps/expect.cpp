@@ -125,7 +125,9 @@ class Expectation {
   }
 
   Pattern compile(const std::string& text) const {
-    return patterns_of(Node::of_text(text, clause_.place())).front();
+    Pattern pattern = patterns_of(Node::of_text(text, clause_.place())).front();
+    pattern.prefer_literal(tensors_);
+    return pattern;
   }
 
   std::vector<Pattern> patterns() const {

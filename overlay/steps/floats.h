@@ -16,6 +16,9 @@ std::string_view config_dtype_name(Dtype dtype);
 // The data of a tensor that arithmetic can read. Throws for any other.
 const DataPtr& float_data(const Tensor& tensor);
 
+// It is defined beside the `add` step.
+Tensor add_to_tensor(const Tensor& tensor, float value);
+
 // A floating-point tensor, rounded to BF16, F16 or F32. It is defined beside the `cast` step.
 Tensor cast_tensor(const Tensor& tensor, Dtype to);
 

@@ -1,3 +1,5 @@
+#include "overlay/model/architecture.h"
+#include "overlay/model/norm_convention.h"
 #include "overlay/steps/selection.h"
 
 namespace graftfs {
@@ -9,8 +11,10 @@ std::optional<uint64_t> hidden_size_of(const Checkpoint& checkpoint) {
     const Json* size = find_setting(config, key);
     if (size != nullptr && size->is_number_unsigned()) return size->get<uint64_t>();
   }
+  const Architecture architecture(checkpoint);
   for (const auto& [name, tensor] : checkpoint.tensors)
-    if (is_input_embedding(name) && !tensor.is_absent() && tensor.shape().size() == 2)
+    if (architecture.is(name, Mark::InputEmbedding) && !tensor.is_absent() &&
+        tensor.shape().size() == 2)
       return tensor.shape()[1];
   return std::nullopt;
 }
@@ -22,6 +26,26 @@ void check_hidden_sizes(const Checkpoint& model, const Checkpoint& donor) {
         "{} has hidden size {}, but the target has {}; the donor must come from the same base "
         "model",
         donor.stored ? donor.stored->folder->label() : "the donor", *other, *own);
+  }
+}
+
+// A later step may shift them, so the warning waits for the finished view.
+void doubt_norms(Checkpoint& model, std::optional<bool> donor_is_mlx, const Tensors& grafted) {
+  const Architecture architecture(model);
+  if (!architecture.has("mlx_shifts_norms") || !donor_is_mlx ||
+      has_mlx_norms(model) != !*donor_is_mlx)
+    return;
+  for (const auto& [name, tensor] : grafted) {
+    if (!name.ends_with("input_layernorm.weight") || tensor.is_absent() ||
+        tensor.quantized() != nullptr || tensor.data()->traits().computed)
+      continue;
+    model.doubts.push_back(
+        {tensor,
+         {fmt::format(
+             "MLX stores this family's norms as 1 + w and the Hub as w, but {} comes from a "
+             "donor of the other kind; `add` {} to the grafted norms",
+             name, *donor_is_mlx ? -1 : 1)}});
+    return;
   }
 }
 
@@ -54,11 +78,13 @@ Checkpoint apply_graft(Checkpoint model, const Node& arguments, StepContext& con
   const bool replace = arguments.at("replace").boolean();
   Checkpoint donor = context.load(arguments.at("from"), wanting(patterns));
   check_hidden_sizes(model, donor);
+  const std::optional<bool> donor_is_mlx = has_mlx_norms(donor);
   Tensors grafted;
   for (const std::string& name : select_tensors(donor.tensors, patterns, context))
     grafted.insert(grafted.end(), donor.tensors.extract(name));
   if (const Node* mapping = arguments.find("rename"))
     rename_tensors(grafted, map_names(grafted, *mapping, context));
+  doubt_norms(model, donor_is_mlx, grafted);
 
   for (auto& [name, tensor] : grafted) {
     if (model.tensors.erase(name) > 0 && !replace)

@@ -20,7 +20,8 @@ enum class Takes : uint8_t {
   Map,
   Any,
   Steps,
-  Output
+  Output,
+  Architecture
 };
 
 inline constexpr std::string_view kRequired = "required", kOptional;

@@ -3,11 +3,8 @@
 #include <vector>
 
 #include "base/text.h"
-#include "overlay/model/lora/adapter.h"
-#include "overlay/model/lora/merge.h"
-#include "overlay/model/lora/orientation.h"
-#include "overlay/model/lora/ties.h"
-#include "overlay/steps/floats.h"
+#include "overlay/model/lora/merge_target.h"
+#include "overlay/steps/lora_saved.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
 
@@ -28,95 +25,52 @@ void rename_adapter_modules(LoraAdapter& adapter, const Node& mapping, StepConte
     mapping.refuse("two modules of the adapter would be called '{}'", renamed.begin()->first);
 }
 
-Tensor& adapter_target(Tensors& tensors, const std::string& name, const NamedTensor& user) {
-  if (const auto found = tensors.find(name); found != tensors.end()) return found->second;
-  const auto nearest = closest_keys(name, tensors, 1);
-  fail(
-      "the adapter's '{}' would be unused, since the model has no '{}'{}; map modules with "
-      "`rename`",
-      user.name, name, nearest.empty() ? "" : fmt::format(" (the closest is '{}')", nearest[0]));
-}
-
-// PEFT loads a saved tensor into the model's own, so the model's dtype holds.
-Tensor replacement_for(const Tensor& original, const NamedTensor& saved) {
-  if (saved.tensor.shape() != original.shape())
-    fail("it is {}, but the adapter's '{}' is {}; if the vocabulary grew, `resize` it first",
-         shape_text(original.shape()), saved.name, shape_text(saved.tensor.shape()));
-  if (saved.tensor.dtype() == original.dtype()) return saved.tensor;
-  if (!is_plain_float(saved.tensor.dtype()) || !is_plain_float(original.dtype()))
-    fail("it is {}, but the adapter's '{}' is {}", dtype_name(original.dtype()), saved.name,
-         dtype_name(saved.tensor.dtype()));
-  return cast_tensor(saved.tensor, original.dtype());
-}
-
-void replace_saved_tensors(Tensors& tensors, const LoraAdapter& adapter, StepContext& context) {
-  size_t replaced = 0;
-  for (const auto& [path, module] : adapter.modules) {
-    for (const auto& entry : module.replacements) {
-      const std::string name = path + "." + entry.first;
-      const NamedTensor& saved = entry.second;
-      if (!tensors.contains(name) && adapter.options.adds_task_head &&
-          adapter.options.saves(module.path)) {
-        add_tensor(tensors, name, saved.tensor);
-        context.note(fmt::format("added {}; the config must name its task's class", name));
-        continue;
-      }
-      Tensor& tensor = adapter_target(tensors, name, saved);
-      tensor = with_context(name, [&] { return replacement_for(tensor, saved); });
-      ++replaced;
-    }
-  }
-  if (replaced > 0) context.note(fmt::format("replaced {}", count_of(replaced, "tensor")));
-}
-
-// A target of arithmetic.
-Tensor& float_target(Tensors& tensors, const std::string& name, const NamedTensor& user) {
-  Tensor& tensor = adapter_target(tensors, name, user);
-  with_context(name, [&] {
-    if (tensor.data() && !is_plain_float(tensor.dtype()))
-      fail("it is {}, but an adapter merges only into BF16, F16 or F32",
-           dtype_name(tensor.dtype()));
-  });
-  return tensor;
-}
-
-void merge_adapter(Tensors& tensors, const LoraAdapter& adapter, double strength, const Node& where,
-                   StepContext& context) {
-  const LoraOrientation orientation(tensors, adapter);
-  size_t merged = 0;
-  for (const auto& [path, module] : adapter.modules) {
-    if (!module.a || !module.b) continue;
-    const std::string name = path + ".weight";
-    Tensor& weight = float_target(tensors, name, *module.a);
-    LoraDelta delta{.a = module.a->tensor,
-                    .b = module.b->tensor,
-                    .scale = to_f32(adapter.options.scale_of(module.path) * strength, where),
-                    .transposed = orientation.is_transposed(path, module),
-                    .round_delta = module.embedding};
-    if (module.magnitude) delta.magnitude = module.magnitude->tensor;
-    weight = with_context(name, [&] { return merge_lora_weight(weight, delta); });
-    ++merged;
-
-    if (!module.bias) continue;
-    Tensor& bias = float_target(tensors, path + ".bias", *module.bias);
-    if (bias.shape() != module.bias->tensor.shape())
-      fail("'{}.bias' is {}, but the adapter's '{}' is {}", path, shape_text(bias.shape()),
-           module.bias->name, shape_text(module.bias->tensor.shape()));
-    bias = merge_lora_bias(bias, module.bias->tensor, delta.scale);
-  }
-  context.note(fmt::format("merged {} into {}", adapter.options.dora ? "DoRA" : "LoRA",
-                           count_of(merged, "weight")));
+void untie_if_changed(Checkpoint& model, const Architecture& architecture, const Ties& ties,
+                      const LoraAdapter& adapter, const std::vector<LoraTarget>& targets,
+                      SavedTensors& saved, const Node& where, StepContext& context) {
+  std::set<std::string> merged;
+  for (const LoraTarget& target : targets)
+    for (const Site& site : target.sites) merged.insert(site.tensors.front());
+  const bool guessed = !ties.unstored(model.tensors).empty();
+  if (!untie_for_adapter(model, architecture, ties, merged, saved, adapter.options.keeps_tie))
+    return;
+  context.note("untied the output head from the embedding, since the adapter changes one");
+  if (keeps_tie_flag(architecture))
+    context.advise(where,
+                   "this family needs tie_word_embeddings on, so vLLM 0.36 and other loaders that "
+                   "go by the flag will ignore the untied head");
+  if (const auto guess = architecture.guess("the tied head is " + ties.groups().front().back());
+      guess && guessed)
+    context.advise(where, *guess);
 }
 
 Checkpoint apply_lora(Checkpoint model, const Node& arguments, StepContext& context) {
   const double strength = arguments.at("scale").number();
-  LoraAdapter adapter(context.load(arguments.at("from"), {.kind = LoadRequest::Kind::Adapter}));
+  const Architecture architecture(model);
+  const Checkpoint source =
+      context.load(arguments.at("from"), {.kind = LoadRequest::Kind::Adapter});
+  LoraAdapter adapter(source, architecture);
   if (const Node* rename = arguments.find("rename"))
     rename_adapter_modules(adapter, *rename, context);
-  if (untie_for_adapter(model, adapter))
-    context.note("untied the output head from the embedding, since the adapter changes one");
-  replace_saved_tensors(model.tensors, adapter, context);
-  merge_adapter(model.tensors, adapter, strength, arguments, context);
+
+  const Tensors before = model.tensors;
+  const Ties ties(before, architecture, adapted_head(adapter, architecture));
+  const SiteIndex index(before, ties.unstored(before), architecture);
+  const std::vector<LoraTarget> targets = find_targets(adapter, index);
+  SavedTensors saved = saved_tensors(adapter, index);
+  untie_if_changed(model, architecture, ties, adapter, targets, saved, arguments, context);
+
+  bool trained_tokens =
+      replace_saved_tensors(model.tensors, architecture, saved, adapter.options, context);
+  trained_tokens |= replace_token_rows(model.tensors, adapter, index, ties);
+  follow_vocabulary(before, model, architecture, arguments, context);
+  follow_tokenizer(model, source, trained_tokens, arguments, context);
+
+  TargetMerger merger(model.tensors, architecture, adapter, targets);
+  for (const LoraTarget& target : targets)
+    merger.merge(target, to_f32(adapter.options.scale_of(target.setting) * strength, arguments));
+  context.note(fmt::format("merged {} into {}", adapter.options.dora ? "DoRA" : "LoRA",
+                           count_of(targets.size(), "weight")));
   return model;
 }
 
@@ -124,7 +78,7 @@ Checkpoint apply_lora(Checkpoint model, const Node& arguments, StepContext& cont
 
 Step lora_step() {
   return {"lora",
-          "Merges a PEFT adapter",
+          "Merges a PEFT or mlx-lm adapter",
           "{from: ./adapter, scale: 0.5}",
           Step::Form::KeysOrShort,
           {{"from", Takes::Source, kRequired, "the adapter"},

@@ -7,8 +7,8 @@
 #include "overlay/model/quant/experts.h"
 #include "overlay/model/quant/roles.h"
 #include "overlay/model/quant/units.h"
-#include "overlay/steps/floats.h"
 #include "overlay/steps/quantize_choice.h"
+#include "overlay/steps/quantize_mlx.h"
 #include "overlay/steps/step.h"
 
 namespace graftfs {
@@ -41,40 +41,22 @@ std::shared_ptr<const Scheme> scheme_of(const Node& arguments) {
            : "");
 }
 
-// The entries to quantize, once stacked experts are in the layout that loaders want.
-ChosenWeights lay_out_weights(Tensors& tensors, const std::vector<std::string>& names,
-                              SchemeFamily family, StepContext& context) {
-  ChosenWeights weights;
-  uint64_t parted = 0;
-  for (const std::string& name : names) {
-    const auto entry = tensors.find(name);
-    std::vector<NamedTensor> parts;
-    if (is_stacked_experts(name, entry->second))
-      parts = with_context(name, [&] { return parted_experts(name, entry->second, family); });
-    if (parts.empty()) {
-      weights.push_back(&*entry);
-      continue;
-    }
-    ++parted;
-    tensors.erase(entry);
-    for (NamedTensor& part : parts) {
-      add_tensor(tensors, part.name, std::move(part.tensor));
-      weights.push_back(&*tensors.find(part.name));
-    }
-  }
-  if (parted != 0)
+void note_layout(const ExpertLayout& layout, SchemeFamily family, StepContext& context) {
+  if (layout.parted != 0)
     context.note(fmt::format(
-        "{} of experts became {}", count_of(parted, "stack"),
+        "{} of experts became {}", count_of(layout.parted, "stack"),
         family == SchemeFamily::Mlx ? "switch_mlp projections" : "one weight for each expert"));
-  return weights;
+  if (layout.stacked != 0)
+    context.note(fmt::format("the experts became {}", count_of(layout.stacked, "stack")));
 }
 
 // The weights in sets that share a global scale.
-std::vector<ChosenWeights> fused_sets(const ChosenWeights& weights) {
+std::vector<ChosenWeights> fused_sets(const ChosenWeights& weights,
+                                      const Architecture& architecture) {
   std::vector<ChosenWeights> sets;
   std::map<std::string, size_t> places;
   for (auto* weight : weights) {
-    auto matrix = fused_matrix_of(weight->first);
+    auto matrix = fused_matrix_of(architecture, weight->first);
     const size_t place =
         matrix ? places.try_emplace(std::move(*matrix), sets.size()).first->second : sets.size();
     if (place == sets.size()) sets.emplace_back();
@@ -95,62 +77,67 @@ ReductionPtr magnitude_of_set(const ChosenWeights& set) {
   return shared_magnitude(first.dtype(), inputs);
 }
 
-// mlx_lm.convert would cast first. A hidden cast loses precision, so that is left to the recipe.
-void note_declared_dtype(const Checkpoint& model, const ChosenWeights& weights,
-                         StepContext& context) {
-  const Json config = model.read_json();
-  const Json* declared = find_setting(config, "torch_dtype");
-  if (declared == nullptr) declared = find_setting(config, "dtype");
-  const std::string_view actual = config_dtype_name(weights.front()->second.dtype());
-  if (declared != nullptr && declared->is_string() && declared->get<std::string>() != actual)
+void note_old_transformers(const std::string& weight, const Architecture& architecture,
+                           StepContext& context) {
+  if (architecture.loader().value_or(Loader::Transformers) == Loader::Transformers &&
+      (architecture.has("stacks_experts") || architecture.memory_names(weight).front() != weight))
     context.note(
-        fmt::format("the weights are {} and the config says {}; to quantize from the "
-                    "config's dtype, as mlx_lm.convert does, `cast` first",
-                    actual, declared->get<std::string>()));
+        "transformers 5.14 loses the scales of weights that it renames or stacks; 5.27 does not");
 }
 
-void warn_of_partial_blocks(const ChosenWeights& weights, const Node& where, StepContext& context) {
-  const auto partial = std::ranges::find_if(weights, [](const auto* weight) {
-    const QuantFormat& format = *format_of(weight->second);
-    const Shape& shape = weight->second.shape();
-    const auto cut_short = [](uint64_t side, uint64_t block) {
-      return side > block && side % block != 0;
-    };
-    return format.block_rows > 1 && (cut_short(shape[0], format.block_rows) ||
-                                     cut_short(shape[1], format.encoding.group_size));
-  });
-  if (partial != weights.end())
-    context.warn(where, fmt::format("{} {} ends in partial blocks, which transformers misreads and "
-                                    "vLLM may refuse; use fp8",
-                                    (*partial)->first, shape_text((*partial)->second.shape())));
-}
-
-Checkpoint apply_quantize(Checkpoint model, const Node& arguments, StepContext& context) {
-  const std::shared_ptr<const Scheme> scheme = scheme_of(arguments);
-  const Scheme::Facts& facts = scheme->facts();
-  refuse_unknown_quantization(model);
-  const std::vector<std::string> names = choose_weights(model, facts, arguments, context);
-  if (names.empty()) {
-    if (context.optional) return model;
-    refuse_empty_choice(model.tensors, facts, context.report);
-  }
-  const ChosenWeights weights = lay_out_weights(model.tensors, names, facts.family, context);
-  if (facts.family == SchemeFamily::Mlx) {
-    model.required_format = "mlx";
-    note_declared_dtype(model, weights, context);
-  }
-
+void encode_weights(Tensors& tensors, const std::vector<std::string>& names,
+                    const std::shared_ptr<const Scheme>& scheme, const Architecture& architecture) {
+  ChosenWeights weights;
+  weights.reserve(names.size());
+  // A conversion for MLX may have left a chosen one out.
+  for (const std::string& name : names)
+    if (const auto found = tensors.find(name); found != tensors.end()) weights.push_back(&*found);
   Encoder encoder(scheme);
   const auto encode = [&](const ChosenWeights& set, const ReductionPtr& magnitude) {
     for (auto* weight : set)
       weight->second =
           with_context(weight->first, [&] { return encoder.encode(weight->second, magnitude); });
   };
-  if (facts.needs_shared_magnitude)
-    for (const ChosenWeights& set : fused_sets(weights)) encode(set, magnitude_of_set(set));
-  else
-    encode(weights, nullptr);
-  warn_of_partial_blocks(weights, arguments, context);
+  if (!scheme->facts().needs_shared_magnitude) return encode(weights, nullptr);
+  for (const ChosenWeights& set : fused_sets(weights, architecture))
+    encode(set, magnitude_of_set(set));
+}
+
+Checkpoint apply_quantize(Checkpoint model, const Node& arguments, StepContext& context) {
+  const std::shared_ptr<const Scheme> scheme = scheme_of(arguments);
+  const Scheme::Facts& facts = scheme->facts();
+  refuse_unknown_quantization(model);
+  const Architecture architecture(model);
+  const std::vector<std::string> names =
+      choose_weights(model, architecture, facts, arguments, context);
+  if (names.empty()) {
+    if (context.optional) return model;
+    refuse_empty_choice(model.tensors, facts, context.report);
+  }
+  if (const auto guess = architecture.guess(
+          "matrices are linear layers unless their names say otherwise, that loaders keep those "
+          "names, and that a tied head is lm_head"))
+    context.advise(arguments, *guess);
+
+  ExpertLayout layout = lay_out_experts(model.tensors, architecture, names, facts.family);
+  note_layout(layout, facts.family, context);
+  if (layout.chosen.empty()) fail("the stacks of experts are empty");
+  if (facts.family == SchemeFamily::Mlx) {
+    model.required_format = "mlx";
+    note_declared_dtype(architecture.config(), model.tensors.at(layout.chosen[0]).dtype(), context);
+    if (arguments.find("tensors") == nullptr &&
+        (model.loader == Loader::MlxLm || layout.stacked + layout.transposed > 0)) {
+      const auto precise = make_scheme("mlx-q8");
+      encode_weights(model.tensors,
+                     take_precise_weights(layout.chosen, model.tensors, architecture,
+                                          precise->facts().group_size),
+                     precise, architecture);
+    }
+    if (layout.stacked > 0) finish_mlx_conversion(model.tensors, architecture, context);
+  } else {
+    note_old_transformers(layout.chosen[0], architecture, context);
+  }
+  encode_weights(model.tensors, layout.chosen, scheme, architecture);
   return model;
 }
 

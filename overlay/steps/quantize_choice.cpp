@@ -6,11 +6,17 @@
 
 #include "overlay/model/quant/changes.h"
 #include "overlay/model/quant/experts.h"
+#include "overlay/model/quant/loader_limits.h"
 #include "overlay/model/quant/roles.h"
+#include "overlay/model/ties.h"
+#include "overlay/steps/quantize_shortfall.h"
 #include "overlay/steps/selection.h"
 
 namespace graftfs {
 namespace {
+
+constexpr std::string_view kUnreadLayout =
+    "stacked in a layout that the scheme's loaders do not read";
 
 // GPT-2 and its kin store [in, out]; models that only share the names store [out, in].
 bool stores_transposed_layers(const Tensors& tensors) {
@@ -23,29 +29,24 @@ bool stores_transposed_layers(const Tensors& tensors) {
 
 class WeightChoice {
  public:
-  WeightChoice(const Checkpoint& model, const Scheme::Facts& scheme, StepContext& context)
-      : tensors_(model.tensors),
+  WeightChoice(const Tensors& tensors, const Architecture& architecture,
+               const Scheme::Facts& scheme, StepContext& context)
+      : tensors_(tensors),
+        architecture_(architecture),
+        ties_(tensors, architecture),
         scheme_(scheme),
         context_(context),
         for_mlx_(scheme.family == SchemeFamily::Mlx),
-        transposed_layers_(stores_transposed_layers(model.tensors)) {
-    const Json config = model.read_json();
-    const auto setting = [&](std::string_view key) {
-      const Json* value = find_setting(config, key);
-      return value != nullptr ? *value : Json();
-    };
-    layer_count_ = count_in(setting("num_hidden_layers"));
-    hidden_size_ = count_in(setting("hidden_size"));
-    tied_ = setting("tie_word_embeddings") == true;
-  }
+        transposed_layers_(stores_transposed_layers(tensors)) {}
 
-  std::vector<std::string> choose(const Node* named, const Node* skip) {
+  std::vector<std::string> choose(Checkpoint& model, const Node* named, const Node* skip) {
     if (skip != nullptr) find_skipped(*skip);
     if (named != nullptr)
       choose_named(*named);
     else
       choose_by_default();
     if (!for_mlx_) keep_fused_layers_whole(named != nullptr);
+    if (!chosen_.empty()) shortfall_.report(values_in(chosen_), scheme_, model);
     std::vector<std::string> names;
     names.reserve(chosen_.size());
     for (const Entry* entry : chosen_) {
@@ -58,6 +59,12 @@ class WeightChoice {
  private:
   using Entry = Tensors::value_type;
 
+  static uint64_t values_in(const std::vector<const Entry*>& weights) {
+    uint64_t values = 0;
+    for (const Entry* weight : weights) values += element_count(weight->second.shape());
+    return values;
+  }
+
   void find_skipped(const Node& skip) {
     std::vector<std::string> names;
     names.reserve(tensors_.size());
@@ -68,37 +75,48 @@ class WeightChoice {
 
   // Why no recipe can have this tensor quantized, or "".
   std::string_view unfit_reason(const std::string& name, const Tensor& tensor) const {
-    const bool stacked = is_stacked_experts(name, tensor);
+    const bool stacked = is_stacked_experts(architecture_, name, tensor);
     if (!stacked && !is_matrix(name, tensor)) {
-      if (is_norm(name)) return "a norm";
+      if (architecture_.is(name, Mark::Norm)) return "a norm";
       if (tensor.shape().size() < 2) return "not a matrix";
       return name.ends_with(".weight") ? "a convolution" : "not named `.weight`";
     }
     if (!is_plain_float(tensor.dtype())) return "not BF16, F16 or F32";
     if (element_count(tensor.shape()) == 0) return "empty";
-    if (stacked && !has_expert_projections(name) && !(for_mlx_ && name.ends_with(".weight")))
-      return "stacked in a layout that the scheme's loaders do not read";
-    if (tied_ && leaf_of(module_of(name)) == "lm_head") return "tied to the embedding";
-    if (tied_ && !for_mlx_ && is_input_embedding(name)) return "tied to the output head";
-    return {};
+    if (stacked && !can_lay_out(architecture_, name, scheme_.family)) return kUnreadLayout;
+    if (!ties_.are_on() || ties_.group_of(name) == nullptr) return {};
+    if (architecture_.is_output_head(name)) return "tied to the embedding";
+    return for_mlx_ ? "" : "tied to the output head";
   }
 
   // Why the default choice passes over a tensor that could be quantized, or "".
   std::string_view spared_reason(const std::string& name) const {
-    if (is_norm(name)) return "a norm";
+    if (architecture_.is(name, Mark::Norm)) return "a norm";
+    if (architecture_.is(name, Mark::Bare)) return "not in a linear layer";
+    if (architecture_.is(name, Mark::Transposed) && architecture_.is(name, Mark::Converted))
+      return "transposed as it loads";
     if (for_mlx_) {
       // MLX has no quantized form of the routers that carry this bias.
-      const bool biased = is_router(name) && tensors_.contains(std::string(module_of(name)) +
-                                                               ".e_score_correction_bias");
+      const bool biased =
+          architecture_.is(name, Mark::Router) &&
+          tensors_.contains(std::string(module_of(name)) + ".e_score_correction_bias");
       return biased ? "a router" : "";
     }
-    if (is_embedding(name)) return "an embedding";
-    if (is_head(name)) return "an output head";
-    return is_router(name) ? "a router" : "";
+    if (architecture_.is_embedding(name)) return "an embedding";
+    if (is_head(architecture_, name)) return "an output head";
+    return architecture_.is(name, Mark::Router) ? "a router" : "";
   }
 
-  bool groups_divide(const Tensor& tensor) const {
-    return tensor.shape().back() % scheme_.group_size == 0;
+  uint64_t columns_of(const Entry& weight) const {
+    const Shape& shape = weight.second.shape();
+    return shape.size() == 3 && is_transposed_stack(tensors_, architecture_, weight.first)
+               ? shape[1]
+               : shape.back();
+  }
+
+  void fall_short(const Entry& weight, uint64_t columns, std::string reason) {
+    shortfall_.add(weight, columns % scheme_.group_size != 0 ? columns : 0, reason);
+    context_.leave_alone(weight.first, std::move(reason));
   }
 
   void choose_by_default() {
@@ -107,26 +125,47 @@ class WeightChoice {
       std::string_view reason;
       if (skipped_.contains(name))
         reason = "skipped";
-      else if (!tower_of(name).empty())
+      else if (architecture_.is(name, Mark::Tower))
         reason = "in a vision or audio tower";
-      else if (is_mtp(name, layer_count_))
+      else if (architecture_.is_mtp(name))
         reason = "in an MTP head";
       else if (format_of(tensor) != nullptr)
         reason = "already quantized";
       else if (reason = unfit_reason(name, tensor); reason.empty())
         reason = spared_reason(name);
 
+      if (reason == kUnreadLayout) {
+        fall_short(entry, 0, std::string(reason));
+        continue;
+      }
       if (!reason.empty()) {
         if (!name.ends_with("bias")) context_.leave_alone(name, std::string(reason));
         continue;
       }
-      refuse_transposed_experts(name, tensor);
-      if (groups_divide(tensor))
-        chosen_.push_back(&entry);
+      if (const uint64_t columns = columns_of(entry); columns % scheme_.group_size != 0)
+        fall_short(
+            entry, columns,
+            fmt::format("groups of {} do not divide its {} columns", scheme_.group_size, columns));
       else
-        context_.leave_alone(name, fmt::format("groups of {} do not divide its {} columns",
-                                               scheme_.group_size, tensor.shape().back()));
+        chosen_.push_back(&entry);
     }
+    for (const LoaderLimit& limit : loader_limits())
+      if (limit.concerns(architecture_, scheme_.name, scheme_.group_size)) spare_within(limit);
+  }
+
+  void spare_within(const LoaderLimit& limit) {
+    using enum LoaderLimit::Remedy;
+    const bool asked = architecture_.loader().has_value();
+    if (limit.remedy == None || limit.remedy == Decode || (limit.remedy == SpareIfAsked && !asked))
+      return;
+    std::vector<const Entry*> spared, kept;
+    for (const Entry* entry : chosen_)
+      (limit.applies(architecture_, entry->first) ? spared : kept).push_back(entry);
+    if (limit.remedy == SpareIfFew && (asked ? kept.empty() : values_in(spared) > values_in(kept)))
+      return;
+    const std::string reason = fmt::format("for {}, {}", loaders_text(limit.loaders), limit.cause);
+    for (const Entry* entry : spared) fall_short(*entry, 0, reason);
+    chosen_ = std::move(kept);
   }
 
   // A pattern such as `layers.0.*` may also match norms and biases, but not only those.
@@ -148,12 +187,11 @@ class WeightChoice {
         complaints.try_emplace(match.pattern, fmt::format("{} is {}", name, reason));
         continue;
       }
-      refuse_transposed_experts(name, tensor);
-      if (!groups_divide(tensor))
+      if (columns_of(entry) % scheme_.group_size != 0)
         fail(
             "groups of {} do not divide the {} columns of {}; `skip` it, or choose another "
             "scheme or group_size",
-            scheme_.group_size, tensor.shape().back(), name);
+            scheme_.group_size, columns_of(entry), name);
       chosen_.push_back(&entry);
       useful.insert(match.pattern);
     }
@@ -179,7 +217,7 @@ class WeightChoice {
       }
       const QuantFormat* format = format_of(entry.second);
       if (entry.second.is_absent() || (format != nullptr && can_join(*format))) continue;
-      if (auto layer = fused_layer_of(entry.first, entry.second))
+      if (auto layer = fused_layer_of(architecture_, entry.first, entry.second))
         outsiders.try_emplace(std::move(*layer), &entry);
     }
     return outsiders;
@@ -189,7 +227,7 @@ class WeightChoice {
     const auto outsiders = find_outsiders();
     if (outsiders.empty()) return;
     std::erase_if(chosen_, [&](const Entry* entry) {
-      const auto layer = fused_layer_of(entry->first, entry->second);
+      const auto layer = fused_layer_of(architecture_, entry->first, entry->second);
       const auto found = layer ? outsiders.find(*layer) : outsiders.end();
       if (found == outsiders.end()) return false;
       const auto& [partner, tensor] = *found->second;
@@ -201,59 +239,43 @@ class WeightChoice {
       if (named)
         fail("servers fuse {} with {}, so they need one scheme; quantize both or neither",
              entry->first, partner);
-      context_.leave_alone(entry->first, "fused with a weight that is left alone");
+      const char* reason = "fused with a weight that is left alone";
+      if (skipped_.contains(partner))
+        context_.leave_alone(entry->first, reason);
+      else
+        fall_short(*entry, columns_of(*found->second), reason);
       return true;
     });
   }
 
   void refuse_transposed(const std::string& name, const Tensor& tensor) const {
     const std::string_view leaf = leaf_of(module_of(name));
-    if (transposed_layers_ && (leaf.starts_with("c_") || leaf == "q_attn"))
+    const bool by_shape = transposed_layers_ && (leaf.starts_with("c_") || leaf == "q_attn");
+    if (tensor.shape().size() == 2 && (by_shape || architecture_.is(name, Mark::Transposed)))
       fail(
           "{} {} is stored transposed, as [in, out], and loaders would misread it once "
           "quantized; `skip` these weights",
           name, shape_text(tensor.shape()));
   }
 
-  // Some models stack their experts as [E, in, out]. The shapes of the pair tell; a lone stack
-  // is judged by where the hidden size stands.
-  void refuse_transposed_experts(const std::string& name, const Tensor& tensor) const {
-    const std::string_view module = module_of(name), leaf = leaf_of(module);
-    const bool down = leaf == "down_proj";
-    if (tensor.shape().size() != 3 || (!down && leaf != "gate_up_proj")) return;
-    const Shape& shape = tensor.shape();
-    bool transposed = shape[down ? 2 : 1] == hidden_size_ && shape[1] != shape[2];
-    const auto partner =
-        tensors_.find(fmt::format("{}.{}{}", parent_of(module), down ? "gate_up_proj" : "down_proj",
-                                  name.substr(module.size())));
-    if (partner != tensors_.end() && !partner->second.is_absent() &&
-        partner->second.shape().size() == 3) {
-      const Shape& gate_up = down ? partner->second.shape() : shape;
-      const Shape& output = down ? shape : partner->second.shape();
-      transposed = gate_up[1] == output[2] && gate_up[2] == 2 * output[1];
-    }
-    if (transposed)
-      fail(
-          "{} {} is stored transposed, as [experts, in, out], and loaders would misread it once "
-          "quantized; `skip` it, or `permute` and `split` it into the layout your loader reads",
-          name, shape_text(shape));
-  }
-
   const Tensors& tensors_;
+  const Architecture& architecture_;
+  const Ties ties_;
   const Scheme::Facts& scheme_;
   StepContext& context_;
-  bool for_mlx_, transposed_layers_, tied_ = false;
-  uint64_t layer_count_ = 0, hidden_size_ = 0;
+  bool for_mlx_, transposed_layers_;
+  Shortfall shortfall_;
   std::set<std::string> skipped_;
   std::vector<const Entry*> chosen_;  // In name order.
 };
 
 }  // namespace
 
-std::vector<std::string> choose_weights(const Checkpoint& model, const Scheme::Facts& scheme,
-                                        const Node& arguments, StepContext& context) {
-  return WeightChoice(model, scheme, context)
-      .choose(arguments.find("tensors"), arguments.find("skip"));
+std::vector<std::string> choose_weights(Checkpoint& model, const Architecture& architecture,
+                                        const Scheme::Facts& scheme, const Node& arguments,
+                                        StepContext& context) {
+  return WeightChoice(model.tensors, architecture, scheme, context)
+      .choose(model, arguments.find("tensors"), arguments.find("skip"));
 }
 
 }  // namespace graftfs

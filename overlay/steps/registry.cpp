@@ -9,6 +9,7 @@
   STEP(rename)              \
   STEP(copy)                \
   STEP(layers)              \
+  STEP(experts)             \
   STEP(lora)                \
   STEP(blend)               \
   STEP(cast)                \

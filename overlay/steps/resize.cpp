@@ -2,6 +2,7 @@
 #include <string>
 #include <utility>
 
+#include "overlay/model/vocabulary.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/selection.h"
 #include "overlay/tensor/reshape.h"
@@ -16,38 +17,13 @@ Tensor resize_tensor(const Tensor& tensor, size_t axis, uint64_t size) {
   return concatenate({tensor, zeros(tensor.dtype(), std::move(padding))}, axis);
 }
 
-// Whether it is an embedding or a head with as many rows as the config's `vocab_size`.
-bool spans_vocabulary(const std::string& name, const Tensor& tensor, const Json& vocab_size) {
-  return (is_input_embedding(name) || is_output_head(name)) && !tensor.is_absent() &&
-         tensor.shape().size() == 2 && vocab_size == tensor.shape()[0];
-}
-
-void set_vocabulary_size(Json& settings, uint64_t size, const Node& where, StepContext& context) {
-  if (settings.contains("vocab_size")) settings["vocab_size"] = size;
-  for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
-    const auto ids = settings.find(key);
-    const auto is_cut = [&](const Json& id) { return id.is_number_unsigned() && id >= size; };
-    // Iterating over a number visits the number.
-    if (ids != settings.end() && std::any_of(ids->begin(), ids->end(), is_cut))
-      context.warn(where, fmt::format("{} lies outside the vocabulary of {}", key, size));
-  }
-}
-
 // The config follows once no embedding or head has the old size, which may take several steps.
 void update_vocabulary_size(const Tensors& before, Checkpoint& model, uint64_t size,
                             const Node& where, StepContext& context) {
-  Json config = model.read_json();
-  const Json* old_size = find_setting(config, "vocab_size");
-  const auto spans = [&](const auto& entry) {
-    return spans_vocabulary(entry.first, entry.second, *old_size);
-  };
-  if (old_size == nullptr || std::ranges::none_of(before, spans) ||
-      std::ranges::any_of(model.tensors, spans))
-    return;
-  set_vocabulary_size(config, size, where, context);
-  if (config.contains("text_config"))
-    set_vocabulary_size(config["text_config"], size, where, context);
-  model.write_json(config);
+  const Architecture architecture(model);
+  const auto spans = [&](const auto& entry) { return spans_vocabulary(architecture, entry); };
+  if (std::ranges::none_of(before, spans) || std::ranges::any_of(model.tensors, spans)) return;
+  for (const std::string& warning : set_vocabulary_size(model, size)) context.warn(where, warning);
   context.note(fmt::format("vocab_size is now {}", size));
 }
 

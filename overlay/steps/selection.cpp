@@ -40,7 +40,8 @@ std::string no_match_message(const Pattern& pattern, std::string_view noun, cons
 // `named` is a map from names: of tensors, or of files.
 std::vector<Match> match_names(const auto& named, std::string_view noun, const Node& list,
                                bool must_match, StepContext& context) {
-  const std::vector<Pattern> patterns = patterns_of(list);
+  std::vector<Pattern> patterns = patterns_of(list);
+  for (Pattern& pattern : patterns) pattern.prefer_literal(named);
   std::vector<bool> used(patterns.size());
   std::vector<Match> matches;
   for (const auto& entry : named) {

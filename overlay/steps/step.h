@@ -36,6 +36,8 @@ class StepContext {
   virtual std::string read_input(const Node& where, const Path& path) = 0;
   // A warning, which is an error under --strict.
   virtual void warn(const Node& where, std::string_view message) = 0;
+  // A warning about a view that works, which --strict lets pass.
+  virtual void advise(const Node& where, std::string_view message) = 0;
 
   void note(std::string text) { report.notes.push_back(std::move(text)); }
   void leave_alone(std::string tensor, std::string reason) {

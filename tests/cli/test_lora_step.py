@@ -131,7 +131,7 @@ REFUSALS = {
     "ranks differ": (PAIR | {B: small_integers(0, 6, 3)}, {}, ["[2, 8]", "[6, 3]"]),
     "rank of config": (PAIR, {"r": 4}, [A, "rank 2"]),
     "integer factor": (PAIR | {A: PAIR[A].astype(np.int32)}, {}, [A, "I32"]),
-    "saved shape": (PAIR | {"block.proj.weight": small_integers(0, 7, 8)}, {}, ["resize"]),
+    "saved shape": (PAIR | {"block.proj.weight": small_integers(0, 7, 8)}, {}, ["[7, 8]"]),
     "saved dtype": (PAIR | {"block.ids": small_integers(0, 4)}, {}, ["block.ids", "I64"]),
     "no magnitude": (PAIR, {"use_dora": True}, ["block.proj.lora_magnitude_vector"]),
     "idle magnitude": (
@@ -146,7 +146,16 @@ REFUSALS = {
     ),
     "other method": (PAIR, {"peft_type": "LOHA"}, ["LOHA"]),
     "changed base": (PAIR, {"init_lora_weights": "pissa_niter_4"}, ["pissa_niter_4"]),
-    "fused experts": (PAIR, {"target_parameters": ["experts.down_proj"]}, ["target_parameters"]),
+    "unlisted tokens": (
+        PAIR | {"block.proj.token_adapter.trainable_tokens_delta": small_integers(0, 2, 8)},
+        {},
+        ["trainable_token_indices"],
+    ),
+    "token past a gap": (
+        PAIR | {"block.proj.token_adapter.trainable_tokens_delta": small_integers(0, 2, 8)},
+        {"trainable_token_indices": [1, 7]},
+        ["token 7", "resize"],
+    ),
     "replication": (PAIR, {"layer_replication": [[0, 1]]}, ["layer_replication"]),
     "future option": (PAIR, {"use_something_new": True}, ["use_something_new"]),
     "alpha as text": (PAIR, {"lora_alpha": "16"}, ["lora_alpha"]),
@@ -186,3 +195,33 @@ def test_a_nan_in_the_adapter_fails_the_export(tmp_path, base, dora):
     adapter = write_adapter(tmp_path / "adapter", tensors, use_dora=dora, fan_in_fan_out=True)
     assert "block.proj.weight" in refusal("export", base, tmp_path / "out", "--lora", adapter)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("suffix", "scale"), [(":0.5", 0.5), (":-2", -2), ("", 1)])
+def test_the_flag_takes_a_scale(base, tmp_path, suffix, scale):
+    adapter = write_adapter(tmp_path / "adapter", PAIR)
+    graftfs("export", base, tmp_path / "out", "--lora", f"{adapter}{suffix}")
+    weight = np.frombuffer(read_tensors(tmp_path / "out")["block.proj.weight"][2], np.float32)
+    wanted = small_integers(0, 6, 8) + scale * delta(PAIR, "block.proj")
+    np.testing.assert_array_equal(weight, wanted.ravel())
+
+
+def test_a_path_that_ends_like_a_scale_is_a_path(base, tmp_path):
+    plain, odd = (write_adapter(tmp_path / name, PAIR) for name in ("run", "run:2"))
+    graftfs("diff", base, "--lora", plain, base, "--lora", odd)
+
+
+def test_keys_that_only_record_the_training_are_passed_over(base, tmp_path):
+    records = {"unsloth_training_method": "qlora", "unsloth_load_in_4bit": True, "lora_dtype": "x"}
+    plain = write_adapter(tmp_path / "plain", PAIR)
+    noted = write_adapter(tmp_path / "noted", PAIR, **records)
+    graftfs("diff", base, "--lora", plain, base, "--lora", noted)
+
+
+def test_another_chat_template_is_advice(base, tmp_path):
+    adapter = write_adapter(tmp_path / "adapter", PAIR)
+    (adapter / "chat_template.jinja").write_text("{{ new }}")
+    (base / "tokenizer_config.json").write_text(json.dumps({"chat_template": "{{ old }}"}))
+    assert "chat template" in graftfs("plan", base, "--lora", adapter, "--strict").stderr
+    (adapter / "chat_template.jinja").write_text("{{ old }}")
+    assert not graftfs("plan", base, "--lora", adapter).stderr

@@ -155,16 +155,10 @@ def test_quantizing_twice_points_to_dequantize(source, tmp_path):
 def test_transposed_weights_are_refused(tmp_path, mnt):
     gpt2 = write_model(tmp_path / "gpt2", weights("h.0.attn.c_attn", shape=(128, 384)))
     linear = write_model(tmp_path / "linear", weights("h.0.attn.c_attn", shape=(384, 128)))
-    experts = {
-        "mlp.experts.gate_up_proj": random_bf16(1, 2, 128, 256),
-        "mlp.experts.down_proj": random_bf16(2, 2, 128, 128),
-    }
-    stacked = write_model(tmp_path / "stacked", experts)
     for scheme in ("fp8", "mlx-q4"):
         assert "c_attn.weight [128, 384] is stored transposed" in refused(
             tmp_path, gpt2, {"quantize": scheme}
         )
-        assert "is stored transposed" in refused(tmp_path, stacked, {"quantize": scheme})
     assert "h.0.attn.c_attn.weight_scale" in shown(mnt, linear, {"quantize": "fp8"})[0]
 
 
@@ -267,4 +261,6 @@ def test_a_chain_equals_its_steps_and_stores_only_its_result(tmp_path, mnt, cach
 def test_partial_blocks_are_a_warning(tmp_path):
     source = write_model(tmp_path / "source", weights("o_proj", shape=(192, 128)))
     step = {"quantize": "fp8-block"}
-    assert "partial blocks" in refusal("plan", recipe(tmp_path, source, step), "--strict")
+    view = recipe(tmp_path, source, step)
+    assert "partial blocks" in graftfs("plan", view, "--strict").stderr
+    assert "partial blocks" in refusal("plan", view, "--for", "vllm")

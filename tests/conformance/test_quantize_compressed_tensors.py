@@ -24,12 +24,21 @@ def save_contiguous(tensors, path, **options):
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, **options)
 
 
+def is_within(ours, theirs):
+    """Equal, but for the keys that a later compressed-tensors has added."""
+    if isinstance(ours, dict):
+        return all(key in theirs and is_within(ours[key], theirs[key]) for key in ours)
+    return ours == theirs
+
+
 def compressed_by_reference(source, folder, scheme):
     """Groups of 128 divide only some weights of the published model."""
     ignore = ["lm_head", "model.embed_tokens"]
     if scheme.startswith("w"):
         ignore += ["re:.*self_attn", "re:.*mlp.(gate|up)_proj"]
-    with mock.patch("llmcompressor.entrypoints.model_free.process.save_file", save_contiguous):
+    with mock.patch(
+        "compressed_tensors.entrypoints.convert.convert_file.save_file", save_contiguous
+    ):
         model_free_ptq(str(source), str(folder), PRESETS[scheme], ignore=ignore, device="cpu")
     return folder
 
@@ -53,7 +62,9 @@ def test_a_view_of_a_published_model_equals_the_reference_and_loads(smollm, tmp_
     with mounted(smollm, mnt, "--quantize", scheme):
         assert not differing(read_tensors(mnt), read_tensors(reference))
         ours, theirs = (read_config(f)["quantization_config"] for f in (mnt, reference))
-        assert ours | {"ignore": None} == theirs | {"ignore": None}
+        assert is_within(
+            ours | {"ignore": None, "version": None}, theirs | {"ignore": None, "version": None}
+        )
         if scheme == "fp8-block":
             # transformers cannot run partial blocks; the next test runs whole ones.
             assert loaded(mnt).model.layers[0].mlp.up_proj.weight.dtype == torch.float8_e4m3fn

@@ -10,7 +10,7 @@ set(parsers
   overlay/source/file_names.cpp
   overlay/steps/keys.cpp overlay/steps/node.cpp overlay/model/pattern.cpp overlay/plan/recipe.cpp
   overlay/steps/yaml.cpp
-  base/file.cpp base/json.cpp base/text.cpp)
+  base/file.cpp base/fold.cpp base/json.cpp base/text.cpp)
 list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)
 
 add_library(graftfs_parsers STATIC entry.cpp ${parsers})

@@ -50,6 +50,7 @@ CASES: dict[str, Recipe] = {
         "graft", {"from": pinned("other"), "tensors": f"{LAYER}.*", "rename": {"model.*": "mtp.*"}}
     ),
     "layers": one_step("layers", "2,0-1,0"),
+    "experts": view("experts", {"config": {"set": {"num_experts": 2}}}, {"experts": {"keep": [1]}}),
     "concat": one_step("concat", {"tensors": QKV, "into": "*.qkv_proj.weight"}),
     "concat-columns": one_step("concat", {"tensors": QKV, "into": "*.qkv_proj.weight", "axis": 1}),
     "split": view("model", HALVES),

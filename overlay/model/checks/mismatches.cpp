@@ -5,8 +5,11 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "overlay/model/checks/files.h"
 #include "overlay/model/checks/numbering.h"
+#include "overlay/model/checks/routers.h"
 #include "overlay/model/quant/units.h"
+#include "overlay/model/ties.h"
 #include "overlay/tensor/origins.h"
 
 namespace graftfs {
@@ -31,10 +34,11 @@ bool is_readable_matrix(const Tensor& tensor) {
 struct TokenTables {
   std::vector<const TensorEntry*> embeddings, heads;
 
-  explicit TokenTables(const Tensors& tensors) {
+  TokenTables(const Tensors& tensors, const Architecture& architecture) {
     for (const TensorEntry& entry : tensors) {
-      const bool embedding = is_input_embedding(entry.first);
-      if ((embedding || is_output_head(entry.first)) && is_readable_matrix(entry.second) &&
+      if (!is_readable_matrix(entry.second)) continue;
+      const bool embedding = architecture.is(entry.first, Mark::InputEmbedding);
+      if ((embedding || architecture.is(entry.first, Mark::OutputHead)) &&
           !is_beside_language_model(entry.first))
         (embedding ? embeddings : heads).push_back(&entry);
     }
@@ -93,13 +97,15 @@ bool predicts_tokens(const Json& config) {
 }
 
 // Heads go by many names, but only a head has the embedding's shape outside the layers.
-bool has_any_head(const Tensors& tensors, const Shape& embedding) {
+bool has_any_head(const Tensors& tensors, const Architecture& architecture,
+                  const Shape& embedding) {
   return std::ranges::any_of(tensors, [&](const TensorEntry& entry) {
     const auto& [name, tensor] = entry;
-    if (contains(name, "lm_head") || is_output_head(name)) return true;
+    if (contains(name, "lm_head") || architecture.is_output_head(name)) return true;
     return !tensor.is_absent() && std::ranges::is_permutation(tensor.shape(), embedding) &&
-           !is_input_embedding(name) && name.find_first_of("0123456789") == std::string::npos &&
-           !contains(name, "pos") && !contains(name, "wpe");
+           !architecture.is(name, Mark::InputEmbedding) &&
+           name.find_first_of("0123456789") == std::string::npos && !contains(name, "pos") &&
+           !contains(name, "wpe");
   });
 }
 
@@ -117,16 +123,17 @@ HeadCopy compare_head(const TokenTables& tables) {
 }
 
 std::optional<std::string> tie_mismatch(const Tensors& tensors, const TokenTables& tables,
-                                        const Json& config) {
+                                        const Architecture& architecture) {
+  const Json& config = architecture.config();
   const std::optional<bool> tied = declared_tie(config);
   if (!tied || tables.embeddings.empty()) return std::nullopt;
   const auto& [name, embedding] = *tables.embeddings.front();
-  if (*tied && compare_head(tables) == HeadCopy::Different)
+  if (*tied && !keeps_tie_flag(architecture) && compare_head(tables) == HeadCopy::Different)
     return fmt::format(
         "config.json has tie_word_embeddings = true, but {} is not a copy of {}, and a loader may "
         "ignore it; set the flag to false, or strip the head",
         tables.heads.front()->first, name);
-  if (!*tied && predicts_tokens(config) && !has_any_head(tensors, embedding.shape()))
+  if (!*tied && predicts_tokens(config) && !has_any_head(tensors, architecture, embedding.shape()))
     return fmt::format(
         "config.json has tie_word_embeddings = false, but there is no lm_head.weight; copy {} to "
         "it, or set the flag to true",
@@ -146,26 +153,28 @@ Json config_to_check(const Checkpoint& checkpoint, std::vector<std::string>& war
 
 }  // namespace
 
-std::vector<std::string> find_mismatches(const Checkpoint& checkpoint) {
+std::vector<std::string> find_mismatches(const Checkpoint& checkpoint,
+                                         const Architecture& architecture) {
   std::vector<std::string> warnings;
   if (is_adapter_checkpoint(checkpoint)) return warnings;
   const Json config = config_to_check(checkpoint, warnings);
-  if (warnings.empty()) warnings = quantization_conflicts(checkpoint);
-  for (std::string& warning : numbering_mismatches(checkpoint.tensors, config))
+  if (warnings.empty()) warnings = quantization_conflicts(checkpoint, architecture);
+  for (std::string& warning : numbering_mismatches(checkpoint.tensors, architecture))
     warnings.push_back(std::move(warning));
-  const TokenTables tables(checkpoint.tensors);
+  std::ranges::move(find_lfs_pointers(checkpoint), std::back_inserter(warnings));
+  const TokenTables tables(checkpoint.tensors, architecture);
   for (const auto& warning :
        {vocabulary_mismatch(tables.embeddings, config), vocabulary_mismatch(tables.heads, config),
-        tie_mismatch(checkpoint.tensors, tables, config)})
+        tie_mismatch(checkpoint.tensors, tables, architecture),
+        router_mismatch(checkpoint.tensors, architecture)})
     if (warning) warnings.push_back(*warning);
   return warnings;
 }
 
 std::vector<std::string> possible_mismatches(const Checkpoint& checkpoint) {
-  const TokenTables tables(checkpoint.tensors);
-  std::vector<std::string> already_warned;
-  if (compare_head(tables) != HeadCopy::Unknown ||
-      declared_tie(config_to_check(checkpoint, already_warned)) != true)
+  const Architecture architecture(checkpoint);
+  const TokenTables tables(checkpoint.tensors, architecture);
+  if (compare_head(tables) != HeadCopy::Unknown || declared_tie(architecture.config()) != true)
     return {};
   return {fmt::format(
       "config.json has tie_word_embeddings = true, so a loader may ignore {}; that is right only "

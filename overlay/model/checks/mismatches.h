@@ -6,12 +6,13 @@
 #include <string>
 #include <vector>
 
-#include "overlay/model/checkpoint.h"
+#include "overlay/model/architecture.h"
 
 namespace graftfs {
 
 // One warning for each.
-std::vector<std::string> find_mismatches(const Checkpoint& checkpoint);
+std::vector<std::string> find_mismatches(const Checkpoint& checkpoint,
+                                         const Architecture& architecture);
 
 // What may be wrong, though only tensor data could tell. These are not warnings.
 std::vector<std::string> possible_mismatches(const Checkpoint& checkpoint);

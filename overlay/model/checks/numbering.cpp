@@ -9,7 +9,6 @@
 
 #include "base/fold.h"
 #include "base/text.h"
-#include "overlay/model/quant/roles.h"
 
 namespace graftfs {
 namespace {
@@ -110,11 +109,13 @@ std::string count_mismatch(const DeclaredCount& count, std::string_view path, ui
 
 class NumberingCheck {
  public:
-  NumberingCheck(const Tensors& tensors, const Json& config)
-      : numbering_(tensors), config_(config) {
+  NumberingCheck(const Tensors& tensors, const Architecture& architecture)
+      : numbering_(tensors),
+        config_(architecture.config()),
+        counts_otherwise_(architecture.has("counts_otherwise")) {
     for (const DeclaredCount& count :
-         declared_counts(config, {"mtp_num_hidden_layers", "num_nextn_predict_layers",
-                                  "num_mtp_layers", "mtp_num_layers"}))
+         declared_counts(config_, {"mtp_num_hidden_layers", "num_nextn_predict_layers",
+                                   "num_mtp_layers", "mtp_num_layers"}))
       if (count.value > mtp_.value) mtp_ = count;
   }
 
@@ -152,7 +153,7 @@ class NumberingCheck {
   // A config does not say which list it counts, so any that agrees will do.
   void check_layer_count(Words keys, std::string_view owner) {
     const std::vector<DeclaredCount> counts = declared_counts(config_, keys);
-    if (counts.empty()) return;
+    if (counts.empty() || counts_otherwise_) return;
     std::multimap<uint64_t, std::string_view, std::greater<>> by_length;
     for (const auto& [path, list] : numbering_.layers)
       if (owner.empty() ? !is_beside_language_model(path) : owner_word(path) == owner)
@@ -198,6 +199,7 @@ class NumberingCheck {
 
   Numbering numbering_;
   const Json& config_;
+  bool counts_otherwise_;  // The config's count is not the length of any list.
   DeclaredCount mtp_{};
   bool mtp_follows_layers_ = false;  // As layers past the count.
   std::set<std::string_view> counted_;
@@ -210,8 +212,9 @@ bool is_beside_language_model(std::string_view name) {
   return contains_any(name, {"vision", "visual", "image", "audio", "speech", "mtp", "nextn"});
 }
 
-std::vector<std::string> numbering_mismatches(const Tensors& tensors, const Json& config) {
-  return NumberingCheck(tensors, config).run();
+std::vector<std::string> numbering_mismatches(const Tensors& tensors,
+                                              const Architecture& architecture) {
+  return NumberingCheck(tensors, architecture).run();
 }
 
 }  // namespace graftfs

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "overlay/model/checkpoint.h"
+#include "overlay/model/architecture.h"
 
 namespace graftfs {
 
@@ -13,6 +13,7 @@ namespace graftfs {
 bool is_beside_language_model(std::string_view name);
 
 // Gaps in the numbers, counts that disagree with the config, and MTP layers that are only declared.
-std::vector<std::string> numbering_mismatches(const Tensors& tensors, const Json& config);
+std::vector<std::string> numbering_mismatches(const Tensors& tensors,
+                                              const Architecture& architecture);
 
 }  // namespace graftfs

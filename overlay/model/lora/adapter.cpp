@@ -4,17 +4,17 @@
 #include <vector>
 
 #include "base/error.h"
+#include "overlay/tensor/reshape.h"
 
 namespace graftfs {
 namespace {
 
 constexpr std::string_view kPeftPrefix = "base_model.model.";
-constexpr uint64_t kMaxLoraRank = 16'384;
 
 struct LoraRole {
   std::string_view suffix;
   std::optional<NamedTensor> AdaptedModule::*slot;
-  bool embedding = false;
+  bool embedding = false, mlx = false;
 };
 
 constexpr std::array kLoraRoles = {
@@ -25,6 +25,10 @@ constexpr std::array kLoraRoles = {
     LoraRole{".lora_embedding_B", &AdaptedModule::b, true},
     LoraRole{".lora_magnitude_vector", &AdaptedModule::magnitude},
     LoraRole{".lora_magnitude_vector.weight", &AdaptedModule::magnitude},
+    LoraRole{".trainable_tokens_delta", &AdaptedModule::token_rows},
+    LoraRole{".lora_a", &AdaptedModule::a, false, true},
+    LoraRole{".lora_b", &AdaptedModule::b, false, true},
+    LoraRole{".m", &AdaptedModule::magnitude, false, true},
 };
 
 Json read_lora_config(const Checkpoint& source) {
@@ -44,8 +48,9 @@ bool erase_name_part(std::string& name, std::string_view part) {
 // A key as PEFT's save_pretrained writes it, less the prefix that wraps the model.
 std::string plain_adapter_key(std::string_view stored) {
   std::string key(stored.starts_with(kPeftPrefix) ? stored.substr(kPeftPrefix.size()) : stored);
-  if (key.find(".lora_") != std::string::npos || key.find(".modules_to_save.") != std::string::npos)
+  if (contains_any(key, {".lora_", ".modules_to_save.", ".trainable_tokens_delta"}))
     erase_name_part(key, "default");
+  erase_name_part(key, "token_adapter");
   return key;
 }
 
@@ -56,7 +61,7 @@ class AdapterSorter {
   void add(const NamedTensor& stored) {
     std::string key = plain_adapter_key(stored.name);
     for (const LoraRole& role : kLoraRoles)
-      if (key.ends_with(role.suffix))
+      if (role.mlx == adapter_.from_mlx && key.ends_with(role.suffix))
         return add_factor(key.substr(0, key.size() - role.suffix.size()), role, stored);
 
     if (erase_name_part(key, "original_module")) {
@@ -132,7 +137,32 @@ void check_lora_vector(const AdaptedModule& module, const std::optional<NamedTen
          shape_text(vector->tensor.shape()), shape_text(outputs));
 }
 
-void check_adapted_module(const AdaptedModule& module, const LoraOptions& options) {
+// mlx-lm stores [inputs, rank] and [rank, outputs], and an embedding's rows are its inputs.
+void turn_mlx_factors(AdaptedModule& module, const Architecture& architecture) {
+  if (!module.a || !module.b || module.a->tensor.shape().size() != 2 ||
+      module.b->tensor.shape().size() != 2)
+    return;
+  if (architecture.is_embedding(module.path + ".weight")) return std::swap(module.a, module.b);
+  for (Tensor* factor : {&module.a->tensor, &module.b->tensor}) *factor = permute(*factor, {1, 0});
+}
+
+// A convolution's B is 1 by 1, so its A is a matrix over the inputs and the kernel together.
+void flatten_convolution(AdaptedModule& module) {
+  if (!module.a || !module.b) return;
+  Tensor &a = module.a->tensor, &b = module.b->tensor;
+  if (a.shape().size() < 3 || a.shape().size() != b.shape().size() || a.shape()[0] == 0 ||
+      element_count(b.shape()) != b.shape()[0] * b.shape()[1])
+    return;
+  module.convolution = true;
+  a = reshape(a, {a.shape()[0], element_count(a.shape()) / a.shape()[0]});
+  b = reshape(b, {b.shape()[0], b.shape()[1]});
+  if (module.magnitude)
+    module.magnitude->tensor =
+        reshape(module.magnitude->tensor, {element_count(module.magnitude->tensor.shape())});
+}
+
+void check_adapted_module(const AdaptedModule& module, const LoraAdapter& adapter) {
+  const LoraOptions& options = adapter.options;
   if (!module.a || !module.b) {
     for (const auto* stray : {&module.a, &module.b, &module.bias, &module.magnitude})
       if (*stray)
@@ -141,15 +171,10 @@ void check_adapted_module(const AdaptedModule& module, const LoraOptions& option
     return;
   }
   const Shape &a = module.a->tensor.shape(), &b = module.b->tensor.shape();
-  if (a.size() != 2 || b.size() != 2 || a[0] != b[1])
+  const bool stacks = adapter.from_mlx && a.size() == 3 && b.size() == 3 && a[0] == b[0];
+  if (stacks ? a[1] != b[2] : a.size() != 2 || b.size() != 2 || a[0] != b[1])
     fail("the adapter's '{}' is {} and '{}' is {}; they must be [rank, inputs] and [outputs, rank]",
          module.a->name, shape_text(a), module.b->name, shape_text(b));
-  if (a[0] == 0 || a[0] > kMaxLoraRank)
-    fail("the adapter's '{}' has rank {}; it must be from 1 to {}", module.a->name, a[0],
-         kMaxLoraRank);
-  if (const double rank = options.rank.of(module.path); rank != static_cast<double>(a[0]))
-    fail("the adapter's '{}' has rank {}, but r and rank_pattern in {} give it {}", module.a->name,
-         a[0], kAdapterConfigFile, rank);
   check_lora_vector(module, module.magnitude, "lora_magnitude_vector", "use_dora", options.dora);
   check_lora_vector(module, module.bias, "lora_B.bias", "lora_bias",
                     options.has_bias && !module.embedding);
@@ -157,12 +182,20 @@ void check_adapted_module(const AdaptedModule& module, const LoraOptions& option
 
 }  // namespace
 
-LoraAdapter::LoraAdapter(const Checkpoint& source) : options(read_lora_config(source)) {
+LoraAdapter::LoraAdapter(const Checkpoint& source, const Architecture& architecture)
+    : from_mlx(is_mlx_adapter_config(read_lora_config(source))),
+      options(from_mlx ? as_peft_config(read_lora_config(source)) : read_lora_config(source)) {
   if (source.tensors.empty()) fail("the adapter holds no tensors");
   AdapterSorter sorter(*this);
   for (const auto& [name, tensor] : source.tensors) sorter.add({name, tensor});
   sorter.finish();
-  for (const auto& [path, module] : modules) check_adapted_module(module, options);
+  for (auto& [path, module] : modules) {
+    if (from_mlx)
+      turn_mlx_factors(module, architecture);
+    else
+      flatten_convolution(module);
+    check_adapted_module(module, *this);
+  }
 }
 
 }  // namespace graftfs

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "overlay/model/checkpoint.h"
+#include "overlay/model/architecture.h"
 #include "overlay/model/lora/options.h"
 
 namespace graftfs {
@@ -13,17 +13,22 @@ namespace graftfs {
 struct AdaptedModule {
   std::string path;  // As the adapter's config knows it, whatever the model calls it.
   std::optional<NamedTensor> a, b, bias, magnitude;
-  bool embedding = false;
+  std::optional<NamedTensor> token_rows;  // New values for a few rows of an embedding.
+  bool embedding = false, convolution = false;
   // Tensors that take the place of the module's own, by parameter: "weight", "bias" and so on.
   std::map<std::string, NamedTensor> replacements;
 
-  const NamedTensor& any_tensor() const { return a ? *a : replacements.begin()->second; }
+  const NamedTensor& any_tensor() const {
+    return a ? *a : token_rows ? *token_rows : replacements.begin()->second;
+  }
 };
 
-// A PEFT adapter whose tensors agree with each other and with its config.
+// An adapter of PEFT's or mlx-lm's, whose tensors agree with each other and with its config.
+// Factors are as PEFT stores them, but for mlx-lm's experts, which have a first axis more.
 struct LoraAdapter {
-  explicit LoraAdapter(const Checkpoint& source);
+  LoraAdapter(const Checkpoint& source, const Architecture& architecture);
 
+  bool from_mlx;
   LoraOptions options;
   std::map<std::string, AdaptedModule, std::less<>> modules;  // By their path in the model.
 };

@@ -1,5 +1,7 @@
 #include "overlay/model/lora/options.h"
 
+#include <re2/re2.h>
+
 #include <algorithm>
 #include <cctype>
 #include <cmath>
@@ -18,8 +20,8 @@ bool is_known_lora_option(std::string_view key) {
   static const std::set<std::string_view> known = {
       // These decide the merge.
       "alpha_pattern", "ensure_weight_tying", "fan_in_fan_out", "init_lora_weights", "lora_alpha",
-      "lora_bias", "modules_to_save", "peft_type", "r", "rank_pattern", "task_type", "use_dora",
-      "use_rslora",
+      "lora_bias", "modules_to_save", "peft_type", "r", "rank_pattern", "target_parameters",
+      "task_type", "trainable_token_indices", "use_dora", "use_rslora",
       // These chose what was trained, which the adapter's tensors show.
       "bias", "exclude_modules", "layers_pattern", "layers_to_transform", "modules_to_tie",
       "target_modules", "target_modules_to_tie",
@@ -28,7 +30,10 @@ bool is_known_lora_option(std::string_view key) {
       "inference_mode", "loftq_config", "lora_dropout", "lora_ga_config", "megatron_config",
       "megatron_core", "merge_weights", "peft_version", "qalora_group_size", "revision",
       "runtime_config"};
-  return known.contains(key);
+  // Trainers add keys of their own, which PEFT ignores.
+  static const RE2 record(
+      "(_|unsloth|axolotl|swift|lorap|training|dataset|wandb|base_model).*|.*(_version|_dtype)");
+  return known.contains(key) || RE2::FullMatch({key.data(), key.size()}, record);
 }
 
 // How PEFT writes an option that is not in use.
@@ -82,6 +87,14 @@ void check_lora_options(const Json& config) {
     if (!is_known_lora_option(option.key()) && !is_switched_off(option.value()))
       fail("{}: the option '{}' is not implemented; merge this adapter with PEFT",
            kAdapterConfigFile, option.key());
+}
+
+std::vector<std::string> lora_names(const Json& config, std::string_view key) {
+  const Json* names = lora_option(config, key);
+  if (names == nullptr) return {};
+  if (names->size() > kMaxModulesToSave || !std::ranges::all_of(*names, &Json::is_string))
+    fail("{}: '{}' must be a list of at most {} names", kAdapterConfigFile, key, kMaxModulesToSave);
+  return {names->begin(), names->end()};
 }
 
 bool is_plain_module_path(std::string_view text) {
@@ -141,13 +154,43 @@ LoraOptions::LoraOptions(const Json& config)
   check_lora_options(config);
   const std::string task = lora_text(config, "task_type", "");
   adds_task_head = task == "SEQ_CLS" || task == "TOKEN_CLS" || task == "QUESTION_ANS";
+  unsigned major = 0, minor = 0;
+  RE2::PartialMatch(lora_text(config, "peft_version", ""), R"(^(\d+)\.(\d+))", &major, &minor);
+  knows_stack_axes = major > 0 || minor >= 19;
+  modules_to_save = lora_names(config, "modules_to_save");
+  target_parameters = lora_names(config, "target_parameters");
+  if (const Json* indices = lora_option(config, "trainable_token_indices"))
+    token_indices = *indices;
+}
 
-  const Json* saved = lora_option(config, "modules_to_save");
-  if (saved == nullptr) return;
-  if (saved->size() > kMaxModulesToSave || !std::ranges::all_of(*saved, &Json::is_string))
-    fail("{}: 'modules_to_save' must be a list of at most {} names", kAdapterConfigFile,
-         kMaxModulesToSave);
-  for (const Json& name : *saved) modules_to_save.push_back(name.get<std::string>());
+std::vector<uint64_t> LoraOptions::trained_tokens(std::string_view module) const {
+  const Json* indices = token_indices.is_array() ? &token_indices : nullptr;
+  if (token_indices.is_object())
+    for (const auto& item : token_indices.items())
+      if (module.ends_with(item.key())) indices = &item.value();
+  if (indices == nullptr) return {};
+  if (!indices->is_array() || !std::ranges::all_of(*indices, &Json::is_number_unsigned))
+    fail("{}: 'trainable_token_indices' must list the numbers of tokens", kAdapterConfigFile);
+  return indices->get<std::vector<uint64_t>>();
+}
+
+bool is_mlx_adapter_config(const Json& config) {
+  return config.contains("lora_parameters") || config.contains("fine_tune_type");
+}
+
+Json as_peft_config(const Json& mlx_config) {
+  const std::string type = lora_text(mlx_config, "fine_tune_type", "lora");
+  if (type == "full") return Json::object();
+  if (type != "lora" && type != "dora")
+    fail("{}: fine_tune_type '{}' is not implemented", kAdapterConfigFile, type);
+  const auto number = [&](std::string_view path) {
+    const Json* value = lora_option(mlx_config, path);
+    return lora_number(value != nullptr ? *value : Json(), path);
+  };
+  const double rank = number("lora_parameters.rank");
+  return {{"r", rank},
+          {"lora_alpha", rank * number("lora_parameters.scale")},
+          {"use_dora", type == "dora"}};
 }
 
 double LoraOptions::scale_of(std::string_view module) const {

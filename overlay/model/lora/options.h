@@ -27,7 +27,12 @@ class PerModuleSetting {
   std::vector<std::pair<Pattern, size_t>> expressions_;
 };
 
-// What an adapter's config says about merging it.
+// Whether it is the config that mlx_lm.lora saves.
+bool is_mlx_adapter_config(const Json& config);
+// The same settings in PEFT's words.
+Json as_peft_config(const Json& mlx_config);
+
+// What a PEFT adapter's config says about merging it.
 struct LoraOptions {
   // Throws for an option that would change the merge and is not implemented.
   explicit LoraOptions(const Json& config);
@@ -36,10 +41,16 @@ struct LoraOptions {
   // Whether the module is, or lies in, one of `modules_to_save`.
   bool saves(std::string_view module) const;
 
+  // The rows that `trainable_token_indices` gives the module. Empty if it gives none.
+  std::vector<uint64_t> trained_tokens(std::string_view module) const;
+
   PerModuleSetting rank, alpha;
   bool rank_stabilized, dora, has_bias, fan_in_fan_out, keeps_tie;
   bool adds_task_head;  // The task has a head that a language model lacks.
-  std::vector<std::string> modules_to_save;
+  // Before 0.19, PEFT took a stack's last axis for the outputs, whatever it was.
+  bool knows_stack_axes;
+  std::vector<std::string> modules_to_save, target_parameters;
+  Json token_indices;
 };
 
 }  // namespace graftfs

@@ -24,24 +24,26 @@ std::optional<bool> conv1d_by_sibling(const Tensors& model, const std::string& p
 
 }  // namespace
 
-LoraOrientation::LoraOrientation(const Tensors& model, const LoraAdapter& adapter)
-    : model_(model), fan_in_fan_out_(adapter.options.fan_in_fan_out) {
+LoraOrientation::LoraOrientation(const Tensors& model, const Architecture& architecture,
+                                 const LoraAdapter& adapter)
+    : model_(model), architecture_(architecture), fan_in_fan_out_(adapter.options.fan_in_fan_out) {
   for (const auto& [path, module] : adapter.modules) {
     const auto weight = model.find(path + ".weight");
-    if (!module.a || module.embedding || weight == model.end() || is_output_head(weight->first))
+    if (!module.a || module.embedding || weight == model.end() ||
+        architecture.is_output_head(weight->first))
       continue;
     const Shape delta = lora_delta_shape(module);
     if (delta[0] != delta[1] && weight->second.shape() == delta) fan_in_fan_out_ = false;
   }
 }
 
-bool LoraOrientation::is_transposed(const std::string& path, const AdaptedModule& module) const {
-  const std::string name = path + ".weight";
+bool LoraOrientation::is_transposed(const std::string& name, const AdaptedModule& module) const {
+  const std::string path(module_of(name));
   const Shape& shape = model_.at(name).shape();
   const Shape straight = lora_delta_shape(module), turned = {straight[1], straight[0]};
-  const bool expected =
-      module.embedding ||
-      (!is_output_head(name) && conv1d_by_sibling(model_, path).value_or(fan_in_fan_out_));
+  const bool expected = module.embedding || architecture_.is(name, Mark::Transposed) ||
+                        (!architecture_.is_output_head(name) &&
+                         conv1d_by_sibling(model_, path).value_or(fan_in_fan_out_));
   if (shape == (expected ? turned : straight)) return expected;
   if (shape == straight && !module.embedding) return false;
   fail("'{}' is {}, but the adapter's '{}' and '{}' make {}; is it an adapter for this model?",

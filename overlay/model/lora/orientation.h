@@ -8,13 +8,15 @@ namespace graftfs {
 // it for each module by that module's class, and saves whatever the last one needed.
 class LoraOrientation {
  public:
-  LoraOrientation(const Tensors& model, const LoraAdapter& adapter);
+  LoraOrientation(const Tensors& model, const Architecture& architecture,
+                  const LoraAdapter& adapter);
 
-  // Throws if the weight of the module at `path` fits its factors neither way.
-  bool is_transposed(const std::string& path, const AdaptedModule& module) const;
+  // Throws if the weight fits its factors neither way.
+  bool is_transposed(const std::string& name, const AdaptedModule& module) const;
 
  private:
   const Tensors& model_;
+  const Architecture& architecture_;
   bool fan_in_fan_out_;  // As declared, unless a weight's shape contradicts it.
 };
 

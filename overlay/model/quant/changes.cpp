@@ -14,8 +14,9 @@ bool declared_alike(const Tensor& left, const Tensor& right) {
 
 }  // namespace
 
-QuantChanges::QuantChanges(const Tensors& before, const Tensors& after)
-    : now(after), first(before.empty()) {
+QuantChanges::QuantChanges(const Tensors& before, const Tensors& after,
+                           const Architecture& described)
+    : now(after), architecture(described), first(before.empty()) {
   auto old = before.begin();
   for (const auto& entry : after) {
     for (; old != before.end() && old->first < entry.first; ++old) departed.push_back(&*old);

@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "overlay/model/architecture.h"
 #include "overlay/model/quant/format.h"
 
 namespace graftfs {
@@ -13,12 +14,13 @@ namespace graftfs {
 struct QuantChanges {
   using Entry = const Tensors::value_type*;
 
-  QuantChanges(const Tensors& before, const Tensors& after);
+  QuantChanges(const Tensors& before, const Tensors& after, const Architecture& described);
 
   // The name that an arrived plain tensor had before it was renamed or copied, or null.
   Entry origin_of(const Tensor& plain) const;
 
   const Tensors& now;
+  const Architecture& architecture;
   std::vector<Entry> arrived, departed;
   bool first = false;  // The declaration was not written for this model, so all has arrived.
 

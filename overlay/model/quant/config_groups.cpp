@@ -7,6 +7,7 @@
 #include <set>
 #include <unordered_set>
 
+#include "overlay/model/quant/aliases.h"
 #include "overlay/model/quant/roles.h"
 
 namespace graftfs {
@@ -15,9 +16,6 @@ namespace {
 constexpr std::string_view kEveryLinearLayer = "Linear";
 
 using WeightsByKey = std::map<std::string_view, std::vector<QuantChanges::Entry>>;
-
-// To vLLM a head is no linear layer, and an embedding is one to no loader.
-bool needs_own_target(std::string_view name) { return is_head(name) || is_embedding(name); }
 
 class ConfigGroupUpdate {
  public:
@@ -46,6 +44,7 @@ class ConfigGroupUpdate {
       Json& targets = targets_of(key);
       for (const auto* entry : weights) targets.push_back(module_of(entry->first));
     }
+    add_aliases();
     for (const ConfigGroup& group : old_.groups())
       if (groups_.contains(group.name) && !group.targets.empty() &&
           groups_[group.name]["targets"].empty())
@@ -55,6 +54,28 @@ class ConfigGroupUpdate {
 
  private:
   Json& targets_of(std::string_view key) { return groups_[names_.at(key)]["targets"]; }
+
+  // The module under every name that a loader may match.
+  std::vector<std::string> modules_of(QuantChanges::Entry entry) const {
+    std::vector<std::string> modules =
+        aliases_of(changes_.architecture, entry->first, entry->second);
+    modules.emplace_back(module_of(entry->first));
+    return modules;
+  }
+
+  void add_aliases() {
+    if (members_.size() < 2 && std::ranges::any_of(old_.groups(), &ConfigGroup::takes_the_rest) &&
+        !regrouped_)
+      return;
+    const SettingsIndex index(declaration_);
+    std::unordered_set<std::string> added;
+    for (const auto& [key, weights] : members_)
+      for (const auto* entry : weights)
+        for (std::string& alias : aliases_of(changes_.architecture, entry->first, entry->second))
+          if (const SettingsPtr found = index.find(alias);
+              (!found || found->key != key) && added.insert(alias).second)
+            targets_of(key).push_back(std::move(alias));
+  }
 
   void remove_group(const std::string& name) {
     groups_.erase(name);
@@ -69,11 +90,13 @@ class ConfigGroupUpdate {
     for (const auto* entry : changes_.arrived) {
       const QuantFormat* format = format_of(entry->second);
       if (format != nullptr && !format->settings->key.empty() && format->settings->key != key)
-        group.rules.mark_covering(module_of(entry->first), wrong);
+        for (const std::string& module : modules_of(entry))
+          group.rules.mark_covering(module, wrong);
     }
-    std::unordered_set<std::string_view> gone;
+    std::unordered_set<std::string> gone;
     for (const auto* entry : changes_.departed)
-      if (!is_plain(entry->second)) gone.insert(module_of(entry->first));
+      if (!is_plain(entry->second))
+        for (std::string& module : modules_of(entry)) gone.insert(std::move(module));
     Json kept = Json::array();
     for (size_t index = 0; index < wrong.size(); ++index)
       if (!wrong[index] && !gone.contains(group.targets[index]))
@@ -100,8 +123,9 @@ class ConfigGroupUpdate {
     for (const auto& [key, weights] : members_) {
       for (const auto* entry : weights) {
         const QuantFormat& format = *format_of(entry->second);
-        if (!is_served(index, entry->first, format) &&
-            (arrived.contains(entry) || is_served(old_, entry->first, format)))
+        if (!is_served(changes_.architecture, index, entry->first, format) &&
+            (arrived.contains(entry) ||
+             is_served(changes_.architecture, old_, entry->first, format)))
           unserved[key].push_back(entry);
       }
     }
@@ -138,9 +162,7 @@ class ConfigGroupUpdate {
 
   // transformers decodes routed experts by the first group, whatever targets them.
   void put_experts_first() {
-    const auto is_expert = [](const auto* entry) {
-      return entry->first.find(".experts.") != std::string::npos;
-    };
+    const auto is_expert = [](const auto* entry) { return is_routed_expert(entry->first); };
     for (const auto& [key, weights] : members_) {
       if (std::ranges::none_of(weights, is_expert) || !groups_.contains(names_.at(key))) continue;
       Json ordered = Json::object();
@@ -162,10 +184,12 @@ class ConfigGroupUpdate {
 
 }  // namespace
 
-bool is_served(const SettingsIndex& index, std::string_view name, const QuantFormat& format) {
+bool is_served(const Architecture& architecture, const SettingsIndex& index, std::string_view name,
+               const QuantFormat& format) {
   const std::string_view module = module_of(name);
-  const bool by_name =
-      format.declaration->method == QuantMethod::CompressedTensors && needs_own_target(name);
+  // To vLLM a head is no linear layer, and an embedding is one to no loader.
+  const bool by_name = format.declaration->method == QuantMethod::CompressedTensors &&
+                       (is_head(architecture, name) || architecture.is_embedding(name));
   const SettingsPtr settings = by_name ? index.find_by_name(module) : index.find(module);
   return settings && settings->key == format.settings->key;
 }

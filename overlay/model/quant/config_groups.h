@@ -6,7 +6,8 @@
 namespace graftfs {
 
 // Whether a loader would give this quantized weight the settings that it needs.
-bool is_served(const SettingsIndex& index, std::string_view name, const QuantFormat& format);
+bool is_served(const Architecture& architecture, const SettingsIndex& index, std::string_view name,
+               const QuantFormat& format);
 
 // Makes the groups of a compressed-tensors declaration target the right weights.
 void update_config_groups(Declaration& declaration, const QuantChanges& changes);

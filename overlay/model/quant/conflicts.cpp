@@ -1,9 +1,11 @@
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <map>
 #include <set>
 
 #include "base/text.h"
+#include "overlay/model/quant/aliases.h"
 #include "overlay/model/quant/config_groups.h"
 #include "overlay/model/quant/ignore_list.h"
 #include "overlay/model/quant/roles.h"
@@ -38,8 +40,9 @@ class ConflictTally {
   std::map<std::string_view, Kind> kinds_;
 };
 
-void tally_ignore_list(const Tensors& tensors, const Json& list, const Declaration& declaration,
-                       const SettingsIndex& settings, ConflictTally& tally) {
+void tally_ignore_list(const Tensors& tensors, const Architecture& architecture, const Json& list,
+                       const Declaration& declaration, const SettingsIndex& settings,
+                       ConflictTally& tally) {
   const ModuleRules rules = ignore_rules(list, declaration.method);
   std::set<std::string_view> quantized_leaves;
   for (const auto& [name, tensor] : tensors) {
@@ -50,22 +53,26 @@ void tally_ignore_list(const Tensors& tensors, const Json& list, const Declarati
   }
   if (!rules.understood() || declaration.method == QuantMethod::Other) return;
   for (const auto& [name, tensor] : tensors) {
-    const std::vector<std::string> names = names_to_ignore(name, tensor, declaration.method);
-    if (names.empty() || rules.covers(names.back())) continue;
+    const std::vector<std::string> names =
+        names_to_ignore(architecture, name, tensor, declaration.method);
+    if (names.empty() || rules.covers(names.back()) ||
+        std::ranges::any_of(transformers_aliases(architecture, name, tensor),
+                            [&](const std::string& alias) { return rules.covers(alias); }))
+      continue;
     // Outside compressed-tensors, a model's own code decides which of its layers are quantized.
     const bool expected = declaration.method == QuantMethod::CompressedTensors
-                              ? settings.find(names.back()) && !is_embedding(name) &&
-                                    !is_router(name) && !is_norm(name)
+                              ? settings.find(names.back()) && is_linear(architecture, name)
                               : quantized_leaves.contains(leaf_of(module_of(name)));
     if (expected) tally.add("is not quantized, but the config's ignore list lacks it", name);
   }
 }
 
-void tally_fused_layers(const Tensors& tensors, ConflictTally& tally) {
+void tally_fused_layers(const Tensors& tensors, const Architecture& architecture,
+                        ConflictTally& tally) {
   std::map<std::string, const Tensors::value_type*> firsts;
   for (const auto& entry : tensors) {
     const auto& [name, tensor] = entry;
-    auto layer = tensor.is_absent() ? std::nullopt : fused_layer_of(name, tensor);
+    auto layer = tensor.is_absent() ? std::nullopt : fused_layer_of(architecture, name, tensor);
     if (!layer) continue;
     const auto* first = firsts.try_emplace(firsts.end(), std::move(*layer), &entry)->second;
     const QuantFormat *one = format_of(tensor), *other = format_of(first->second);
@@ -76,7 +83,8 @@ void tally_fused_layers(const Tensors& tensors, ConflictTally& tally) {
 
 }  // namespace
 
-std::vector<std::string> quantization_conflicts(const Checkpoint& checkpoint) {
+std::vector<std::string> quantization_conflicts(const Checkpoint& checkpoint,
+                                                const Architecture& architecture) {
   if (!checkpoint.files.contains(kConfigFile)) return {};
   Declaration declaration = read_declaration(checkpoint);
   const bool declared = declaration.method != QuantMethod::Undeclared;
@@ -91,15 +99,15 @@ std::vector<std::string> quantization_conflicts(const Checkpoint& checkpoint) {
       continue;
     else if (!format->problem.empty())
       tally.add("can be moved but not decoded: ", name, format->problem);
-    else if (!is_served(settings, name, *format))
+    else if (!is_served(architecture, settings, name, *format))
       tally.add("is not quantized as the config says", name);
   }
   if (declared && declaration.method != QuantMethod::Mlx) {
     // Of several lists, the first speaks for all, so that no weight counts twice.
     const std::vector<Json*> lists = ignore_lists(declaration);
-    tally_ignore_list(checkpoint.tensors, lists.empty() ? Json::array() : *lists.front(),
-                      declaration, settings, tally);
-    tally_fused_layers(checkpoint.tensors, tally);
+    tally_ignore_list(checkpoint.tensors, architecture,
+                      lists.empty() ? Json::array() : *lists.front(), declaration, settings, tally);
+    tally_fused_layers(checkpoint.tensors, architecture, tally);
   }
   return tally.lines();
 }

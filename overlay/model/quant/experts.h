@@ -1,19 +1,35 @@
 #pragma once
 
+// The layouts of routed experts: one weight each, or stacks, either way round.
+
+#include <string>
 #include <vector>
 
 #include "codec/scheme.h"
-#include "overlay/tensor/tensor.h"
+#include "overlay/model/architecture.h"
 
 namespace graftfs {
 
-// Whether stacked experts have a name that says how to part them: `experts.PROJECTION`.
-bool has_expert_projections(std::string_view name);
+// Whether the family's loaders have a quantized form of this stack.
+bool can_lay_out(const Architecture& architecture, std::string_view name, SchemeFamily family);
 
-// Stacked experts as the family's loaders want them, which is also what its own converter
-// writes: a matrix for each expert and projection, or for MLX a stack for each projection. Empty
-// if they are already so.
-std::vector<NamedTensor> parted_experts(std::string_view name, const Tensor& stack,
-                                        SchemeFamily family);
+// Whether a stack is [experts, inputs, outputs].
+bool is_transposed_stack(const Tensors& tensors, const Architecture& architecture,
+                         const std::string& name);
+
+// What mlx-lm calls a projection of the experts in `holder`, which is `BLOCK.experts` or `BLOCK`.
+std::string mlx_stack_name(const Architecture& architecture, std::string_view holder,
+                           std::string_view projection);
+
+struct ExpertLayout {
+  std::vector<std::string> chosen;
+  uint64_t parted = 0, transposed = 0, stacked = 0;  // Of stacks.
+};
+
+// Puts the experts of each layer that has a chosen one as the family's loaders want them, which
+// is also what its own converter writes: a matrix for each expert and projection, or for MLX a
+// stack for each projection. `chosen` is sorted; the result has the names that they have then.
+ExpertLayout lay_out_experts(Tensors& tensors, const Architecture& architecture,
+                             const std::vector<std::string>& chosen, SchemeFamily family);
 
 }  // namespace graftfs

@@ -7,7 +7,9 @@
 #include <set>
 #include <unordered_set>
 
+#include "overlay/model/quant/aliases.h"
 #include "overlay/model/quant/roles.h"
+#include "overlay/model/ties.h"
 
 namespace graftfs {
 namespace {
@@ -21,6 +23,7 @@ class IgnoreListUpdate {
   IgnoreListUpdate(const Json& list, QuantMethod method, const QuantChanges& changes)
       : method_(method),
         changes_(changes),
+        architecture_(changes.architecture),
         entries_(texts_in(list)),
         old_rules_(ignore_rules(list, method)) {}
 
@@ -37,24 +40,56 @@ class IgnoreListUpdate {
           add(std::move(name));
     if (dropped)
       for (const auto& [name, tensor] : changes_.now)
-        for (std::string& alias : names_to_ignore(name, tensor, method_))
+        for (std::string& alias : names_to_ignore(architecture_, name, tensor, method_))
           if (old_rules_.covers(alias)) add(std::move(alias));
-    if (method_ == QuantMethod::CompressedTensors) add_towers();
+    if (method_ == QuantMethod::CompressedTensors) {
+      add_towers();
+      add_aliases(dropped);
+    }
     return std::move(entries_);
   }
 
  private:
+  std::vector<std::string> aliases(const Tensors::value_type& entry) const {
+    if (method_ != QuantMethod::CompressedTensors) return {};
+    return aliases_of(architecture_, entry.first, entry.second);
+  }
+
+  // The class `Linear` takes every module that a loader builds, whatever it is stored as.
+  void add_aliases(bool dropped) {
+    const ModuleRules listed = ignore_rules(entries_, method_);
+    if (!listed.understood()) return;
+    const auto add = [&](std::string module) {
+      if (!listed.covers(module) && added_.insert(module).second)
+        entries_.push_back(std::move(module));
+    };
+    const auto add_plain = [&](const Tensors::value_type& entry) {
+      if (is_plain(entry.second)) std::ranges::for_each(aliases(entry), add);
+    };
+    if (dropped) std::ranges::for_each(changes_.now, add_plain);
+    for (const auto* entry : changes_.arrived) add_plain(*entry);
+
+    if (!changes_.first) return;
+    for (const std::string& name : Ties(changes_.now, architecture_).unstored(changes_.now))
+      if (architecture_.is_output_head(name))
+        add(std::string(module_of(architecture_.memory_names(name).front())));
+  }
+
   // Those that cover a quantized weight, and those that name a tensor that is gone.
   bool drop_entries() {
     std::vector<bool> wrong(entries_.size());
-    for (const auto* entry : changes_.arrived)
-      if (!is_plain(entry->second)) old_rules_.mark_covering(module_of(entry->first), wrong);
+    for (const auto* entry : changes_.arrived) {
+      if (is_plain(entry->second) || entries_.empty()) continue;
+      old_rules_.mark_covering(module_of(entry->first), wrong);
+      for (const std::string& alias : aliases(*entry)) old_rules_.mark_covering(alias, wrong);
+    }
     std::unordered_set<std::string> gone;
     for (const auto* entry : changes_.departed) {
       const auto& [name, tensor] = *entry;
       if (format_of(tensor) != nullptr || changes_.now.contains(name)) continue;
-      std::vector<std::string> names = names_to_ignore(name, tensor, method_);
+      std::vector<std::string> names = names_to_ignore(architecture_, name, tensor, method_);
       names.emplace_back(module_of(name));
+      std::ranges::move(aliases(*entry), std::back_inserter(names));
       for (std::string& alias : names)
         if (old_rules_.names(alias) && alias != kImpliedHead) gone.insert(std::move(alias));
     }
@@ -78,7 +113,7 @@ class IgnoreListUpdate {
   }
 
   std::vector<std::string> names_for_arrival(const std::string& name, const Tensor& tensor) const {
-    std::vector<std::string> names = names_to_ignore(name, tensor, method_);
+    std::vector<std::string> names = names_to_ignore(architecture_, name, tensor, method_);
     const QuantChanges::Entry origin = changes_.origin_of(tensor);
     if (origin == nullptr) return names;
     const std::string_view module = module_of(name), old_module = module_of(origin->first);
@@ -87,7 +122,7 @@ class IgnoreListUpdate {
       return names;
     }
     // What its makers saw no need to list, such as a router, needs no entry after a move either.
-    const auto old_names = names_to_ignore(origin->first, origin->second, method_);
+    const auto old_names = names_to_ignore(architecture_, origin->first, origin->second, method_);
     if (leaf_of(module) == leaf_of(old_module) && !old_names.empty() &&
         !old_rules_.covers(old_names.front()) && old_rules_.understood())
       names.clear();
@@ -96,21 +131,24 @@ class IgnoreListUpdate {
 
   // Loaders rename and fuse the modules of towers, so exact names are not enough there.
   void add_towers() {
-    std::set<std::string_view> towers;
-    for (const std::string& name : added_) towers.insert(tower_of(name));
+    std::set<std::string> towers;
+    for (const std::string& name : added_) towers.insert(architecture_.tower_of(name));
     towers.erase("");
     if (towers.empty()) return;
-    for (const auto& [name, tensor] : changes_.now)
-      if (format_of(tensor) != nullptr)
-        std::erase_if(towers, [&name = name](std::string_view tower) {
-          return name.find(tower) != std::string::npos;
-        });
-    for (const std::string_view tower : towers)
-      entries_.push_back(R"(re:(.*\.)?)" + RE2::QuoteMeta(std::string(tower)) + R"(\..*)");
+    for (const auto& entry : changes_.now) {
+      if (format_of(entry.second) == nullptr) continue;
+      std::vector<std::string> names = aliases(entry);
+      names.push_back(entry.first);
+      for (const std::string& name : names)
+        std::erase_if(towers, [&](std::string_view tower) { return contains(name, tower); });
+    }
+    for (const std::string& tower : towers)
+      entries_.push_back(R"(re:(.*\.)?)" + RE2::QuoteMeta(tower) + R"(\..*)");
   }
 
   QuantMethod method_;
   const QuantChanges& changes_;
+  const Architecture& architecture_;
   std::vector<std::string> entries_;
   ModuleRules old_rules_;
   std::unordered_set<std::string> added_;
@@ -148,15 +186,15 @@ ModuleRules ignore_rules(const Json& list, QuantMethod method) {
   return {texts_in(list), strict ? ModuleRules::Style::Strict : ModuleRules::Style::Loose};
 }
 
-std::vector<std::string> names_to_ignore(std::string_view name, const Tensor& tensor,
-                                         QuantMethod method) {
+std::vector<std::string> names_to_ignore(const Architecture& architecture, std::string_view name,
+                                         const Tensor& tensor, QuantMethod method) {
   if (!is_plain(tensor)) return {};
   const std::string_view module = module_of(name);
   if (is_matrix(name, tensor) && method != QuantMethod::Mxfp4) return {std::string(module)};
-  if (!is_stacked_experts(name, tensor)) return {};
+  if (!is_stacked_experts(architecture, name, tensor)) return {};
   // transformers asks about the module that holds the stack, and vLLM about its first expert.
   std::vector<std::string> names{std::string(parent_of(module))};
-  for (const std::string_view projection : projections_in(name))
+  for (const std::string& projection : projections_in(architecture, name))
     names.push_back(fmt::format("{}.0.{}", parent_of(module), projection));
   return names;
 }

@@ -15,8 +15,8 @@ ModuleRules ignore_rules(const Json& list, QuantMethod method);
 
 // The names under which loaders would expect this tensor to be quantized unless they are listed.
 // Empty for a tensor that the method never quantizes.
-std::vector<std::string> names_to_ignore(std::string_view name, const Tensor& tensor,
-                                         QuantMethod method);
+std::vector<std::string> names_to_ignore(const Architecture& architecture, std::string_view name,
+                                         const Tensor& tensor, QuantMethod method);
 
 void update_ignore_lists(Declaration& declaration, const QuantChanges& changes);
 

@@ -247,7 +247,12 @@ Recognized recognize_weight(const std::shared_ptr<const Declaration>& declaratio
   QuantFormat& format = result.format;
   format.declaration = declaration;
   format.settings = settings ? settings : no_settings;
-  if (declaration->method == QuantMethod::Undeclared) {
+  // FP8 with one scale, or one for each row, can only mean one thing.
+  const Tensor* scales = find_part(weight, PartRole::Scales);
+  const bool plain_fp8 = weight.parts.front().tensor.dtype() == Dtype::F8_E4M3 &&
+                         scales != nullptr &&
+                         (scales->shape().empty() || scales->shape().back() == 1);
+  if (declaration->method == QuantMethod::Undeclared && !plain_fp8) {
     format.problem = "its source has no config.json that says how it is quantized";
   } else if (declaration->method == QuantMethod::Other) {
     format.problem = fmt::format("graftfs does not decode {}", declaration->name);

@@ -136,6 +136,18 @@ Tensor stack_weights(const std::vector<Tensor>& weights) {
                     [](const std::vector<Tensor>& parts, uint64_t) { return stack(parts); });
 }
 
+Tensor pick_blocks(const Tensor& weight, size_t axis, uint64_t count, uint64_t length,
+                   const std::vector<uint64_t>& chosen) {
+  std::vector<Tensor> runs;
+  for (size_t start = 0, end = 1; start < chosen.size(); start = end++) {
+    while (end < chosen.size() && chosen[end] == chosen[end - 1] + 1) ++end;
+    runs.push_back(cut_weight(weight, axis, chosen[start] * length, (end - start) * length));
+  }
+  if (const uint64_t rest = weight.shape()[axis] - count * length; rest > 0)
+    runs.push_back(cut_weight(weight, axis, count * length, rest));
+  return runs.size() == 1 ? runs.front() : concatenate_weights(runs, axis);
+}
+
 void add_weights(Tensors& tensors, const std::vector<NamedTensor>& weights) {
   for (const auto& [name, weight] : weights)
     add_tensor(tensors, name, with_suffixes_for(name, weight));

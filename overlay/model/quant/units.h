@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "overlay/model/checkpoint.h"
+#include "overlay/model/architecture.h"
 
 namespace graftfs {
 
@@ -21,6 +21,7 @@ void update_quantization_config(const Tensors& before, Checkpoint& checkpoint);
 void refuse_unknown_quantization(const Checkpoint& checkpoint);
 
 // Where the weights and the quantization settings are at odds: one warning for each kind.
-std::vector<std::string> quantization_conflicts(const Checkpoint& checkpoint);
+std::vector<std::string> quantization_conflicts(const Checkpoint& checkpoint,
+                                                const Architecture& architecture);
 
 }  // namespace graftfs

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "overlay/model/quant/config_groups.h"
 #include "overlay/model/quant/ignore_list.h"
+#include "overlay/model/quant/loader_limits.h"
 #include "overlay/model/quant/units.h"
 
 namespace graftfs {
@@ -100,8 +101,12 @@ void update_declaration(Declaration& declaration, const QuantChanges& changes) {
     return update_overrides(declaration.config, default_key, changes);
   }
   update_ignore_lists(declaration, changes);
-  if (declaration.method == QuantMethod::CompressedTensors)
+  if (declaration.method == QuantMethod::CompressedTensors) {
     update_config_groups(declaration, changes);
+    if (std::ranges::any_of(changes.arrived,
+                            [](const auto* entry) { return format_of(entry->second); }))
+      update_decoding_flag(declaration.config, changes.now, changes.architecture);
+  }
   if (declaration.method == QuantMethod::ModelOpt) update_modelopt_layers(declaration, changes);
 }
 
@@ -184,7 +189,8 @@ void update_quantization_config(const Tensors& before, Checkpoint& checkpoint) {
   if (declaration.method == QuantMethod::Undeclared) return;
 
   const Tensors nothing;
-  const QuantChanges changes(first ? nothing : before, now);
+  const Architecture architecture(checkpoint);
+  const QuantChanges changes(first ? nothing : before, now, architecture);
   if (changes.arrived.empty() && changes.departed.empty()) return;
   update_declaration(declaration, changes);
   write_declaration(checkpoint, declaration);

@@ -1,0 +1,49 @@
+#pragma once
+
+// The weights that a loader misreads once they are quantized. `quantize` leaves them alone where
+// it can, and a finished view is checked against the same table.
+
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "overlay/model/architecture.h"
+
+namespace graftfs {
+
+struct LoaderLimit {
+  // What `quantize` does about it. With `for`, it spares whatever that loader needs spared.
+  enum class Remedy : uint8_t {
+    Spare,
+    SpareIfFew,    // Or else the view would lose its worth to the other loaders.
+    SpareIfAsked,  // Only with `for`.
+    Decode,        // The config tells transformers to decode the weights as it loads them.
+    None
+  };
+
+  std::vector<Loader> loaders;
+  std::vector<std::string_view> schemes;  // Empty for all that the loaders read.
+  bool (*applies)(const Architecture& architecture, std::string_view name);
+  Remedy remedy;
+  std::string_view cause;
+  std::string_view way_out = {};               // If not to leave them alone.
+  std::string_view unless_groups_divide = {};  // A setting of the config.
+
+  bool concerns(const Architecture& architecture, std::string_view scheme,
+                uint64_t group_size) const;
+  // Whether a weight, as it is quantized, runs into the limit.
+  using Test = std::function<bool(std::string_view name, const Tensor& tensor)>;
+  Test test_for(const Architecture& architecture) const;
+};
+
+std::span<const LoaderLimit> loader_limits();
+
+// Sets or clears `dequantize` in a compressed-tensors config, as the limits of transformers need.
+void update_decoding_flag(Json& config, const Tensors& tensors, const Architecture& architecture);
+bool has_decoding_flag(const Json& config);
+
+// As "vLLM 0.36 and SGLang 1.0".
+std::string loaders_text(const std::vector<Loader>& loaders);
+
+}  // namespace graftfs

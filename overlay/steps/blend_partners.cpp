@@ -1,0 +1,63 @@
+#include "overlay/steps/blend_partners.h"
+
+#include <algorithm>
+
+#include "overlay/model/ties.h"
+#include "overlay/source/file_names.h"
+#include "overlay/steps/selection.h"
+
+namespace graftfs {
+namespace {
+
+// Unties `tied` if it makes a wanted tensor from another, and `other` has one of its own.
+bool untie_to_match(Checkpoint& tied, const Checkpoint& other, const std::vector<Pattern>& wanted) {
+  const Architecture architecture(tied), other_architecture(other);
+  const Ties ties(tied.tensors, architecture);
+  const std::vector<std::string> unstored = ties.unstored(tied.tensors);
+  if (!ties.are_on() || Ties(other.tensors, other_architecture).are_on() ||
+      std::ranges::none_of(unstored, [&](const std::string& name) {
+        return other.tensors.contains(name) && matches_any(wanted, name);
+      }))
+    return false;
+  untie(tied, ties, architecture);
+  return true;
+}
+
+}  // namespace
+
+void match_ties(Checkpoint& model, Checkpoint& partner, const std::vector<Pattern>& wanted,
+                StepContext& context) {
+  if (untie_to_match(model, partner, wanted))
+    context.note("untied the output head, since a partner has one of its own");
+  else
+    untie_to_match(partner, model, wanted);
+}
+
+void warn_of_unblended(const Checkpoint& model, const Checkpoint& partner,
+                       const std::vector<Pattern>& wanted, const Node& source,
+                       StepContext& context) {
+  const Architecture architecture(partner);
+  const Ties ties(partner.tensors, architecture);
+  std::vector<std::string_view> extra;
+  for (const auto& [name, tensor] : partner.tensors)
+    if (!model.tensors.contains(name) && matches_any(wanted, name) &&
+        !(ties.are_on() && ties.group_of(name) != nullptr))
+      extra.push_back(name);
+  if (!extra.empty())
+    context.advise(source,
+                   fmt::format("{} has {} that this model lacks, such as {}; they are left out",
+                               source.text(), count_of(extra.size(), "tensor"), extra[0]));
+
+  // A blend of some tensors is not meant to take in the rest of the folder.
+  if (std::ranges::count(wanted, "*", &Pattern::text) == 0) return;
+  for (const auto& [name, file] : partner.files) {
+    if (!contains(name, "/") || stands_for_weights(name) || !model.files.contains(name) ||
+        !(name.ends_with(kShardEnding) || has_weights_extension(name)))
+      continue;
+    return context.advise(source, fmt::format("{} holds weights too, and is not blended; blend the "
+                                              "subfolders in a view of their own",
+                                              name));
+  }
+}
+
+}  // namespace graftfs

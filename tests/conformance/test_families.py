@@ -1,0 +1,120 @@
+"""A sample of the sweep of families, and the views of them that the sweep does not make."""
+
+import subprocess
+import sys
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import torch
+from harness import PROGRAM, ROOT, graftfs, read_tensors, write_recipe
+from mlx_lm.utils import load_model
+from tiny_models import TOKENS, distance, load, logits, make, publish_transposed
+
+# One for each kind of fact in the table, and then a seeded sample of the rest.
+SAMPLES = {
+    "names and ties": ["gemma3", "whisper", "bert", "t5", "mamba", "nomic_bert"],
+    "experts": ["qwen3_next", "deepseek_v3", "gemma4_text", "nemotron_h", "llama4", "granitemoe"],
+    "seeded": ["--sample", "10", "--seed", "1"],
+}
+
+
+@pytest.mark.parametrize("families", SAMPLES.values(), ids=SAMPLES)
+def test_the_sweep_finds_what_the_manual_says(families):
+    command = [sys.executable, ROOT / "scripts" / "sweep-families", "--program", PROGRAM, *families]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert f"swept {10 if '--sample' in families else len(families)} families" in done.stdout
+
+
+def quantize(scheme, **keys):
+    return {"quantize": {"scheme": scheme, **keys}}
+
+
+def view(tmp_path, *steps, **keys):
+    recipe = write_recipe(tmp_path / "recipe.json", {"from": "base", "steps": steps, **keys})
+    return graftfs("export", recipe, tmp_path / "out", "--strict").stderr
+
+
+WIDE = {"hidden_size": 256, "moe_intermediate_size": 256}
+FIRST_EXPERTS = "*.0.mlp.experts.*"
+VIEWS = {
+    "renamed, skipped": ("gemma3", [quantize("fp8", skip="*.down_proj.weight")]),
+    "renamed, mixed": (
+        "gemma3",
+        [quantize("fp8", tensors="*.down_proj.weight"), quantize("w8a16")],
+    ),
+    "renamed, the tower too": (
+        "gemma3",
+        [quantize("fp8"), quantize("fp8", tensors="*.fc1.weight")],
+    ),
+    "an encoder-decoder": ("t5", [quantize("w8a16", group_size=64)]),
+    "an encoder-decoder, mixed": (
+        "t5",
+        [quantize("fp8", tensors="*.wo.weight"), quantize("w8a16", group_size=64)],
+    ),
+    "transposed experts": ("llama4_text", [quantize("fp8")]),
+    "fp8 without the experts": ("qwen3_moe", [quantize("fp8", skip="*.experts.*")]),
+    "packed without the experts": ("qwen3_moe", [quantize("w8a16", skip="*.experts.*")]),
+    "experts in their own scheme": (
+        "qwen3_moe",
+        [quantize("fp8", tensors="*.experts.*"), quantize("w8a16")],
+    ),
+    "experts in two schemes": (
+        "qwen3_moe",
+        [quantize("fp8", tensors=FIRST_EXPERTS), quantize("w8a16")],
+    ),
+    "experts in blocks": ("qwen3_moe", [quantize("fp8-block")]),
+    "experts in nvfp4": ("qwen3_moe", [quantize("nvfp4")]),
+    "experts in mxfp4": ("qwen3_moe", [quantize("mxfp4")]),
+}
+
+
+@pytest.mark.parametrize(("kind", "steps"), VIEWS.values(), ids=VIEWS)
+def test_transformers_is_named_exactly_when_it_misreads_a_view(tmp_path, kind, steps):
+    wanted = logits(
+        make(kind, tmp_path / "base", torch.bfloat16, **(WIDE if kind == "qwen3_moe" else {}))
+    )
+    warned = "transformers" in view(tmp_path, *steps)
+    try:
+        works = distance(logits(load(kind, tmp_path / "out")), wanted) < 0.6
+    except (RuntimeError, AttributeError, AssertionError):
+        works = False
+    assert works != warned
+
+
+def test_a_quantized_connector_takes_an_image_in_generate(tmp_path):
+    def first_scores(model):
+        inputs = {"input_ids": torch.tensor([[90, *TOKENS]]), "pixel_values": torch.ones(1, 1, 3, 28, 28)}
+        options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+        return model.generate(**inputs, **options).logits[0]
+
+    wanted = first_scores(make("idefics3", tmp_path / "base"))
+    assert not view(tmp_path, quantize("fp8"))
+    assert any("connector" in name and "scale" in name for name in read_tensors(tmp_path / "out"))
+    assert distance(first_scores(load("idefics3", tmp_path / "out")), wanted) < 0.2
+
+
+def test_a_view_for_transformers_keeps_the_stacks_that_it_needs(tmp_path):
+    wanted = logits(make("qwen3_vl_moe", tmp_path / "base", torch.bfloat16))
+    view(tmp_path, quantize("fp8"), **{"for": "transformers"})
+    assert distance(logits(load("qwen3_vl_moe", tmp_path / "out")), wanted) < 0.2
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "mlx-q4"])
+def test_transposed_experts_come_out_as_upright_ones_do(tmp_path, scheme):
+    make("qwen3_vl_moe", tmp_path / "base", torch.bfloat16)
+    loader = "--for", "vllm" if scheme == "fp8" else "mlx-lm"
+    graftfs("export", tmp_path / "base", tmp_path / "upright", "--quantize", scheme, *loader)
+    publish_transposed(tmp_path / "base")
+    graftfs("export", tmp_path / "base", tmp_path / "turned", "--quantize", scheme, *loader)
+    assert read_tensors(tmp_path / "turned") == read_tensors(tmp_path / "upright")
+
+
+def test_gpt_oss_in_bf16_becomes_a_model_for_mlx_lm(tmp_path):
+    """mlx-lm cannot read the source, so transformers is the reference."""
+    rope = {"rope_type": "default", "rope_theta": 150000.0}
+    wanted = logits(make("gpt_oss", tmp_path / "base", rope_parameters=rope, sliding_window=128))
+    assert not view(tmp_path, quantize("mlx-q8"))
+    found = load_model(tmp_path / "out")[0](mx.array([TOKENS]))[0]
+    assert distance(torch.from_numpy(np.array(found)), wanted) < 0.05
