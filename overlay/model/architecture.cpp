@@ -1,22 +1,13 @@
 #include "overlay/model/architecture.h"
 
-#include <algorithm>
+#include <fmt/core.h>
 
-#include "base/error.h"
+#include <algorithm>
 
 namespace graftfs {
 namespace {
 
 constexpr size_t kMaxRememberedKinds = 4096;
-
-Json readable_config(const Checkpoint& model) {
-  try {
-    return model.read_json();
-  } catch (const Error&) {
-    // The checks of the finished view report it.
-    return Json::object();
-  }
-}
 
 std::string first_text(const Json& config, std::string_view path) {
   const Json* value = find_path(config, path);
@@ -57,7 +48,7 @@ std::vector<std::string> renamed_by(const std::vector<NameRule>& rules, std::str
 }  // namespace
 
 Architecture::Architecture(const Checkpoint& model)
-    : config_(readable_config(model)),
+    : config_(model.try_read_json()),
       loader_(model.loader),
       model_type_(first_text(config_, "model_type")),
       overrides_(model.architecture) {

@@ -20,6 +20,14 @@ Json Checkpoint::read_json(std::string_view name) const {
   return value;
 }
 
+Json Checkpoint::try_read_json(std::string_view name) const {
+  try {
+    return read_json(name);
+  } catch (const Error&) {
+    return Json::object();
+  }
+}
+
 void Checkpoint::write_json(const Json& value, std::string_view name) {
   std::string text = dump_json(value);
   mode_t mode = 0444;

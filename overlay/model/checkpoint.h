@@ -50,6 +50,8 @@ struct Checkpoint {
 
   // An empty object if there is no such file.
   Json read_json(std::string_view name = kConfigFile) const;
+  // The same if it cannot be read, for a step that does not depend on it.
+  Json try_read_json(std::string_view name = kConfigFile) const;
   // Leaves the file's bytes alone if it already holds `value`.
   void write_json(const Json& value, std::string_view name = kConfigFile);
 };

@@ -265,8 +265,8 @@ LayerRemarks reorder_layer_settings(Checkpoint& model, const Architecture& archi
        {std::pair{kConfigFile, &LayerSettings::reorder_config},
         {"generation_config.json", &LayerSettings::reorder_generation_config},
         {"params.json", &LayerSettings::reorder_params}}) {
-    if (!model.files.contains(file)) continue;
-    Json value = model.read_json(file);
+    Json value = model.try_read_json(file);
+    if (value.empty()) continue;
     (settings.*reorder)(value);
     model.write_json(value, file);
   }

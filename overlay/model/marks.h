@@ -28,7 +28,7 @@ enum class Mark : uint8_t {
   Permuted,        // That goes beyond whole runs of rows.
   LosesScales,     // transformers renames it, but not its scales.
   ReadAtStart,     // transformers reads its `weight` while it builds the model.
-  SeesImages,  // Outside the language model, though its name is no tower's.
+  SeesImages,      // Outside the language model, though its name is no tower's.
   PlainInServers,
   LatentUp,       // Loaders take it apart for latent attention.
   Narrow,         // Has fewer rows than a block of FP8.
@@ -67,7 +67,8 @@ inline constexpr auto kMarkKeys = std::to_array<std::string_view>({"norm",
                                                                    "permuted",
                                                                    "loses_scales",
                                                                    "read_at_start",
-                                                                   "sees_images", "plain_in_servers",
+                                                                   "sees_images",
+                                                                   "plain_in_servers",
                                                                    "latent_up",
                                                                    "narrow",
                                                                    "sglang_decoder",

@@ -68,7 +68,7 @@ std::string chat_template_of(const Checkpoint& model) {
   if (const auto file = model.files.find("chat_template.jinja"); file != model.files.end())
     if (const DataPtr data = file->second.open(file->first); data->size() <= kMaxJsonBytes)
       return read_all(*data);
-  const Json config = model.read_json("tokenizer_config.json");
+  const Json config = model.try_read_json("tokenizer_config.json");
   const Json* text = find_path(config, "chat_template");
   return text != nullptr && text->is_string() ? text->get<std::string>() : "";
 }
@@ -168,15 +168,21 @@ void follow_tokenizer(Checkpoint& model, const Checkpoint& adapter, bool trained
           "the tokenizer with `files: {from: ADAPTER, keep: [\"token*\", \"chat_template*\"]}`");
     return;
   }
+  // What an earlier step chose stays.
+  const auto give_up = [&](const std::string& name) {
+    const auto old = model.files.find(name);
+    if (old != model.files.end() && model.stored && old->second.folder == model.stored->folder)
+      model.files.erase(old);
+  };
+  // Loaders prefer these files to the older forms that the adapter may have.
+  if (!chat_template_of(adapter).empty()) give_up("chat_template.jinja");
+  if (adapter.files.contains("added_tokens.json") && adapter.files.contains("tokenizer.model"))
+    give_up("tokenizer.json");
   size_t taken = 0;
   for (const auto& [name, file] : adapter.files) {
     if (!is_tokenizer_file(name)) continue;
-    // What an earlier step chose stays.
-    const auto old = model.files.find(name);
-    if (old != model.files.end() && (!model.stored || old->second.folder != model.stored->folder))
-      continue;
-    model.files[name] = file;
-    ++taken;
+    give_up(name);
+    taken += model.files.emplace(name, file).second ? 1 : 0;
   }
   if (taken > 0)
     context.note(fmt::format("took {} of the adapter's tokenizer", count_of(taken, "file")));

@@ -206,3 +206,9 @@ def test_a_recipe_overrules_facts_by_pattern(tmp_path):
     modules, config, said = exported(tmp_path, source, {"quantize": "fp8"}, architecture=facts)
     assert (modules, said) == ({*ATTENTION, f"{LAYER}.mlp.gate"}, "")
     assert covers(config["ignore"], "scores") and covers(config["ignore"], "model.vision.fc")
+
+
+def test_decoded_mlx_stacks_are_still_for_mlx_lm_alone(tmp_path):
+    source = model(tmp_path, "qwen3_moe", *ATTENTION, *EXPERTS)
+    graftfs("export", source, tmp_path / "mlx", "--quantize", "mlx-q4")
+    assert "switch_mlp" in refusal("plan", tmp_path / "mlx", "--dequantize", "--for", "vllm")

@@ -105,7 +105,10 @@ def test_a_single_fp8_file_is_decoded_by_its_scale_and_never_cast(tmp_path, scal
     tensors = {"q.weight": CODES, f"q.{scale}": full(0.5, 1)} | dict.fromkeys(others, full(9, 1))
     source = write_shard(tmp_path / "scaled.safetensors", tensors)
     assert "dequantize" in refusal("plan", source, "--cast", "bf16")
-    graftfs("export", source, tmp_path / "out", "--step", "dequantize: f32")
+    rename = ["--rename", "*.w_scale=*.weight_scale"] if scale == "w_scale" else []
+    if rename:
+        assert "cannot tell how" in refusal("plan", source, "--dequantize")
+    graftfs("export", source, tmp_path / "out", *rename, "--step", "dequantize: f32")
     assert read_tensors(tmp_path / "out") == {"q.weight": as_raw(np.float32([[0.5, 1], [1.5, 2]]))}
 
 

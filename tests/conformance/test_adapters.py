@@ -104,6 +104,18 @@ def test_a_larger_vocabulary_brings_its_size_and_its_tokenizer(tmp_path, kind):
     }
 
 
+def test_a_template_in_an_older_form_is_not_shadowed_by_the_models(tmp_path):
+    model = make("llama", tmp_path / "base")
+    tuned = train(
+        model, tmp_path / "adapter", target_modules=["o_proj"], trainable_token_indices=[4]
+    )
+    (tmp_path / "base" / "chat_template.jinja").write_text("old")
+    (tmp_path / "adapter" / "tokenizer_config.json").write_text('{"chat_template": "new"}')
+    out = assert_merges("llama", tmp_path, tuned)
+    assert read_config(out, "tokenizer_config.json") == {"chat_template": "new"}
+    assert not (out / "chat_template.jinja").exists()
+
+
 def test_a_vocabulary_that_grows_on_one_side_is_refused(tmp_path):
     model = make("llama", tmp_path / "base")
     model.resize_token_embeddings(98, mean_resizing=False)

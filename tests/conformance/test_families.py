@@ -10,6 +10,7 @@ import torch
 from harness import PROGRAM, ROOT, graftfs, read_tensors, write_recipe
 from mlx_lm.utils import load_model
 from tiny_models import TOKENS, distance, load, logits, make, publish_transposed
+from torch_models import tensors_in
 
 # One for each kind of fact in the table, and then a seeded sample of the rest.
 SAMPLES = {
@@ -85,7 +86,10 @@ def test_transformers_is_named_exactly_when_it_misreads_a_view(tmp_path, kind, s
 
 def test_a_quantized_connector_takes_an_image_in_generate(tmp_path):
     def first_scores(model):
-        inputs = {"input_ids": torch.tensor([[90, *TOKENS]]), "pixel_values": torch.ones(1, 1, 3, 28, 28)}
+        inputs = {
+            "input_ids": torch.tensor([[90, *TOKENS]]),
+            "pixel_values": torch.ones(1, 1, 3, 28, 28),
+        }
         options = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
         return model.generate(**inputs, **options).logits[0]
 
@@ -109,6 +113,20 @@ def test_transposed_experts_come_out_as_upright_ones_do(tmp_path, scheme):
     publish_transposed(tmp_path / "base")
     graftfs("export", tmp_path / "base", tmp_path / "turned", "--quantize", scheme, *loader)
     assert read_tensors(tmp_path / "turned") == read_tensors(tmp_path / "upright")
+
+
+def test_gpt_oss_experts_that_are_asked_for_are_taken_apart_with_their_biases(tmp_path):
+    experts = make("gpt_oss", tmp_path / "base").model.layers[1].mlp.experts
+    view(
+        tmp_path,
+        quantize("w8a16", tensors="*.experts.*_proj", group_size=64),
+        {"dequantize": "f32"},
+    )
+    found = tensors_in(tmp_path / "out")
+    for part, start in (("gate_proj", 0), ("up_proj", 1)):
+        name = f"model.layers.1.mlp.experts.2.{part}"
+        assert distance(found[f"{name}.weight"], experts.gate_up_proj.data[2, :, start::2].T) < 0.02
+        assert torch.equal(found[f"{name}.bias"], experts.gate_up_proj_bias[2, start::2])
 
 
 def test_gpt_oss_in_bf16_becomes_a_model_for_mlx_lm(tmp_path):

@@ -21,12 +21,16 @@ class MisreadSearch {
   std::vector<std::string> run() && {
     if (architecture_.loader() == Loader::LlamaCpp)
       return {"llama.cpp reads only GGUF; leave out `for`, and convert the view"};
+    if (const auto loader = architecture_.loader(); loader && loader != Loader::MlxLm)
+      report({*loader}, "only mlx-lm reads experts under that name", "start from the Hub's layout",
+             [](std::string_view name, const Tensor&) { return contains(name, ".switch_mlp."); });
     const auto quantized = std::ranges::find_if(
         model_.tensors, [](const auto& entry) { return format_of(entry.second) != nullptr; });
-    if (quantized == model_.tensors.end() || architecture_.config().empty()) return {};
+    if (quantized == model_.tensors.end() || architecture_.config().empty())
+      return std::move(messages_);
     Declaration declaration = read_declaration(model_);
     const bool compressed = declaration.method == QuantMethod::CompressedTensors;
-    if (!compressed && declaration.method != QuantMethod::Mlx) return {};
+    if (!compressed && declaration.method != QuantMethod::Mlx) return std::move(messages_);
 
     check_method(*quantized, compressed);
     check_limits(has_decoding_flag(declaration.config));

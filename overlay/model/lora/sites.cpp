@@ -30,6 +30,14 @@ constexpr std::pair<std::string_view, std::string_view> kOtherNames[] = {
     {"model.vision_tower.vision_model.", "model.vision_tower."},
     {"model.", "model.language_model."}};
 
+// False if one is missing.
+bool put_experts_in_order(Site& site) {
+  if (!site.per_expert) return true;
+  std::ranges::sort(site.tensors, natural_less);
+  const auto last = site.tensors.empty() ? std::nullopt : cut_at_expert(site.tensors.back());
+  return last && last->number + 1 == site.tensors.size();
+}
+
 }  // namespace
 
 SiteIndex::SiteIndex(const Tensors& tensors, std::vector<std::string> unstored,
@@ -46,14 +54,12 @@ SiteIndex::SiteIndex(const Tensors& tensors, std::vector<std::string> unstored,
 }
 
 void SiteIndex::add_expert(const std::string& name, const NumberedName& expert) {
-  if (!name.ends_with(".weight") || expert.number >= tensors_.size()) return;
+  if (!name.ends_with(".weight")) return;
   const std::string_view holder = parent_of(expert.prefix), part = leaf_of(module_of(name));
   const auto put = [&](const std::string& stack, size_t place) {
     Sites& sites = sites_[stack];
     sites.resize(std::max(sites.size(), place + 1), {{}, true});
-    std::vector<std::string>& members = sites[place].tensors;
-    members.resize(std::max(members.size(), expert.number + 1));
-    members[expert.number] = name;
+    sites[place].tensors.push_back(name);
   };
   put(mlx_stack_name(architecture_, holder, part), 0);
   for (const StackedPart& known : kStackedParts)
@@ -83,10 +89,8 @@ void SiteIndex::add_renamed(const std::string& name) {
 
 Sites SiteIndex::find_exactly(const std::string& name) const {
   if (const auto found = sites_.find(name); found != sites_.end()) {
-    const auto is_whole = [](const Site& site) {
-      return !site.tensors.empty() && std::ranges::count(site.tensors, "") == 0;
-    };
-    if (std::ranges::all_of(found->second, is_whole)) return found->second;
+    Sites sites = found->second;
+    if (std::ranges::all_of(sites, put_experts_in_order)) return sites;
   }
   if (tensors_.contains(name) || std::ranges::count(unstored_, name) > 0) return {{{name}}};
   return {};

@@ -27,7 +27,9 @@ bool runs_on_images(const Architecture& architecture, std::string_view name) {
 }
 
 // transformers cannot decode on load where it also cuts or joins weights.
-bool can_decode(const Architecture& architecture) { return architecture.fact("converted").is_null(); }
+bool can_decode(const Architecture& architecture) {
+  return architecture.fact("converted").is_null();
+}
 
 }  // namespace
 
@@ -136,12 +138,20 @@ std::span<const LoaderLimit> loader_limits() {
        },
        Decode,
        "it mixes dtypes in this family once any weight is quantized"},
-      {{Transformers}, {},
-       [](const Architecture& model, std::string_view name) { return runs_on_images(model, name) && can_decode(model); },
-       Decode, "`generate` encodes images before the weights are decoded"},
-      {{Transformers}, {},
-       [](const Architecture& model, std::string_view name) { return runs_on_images(model, name) && !can_decode(model); },
-       Spare, "`generate` encodes images before the weights are decoded"},
+      {{Transformers},
+       {},
+       [](const Architecture& model, std::string_view name) {
+         return runs_on_images(model, name) && can_decode(model);
+       },
+       Decode,
+       "`generate` encodes images before the weights are decoded"},
+      {{Transformers},
+       {},
+       [](const Architecture& model, std::string_view name) {
+         return runs_on_images(model, name) && !can_decode(model);
+       },
+       Spare,
+       "`generate` encodes images before the weights are decoded"},
       {{Vllm, Sglang}, {}, has_mark<Mark::PlainInServers>, Spare, "the module is built plain"},
       {{Vllm, Sglang},
        {"fp8-block"},

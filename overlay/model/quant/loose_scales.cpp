@@ -1,5 +1,6 @@
 #include "overlay/model/quant/loose_scales.h"
 
+#include "base/error.h"
 #include "overlay/model/names.h"
 #include "overlay/model/quant/changes.h"
 #include "overlay/model/quant/recognize.h"
@@ -41,6 +42,11 @@ std::optional<std::string> find_loose_scale(const Tensors& tensors, const std::s
 void join_loose_scale(Tensors& tensors, const std::string& name) {
   const std::optional<std::string> scale = find_loose_scale(tensors, name);
   if (!scale) return;
+  // Under another name it might divide.
+  if (!is_one_of(leaf_of(*scale), {"scale_weight", "weight_scale"}) && *scale != name + "_scale")
+    fail(
+        "{} may scale {}, but graftfs cannot tell how; if it multiplies, rename it to weight_scale",
+        *scale, name);
   const std::vector<std::string> neighbours = scale_neighbours(tensors, name);
   Tensor& weight = tensors.at(name);
   weight = Recognizer({}).join(module_of(name),

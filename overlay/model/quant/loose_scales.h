@@ -12,7 +12,8 @@ namespace graftfs {
 // For a tensor that looks like plain FP8, a neighbour whose name says that it scales it.
 std::optional<std::string> find_loose_scale(const Tensors& tensors, const std::string& name);
 
-// Makes the tensor a quantized weight if it has such a scale, and removes the scales.
+// Makes the tensor a quantized weight if it has such a scale, and removes the scales. Throws
+// for a name that does not say how it scales.
 void join_loose_scale(Tensors& tensors, const std::string& name);
 
 // Removes what only a quantized model has a use for, such as the scales of the KV cache, and
