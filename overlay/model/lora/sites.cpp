@@ -71,7 +71,7 @@ void SiteIndex::add_expert(const std::string& name, const NumberedName& expert) 
 void SiteIndex::add_stack(const std::string& name) {
   const std::string_view holder = parent_of(module_of(name));
   std::vector<std::string> parts;
-  for (const std::string& projection : projections_in(architecture_, name))
+  for (const std::string& projection : mlx_projections_in(architecture_, name))
     parts.push_back(mlx_stack_name(architecture_, holder, projection));
   // Interleaved rows are no one run.
   if (parts.size() > 1 && architecture_.has("interleaves_experts")) return;

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "overlay/model/quant/declaration.h"
 #include "overlay/model/quant/reshape_weights.h"
 #include "overlay/model/quant/roles.h"
 #include "overlay/tensor/reshape.h"
@@ -12,8 +13,9 @@
 namespace graftfs {
 namespace {
 
-bool has_listed_parts(const Architecture& architecture, std::string_view name) {
-  return find_path(architecture.fact("expert_parts"), leaf_of(module_of(name))) != nullptr;
+// Null unless mlx-lm parts a stack that the other loaders take as it is.
+const Json* mlx_parts_of(const Architecture& architecture, std::string_view name) {
+  return find_path(architecture.fact("mlx_parts"), leaf_of(module_of(name)));
 }
 
 class ExpertMover {
@@ -42,7 +44,7 @@ class ExpertMover {
     if (tensor.is_absent() || tensor.quantized() != nullptr ||
         !is_stacked_experts(architecture_, name, tensor))
       return false;
-    return !for_mlx_ || !name.ends_with(".weight") || has_listed_parts(architecture_, name);
+    return !for_mlx_ || !name.ends_with(".weight") || mlx_parts_of(architecture_, name) != nullptr;
   }
 
   std::string_view holder_to_move(const std::string& name) const {
@@ -105,7 +107,8 @@ class ExpertMover {
     const std::string_view stem =
         is_bias ? std::string_view(name).substr(0, name.rfind('_')) : name;
     const char* suffix = is_bias ? ".bias" : ".weight";
-    const std::vector<std::string> parts = projections_in(architecture_, stem);
+    const std::vector<std::string> parts =
+        for_mlx_ ? mlx_projections_in(architecture_, stem) : projections_in(architecture_, stem);
     const bool turned = !is_bias && is_transposed_stack(tensors_, architecture_, name);
     layout_.parted += is_bias ? 0 : 1;
     layout_.transposed += turned ? 1 : 0;
@@ -182,6 +185,12 @@ bool is_transposed_stack(const Tensors& tensors, const Architecture& architectur
   const Shape& gate_up = down ? partner->second.shape() : shape;
   const Shape& output = down ? shape : partner->second.shape();
   return gate_up[1] == output[2] && gate_up[2] == 2 * output[1];
+}
+
+std::vector<std::string> mlx_projections_in(const Architecture& architecture,
+                                            std::string_view name) {
+  const Json* parts = mlx_parts_of(architecture, name);
+  return parts != nullptr ? texts_in(*parts) : projections_in(architecture, name);
 }
 
 std::string mlx_stack_name(const Architecture& architecture, std::string_view holder,

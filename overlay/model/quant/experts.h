@@ -17,6 +17,9 @@ bool can_lay_out(const Architecture& architecture, std::string_view name, Scheme
 bool is_transposed_stack(const Tensors& tensors, const Architecture& architecture,
                          const std::string& name);
 
+// The projections that mlx-lm makes of a stack.
+std::vector<std::string> mlx_projections_in(const Architecture& architecture,
+                                            std::string_view name);
 // What mlx-lm calls a projection of the experts in `holder`, which is `BLOCK.experts` or `BLOCK`.
 std::string mlx_stack_name(const Architecture& architecture, std::string_view holder,
                            std::string_view projection);

@@ -21,6 +21,10 @@ bool is_expert_with(const Architecture& architecture, std::string_view name, con
   return is_routed_expert(name) && architecture.has(flag) && !architecture.is_mtp(name);
 }
 
+bool mlx_takes_apart(const Architecture& architecture, std::string_view name) {
+  return architecture.is(name, Mark::LatentUp) && !architecture.has("mlx_keeps_latent");
+}
+
 bool runs_on_images(const Architecture& architecture, std::string_view name) {
   return architecture.is(name, Mark::SeesImages) ||
          (architecture.is(name, Mark::Tower) && contains_any(name, {"vis", "projector"}));
@@ -173,12 +177,12 @@ std::span<const LoaderLimit> loader_limits() {
        "use nvfp4 or w4a16"},
       {{MlxLm},
        {"mlx-mxfp4", "mlx-nvfp4", "mlx-mxfp8"},
-       has_mark<Mark::LatentUp>,
+       mlx_takes_apart,
        Spare,
        "it takes the weight apart, which needs an affine scheme"},
       {{MlxLm},
        {},
-       has_mark<Mark::LatentUp>,
+       mlx_takes_apart,
        Spare,
        "it takes the weight apart, and the groups do not divide a head",
        {},
