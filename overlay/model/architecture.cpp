@@ -15,20 +15,6 @@ std::string first_text(const Json& config, std::string_view path) {
   return value != nullptr && value->is_string() ? value->get<std::string>() : "";
 }
 
-std::string without_numbers(std::string_view name) {
-  std::string kind;
-  kind.reserve(name.size());
-  for (size_t start = 0, end = 0; start <= name.size(); start = end + 1) {
-    end = std::min(name.find('.', start), name.size());
-    const std::string_view word = name.substr(start, end - start);
-    const bool is_number = !word.empty() && std::ranges::all_of(word, [](char letter) {
-      return letter >= '0' && letter <= '9';
-    });
-    kind.append(start > 0 ? "." : "").append(is_number ? "0" : word);
-  }
-  return kind;
-}
-
 bool is_marked(const Family& family, std::string_view name, Mark mark) {
   return std::ranges::any_of(family.marks.at(static_cast<size_t>(mark)),
                              [&](const Pattern& pattern) { return pattern.matches(name); });

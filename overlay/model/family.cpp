@@ -4,7 +4,7 @@
 
 #include <mutex>
 
-#include "architecture_table.h"
+#include <architecture_table.h>
 
 namespace graftfs {
 namespace {

@@ -9,6 +9,24 @@ std::string_view parent_of(std::string_view module) {
   return module.substr(0, dot == std::string_view::npos ? 0 : dot);
 }
 
+std::string without_numbers(std::string_view name) {
+  std::string kind(name);
+  size_t length = 0, word = 0;  // Of the result so far, and where its last component starts.
+  bool is_number = true;
+  for (size_t place = 0; place <= name.size(); ++place) {
+    const char letter = place < name.size() ? name[place] : '.';
+    if (letter == '.' && is_number && length > word) {
+      kind[word] = '0';
+      length = word + 1;
+    }
+    is_number = letter == '.' || (is_number && letter >= '0' && letter <= '9');
+    if (place < name.size()) kind[length++] = letter;
+    if (letter == '.') word = length;
+  }
+  kind.resize(length);
+  return kind;
+}
+
 std::optional<NumberedName> cut_at_layer(std::string_view name) {
   return cut_at_number(name, [](std::string_view) { return true; });
 }

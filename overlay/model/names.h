@@ -13,6 +13,9 @@ namespace graftfs {
 std::string_view leaf_of(std::string_view module);
 std::string_view parent_of(std::string_view module);
 
+// With 0 for each component that is a number.
+std::string without_numbers(std::string_view name);
+
 // A name cut around a number, as "model.layers", 3 and ".mlp.up_proj.weight".
 struct NumberedName {
   std::string_view prefix;

@@ -41,8 +41,8 @@ std::string with_number_sets(std::string_view expression) {
     std::erase(text, '\\');
     const std::vector<std::string> numbers = unfold_numbers(text);
     found |= !numbers.empty();
-    result += before + (numbers.empty() ? R"(\[)" + inside + R"(\])"
-                                        : fmt::format("(?:{})#", fmt::join(numbers, "|")));
+    result += numbers.empty() ? fmt::format(R"({}\[{}\])", before, inside)
+                              : fmt::format("{}(?:{})#", before, fmt::join(numbers, "|"));
   }
   if (!found) return {};
   result.append(rest.data(), rest.size());

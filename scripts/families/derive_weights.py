@@ -13,7 +13,7 @@ from families.outline import Outline, operations
 from families.table import Facts, is_common, patterns_for
 
 # What only cuts or joins the rows of matrices, or transposes them.
-ROW_MOVES = [], ["Chunk"], ["Split"], ["Concatenate"], ["Transpose"], ["Inkling2UnpadVocab"]
+ROW_MOVES = [[], ["Chunk"], ["Split"], ["Concatenate"], ["Transpose"], ["Inkling2UnpadVocab"]]
 
 
 def is_unlike_linear(name: str) -> bool:

@@ -52,7 +52,7 @@ STACKED = {"qwen3_5_moe": False, "qwen3_vl_moe": True}
 
 def with_older_keys(settings: Settings, config: Any, tied: bool) -> Settings:
     older = {key: getattr(config, key) for key in config.attribute_map if hasattr(config, key)}
-    rope = settings.get("rope_parameters") or {}
+    rope: Settings = settings.get("rope_parameters") or {}
     older |= rope.get("full_attention", rope) | {"rope_scaling": None}
     older |= {key: settings[known] for key, known in SYNONYMS.items() if known in settings}
     if "text_config" in settings:

@@ -34,10 +34,11 @@ def for_each(task: Callable[[Family], Any], families: Iterable[Family]) -> Itera
             process.start()
             theirs.close()
             running[ours] = family, process
-        for pipe in wait(list(running)):
+        ready: list[Any] = wait(list(running))
+        for pipe in ready:
             family, process = running.pop(pipe)
             try:
-                result = pipe.recv()  # type: ignore[union-attr]
+                result = pipe.recv()
             except EOFError:
                 result = None
             process.join()

@@ -16,7 +16,9 @@ namespace {
 class MisreadSearch {
  public:
   MisreadSearch(const Checkpoint& model, const Architecture& architecture)
-      : model_(model), architecture_(architecture) {}
+      : model_(model),
+        architecture_(architecture),
+        kinds_(kinds_of_weights(model.tensors, architecture)) {}
 
   std::vector<std::string> run() && {
     if (architecture_.loader() == Loader::LlamaCpp)
@@ -25,14 +27,13 @@ class MisreadSearch {
       report({*loader}, "only mlx-lm reads experts under that name", "start from the Hub's layout",
              [](std::string_view name, const Tensor&) { return contains(name, ".switch_mlp."); });
     const auto quantized = std::ranges::find_if(
-        model_.tensors, [](const auto& entry) { return format_of(entry.second) != nullptr; });
-    if (quantized == model_.tensors.end() || architecture_.config().empty())
-      return std::move(messages_);
+        kinds_, [](const WeightKind& kind) { return format_of(kind.first->second) != nullptr; });
+    if (quantized == kinds_.end() || architecture_.config().empty()) return std::move(messages_);
     Declaration declaration = read_declaration(model_);
     const bool compressed = declaration.method == QuantMethod::CompressedTensors;
     if (!compressed && declaration.method != QuantMethod::Mlx) return std::move(messages_);
 
-    check_method(*quantized, compressed);
+    check_method(*quantized->first, compressed);
     check_limits(has_decoding_flag(declaration.config));
     if (compressed) {
       check_partial_blocks();
@@ -60,9 +61,11 @@ class MisreadSearch {
     if (loaders.empty()) return;
     const Entry* first = nullptr;
     uint64_t count = 0;
-    for (const Entry& entry : model_.tensors)
-      if (!entry.second.is_absent() && test(entry.first, entry.second) && count++ == 0)
-        first = &entry;
+    for (const WeightKind& kind : kinds_) {
+      if (!test(kind.first->first, kind.first->second)) continue;
+      if (first == nullptr) first = kind.first;
+      count += kind.count;
+    }
     if (first == nullptr) return;
     messages_.push_back(
         fmt::format("{} would misread {}{}: {}; {}", loaders_text(loaders), first->first,
@@ -93,7 +96,10 @@ class MisreadSearch {
   void check_limits(bool decodes_on_load) {
     for (const LoaderLimit& limit : loader_limits())
       if (limit.remedy != LoaderLimit::Remedy::Decode || !decodes_on_load)
-        report(limit.loaders, limit.cause, way_out_of(limit), limit.test_for(architecture_));
+        report(limit.loaders, limit.cause, way_out_of(limit),
+               [&](std::string_view name, const Tensor& tensor) {
+                 return limit.is_hit(architecture_, name, tensor);
+               });
   }
 
   void check_partial_blocks() {
@@ -133,7 +139,8 @@ class MisreadSearch {
   void check_converted_weights(bool packed) {
     for (const auto& rule : architecture_.fact("converts_into").items()) {
       bool is_made = false, has_scales = false;
-      for (const auto& [name, tensor] : model_.tensors) {
+      for (const WeightKind& kind : kinds_) {
+        const auto& [name, tensor] = *kind.first;
         if (!architecture_.memory_names(name).front().ends_with(rule.key())) continue;
         is_made = true;
         has_scales |= format_of(tensor) != nullptr;
@@ -174,12 +181,17 @@ class MisreadSearch {
 
   const Checkpoint& model_;
   const Architecture& architecture_;
+  const std::vector<WeightKind> kinds_;
   std::vector<std::string> messages_;
 };
 
 }  // namespace
 
 std::vector<std::string> find_misreads(const Checkpoint& model, const Architecture& architecture) {
+  if (!model.loader && std::ranges::none_of(model.tensors, [](const auto& entry) {
+        return format_of(entry.second);
+      }))
+    return {};
   return MisreadSearch(model, architecture).run();
 }
 

@@ -29,7 +29,7 @@ LoraDelta cut_delta(LoraDelta delta, size_t axis, uint64_t first, uint64_t count
 // Merges into the places of `weight` that start at `first` along an axis.
 Tensor merge_within(const Tensor& weight, size_t axis, uint64_t first, const LoraDelta& delta) {
   const uint64_t count = shape_of_delta(delta)[axis], side = weight.shape()[axis];
-  const Tensor merged = merge_lora_weight(cut(weight, axis, first, count), delta);
+  Tensor merged = merge_lora_weight(cut(weight, axis, first, count), delta);
   if (count == side) return merged;
   return concatenate(
       {cut(weight, axis, 0, first), merged, cut(weight, axis, first + count, side - first - count)},

@@ -1,7 +1,8 @@
 #include "overlay/model/quant/loader_limits.h"
 
 #include <algorithm>
-#include <utility>
+#include <map>
+#include <tuple>
 
 #include "overlay/model/quant/changes.h"
 #include "overlay/model/quant/roles.h"
@@ -49,16 +50,26 @@ bool LoaderLimit::concerns(const Architecture& architecture, std::string_view sc
   return schemes.empty() || std::ranges::count(schemes, scheme) > 0;
 }
 
-LoaderLimit::Test LoaderLimit::test_for(const Architecture& architecture) const {
-  // A large model has many weights of few formats.
-  return [this, &architecture, last = static_cast<const QuantFormat*>(nullptr), concerned = false](
-             std::string_view name, const Tensor& tensor) mutable {
-    const QuantFormat* format = format_of(tensor);
-    if (format == nullptr) return false;
-    if (std::exchange(last, format) != format)
-      concerned = concerns(architecture, format->name, format->encoding.group_size);
-    return concerned && applies(architecture, name);
-  };
+bool LoaderLimit::is_hit(const Architecture& architecture, std::string_view name,
+                         const Tensor& tensor) const {
+  const QuantFormat* format = format_of(tensor);
+  return format != nullptr && concerns(architecture, format->name, format->encoding.group_size) &&
+         applies(architecture, name);
+}
+
+std::vector<WeightKind> kinds_of_weights(const Tensors& tensors, const Architecture& architecture) {
+  std::vector<WeightKind> kinds;
+  std::map<std::tuple<std::string, const QuantFormat*, Shape, bool>, size_t> places;
+  for (const auto& entry : tensors) {
+    const auto& [name, tensor] = entry;
+    if (tensor.is_absent() || tensor.shape().size() < 2) continue;
+    const auto [place, is_new] = places.try_emplace(
+        {without_numbers(name), format_of(tensor), tensor.shape(), architecture.is_mtp(name)},
+        kinds.size());
+    if (is_new) kinds.push_back({&entry, 0});
+    ++kinds[place->second].count;
+  }
+  return kinds;
 }
 
 std::span<const LoaderLimit> loader_limits() {
@@ -198,13 +209,11 @@ void update_decoding_flag(Json& config, const Tensors& tensors, const Architectu
     config.erase(kDecodingFlag);
     return;
   }
-  for (const LoaderLimit& limit : loader_limits()) {
-    if (limit.remedy != LoaderLimit::Remedy::Decode) continue;
-    const LoaderLimit::Test test = limit.test_for(architecture);
-    if (std::ranges::any_of(tensors,
-                            [&](const auto& entry) { return test(entry.first, entry.second); }))
-      config[kDecodingFlag] = true;
-  }
+  for (const WeightKind& kind : kinds_of_weights(tensors, architecture))
+    for (const LoaderLimit& limit : loader_limits())
+      if (limit.remedy == LoaderLimit::Remedy::Decode &&
+          limit.is_hit(architecture, kind.first->first, kind.first->second))
+        config[kDecodingFlag] = true;
 }
 
 bool has_decoding_flag(const Json& config) { return value_at(config, kDecodingFlag) == true; }

@@ -3,7 +3,6 @@
 // The weights that a loader misreads once they are quantized. `quantize` leaves them alone where
 // it can, and a finished view is checked against the same table.
 
-#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -11,6 +10,16 @@
 #include "overlay/model/architecture.h"
 
 namespace graftfs {
+
+// Weights that differ only in their numbers. A large model has many weights of few kinds.
+struct WeightKind {
+  const Tensors::value_type* first;
+  uint64_t count;
+};
+
+// In the order of their first names. Those of one kind have one format and shape, and all are in an
+// MTP head or none is.
+std::vector<WeightKind> kinds_of_weights(const Tensors& tensors, const Architecture& architecture);
 
 struct LoaderLimit {
   // What `quantize` does about it. With `for`, it spares whatever that loader needs spared.
@@ -33,8 +42,7 @@ struct LoaderLimit {
   bool concerns(const Architecture& architecture, std::string_view scheme,
                 uint64_t group_size) const;
   // Whether a weight, as it is quantized, runs into the limit.
-  using Test = std::function<bool(std::string_view name, const Tensor& tensor)>;
-  Test test_for(const Architecture& architecture) const;
+  bool is_hit(const Architecture& architecture, std::string_view name, const Tensor& tensor) const;
 };
 
 std::span<const LoaderLimit> loader_limits();
