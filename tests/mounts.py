@@ -38,7 +38,7 @@ def layered_model(folder, layers=4, rows=2048, seed=0):
         }
         for n in range(layers)
     ]
-    return write_model(folder, *shards, config={"model_type": "test", "seed": seed})
+    return write_model(folder, *shards, config={"model_type": "llama", "seed": seed})
 
 
 def exported(target, *flags):

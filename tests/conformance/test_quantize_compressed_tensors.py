@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from compressed_tensors.quantization import QuantizationConfig
 from harness import (
     mounted,
     published_model,
@@ -24,11 +25,12 @@ def save_contiguous(tensors, path, **options):
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, **options)
 
 
-def is_within(ours, theirs):
-    """Equal, but for the keys that a later compressed-tensors has added."""
-    if isinstance(ours, dict):
-        return all(key in theirs and is_within(ours[key], theirs[key]) for key in ours)
-    return ours == theirs
+def settings_of(folder):
+    """As compressed-tensors reads them, since its versions spell out different defaults."""
+    config = QuantizationConfig.model_validate(read_config(folder)["quantization_config"])
+    # An observer matters only in calibration, and llm-compressor 0.15 no longer records it.
+    unused = {"__all__": {"weights": {"observer"}}}
+    return config.model_dump(exclude={"ignore": True, "config_groups": unused})
 
 
 def compressed_by_reference(source, folder, scheme):
@@ -61,10 +63,7 @@ def test_a_view_of_a_published_model_equals_the_reference_and_loads(smollm, tmp_
     reference = compressed_by_reference(smollm, tmp_path / "reference", scheme)
     with mounted(smollm, mnt, "--quantize", scheme):
         assert not differing(read_tensors(mnt), read_tensors(reference))
-        ours, theirs = (read_config(f)["quantization_config"] for f in (mnt, reference))
-        assert is_within(
-            ours | {"ignore": None, "version": None}, theirs | {"ignore": None, "version": None}
-        )
+        assert settings_of(mnt) == settings_of(reference)
         if scheme == "fp8-block":
             # transformers cannot run partial blocks; the next test runs whole ones.
             assert loaded(mnt).model.layers[0].mlp.up_proj.weight.dtype == torch.float8_e4m3fn
