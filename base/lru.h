@@ -28,11 +28,15 @@ class Lru {
     const std::lock_guard lock(mutex_);
     if (places_.contains(key)) return;
     places_[key] = order_.insert(order_.end(), {key, std::move(value), bytes + kOverheadBytes});
-    for (bytes_ += order_.back().bytes; bytes_ > budget_ && order_.size() > 1;) {
-      bytes_ -= order_.front().bytes;
-      places_.erase(order_.front().key);
-      evicted.splice(evicted.end(), order_, order_.begin());
-    }
+    for (bytes_ += order_.back().bytes; bytes_ > budget_ && order_.size() > 1;)
+      take_out(order_.begin(), evicted);
+  }
+
+  void erase(const Key& key) {
+    std::list<Item> erased;  // Freed after the lock is released.
+    const std::lock_guard lock(mutex_);
+    if (const auto place = places_.find(key); place != places_.end())
+      take_out(place->second, erased);
   }
 
  private:
@@ -43,6 +47,13 @@ class Lru {
     std::shared_ptr<const Value> value;
     uint64_t bytes;
   };
+
+  // Needs `mutex_`.
+  void take_out(typename std::list<Item>::iterator item, std::list<Item>& into) {
+    bytes_ -= item->bytes;
+    places_.erase(item->key);
+    into.splice(into.end(), order_, item);
+  }
 
   std::mutex mutex_;
   uint64_t budget_, bytes_ = 0;

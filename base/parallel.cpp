@@ -1,7 +1,5 @@
 #include "base/parallel.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <mutex>
@@ -9,12 +7,6 @@
 #include <vector>
 
 namespace graftfs {
-
-unsigned default_threads() {
-  cpu_set_t cores;
-  if (::sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
-  return std::max(1U, std::thread::hardware_concurrency());
-}
 
 void parallel_for(size_t count, unsigned threads, const std::function<void(size_t)>& body) {
   std::atomic<size_t> next = 0;

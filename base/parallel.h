@@ -5,9 +5,6 @@
 
 namespace graftfs {
 
-// The cores this process may run on.
-unsigned default_threads();
-
 // Calls `body(0)` to `body(count - 1)` on up to `threads` threads. After a failure no further
 // call starts, and the error of the lowest index is thrown.
 void parallel_for(size_t count, unsigned threads, const std::function<void(size_t)>& body);

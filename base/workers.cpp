@@ -2,13 +2,16 @@
 
 #include <spdlog/spdlog.h>
 
+#include "base/bytes.h"
 #include "base/error.h"
 #include "base/threads.h"
 
 namespace graftfs {
 
-Workers::Workers(const char* name, unsigned least, unsigned most)
-    : name_(name), most_(most), most_prefetching_(least == most ? most : most / 2) {
+Workers::Workers(const char* name, unsigned least, unsigned most, Tasks tasks)
+    : name_(name),
+      most_(most),
+      most_prefetching_(tasks == Tasks::Compute ? most : ceil_div(most, 2)) {
   try {
     const std::lock_guard lock(mutex_);
     while (threads_.size() < least) add_thread();

@@ -20,15 +20,17 @@ class Workers {
  public:
   using Task = std::function<void()>;
 
-  // Starts `least` threads or throws. Up to `most` start as tasks find none free. A pool that grows
-  // is one whose tasks wait, so it keeps half of its threads for demand.
-  Workers(const char* name, unsigned least, unsigned most);
+  // A pool whose tasks wait keeps half of its threads for demand.
+  enum class Tasks : uint8_t { Wait, Compute };
+
+  // Starts `least` threads or throws. Up to `most` start as tasks find none free.
+  Workers(const char* name, unsigned least, unsigned most, Tasks tasks = Tasks::Wait);
   ~Workers() { join(); }
 
   void submit(Urgency urgency, Task task);
   // Whether no task is running or waiting.
   bool is_idle() const;
-  // While paused, no task starts.
+  // While paused, no task starts, so that a test can choose their order.
   void set_paused(bool paused);
 
   // Drops the tasks that have not started, now and from now on.

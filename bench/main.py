@@ -51,18 +51,23 @@ def spread(runs: list[Run]) -> str:
     return f"{median(runs):.2f} ({min(seconds):.2f}–{max(seconds):.2f})"
 
 
+def beside_goal(figure: str, goal: str, is_met: bool) -> str:
+    return f"{figure} ({goal}{'' if is_met else ', missed'})"
+
+
 def row(result: Result) -> str:
-    measure, peak = result.measure, max(run.peak_bytes for run in result.ours)
-    goal = f"{measure.goal:.2g}×" if measure.goal else ""
-    if measure.goal and result.ratio < measure.goal:
-        goal += ", missed"
-    cells = [measure.name, measure.against, spread(result.ours), spread(result.peer)]
-    # Runs differ by a tenth or more, so further digits would be noise.
-    cells += [
-        f"{result.ratio:.{0 if result.ratio >= 10 else 1}f}×",
-        goal,
-        f"{peak / 2**20:.0f}" if peak else "",
-    ]
+    measure, peak = result.measure, max(run.peak_bytes for run in result.ours) / 2**20
+    ratio = f"{result.ratio:.{0 if result.ratio >= 10 else 1 if result.ratio >= 2 else 2}f}×"
+    if measure.goal:
+        ratio = beside_goal(ratio, f"{measure.goal:.2g}×", result.ratio >= measure.goal)
+    memory = f"{peak:.0f} MiB" if peak else ""
+    if measure.most_mib:
+        memory = beside_goal(memory, f"{measure.most_mib} MiB", peak <= measure.most_mib)
+    if measure.most_page_cache:
+        more = statistics.median(run.more_page_cache or 0 for run in result.ours)
+        most = measure.most_page_cache
+        memory = beside_goal(f"{more:.1%} more page cache", f"{most:.0%}", more <= most)
+    cells = [measure.name, measure.against, spread(result.ours), spread(result.peer), ratio, memory]
     return f"| {' | '.join(cells)} |"
 
 
@@ -112,8 +117,8 @@ def main() -> None:
             kernel_rates.table(kernel_rates.measure(BUILD / "bench" / "kernel_bench")), end="\n\n"
         )
 
-    print("| measure | against | graftfs, s | peer, s | ratio | goal | peak MiB |")
-    print("|---|---|--:|--:|--:|---|--:|", flush=True)
+    print("| measure | against | graftfs, s | peer, s | ratio (goal) | memory (goal) |")
+    print("|---|---|--:|--:|---|---|", flush=True)
     for measure in Measures(rig).all():
         if re.search(options.only, measure.name):
             with chatter_into(rig.folder / "log"):

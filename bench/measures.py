@@ -1,5 +1,6 @@
 """What is compared with what, and the ratio that each comparison should reach."""
 
+import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -9,11 +10,12 @@ from pathlib import Path
 
 import models
 import peers
-from readers import READERS, Reader, by_mmap, shards_of
+from readers import NAME_ORDER, READERS, THREADS, Reader, by_safe_open, shards_of
 from rig import Rig, Run, timed
 
 Side = Callable[[], Run]
 Target = Sequence[object]
+PLAIN = "the plain files"
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Measure:
     goal: float | None
     ours: Side
     peer: Side
+    most_mib: int | None = None  # For the daemon's peak.
+    most_page_cache: float | None = None  # More than before, as a share of the model.
 
 
 class Measures:
@@ -44,7 +48,7 @@ class Measures:
         target: Target,
         warm: Sequence[Path] = (),
         cached: bool = False,
-        read: Reader = by_mmap,
+        read: Reader = by_safe_open,
         unprivileged: bool = False,
     ) -> Side:
         def run() -> Run:
@@ -53,9 +57,11 @@ class Measures:
 
         return run
 
-    def files(self, name: str, target: Target, warm: bool = False, read: Reader = by_mmap) -> Side:
+    def files(
+        self, name: str, target: Target, warm: bool = False, read: Reader = by_safe_open
+    ) -> Side:
         def run() -> Run:
-            folder = self.rig.made(name, lambda out: self.rig.graftfs("export", *target, out))
+            folder = self.exported(name, target)
             self.rig.reset([folder] if warm else [])
             return timed(lambda: read(folder))
 
@@ -71,31 +77,86 @@ class Measures:
     def script(self, convert: Callable[[Path, Path], None]) -> Side:
         def convert_and_load() -> None:
             convert(self.model, self.rig.out)
-            by_mmap(self.rig.out)
+            by_safe_open(self.rig.out)
 
         return self.work(convert_and_load, [self.model])
 
+    def recipe(self, name: str, source: Path, steps: Sequence[object]) -> Path:
+        """With a view for each step, named by its number."""
+        views = {str(n): {"from": str(source), "steps": [step]} for n, step in enumerate(steps)}
+        path = self.rig.folder / f"{name}.json"
+        path.write_text(json.dumps({"views": views}))
+        return path
+
+    def command(
+        self,
+        reader: str,
+        model: Path,
+        target: Target = (),
+        views: Sequence[str] = (".",),
+        unprivileged: bool = False,
+    ) -> Side:
+        def run() -> Run:
+            self.rig.reset([model, self.model, self.donor])
+            return self.rig.load_in_command(reader, model, target, views, unprivileged)
+
+        return run
+
+    def exported(self, name: str, target: Target) -> Path:
+        return self.rig.made(name, lambda out: self.rig.graftfs("export", *target, out))
+
+    def runs(self) -> Iterator[Measure]:
+        """Warm, with the preload library."""
+        model, shorter = self.model, [self.model, "--step", "layers: {drop: 11}"]
+        for reader, goal in {NAME_ORDER: 0.9, THREADS: 0.8}.items():
+            for view, target, files in [
+                ("renamed", self.renamed, model),
+                ("without a middle layer", shorter, self.exported("shorter", shorter)),
+            ]:
+                for user, unprivileged in {"": False, ", unprivileged": True}.items():
+                    ours = self.command(reader, model, target, unprivileged=unprivileged)
+                    name, peer = f"`run`, {view}{user}, {reader}", self.command(reader, files)
+                    yield Measure(name, PLAIN, goal, ours, peer, most_page_cache=0.05)
+        ours = self.command(NAME_ORDER, model, self.grafted)
+        peer = self.command(NAME_ORDER, self.exported("grafted", self.grafted))
+        yield Measure("`run`, grafted", PLAIN, 0.92, ours, peer, most_page_cache=0.05)
+
+        steps: list[object] = [{"rename": {"model.*": f"v{n}.*"}} for n in range(10)]
+        steps += [{"layers": {"drop": n}} for n in range(6, 16)]
+        views = [str(n) for n in range(len(steps))]
+        ours = self.command(NAME_ORDER, model, [self.recipe("twenty", model, steps)], views)
+        peer = self.command(NAME_ORDER, model, views=views)
+        name = "`run`, 20 such views in turn"
+        yield Measure(name, "the plain files 20 times", 0.9, ours, peer, most_page_cache=0.5)
+
     def loads(self) -> Iterator[Measure]:
-        model, grafted, renamed, q4 = (
-            self.model,
-            self.grafted,
-            self.renamed,
-            self.quantized("mlx-q4"),
-        )
-        plain, cold_files = "the plain files", self.files("model", [])
+        """From a bare mount."""
+        model, grafted, q4 = self.model, self.grafted, self.quantized("mlx-q4")
+        original, warm_original = self.files("model", []), self.files("model", [], warm=True)
         ours, peer = self.view(grafted, [model, self.donor]), self.files("grafted", grafted, True)
-        yield Measure("grafted view, warm", plain, 0.9, ours, peer)
+        yield Measure("grafted view, warm", PLAIN, 0.92, ours, peer)
         ours, peer = self.view(grafted), self.files("grafted", grafted)
-        yield Measure("grafted view, cold", plain, 0.9, ours, peer)
+        yield Measure("grafted view, cold", PLAIN, 0.9, ours, peer)
         ours, peer = self.view(q4, cached=True), self.files("mlx-q4", q4)
         yield Measure("cached mlx-q4 view, cold", "its export", 0.9, ours, peer)
-        yield Measure("renamed view, cold", plain, 0.85, self.view(renamed), cold_files)
-        ours, peer = self.view(renamed, [model]), self.files("model", [], warm=True)
-        yield Measure("renamed view, warm", plain, 0.5, ours, peer)
-        ours = self.view(renamed, unprivileged=True)
-        yield Measure("renamed view, unprivileged, cold", plain, 0.6, ours, cold_files)
+        ours = self.view(self.renamed, [model])
+        yield Measure("renamed view, warm", PLAIN, None, ours, warm_original)
+        ours = self.view(self.renamed, unprivileged=True)
+        yield Measure("renamed view, unprivileged, cold", PLAIN, 0.6, ours, original)
+        for reader, read in READERS.items():
+            ours, peer = self.view(self.renamed, read=read), self.files("model", [], read=read)
+            yield Measure(f"renamed view, cold, {reader}", PLAIN, 0.8, ours, peer)
         ours = self.view(self.quantized("nvfp4"))
-        yield Measure("first load of nvfp4, cold", "the BF16 original", 0.8, ours, cold_files)
+        yield Measure("first load of nvfp4, cold", "the BF16 original", 0.8, ours, original)
+        read = READERS["`from_pretrained`"]
+        ours, peer = self.view(self.quantized("fp8"), read=read), self.files("model", [], read=read)
+        name = "first load of fp8, cold, `from_pretrained`"
+        yield Measure(name, "the BF16 original", 0.8, ours, peer)
+        ours, peer = (
+            self.command(THREADS, model, self.quantized("fp8")),
+            self.command(THREADS, model),
+        )
+        yield Measure(f"`run`, first fp8, {THREADS}", "the BF16 original", None, ours, peer)
 
     def conversions(self) -> Iterator[Measure]:
         model = self.model
@@ -133,20 +194,61 @@ class Measures:
             ours, peer = (self.work(work, [model, other]) for work in (export, merge))
             yield Measure(f"export of {name}, warm", "mergekit", 2, ours, peer)
 
+    def chains(self) -> Iterator[Measure]:
+        rig, matrix = self.rig, self.rig.made("matrix", models.write_matrix)
+        permute = ["--step", "permute: {tensors: '*', axes: [1, 0]}"]
+        halve = ["--step", "scale: {tensors: '*', value: 0.5}"]
+
+        def export_in_turn(*stages: Sequence[str]) -> Run:
+            rig.reset([matrix])
+            # In memory, so that the disk's rate is not what is measured.
+            with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+                places = [matrix, *(Path(folder, str(n)) for n in range(len(stages)))]
+                return timed(
+                    lambda: [
+                        rig.graftfs("export", places[n], places[n + 1], *steps, "--cache-size", 0)
+                        for n, steps in enumerate(stages)
+                    ]
+                )
+
+        for name, stages in {
+            "permute, then quantize": [permute, ["--quantize", "mlx-q4"]],
+            "four permutes, each scaled": [permute, halve] * 4,
+        }.items():
+            ours, peer = partial(export_in_turn, sum(stages, [])), partial(export_in_turn, *stages)
+            yield Measure(name, "the steps apart", 0.5, ours, peer)
+
     def scaling(self) -> Iterator[Measure]:
         rig = self.rig
         giant = rig.made("giant", models.write_giant)
 
-        def mount_giant() -> Run:
+        def mount(source: Path, target: Target, times: int = 1) -> Run:
+            """Its cost is divided by `times`."""
             rig.reset()
-            peers.parse_with_python(giant)
-            return rig.load_view([giant, "--quantize", "fp8"], lambda _: None)
+            peers.parse_with_python(source)
+            run = rig.load_view(target, lambda _: None)
+            return Run(run.seconds / times, run.peak_bytes)
 
-        def parse_giant() -> Run:
-            return timed(lambda: peers.parse_with_python(giant))
+        def mount_tenfold() -> Run:
+            tenfold = rig.made("tenfold", partial(models.write_giant, layers=610))
+            return mount(tenfold, [tenfold, "--quantize", "fp8"], 10)
 
-        name = "mount of 200,000 tensors with fp8"
-        yield Measure(name, "`json.loads` of its headers", 1 / 3, mount_giant, parse_giant)
+        def mount_views(count: int) -> Run:
+            deep = rig.made("deep", models.write_deep)
+            steps = [{"layers": {"drop": (100 + n) % 200}} for n in range(count)]
+            return mount(deep, [self.recipe("sweep", deep, steps)], count)
+
+        name, ours = (
+            "mount of 200,000 tensors with fp8",
+            partial(mount, giant, [giant, "--quantize", "fp8"]),
+        )
+        parse = partial(timed, partial(peers.parse_with_python, giant))
+        yield Measure(name, "`json.loads` of its headers", 1 / 3, ours, parse, most_mib=250)
+        name = "mount of 2,000,000 tensors with fp8, time per 200,000"
+        yield Measure(name, "200,000", 0.8, mount_tenfold, ours, most_mib=2500)
+        name = "mount of 200 views of 100,000 tensors, each without one layer, time per view"
+        ours, peer = partial(mount_views, 200), partial(mount_views, 1)
+        yield Measure(name, "one view", 1, ours, peer, most_mib=953)
 
         def warm_in_memory(threads: int) -> Run:
             rig.reset([self.model])
@@ -169,29 +271,13 @@ class Measures:
         name, peer_view = "20 GB to mlx-q4, cold, per 2.2 GB", self.view(self.quantized("mlx-q4"))
         yield Measure(name, "2.2 GB", 1 / 1.2, large_per_small_size, peer_view)
 
-    def with_real_readers(self) -> Iterator[Measure]:
-        for reader, read in READERS.items():
-            scheme = "fp8" if "from_pretrained" in reader else "mlx-q4"
-            quantized, original = self.quantized(scheme), self.files("model", [], read=read)
-            for name, against, ours, peer in [
-                (
-                    "grafted",
-                    "the plain files",
-                    self.view(self.grafted, read=read),
-                    self.files("grafted", self.grafted, read=read),
-                ),
-                ("renamed", "the plain files", self.view(self.renamed, read=read), original),
-                (f"first {scheme}", "the BF16 original", self.view(quantized, read=read), original),
-                (
-                    f"cached {scheme}",
-                    "its export",
-                    self.view(quantized, cached=True, read=read),
-                    self.files(scheme, quantized, read=read),
-                ),
-            ]:
-                yield Measure(f"{reader}, {name}, cold", against, None, ours, peer)
-
     def all(self) -> Iterator[Measure]:
-        for group in (self.loads, self.conversions, self.exports, self.scaling):
+        for group in (
+            self.runs,
+            self.loads,
+            self.conversions,
+            self.exports,
+            self.chains,
+            self.scaling,
+        ):
             yield from group()
-        yield from self.with_real_readers()

@@ -1,4 +1,4 @@
-"""The checkpoints that the benchmarks read: Llamas of random weights, and one sparse giant."""
+"""The checkpoints that the benchmarks read: Llamas of random weights, and sparse giants."""
 
 import json
 import math
@@ -107,27 +107,40 @@ def write_adapter(folder: Path) -> None:
     (folder / "adapter_config.json").write_text(json.dumps(config))
 
 
-def write_giant(folder: Path) -> None:
-    """200,080 tensors and 1.05 TB in 61 shards, of which only the headers take disk."""
-    layers, experts, shape = 61, 1093, [1280, 2048]
+def write_experts(folder: Path, layers: int, experts: int, shape: list[int], shards: int) -> None:
+    """Three tensors for each expert and one more for each layer. Only the headers take disk."""
     weight_map: dict[str, str] = {}
-    for layer in range(layers):
+    size, per_shard = 2 * math.prod(shape), layers // shards
+    modules = [f"mlp.experts.{n}.{kind}" for n in range(experts) for kind in ("down", "gate", "up")]
+    for shard in range(shards):
         names = [
-            f"model.layers.{layer}.mlp.experts.{expert}.{kind}_proj.weight"
-            for expert in range(experts)
-            for kind in ("down", "gate", "up")
+            f"model.layers.{layer}.{module}_proj.weight"
+            for layer in range(shard * per_shard, (shard + 1) * per_shard)
+            for module in [*modules, "self_attn.o"]
         ]
-        names.append(f"model.layers.{layer}.self_attn.o_proj.weight")
-        size = 2 * math.prod(shape)
         header = {
             name: {"dtype": "BF16", "shape": shape, "data_offsets": [i * size, (i + 1) * size]}
             for i, name in enumerate(names)
         }
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
-        file = folder / f"model-{layer + 1:05}-of-{layers:05}.safetensors"
+        file = folder / f"model-{shard + 1:05}-of-{shards:05}.safetensors"
         file.write_bytes(struct.pack("<Q", len(text)) + text)
         os.truncate(file, 8 + len(text) + size * len(names))
         weight_map |= dict.fromkeys(names, file.name)
     write_index(folder, weight_map)
     (folder / "config.json").write_text(json.dumps({"num_hidden_layers": layers}))
+
+
+def write_giant(folder: Path, layers: int = 61) -> None:
+    """With 61 layers, 200,080 tensors and 1.05 TB."""
+    write_experts(folder, layers, 1093, [1280, 2048], shards=layers)
+
+
+def write_deep(folder: Path) -> None:
+    """100,400 tensors in 200 layers, so small that a view packs most of them into one shard."""
+    write_experts(folder, 200, 167, [16, 128], shards=10)
+
+
+def write_matrix(folder: Path) -> None:
+    write_weights(folder, {"model.layers.0.mlp.down_proj.weight": (4096, 14336)}, seed=4)

@@ -6,22 +6,23 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-from readers import Reader, by_mmap
+from load import touch_spare_memory
+from readers import Reader, by_mmap, shards_of
 
 NOBODY = 65534
-SPARE_BYTES = 5 << 30
 
 
 @dataclass(frozen=True)
 class Run:
     seconds: float
     peak_bytes: int = 0  # Of the daemon.
+    more_page_cache: float | None = None  # As a share of the model.
 
 
 def timed(work: Callable[[], object]) -> Run:
@@ -32,9 +33,9 @@ def timed(work: Callable[[], object]) -> Run:
     return Run(seconds)
 
 
-def run_promptly(command: list[str], environment: dict[str, str] | None = None) -> None:
+def run_promptly(command: list[str], environment: dict[str, str] | None = None) -> str:
     """With a timeout and no pipe to watch, Python would poll, and notice the end 50 ms late."""
-    subprocess.run(command, check=True, timeout=900, env=environment, stdout=subprocess.PIPE)
+    return subprocess.check_output(command, timeout=900, env=environment, text=True)
 
 
 class Rig:
@@ -54,9 +55,11 @@ class Rig:
         script = """mount -t tmpfs -o mode=755 tmpfs "$1"; cd "$1"
             mknod -m 666 fuse c 10 229; mount --bind fuse /dev/fuse
             echo user_allow_other > fuse.conf; mount --bind fuse.conf /etc/fuse.conf
-            cp "$0" $(ldd "$0" | awk '$3 ~ "^/" && $3 !~ "^/lib" {print $3}') ."""
+            cp "$0" "${0%/*}"/*.so $(ldd "$0" | awk '$3 ~ "^/" && $3 !~ "^/lib" {print $3}') ."""
         subprocess.run(["sh", "-ec", script, self.program, tools], check=True)
         user = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+        # Python may lie where only root can look. Passthrough needs another capability than this.
+        user += ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
         return [*user, "env", f"LD_LIBRARY_PATH={tools}", str(tools / self.program.name)]
 
     def made(self, name: str, write: Callable[[Path], object]) -> Path:
@@ -87,16 +90,34 @@ class Rig:
         Path("/proc/sys/vm/drop_caches").write_text("3")
         # Programs are not what a cold load measures.
         self.graftfs("--version")
-        for folder in warm:
+        for folder in [*warm, *warm]:
             by_mmap(folder)
-            by_mmap(folder)
-        # A virtual machine may give free memory back to its host, and then take seconds a gigabyte
-        # to get it again. That would swamp either side, so it happens here.
-        np.ones(SPARE_BYTES, np.uint8)
+        touch_spare_memory()
 
-    def load_view(
-        self, target: Sequence[object], read: Reader = by_mmap, unprivileged: bool = False
+    def load_in_command(
+        self,
+        reader: str,
+        model: Path,
+        target: Sequence[object] = (),
+        views: Sequence[str] = (".",),
+        unprivileged: bool = False,
     ) -> Run:
+        """Loads in the command of `run`, or without a target in a plain one. The time is that until
+        the command starts and that of the loads, and leaves out its imports."""
+        folders = [f"{{}}/{view}" if target else model for view in views]
+        load = [sys.executable, Path(__file__).with_name("load.py"), reader, *folders]
+        words = ["bash", "-c", 'echo $EPOCHREALTIME; exec "$@"', "bash", *load]
+        if target:
+            cache = ["--cache-size", 0] if unprivileged else ["--cache", self.cache]
+            program = self.as_nobody if unprivileged else [self.program]
+            words = [*program, "run", *target, *cache, "--", *words]
+        start = time.time()
+        started, report = run_promptly([str(word) for word in words]).splitlines()
+        cost = json.loads(report)
+        size = sum(map(os.path.getsize, shards_of(model)))
+        return Run(float(started) - start + cost["seconds"], 0, cost["page_cache_bytes"] / size)
+
+    def load_view(self, target: Sequence[object], read: Reader, unprivileged: bool = False) -> Run:
         """From the mount command to the last byte."""
 
         def mount_and_read() -> None:

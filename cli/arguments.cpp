@@ -7,7 +7,7 @@
 #include <map>
 #include <utility>
 
-#include "base/parallel.h"
+#include "base/budget.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/target.h"
@@ -15,7 +15,7 @@
 namespace graftfs {
 namespace {
 
-constexpr unsigned kMostDefaultThreads = 16, kMostThreads = 256, kMostParts = 100'000;
+constexpr unsigned kMostParts = 100'000;
 
 constexpr const char* kOverview =
     R"(TARGET is a recipe (.yaml, .yml, .json), or a model followed by step flags.
@@ -115,9 +115,8 @@ class CommandFlags {
           value == nullptr ? app_.add_flag(name) : app_.add_option(name)->type_name(value);
       step->description(help)->take_all()->group("Steps, applied in the order typed");
     }
-    app_.add_option("--threads", arguments_.threads,
-                    "Compute threads. Default: one a core, up to 16")
-        ->check(CLI::Range(1U, kMostThreads).description(""))
+    app_.add_option("--threads", arguments_.threads, "Compute threads. Default: one a core")
+        ->check(CLI::Range(1U, Budget::kMostThreads).description(""))
         ->type_name("N");
     option("--view", "NAME", "Use only this view of the recipe, at the root",
            [&view = arguments_.view](const std::string& text) { view = text; });
@@ -261,7 +260,7 @@ std::vector<std::string> take_mount_options(std::vector<std::string>& words) {
 
 std::optional<Arguments> parse_arguments(int argc, char** argv) {
   Arguments arguments;
-  arguments.threads = std::min(default_threads(), kMostDefaultThreads);
+  arguments.threads = Budget::own().threads;
   CLI::App app("Mount a changed model as safetensors files, without copying it.", "graftfs");
   app.get_formatter()->column_width(30);
   app.set_version_flag("--version", "graftfs " GRAFTFS_VERSION);

@@ -35,7 +35,7 @@ int run_diff(const Arguments& arguments) {
     Arguments own = arguments;
     own.view = views[side];
     own.lazy = true;  // Much is never read: what one side lacks, and what both take from one place.
-    return plan_target(own, arguments.targets[side], cache, Reads::Data);
+    return plan_target(own, arguments.targets[side], cache, Reads::DataByName);
   };
   const Plan before = plan_side(0), after = plan_side(1);
   Engine engine(cache, arguments.threads, Purpose::Read);

@@ -9,6 +9,8 @@
 
 #include <atomic>
 
+#include "base/budget.h"
+
 namespace graftfs {
 namespace {
 
@@ -36,10 +38,10 @@ void prepare_process() {
   ::setrlimit(RLIMIT_NOFILE, &raised);
   // Under `ulimit -f` a write to the cache must fail, not kill. Unlike SIG_IGN, exec resets this.
   std::signal(SIGXFSZ, [](int) {});
-  // Chunk buffers are reused, not mapped and zeroed anew each time, and few arenas hoard them.
+  // Chunk buffers are reused, not mapped and zeroed anew each time.
   ::mallopt(M_MMAP_THRESHOLD, 16 * kMiB);
   ::mallopt(M_TRIM_THRESHOLD, 32 * kMiB);
-  ::mallopt(M_ARENA_MAX, 2);
+  ::mallopt(M_ARENA_MAX, static_cast<int>(Budget::own().arenas));
 }
 
 void restore_open_file_limit() { ::setrlimit(RLIMIT_NOFILE, &original_open_files); }

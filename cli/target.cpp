@@ -46,7 +46,8 @@ Plan plan_target(const Arguments& arguments, const Target& target,
       .destination = destination,
       .cache_folder = cache->is_off() ? Path() : cache->root(),
       .confine_links = arguments.mount.admits_others()};
-  Plan plan = make_plan(target, {sources, arguments.view, arguments.strict, replan});
+  Plan plan = make_plan(
+      target, {sources, arguments.view, arguments.strict, replan, reads == Reads::DataByName});
   for (const View& view : plan.views)
     for (const Warning& warning : view.warnings) spdlog::warn("{}", warning.text);
   if (sources.reads_data && std::ranges::any_of(plan.folders, &Folder::is_remote))

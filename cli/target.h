@@ -16,6 +16,7 @@ inline constexpr int kExitFailure = 2;
 enum class Reads : uint8_t {
   Headers,
   Data,
+  DataByName,  // And keeps the tensors by name, as the steps left them.
   DataAndPins  // Hashes pinned files even if their hashes are remembered.
 };
 

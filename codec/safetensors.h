@@ -34,11 +34,17 @@ uint64_t header_length(ConstBytes start, uint64_t file_size);
 // Throws unless the tensors have distinct names and tile `data_size` bytes exactly.
 Header parse_header(std::string_view json, uint64_t data_size);
 
+// One tensor's part of a header, without a comma.
+void append_header_entry(std::string& out, std::string_view name, Dtype dtype, const Shape& shape,
+                         uint64_t begin, uint64_t end);
+
 // Writes the start of a file whose tensors follow in the order they are added.
 class HeaderWriter {
  public:
   explicit HeaderWriter(const Metadata& metadata);
   void add(std::string_view name, Dtype dtype, const Shape& shape);
+  // How long the text is so far.
+  size_t size() const { return text_.size(); }
   // The length and the JSON, padded until their size is `remainder` modulo `modulus`.
   std::string finish(uint64_t modulus = 8, uint64_t remainder = 0) &&;
 

@@ -13,6 +13,8 @@ namespace {
 
 constexpr size_t kLengthBytes = sizeof(uint64_t);
 
+}  // namespace
+
 void append_header_entry(std::string& out, std::string_view name, Dtype dtype, const Shape& shape,
                          uint64_t begin, uint64_t end) {
   append_json_string(out, name);
@@ -22,8 +24,6 @@ void append_header_entry(std::string& out, std::string_view name, Dtype dtype, c
   out.append(R"(],"data_offsets":[)").append(fmt::format_int(begin).c_str());
   out.append(",").append(fmt::format_int(end).c_str()).append("]}");
 }
-
-}  // namespace
 
 HeaderWriter::HeaderWriter(const Metadata& metadata) : text_(kLengthBytes, '\0') {
   text_ += '{';
@@ -52,7 +52,6 @@ std::string HeaderWriter::finish(uint64_t modulus, uint64_t remainder) && {
   if (length > kMaxHeaderBytes)
     fail("a header of {} bytes is over the format's limit of {}", length, kMaxHeaderBytes);
   std::memcpy(text_.data(), &length, kLengthBytes);
-  text_.shrink_to_fit();
   return std::move(text_);
 }
 

@@ -21,6 +21,7 @@ install(FILES graftfs.bash RENAME graftfs
 install(FILES graftfs.zsh RENAME _graftfs
         DESTINATION ${CMAKE_INSTALL_DATADIR}/zsh/vendor-completions)
 if(GRAFTFS_MOUNT)
+  install(TARGETS graftfs_preload DESTINATION lib/graftfs)
   install(FILES graftfs@.service DESTINATION lib/systemd/system)
   set(CPACK_DEBIAN_PACKAGE_DEPENDS fuse3)
 endif()

@@ -4,11 +4,13 @@
 
 #include <cstring>
 
+#include "base/text.h"
 #include "base/threads.h"
 #include "cli/commands.h"
 #include "cli/mount/temporary_mount_point.h"
 #include "cli/process.h"
 #include "cli/target.h"
+#include "fs/fuse/shared_pages.h"
 
 namespace graftfs {
 namespace {
@@ -22,11 +24,35 @@ std::vector<std::string> with_folder(std::vector<std::string> words, const std::
   return words;
 }
 
-pid_t start_program(std::vector<std::string> words) {
-  std::vector<char*> argv;
-  argv.reserve(words.size() + 1);
-  for (std::string& word : words) argv.push_back(word.data());
-  argv.push_back(nullptr);
+// Ours comes last, since a sanitizer or an allocator may insist on being first.
+std::vector<std::string> program_environment(bool shares_pages) {
+  std::vector<std::string> variables;
+  for (char** variable = environ; *variable != nullptr; ++variable)
+    variables.emplace_back(*variable);
+  if (!shares_pages) return variables;
+  const std::string library = find_preload_library();
+  if (library.empty() || contains_any(library, {" ", ":"})) {
+    spdlog::warn("loads will be slower, since libgraftfs-preload.so {}",
+                 library.empty() ? "is not installed" : "has a space or a colon in its path");
+    return variables;
+  }
+  const char* others = std::getenv("LD_PRELOAD");
+  std::erase_if(variables, [](const std::string& each) { return each.starts_with("LD_PRELOAD="); });
+  variables.push_back(others == nullptr ? "LD_PRELOAD=" + library
+                                        : fmt::format("LD_PRELOAD={}:{}", others, library));
+  return variables;
+}
+
+std::vector<char*> pointers_to(std::vector<std::string>& words) {
+  std::vector<char*> pointers;
+  pointers.reserve(words.size() + 1);
+  for (std::string& word : words) pointers.push_back(word.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+pid_t start_program(std::vector<std::string> words, std::vector<std::string> variables) {
+  const std::vector<char*> argv = pointers_to(words), environment = pointers_to(variables);
   Pipe failure;
   const pid_t child = ::fork();
   if (child < 0) fail_to_start(words[0], errno);
@@ -34,7 +60,7 @@ pid_t start_program(std::vector<std::string> words) {
   if (child == 0) {
     ::prctl(PR_SET_PDEATHSIG, SIGTERM);
     restore_open_file_limit();
-    ::execvp(argv[0], argv.data());
+    ::execvpe(argv[0], argv.data(), environment.data());
     error = errno;
     std::ignore = ::write(failure.input.fd(), &error, sizeof error);
     ::_exit(error == ENOENT ? kExitNotFound : kExitCannotRun);
@@ -74,7 +100,8 @@ int run_run(const Arguments& arguments) {
   }
   folder.create();
   const Daemon daemon(std::move(plan), std::move(options));
-  return wait_forwarding_signals(start_program(with_folder(arguments.program, folder.path())));
+  return wait_forwarding_signals(start_program(with_folder(arguments.program, folder.path()),
+                                               program_environment(arguments.mount.passthrough)));
 }
 
 }  // namespace graftfs

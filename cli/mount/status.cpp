@@ -15,6 +15,32 @@ std::string cache_fill(const Json& cache) {
   return needed == 0 ? "-" : fmt::format("{}% of {}", stored * 100 / needed, human_size(needed));
 }
 
+// A daemon of an earlier release reports none of this.
+std::string sharing_text(const Json& status, const Terminal& terminal) {
+  if (!status.contains("shared_pages")) return "";
+  uint64_t mapped = 0, read = 0;
+  std::string refusals;
+  for (const Json& view : status["views"]) {
+    const Json& shared = view["shared_pages"];
+    mapped += shared["mapped_bytes"].get<uint64_t>();
+    read += shared["read_bytes"].get<uint64_t>();
+    if (!shared["last_refusal"].is_null())
+      refusals =
+          terminal.wrap("not shared   ", shared["last_refusal"].get<std::string>(), Colour::Yellow);
+  }
+  const Json &library = status["shared_pages"]["library"], &budget = status["budget"];
+  std::string state = fmt::format("{} mapped, {} read", human_size(mapped), human_size(read));
+  if (mapped + read == 0)
+    state = library.is_null() ? "none yet"
+                              : "none yet; a reader needs LD_PRELOAD=" + library.get<std::string>();
+  if (!status["shared_pages"]["enabled"]) state = "off: it was turned off with -o nopassthrough";
+  return terminal.wrap("shared pages ", state) + refusals +
+         terminal.wrap(
+             "budget       ",
+             fmt::format("{}, with {} and {}", count_of(budget["threads"], "compute thread"),
+                         count_of(budget["cores"], "core"), human_size(budget["memory"])));
+}
+
 std::string status_text(const Json& status, const Terminal& terminal) {
   const auto text_or = [](const Json& value, const char* otherwise) {
     return value.is_null() ? std::string(otherwise) : value.get<std::string>();
@@ -25,7 +51,8 @@ std::string status_text(const Json& status, const Terminal& terminal) {
                                                  status["pid"].dump())) +
       terminal.wrap("cache        ", text_or(status["cache"], "off")) +
       terminal.wrap("passthrough  ",
-                    passthrough["enabled"] ? "on" : "off: " + text_or(passthrough["reason"], ""));
+                    passthrough["enabled"] ? "on" : "off: " + text_or(passthrough["reason"], "")) +
+      sharing_text(status, terminal);
   if (!reload["error"].is_null())
     text += terminal.wrap("reload       ", "refused: " + text_or(reload["error"], ""), Colour::Red);
 

@@ -7,7 +7,7 @@ namespace graftfs {
 ChunkMap::ChunkMap(ViewFilePtr file) : file_(std::move(file)), starts_{{0, 0}} {
   starts_.reserve(file_->jobs.size() + 1);
   for (const FileJob& source : file_->jobs) {
-    const uint64_t chunks = ceil_div(source.job->spec().units, source.job->chunk_units());
+    const uint64_t chunks = ceil_div(source.job->units(), source.job->chunk_units());
     const Start last = starts_.back();
     starts_.push_back({last.chunk + chunks, last.piece + chunks * source.extents.size()});
   }
@@ -17,7 +17,7 @@ ChunkMap::Chunk ChunkMap::chunk(size_t index) const {
   const auto start = std::ranges::upper_bound(starts_, index, {}, &Start::chunk) - 1;
   const FileJob& source = file_->jobs[start - starts_.begin()];
   const uint64_t number = index - start->chunk, size = source.job->chunk_units();
-  return {source, number * size, std::min(size, source.job->spec().units - number * size),
+  return {source, number * size, std::min(size, source.job->units() - number * size),
           start->piece + number * source.extents.size()};
 }
 
@@ -40,8 +40,7 @@ ChunkMap::Place ChunkMap::place_of(uint64_t offset) const {
   const size_t extent_index = file_->extent_at(offset);
   const Extent& extent = file_->extents[extent_index];
   const FileJob& source = file_->jobs[extent.job];
-  const uint64_t unit =
-      (offset - extent.offset) / source.job->spec().outputs[extent.output].unit_bytes;
+  const uint64_t unit = (offset - extent.offset) / source.job->outputs()[extent.output].unit_bytes;
   const size_t index = starts_[extent.job].chunk + unit / source.job->chunk_units();
   const size_t slot =
       std::ranges::lower_bound(source.extents, extent_index) - source.extents.begin();
@@ -50,7 +49,7 @@ ChunkMap::Place ChunkMap::place_of(uint64_t offset) const {
 
 std::string ChunkMap::describe(size_t index, std::string_view error) const {
   const Extent& first = file_->extents[chunk(index).source.extents.front()];
-  return fmt::format("{}: tensor '{}': {}", file_->path, file_->tensor_at(first.offset)->name,
+  return fmt::format("{}: tensor '{}': {}", file_->path, file_->tensor_at(first.offset)->name(),
                      error);
 }
 

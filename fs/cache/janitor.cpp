@@ -2,12 +2,14 @@
 
 #include <spdlog/spdlog.h>
 
+#include "base/parallel.h"
 #include "base/threads.h"
 
 namespace graftfs {
 
-Janitor::Janitor()
-    : thread_(start_thread("graftfs-janitor", [this](const std::stop_token& stop) { run(stop); })) {
+Janitor::Janitor(unsigned threads)
+    : threads_(threads),
+      thread_(start_thread("graftfs-janitor", [this](const std::stop_token& stop) { run(stop); })) {
 }
 
 bool Janitor::finish(std::chrono::steady_clock::time_point deadline) {
@@ -23,21 +25,22 @@ void Janitor::watch(const std::shared_ptr<CachedShard>& shard) {
 
 void Janitor::run(const std::stop_token& stop) {
   for (bool closing = false; !closing;) {
-    std::set<std::shared_ptr<CachedShard>> shards;
+    std::vector<std::shared_ptr<CachedShard>> shards;
     {
       std::unique_lock lock(mutex_);
       woken_.wait(lock, stop, [&] { return !watched_.empty(); });
       woken_.wait_for(lock, stop, std::chrono::milliseconds(100), [] { return false; });
       closing = stop.stop_requested();
-      shards.swap(watched_);
+      shards.assign(watched_.begin(), watched_.end());
+      watched_.clear();
     }
-    for (const auto& shard : shards) {
+    parallel_for(shards.size(), threads_, [&](size_t i) {
       try {
-        if (shard->publish_or_release(closing)) watch(shard);
+        if (shards[i]->publish_or_release(closing, threads_)) watch(shards[i]);
       } catch (const std::exception& error) {
         spdlog::warn("{}", error.what());
       }
-    }
+    });
   }
   const std::lock_guard lock(mutex_);
   has_ended_ = true;

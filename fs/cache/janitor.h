@@ -12,7 +12,8 @@ namespace graftfs {
 // sync.
 class Janitor {
  public:
-  Janitor();
+  // It finishes that many shards at once, and checks each with as many threads.
+  explicit Janitor(unsigned threads);
 
   void watch(const std::shared_ptr<CachedShard>& shard);
   // Publishes whatever is full, so that the next mount finds it finished, as the destructor does.
@@ -22,6 +23,7 @@ class Janitor {
  private:
   void run(const std::stop_token& stop);
 
+  const unsigned threads_;
   std::mutex mutex_;
   std::condition_variable_any woken_;
   std::set<std::shared_ptr<CachedShard>> watched_;

@@ -10,7 +10,7 @@ void run_batch(Engine& engine, size_t count, size_t window,
                const std::function<WorkPtr(size_t)>& work_of,
                const std::function<void(size_t, const WorkResult&)>& take) {
   // Waking for every result would take a core from a compute thread each time.
-  const size_t refill_at = std::max<size_t>(window / 2, engine.threads + 1);
+  const size_t refill_at = std::max<size_t>(window / 2, engine.budget.threads + 1);
 
   std::mutex mutex;  // For all of these. Never held while `work_of` or `take` runs.
   std::condition_variable taken;
@@ -72,7 +72,7 @@ void run_chunks(Engine& engine, const std::shared_ptr<CachedShard>& shard,
     if (is_wanted(index))
       largest = std::max(largest, chunks.chunk_bytes(wanted.emplace_back(index)));
   run_batch(
-      engine, wanted.size(), engine.threads + kBacklogBytes / largest,
+      engine, wanted.size(), engine.budget.threads + kBacklogBytes / largest,
       [&](size_t i) { return std::make_shared<ChunkWork>(shard, wanted[i]); },
       [&](size_t i, const WorkResult& result) {
         if (!result.error.empty()) throw Error(chunks.describe(wanted[i], result.error));

@@ -25,7 +25,7 @@ Pieces ChunkWork::compute() {
   const Job& job = *chunk.source.job;
   std::vector<std::shared_ptr<Buffer>> outputs;
   std::vector<Bytes> spans;
-  for (size_t output = 0; output < job.spec().outputs.size(); ++output) {
+  for (size_t output = 0; output < job.outputs().size(); ++output) {
     outputs.push_back(
         std::make_shared<Buffer>(job.output_range(output, chunk.first_unit, chunk.units).length));
     spans.push_back(outputs.back()->bytes());

@@ -17,7 +17,7 @@ class ComputedReader::Chunk final : public ChunkWork {
 
   void keep(const WorkResult& result, const Workers::Task& done) override {
     for (size_t slot = 0; const Piece& piece : result.pieces)
-      reader_->engine_.pieces.insert(reader_->piece_key(index_, slot++), piece, piece->size());
+      reader_->engine_.pieces.add(reader_->piece_key(index_, slot++), piece);
     if (!result.is_fresh) return done();
     ++reader_->stats_->chunks_computed;
     reader_->stats_->bytes_computed += shard_->chunks().chunk_bytes(index_);
@@ -28,7 +28,7 @@ class ComputedReader::Chunk final : public ChunkWork {
   const std::shared_ptr<ComputedReader> reader_;
 };
 
-Engine::PieceKey ComputedReader::piece_key(size_t index, size_t slot) const {
+PieceMemory::Key ComputedReader::piece_key(size_t index, size_t slot) const {
   return {number_, shard_->chunks().chunk(index).first_piece + slot};
 }
 
@@ -50,15 +50,20 @@ bool ComputedReader::mark_wanted(size_t index) {
 }
 
 // The callbacks below may use `this`, since the scheduler holds the chunk while it calls them.
-void ComputedReader::read(const ChunkMap::Place& place, Moment arrival,
+void ComputedReader::read(const ChunkMap::Place& place, bool to_its_end, Moment arrival,
                           std::function<void(const Piece&, const std::string&)> then) {
-  if (const Piece piece = engine_.pieces.find(piece_key(place.chunk, place.slot)))
-    return then(piece, "");
+  const PieceMemory::Key key = piece_key(place.chunk, place.slot);
+  auto give = [this, key, to_its_end, then = std::move(then)](const Piece& piece,
+                                                              const std::string& error) {
+    if (piece && to_its_end) engine_.pieces.mark_read(key, piece);
+    then(piece, error);
+  };
+  if (const Piece piece = engine_.pieces.find(key)) return give(piece, "");
   mark_wanted(place.chunk);
   schedule(place.chunk, Urgency::Demand, arrival,
-           [this, place, then = std::move(then)](const WorkResult& result) {
-             if (result.error.empty()) return then(result.pieces[place.slot], "");
-             then(nullptr, shard_->chunks().describe(place.chunk, result.error));
+           [this, place, give = std::move(give)](const WorkResult& result) {
+             if (result.error.empty()) return give(result.pieces[place.slot], "");
+             give(nullptr, shard_->chunks().describe(place.chunk, result.error));
            });
 }
 
@@ -88,18 +93,22 @@ void ComputedReader::write_behind(size_t index, const Pieces& pieces, const Work
     if (self->shard_->store(index, pieces)) self->engine_.janitor.watch(self->shard_);
     done();
   };
-  const auto redo = [weak = weak_from_this(), index] {
-    if (const auto self = weak.lock()) self->write_again(index);
+  const auto redo = [weak = weak_from_this(), index](const Workers::Task& redone) {
+    const auto self = weak.lock();
+    self ? self->write_again(index, redone) : redone();
   };
   if (!engine_.writes.submit(this, {shard_->chunks().chunk_bytes(index), write, redo})) done();
 }
 
 // A chunk that has to be computed again is written in any case; one still in memory is not.
-void ComputedReader::write_again(size_t index) {
-  if (shard_->has(index)) return;
-  schedule(index, Urgency::Prefetch, Moment::clock::now(), [this, index](const WorkResult& result) {
-    if (result.error.empty() && !result.is_fresh) write_behind(index, result.pieces, [] {});
-  });
+void ComputedReader::write_again(size_t index, const Workers::Task& done) {
+  if (shard_->has(index)) return done();
+  schedule(index, Urgency::Prefetch, Moment::clock::now(),
+           [this, index, done](const WorkResult& result) {
+             if (result.error.empty() && !result.is_fresh)
+               write_behind(index, result.pieces, [] {});
+             done();
+           });
 }
 
 }  // namespace graftfs

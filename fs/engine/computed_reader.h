@@ -13,8 +13,8 @@ class ComputedReader : public std::enable_shared_from_this<ComputedReader> {
                  std::shared_ptr<ReadStats> stats)
       : engine_(engine), shard_(std::move(shard)), stats_(std::move(stats)) {}
 
-  // `then` gets the piece, or null and an error.
-  void read(const ChunkMap::Place& place, Moment arrival,
+  // `then` gets the piece, or null and an error. `to_its_end` says how far the reader gets in it.
+  void read(const ChunkMap::Place& place, bool to_its_end, Moment arrival,
             std::function<void(const Piece& piece, const std::string& error)> then);
   // Starts about `range.length` bytes of chunks from there on, and returns what is left of that
   // length at the end of the file.
@@ -25,12 +25,12 @@ class ComputedReader : public std::enable_shared_from_this<ComputedReader> {
  private:
   class Chunk;
 
-  Engine::PieceKey piece_key(size_t index, size_t slot) const;
+  PieceMemory::Key piece_key(size_t index, size_t slot) const;
   void schedule(size_t index, Urgency urgency, Moment arrival, Scheduler::Then then);
   // Whether it is the first time since restart().
   bool mark_wanted(size_t index);
   void write_behind(size_t index, const Pieces& pieces, const Workers::Task& done);
-  void write_again(size_t index);
+  void write_again(size_t index, const Workers::Task& done);
 
   Engine& engine_;
   const std::shared_ptr<CachedShard> shard_;

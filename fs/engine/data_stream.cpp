@@ -72,7 +72,8 @@ void run_stream_work(const std::string& label, const std::vector<StreamWork>& wo
   }
   Progress progress(label, total);
   run_batch(
-      engine, work.size(), std::clamp<uint64_t>(kStreamBudget / memory, 1, 2 * engine.threads),
+      engine, work.size(),
+      std::clamp<uint64_t>(kStreamBudget / memory, 1, 2 * engine.budget.threads),
       [&](size_t i) { return std::make_shared<ShareWork>(work[i]); },
       [&](size_t i, const WorkResult& result) {
         if (!result.error.empty()) fail("{}: {}", work[i].tensor, result.error);

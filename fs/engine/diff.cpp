@@ -139,25 +139,30 @@ std::vector<FileChange> file_changes(const Checkpoint& one, const Checkpoint& ot
   return changes;
 }
 
+const Tensor* tensor_called(const View& view, const std::string& name) {
+  const auto found = std::ranges::lower_bound(view.tensors, name, {}, &NamedTensor::name);
+  return found != view.tensors.end() && (*found)->name == name ? &(*found)->tensor : nullptr;
+}
+
 ViewDiff diff_views(const View* before, const View* after, const DiffOptions& options) {
-  static const Checkpoint nothing;
-  const Checkpoint& one = before != nullptr ? before->checkpoint : nothing;
-  const Checkpoint& other = after != nullptr ? after->checkpoint : nothing;
+  static const View nothing;
+  const View& one = before != nullptr ? *before : nothing;
+  const View& other = after != nullptr ? *after : nothing;
   ViewDiff diff{before, after};
-  diff.config = config_changes(one, other);
-  diff.files = file_changes(one, other, options.engine);
+  diff.config = config_changes(one.checkpoint, other.checkpoint);
+  diff.files = file_changes(one.checkpoint, other.checkpoint, options.engine);
 
   std::vector<TensorPair> alike;
-  for (const auto& [name, tensor] : one.tensors) {
-    const auto found = other.tensors.find(name);
-    if (found == other.tensors.end())
-      diff.removed.push_back({name, tensor});
+  for (const SharedTensor& entry : one.tensors) {
+    const auto& [name, tensor] = *entry;
+    if (const Tensor* found = tensor_called(other, name))
+      (storage_form(tensor) == storage_form(*found) ? alike : diff.changed)
+          .push_back({name, tensor, *found});
     else
-      (storage_form(tensor) == storage_form(found->second) ? alike : diff.changed)
-          .push_back({name, tensor, found->second});
+      diff.removed.push_back(*entry);
   }
-  for (const auto& [name, tensor] : other.tensors)
-    if (!one.tensors.contains(name)) diff.added.push_back({name, tensor});
+  for (const SharedTensor& entry : other.tensors)
+    if (tensor_called(one, entry->name) == nullptr) diff.added.push_back(*entry);
 
   const std::vector<bool> same = have_same_bytes(alike, options.engine);
   for (size_t i = 0; i < alike.size(); ++i) {

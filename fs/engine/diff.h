@@ -14,7 +14,8 @@ struct DiffOptions {
   bool values = false;
 };
 
-// Two single views are compared whatever their names. Otherwise views are paired by name.
+// Two single views are compared whatever their names. Otherwise views are paired by name. The
+// plans must have kept their tensors.
 std::vector<ViewDiff> diff_plans(const Plan& before, const Plan& after, const DiffOptions& options);
 
 }  // namespace graftfs

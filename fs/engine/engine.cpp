@@ -13,8 +13,9 @@ std::optional<std::chrono::seconds> lazy_deadline(const std::vector<SourceSpan>&
 Engine::Engine(std::shared_ptr<Cache> shared_cache, unsigned compute_threads, Purpose use)
     : cache(std::move(shared_cache)),
       purpose(use),
-      threads(compute_threads),
-      compute("graftfs-compute", use == Purpose::Mount ? threads : 1, threads) {}
+      budget(Machine::own(), compute_threads),
+      compute("graftfs-compute", use == Purpose::Mount ? std::min(compute_threads, 16U) : 1,
+              compute_threads, Workers::Tasks::Compute) {}
 
 // Tasks hand work from pool to pool, so all must have ended before any pool does.
 Engine::~Engine() {
@@ -27,13 +28,12 @@ Engine::~Engine() {
 }
 
 IoQueue& Engine::disks(const std::vector<const SourceFile*>& sources) try {
-  constexpr unsigned kThreads = 16;
   std::set<dev_t> devices;
   for (const SourceFile* source : sources) devices.insert(source->facts().device);
   const std::lock_guard lock(mutex_);
   if (stopped_) return network;
   if (!disks_.contains(devices))
-    disks_.emplace(devices, std::make_unique<IoQueue>("graftfs-disk", kThreads));
+    disks_.emplace(devices, std::make_unique<IoQueue>("graftfs-disk", budget.io_threads));
   return *disks_.at(devices);
 } catch (const Error&) {
   return network;  // No thread can be started, and sharing one is better than failing.
@@ -97,12 +97,12 @@ std::vector<Workers*> Engine::stop_reading() {
 
 bool Engine::stop(std::chrono::milliseconds timeout) {
   const Moment start = Moment::clock::now();
+  writes.catch_up(start + timeout / 2);
   const std::vector<Workers*> pools = stop_reading();
   // What these are still doing after a moment, they may be doing for ever.
-  const bool have_ended = std::ranges::all_of(pools, [&](Workers* pool) {
-    return pool->wait_until_idle(start +
-                                 std::min<Moment::duration>(timeout, std::chrono::seconds(1)));
-  });
+  const Moment soon = std::min(start + timeout, Moment::clock::now() + std::chrono::seconds(1));
+  const bool have_ended =
+      std::ranges::all_of(pools, [&](Workers* pool) { return pool->wait_until_idle(soon); });
   return writes.workers().wait_until_idle(start + timeout) && janitor.finish(start + timeout) &&
          background.wait_until_idle(start + timeout) && have_ended;
 }

@@ -3,16 +3,16 @@
 #include <atomic>
 #include <set>
 
-#include "base/lru.h"
 #include "fs/cache/janitor.h"
 #include "fs/engine/io_queue.h"
+#include "fs/engine/piece_memory.h"
 #include "fs/engine/scheduler.h"
 #include "fs/engine/write_behind.h"
 
 namespace graftfs {
 
 enum class Purpose : uint8_t {
-  Mount,  // Starts all compute threads at once. The others make do with those that they can start.
+  Mount,  // Fails unless it can start its first compute threads. The others make do with one.
   Warm,
   Read  // Stores nothing in the cache.
 };
@@ -24,7 +24,6 @@ std::optional<std::chrono::seconds> lazy_deadline(const std::vector<SourceSpan>&
 // a lock of the cache or the network runs on an IoQueue or behind `writes`, never on `compute`.
 class Engine {
  public:
-  static constexpr uint64_t kPieceCacheBytes = 64 * kMiB;
   // After this long without an answer from the cache's disk, readers do without the cache.
   static constexpr auto kCacheTimeout = std::chrono::seconds(2);
 
@@ -56,18 +55,16 @@ class Engine {
 
   const std::shared_ptr<Cache> cache;
   const Purpose purpose;
-  const unsigned threads;
+  const Budget budget;
   // How far the kernel reads ahead of a reader.
   std::atomic<uint64_t> readahead = 128 * kKiB;
   std::atomic<uint64_t> next_file_number = 0, reductions_computed = 0;
-  // By a number for the file, and the piece's number in it.
-  using PieceKey = std::pair<uint64_t, size_t>;
-  Lru<PieceKey, Buffer> pieces{kPieceCacheBytes};
+  PieceMemory pieces{budget};
   Workers background{"graftfs-tidy", 1, 4};
-  Janitor janitor;
+  Janitor janitor{budget.shards_at_once};
   Workers compute;
-  WriteBehind writes{compute};
-  IoQueue cache_reads{"graftfs-cache", 16, kCacheTimeout};
+  WriteBehind writes{budget, compute};
+  IoQueue cache_reads{"graftfs-cache", budget.io_threads, kCacheTimeout};
   // For what writes or may take long, so that it does not count against reads.
   IoQueue cache_upkeep{"graftfs-upkeep", 4, kCacheTimeout};
   IoQueue network{"graftfs-network", 32};

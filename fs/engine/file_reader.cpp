@@ -8,9 +8,6 @@
 namespace graftfs {
 namespace {
 
-// Prefetched pieces must stay in memory until the reader comes. A longer prefetch is no faster.
-constexpr uint64_t kMaxPrefetchBytes = Engine::kPieceCacheBytes / 2;
-
 // A buffer of this thread's, valid until its next call.
 Bytes scratch(uint64_t length) {
   thread_local Buffer buffer;
@@ -161,10 +158,15 @@ void FileReader::read_extents(const Read& read) {
   is_copy ? read_copy(read) : gather(read);
   const uint64_t end = end_of(read.range);
   if (!is_past_header(end - 1)) return;
-  const uint64_t rest = prefetch({end, std::min(kMaxPrefetchBytes, loaded_ += read.range.length)});
+  const uint64_t rest = prefetch({end, std::min(prefetch_window(), loaded_ += read.range.length)});
   const auto next = successor_.lock();
   if (next && rest > 0 && loaded_ > file().size / 2 && !next->whole_in_cache())
     next->prefetch({next->file().data_start, rest});
+}
+
+// Prefetched pieces must stay in memory until their reader comes.
+uint64_t FileReader::prefetch_window() const {
+  return computed_ ? setup_.engine.pieces.prefetch_share() : setup_.engine.budget.page_in_bytes;
 }
 
 uint64_t FileReader::prefetch(ByteRange range) {
@@ -201,7 +203,7 @@ void FileReader::gather(const Read& read) {
     if (extent.is_computed()) {
       const ChunkMap::Place place = cached_->chunks().place_of(offset);
       part.range = {offset - place.range.offset, std::min(end, end_of(place.range)) - offset};
-      computed_->read(place, read.arrival,
+      computed_->read(place, end >= end_of(place.range), read.arrival,
                       [all, &part](const Piece& piece, const std::string& error) {
                         part.piece = piece;
                         all->count_down(error);

@@ -24,8 +24,7 @@ struct Backing {
 };
 
 // Reads one file of a view for any number of readers, giving each extent to the reader of its kind.
-// Thread-safe. No method waits for a disk, the
-// network or compute, unless it says so.
+// Thread-safe. No method waits for a disk, the network or compute, unless it says so.
 class FileReader : public std::enable_shared_from_this<FileReader> {
  public:
   struct Setup {
@@ -47,6 +46,8 @@ class FileReader : public std::enable_shared_from_this<FileReader> {
   // The file that loaders read next, for prefetch to go on into.
   void set_successor(const std::shared_ptr<FileReader>& next) { successor_ = next; }
 
+  // The cache's finished file, if that has every byte.
+  std::shared_ptr<const FinishedShard> whole_in_cache() const;
   // Whether no read has to wait for the network.
   bool is_local();
   // Whether a read there is more than the kernel's readahead from the header.
@@ -79,8 +80,6 @@ class FileReader : public std::enable_shared_from_this<FileReader> {
   };
 
   const Inputs& inputs();
-  // The cache's finished file, if that has every byte.
-  std::shared_ptr<const FinishedShard> whole_in_cache() const;
   void find_backing(bool wants_backing, const std::shared_ptr<const FinishedShard>& in_use,
                     const Opened& then);
   // The cache has no finished file. Calls `then`, perhaps after making one.
@@ -90,6 +89,7 @@ class FileReader : public std::enable_shared_from_this<FileReader> {
   void read_extents(const Read& read);
   void read_copy(const Read& read);
   void gather(const Read& read);
+  uint64_t prefetch_window() const;
   uint64_t prefetch(ByteRange range);
 
   void succeed(Reply& reply, std::span<const ConstBytes> parts);

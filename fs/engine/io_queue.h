@@ -29,7 +29,7 @@ class IoQueue {
           std::optional<std::chrono::milliseconds> timeout = std::nullopt);
 
   void run(Urgency urgency, Task task, Then then, std::optional<Deadline> deadline = std::nullopt);
-  // Fails the tasks that are late at `now`. Call it often, from one thread.
+  // Fails the tasks that are late at `now`. Call it often.
   void expire(Moment now);
 
   Workers& workers() { return workers_; }

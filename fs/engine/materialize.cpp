@@ -111,7 +111,7 @@ void write_whole(Engine& engine, const ViewFilePtr& file, const File& out, const
   // Writes into blocks that are there already hold the inode's lock for less time.
   if (!can_share_blocks(out.path())) ::fallocate(out.fd(), 0, 0, static_cast<off_t>(file->size));
   const std::vector<CopyRun> runs = plan_runs(*file, 16 * kMiB);
-  parallel_for(runs.size(), engine.threads, [&](size_t i) {
+  parallel_for(runs.size(), engine.budget.threads, [&](size_t i) {
     copy_run(*file, runs[i], out);
     start_writeback(out, runs[i].offset, runs[i].length);
     advance(runs[i].length);

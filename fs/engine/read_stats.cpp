@@ -26,6 +26,17 @@ void ReadStats::record_error(const std::string& message) {
   spdlog::error("{}", message);
 }
 
+void ReadStats::record_refusal(std::string message) {
+  ++refusals;
+  const std::lock_guard lock(mutex_);
+  last_refusal_ = std::move(message);
+}
+
+std::string ReadStats::last_refusal() const {
+  const std::lock_guard lock(mutex_);
+  return last_refusal_;
+}
+
 bool ReadStats::has_failed_within(std::chrono::milliseconds period) const {
   const std::lock_guard lock(mutex_);
   return last_failure_ && std::chrono::steady_clock::now() - *last_failure_ < period;

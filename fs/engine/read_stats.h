@@ -23,13 +23,19 @@ class ReadStats {
   std::vector<Failure> last_errors() const;
   bool has_failed_within(std::chrono::milliseconds period) const;
 
+  // The preload library could not use a file, which only makes the reader slower.
+  void record_refusal(std::string message);
+  std::string last_refusal() const;
+
   std::atomic<uint64_t> bytes_served = 0;  // By the daemon; passthrough reads never reach it.
   std::atomic<uint64_t> bytes_computed = 0, chunks_computed = 0;
   std::atomic<uint64_t> opens = 0, passthrough_opens = 0, errors = 0;
+  std::atomic<uint64_t> shared_mapped_bytes = 0, shared_read_bytes = 0, refusals = 0;
 
  private:
   mutable std::mutex mutex_;
   std::deque<Failure> last_errors_;
+  std::string last_refusal_;
   std::optional<std::chrono::steady_clock::time_point> last_failure_;
 };
 

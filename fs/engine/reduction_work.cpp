@@ -35,7 +35,7 @@ class ReductionWork final : public Work, public std::enable_shared_from_this<Red
     const std::lock_guard lock(mutex_);
     has_started_ = true;
     const size_t end =
-        std::min(reduction_->part_count(), combined_ + kPartsPerThread * engine_.threads);
+        std::min(reduction_->part_count(), combined_ + kPartsPerThread * engine_.budget.threads);
     for (size_t part = combined_; part < end; ++part)
       if (!early_.contains(part)) parts.push_back(std::make_shared<Part>(shared_from_this(), part));
     return parts;

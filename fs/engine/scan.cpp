@@ -22,7 +22,7 @@ uint64_t scan_step(const Data& data) {
   constexpr uint64_t kCommonMultiple = 24;
   uint64_t step = std::max(2 * kMiB, data.traits().grain);
   if (const auto* output = dynamic_cast<const JobData*>(&data))
-    step = std::max(step, output->job()->spec().outputs[output->output()].unit_bytes);
+    step = std::max(step, output->job().outputs()[output->output()].unit_bytes);
   return ceil_div(step, kCommonMultiple) * kCommonMultiple;
 }
 
@@ -53,7 +53,7 @@ void scan_file(const ViewFilePtr& file, unsigned threads,
   };
   for (const PlacedTensor& entry : file->tensors) {
     add(entry.offset - offset, 2 * kMiB, {});
-    add(entry.end() - offset, scan_step(*entry.tensor.data()), entry.name);
+    add(entry.end() - offset, scan_step(*entry.tensor().data()), entry.name());
   }
   add(file->size - offset, 2 * kMiB, {});
   flush();

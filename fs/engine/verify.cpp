@@ -66,7 +66,7 @@ class FileVerifier {
     if (!cache_differs_ && !audit_.agrees(offset, bytes)) {
       cache_differs_ = true;
       faults_.push_back(
-          {Fault::Kind::Cache, path_, entry != nullptr ? entry->name : "",
+          {Fault::Kind::Cache, path_, entry != nullptr ? entry->name() : "",
            "the cached bytes differ from what the sources give; the cached copy has been "
            "dropped, so mount the view again"});
     }
@@ -78,13 +78,13 @@ class FileVerifier {
   }
 
   void check_values(const PlacedTensor& entry, uint64_t offset, ConstBytes bytes) {
-    const Tensor& tensor = entry.tensor;
+    const Tensor& tensor = entry.tensor();
     if (&entry == last_not_finite_ || all_finite(tensor.dtype(), bytes)) return;
     last_not_finite_ = &entry;
     const uint64_t element = (offset - entry.offset) / dtype_width(tensor.dtype()) +
                              first_not_finite(tensor.dtype(), bytes);
     faults_.push_back(
-        {Fault::Kind::Value, path_, entry.name,
+        {Fault::Kind::Value, path_, entry.name(),
          "NaN or infinity, first at " + shape_text(coordinates_of(element, tensor.shape()))});
   }
 
@@ -92,15 +92,15 @@ class FileVerifier {
   void scan_rest_by_tensor(unsigned threads) {
     const Job* failed = nullptr;
     for (const PlacedTensor& entry : file_->tensors) {
-      const auto* output = dynamic_cast<const JobData*>(entry.tensor.data().get());
-      const Job* job = output != nullptr ? output->job().get() : nullptr;
+      const auto* output = dynamic_cast<const JobData*>(entry.tensor().data().get());
+      const Job* job = output != nullptr ? &output->job() : nullptr;
       if (entry.end() <= done_ || (job != nullptr && job == failed)) continue;
       try {
-        scan_file(tensor_file(file_->path, packed_contents({}, {entry})), threads,
+        scan_file(tensor_file(file_->path, packed_contents({}, *entry.named)), threads,
                   [&](uint64_t offset, ConstBytes bytes) { visit(entry.offset + offset, bytes); });
       } catch (const Error& error) {
         failed = job;
-        faults_.push_back({Fault::Kind::Read, path_, entry.name, error.what()});
+        faults_.push_back({Fault::Kind::Read, path_, entry.name(), error.what()});
       }
     }
   }

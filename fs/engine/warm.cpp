@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <thread>
 
+#include "base/parallel.h"
 #include "base/progress.h"
 #include "base/text.h"
 #include "fs/engine/batch.h"
@@ -83,7 +84,7 @@ void try_to_finish(Engine& engine, const WarmJob& job, const Advance& advance) {
     if (!shard.store(index, pieces)) refuse_for_room(job, cache);
     advance(shard.chunks().chunk_bytes(index));
   });
-  shard.publish_or_release(true, engine.threads);
+  shard.publish_or_release(true, engine.budget.threads);
 }
 
 }  // namespace
@@ -118,10 +119,11 @@ std::vector<WarmedFile> warm_cache(Engine& engine, const Plan& plan, const WarmO
     if (round == kRoundsBeforeNotice)
       spdlog::info("waiting for another process that is writing {}", waiting.front()->path);
     if (round > 0) std::this_thread::sleep_for(std::chrono::milliseconds(100));
-    for (const WarmJob* job : waiting) {
-      try_to_finish(engine, *job, [&](uint64_t bytes) { progress.advance(bytes); });
-      job->shard->close_finished();
-    }
+    // One file takes one writer at a time, and ends with a sync that needs no core.
+    parallel_for(waiting.size(), engine.budget.shards_at_once, [&](size_t i) {
+      try_to_finish(engine, *waiting[i], [&](uint64_t bytes) { progress.advance(bytes); });
+      waiting[i]->shard->close_finished();
+    });
   }
   engine.stop(std::chrono::seconds(20));  // The last reductions are still to be written.
   return warmed;

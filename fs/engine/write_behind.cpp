@@ -2,64 +2,81 @@
 
 #include <spdlog/spdlog.h>
 
-namespace graftfs {
+#include <utility>
 
-// Needs `mutex_`.
-void WriteBehind::enter(State state) {
-  state_ = state;
-  entered_ = Moment::clock::now();
-  compute_.set_paused(state == State::Pausing);
-}
+namespace graftfs {
 
 bool WriteBehind::submit(const void* file, Write write) {
   const std::lock_guard lock(mutex_);
-  if (state_ == State::PuttingOff && write.redo) {
+  if (write.redo && backlog_bytes_ > 0 && backlog_bytes_ + write.bytes > budget_.backlog_bytes) {
     put_off_.push_back({write.bytes, nullptr, std::move(write.redo)});
+    last_put_off_ = Moment::clock::now();
     return false;
   }
   backlog_bytes_ += write.bytes;
-  const auto [queue, is_new] = backlog_.try_emplace(file);
-  queue->second.push_back(std::move(write));
-  if (is_new) writers_.submit(Urgency::Demand, [this, file] { drain(file); });
-  if (state_ == State::Flowing && backlog_bytes_ > kBacklogBytes) enter(State::Pausing);
+  FileBacklog& own = backlog_[file];
+  own.waiting.push_back(std::move(write));
+  if (own.drainers < budget_.writers_per_shard) {
+    ++own.drainers;
+    writers_.submit(Urgency::Demand, [this, file] { drain(file); });
+  }
   return true;
 }
 
 void WriteBehind::drain(const void* file) {
-  for (bool has_more = true; has_more;) {
-    Write write;  // Freed after the lock is released.
-    std::unique_lock lock(mutex_);
-    std::deque<Write>& queue = backlog_.at(file);
-    write = std::move(queue.front());
+  std::unique_lock lock(mutex_);
+  FileBacklog& own = backlog_.at(file);
+  while (!own.waiting.empty()) {
+    Write write = std::move(own.waiting.front());
+    own.waiting.pop_front();
     lock.unlock();
     try {
       write.run();
     } catch (const std::exception& error) {
       spdlog::warn("{}", error.what());
     }
+    const uint64_t bytes = std::exchange(write, {}).bytes;
     lock.lock();
-    queue.pop_front();
-    has_more = !queue.empty();
-    if (!has_more) backlog_.erase(file);
-    backlog_bytes_ -= write.bytes;
-    if (state_ != State::Flowing &&
-        backlog_bytes_ <= (state_ == State::Pausing ? kBacklogBytes / 2 : 0))
-      enter(State::Flowing);
+    backlog_bytes_ -= bytes;
+    progressed_.notify_all();
+  }
+  if (--own.drainers == 0) backlog_.erase(file);
+}
+
+// As much as the backlog has room for, so that none of it is put off again. It releases the lock.
+void WriteBehind::resume(std::unique_lock<std::mutex>& lock) {
+  std::vector<Redo> resumed;
+  for (uint64_t bytes = backlog_bytes_; !put_off_.empty(); put_off_.pop_front()) {
+    if (bytes > 0 && bytes + put_off_.front().bytes > budget_.backlog_bytes) break;
+    bytes += put_off_.front().bytes;
+    resumed.push_back(std::move(put_off_.front().redo));
+  }
+  redoing_ += resumed.size();
+  lock.unlock();
+  for (const Redo& redo : resumed) {
+    redo([this] {
+      const std::lock_guard relock(mutex_);
+      --redoing_;
+      progressed_.notify_all();
+    });
   }
 }
 
 void WriteBehind::tick(Moment now) {
-  std::vector<Workers::Task> resumed;
-  {
-    const std::lock_guard lock(mutex_);
-    if (state_ == State::Pausing && now - entered_ >= kLongestPause) enter(State::PuttingOff);
-    if (!backlog_.empty() || !compute_.is_idle()) return;
-    for (uint64_t bytes = 0; !put_off_.empty() && bytes < kBacklogBytes; put_off_.pop_front()) {
-      bytes += put_off_.front().bytes;
-      resumed.push_back(std::move(put_off_.front().redo));
-    }
+  std::unique_lock lock(mutex_);
+  if (redoing_ == 0 && now - last_put_off_ >= kQuietTime && compute_.is_idle()) resume(lock);
+}
+
+void WriteBehind::catch_up(Moment deadline) {
+  constexpr auto kLongestStall = std::chrono::seconds(2);
+  for (bool is_moving = true; is_moving && Moment::clock::now() < deadline;) {
+    std::unique_lock lock(mutex_);
+    if (put_off_.empty() && redoing_ == 0) return;
+    if (redoing_ == 0 && backlog_bytes_ == 0)
+      resume(lock);
+    else
+      is_moving = progressed_.wait_for(lock, kLongestStall) == std::cv_status::no_timeout;
   }
-  for (const Workers::Task& redo : resumed) redo();
 }
 
 }  // namespace graftfs

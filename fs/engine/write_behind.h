@@ -2,54 +2,58 @@
 
 #include <map>
 
-#include "base/bytes.h"
+#include "base/budget.h"
 #include "base/workers.h"
 
 namespace graftfs {
 
-// Writes to the cache after readers have been answered. Compute pauses briefly for a disk that is
-// only just behind. For a slower one, writes are put off until the mount is idle. Thread-safe.
+// Writes to the cache after readers have been answered, and never makes them wait. A write that
+// would overfill the backlog is put off until the load is over. Thread-safe.
 class WriteBehind {
  public:
-  static constexpr uint64_t kBacklogBytes = 32 * kMiB;
-  static constexpr auto kLongestPause = std::chrono::milliseconds(250);
+  // How long after the last write was put off a load counts as over.
+  static constexpr auto kQuietTime = std::chrono::milliseconds(500);
+
+  // Makes the bytes again and submits them anew, and then calls `done` from any thread.
+  using Redo = std::function<void(const Workers::Task& done)>;
 
   struct Write {
     uint64_t bytes;  // Of memory that `run` holds.
     Workers::Task run;
-    // Called in its place, much later, if it is put off. It makes the bytes and submits them anew.
-    Workers::Task redo;
+    Redo redo;  // Null if it is never put off.
   };
 
-  explicit WriteBehind(Workers& compute) : compute_(compute) {}
+  WriteBehind(const Budget& budget, Workers& compute)
+      : budget_(budget), compute_(compute), writers_("graftfs-write", 1, budget.writers) {}
 
-  // Never waits. The writes of one `file` run one at a time, since its inode has one lock.
-  // Returns false if the write is put off.
+  // Never waits. Returns false if the write is put off.
   bool submit(const void* file, Write write);
-  // Ends a pause that has lasted too long, and resumes what was put off. Call it often.
+  // Resumes some of what was put off, if nothing else is going on. Call it often.
   void tick(Moment now);
+  // Resumes all of it, and waits until that is written, makes no progress or is out of time.
+  void catch_up(Moment deadline);
 
   Workers& workers() { return writers_; }
 
  private:
-  enum class State : uint8_t {
-    Flowing,
-    Pausing,    // Until half of the backlog is written, or for kLongestPause.
-    PuttingOff  // Until all of it is.
+  struct FileBacklog {
+    std::deque<Write> waiting;
+    unsigned drainers = 0;  // At least one, since the last removes the entry.
   };
 
   void drain(const void* file);
-  void enter(State state);
+  void resume(std::unique_lock<std::mutex>& lock);
 
+  const Budget& budget_;
   Workers& compute_;
   std::mutex mutex_;  // Taken before those of the workers.
-  // A file is here while one task drains it. The write at the front may be running.
-  std::map<const void*, std::deque<Write>> backlog_;
-  uint64_t backlog_bytes_ = 0;
-  std::deque<Write> put_off_;  // Without their `run`.
-  State state_ = State::Flowing;
-  Moment entered_;
-  Workers writers_{"graftfs-write", 1, 8};
+  std::condition_variable progressed_;
+  std::map<const void*, FileBacklog> backlog_;
+  uint64_t backlog_bytes_ = 0;  // Waiting or being written.
+  std::deque<Write> put_off_;   // Without their `run`.
+  size_t redoing_ = 0;
+  Moment last_put_off_;
+  Workers writers_;
 };
 
 }  // namespace graftfs

@@ -12,6 +12,8 @@
 #include <csignal>
 #include <utility>
 
+#include "base/parallel.h"
+
 namespace graftfs {
 namespace {
 
@@ -27,6 +29,20 @@ struct Advice {
   uint64_t step;  // The kernel takes no more at once than its readahead.
   std::array<char, PATH_MAX> path;
 };
+
+// The file is opened anew each time, so that it never holds up an unmount or a reload for long.
+void pass_advice_on() {
+  for (Advice advice{}; ::recv(STDIN_FILENO, &advice, sizeof advice, 0) > 0; advice = {}) {
+    const int fd = ::open(advice.path.data(), O_RDONLY | O_NONBLOCK);
+    if (fd < 0) continue;  // Its loader has left it, or a reload has removed it.
+    const File file = File::adopt(fd, kAdviserName);
+    for (; advice.offset < advice.end; advice.offset += advice.step) {
+      ::posix_fadvise(file.fd(), static_cast<off_t>(advice.offset),
+                      static_cast<off_t>(std::min(advice.step, advice.end - advice.offset)),
+                      POSIX_FADV_WILLNEED);
+    }
+  }
+}
 
 }  // namespace
 
@@ -115,17 +131,8 @@ void Adviser::note_read(const ServedFile& file, uint64_t offset) {
 
 int give_advice() {
   ::prctl(PR_SET_NAME, kAdviserName.data());
-  // The file is opened anew each time, so that it never holds up an unmount or a reload for long.
-  for (Advice advice{}; ::recv(STDIN_FILENO, &advice, sizeof advice, 0) > 0; advice = {}) {
-    const int fd = ::open(advice.path.data(), O_RDONLY | O_NONBLOCK);
-    if (fd < 0) continue;  // Its loader has left it, or a reload has removed it.
-    const File file = File::adopt(fd, kAdviserName);
-    for (; advice.offset < advice.end; advice.offset += advice.step) {
-      ::posix_fadvise(file.fd(), static_cast<off_t>(advice.offset),
-                      static_cast<off_t>(std::min(advice.step, advice.end - advice.offset)),
-                      POSIX_FADV_WILLNEED);
-    }
-  }
+  const unsigned threads = Budget::own().advisers;
+  parallel_for(threads, threads, [](size_t /*thread*/) { pass_advice_on(); });
   return 0;
 }
 

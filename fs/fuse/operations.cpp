@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include <climits>
+#include <cstring>
 
 #include "fs/fuse/control.h"
 #include "fs/fuse/processes.h"
@@ -10,9 +11,6 @@
 namespace graftfs {
 namespace {
 
-// The kernel queues all readahead of a mount behind this many unanswered requests, so it must be
-// more than a silent Hub or disk collects. Past the second number it only reads what is waited for.
-constexpr unsigned kBackgroundRequests = 1024, kCongestedRequests = 48;
 // A spliced reply and its header must fit a pipe, which holds at most 1 MiB. Requests of 256 KiB or
 // 1 MiB are no faster.
 constexpr unsigned kRequestBytes = 512 * kKiB;
@@ -24,6 +22,13 @@ double attribute_seconds(const Inode& inode) { return inode.file ? 86400 : 1; }
 mode_t type_bits(Inode::Kind kind) {
   if (kind == Inode::Kind::Folder) return S_IFDIR;
   return kind == Inode::Kind::Link ? S_IFLNK : S_IFREG;
+}
+
+template <typename Message>
+Message copy_of(ConstBytes bytes) {
+  Message message{};
+  std::memcpy(&message, bytes.data(), sizeof message);
+  return message;
 }
 
 // Of the request that this thread is serving.
@@ -71,8 +76,8 @@ const fuse_lowlevel_ops& Operations::table() {
 
 void Operations::init(fuse_conn_info& connection) {
   connection.max_write = kRequestBytes;
-  connection.max_background = kBackgroundRequests;
-  connection.congestion_threshold = kCongestedRequests;
+  connection.max_background = setup_.engine.budget.background_requests;
+  connection.congestion_threshold = setup_.engine.budget.congested_requests;
   // The kernel never interrupts an asynchronous O_DIRECT read, so its reader could not be killed.
 #if FUSE_VERSION >= FUSE_MAKE_VERSION(3, 17)
   fuse_unset_feature_flag(&connection, FUSE_CAP_ASYNC_DIO);
@@ -186,8 +191,10 @@ void Operations::statfs(fuse_req_t request, fuse_ino_t /*number*/) {
 }
 
 std::string Operations::report(const Inode& inode) const {
-  const Json status = mount_status({setup_.folder, passthrough.why_off(), setup_.reloader.state()},
-                                   setup_.engine, setup_.generations, inode.view.get());
+  const Json status =
+      mount_status({setup_.folder, passthrough.why_off(), setup_.options.passthrough,
+                    preload_library_, setup_.reloader.state()},
+                   setup_.engine, setup_.generations, inode.view.get());
   return inode.kind == Inode::Kind::Status ? dump_json(status) : metrics_text(status);
 }
 
@@ -202,8 +209,9 @@ void Operations::answer_open(PendingReply& reply, Handle opened, fuse_file_info 
 void Operations::open_file(fuse_req_t request, Handle opened, const fuse_file_info& info) {
   ServedFile& file = *opened.inode.file;
   const pid_t thread = fuse_req_ctx(request)->pid;
-  if (adviser.is_helper(thread) && !adviser.is_being_read(file)) return refuse(request, ECANCELED);
   opened.process = process_of(thread);
+  const bool is_helper = adviser.is_helper(opened.process);
+  if (is_helper && !adviser.is_being_read(file)) return refuse(request, ECANCELED);
   if (const int error = admit(opened.inode, opened.process); error != 0)
     return refuse(request, error);
 
@@ -211,18 +219,20 @@ void Operations::open_file(fuse_req_t request, Handle opened, const fuse_file_in
                                                                    const Backing& backing) {
     const Inode& inode = opened.inode;
     fuse_file_info chosen = info;
+    Handle result = opened;
     try {
       if (!error.empty()) throw Error(error);
-      if (passthrough.open(*inode.file, backing, chosen)) ++inode.view->stats().passthrough_opens;
+      result.mode.is_passed_through = passthrough.open(*inode.file, backing, chosen);
+      if (result.mode.is_passed_through) ++inode.view->stats().passthrough_opens;
     } catch (const Error& failure) {
       // An error here reaches the loader as an error; one in a read would reach it as SIGBUS.
       inode.view->loaders().note_refusal(opened.process);
       inode.view->stats().record_error(failure.what());
       return reply->fail();
     }
-    answer_open(*reply, opened, chosen);
+    answer_open(*reply, std::move(result), chosen);
   };
-  if (adviser.is_helper(thread)) return finish("", {});
+  if (is_helper) return finish("", {});
   const auto [wants_backing, in_use] = passthrough.wants(file);
   file.reader->open(wants_backing, in_use, finish);
 }
@@ -245,7 +255,7 @@ void Operations::open(fuse_req_t request, fuse_ino_t number, fuse_file_info* inf
   const auto tree = setup_.generations.tree();
   const auto inode = tree->find(number);
   if (!inode) return refuse(request, ESTALE);
-  Handle opened{*inode, (info->flags & O_DIRECT) != 0};
+  Handle opened{*inode, {.is_direct = (info->flags & O_DIRECT) != 0}};
   if (inode->file) return open_file(request, std::move(opened), *info);
   if (inode->kind != Inode::Kind::Folder) return open_report(request, opened, *info);
   opened.entries = tree->list(number);
@@ -275,10 +285,15 @@ void Operations::release(fuse_req_t request, fuse_ino_t /*number*/, fuse_file_in
 void Operations::read(fuse_req_t request, fuse_ino_t /*number*/, size_t size, off_t offset,
                       fuse_file_info* info) {
   const auto opened = handle(info->fh);
-  const auto reply = defer(request, opened->is_direct);
+  const pid_t thread = fuse_req_ctx(request)->pid;
+  const auto reply = defer(request, opened->mode.is_direct);
   if (const auto& file = opened->inode.file) {
-    if (!opened->is_direct && !adviser.is_helper(fuse_req_ctx(request)->pid))
-      adviser.note_read(*file, offset);
+    if (!adviser.is_helper(opened->process)) {
+      if (!opened->mode.is_direct) adviser.note_read(*file, offset);
+      // Threads of other PID namespaces have no id here, but each rank has a handle of its own.
+      if (file->reader->file().computed())
+        setup_.engine.pieces.note_reader(thread != 0 ? thread : ~info->fh, Moment::clock::now());
+    }
     file->reader->read(offset, size, reply);
   } else {
     const std::string_view text = opened->text;
@@ -305,10 +320,31 @@ void Operations::readdir(fuse_req_t request, fuse_ino_t /*number*/, size_t size,
 }
 
 void Operations::ioctl(fuse_req_t request, fuse_ino_t number, unsigned command, void* /*argument*/,
-                       fuse_file_info* /*info*/, unsigned /*flags*/, const void* /*in*/,
-                       size_t /*in_size*/, size_t /*out_size*/) {
-  if (number != Tree::kRoot || (command != kIdentifyCommand && command != kReloadCommand))
+                       fuse_file_info* info, unsigned /*flags*/, const void* in, size_t in_size,
+                       size_t /*out_size*/) {
+  if (number == Tree::kRoot && (command == kIdentifyCommand || command == kReloadCommand))
+    return control(request, command);
+  const auto opened = handle(info->fh);
+  if (!opened->inode.file || !setup_.options.passthrough || in_size != _IOC_SIZE(command) ||
+      (command != kFindRunCommand && command != kReportSharingCommand))
     return refuse(request, ENOTTY);
+  share(request, command, *opened, {static_cast<const std::byte*>(in), in_size});
+}
+
+void Operations::share(fuse_req_t request, unsigned command, const Handle& opened,
+                       ConstBytes message) {
+  if (command == kReportSharingCommand) {
+    count_sharing(copy_of<SharingReport>(message), opened.inode.view->stats());
+    fuse_reply_ioctl(request, 0, nullptr, 0);
+    return;
+  }
+  find_shared_run(setup_.engine, opened.inode.file->reader, opened.mode, copy_of<RunQuery>(message),
+                  [reply = defer(request)](const SharedRun& run) {
+                    reply->answer(fuse_reply_ioctl, 0, &run, sizeof run);
+                  });
+}
+
+void Operations::control(fuse_req_t request, unsigned command) {
   ControlAnswer answer{static_cast<uint64_t>(::getpid()), own_pid_namespace(), 0};
   if (command == kReloadCommand) {
     const uid_t caller = fuse_req_ctx(request)->uid;

@@ -5,6 +5,7 @@
 #include "fs/fuse/adviser.h"
 #include "fs/fuse/passthrough.h"
 #include "fs/fuse/pending_reply.h"
+#include "fs/fuse/shared_pages.h"
 #include "fs/tree/mount_options.h"
 #include "fs/tree/reloader.h"
 
@@ -28,6 +29,9 @@ class Operations {
   // For a session whose user data is an Operations.
   static const fuse_lowlevel_ops& table();
 
+  // The threads that take requests wait for nothing else, and copy only what is in memory.
+  unsigned receivers() const { return setup_.engine.budget.io_threads; }
+
   Passthrough passthrough;
   PendingReplies pending;
   Adviser adviser;
@@ -36,7 +40,7 @@ class Operations {
   // An open file or folder.
   struct Handle {
     Inode inode;
-    bool is_direct = false;
+    OpenMode mode;
     pid_t process = 0;
     std::string text = {};
     std::vector<FolderEntry> entries = {};
@@ -54,6 +58,8 @@ class Operations {
   void release(fuse_req_t request, fuse_ino_t number, fuse_file_info* info);
   void ioctl(fuse_req_t request, fuse_ino_t number, unsigned command, void* argument,
              fuse_file_info* info, unsigned flags, const void* in, size_t in_size, size_t out_size);
+  void control(fuse_req_t request, unsigned command);
+  void share(fuse_req_t request, unsigned command, const Handle& opened, ConstBytes message);
 
   template <auto Method, typename... Arguments>
   static void guarded(fuse_req_t request, Arguments... arguments) noexcept;
@@ -72,6 +78,7 @@ class Operations {
   void close(uint64_t id);
 
   Setup setup_;
+  const Path preload_library_ = find_preload_library();
   std::mutex mutex_;
   // Owned here, since the kernel sends no RELEASE for what is open when the mount ends.
   std::unordered_map<uint64_t, std::shared_ptr<const Handle>> handles_;

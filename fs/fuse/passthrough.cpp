@@ -45,7 +45,7 @@ void Passthrough::probe(int channel) {
   channel_ = channel;
   // The kernel checks the privilege before it looks at the descriptor.
   if (why_off_.empty() && register_backing(channel_, -1) < 0 && errno != EBADF)
-    why_off_ = "it needs root (CAP_SYS_ADMIN); --symlinks is as fast for whole source shards";
+    why_off_ = "it needs root (CAP_SYS_ADMIN); shared pages need none";
 }
 
 Passthrough::Wants Passthrough::wants(const ServedFile& file) {

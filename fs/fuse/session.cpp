@@ -9,9 +9,6 @@
 namespace graftfs {
 namespace {
 
-// They wait for nothing but requests, and copy only what is in memory.
-constexpr unsigned kReceivers = 16;
-
 struct RequestBuffer {
   ~RequestBuffer() { std::free(buffer.mem); }
   fuse_buf buffer{};
@@ -63,8 +60,8 @@ Session::Session(const Path& folder, const MountOptions& options, Operations& op
   }
   operations_.passthrough.probe(mount_->channel().fd());
   try {
-    receivers_.reserve(kReceivers);
-    while (receivers_.size() < kReceivers) {
+    receivers_.reserve(operations_.receivers());
+    while (receivers_.size() < operations_.receivers()) {
       const auto task = std::make_shared<std::packaged_task<void(std::stop_token)>>(
           [this](const std::stop_token& stop) { serve(stop); });
       receivers_.push_back(

@@ -8,6 +8,7 @@
 #include "overlay/report/listing.h"
 #include "overlay/report/plan_report.h"
 #include "overlay/source/file_names.h"
+#include "preload/protocol.h"
 
 namespace graftfs {
 namespace {
@@ -22,7 +23,7 @@ NamedTensor as_numpy_can_hold(const NamedTensor& named) {
 // Apart from the small numbers of folders, exact in a double, and with the high bits that overlayfs
 // takes left free.
 uint64_t serial_for(std::string_view path, const Digest& digest) {
-  return leading_bits(Hasher().add(path).add(digest).finish()) >> 12 | uint64_t{1} << 52;
+  return leading_bits(Hasher().add(path).add(digest).finish()) >> 12 | kViewInodeBit;
 }
 
 }  // namespace
@@ -59,9 +60,9 @@ ViewFilePtr ServedView::text_file(std::string path, std::string text) const {
 const std::vector<std::pair<std::string, const NamedTensor*>>& ServedView::tensor_files() {
   std::call_once(tensors_listed_, [&] {
     for (const ViewFilePtr& file : view_.files) {
-      for (const NamedTensor& entry : file->tensors) {
-        std::string name = npy_name(entry.name);
-        if (name.size() <= NAME_MAX) tensor_files_.emplace_back(std::move(name), &entry);
+      for (const PlacedTensor& entry : file->tensors) {
+        std::string name = npy_name(entry.name());
+        if (name.size() <= NAME_MAX) tensor_files_.emplace_back(std::move(name), entry.named.get());
       }
     }
     std::ranges::sort(tensor_files_);

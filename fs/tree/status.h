@@ -14,6 +14,8 @@ struct ReloadState {
 struct MountFacts {
   Path folder;
   std::string why_no_passthrough;  // Empty if it is on.
+  bool shares_pages;
+  Path preload_library;  // Empty if there is none.
   ReloadState reloads;
 };
 

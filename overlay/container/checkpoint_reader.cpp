@@ -45,8 +45,8 @@ class TensorGatherer {
     for (uint32_t shard = 0; shard < outcomes.size(); ++shard) {
       if (outcomes[shard] == nullptr) continue;
       if (!files.index && !outcomes[shard]->error.empty()) throw Error(outcomes[shard]->error);
-      for (const NamedTensor& tensor : outcomes[shard]->contents.tensors)
-        found_.push_back({&tensor, shard});
+      for (const Tensor& tensor : outcomes[shard]->contents.tensors)
+        found_.push_back({tensor.stored_name(), &tensor, shard});
     }
     if (found_.size() > kMaxTensors)
       fail("{}: more than {}", folder.label(), count_of(kMaxTensors, "tensor"));
@@ -59,10 +59,9 @@ class TensorGatherer {
     auto listed = files_.indexed.begin();
     for (auto first = found_.begin(); first != found_.end() || listed != files_.indexed.end();) {
       const bool is_listed = listed != files_.indexed.end() &&
-                             (first == found_.end() || listed->tensor <= first->name());
-      const std::string& name = is_listed ? listed->tensor : first->tensor->name;
-      const auto last =
-          std::find_if(first, found_.end(), [&](auto& f) { return f.name() != name; });
+                             (first == found_.end() || listed->tensor <= first->name);
+      const std::string_view name = is_listed ? listed->tensor : first->name;
+      const auto last = std::find_if(first, found_.end(), [&](auto& f) { return f.name != name; });
       const std::span<const Found> holders(first, last);
       tensors.emplace_hint(
           tensors.end(), name,
@@ -77,16 +76,15 @@ class TensorGatherer {
 
  private:
   struct Found {
-    const NamedTensor* tensor;
+    std::string_view name;
+    const Tensor* tensor;
     uint32_t shard;
-
-    std::string_view name() const { return tensor->name; }
   };
 
   Tensor indexed_tensor(const IndexEntry& entry, std::span<const Found> holders) {
     sound &= holders.size() == 1;
     const auto chosen = std::ranges::find(holders, entry.shard, &Found::shard);
-    if (chosen != holders.end()) return chosen->tensor->tensor;
+    if (chosen != holders.end()) return *chosen->tensor;
     sound = false;
     const CheckpointReader::Outcome* outcome = outcomes_[entry.shard];
     if (outcome != nullptr && !outcome->error.empty())
@@ -101,13 +99,13 @@ class TensorGatherer {
   Tensor unindexed_tensor(std::span<const Found> holders) {
     if (holders.size() > 1) {
       fail("{}: tensor '{}' is in both {} and {}, and no index says which to use", folder_.label(),
-           holders[0].name(), files_.shards[holders[0].shard], files_.shards[holders[1].shard]);
+           holders[0].name, files_.shards[holders[0].shard], files_.shards[holders[1].shard]);
     }
     if (files_.index) {
       sound = false;
-      misfiled.push_back(holders[0].tensor->name);
+      misfiled.emplace_back(holders[0].name);
     }
-    return holders[0].tensor->tensor;
+    return *holders[0].tensor;
   }
 
   const Folder& folder_;
@@ -144,6 +142,19 @@ std::vector<const CheckpointReader::Outcome*> CheckpointReader::read_shards(
 
 Checkpoint CheckpointReader::read(const FolderPtr& folder, const LoadRequest& request,
                                   std::vector<std::string>& warnings) {
+  if (!remembers_ || request.kind != LoadRequest::Kind::Model || request.wanted)
+    return read_anew(folder, request, warnings);
+  if (last_.folder != folder) {
+    last_ = {};
+    last_.checkpoint = read_anew(folder, request, last_.warnings);
+    last_.folder = folder;
+  }
+  warnings.insert(warnings.end(), last_.warnings.begin(), last_.warnings.end());
+  return last_.checkpoint;
+}
+
+Checkpoint CheckpointReader::read_anew(const FolderPtr& folder, const LoadRequest& request,
+                                       std::vector<std::string>& warnings) {
   Checkpoint checkpoint;
   for (const std::string& name : folder->names())
     if (!is_reserved_path(name)) checkpoint.files[name] = {folder, nullptr};

@@ -23,7 +23,8 @@ struct LoadRequest {
 // Turns folders into checkpoints, reading each header once.
 class CheckpointReader {
  public:
-  explicit CheckpointReader(unsigned threads) : threads_(threads) {}
+  // If it `remembers`, a model that is asked for again and again is put together only once.
+  CheckpointReader(unsigned threads, bool remembers) : threads_(threads), remembers_(remembers) {}
 
   Checkpoint read(const FolderPtr& folder, const LoadRequest& request,
                   std::vector<std::string>& warnings);
@@ -35,10 +36,20 @@ class CheckpointReader {
   };
 
  private:
+  struct Remembered {
+    FolderPtr folder;
+    Checkpoint checkpoint;
+    std::vector<std::string> warnings;
+  };
+
+  Checkpoint read_anew(const FolderPtr& folder, const LoadRequest& request,
+                       std::vector<std::string>& warnings);
   std::vector<const Outcome*> read_shards(Folder& folder, const WeightFiles& files,
                                           const std::vector<bool>& wanted);
 
   unsigned threads_;
+  bool remembers_;
+  Remembered last_;
   std::map<std::pair<const Folder*, std::string>, Outcome> outcomes_;
 };
 

@@ -17,7 +17,7 @@ struct OutputOptions {
 
 struct ShardContents {
   std::shared_ptr<const Shard> shard;
-  std::vector<NamedTensor> tensors;
+  std::vector<Tensor> tensors;  // As Tensor::stored gives them.
 };
 
 struct WeightLayout {
@@ -30,8 +30,9 @@ struct Container {
   std::string_view name;
   // Reads a header, or throws an error that names the file. Null if the format is no source.
   ShardContents (*read)(const std::shared_ptr<const SourceFile>& file);
-  // Places every tensor in a file, without reading any.
-  WeightLayout (*lay_out)(const Checkpoint& checkpoint, const OutputOptions& output);
+  // Places the checkpoint's tensors, given as the pool stores them, in files, without reading any.
+  WeightLayout (*lay_out)(std::vector<SharedTensor> tensors, const Checkpoint& checkpoint,
+                          const OutputOptions& output, TensorPool& pool);
 };
 
 extern const Container kSafetensors, kNpy;

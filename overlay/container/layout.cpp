@@ -1,21 +1,23 @@
 #include "overlay/container/layout.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
 
-Layout lay_out(const Checkpoint& checkpoint, const OutputOptions& output) {
+Layout lay_out(Checkpoint& checkpoint, const OutputOptions& output, TensorPool& pool) {
   const std::string stem = output.stem.value_or(checkpoint.stem);
-  WeightLayout weights =
-      (output.container != nullptr ? *output.container : kSafetensors).lay_out(checkpoint, output);
+  const bool has_tensors = !checkpoint.tensors.empty();
+  const Container& container = output.container != nullptr ? *output.container : kSafetensors;
+  WeightLayout weights = container.lay_out(pool.as_stored(std::exchange(checkpoint.tensors, {})),
+                                           checkpoint, output, pool);
   Layout layout{std::move(weights.files), {}};
   for (const auto& [name, file] : checkpoint.files) {
-    const bool belongs =
-        file.content ||
-        (name == kAdapterConfigFile && (stem == kAdapterStem || checkpoint.tensors.empty())) ||
-        (weights.as_stored && file.folder == checkpoint.stored->folder);
+    const bool belongs = file.content ||
+                         (name == kAdapterConfigFile && (stem == kAdapterStem || !has_tensors)) ||
+                         (weights.as_stored && file.folder == checkpoint.stored->folder);
     if (belongs || !stands_for_weights(name)) {
       layout.files.push_back(plain_file(name, file.open(name)));
     } else {

@@ -9,7 +9,8 @@ struct Layout {
   std::vector<std::string> hidden;  // Weights in other forms, left out.
 };
 
-// The weights in their container, and the other files that belong with them.
-Layout lay_out(const Checkpoint& checkpoint, const OutputOptions& output);
+// The weights in their container, and the other files that belong with them. It takes the tensors
+// out of the checkpoint.
+Layout lay_out(Checkpoint& checkpoint, const OutputOptions& output, TensorPool& pool);
 
 }  // namespace graftfs

@@ -27,10 +27,11 @@ DataPtr widened_to_f32(const Tensor& tensor) {
       .front();
 }
 
-WeightLayout lay_out_npy(const Checkpoint& checkpoint, const OutputOptions& /*output*/) {
+WeightLayout lay_out_npy(std::vector<SharedTensor> tensors, const Checkpoint& /*checkpoint*/,
+                         const OutputOptions& /*output*/, TensorPool& /*pool*/) {
   WeightLayout layout;
-  for (const NamedTensor& entry : stored_tensors(checkpoint.tensors))
-    layout.files.push_back(npy_file(npy_name(entry.name), entry));
+  for (; !tensors.empty(); tensors.pop_back())
+    layout.files.push_back(npy_file(npy_name(tensors.back()->name), *tensors.back()));
   return layout;
 }
 
@@ -45,7 +46,7 @@ ViewFilePtr npy_file(std::string path, const NamedTensor& named) {
   const Tensor shown =
       dtype == tensor.dtype() ? tensor : Tensor(*dtype, tensor.shape(), widened_to_f32(tensor));
   return tensor_file(std::move(path),
-                     packed_contents(npy_header(*dtype, tensor.shape()), {{named.name, shown}}));
+                     packed_contents(npy_header(*dtype, tensor.shape()), {named.name, shown}));
 }
 
 }  // namespace graftfs

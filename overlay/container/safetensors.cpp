@@ -2,10 +2,10 @@
 #include <unordered_map>
 
 #include "base/buffer.h"
-#include "base/json_string.h"
 #include "base/text.h"
 #include "overlay/container/container.h"
 #include "overlay/container/safetensors_shards.h"
+#include "overlay/container/safetensors_text.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
@@ -29,21 +29,14 @@ ShardContents read_shard(const std::shared_ptr<const SourceFile>& file) {
     return parse_header(text_of(json.bytes()), file->facts().size - data_start);
   });
 
-  ShardContents contents;
-  contents.shard =
+  const auto shard =
       std::make_shared<Shard>(Shard{file, std::move(header.metadata), header.entries.size()});
-  contents.tensors.reserve(header.entries.size());
-  for (HeaderEntry& entry : header.entries) {
-    std::string name = entry.name;
-    contents.tensors.push_back(
-        {std::move(name), Tensor::stored(contents.shard, std::move(entry), data_start)});
-  }
-  return contents;
+  return {shard, Tensor::stored(shard, header.entries, data_start)};
 }
 
 struct WholeShard {
   const Shard* shard;
-  std::vector<NamedTensor> tensors;
+  PlacedTensors tensors;
 };
 
 Metadata composed_metadata(const Checkpoint& checkpoint, const OutputOptions& output) {
@@ -69,24 +62,29 @@ bool may_show_whole(const Shard& shard, const Checkpoint& checkpoint, const Outp
 }
 
 // Moves the tensors of each shard that survives unchanged out of `tensors`.
-std::vector<WholeShard> take_whole_shards(std::vector<NamedTensor>& tensors,
-                                          const Checkpoint& checkpoint,
-                                          const OutputOptions& output) {
-  const auto home = [](const NamedTensor& entry) { return entry.tensor.shard_holding(entry.name); };
+std::vector<WholeShard> take_whole_shards(std::vector<SharedTensor>& tensors,
+                                          const Checkpoint& checkpoint, const OutputOptions& output,
+                                          TensorPool& pool) {
+  const auto home = [](const SharedTensor& entry) {
+    return entry->tensor.shard_holding(entry->name);
+  };
   std::unordered_map<const Shard*, size_t> survivors;
-  for (const NamedTensor& entry : tensors) ++survivors[home(entry)];
+  for (const SharedTensor& entry : tensors) ++survivors[home(entry)];
   std::erase_if(survivors, [&](const auto& count) {
     const auto& [shard, surviving] = count;
     return shard == nullptr || surviving != shard->tensor_count ||
            !may_show_whole(*shard, checkpoint, output);
   });
-  std::vector<NamedTensor> kept =
-      take_if(tensors, [&](const NamedTensor& entry) { return survivors.contains(home(entry)); });
+  std::vector<SharedTensor> kept =
+      take_if(tensors, [&](const SharedTensor& entry) { return survivors.contains(home(entry)); });
   sort_by_source(kept);
   std::vector<WholeShard> whole;
-  for (NamedTensor& entry : kept) {
-    if (whole.empty() || whole.back().shard != home(entry)) whole.push_back({home(entry), {}});
-    whole.back().tensors.push_back(std::move(entry));
+  for (auto first = kept.begin(); first != kept.end();) {
+    const Shard* shard = home(*first);
+    const uint64_t start = (*first)->tensor.data()->as_span()->offset;
+    const auto last = std::find_if(first, kept.end(), [&](auto& e) { return home(e) != shard; });
+    whole.push_back({shard, pool.share(place_tensors(start, {first, last}))});
+    first = last;
   }
   return whole;
 }
@@ -109,42 +107,13 @@ std::vector<ViewFilePtr> stored_files(const StoredWeights& stored, std::vector<W
   std::vector<ViewFilePtr> files;
   auto next = whole.begin();
   for (const auto& shard : stored.shards) {
-    files.push_back(whole_shard_file(
-        shard->file->facts().name, *shard,
-        shard->tensor_count > 0 ? std::move(next++->tensors) : std::vector<NamedTensor>()));
+    files.push_back(
+        whole_shard_file(shard->file->facts().name, *shard,
+                         shard->tensor_count > 0 ? std::move(next++->tensors) : PlacedTensors()));
   }
   if (stored.index)
     files.push_back(plain_file(*stored.index, whole_file_data(stored.folder->open(*stored.index))));
   return files;
-}
-
-ViewFilePtr index_file(std::string_view stem, const std::vector<ViewFilePtr>& shards) {
-  std::vector<std::pair<std::string_view, const ViewFile*>> homes;
-  size_t count = 0;
-  for (const ViewFilePtr& shard : shards) count += shard->tensors.size();
-  homes.reserve(count);
-  uint64_t total_size = 0, text_size = 100;
-  mode_t mode = 0444;
-  for (const ViewFilePtr& shard : shards) {
-    for (const NamedTensor& entry : shard->tensors) {
-      homes.emplace_back(entry.name, shard.get());
-      text_size += entry.name.size() + shard->path.size() + 12;
-    }
-    total_size += shard->size - shard->data_start;
-    mode &= shard->mode;
-  }
-  std::ranges::sort(homes);
-  std::string text = fmt::format(
-      "{{\n  \"metadata\": {{\n    \"total_size\": {}\n  }},\n  \"weight_map\": {{", total_size);
-  text.reserve(text_size);
-  for (const auto& [tensor, shard] : homes) {
-    text += text.ends_with('{') ? "\n    " : ",\n    ";
-    append_json_string(text, tensor);
-    text += ": ";
-    append_json_string(text, shard->path);
-  }
-  text += "\n  }\n}\n";
-  return plain_file(index_name(stem), inline_data(std::move(text), mode));
 }
 
 std::vector<ViewFilePtr> numbered_files(std::string_view stem, const OutputOptions& output,
@@ -160,26 +129,29 @@ std::vector<ViewFilePtr> numbered_files(std::string_view stem, const OutputOptio
   for (WholeShard& entry : whole)
     files.push_back(whole_shard_file(next_name(), *entry.shard, std::move(entry.tensors)));
   for (FileContents& shard : composed) files.push_back(tensor_file(next_name(), std::move(shard)));
-  if (total > 1 || (total == 1 && output.always_index)) files.push_back(index_file(stem, files));
+  if (total > 1 || (total == 1 && output.always_index))
+    files.push_back(plain_file(index_name(stem), index_text(files)));
   return files;
 }
 
-WeightLayout lay_out_safetensors(const Checkpoint& checkpoint, const OutputOptions& output) {
+WeightLayout lay_out_safetensors(std::vector<SharedTensor> tensors, const Checkpoint& checkpoint,
+                                 const OutputOptions& output, TensorPool& pool) {
   const std::string stem = output.stem.value_or(checkpoint.stem);
-  std::vector<NamedTensor> tensors = stored_tensors(checkpoint.tensors);
-  std::vector<WholeShard> whole = take_whole_shards(tensors, checkpoint, output);
+  std::vector<SharedTensor> of_adapter;
+  if (stem == kAdapterStem) of_adapter = tensors;
+  std::vector<WholeShard> whole = take_whole_shards(tensors, checkpoint, output, pool);
   if (tensors.empty() && shows_source_as_stored(checkpoint, output, whole))
     return {stored_files(*checkpoint.stored, std::move(whole)), true};
 
   const Metadata metadata = composed_metadata(checkpoint, output);
   std::vector<FileContents> composed;
   if (stem != kAdapterStem) {
-    composed =
-        compose_shards(std::move(tensors), metadata, output.shard_size.value_or(kDefaultShardSize));
+    composed = compose_shards(std::move(tensors), metadata,
+                              output.shard_size.value_or(kDefaultShardSize), pool);
   } else if (whole.size() > 1 || !tensors.empty()) {
     // PEFT loads an adapter from one file only.
     whole.clear();
-    composed.push_back(compose_single(stored_tensors(checkpoint.tensors), metadata));
+    composed.push_back(compose_single(std::move(of_adapter), metadata, pool));
   }
   return {numbered_files(stem, output, std::move(whole), std::move(composed))};
 }

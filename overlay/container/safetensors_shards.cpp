@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "overlay/container/safetensors_text.h"
 #include "overlay/tensor/reduction.h"
 
 namespace graftfs {
@@ -16,27 +17,27 @@ constexpr uint64_t kLargeRunBytes = 64 * kKiB;
 constexpr uint64_t kLargeSourceBytes = 64 * kMiB;
 
 // Tensors that stay together: one copy, or the outputs of one job.
-using Bundle = std::vector<NamedTensor>;
+using Bundle = std::vector<SharedTensor>;
 
-const Data& data_of(const NamedTensor& entry) { return *entry.tensor.data(); }
+const Data& data_of(const SharedTensor& entry) { return *entry->tensor.data(); }
 
-const JobData* job_output(const NamedTensor& entry) {
+const JobData* job_output(const SharedTensor& entry) {
   return dynamic_cast<const JobData*>(&data_of(entry));
 }
 
-const SourceFile* source_of(const NamedTensor& entry) {
+const SourceFile* source_of(const SharedTensor& entry) {
   const auto span = data_of(entry).as_span();
   return span ? span->file : nullptr;
 }
 
-std::vector<Bundle> bundle_by_job(std::vector<NamedTensor> computed) {
+std::vector<Bundle> bundle_by_job(std::vector<SharedTensor> computed) {
   std::vector<Bundle> bundles;
   std::unordered_map<const Job*, size_t> places;
-  for (NamedTensor& entry : computed) {
+  for (SharedTensor& entry : computed) {
     const JobData* output = job_output(entry);
-    const size_t place =
-        output == nullptr ? bundles.size()
-                          : places.try_emplace(output->job().get(), bundles.size()).first->second;
+    const size_t place = output == nullptr
+                             ? bundles.size()
+                             : places.try_emplace(&output->job(), bundles.size()).first->second;
     if (place == bundles.size()) bundles.emplace_back();
     bundles[place].push_back(std::move(entry));
   }
@@ -51,30 +52,30 @@ std::vector<Bundle> bundle_by_job(std::vector<NamedTensor> computed) {
 
 uint64_t bundle_cost(const Bundle& bundle) {
   uint64_t cost = 0;
-  for (const NamedTensor& entry : bundle) cost += data_of(entry).size();
+  for (const SharedTensor& entry : bundle) cost += data_of(entry).size();
   if (const JobData* output = job_output(bundle.front())) {
-    for (const ReductionPtr& reduction : output->job()->spec().reductions)
+    for (const ReductionPtr& reduction : output->job().reductions())
       cost += reduction->input_bytes();
   }
   return cost;
 }
 
 // Shards have no gaps, so tensors whose size would misalign their successors go last.
-void order_for_alignment(std::vector<NamedTensor>& tensors) {
-  const auto width = [](const NamedTensor& entry) { return dtype_width(entry.tensor.dtype()); };
+void order_for_alignment(std::vector<SharedTensor>& tensors) {
+  const auto width = [](const SharedTensor& entry) { return dtype_width(entry->tensor.dtype()); };
   const unsigned widest = width(*std::ranges::max_element(tensors, {}, width));
   const auto odd = std::stable_partition(
       tensors.begin(), tensors.end(),
-      [&](const NamedTensor& entry) { return data_of(entry).size() % widest == 0; });
+      [&](const SharedTensor& entry) { return data_of(entry).size() % widest == 0; });
   std::ranges::stable_sort(odd, tensors.end(), std::greater(), width);
 }
 
 // Where the data should start, modulo the block size, for the most bytes to keep their source's
 // offset.
-std::optional<uint64_t> block_remainder(const std::vector<NamedTensor>& tensors) {
+std::optional<uint64_t> block_remainder(const std::vector<SharedTensor>& tensors) {
   std::map<uint64_t, uint64_t> bytes_by_remainder;
   uint64_t offset = 0;
-  for (const NamedTensor& entry : tensors) {
+  for (const SharedTensor& entry : tensors) {
     if (const auto span = data_of(entry).as_span(); span && (span->offset - offset) % 8 == 0)
       bytes_by_remainder[(span->offset - offset) % kBlockBytes] += span->length;
     offset += data_of(entry).size();
@@ -85,35 +86,34 @@ std::optional<uint64_t> block_remainder(const std::vector<NamedTensor>& tensors)
   return best->first;
 }
 
-FileContents finish_shard(std::vector<Bundle> bundles, const Metadata& metadata) {
+FileContents finish_shard(std::vector<Bundle> bundles, const Metadata& metadata, TensorPool& pool) {
   // Reading a header reads ahead into the first job, so a cheap one goes there.
   if (data_of(bundles.front().front()).traits().computed) {
     const auto cheapest = std::ranges::min_element(bundles, {}, bundle_cost);
     std::rotate(bundles.begin(), cheapest, cheapest + 1);
   }
-  std::vector<NamedTensor> tensors;
+  std::vector<SharedTensor> tensors;
   for (Bundle& bundle : bundles) std::ranges::move(bundle, std::back_inserter(tensors));
   order_for_alignment(tensors);
-  HeaderWriter writer(metadata);
-  for (const auto& [name, tensor] : tensors) writer.add(name, tensor.dtype(), tensor.shape());
   const auto remainder = block_remainder(tensors);
-  FileContents shard =
-      packed_contents(std::move(writer).finish(remainder ? kBlockBytes : 8, remainder.value_or(0)),
-                      std::move(tensors));
+  FileContents shard = shard_contents(std::move(tensors), metadata, remainder ? kBlockBytes : 8,
+                                      remainder.value_or(0), pool);
   shard.caches_copies = true;  // Only an adapter's one file can have both kinds, and it is small.
   return shard;
 }
 
 class ShardPacker {
  public:
-  ShardPacker(const Metadata& metadata, uint64_t limit)
+  ShardPacker(const Metadata& metadata, uint64_t limit, TensorPool& pool)
       : metadata_(metadata),
+        pool_(pool),
         limit_(limit),
         empty_header_(HeaderWriter(metadata).finish().size() + 8) {}
 
   void add(Bundle bundle) {
     uint64_t header = 0, data = 0;
-    for (const auto& [name, tensor] : bundle) {
+    for (const SharedTensor& entry : bundle) {
+      const auto& [name, tensor] = *entry;
       header += HeaderWriter::entry_bound(name, tensor.dtype(), tensor.shape(), limit_);
       data += tensor.data()->size();
     }
@@ -127,7 +127,7 @@ class ShardPacker {
   }
 
   void close() {
-    if (!open_.empty()) shards.push_back(finish_shard(std::exchange(open_, {}), metadata_));
+    if (!open_.empty()) shards.push_back(finish_shard(std::exchange(open_, {}), metadata_, pool_));
     header_ = data_ = 0;
   }
 
@@ -137,31 +137,32 @@ class ShardPacker {
 
  private:
   const Metadata& metadata_;
+  TensorPool& pool_;
   uint64_t limit_, empty_header_;
   std::vector<Bundle> open_;
   uint64_t header_ = 0, data_ = 0;
 };
 
 // Leaves the copies in `tensors`, in source order, and returns the rest.
-std::vector<Bundle> take_computed(std::vector<NamedTensor>& tensors) {
-  std::vector<NamedTensor> computed =
-      take_if(tensors, [](const NamedTensor& entry) { return data_of(entry).traits().computed; });
+std::vector<Bundle> take_computed(std::vector<SharedTensor>& tensors) {
+  std::vector<SharedTensor> computed =
+      take_if(tensors, [](const SharedTensor& entry) { return data_of(entry).traits().computed; });
   sort_by_source(tensors);
   return bundle_by_job(std::move(computed));
 }
 
 }  // namespace
 
-std::vector<NamedTensor> take_if(std::vector<NamedTensor>& tensors,
-                                 const std::function<bool(const NamedTensor&)>& matches) {
+std::vector<SharedTensor> take_if(std::vector<SharedTensor>& tensors,
+                                  const std::function<bool(const SharedTensor&)>& matches) {
   const auto tail = std::stable_partition(tensors.begin(), tensors.end(), std::not_fn(matches));
-  std::vector<NamedTensor> taken(std::make_move_iterator(tail),
-                                 std::make_move_iterator(tensors.end()));
+  std::vector<SharedTensor> taken(std::make_move_iterator(tail),
+                                  std::make_move_iterator(tensors.end()));
   tensors.erase(tail, tensors.end());
   return taken;
 }
 
-void sort_by_source(std::vector<NamedTensor>& copies) {
+void sort_by_source(std::vector<SharedTensor>& copies) {
   // By name and not by label, so that the bytes do not depend on how a path was spelled. Sources
   // with the same name follow the order of their first tensors.
   struct Place {
@@ -175,6 +176,7 @@ void sort_by_source(std::vector<NamedTensor>& copies) {
   };
   std::unordered_map<const SourceFile*, size_t> numbers;
   std::vector<Place> places;
+  places.reserve(copies.size());
   for (size_t i = 0; i < copies.size(); ++i) {
     const auto span = data_of(copies[i]).as_span();
     places.push_back(span ? Place{false, span->file->facts().name,
@@ -183,21 +185,22 @@ void sort_by_source(std::vector<NamedTensor>& copies) {
                           : Place{.scattered = true, .index = i});
   }
   std::ranges::sort(places);
-  std::vector<NamedTensor> sorted;
+  std::vector<SharedTensor> sorted;
   sorted.reserve(copies.size());
   for (const Place& place : places) sorted.push_back(std::move(copies[place.index]));
   copies = std::move(sorted);
 }
 
-std::vector<FileContents> compose_shards(std::vector<NamedTensor> tensors, const Metadata& metadata,
-                                         uint64_t shard_size) {
+std::vector<FileContents> compose_shards(std::vector<SharedTensor> tensors,
+                                         const Metadata& metadata, uint64_t shard_size,
+                                         TensorPool& pool) {
   std::vector<Bundle> jobs = take_computed(tensors);
   std::unordered_map<const SourceFile*, uint64_t> bytes_by_source;
-  for (const NamedTensor& copy : tensors) bytes_by_source[source_of(copy)] += data_of(copy).size();
+  for (const SharedTensor& copy : tensors) bytes_by_source[source_of(copy)] += data_of(copy).size();
 
-  ShardPacker packer(metadata, shard_size);
+  ShardPacker packer(metadata, shard_size, pool);
   const SourceFile* previous = nullptr;
-  for (NamedTensor& copy : tensors) {
+  for (SharedTensor& copy : tensors) {
     const SourceFile* source = source_of(copy);
     if (std::exchange(previous, source) != source && source != nullptr &&
         std::min(packer.open_bytes(), bytes_by_source[source]) >= kLargeSourceBytes) {
@@ -211,10 +214,11 @@ std::vector<FileContents> compose_shards(std::vector<NamedTensor> tensors, const
   return std::move(packer.shards);
 }
 
-FileContents compose_single(std::vector<NamedTensor> tensors, const Metadata& metadata) {
+FileContents compose_single(std::vector<SharedTensor> tensors, const Metadata& metadata,
+                            TensorPool& pool) {
   std::vector<Bundle> bundles = take_computed(tensors);
   if (!tensors.empty()) bundles.insert(bundles.begin(), std::move(tensors));
-  return finish_shard(std::move(bundles), metadata);
+  return finish_shard(std::move(bundles), metadata, pool);
 }
 
 }  // namespace graftfs

@@ -8,17 +8,19 @@ namespace graftfs {
 
 // Puts tensors, given in name order, into files of at most `shard_size`: the copies in source
 // order, then the computed tensors job by job, in files of their own.
-std::vector<FileContents> compose_shards(std::vector<NamedTensor> tensors, const Metadata& metadata,
-                                         uint64_t shard_size);
+std::vector<FileContents> compose_shards(std::vector<SharedTensor> tensors,
+                                         const Metadata& metadata, uint64_t shard_size,
+                                         TensorPool& pool);
 
 // The same order, in one file of any size.
-FileContents compose_single(std::vector<NamedTensor> tensors, const Metadata& metadata);
+FileContents compose_single(std::vector<SharedTensor> tensors, const Metadata& metadata,
+                            TensorPool& pool);
 
 // Sorts copies by source file and offset; those that are not one run of a source go last.
-void sort_by_source(std::vector<NamedTensor>& copies);
+void sort_by_source(std::vector<SharedTensor>& copies);
 
 // Moves those that match out of `tensors`. Both lists keep their order.
-std::vector<NamedTensor> take_if(std::vector<NamedTensor>& tensors,
-                                 const std::function<bool(const NamedTensor&)>& matches);
+std::vector<SharedTensor> take_if(std::vector<SharedTensor>& tensors,
+                                  const std::function<bool(const SharedTensor&)>& matches);
 
 }  // namespace graftfs

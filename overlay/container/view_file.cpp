@@ -27,11 +27,28 @@ void append_extent(ViewFile& file, Extent extent) {
   file.extents.push_back(std::move(extent));
 }
 
+// Tensors that follow each other in their source too become one extent.
+std::vector<Extent> joined_copies(const ViewFile& file) {
+  std::vector<Extent> joined;
+  auto next = file.extents.begin();
+  for (const SourceRun& run : file.source_runs({0, file.size})) {
+    while (next->offset < run.offset) joined.push_back(*next++);
+    Extent& extent = joined.emplace_back(*next);
+    if (extent.data->size() < run.span.length)
+      extent.data = source_data({extent.data, run.span.file}, run.span.offset, run.span.length);
+    while (next != file.extents.end() && next->offset < extent.end()) ++next;
+  }
+  joined.insert(joined.end(), next, file.extents.end());
+  return joined;
+}
+
 ViewFilePtr sealed(ViewFile file) {
   Hasher hasher;
   hasher.add("file");
   for (const Extent& extent : file.extents) hasher.add(extent.data->traits().digest);
   file.digest = hasher.finish();
+  if (!file.computed()) file.extents = joined_copies(file);
+  file.jobs.shrink_to_fit();
   return std::make_shared<ViewFile>(std::move(file));
 }
 
@@ -123,47 +140,37 @@ ViewFilePtr plain_file(std::string path, DataPtr content) {
   return sealed(std::move(file));
 }
 
-ViewFilePtr whole_shard_file(std::string path, const Shard& shard,
-                             std::vector<NamedTensor> tensors) {
-  ViewFile file{.path = std::move(path)};
+ViewFilePtr whole_shard_file(std::string path, const Shard& shard, PlacedTensors tensors) {
+  ViewFile file{.path = std::move(path), .tensors = std::move(tensors)};
   append_extent(file, {.data = whole_file_data(shard.file)});
-  file.tensors.reserve(tensors.size());
-  for (NamedTensor& entry : tensors) {
-    const uint64_t offset = entry.tensor.data()->as_span()->offset;
-    file.tensors.push_back({std::move(entry), offset});
-  }
   file.data_start = file.tensors.empty() ? file.size : file.tensors.front().offset;
   return sealed(std::move(file));
 }
 
-FileContents packed_contents(std::string header, std::vector<NamedTensor> tensors) {
-  uint64_t offset = header.size();
-  FileContents contents{std::move(header)};
-  contents.tensors.reserve(tensors.size());
-  for (NamedTensor& entry : tensors)
-    offset = contents.tensors.emplace_back(PlacedTensor{std::move(entry), offset}).end();
-  return contents;
+FileContents packed_contents(std::string header, NamedTensor tensor) {
+  const PlacedTensor placed{std::make_shared<NamedTensor>(std::move(tensor)), header.size()};
+  return {inline_data(std::move(header)), PlacedTensors({placed})};
 }
 
 ViewFilePtr tensor_file(std::string path, FileContents contents) {
   ViewFile file{.path = std::move(path),
                 .tensors = std::move(contents.tensors),
-                .data_start = contents.header.size()};
+                .data_start = contents.header->size()};
   file.extents.reserve(file.tensors.size() + 1);
-  append_extent(file, {.data = inline_data(std::move(contents.header))});
-  const bool has_jobs = std::ranges::any_of(file.tensors, [](const NamedTensor& entry) {
-    return entry.tensor.data()->traits().computed && entry.tensor.data()->size() > 0;
+  append_extent(file, {.data = std::move(contents.header)});
+  const bool has_jobs = std::ranges::any_of(file.tensors, [](const PlacedTensor& entry) {
+    return entry.tensor().data()->traits().computed && entry.end() > entry.offset;
   });
   std::unordered_map<const Job*, uint32_t> numbers;
   for (const PlacedTensor& entry : file.tensors) {
     pad_to(file, entry.offset);
-    Extent extent{.data = entry.tensor.data()};
+    Extent extent{.data = entry.tensor().data()};
     if (has_jobs && extent.data->size() > 0 &&
         (contents.caches_copies || extent.data->traits().computed)) {
       extent.data = as_job_output(extent.data);
       const auto& output = static_cast<const JobData&>(*extent.data);
-      const auto [number, is_new] = numbers.try_emplace(output.job().get(), file.jobs.size());
-      if (is_new) file.jobs.push_back({output.job(), {}});
+      const auto [number, is_new] = numbers.try_emplace(&output.job(), file.jobs.size());
+      if (is_new) file.jobs.push_back({&output.job(), {}});
       extent.job = number->second;
       extent.output = output.output();
       file.jobs[extent.job].extents.push_back(file.extents.size());

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "overlay/container/tensor_pool.h"
 #include "overlay/tensor/job.h"
-#include "overlay/tensor/tensor.h"
 
 namespace graftfs {
 
@@ -23,14 +23,8 @@ struct Extent {
 
 // A job, and the extents of the file that its outputs fill.
 struct FileJob {
-  std::shared_ptr<const Job> job;
+  const Job* job;  // The data of those extents keep it alive.
   std::vector<uint32_t> extents;
-};
-
-struct PlacedTensor : NamedTensor {
-  uint64_t offset;  // In the file.
-
-  uint64_t end() const { return offset + tensor.data()->size(); }
 };
 
 // Bytes of a file, from `offset` on, that are one run of one source.
@@ -47,8 +41,8 @@ struct ViewFile {
   Digest digest{};              // Equal digests mean equal bytes.
   std::vector<Extent> extents;  // In order, without gaps; none is empty.
   std::vector<FileJob> jobs;
-  std::vector<PlacedTensor> tensors;  // In the order of their bytes.
-  uint64_t data_start = 0;            // Where the header ends.
+  PlacedTensors tensors;
+  uint64_t data_start = 0;  // Where the header ends.
   // In a computed file, the size of the tensors that are read from their sources and never cached.
   uint64_t copied_bytes = 0;
 
@@ -87,21 +81,20 @@ using ViewFilePtr = std::shared_ptr<const ViewFile>;
 
 // What a container puts in one file. Whatever the header and the tensors leave free is zeros.
 struct FileContents {
-  std::string header;
-  std::vector<PlacedTensor> tensors;  // In the order of their bytes.
+  DataPtr header;
+  PlacedTensors tensors;
   uint64_t least_size = 0;
   // If any tensor is computed, treats all as computed. That takes more cache, but the kernel can
   // then read the finished file directly.
   bool caches_copies = false;
 };
 
-// `header`, then the tensors without gaps.
-FileContents packed_contents(std::string header, std::vector<NamedTensor> tensors);
+// `header`, and then one tensor.
+FileContents packed_contents(std::string header, NamedTensor tensor);
 
 ViewFilePtr plain_file(std::string path, DataPtr content);
-// A source shard byte for byte. `tensors` are all of its own, in the order of their bytes.
-ViewFilePtr whole_shard_file(std::string path, const Shard& shard,
-                             std::vector<NamedTensor> tensors);
+// A source shard byte for byte. `tensors` are all of its own.
+ViewFilePtr whole_shard_file(std::string path, const Shard& shard, PlacedTensors tensors);
 ViewFilePtr tensor_file(std::string path, FileContents contents);
 
 }  // namespace graftfs

@@ -31,11 +31,16 @@ class Pattern {
   const std::string& text() const { return text_; }
   bool matches(std::string_view name) const;
   std::optional<Captures> match(std::string_view name) const;
-  // Stops reading brackets as numbers if the pattern matches a key of the map as it is written.
-  void prefer_literal(const auto& named) {
+  // Stops reading brackets as numbers if the pattern matches one of the names as it is written.
+  void prefer_literal(const auto& named, const auto& name_of) {
     if (!ranged_) return;
     for (const auto& entry : named)
-      if (match_by(expression_.get(), entry.first)) return ranged_.reset();
+      if (match_by(expression_.get(), name_of(entry))) return ranged_.reset();
+  }
+  // The same for the keys of a map.
+  void prefer_literal(const auto& named) {
+    prefer_literal(
+        named, [](const auto& entry) -> auto& { return entry.first; });
   }
 
  private:

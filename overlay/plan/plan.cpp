@@ -29,10 +29,13 @@ void check_paths(const Plan& plan) {
   }
 }
 
-void check_view(View& view, bool strict) {
+// Adds the view's warnings, and returns why it is refused, if it is.
+std::optional<std::string> check_view(View& view, bool strict) {
   const std::string lead = view.name == "." ? "" : fmt::format("view '{}': ", view.name);
   const Checkpoint& model = view.checkpoint;
+  for (const auto& [name, tensor] : model.tensors) tensor.dtype();  // An absent one throws.
   const Architecture architecture(model);
+  view.notes = possible_mismatches(model, architecture);
   for (const std::string& mismatch : find_mismatches(model, architecture))
     view.warnings.push_back({lead + mismatch});
   for (const auto& [tensor, doubt] : model.doubts)
@@ -41,12 +44,26 @@ void check_view(View& view, bool strict) {
         std::ranges::count(model.tensors, tensor, &Tensors::value_type::second) > 0)
       view.warnings.push_back(std::move(warning));
   for (const std::string& misread : find_misreads(model, architecture)) {
-    if (model.loader) throw Error(lead + misread);
+    if (model.loader) return lead + misread;
     view.warnings.push_back({lead + misread, true});
   }
   const auto fault = std::ranges::find(view.warnings, false, &Warning::is_advice);
-  if (strict && fault != view.warnings.end())
-    fail("{} (a warning, which --strict makes an error)", fault->text);
+  if (!strict || fault == view.warnings.end()) return std::nullopt;
+  return fault->text + " (a warning, which --strict makes an error)";
+}
+
+void finish_view(View& view, const ViewRecipe& recipe, const PlanOptions& options,
+                 TensorPool& pool) {
+  if (!options.view && view.name != ".") view.folder = view.name;
+  const std::optional<std::string> refusal = check_view(view, options.strict);
+  if (options.keeps_tensors)
+    for (const auto& [name, tensor] : view.checkpoint.tensors)
+      view.tensors.push_back(pool.share(name, tensor));
+  // What cannot be laid out is wrong for every loader, and so is told first.
+  Layout layout = lay_out(view.checkpoint, recipe.output, pool);
+  if (refusal) throw Error(*refusal);
+  view.files = std::move(layout.files);
+  view.hidden = std::move(layout.hidden);
 }
 
 }  // namespace
@@ -69,29 +86,18 @@ Plan make_plan(const Target& target, const PlanOptions& options) {
   SourceOptions source_options = options.sources;
   source_options.commits = plan.basis.commits;
   Sources sources(std::move(source_options), recipe.base);
+  Planner planner(recipe, sources);
   std::vector<const ViewRecipe*> shown;
-  {
-    Planner planner(recipe, sources);
-    if (options.view) {
-      shown.push_back(&planner.find_view(Node::of_text(*options.view, "--view"), *options.view));
-    } else {
-      for (const ViewRecipe& view : recipe.views)
-        if (replan == nullptr || replan->views.contains(view.name)) shown.push_back(&view);
-    }
-    for (const ViewRecipe* view : shown) planner.build(*view);
-    for (const ViewRecipe* view : shown) plan.views.push_back(planner.take(*view));
-    // What remains was only a source of the one view that is shown.
-    for (Warning& warning : planner.remaining_warnings())
-      plan.views.front().warnings.push_back(std::move(warning));
+  if (options.view) {
+    shown.push_back(&planner.find_view(Node::of_text(*options.view, "--view"), *options.view));
+  } else {
+    for (const ViewRecipe& view : recipe.views)
+      if (replan == nullptr || replan->views.contains(view.name)) shown.push_back(&view);
   }
-  for (size_t i = 0; i < shown.size(); ++i) {
-    View& view = plan.views[i];
-    if (!options.view && view.name != ".") view.folder = view.name;
-    Layout layout = lay_out(view.checkpoint, shown[i]->output);
-    view.files = std::move(layout.files);
-    view.hidden = std::move(layout.hidden);
-    check_view(view, options.strict);
-  }
+  // One by one, since a view takes far more memory before it has its files than after.
+  TensorPool pool(shown.size() > 1);
+  for (const ViewRecipe* each : shown)
+    finish_view(plan.views.emplace_back(planner.take(*each, shown)), *each, options, pool);
   check_paths(plan);
   plan.basis.commits = sources.commits();
   plan.folders = sources.folders();

@@ -14,14 +14,17 @@
 namespace graftfs {
 
 struct View {
-  std::string name;    // As in the recipe.
-  std::string folder;  // Relative to the mount; empty for its root.
-  std::string source;  // The label of `from`; empty without one.
-  Checkpoint checkpoint;
+  std::string name;       // As in the recipe.
+  std::string folder;     // Relative to the mount; empty for its root.
+  std::string source;     // The label of `from`; empty without one.
+  Checkpoint checkpoint;  // Once the view has files, its tensors are only there.
+  // Those of the checkpoint, by name, if PlanOptions::keeps_tensors is set.
+  std::vector<SharedTensor> tensors;
   std::vector<StepReport> steps;
   std::vector<ViewFilePtr> files;   // Sorted by path.
   std::vector<std::string> hidden;  // Weights in other forms, left out.
   std::vector<Warning> warnings;
+  std::vector<std::string> notes;  // What may be wrong, but cannot be told from headers.
 
   // A file's path relative to the mount.
   std::string path_of(const ViewFile& file) const;
@@ -53,6 +56,7 @@ struct PlanOptions {
   std::optional<std::string> view;  // That view alone, at the root.
   bool strict = false;
   const Replan* replan = nullptr;
+  bool keeps_tensors = false;
 };
 
 Plan make_plan(const Target& target, const PlanOptions& options);

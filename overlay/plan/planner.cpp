@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "base/text.h"
 #include "overlay/model/quant/units.h"
@@ -20,7 +21,7 @@ void add_warning(View& view, Warning warning) {
     view.warnings.push_back(std::move(warning));
 }
 
-void count_changes(const Tensors& before, const Tensors& after, StepReport& report) {
+void count_changes(const TensorSnapshot& before, const Tensors& after, StepReport& report) {
   size_t kept = 0;
   auto old = before.begin();
   for (const auto& [name, tensor] : after) {
@@ -31,6 +32,17 @@ void count_changes(const Tensors& before, const Tensors& after, StepReport& repo
   }
   report.added = after.size() - kept;
   report.removed = before.size() - kept;
+}
+
+// A mention that this misses only means that its view is built twice.
+void find_mentions(const Node& node, std::set<std::string>& views) {
+  if (node.is_scalar() && node.text().starts_with(kViewPrefix))
+    views.insert(node.text().substr(kViewPrefix.size()));
+  if (node.is_list())
+    for (const Node& item : node.items()) find_mentions(item, views);
+  if (!node.is_map()) return;
+  for (const auto& [key, value] : node.entries())
+    for (const Node* part : {&key, &value}) find_mentions(*part, views);
 }
 
 // A view that starts by keeping a few tensors has no use for the other headers.
@@ -72,7 +84,11 @@ class Planner::Context final : public StepContext {
 };
 
 Planner::Planner(const Recipe& recipe, Sources& sources)
-    : recipe_(recipe), sources_(sources), reader_(sources.options().threads) {}
+    : recipe_(recipe),
+      sources_(sources),
+      reader_(sources.options().threads, recipe.views.size() > 1) {
+  find_mentions(recipe.document, mentioned_);
+}
 
 const ViewRecipe& Planner::find_view(const Node& where, std::string_view name) const {
   std::vector<std::string_view> names;
@@ -106,15 +122,16 @@ const View& Planner::build(const ViewRecipe& recipe) {
   return built_.emplace(recipe.name, std::move(view)).first->second;
 }
 
-View Planner::take(const ViewRecipe& recipe) {
-  return std::move(built_.extract(recipe.name).mapped());
-}
-
-std::vector<Warning> Planner::remaining_warnings() const {
-  std::vector<Warning> warnings;
-  for (const auto& [name, view] : built_)
-    warnings.insert(warnings.end(), view.warnings.begin(), view.warnings.end());
-  return warnings;
+View Planner::take(const ViewRecipe& recipe, const std::vector<const ViewRecipe*>& shown) {
+  const View& built = build(recipe);
+  View view = mentioned_.contains(recipe.name)
+                  ? built
+                  : View(std::move(built_.extract(recipe.name).mapped()));
+  for (auto& [name, base] : built_) {
+    if (std::ranges::count(shown, name, &ViewRecipe::name) == 0)
+      std::ranges::move(std::exchange(base.warnings, {}), std::back_inserter(view.warnings));
+  }
+  return view;
 }
 
 Checkpoint Planner::load(const Node& source, const LoadRequest& request, View& view) {
@@ -133,7 +150,7 @@ void Planner::run_step(const StepCall& call, View& view) {
   StepReport& report = context.report;
   report = {.step = call.name.text(), .place = call.name.place()};
   try {
-    const Tensors before = view.checkpoint.tensors;
+    const TensorSnapshot before(view.checkpoint.tensors.begin(), view.checkpoint.tensors.end());
     const Step& step = find_step(call.name);
     view.checkpoint = step.apply(std::move(view.checkpoint), step.bind(call.arguments), context);
     count_changes(before, view.checkpoint.tensors, report);

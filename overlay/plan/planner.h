@@ -13,21 +13,21 @@ class Planner {
   Planner(const Recipe& recipe, Sources& sources);
 
   const ViewRecipe& find_view(const Node& where, std::string_view name) const;
-  // The view with its checkpoint and reports, but not yet its files.
-  const View& build(const ViewRecipe& recipe);
-  View take(const ViewRecipe& recipe);
-  // Those of the views that were built but not taken.
-  std::vector<Warning> remaining_warnings() const;
+  // The view with its checkpoint and reports, but not yet its files. It also gets the warnings of
+  // the views that it is built on, unless those are `shown` themselves.
+  View take(const ViewRecipe& recipe, const std::vector<const ViewRecipe*>& shown);
 
  private:
   class Context;
 
+  const View& build(const ViewRecipe& recipe);
   Checkpoint load(const Node& source, const LoadRequest& request, View& view);
   void run_step(const StepCall& call, View& view);
 
   const Recipe& recipe_;
   Sources& sources_;
   CheckpointReader reader_;
+  std::set<std::string> mentioned_;  // The views that others may be built on.
   std::map<std::string, View> built_;
   std::vector<std::string> building_;
 };

@@ -22,7 +22,7 @@ uint64_t listed_bytes(const Listing& listing) {
   std::vector<std::string_view> names;
   for (const View& view : plan.views)
     for (const ViewFilePtr& file : view.files)
-      for (const NamedTensor& entry : file->tensors) names.push_back(entry.name);
+      for (const PlacedTensor& entry : file->tensors) names.push_back(entry.name());
   std::string hint;
   for (const std::string_view name : closest(pattern, names, 3))
     hint.append(hint.empty() ? "; the closest are " : ", ").append(name);
@@ -88,7 +88,8 @@ std::string tsv_field(std::string_view text) {
 Listing list_view(const View& view) {
   Listing listing{&view, {}};
   for (const ViewFilePtr& file : view.files)
-    for (const NamedTensor& entry : file->tensors) listing.tensors.push_back({&entry, file.get()});
+    for (const PlacedTensor& entry : file->tensors)
+      listing.tensors.push_back({entry.named.get(), file.get()});
   std::ranges::stable_sort(listing.tensors, natural_less, [](const ListedTensor& listed) {
     return std::string_view(listed.entry->name);
   });
@@ -101,7 +102,9 @@ std::vector<Listing> list_views(const Plan& plan, const std::optional<std::strin
   for (const View& view : plan.views) listings.push_back(list_view(view));
   if (!pattern) return listings;
   Pattern wanted(*pattern);
-  for (const View& view : plan.views) wanted.prefer_literal(view.checkpoint.tensors);
+  for (const Listing& listing : listings)
+    wanted.prefer_literal(
+        listing.tensors, [](const ListedTensor& listed) -> auto& { return listed.entry->name; });
   bool found = false;
   for (Listing& listing : listings) {
     std::erase_if(listing.tensors,

@@ -5,7 +5,6 @@
 
 #include "base/fold.h"
 #include "base/text.h"
-#include "overlay/model/checks/mismatches.h"
 #include "overlay/report/table.h"
 
 namespace graftfs {
@@ -40,7 +39,7 @@ ByteTotals byte_totals(const std::vector<ViewFilePtr>& files) {
     const Serving serving = serving_of(*file);
     uint64_t stored = serving == Serving::Whole ? file->size : 0;
     if (serving != Serving::Whole)
-      for (const NamedTensor& entry : file->tensors) stored += entry.tensor.data()->size();
+      for (const PlacedTensor& entry : file->tensors) stored += entry.end() - entry.offset;
     const uint64_t computed = file->computed() ? stored - file->copied_bytes : 0;
     totals.generated += file->size - stored;
     totals.computed += computed;
@@ -159,8 +158,7 @@ std::string plan_text(const View& view, const Terminal& terminal) {
          plan_section("Hidden, since a loader would take them in place of the view",
                       hidden_text(view), terminal) +
          plan_section("Bytes", totals_text(byte_totals(view.files), terminal), terminal) +
-         plan_section("Notes", bullet_list(possible_mismatches(view.checkpoint), terminal),
-                      terminal) +
+         plan_section("Notes", bullet_list(view.notes, terminal), terminal) +
          plan_section("Warnings", bullet_list(view.warning_texts(), terminal), terminal,
                       Colour::Yellow);
 }
@@ -194,7 +192,7 @@ void write_plan_json(const Plan& plan, const TextSink& sink) {
     writer.close();
     writer.put("hidden", view.hidden);
     writer.put("bytes", totals_json(byte_totals(view.files)));
-    writer.put("notes", possible_mismatches(view.checkpoint));
+    writer.put("notes", view.notes);
     writer.put("warnings", view.warning_texts());
     writer.close();
   }

@@ -42,8 +42,8 @@ std::string_view config_dtype_name(Dtype dtype) {
   return std::ranges::find(kFloatDtypeNames, dtype, &FloatDtypeNames::dtype)->in_config;
 }
 
-const DataPtr& float_data(const Tensor& tensor) {
-  const DataPtr& data = tensor.data();
+DataPtr float_data(const Tensor& tensor) {
+  DataPtr data = tensor.data();
   if (!is_plain_float(tensor.dtype()))
     fail("arithmetic needs BF16, F16 or F32, not {}; leave it out of `tensors`",
          dtype_name(tensor.dtype()));

@@ -14,7 +14,7 @@ Dtype target_dtype(const Node& arguments);
 std::string_view config_dtype_name(Dtype dtype);
 
 // The data of a tensor that arithmetic can read. Throws for any other.
-const DataPtr& float_data(const Tensor& tensor);
+DataPtr float_data(const Tensor& tensor);
 
 // It is defined beside the `add` step.
 Tensor add_to_tensor(const Tensor& tensor, float value);

@@ -108,8 +108,7 @@ Checkpoint apply_quantize(Checkpoint model, const Node& arguments, StepContext& 
   const Scheme::Facts& facts = scheme->facts();
   refuse_unknown_quantization(model);
   const Architecture architecture(model);
-  const std::vector<std::string> names =
-      choose_weights(model, architecture, facts, arguments, context);
+  std::vector<std::string> names = choose_weights(model, architecture, facts, arguments, context);
   if (names.empty()) {
     if (context.optional) return model;
     refuse_empty_choice(model.tensors, facts, context.report);
@@ -119,7 +118,8 @@ Checkpoint apply_quantize(Checkpoint model, const Node& arguments, StepContext& 
           "names, and that a tied head is lm_head"))
     context.advise(arguments, *guess);
 
-  ExpertLayout layout = lay_out_experts(model.tensors, architecture, names, facts.family);
+  ExpertLayout layout =
+      lay_out_experts(model.tensors, architecture, std::move(names), facts.family);
   note_layout(layout, facts.family, context);
   if (layout.chosen.empty()) fail("the stacks of experts are empty");
   if (facts.family == SchemeFamily::Mlx) {

@@ -16,46 +16,15 @@ namespace {
 constexpr uint32_t kMaxExpressionDepth = 256;
 constexpr uint32_t kMaxExpressionTerms = 1'000'000;
 
-class SourceData final : public Data {
- public:
-  SourceData(std::shared_ptr<const SourceFile> file, uint64_t offset, uint64_t length,
-             std::string tensor)
-      : Data({.size = length,
-              .digest = Hasher()
-                            .add("source")
-                            .add(file->facts().identity)
-                            .add(offset)
-                            .add(length)
-                            .finish(),
-              .mode = file->facts().mode}),
-        file_(std::move(file)),
-        offset_(offset),
-        tensor_(std::move(tensor)) {}
-
-  void read(uint64_t offset, Bytes out) const override { file_->read(offset_ + offset, out); }
-  void collect(uint64_t offset, uint64_t length, Needs& needs) const override {
-    needs.spans.push_back({file_.get(), offset_ + offset, length});
-  }
-  std::string origin() const override {
-    return tensor_.empty() ? file_->facts().label : file_->facts().label + ":" + tensor_;
-  }
-  std::optional<SourceSpan> as_span() const override {
-    return SourceSpan{file_.get(), offset_, size()};
-  }
-
- private:
-  std::shared_ptr<const SourceFile> file_;
-  uint64_t offset_;
-  std::string tensor_;
+struct OwnedSourceData {
+  std::shared_ptr<const SourceFile> file;
+  SourceData data;
 };
 
 class InlineData final : public Data {
  public:
   InlineData(std::string bytes, mode_t mode)
-      : Data({.size = bytes.size(),
-              .digest = Hasher().add("inline").add(bytes).finish(),
-              .mode = mode}),
-        bytes_(std::move(bytes)) {}
+      : Data(inline_traits(bytes, mode)), bytes_(std::move(bytes)) {}
 
   void read(uint64_t offset, Bytes out) const override {
     std::ranges::copy(bytes_of(bytes_).subspan(offset, out.size()), out.begin());
@@ -93,14 +62,34 @@ void Data::Traits::inherit(const Traits& input) {
     fail("a tensor is made from more than {} pieces", kMaxExpressionTerms);
 }
 
-DataPtr source_data(std::shared_ptr<const SourceFile> file, uint64_t offset, uint64_t length,
-                    std::string tensor) {
-  return std::make_shared<SourceData>(std::move(file), offset, length, std::move(tensor));
+SourceData::SourceData(const SourceFile& file, uint64_t offset, uint64_t length,
+                       std::string_view tensor)
+    : Data({.size = length,
+            .digest =
+                Hasher().add("source").add(file.facts().identity).add(offset).add(length).finish(),
+            .mode = file.facts().mode}),
+      file_(&file),
+      offset_(offset),
+      tensor_(tensor) {}
+
+std::string SourceData::origin() const {
+  const std::string& label = file_->facts().label;
+  return tensor_.empty() ? label : fmt::format("{}:{}", label, tensor_);
+}
+
+DataPtr source_data(std::shared_ptr<const SourceFile> file, uint64_t offset, uint64_t length) {
+  const SourceData data(*file, offset, length, {});
+  const auto owned = std::make_shared<OwnedSourceData>(OwnedSourceData{std::move(file), data});
+  return {owned, &owned->data};
 }
 
 DataPtr whole_file_data(std::shared_ptr<const SourceFile> file) {
   const uint64_t size = file->facts().size;
   return source_data(std::move(file), 0, size);
+}
+
+Data::Traits inline_traits(std::string_view bytes, mode_t mode) {
+  return {.size = bytes.size(), .digest = Hasher().add("inline").add(bytes).finish(), .mode = mode};
 }
 
 DataPtr inline_data(std::string bytes, mode_t mode) {

@@ -56,11 +56,31 @@ class Data {
   Traits traits_;
 };
 
-// `tensor` is the name these bytes have in their file, if any.
-DataPtr source_data(std::shared_ptr<const SourceFile> file, uint64_t offset, uint64_t length,
-                    std::string tensor = {});
+// A run of a source file. Its owner keeps the file and the name alive.
+class SourceData : public Data {
+ public:
+  // `tensor` is the name these bytes have in their file, if any.
+  SourceData(const SourceFile& file, uint64_t offset, uint64_t length, std::string_view tensor);
+
+  std::string_view tensor() const { return tensor_; }
+
+  void read(uint64_t offset, Bytes out) const override { file_->read(offset_ + offset, out); }
+  void collect(uint64_t offset, uint64_t length, Needs& needs) const override {
+    needs.spans.push_back({file_, offset_ + offset, length});
+  }
+  std::string origin() const override;
+  std::optional<SourceSpan> as_span() const override { return SourceSpan{file_, offset_, size()}; }
+
+ private:
+  const SourceFile* file_;
+  uint64_t offset_;
+  std::string_view tensor_;
+};
+
+DataPtr source_data(std::shared_ptr<const SourceFile> file, uint64_t offset, uint64_t length);
 DataPtr whole_file_data(std::shared_ptr<const SourceFile> file);
 DataPtr inline_data(std::string bytes, mode_t mode = 0444);
+Data::Traits inline_traits(std::string_view bytes, mode_t mode = 0444);
 DataPtr zero_data(uint64_t size);
 
 // In row r of a weave, a strand gives `length` bytes of `data` from `start + r * stride`.

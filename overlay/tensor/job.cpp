@@ -24,50 +24,72 @@ ByteRange units_range(uint64_t size, uint64_t unit_bytes, uint64_t first, uint64
 
 }  // namespace
 
-Job::Job(JobSpec spec) : spec_(std::move(spec)), traits_{.computed = true} {
+struct Job::Method {
+  std::string label, definition;
+  uint64_t units;
+  std::vector<JobOutput> outputs;
+  decltype(JobSpec::kernel) kernel;
+  uint64_t pass_bytes;
+  decltype(JobSpec::read_output) read_output;
+};
+
+Job::Job(std::shared_ptr<const Method> method, std::vector<JobInput> inputs,
+         std::vector<ReductionPtr> reductions)
+    : method_(std::move(method)), inputs_(std::move(inputs)), reductions_(std::move(reductions)) {
+  Data::Traits traits{.computed = true};
   Hasher hasher;
-  hasher.add("job").add(spec_.label).add(spec_.definition).add(spec_.units);
+  hasher.add("job").add(method_->label).add(method_->definition).add(units());
   uint64_t read = 1, written = 1;  // By one unit, in the largest input and output.
-  hasher.add(spec_.inputs.size());
-  for (const JobInput& input : spec_.inputs) {
-    traits_.inherit(input.data->traits());
+  hasher.add(inputs_.size());
+  for (const JobInput& input : inputs_) {
+    traits.inherit(input.data->traits());
     hasher.add(input.data->traits().digest).add(input.unit_bytes);
     read = std::max(read, std::min(input.unit_bytes, input.data->size()));
   }
-  hasher.add(spec_.outputs.size());
-  for (const JobOutput& output : spec_.outputs) {
-    if (units_range(output.size, output.unit_bytes, 0, spec_.units).length != output.size)
-      fail("the units of {} do not cover its output", spec_.label);
+  hasher.add(outputs().size());
+  for (const JobOutput& output : outputs()) {
+    if (units_range(output.size, output.unit_bytes, 0, units()).length != output.size)
+      fail("the units of {} do not cover its output", method_->label);
     hasher.add(output.size).add(output.unit_bytes);
-    traits_.size += output.size;
     // An output that the first unit fills says nothing about the size of the others.
     if (output.unit_bytes < output.size) written = std::max(written, output.unit_bytes);
   }
-  for (const ReductionPtr& reduction : spec_.reductions) {
-    traits_.inherit(reduction->traits());
+  for (const ReductionPtr& reduction : reductions_) {
+    traits.inherit(reduction->traits());
     hasher.add(reduction->traits().digest);
   }
-  traits_.digest = hasher.finish();
-  std::string().swap(spec_.definition);  // A large model has 200,000 jobs.
+  const Digest digest = hasher.finish();
 
   const uint64_t widest = std::max(read, written);
   if (widest > kMaxUnitBytes) {
     fail("{} would hold {} of rows in memory at once, over the limit of {}", origin(),
          human_size(widest), human_size(kMaxUnitBytes));
   }
-  traits_.grain = std::max(traits_.grain, spec_.pass_bytes);
-  pass_units_ = std::max<uint64_t>(1, traits_.grain / widest);
+  traits.grain = std::max(traits.grain, method_->pass_bytes);
+  pass_units_ = std::max<uint64_t>(1, traits.grain / widest);
   const uint64_t wanted = std::min(kChunkOutputBytes / written, kChunkInputBytes / read);
   chunk_units_ = pass_units_ * std::max<uint64_t>(1, wanted / pass_units_);
+
+  results_.reserve(outputs().size());
+  for (const JobOutput& output : outputs()) {
+    traits.size = output.size;
+    traits.digest = Hasher().add("output").add(digest).add(results_.size()).finish();
+    results_.emplace_back(traits, *this);
+  }
 }
 
+uint64_t Job::units() const { return method_->units; }
+
+const std::vector<JobOutput>& Job::outputs() const { return method_->outputs; }
+
 ByteRange Job::output_range(size_t output, uint64_t first, uint64_t count) const {
-  return units_range(spec_.outputs[output].size, spec_.outputs[output].unit_bytes, first, count);
+  return units_range(outputs()[output].size, outputs()[output].unit_bytes, first, count);
 }
 
 void Job::run(uint64_t first, uint64_t count, std::span<const Bytes> out) const {
   std::vector<Buffer> scratch;
-  for (const JobInput& input : spec_.inputs) {
+  scratch.reserve(inputs_.size());
+  for (const JobInput& input : inputs_) {
     scratch.emplace_back(
         units_range(input.data->size(), input.unit_bytes, first, std::min(count, pass_units_))
             .length);
@@ -77,7 +99,7 @@ void Job::run(uint64_t first, uint64_t count, std::span<const Bytes> out) const 
   for (uint64_t done = 0; done < count; done += pass_units_) {
     const uint64_t units = std::min(pass_units_, count - done);
     for (size_t i = 0; i < scratch.size(); ++i) {
-      const JobInput& input = spec_.inputs[i];
+      const JobInput& input = inputs_[i];
       const ByteRange range =
           units_range(input.data->size(), input.unit_bytes, first + done, units);
       const Bytes bytes = scratch[i].bytes().first(range.length);
@@ -88,13 +110,13 @@ void Job::run(uint64_t first, uint64_t count, std::span<const Bytes> out) const 
       pass_out[i] = out[i].subspan(output_range(i, first, done).length,
                                    output_range(i, first + done, units).length);
     }
-    if (!spec_.kernel({spec_, first + done, units, pass_in, pass_out}))
+    if (!method_->kernel({*this, first + done, units, pass_in, pass_out}))
       fail("NaN, infinity or overflow in {}", origin());
   }
 }
 
 void Job::collect(uint64_t first, uint64_t count, Needs& needs) const {
-  for (const JobInput& input : spec_.inputs) {
+  for (const JobInput& input : inputs_) {
     const uint64_t size = input.data->size();
     ByteRange range = input.unit_bytes == 0 ? ByteRange{0, size}
                                             : units_range(size, input.unit_bytes, first, count);
@@ -105,50 +127,38 @@ void Job::collect(uint64_t first, uint64_t count, Needs& needs) const {
     }
     input.data->collect(range.offset, range.length, needs);
   }
-  for (const ReductionPtr& reduction : spec_.reductions)
-    needs.reductions.push_back(reduction.get());
+  for (const ReductionPtr& reduction : reductions_) needs.reductions.push_back(reduction.get());
 }
 
 std::string Job::origin() const {
   std::vector<const Data*> inputs;
-  for (const JobInput& input : spec_.inputs) inputs.push_back(input.data.get());
-  return origin_of(spec_.label, inputs);
+  inputs.reserve(inputs_.size());
+  for (const JobInput& input : inputs_) inputs.push_back(input.data.get());
+  return origin_of(method_->label, inputs);
 }
 
-namespace {
-
-Data::Traits output_traits(const Job& job, size_t output) {
-  Data::Traits traits = job.traits();
-  traits.size = job.spec().outputs[output].size;
-  traits.digest = Hasher().add("output").add(traits.digest).add(output).finish();
-  return traits;
-}
-
-}  // namespace
-
-JobData::JobData(std::shared_ptr<const Job> job, size_t output)
-    : Data(output_traits(*job, output)), job_(std::move(job)), output_(output) {}
+size_t JobData::output() const { return this - job_.results_.data(); }
 
 void JobData::read(uint64_t offset, Bytes out) const {
-  const size_t outputs = job_->spec().outputs.size();
-  const uint64_t unit_bytes = job_->spec().outputs[output_].unit_bytes;
+  if (job_.method_->read_output) return job_.method_->read_output(offset, out);
+  const size_t outputs = job_.outputs().size(), own = output();
+  const uint64_t unit_bytes = job_.outputs()[own].unit_bytes;
   while (!out.empty()) {
     const uint64_t first = offset / unit_bytes;
     const uint64_t count =
-        std::min(job_->chunk_units(), ceil_div(offset + out.size(), unit_bytes) - first);
-    const ByteRange range = job_->output_range(output_, first, count);
+        std::min(job_.chunk_units(), ceil_div(offset + out.size(), unit_bytes) - first);
+    const ByteRange range = job_.output_range(own, first, count);
     // Whole units go straight to the caller; a cut one, and the other outputs, go to scratch.
     const bool direct = range.offset == offset && range.length <= out.size();
     std::vector<Buffer> scratch(outputs);
     std::vector<Bytes> spans(outputs);
     for (size_t i = 0; i < outputs; ++i) {
-      if (i != output_ || !direct) scratch[i] = Buffer(job_->output_range(i, first, count).length);
-      spans[i] = i == output_ && direct ? out.first(range.length) : scratch[i].bytes();
+      if (i != own || !direct) scratch[i] = Buffer(job_.output_range(i, first, count).length);
+      spans[i] = i == own && direct ? out.first(range.length) : scratch[i].bytes();
     }
-    job_->run(first, count, spans);
+    job_.run(first, count, spans);
     const uint64_t taken = std::min(out.size(), range.offset + range.length - offset);
-    if (!direct)
-      std::ranges::copy(spans[output_].subspan(offset - range.offset, taken), out.begin());
+    if (!direct) std::ranges::copy(spans[own].subspan(offset - range.offset, taken), out.begin());
     offset += taken;
     out = out.subspan(taken);
   }
@@ -156,16 +166,32 @@ void JobData::read(uint64_t offset, Bytes out) const {
 
 void JobData::collect(uint64_t offset, uint64_t length, Needs& needs) const {
   if (length == 0) return;
-  const uint64_t unit_bytes = job_->spec().outputs[output_].unit_bytes;
+  const uint64_t unit_bytes = job_.outputs()[output()].unit_bytes;
   const uint64_t first = offset / unit_bytes;
-  job_->collect(first, ceil_div(offset + length, unit_bytes) - first, needs);
+  job_.collect(first, ceil_div(offset + length, unit_bytes) - first, needs);
+}
+
+std::string JobData::origin() const { return job_.origin(); }
+
+std::shared_ptr<const Job::Method> method_of(JobSpec spec) {
+  return std::make_shared<Job::Method>(Job::Method{
+      std::move(spec.label), std::move(spec.definition), spec.units, std::move(spec.outputs),
+      std::move(spec.kernel), spec.pass_bytes, std::move(spec.read_output)});
 }
 
 std::vector<DataPtr> make_job(JobSpec spec) {
-  const auto job = std::make_shared<const Job>(std::move(spec));
+  std::vector<JobInput> inputs = std::move(spec.inputs);
+  std::vector<ReductionPtr> reductions = std::move(spec.reductions);
+  return make_job(method_of(std::move(spec)), std::move(inputs), std::move(reductions));
+}
+
+std::vector<DataPtr> make_job(std::shared_ptr<const Job::Method> method,
+                              std::vector<JobInput> inputs, std::vector<ReductionPtr> reductions) {
+  const auto job =
+      std::make_shared<const Job>(std::move(method), std::move(inputs), std::move(reductions));
   std::vector<DataPtr> outputs;
-  for (size_t output = 0; output < job->spec().outputs.size(); ++output)
-    outputs.push_back(std::make_shared<JobData>(job, output));
+  outputs.reserve(job->results_.size());
+  for (const JobData& result : job->results_) outputs.emplace_back(job, &result);
   return outputs;
 }
 

@@ -25,11 +25,11 @@ struct JobOutput {
 
 using ReductionPtr = std::shared_ptr<const Reduction>;
 
-struct JobSpec;
+class Job;
 
 // A run of units small enough for the CPU's cache.
 struct Pass {
-  const JobSpec& spec;
+  const Job& job;
   uint64_t first, count;
   std::span<const ConstBytes> in;  // Empty for the inputs that the kernel reads itself.
   std::span<const Bytes> out;
@@ -49,15 +49,42 @@ struct JobSpec {
   std::vector<ReductionPtr> reductions = {};
   // About how many bytes a pass covers, in its largest input or output.
   uint64_t pass_bytes = 256 * kKiB;
+  // Set if units are much larger than passes. It answers the reads of later steps, which would
+  // otherwise compute a unit again for each of their passes.
+  std::function<void(uint64_t offset, Bytes out)> read_output = nullptr;
+};
+
+// One output of a job, which owns it.
+class JobData final : public Data {
+ public:
+  JobData(const Traits& traits, const Job& job) : Data(traits), job_(job) {}
+
+  const Job& job() const { return job_; }
+  size_t output() const;
+
+  void read(uint64_t offset, Bytes out) const override;
+  void collect(uint64_t offset, uint64_t length, Needs& needs) const override;
+  std::string origin() const override;
+
+ private:
+  const Job& job_;
 };
 
 // One computation with all its outputs.
 class Job {
  public:
-  explicit Job(JobSpec spec);
+  // A spec without its inputs and reductions. The weights of one shape can share it.
+  struct Method;
 
-  const JobSpec& spec() const { return spec_; }
-  const Data::Traits& traits() const { return traits_; }
+  Job(std::shared_ptr<const Method> method, std::vector<JobInput> inputs,
+      std::vector<ReductionPtr> reductions);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+
+  uint64_t units() const;
+  const std::vector<JobOutput>& outputs() const;
+  const std::vector<JobInput>& inputs() const { return inputs_; }
+  const std::vector<ReductionPtr>& reductions() const { return reductions_; }
 
   // A chunk is the run of units that is scheduled and cached as one.
   uint64_t chunk_units() const { return chunk_units_; }
@@ -69,29 +96,23 @@ class Job {
   std::string origin() const;
 
  private:
-  JobSpec spec_;
-  Data::Traits traits_;
+  friend class JobData;
+  friend std::vector<DataPtr> make_job(std::shared_ptr<const Method> method,
+                                       std::vector<JobInput> inputs,
+                                       std::vector<ReductionPtr> reductions);
+
+  std::shared_ptr<const Method> method_;
+  std::vector<JobInput> inputs_;
+  std::vector<ReductionPtr> reductions_;
+  std::vector<JobData> results_;
   uint64_t pass_units_, chunk_units_;
 };
 
-// One output of a job.
-class JobData final : public Data {
- public:
-  JobData(std::shared_ptr<const Job> job, size_t output);
-
-  const std::shared_ptr<const Job>& job() const { return job_; }
-  size_t output() const { return output_; }
-
-  void read(uint64_t offset, Bytes out) const override;
-  void collect(uint64_t offset, uint64_t length, Needs& needs) const override;
-  std::string origin() const override { return job_->origin(); }
-
- private:
-  std::shared_ptr<const Job> job_;
-  size_t output_;
-};
+std::shared_ptr<const Job::Method> method_of(JobSpec spec);
 
 // The data of each output, in order.
 std::vector<DataPtr> make_job(JobSpec spec);
+std::vector<DataPtr> make_job(std::shared_ptr<const Job::Method> method,
+                              std::vector<JobInput> inputs, std::vector<ReductionPtr> reductions);
 
 }  // namespace graftfs

@@ -1,101 +1,118 @@
 #include "overlay/tensor/tensor.h"
 
-#include <algorithm>
+#include <mutex>
+#include <set>
 
 #include "base/error.h"
 #include "base/text.h"
 
 namespace graftfs {
+namespace {
 
-struct Tensor::Body {
-  Dtype dtype = Dtype::U8;
-  bool is_listed = false;  // Whether this is a ListedBody.
-  Shape shape;
-  DataPtr data;
-  std::unique_ptr<const Quantized> quantized;
+class StoredData final : public SourceData {
+ public:
+  StoredData(const Shard& home, uint64_t offset, uint64_t length, std::string_view name)
+      : SourceData(*home.file, offset, length, name), shard(&home) {}
+
+  const Shard* shard;
 };
 
-// That of a tensor which a source names. The others, up to millions, are spared these fields.
-struct Tensor::ListedBody : Body {
+// All tensors of a shard, in two blocks of memory.
+struct ShardTable {
   std::shared_ptr<const Shard> shard;
-  std::string text;  // Its name in `shard`, or why it is absent.
+  std::string names;
+  std::vector<StoredData> data;
 };
 
-Tensor::Tensor(Dtype dtype, Shape shape, DataPtr data) {
+const StoredData& as_stored(const void* body) {
+  return *static_cast<const StoredData*>(static_cast<const Data*>(body));
+}
+
+}  // namespace
+
+// Millions of tensors have few forms. Each is kept once, for the life of the process.
+struct Tensor::Form {
+  Kind kind;
+  Dtype dtype;
+  Shape shape;
+
+  auto operator<=>(const Form&) const = default;
+};
+
+Tensor::Tensor(Kind kind, Dtype dtype, Shape shape, std::shared_ptr<const void> body)
+    : body_(std::move(body)) {
+  static std::mutex mutex;
+  static auto& forms = *new std::set<Form>;
   if (shape.size() > kMaxRank) fail("a tensor may have at most {} axes", kMaxRank);
-  if (byte_size(dtype, shape) != data->size())
-    fail("{} is not the size of {} {}", data->origin(), dtype_name(dtype), shape_text(shape));
-  body_ = std::make_shared<Body>(Body{dtype, false, std::move(shape), std::move(data)});
+  const std::lock_guard lock(mutex);
+  form_ = &*forms.insert({kind, dtype, std::move(shape)}).first;
+}
+
+Tensor::Tensor(Dtype dtype, Shape shape, DataPtr data)
+    : Tensor(Kind::Plain, dtype, std::move(shape), std::move(data)) {
+  if (const Data& own = *this->data(); byte_size(dtype, form_->shape) != own.size())
+    fail("{} is not the size of {} {}", own.origin(), dtype_name(dtype), shape_text(form_->shape));
 }
 
 Tensor::Tensor(Dtype dtype, Shape shape, Quantized quantized)
-    : body_(std::make_shared<Body>(Body{dtype, false, std::move(shape), nullptr,
-                                        std::make_unique<Quantized>(std::move(quantized))})) {}
+    : Tensor(Kind::Quantized, dtype, std::move(shape),
+             std::make_shared<Quantized>(std::move(quantized))) {}
 
-Tensor Tensor::stored(std::shared_ptr<const Shard> shard, HeaderEntry entry, uint64_t data_start) {
-  DataPtr data =
-      source_data(shard->file, data_start + entry.begin, entry.end - entry.begin, entry.name);
-  return Tensor(std::make_shared<ListedBody>(
-      ListedBody{{entry.dtype, true, std::move(entry.shape), std::move(data)},
-                 std::move(shard),
-                 std::move(entry.name)}));
+std::vector<Tensor> Tensor::stored(std::shared_ptr<const Shard> shard,
+                                   const std::vector<HeaderEntry>& entries, uint64_t data_start) {
+  const auto table = std::make_shared<ShardTable>(ShardTable{std::move(shard)});
+  for (const HeaderEntry& entry : entries) table->names += entry.name;
+  table->names.shrink_to_fit();
+  table->data.reserve(entries.size());
+  std::vector<Tensor> tensors;
+  tensors.reserve(entries.size());
+  for (std::string_view names = table->names; const HeaderEntry& entry : entries) {
+    const Data& data =
+        table->data.emplace_back(*table->shard, data_start + entry.begin, entry.end - entry.begin,
+                                 names.substr(0, entry.name.size()));
+    tensors.push_back({Kind::Stored, entry.dtype, entry.shape, DataPtr(table, &data)});
+    names.remove_prefix(entry.name.size());
+  }
+  return tensors;
 }
 
 Tensor Tensor::absent(std::string reason) {
-  return Tensor(
-      std::make_shared<ListedBody>(ListedBody{{.is_listed = true}, nullptr, std::move(reason)}));
+  return {Kind::Absent, Dtype::U8, {}, std::make_shared<std::string>(std::move(reason))};
 }
 
-bool Tensor::is_absent() const { return !body_->data && !body_->quantized; }
+bool Tensor::is_absent() const { return form_->kind == Kind::Absent; }
 
-const Tensor::Body& Tensor::present() const {
-  if (is_absent()) throw Error(static_cast<const ListedBody&>(*body_).text);
-  return *body_;
+const Tensor::Form& Tensor::present() const {
+  if (is_absent()) throw Error(*static_cast<const std::string*>(body_.get()));
+  return *form_;
 }
 
 Dtype Tensor::dtype() const { return present().dtype; }
 
 const Shape& Tensor::shape() const { return present().shape; }
 
-const DataPtr& Tensor::data() const {
-  if (const Quantized* unit = quantized()) {
+DataPtr Tensor::data() const {
+  if (present().kind == Kind::Quantized) {
     fail("{} is a quantized weight; put a `dequantize` step before this one",
-         unit->parts.front().tensor.data()->origin());
+         quantized()->parts.front().tensor.data()->origin());
   }
-  return present().data;
+  return std::static_pointer_cast<const Data>(body_);
 }
 
-const Quantized* Tensor::quantized() const { return body_->quantized.get(); }
+const Quantized* Tensor::quantized() const {
+  return form_->kind == Kind::Quantized ? static_cast<const Quantized*>(body_.get()) : nullptr;
+}
+
+std::string_view Tensor::stored_name() const { return as_stored(body_.get()).tensor(); }
 
 const Shard* Tensor::shard_holding(std::string_view name) const {
-  if (!body_->is_listed) return nullptr;
-  const auto& listed = static_cast<const ListedBody&>(*body_);
-  return listed.text == name ? listed.shard.get() : nullptr;
+  return form_->kind == Kind::Stored && stored_name() == name ? as_stored(body_.get()).shard
+                                                              : nullptr;
 }
 
 std::string_view module_of(std::string_view name) {
   constexpr std::string_view suffix = ".weight";
   return name.ends_with(suffix) ? name.substr(0, name.size() - suffix.size()) : name;
-}
-
-std::vector<NamedTensor> stored_tensors(const Tensors& tensors) {
-  std::vector<NamedTensor> stored;
-  stored.reserve(tensors.size());
-  for (const auto& [name, tensor] : tensors) {
-    const Quantized* unit = tensor.quantized();
-    if (unit == nullptr) {
-      stored.push_back({name, tensor});
-      continue;
-    }
-    for (const QuantizedPart& part : unit->parts)
-      stored.push_back({fmt::format("{}{}", module_of(name), part.suffix), part.tensor});
-  }
-  // Nearly sorted already, which suits a merge sort.
-  std::ranges::stable_sort(stored, {}, &NamedTensor::name);
-  const auto twin = std::ranges::adjacent_find(stored, {}, &NamedTensor::name);
-  if (twin != stored.end())
-    fail("two tensors would be called '{}', one of them part of a quantized weight", twin->name);
-  return stored;
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): try_emplace moves it.

@@ -27,8 +27,9 @@ class Tensor {
   Tensor(Dtype dtype, Shape shape, DataPtr data);
   // A quantized weight with its scales. `dtype` and `shape` are those it decodes to.
   Tensor(Dtype dtype, Shape shape, Quantized quantized);
-  // A tensor exactly as `shard` holds it, where its data start at `data_start`.
-  static Tensor stored(std::shared_ptr<const Shard> shard, HeaderEntry entry, uint64_t data_start);
+  // The tensors exactly as `shard` holds them, where their data start at `data_start`.
+  static std::vector<Tensor> stored(std::shared_ptr<const Shard> shard,
+                                    const std::vector<HeaderEntry>& entries, uint64_t data_start);
   // A name whose shard is missing or unusable. It can be renamed or stripped; anything else
   // throws `reason`.
   static Tensor absent(std::string reason);
@@ -37,22 +38,26 @@ class Tensor {
   Dtype dtype() const;
   const Shape& shape() const;
   // Throws for a quantized weight, pointing to `dequantize`.
-  const DataPtr& data() const;
+  DataPtr data() const;
   // Null unless it is a quantized weight.
   const Quantized* quantized() const;
+  // For one that stored() gave, its name in its shard.
+  std::string_view stored_name() const;
   // The shard that holds this very tensor under `name`, or null.
   const Shard* shard_holding(std::string_view name) const;
 
-  // Whether both are copies of one object.
+  // Whether both are one expression, and not only the same bytes.
   bool operator==(const Tensor& other) const = default;
 
  private:
-  struct Body;
-  struct ListedBody;
-  explicit Tensor(std::shared_ptr<const Body> body) : body_(std::move(body)) {}
-  const Body& present() const;
+  enum class Kind : uint8_t { Plain, Stored, Quantized, Absent };
+  struct Form;
 
-  std::shared_ptr<const Body> body_;
+  Tensor(Kind kind, Dtype dtype, Shape shape, std::shared_ptr<const void> body);
+  const Form& present() const;
+
+  const Form* form_;
+  std::shared_ptr<const void> body_;  // Its Data, its Quantized, or why it is absent.
 };
 
 struct QuantFormat;  // In overlay/model/quant/.
@@ -70,6 +75,9 @@ struct Quantized {
 // By name. A quantized weight is one entry, under `P.weight`.
 using Tensors = std::map<std::string, Tensor, std::less<>>;
 
+// The same entries in less memory, for a copy that is only read.
+using TensorSnapshot = std::vector<Tensors::value_type>;
+
 // `name` without a final ".weight".
 std::string_view module_of(std::string_view name);
 
@@ -78,8 +86,7 @@ struct NamedTensor {
   Tensor tensor;
 };
 
-// The tensors as files hold them, each quantized weight as its parts, sorted by name.
-std::vector<NamedTensor> stored_tensors(const Tensors& tensors);
+using SharedTensor = std::shared_ptr<const NamedTensor>;
 
 // Throws if the name is taken or cannot be stored.
 void add_tensor(Tensors& tensors, std::string name, Tensor tensor);

@@ -171,11 +171,11 @@ std::vector<std::string> find_mismatches(const Checkpoint& checkpoint,
   return warnings;
 }
 
-std::vector<std::string> possible_mismatches(const Checkpoint& checkpoint) {
-  const Architecture architecture(checkpoint);
+std::vector<std::string> possible_mismatches(const Checkpoint& checkpoint,
+                                             const Architecture& architecture) {
+  if (declared_tie(architecture.config()) != true) return {};
   const TokenTables tables(checkpoint.tensors, architecture);
-  if (compare_head(tables) != HeadCopy::Unknown || declared_tie(architecture.config()) != true)
-    return {};
+  if (compare_head(tables) != HeadCopy::Unknown) return {};
   return {fmt::format(
       "config.json has tie_word_embeddings = true, so a loader may ignore {}; that is right only "
       "if it equals {}",

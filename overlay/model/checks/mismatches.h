@@ -15,6 +15,7 @@ std::vector<std::string> find_mismatches(const Checkpoint& checkpoint,
                                          const Architecture& architecture);
 
 // What may be wrong, though only tensor data could tell. These are not warnings.
-std::vector<std::string> possible_mismatches(const Checkpoint& checkpoint);
+std::vector<std::string> possible_mismatches(const Checkpoint& checkpoint,
+                                             const Architecture& architecture);
 
 }  // namespace graftfs

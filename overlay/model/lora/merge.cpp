@@ -148,7 +148,7 @@ void normalize_columns(JobSpec& spec, const MergedRowsPtr& merged, const Tensor&
   spec.reductions.push_back(std::make_shared<ColumnFactors>(spec, merged, magnitude));
   spec.kernel = [merged](const Pass& pass) {
     std::vector<float> factors(merged->columns());
-    widen(Dtype::F32, pass.spec.reductions[0]->value(), factors);
+    widen(Dtype::F32, pass.job.reductions()[0]->value(), factors);
     return merged->visit_unrounded(pass.first, pass.in[0], [&](uint64_t i, std::span<float> row) {
       multiply_each(row, factors);
       return narrow(row, merged->dtype,

@@ -14,7 +14,7 @@ bool declared_alike(const Tensor& left, const Tensor& right) {
 
 }  // namespace
 
-QuantChanges::QuantChanges(const Tensors& before, const Tensors& after,
+QuantChanges::QuantChanges(const TensorSnapshot& before, const Tensors& after,
                            const Architecture& described)
     : now(after), architecture(described), first(before.empty()) {
   auto old = before.begin();

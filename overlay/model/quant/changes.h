@@ -14,7 +14,7 @@ namespace graftfs {
 struct QuantChanges {
   using Entry = const Tensors::value_type*;
 
-  QuantChanges(const Tensors& before, const Tensors& after, const Architecture& described);
+  QuantChanges(const TensorSnapshot& before, const Tensors& after, const Architecture& described);
 
   // The name that an arrived plain tensor had before it was renamed or copied, or null.
   Entry origin_of(const Tensor& plain) const;

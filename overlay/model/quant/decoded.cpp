@@ -45,7 +45,7 @@ struct CodeLayout {
 
 Buffer read_input(const Pass& pass, size_t input, uint64_t offset, uint64_t length) {
   Buffer buffer(length);
-  pass.spec.inputs[input].data->read(offset, buffer.bytes());
+  pass.job.inputs()[input].data->read(offset, buffer.bytes());
   return buffer;
 }
 
@@ -60,11 +60,11 @@ void check_stored_shape(const Data& stored, uint64_t columns) {
 
 bool decode_rows(const CodeLayout& layout, const Pass& pass) {
   if (layout.shape_input)
-    check_stored_shape(*pass.spec.inputs[*layout.shape_input].data, layout.columns);
+    check_stored_shape(*pass.job.inputs()[*layout.shape_input].data, layout.columns);
   DecodeRun run{layout.columns, pass.in[kCodeInput], pass.in[kScaleInput], {}};
   if (layout.offset_input) run.offsets = pass.in[*layout.offset_input];
   if (layout.global_input)
-    pass.spec.inputs[*layout.global_input].data->read(
+    pass.job.inputs()[*layout.global_input].data->read(
         0, std::as_writable_bytes(std::span(&run.global_scale, 1)));
   if (layout.block_rows == 1) return decode(layout.encoding, run, layout.dtype, pass.out[0]);
 
@@ -125,7 +125,7 @@ bool decode_bands(const CodeLayout& layout, const Pass& pass, uint64_t matrix, B
 
 // A unit is one group of every row, so a band of rows of the result.
 bool decode_transposed(const CodeLayout& layout, const Pass& pass) {
-  const uint64_t end = pass.first + pass.count, band_bytes = pass.spec.outputs[0].unit_bytes;
+  const uint64_t end = pass.first + pass.count, band_bytes = pass.job.outputs()[0].unit_bytes;
   for (uint64_t unit = pass.first, count = 0; unit < end; unit += count) {
     const uint64_t group = unit % layout.groups();
     count = std::min(end - unit, layout.groups() - group);

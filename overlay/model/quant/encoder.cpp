@@ -55,64 +55,51 @@ class LargestMagnitude final : public Reduction {
 
 }  // namespace
 
-// What all weights of one dtype and shape have in common.
-struct Encoder::Layout {
-  std::shared_ptr<const Scheme> scheme;
-  Dtype dtype;
-  Shape shape;
-  std::vector<SchemePart> parts;
-  std::string definition;
-  std::shared_ptr<const QuantFormat> format;
-  Dtype decoded_dtype;
-
-  bool encode(const Pass& pass) const {
-    EncodeRun run{dtype, shape, pass.in[0], 0};
-    if (!pass.spec.reductions.empty())
-      std::memcpy(&run.shared_magnitude, pass.spec.reductions[0]->value().data(), sizeof(float));
-    return scheme->encode(run, pass.out);
-  }
-};
-
 Encoder::Encoder(std::shared_ptr<const Scheme> scheme)
     : scheme_(std::move(scheme)), recognizer_(scheme_declaration(scheme_->facts())) {}
 
-Tensor Encoder::encode(const Tensor& weight, const ReductionPtr& magnitude) {
-  const Dtype dtype = weight.dtype();
-  const Shape& shape = weight.shape();
-  std::shared_ptr<Layout>& layout = layouts_[{dtype, shape}];
-  if (!layout)
-    layout = std::make_shared<Layout>(Layout{scheme_, dtype, shape, scheme_->parts(dtype, shape),
-                                             fmt::format("1 {} {} {}", scheme_->facts().group_size,
-                                                         dtype_name(dtype), shape_text(shape)),
-                                             nullptr, dtype});
-
+Encoder::Layout& Encoder::layout_of(Dtype dtype, const Shape& shape) {
+  Layout& layout = layouts_[{dtype, shape}];
+  if (layout.method) return layout;
+  const auto kernel = [scheme = scheme_, dtype, shape](const Pass& pass) {
+    EncodeRun run{dtype, shape, pass.in[0], 0};
+    if (const auto& reductions = pass.job.reductions(); !reductions.empty())
+      std::memcpy(&run.shared_magnitude, reductions[0]->value().data(), sizeof(float));
+    return scheme->encode(run, pass.out);
+  };
   const uint64_t unit_elements = scheme_->unit_elements(shape);
+  layout.unit_bytes = unit_elements * dtype_width(dtype);
+  layout.parts = scheme_->parts(dtype, shape);
   JobSpec spec{.label = scheme_->facts().name,
-               .definition = layout->definition,
+               .definition = fmt::format("1 {} {} {}", scheme_->facts().group_size,
+                                         dtype_name(dtype), shape_text(shape)),
                .units = ceil_div(element_count(shape), unit_elements),
-               .inputs = {{weight.data(), unit_elements * dtype_width(dtype)}},
-               .outputs = {},
-               .kernel = [layout](const Pass& pass) { return layout->encode(pass); }};
+               .kernel = kernel};
   // So that a later step asks for whole bands of blocks.
-  spec.pass_bytes = std::max(spec.pass_bytes, spec.inputs[0].unit_bytes);
-  spec.outputs.reserve(layout->parts.size());
-  for (const SchemePart& part : layout->parts)
+  spec.pass_bytes = std::max(spec.pass_bytes, layout.unit_bytes);
+  for (const SchemePart& part : layout.parts)
     spec.outputs.push_back({byte_size(part.dtype, part.shape), part.unit_bytes});
-  if (magnitude) spec.reductions = {magnitude};
+  layout.method = method_of(std::move(spec));
+  return layout;
+}
 
-  std::vector<DataPtr> outputs = make_job(std::move(spec));
+Tensor Encoder::encode(const Tensor& weight, const ReductionPtr& magnitude) {
+  const Shape& shape = weight.shape();
+  Layout& layout = layout_of(weight.dtype(), shape);
+  std::vector<DataPtr> outputs = make_job(layout.method, {{weight.data(), layout.unit_bytes}},
+                                          std::vector<ReductionPtr>(magnitude ? 1 : 0, magnitude));
   std::vector<QuantizedPart> parts;
   parts.reserve(outputs.size());
-  for (const SchemePart& part : layout->parts)
+  for (const SchemePart& part : layout.parts)
     parts.push_back({std::string(part.suffix),
                      Tensor(part.dtype, part.shape, std::move(outputs[parts.size()]))});
-  if (layout->format)
-    return {layout->decoded_dtype, shape, Quantized{layout->format, std::move(parts)}};
+  if (layout.format)
+    return {layout.decoded_dtype, shape, Quantized{layout.format, std::move(parts)}};
 
   // Recognized like a stored weight, so that it decodes as its export would.
   Tensor quantized = recognizer_.join("", std::move(parts));
-  layout->format = quantized.quantized()->format;
-  layout->decoded_dtype = quantized.dtype();
+  layout.format = quantized.quantized()->format;
+  layout.decoded_dtype = quantized.dtype();
   return quantized;
 }
 

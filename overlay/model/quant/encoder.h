@@ -19,12 +19,21 @@ class Encoder {
   Tensor encode(const Tensor& weight, const ReductionPtr& magnitude);
 
  private:
-  struct Layout;
+  // What all weights of one dtype and shape have in common.
+  struct Layout {
+    std::shared_ptr<const Job::Method> method;
+    uint64_t unit_bytes;  // Of the input.
+    std::vector<SchemePart> parts;
+    std::shared_ptr<const QuantFormat> format;
+    Dtype decoded_dtype;
+  };
+
+  Layout& layout_of(Dtype dtype, const Shape& shape);
 
   std::shared_ptr<const Scheme> scheme_;
   Recognizer recognizer_;
   // A large model has many weights of few shapes.
-  std::map<std::pair<Dtype, Shape>, std::shared_ptr<Layout>> layouts_;
+  std::map<std::pair<Dtype, Shape>, Layout> layouts_;
 };
 
 // The largest magnitude in some weights of one dtype.

@@ -20,11 +20,11 @@ const Json* mlx_parts_of(const Architecture& architecture, std::string_view name
 
 class ExpertMover {
  public:
-  ExpertMover(Tensors& tensors, const Architecture& architecture,
-              const std::vector<std::string>& chosen, SchemeFamily family)
+  ExpertMover(Tensors& tensors, const Architecture& architecture, std::vector<std::string> chosen,
+              SchemeFamily family)
       : tensors_(tensors),
         architecture_(architecture),
-        chosen_(chosen),
+        chosen_(std::move(chosen)),
         for_mlx_(family == SchemeFamily::Mlx) {}
 
   ExpertLayout run() {
@@ -33,8 +33,9 @@ class ExpertMover {
       if (const std::string_view holder = holder_to_move(name); !holder.empty())
         holders.emplace(holder);
     for (const std::string& holder : holders) move(holder);
-    std::ranges::copy_if(chosen_, std::back_inserter(layout_.chosen),
-                         [&](const std::string& name) { return !moved_.contains(name); });
+    std::erase_if(chosen_, [&](const std::string& name) { return moved_.contains(name); });
+    layout_.chosen.swap(chosen_);
+    std::ranges::move(chosen_, std::back_inserter(layout_.chosen));
     std::ranges::sort(layout_.chosen);
     return std::move(layout_);
   }
@@ -151,7 +152,7 @@ class ExpertMover {
 
   Tensors& tensors_;
   const Architecture& architecture_;
-  const std::vector<std::string>& chosen_;
+  std::vector<std::string> chosen_;
   bool for_mlx_;
   ExpertLayout layout_;
   std::vector<NamedTensor> results_;
@@ -201,8 +202,8 @@ std::string mlx_stack_name(const Architecture& architecture, std::string_view ho
 }
 
 ExpertLayout lay_out_experts(Tensors& tensors, const Architecture& architecture,
-                             const std::vector<std::string>& chosen, SchemeFamily family) {
-  return ExpertMover(tensors, architecture, chosen, family).run();
+                             std::vector<std::string> chosen, SchemeFamily family) {
+  return ExpertMover(tensors, architecture, std::move(chosen), family).run();
 }
 
 }  // namespace graftfs

@@ -33,6 +33,6 @@ struct ExpertLayout {
 // is also what its own converter writes: a matrix for each expert and projection, or for MLX a
 // stack for each projection. `chosen` is sorted; the result has the names that they have then.
 ExpertLayout lay_out_experts(Tensors& tensors, const Architecture& architecture,
-                             const std::vector<std::string>& chosen, SchemeFamily family);
+                             std::vector<std::string> chosen, SchemeFamily family);
 
 }  // namespace graftfs

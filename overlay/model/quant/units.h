@@ -14,7 +14,7 @@ void group_quantized(Checkpoint& checkpoint);
 
 // Brings the quantization keys of the config in line with a step that changed `before`. Throws
 // for a mixture of methods that no loader reads.
-void update_quantization_config(const Tensors& before, Checkpoint& checkpoint);
+void update_quantization_config(const TensorSnapshot& before, Checkpoint& checkpoint);
 
 // Throws, naming the method, if the model is quantized in a way that graftfs does not know. For
 // steps that change values, since such a method may keep its codes in tensors of any kind.

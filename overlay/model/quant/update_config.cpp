@@ -136,7 +136,7 @@ const QuantFormat* majority_format(const Tensors& tensors) {
 }
 
 // MLX lists each module that departs from the default, so a new majority becomes the default.
-const QuantFormat* new_mlx_default(const Tensors& before, const Tensors& now) {
+const QuantFormat* new_mlx_default(const TensorSnapshot& before, const Tensors& now) {
   const QuantFormat* majority = majority_format(now);
   const bool is_new =
       majority != nullptr && std::ranges::none_of(before, [&](const auto& entry) {
@@ -146,13 +146,13 @@ const QuantFormat* new_mlx_default(const Tensors& before, const Tensors& now) {
   return is_new && majority->declaration->method == QuantMethod::Mlx ? majority : nullptr;
 }
 
-bool all_plain(const Tensors& tensors) {
+bool all_plain(const auto& tensors) {
   return std::ranges::all_of(tensors, [](const auto& entry) { return is_plain(entry.second); });
 }
 
 }  // namespace
 
-void update_quantization_config(const Tensors& before, Checkpoint& checkpoint) {
+void update_quantization_config(const TensorSnapshot& before, Checkpoint& checkpoint) {
   const Tensors& now = checkpoint.tensors;
   if (all_plain(now)) {
     if (all_plain(before)) return;
@@ -188,7 +188,7 @@ void update_quantization_config(const Tensors& before, Checkpoint& checkpoint) {
   }
   if (declaration.method == QuantMethod::Undeclared) return;
 
-  const Tensors nothing;
+  const TensorSnapshot nothing;
   const Architecture architecture(checkpoint);
   const QuantChanges changes(first ? nothing : before, now, architecture);
   if (changes.arrived.empty() && changes.departed.empty()) return;

@@ -1,0 +1,86 @@
+#include "fs/fuse/shared_pages.h"
+
+#include <unistd.h>
+
+#include <cstring>
+
+namespace graftfs {
+namespace {
+
+// The stamp is taken before `check`, which so vouches for it.
+void vouch_for(IoQueue& queue, const File& file, SharedRun run, const Workers::Task& check,
+               const std::function<void(const SharedRun&)>& then) {
+  const auto vouched = std::make_shared<SharedRun>(run);
+  const auto examine = [&file, vouched, check] {
+    vouched->stamp = FileStamp::of(file.status());
+    check();
+    // The kernel's name for the open file, which follows renames.
+    const std::string path =
+        std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", file.fd()));
+    if (path.size() >= vouched->path.size()) fail("the path is too long");
+    path.copy(vouched->path.data(), path.size());
+  };
+  queue.run(Urgency::Demand, examine,
+            [vouched, then, none = SharedRun{run.offset + run.length}](const std::string& error) {
+              then(error.empty() ? *vouched : none);
+            });
+}
+
+}  // namespace
+
+Path find_preload_library() {
+  std::error_code error;
+  const Path folder = std::filesystem::read_symlink("/proc/self/exe", error).parent_path();
+  for (const Path& place : {folder, folder.parent_path() / "lib/graftfs"})
+    if (Path library = place / "libgraftfs-preload.so"; ::access(library.c_str(), R_OK) == 0)
+      return library;
+  return {};
+}
+
+void find_shared_run(Engine& engine, const std::shared_ptr<FileReader>& reader, OpenMode mode,
+                     const RunQuery& query, const std::function<void(const SharedRun&)>& then) {
+  const ViewFile& file = reader->file();
+  // A passed-through copy is still worth asking about, since a clone has pages of its own.
+  const bool is_native = mode.is_passed_through &&
+                         (mode.is_direct || file.computed() || file.whole_source() != nullptr);
+  if (is_native || query.offset >= file.size || query.alignment == 0) return then({file.size});
+
+  if (const auto shard = mode.is_passed_through ? nullptr : reader->whole_in_cache()) {
+    const auto check = [shard] {
+      if (!shard->is_intact()) fail("damaged");
+    };
+    return vouch_for(engine.cache_reads, shard->file(), {0, file.size}, check, then);
+  }
+  if (file.computed() && !file.is_mixed()) {
+    // With a cache, a second reader finds there what the page cache would have kept.
+    const bool prefers_direct = reader->cached().entry() != nullptr;
+    return then({.offset = file.size, .prefers_direct = prefers_direct ? 1U : 0U});
+  }
+  for (size_t index = file.extent_at(query.offset); index < file.extents.size(); ++index) {
+    const Extent& extent = file.extents[index];
+    if (extent.offset >= query.end) return then({extent.offset});
+    const auto span = extent.data->as_span();
+    if (!span || span->file->local() == nullptr || span->length < query.least_length ||
+        span->offset % query.alignment != extent.offset % query.alignment)
+      continue;
+    return vouch_for(
+        engine.disks({span->file}), *span->file->local(),
+        {extent.offset, span->length, span->offset},
+        [reader, source = span->file] { source->check_unchanged(); }, then);
+  }
+  then({file.size});
+}
+
+void count_sharing(const SharingReport& report, ReadStats& stats) {
+  stats.shared_mapped_bytes += report.mapped_bytes;
+  stats.shared_read_bytes += report.read_bytes;
+  if (report.error == 0) return;
+  const std::string_view path(report.path.data(),
+                              ::strnlen(report.path.data(), report.path.size()));
+  stats.record_refusal(fmt::format(
+      "{}: {}", path,
+      report.error == ESTALE ? "the reader finds another file there, or a changed one"
+                             : std::generic_category().message(static_cast<int>(report.error))));
+}
+
+}  // namespace graftfs

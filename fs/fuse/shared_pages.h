@@ -1,0 +1,25 @@
+#pragma once
+
+// The mount's side of the preload library, which maps and reads the files behind a view directly.
+
+#include "fs/engine/file_reader.h"
+#include "preload/protocol.h"
+
+namespace graftfs {
+
+// The library that belongs to this program, or an empty path.
+Path find_preload_library();
+
+// How the kernel serves an open file.
+struct OpenMode {
+  bool is_direct = false, is_passed_through = false;
+};
+
+// Never waits, and calls `then` once, from any thread. A run is offered only if its file is
+// unchanged since planning; in any doubt the answer has none, and the reader stays with the mount.
+void find_shared_run(Engine& engine, const std::shared_ptr<FileReader>& reader, OpenMode mode,
+                     const RunQuery& query, const std::function<void(const SharedRun&)>& then);
+
+void count_sharing(const SharingReport& report, ReadStats& stats);
+
+}  // namespace graftfs

@@ -1,0 +1,81 @@
+#include "overlay/container/tensor_pool.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace graftfs {
+namespace {
+
+size_t mixed_hash(size_t hash, const void* address) {
+  return (hash ^ std::hash<const void*>()(address)) * 0x9e37'79b9'7f4a'7c15;
+}
+
+// The value with that hash that `matches`, which `make` adds if there is none.
+auto find_or_add(auto& pool, size_t hash, const auto& matches, const auto& make) {
+  for (auto found = pool.find(hash); found != pool.end() && found->first == hash; ++found)
+    if (matches(found->second)) return found->second;
+  return pool.emplace(hash, make())->second;
+}
+
+}  // namespace
+
+PlacedTensors::PlacedTensors(std::vector<PlacedTensor> tensors)
+    : owner_(std::make_shared<std::vector<PlacedTensor>>(std::move(tensors))) {
+  span::operator=(*owner_);
+}
+
+SharedTensor TensorPool::share(std::string name, const Tensor& tensor) {
+  const auto make = [&]() -> SharedTensor {
+    return std::make_shared<NamedTensor>(NamedTensor{std::move(name), tensor});
+  };
+  if (!shares_) return make();
+  const void* body = tensor.quantized();
+  if (body == nullptr) body = tensor.data().get();
+  return find_or_add(
+      tensors_, mixed_hash(std::hash<std::string>()(name), body),
+      [&](const SharedTensor& known) { return known->tensor == tensor && known->name == name; },
+      make);
+}
+
+PlacedTensors TensorPool::share(std::vector<PlacedTensor> tensors) {
+  size_t hash = 0;
+  for (const PlacedTensor& entry : tensors) hash = mixed_hash(hash, entry.named.get());
+  return find_or_add(
+      lists_, hash, [&](const PlacedTensors& known) { return std::ranges::equal(known, tensors); },
+      [&] { return PlacedTensors(std::move(tensors)); });
+}
+
+// Each entry is freed as it is taken, so that its memory serves the result.
+std::vector<SharedTensor> TensorPool::as_stored(Tensors tensors) {
+  std::vector<SharedTensor> stored;
+  stored.reserve(tensors.size());
+  while (!tensors.empty()) {
+    const auto entry = tensors.extract(tensors.begin());
+    const Quantized* unit = entry.mapped().quantized();
+    if (unit == nullptr) {
+      stored.push_back(share(std::move(entry.key()), entry.mapped()));
+      continue;
+    }
+    for (const QuantizedPart& part : unit->parts)
+      stored.push_back(
+          share(fmt::format("{}{}", module_of(entry.key()), part.suffix), part.tensor));
+  }
+  // Nearly sorted already, which suits a merge sort.
+  if (!std::ranges::is_sorted(stored, {}, &NamedTensor::name))
+    std::ranges::stable_sort(stored, {}, &NamedTensor::name);
+  const auto twin = std::ranges::adjacent_find(stored, {}, &NamedTensor::name);
+  if (twin != stored.end())
+    fail("two tensors would be called '{}', one of them part of a quantized weight", (*twin)->name);
+  return stored;
+}
+
+std::vector<PlacedTensor> place_tensors(uint64_t offset, std::vector<SharedTensor> tensors) {
+  std::vector<PlacedTensor> placed;
+  placed.reserve(tensors.size());
+  for (SharedTensor& entry : tensors)
+    offset = placed.emplace_back(PlacedTensor{std::move(entry), offset}).end();
+  return placed;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <span>
+#include <unordered_map>
+
+#include "overlay/tensor/tensor.h"
+
+namespace graftfs {
+
+struct PlacedTensor {
+  SharedTensor named;
+  uint64_t offset;  // In the file.
+
+  const std::string& name() const { return named->name; }
+  const Tensor& tensor() const { return named->tensor; }
+  uint64_t end() const { return offset + tensor().data()->size(); }
+
+  bool operator==(const PlacedTensor&) const = default;
+};
+
+// The tensors of a file, in the order of their bytes. Immutable, and cheap to copy.
+class PlacedTensors : public std::span<const PlacedTensor> {
+ public:
+  PlacedTensors() = default;
+  explicit PlacedTensors(std::vector<PlacedTensor> tensors);
+
+ private:
+  std::shared_ptr<const std::vector<PlacedTensor>> owner_;
+};
+
+// Lets the views of one plan hold each named tensor, and each file's list of them, only once.
+class TensorPool {
+ public:
+  // One view alone has nothing to share, and is spared the search.
+  explicit TensorPool(bool has_several_views) : shares_(has_several_views) {}
+
+  SharedTensor share(std::string name, const Tensor& tensor);
+  PlacedTensors share(std::vector<PlacedTensor> tensors);
+
+  // The tensors as files hold them, each quantized weight as its parts, sorted by name.
+  std::vector<SharedTensor> as_stored(Tensors tensors);
+
+ private:
+  bool shares_;
+  // By a hash of each.
+  std::unordered_multimap<size_t, SharedTensor> tensors_;
+  std::unordered_multimap<size_t, PlacedTensors> lists_;
+};
+
+// One after the other, from `offset` on.
+std::vector<PlacedTensor> place_tensors(uint64_t offset, std::vector<SharedTensor> tensors);
+
+}  // namespace graftfs

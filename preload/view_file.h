@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+
+#include "preload/protocol.h"
+
+namespace graftfs {
+
+// A descriptor that the program has open on a mount. The library keeps no descriptor and takes no
+// lock, so it is safe across fork, in signal handlers, and whatever the program closes.
+struct OpenViewFile {
+  static std::optional<OpenViewFile> of(int fd);
+
+  // A mount that does not share, or does not answer, has no run.
+  SharedRun find_run(const RunQuery& query) const;
+  void report(uint64_t mapped_bytes, uint64_t read_bytes) const;
+  void report_refusal(const SharedRun& run, int error) const;
+
+  int fd;
+  uint64_t device, inode, size;
+};
+
+// The file of a run, open for a moment.
+class RunFile {
+ public:
+  // If it is not the very file that the mount vouched for, this is false and errno says why.
+  explicit RunFile(const SharedRun& run);
+  RunFile(const RunFile&) = delete;
+  RunFile& operator=(const RunFile&) = delete;
+  ~RunFile();
+
+  explicit operator bool() const { return is_usable_; }
+  int fd() const { return fd_; }
+  // Sets errno if it is not.
+  bool is_unchanged() const;
+
+ private:
+  const SharedRun& run_;
+  int fd_;
+  bool is_usable_;
+};
+
+}  // namespace graftfs
