@@ -52,7 +52,8 @@ Machine Machine::within_cgroups(const Path& root) const {
   for (std::string number, controllers, group; std::getline(groups, number, ':') &&
                                                std::getline(groups, controllers, ':') &&
                                                std::getline(groups, group);) {
-    if (!controllers.empty() && controllers != "memory" && !controllers.starts_with("cpu"))
+    if (!controllers.empty() && controllers != "memory" && controllers != "cpu" &&
+        controllers != "cpu,cpuacct")
       continue;
     // A container may see its own cgroup at the top, and the folders of that name not at all.
     Path folder = root / "sys/fs/cgroup" / controllers;

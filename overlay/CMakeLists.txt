@@ -9,8 +9,9 @@ configure_file(model/architectures/table.h.in embedded/architecture_table.h @ONL
 
 graftfs_sources(sources)
 add_library(graftfs_overlay STATIC ${sources})
-target_include_directories(graftfs_overlay SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded)
+target_include_directories(graftfs_overlay SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded
+                           ${CURL_INCLUDE_DIRS})
 target_compile_definitions(graftfs_overlay PUBLIC GRAFTFS_VERSION="${PROJECT_VERSION}")
 target_link_libraries(graftfs_overlay
   PUBLIC graftfs_base graftfs_codec PkgConfig::overlay_libraries
-  PRIVATE CURL::libcurl)
+  PRIVATE ${CMAKE_DL_LIBS})

@@ -20,10 +20,12 @@ install(FILES graftfs.bash RENAME graftfs
         DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
 install(FILES graftfs.zsh RENAME _graftfs
         DESTINATION ${CMAKE_INSTALL_DATADIR}/zsh/vendor-completions)
+# It is loaded at its first use, so dpkg-shlibdeps does not see it.
+set(CPACK_DEBIAN_PACKAGE_DEPENDS libcurl4)
 if(GRAFTFS_MOUNT)
   install(TARGETS graftfs_preload DESTINATION lib/graftfs)
   install(FILES graftfs@.service DESTINATION lib/systemd/system)
-  set(CPACK_DEBIAN_PACKAGE_DEPENDS fuse3)
+  string(APPEND CPACK_DEBIAN_PACKAGE_DEPENDS ", fuse3")
 endif()
 install(FILES copyright ${CMAKE_CURRENT_BINARY_DIR}/changelog.gz TYPE DOC)
 install(DIRECTORY ../docs ../examples TYPE DOC)

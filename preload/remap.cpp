@@ -39,6 +39,7 @@ void* remap_overlaid(char* old, size_t length, size_t new_length, int flags, voi
 
   auto* const moved = static_cast<char*>(next_mremap(old, page, new_length, flags, new_address));
   if (moved == MAP_FAILED) return MAP_FAILED;
+  ::madvise(moved, new_length, MADV_NORMAL);  // The first page had no use for readahead.
   const size_t kept = length < new_length ? length : new_length;
   forget_overlays(addresses_of(moved, new_length));
   move_overlays(addresses_of(old, kept), moved - old);

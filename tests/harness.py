@@ -12,6 +12,7 @@ import numpy as np
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAM = Path(os.environ.get("GRAFTFS_PROGRAM", ROOT / "build" / "graftfs")).resolve()
+PRELOAD = PROGRAM.with_name("libgraftfs-preload.so")
 TIMEOUT = int(os.environ.get("GRAFTFS_TEST_TIMEOUT", 180))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

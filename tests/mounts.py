@@ -14,6 +14,7 @@ from pathlib import Path
 
 import needs
 from harness import (
+    PRELOAD,
     PROGRAM,
     TIMEOUT,
     graftfs,
@@ -196,7 +197,7 @@ def shared_host():
         # The build, and a libfuse beside it, may lie where only root can look.
         linked = [line.split() for line in shell("ldd", PROGRAM).stdout.splitlines()]
         own = [words[2] for words in linked if len(words) > 3 and not words[2].startswith("/lib")]
-        shell(*enter, "cp", PROGRAM, *own, tools)
+        shell(*enter, "cp", PROGRAM, PRELOAD, *own, tools)
         shell(*enter, "mknod", "-m", "666", tools / "fuse", "c", 10, 229)
         shell(*enter, "mount", "--bind", tools / "fuse", "/dev/fuse")
         (folder / "fuse.conf").write_text("user_allow_other\n")

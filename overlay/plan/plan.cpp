@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/parallel.h"
 #include "base/text.h"
 #include "overlay/container/layout.h"
 #include "overlay/model/checks/mismatches.h"
@@ -94,10 +95,17 @@ Plan make_plan(const Target& target, const PlanOptions& options) {
     for (const ViewRecipe& view : recipe.views)
       if (replan == nullptr || replan->views.contains(view.name)) shown.push_back(&view);
   }
-  // One by one, since a view takes far more memory before it has its files than after.
+  // A view takes far more memory before it has its files than after. So only two are under way: one
+  // is finished, with the pool, while the next is built, with the planner.
   TensorPool pool(shown.size() > 1);
-  for (const ViewRecipe* each : shown)
-    finish_view(plan.views.emplace_back(planner.take(*each, shown)), *each, options, pool);
+  plan.views.resize(shown.size());
+  for (size_t next = 0; next <= shown.size(); ++next) {
+    const bool has_both = next > 0 && next < shown.size();
+    parallel_for(2, has_both ? options.sources.threads : 1, [&](size_t task) {
+      if (task == 0 && next > 0) finish_view(plan.views[next - 1], *shown[next - 1], options, pool);
+      if (task == 1 && next < shown.size()) plan.views[next] = planner.take(*shown[next], shown);
+    });
+  }
   check_paths(plan);
   plan.basis.commits = sources.commits();
   plan.folders = sources.folders();

@@ -64,12 +64,12 @@ Checkpoint apply_layers(Checkpoint model, const Node& arguments, StepContext& co
   if (prefix && prefix->ends_with('.')) prefix->pop_back();
 
   const auto stack = find_layer_stack(model.tensors, architecture, prefix);
-  const std::string choices = prefix_choices(model.tensors);
-  if (!stack) fail("cannot tell which layers are the decoder's; {}", choices);
+  if (!stack) fail("cannot tell which layers are the decoder's; {}", prefix_choices(model.tensors));
   pin_layer_counts(config, model.tensors, architecture);
   const LayerList list(model.tensors, stack->prefixes.front());
   if (list.length() == 0) {
     if (context.optional) return model;
+    const std::string choices = prefix_choices(model.tensors);
     if (!prefix) fail("cannot tell which layers are the decoder's; {}", choices);
     fail("no layer has the prefix '{}'; {}", list.prefix(), choices);
   }

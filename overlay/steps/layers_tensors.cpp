@@ -8,8 +8,10 @@ namespace graftfs {
 LayerList::LayerList(Tensors& tensors, std::string prefix) : prefix_(std::move(prefix)) {
   std::erase_if(tensors, [&](const auto& entry) {
     const auto name = cut_at_number(entry.first, [&](auto found) { return found == prefix_; });
-    if (name) layers_[name->number].emplace(name->rest, entry.second);
-    return name.has_value();
+    if (!name) return false;
+    Layer& layer = layers_[name->number];
+    layer.emplace_hint(layer.end(), name->rest, entry.second);
+    return true;
   });
 }
 
@@ -37,6 +39,9 @@ void LayerList::check(const LayerOrder& order) const {
 std::optional<std::string> LayerList::odd_name(uint64_t one, uint64_t other,
                                                const Architecture& architecture) const {
   if (!layers_.contains(one) || !layers_.contains(other)) return std::nullopt;
+  constexpr auto kRest = &Layer::value_type::first;
+  if (one == other || std::ranges::equal(layers_.at(one), layers_.at(other), {}, kRest, kRest))
+    return std::nullopt;
   for (const auto& [holder, rival] : {std::pair{one, other}, {other, one}})
     for (const auto& [rest, tensor] : layers_.at(holder))
       if (!layers_.at(rival).contains(rest) &&
@@ -63,9 +68,10 @@ std::optional<std::string> LayerList::changed_kind(const LayerOrder& order,
 void LayerList::put_back(Tensors& tensors, const LayerOrder& order,
                          const Architecture& architecture) const {
   const auto put = [&](uint64_t source, uint64_t number, bool first_only) {
+    auto next = tensors.end();
     for (const auto& [rest, tensor] : layers_.at(source))
       if (first_only == (source == 0 && architecture.is(name_of(0, rest), Mark::FirstLayerOnly)))
-        add_tensor(tensors, name_of(number, rest), tensor);
+        next = std::next(add_tensor(tensors, next, name_of(number, rest), tensor));
   };
   const uint64_t count = order.sources.size();
   for (uint64_t number = 0; number < count; ++number) put(order.sources[number], number, false);

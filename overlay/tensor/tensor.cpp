@@ -115,16 +115,23 @@ std::string_view module_of(std::string_view name) {
   return name.ends_with(suffix) ? name.substr(0, name.size() - suffix.size()) : name;
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): try_emplace moves it.
 void add_tensor(Tensors& tensors, std::string name, Tensor tensor) {
+  add_tensor(tensors, tensors.end(), std::move(name), std::move(tensor));
+}
+
+Tensors::iterator add_tensor(
+    Tensors& tensors, Tensors::const_iterator next, std::string name,
+    Tensor tensor) {  // NOLINT(performance-unnecessary-value-param): moved.
   if (name.empty() || name == "__metadata__" || name.size() > kMaxNameBytes || !is_utf8(name))
     fail("a tensor cannot be called '{:.200}'", name);
   if (tensors.size() >= kMaxTensors) fail("more than {}", count_of(kMaxTensors, "tensor"));
   const Quantized* unit = tensor.quantized();
   if (unit != nullptr && unit->parts.front().suffix.starts_with('.') && module_of(name) == name)
     fail("'{}' is a quantized weight, so its name must end in '.weight'", name);
-  const auto [place, is_new] = tensors.try_emplace(std::move(name), std::move(tensor));
-  if (!is_new) fail("two tensors would be called '{}'", place->first);
+  const size_t count = tensors.size();
+  const auto place = tensors.try_emplace(next, std::move(name), std::move(tensor));
+  if (tensors.size() == count) fail("two tensors would be called '{}'", place->first);
+  return place;
 }
 
 }  // namespace graftfs

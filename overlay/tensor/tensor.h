@@ -90,5 +90,8 @@ using SharedTensor = std::shared_ptr<const NamedTensor>;
 
 // Throws if the name is taken or cannot be stored.
 void add_tensor(Tensors& tensors, std::string name, Tensor tensor);
+// The same, and quicker if the name belongs just before `next`.
+Tensors::iterator add_tensor(Tensors& tensors, Tensors::const_iterator next, std::string name,
+                             Tensor tensor);
 
 }  // namespace graftfs

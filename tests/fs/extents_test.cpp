@@ -21,14 +21,13 @@ class PaddedFile : public testing::TestWithParam<bool> {
     const std::string bytes = pattern(kCopiedBytes + kMiB);
     replace_file(folder.path / "source", bytes);
     const auto source = open_local_file(folder.path / "source", "source", "source", {true});
-    FileContents contents{.header = expected, .caches_copies = GetParam()};
+    const DataPtr header = inline_data(expected);
+    std::vector<PlacedTensor> tensors;
     const auto place = [&](uint64_t gap, uint64_t from, uint64_t length, bool is_computed) {
       const DataPtr data = source_data(source, from, length);
       expected.append(gap, '\0');
-      contents.tensors.push_back(
-          {bytes_tensor(std::to_string(from),
-                        is_computed ? computed_copy(data, [this] { ++passes; }) : data),
-           expected.size()});
+      tensors.push_back(placed_at(expected.size(),
+                                  is_computed ? computed_copy(data, [this] { ++passes; }) : data));
       expected += bytes.substr(from, length);
     };
     place(26, 1, 700'001, true);
@@ -37,8 +36,7 @@ class PaddedFile : public testing::TestWithParam<bool> {
     place(9000, 4, 5, false);
     place(7, 5, 1000, true);
     expected.append(24, '\0');
-    contents.least_size = expected.size();
-    file = tensor_file("file", std::move(contents));
+    file = tensor_file("file", {header, PlacedTensors(tensors), expected.size(), GetParam()});
     plan.views.push_back({.files = {file}});
   }
 
@@ -134,8 +132,8 @@ TEST(Extents, APermutedStackNeedsOnlyTheMatricesThatAreRead) {
 }
 
 TEST(Extents, TensorsThatOverlapAreRefused) {
-  const NamedTensor tensor = bytes_tensor("t", zero_data(8));
-  EXPECT_THROW(tensor_file("file", {"header", {{tensor, 6}, {tensor, 13}}}), Error);
+  const PlacedTensors tensors({placed_at(6, zero_data(8)), placed_at(13, zero_data(8))});
+  EXPECT_THROW(tensor_file("file", {inline_data("header"), tensors}), Error);
 }
 
 }  // namespace

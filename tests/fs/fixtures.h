@@ -83,8 +83,12 @@ inline NamedTensor bytes_tensor(std::string name, const DataPtr& data) {
   return {std::move(name), Tensor(Dtype::U8, {data->size()}, data)};
 }
 
+inline PlacedTensor placed_at(uint64_t offset, const DataPtr& data) {
+  return {std::make_shared<NamedTensor>(bytes_tensor(std::to_string(offset), data)), offset};
+}
+
 inline ViewFilePtr file_of(const DataPtr& data) {
-  return tensor_file("file", packed_contents("header", {bytes_tensor("t", data)}));
+  return tensor_file("file", packed_contents("header", bytes_tensor("t", data)));
 }
 
 // Its value is the numbers of its parts, in the order that they were combined.

@@ -59,28 +59,51 @@ TEST(Workers, StuckPrefetchesLeaveThreadsForDemand) {
   release.count_down();
 }
 
-TEST(WriteBehind, ASlowDiskPausesComputeBrieflyAndGetsItsWritesLater) {
-  std::latch release(1);
+class SlowCacheDisk : public testing::Test {
+ protected:
+  // One write fills the backlog and stalls, and three more are put off.
+  SlowCacheDisk() {
+    EXPECT_TRUE(writes.submit(this, {budget.backlog_bytes, [&] { release.wait(); }, redo}));
+    for (int i = 0; i < 3; ++i)
+      EXPECT_FALSE(writes.submit(this, {budget.backlog_bytes / 2, [] { ADD_FAILURE(); }, redo}));
+  }
+
+  const Budget budget{{2, 16 * kGiB}};
+  std::latch release{1};
+  std::atomic<int> written_later = 0;
+  const WriteBehind::Redo redo = [this](const Workers::Task& done) {
+    EXPECT_TRUE(writes.submit(this, {budget.backlog_bytes / 2, [&] { ++written_later; }, redo}));
+    done();
+  };
+  Workers compute{"test", 1, 1};
+  WriteBehind writes{budget, compute};
+};
+
+TEST_F(SlowCacheDisk, NeverHoldsComputeUpAndGetsItsWritesOnceTheLoadIsOver) {
   Answer computed;
-  int redone = 0;
-  Workers compute("test", 1, 1);
-  WriteBehind writes(compute);
-  EXPECT_TRUE(
-      writes.submit(&redone, {WriteBehind::kBacklogBytes + 1, [&] { release.wait(); }, [] {}}));
   compute.submit(Urgency::Demand, [&] { computed.set_value("ran"); });
-  EXPECT_FALSE(compute.wait_until_idle(Moment::clock::now() + std::chrono::milliseconds(50)));
-
-  writes.tick(Moment::clock::now() + WriteBehind::kLongestPause);
   EXPECT_EQ(soon(computed), "ran");
-  EXPECT_FALSE(writes.submit(&redone, {1, [] { ADD_FAILURE(); }, [&] { ++redone; }}));
-  writes.tick(Moment::clock::now());
-  EXPECT_EQ(redone, 0);
-
+  settle(compute);
+  const Moment later = Moment::clock::now() + WriteBehind::kQuietTime;
+  writes.tick(later);
   release.count_down();
-  for (Workers* workers : {&compute, &writes.workers()})
-    ASSERT_TRUE(workers->wait_until_idle(Moment::clock::now() + 60s));
-  writes.tick(Moment::clock::now());
-  EXPECT_EQ(redone, 1);
+  settle(writes.workers());
+  writes.tick(later - 100s);
+  settle(writes.workers());
+  EXPECT_EQ(written_later, 0);
+
+  for (const int expected : {2, 3}) {
+    writes.tick(later);
+    settle(writes.workers());
+    EXPECT_EQ(written_later, expected);
+  }
+}
+
+TEST_F(SlowCacheDisk, GetsAllItsWritesAtTheEnd) {
+  release.count_down();
+  writes.catch_up(Moment::clock::now() + 60s);
+  settle(writes.workers());
+  EXPECT_EQ(written_later, 3);
 }
 
 }  // namespace

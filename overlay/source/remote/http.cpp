@@ -1,6 +1,5 @@
 #include "overlay/source/remote/http.h"
 
-#include <curl/curl.h>
 #include <re2/re2.h>
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "overlay/source/remote/libcurl.h"
 
 namespace graftfs {
 namespace {
@@ -22,8 +22,8 @@ constexpr size_t kMaxUnwantedBodyBytes = 16 * kKiB;
 
 std::string url_part(CURLU* url, CURLUPart which, unsigned flags = 0) {
   char* part = nullptr;
-  if (curl_url_get(url, which, &part, flags) != CURLUE_OK) return {};
-  const std::unique_ptr<char, void (*)(void*)> owner(part, curl_free);
+  if (GRAFTFS_CURL(url_get)(url, which, &part, flags) != CURLUE_OK) return {};
+  const std::unique_ptr<char, void (*)(void*)> owner(part, GRAFTFS_CURL(free));
   return part;
 }
 
@@ -88,11 +88,12 @@ long timeout_milliseconds(Deadline deadline) {
 }  // namespace
 
 std::optional<Url> Url::parse(const std::string& reference, const Url* base) {
-  const std::unique_ptr<CURLU, void (*)(CURLU*)> url(curl_url(), curl_url_cleanup);
+  const std::unique_ptr<CURLU, void (*)(CURLU*)> url(GRAFTFS_CURL(url)(),
+                                                     GRAFTFS_CURL(url_cleanup));
   if (!url) throw std::bad_alloc();
-  if (base != nullptr) curl_url_set(url.get(), CURLUPART_URL, base->text.c_str(), 0);
+  if (base != nullptr) GRAFTFS_CURL(url_set)(url.get(), CURLUPART_URL, base->text.c_str(), 0);
   if (reference.empty() ||
-      curl_url_set(url.get(), CURLUPART_URL, reference.c_str(), 0) != CURLUE_OK) {
+      GRAFTFS_CURL(url_set)(url.get(), CURLUPART_URL, reference.c_str(), 0) != CURLUE_OK) {
     return std::nullopt;
   }
   const std::string scheme = url_part(url.get(), CURLUPART_SCHEME);
@@ -108,8 +109,8 @@ std::string HttpResponse::header(std::string_view name) const {
 }
 
 Http::Http(const HubSettings& settings) : settings_(settings) {
-  static const CURLcode started = curl_global_init(CURL_GLOBAL_DEFAULT);
-  if (started != CURLE_OK) fail("cannot start libcurl: {}", curl_easy_strerror(started));
+  static const CURLcode started = GRAFTFS_CURL(global_init)(CURL_GLOBAL_DEFAULT);
+  if (started != CURLE_OK) fail("cannot start libcurl: {}", GRAFTFS_CURL(easy_strerror)(started));
 }
 
 Http::Handle Http::take_handle() {
@@ -119,45 +120,47 @@ Http::Handle Http::take_handle() {
     idle_.pop_back();
     return handle;
   }
-  Handle handle(curl_easy_init(), curl_easy_cleanup);
+  Handle handle(GRAFTFS_CURL(easy_init)(), GRAFTFS_CURL(easy_cleanup));
   if (!handle) throw std::bad_alloc();
   CURL* curl = handle.get();
-  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
-  curl_easy_setopt(curl, CURLOPT_USERAGENT, "graftfs/" GRAFTFS_VERSION);
-  curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, kReceiveBufferBytes);
-  curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
-  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
-  curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, long{settings_.stall_timeout.count()});
-  curl_easy_setopt(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
-  curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, &HttpExchange::callback<&HttpExchange::on_header>);
-  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, &HttpExchange::callback<&HttpExchange::on_body>);
-  if (!settings_.ca_file.empty()) curl_easy_setopt(curl, CURLOPT_CAINFO, settings_.ca_file.c_str());
+  const auto set = GRAFTFS_CURL(easy_setopt);
+  set(curl, CURLOPT_NOSIGNAL, 1L);
+  set(curl, CURLOPT_USERAGENT, "graftfs/" GRAFTFS_VERSION);
+  set(curl, CURLOPT_BUFFERSIZE, kReceiveBufferBytes);
+  set(curl, CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
+  set(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+  set(curl, CURLOPT_LOW_SPEED_TIME, long{settings_.stall_timeout.count()});
+  set(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+  set(curl, CURLOPT_HEADERFUNCTION, &HttpExchange::callback<&HttpExchange::on_header>);
+  set(curl, CURLOPT_WRITEFUNCTION, &HttpExchange::callback<&HttpExchange::on_body>);
+  if (!settings_.ca_file.empty()) set(curl, CURLOPT_CAINFO, settings_.ca_file.c_str());
   if (!settings_.ca_folder.empty()) {
-    curl_easy_setopt(curl, CURLOPT_CAPATH, settings_.ca_folder.c_str());
+    set(curl, CURLOPT_CAPATH, settings_.ca_folder.c_str());
   }
   return handle;
 }
 
 HttpResponse Http::get(const Url& url, const std::vector<std::string>& headers, Deadline deadline,
                        const Receiver& receiver) {
-  std::unique_ptr<curl_slist, void (*)(curl_slist*)> list(nullptr, curl_slist_free_all);
+  std::unique_ptr<curl_slist, void (*)(curl_slist*)> list(nullptr, GRAFTFS_CURL(slist_free_all));
   for (const std::string& header : headers) {
-    curl_slist* head = curl_slist_append(list.get(), header.c_str());
+    curl_slist* head = GRAFTFS_CURL(slist_append)(list.get(), header.c_str());
     if (head == nullptr) throw std::bad_alloc();
     if (!list) list.reset(head);
   }
   HttpExchange exchange{receiver};
   Handle handle = take_handle();
   CURL* curl = handle.get();
-  curl_easy_setopt(curl, CURLOPT_URL, url.text.c_str());
-  curl_easy_setopt(curl, CURLOPT_HTTPHEADER, list.get());
-  curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, timeout_milliseconds(deadline));
-  curl_easy_setopt(curl, CURLOPT_HEADERDATA, &exchange);
-  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &exchange);
-  const CURLcode code = curl_easy_perform(curl);
+  const auto set = GRAFTFS_CURL(easy_setopt);
+  set(curl, CURLOPT_URL, url.text.c_str());
+  set(curl, CURLOPT_HTTPHEADER, list.get());
+  set(curl, CURLOPT_TIMEOUT_MS, timeout_milliseconds(deadline));
+  set(curl, CURLOPT_HEADERDATA, &exchange);
+  set(curl, CURLOPT_WRITEDATA, &exchange);
+  const CURLcode code = GRAFTFS_CURL(easy_perform)(curl);
   long sent = 0;
-  curl_easy_getinfo(curl, CURLINFO_REQUEST_SIZE, &sent);
-  curl_easy_setopt(curl, CURLOPT_HTTPHEADER, nullptr);
+  GRAFTFS_CURL(easy_getinfo)(curl, CURLINFO_REQUEST_SIZE, &sent);
+  set(curl, CURLOPT_HTTPHEADER, nullptr);
   {
     const std::lock_guard lock(mutex_);
     idle_.push_back(std::move(handle));
@@ -165,7 +168,8 @@ HttpResponse Http::get(const Url& url, const std::vector<std::string>& headers, 
 
   if (exchange.error) std::rethrow_exception(exchange.error);
   if (code != CURLE_OK && !exchange.stopped) {
-    throw ConnectionError(fmt::format("{}: {}", url.origin, curl_easy_strerror(code)), sent > 0);
+    throw ConnectionError(fmt::format("{}: {}", url.origin, GRAFTFS_CURL(easy_strerror)(code)),
+                          sent > 0);
   }
   if (exchange.response.succeeded()) exchange.start();
   return std::move(exchange.response);

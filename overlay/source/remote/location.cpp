@@ -1,6 +1,5 @@
 #include "overlay/source/remote/location.h"
 
-#include <curl/curl.h>
 #include <fmt/core.h>
 #include <re2/re2.h>
 
@@ -8,6 +7,7 @@
 #include <memory>
 
 #include "base/file.h"
+#include "overlay/source/remote/libcurl.h"
 
 namespace graftfs {
 namespace {
@@ -17,7 +17,7 @@ constexpr std::string_view kHubScheme = "hf://";
 std::string url_decode(const std::string& text) {
   int length = 0;
   const std::unique_ptr<char, void (*)(void*)> decoded(
-      curl_easy_unescape(nullptr, text.c_str(), 0, &length), curl_free);
+      GRAFTFS_CURL(easy_unescape)(nullptr, text.c_str(), 0, &length), GRAFTFS_CURL(free));
   return {decoded.get(), static_cast<size_t>(length)};
 }
 
