@@ -97,7 +97,7 @@ class Measures:
         unprivileged: bool = False,
     ) -> Side:
         def run() -> Run:
-            self.rig.reset([model, self.model, self.donor])
+            self.rig.reset([model, self.donor], spare=False)
             return self.rig.load_in_command(reader, model, target, views, unprivileged)
 
         return run

@@ -1,4 +1,4 @@
-"""Ways to load a model folder. Each reads every byte of its shards."""
+"""Ways to load a model folder. Each reads every byte, and imports only what it needs."""
 
 import mmap
 import os
@@ -8,9 +8,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 from safetensors import safe_open
 
 Reader = Callable[[Path], None]
@@ -50,7 +50,9 @@ def by_mmap(folder: Path, flags: int = 0) -> None:
             SINK[: len(piece)] = piece
 
 
-def consume(tensor: torch.Tensor) -> None:
+def consume(tensor: Any) -> None:
+    import torch
+
     for piece in tensor.reshape(-1).view(torch.uint8).split(PIECE_BYTES):
         SINK[: len(piece)] = piece.numpy()
 

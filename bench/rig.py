@@ -38,6 +38,14 @@ def run_promptly(command: list[str], environment: dict[str, str] | None = None) 
     return subprocess.check_output(command, timeout=900, env=environment, text=True)
 
 
+def evict(folder: Path) -> None:
+    """Takes the large files below it out of the page cache."""
+    os.sync()
+    for path in [*folder.rglob("*.safetensors"), *folder.rglob("shard")]:
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 class Rig:
     def __init__(self, program: Path, folder: Path) -> None:
         self.program, self.folder = program, folder
@@ -79,20 +87,22 @@ class Rig:
         environment = os.environ | {"GRAFTFS_CACHE": str(self.cache)}
         run_promptly(command, environment)
 
-    def reset(self, warm: Sequence[Path] = (), cached: Sequence[object] = ()) -> None:
-        """Leaves only `warm` in the page cache, and only the target `cached` in graftfs's."""
+    def reset(
+        self, warm: Sequence[Path] = (), cached: Sequence[object] = (), spare: bool = True
+    ) -> None:
+        """Leaves only the models `warm` in the page cache, and only the target `cached` in
+        graftfs's. Programs stay, since they are not what a cold load measures."""
         for folder in (self.cache, self.out):
             shutil.rmtree(folder, ignore_errors=True)
         if cached:
             self.graftfs("warm", *cached)
         gc.collect()
-        os.sync()
-        Path("/proc/sys/vm/drop_caches").write_text("3")
-        # Programs are not what a cold load measures.
-        self.graftfs("--version")
-        for folder in [*warm, *warm]:
+        evict(self.folder)
+        for folder in dict.fromkeys(warm):
             by_mmap(folder)
-        touch_spare_memory()
+            by_mmap(folder)
+        if spare:
+            touch_spare_memory(5)
 
     def load_in_command(
         self,

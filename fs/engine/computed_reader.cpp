@@ -50,12 +50,12 @@ bool ComputedReader::mark_wanted(size_t index) {
 }
 
 // The callbacks below may use `this`, since the scheduler holds the chunk while it calls them.
-void ComputedReader::read(const ChunkMap::Place& place, bool to_its_end, Moment arrival,
+void ComputedReader::read(const ChunkMap::Place& place, uint64_t bytes, Moment arrival,
                           std::function<void(const Piece&, const std::string&)> then) {
   const PieceMemory::Key key = piece_key(place.chunk, place.slot);
-  auto give = [this, key, to_its_end, then = std::move(then)](const Piece& piece,
-                                                              const std::string& error) {
-    if (piece && to_its_end) engine_.pieces.mark_read(key, piece);
+  auto give = [this, key, bytes, then = std::move(then)](const Piece& piece,
+                                                         const std::string& error) {
+    engine_.pieces.note_served(key, bytes);
     then(piece, error);
   };
   if (const Piece piece = engine_.pieces.find(key)) return give(piece, "");

@@ -13,8 +13,8 @@ class ComputedReader : public std::enable_shared_from_this<ComputedReader> {
                  std::shared_ptr<ReadStats> stats)
       : engine_(engine), shard_(std::move(shard)), stats_(std::move(stats)) {}
 
-  // `then` gets the piece, or null and an error. `to_its_end` says how far the reader gets in it.
-  void read(const ChunkMap::Place& place, bool to_its_end, Moment arrival,
+  // `then` gets the piece, or null and an error. It will serve `bytes` of it.
+  void read(const ChunkMap::Place& place, uint64_t bytes, Moment arrival,
             std::function<void(const Piece& piece, const std::string& error)> then);
   // Starts about `range.length` bytes of chunks from there on, and returns what is left of that
   // length at the end of the file.

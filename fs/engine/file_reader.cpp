@@ -75,6 +75,15 @@ void FileReader::check_sources() {
   for (const SourceFile* source : sources()) source->check_unchanged();
 }
 
+void FileReader::check_downloads() {
+  for (const SourceFile* source : inputs().downloads) source->check_download();
+}
+
+void FileReader::restart() {
+  copies_.restart();
+  if (computed_) computed_->restart();
+}
+
 void FileReader::open(bool wants_backing, const std::shared_ptr<const FinishedShard>& in_use,
                       const Opened& then) {
   const auto self = shared_from_this();
@@ -82,8 +91,6 @@ void FileReader::open(bool wants_backing, const std::shared_ptr<const FinishedSh
       Urgency::Demand, [self] { self->check_sources(); },
       [=](const std::string& error) {
         if (!error.empty()) return then(error, {});
-        self->copies_.restart();
-        if (self->computed_) self->computed_->restart();
         self->find_backing(wants_backing, in_use, then);
       });
 }
@@ -203,7 +210,7 @@ void FileReader::gather(const Read& read) {
     if (extent.is_computed()) {
       const ChunkMap::Place place = cached_->chunks().place_of(offset);
       part.range = {offset - place.range.offset, std::min(end, end_of(place.range)) - offset};
-      computed_->read(place, end >= end_of(place.range), read.arrival,
+      computed_->read(place, part.range.length, read.arrival,
                       [all, &part](const Piece& piece, const std::string& error) {
                         part.piece = piece;
                         all->count_down(error);
@@ -226,7 +233,7 @@ void FileReader::gather(const Read& read) {
 void FileReader::succeed(Reply& reply, std::span<const ConstBytes> parts) {
   // The bytes may have been computed before a download was known to be wrong.
   try {
-    for (const SourceFile* source : inputs().downloads) source->check_download();
+    check_downloads();
   } catch (const Error& error) {
     return fail_read(reply, fmt::format("{}: {}", setup_.label, error.what()));
   }

@@ -57,6 +57,10 @@ class FileReader : public std::enable_shared_from_this<FileReader> {
 
   // Throws if a source of the file has changed. It waits for their disks.
   void check_sources();
+  // Throws if a download has failed its hash.
+  void check_downloads();
+  // A loader may read all of the file again, so prefetch starts anew.
+  void restart();
   // Checks the sources and looks for the file in the cache. `then` gets an error only from the
   // sources, and otherwise whatever backing was found in time. `in_use` is the shard that the
   // kernel reads for earlier opens, if any, and is checked for damage.

@@ -4,12 +4,20 @@ namespace graftfs {
 
 // A piece that moves is in the second before it leaves the first, so this order cannot miss it.
 Piece PieceMemory::find(const Key& key) {
-  if (Piece piece = unread_.find(key)) return piece;
-  return read_.find(key);
+  const auto unread = unread_.find(key);
+  return unread ? unread->piece : read_.find(key);
 }
 
-void PieceMemory::mark_read(const Key& key, const Piece& piece) {
-  read_.insert(key, piece, piece->size());
+void PieceMemory::add(const Key& key, const Piece& piece) {
+  const auto unread = std::make_shared<Unread>();
+  unread->piece = piece;
+  unread_.insert(key, unread, piece->size());
+}
+
+void PieceMemory::note_served(const Key& key, uint64_t bytes) {
+  const auto unread = unread_.find(key);
+  if (!unread || (unread->served += bytes) < unread->piece->size()) return;
+  read_.insert(key, unread->piece, unread->piece->size());
   unread_.erase(key);
 }
 

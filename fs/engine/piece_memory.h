@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+
 #include "base/budget.h"
 #include "base/lru.h"
 #include "base/workers.h"
@@ -21,8 +23,9 @@ class PieceMemory {
         read_(budget.read_piece_bytes) {}
 
   Piece find(const Key& key);
-  void add(const Key& key, const Piece& piece) { unread_.insert(key, piece, piece->size()); }
-  void mark_read(const Key& key, const Piece& piece);
+  void add(const Key& key, const Piece& piece);
+  // It counts as read once as many bytes of it have been served as it has.
+  void note_served(const Key& key, uint64_t bytes);
 
   // Counts `reader` as at work for the next moment.
   void note_reader(uint64_t reader, Moment now);
@@ -30,8 +33,14 @@ class PieceMemory {
   uint64_t prefetch_share();
 
  private:
+  struct Unread {
+    Piece piece;
+    mutable std::atomic<uint64_t> served = 0;
+  };
+
   const uint64_t prefetch_bytes_;
-  Lru<Key, Buffer> unread_, read_;
+  Lru<Key, Unread> unread_;
+  Lru<Key, Buffer> read_;
 
   std::mutex mutex_;  // Only for `last_reads_`.
   std::map<uint64_t, Moment> last_reads_;

@@ -95,6 +95,10 @@ void Adviser::note_last_close(const ServedFile& file) {
 }
 
 std::vector<size_t> Adviser::blocks_to_advise(const ServedFile& file, size_t block) {
+  // The computed piece at each tripwire waits in memory for its reader.
+  const uint64_t reach = file.reader->file().computed()
+                             ? engine_.pieces.prefetch_share() / kBlockBytes
+                             : kMostBlocksAhead;
   const std::lock_guard lock(blocks_mutex_);
   std::vector<Block>& blocks = blocks_[&file];
   blocks.resize(ceil_div(file.reader->file().size, kBlockBytes));
@@ -105,7 +109,8 @@ std::vector<size_t> Adviser::blocks_to_advise(const ServedFile& file, size_t blo
     ++in_a_row;
   std::vector<size_t> fresh;
   if (in_a_row < kFewestBlocksInARow) return fresh;
-  for (size_t next = block + 1; next < std::min(blocks.size(), block + 1 + in_a_row); ++next)
+  const size_t end = std::min(blocks.size(), block + 1 + std::clamp<size_t>(reach, 1, in_a_row));
+  for (size_t next = block + 1; next < end; ++next)
     if (!std::exchange(blocks[next].advised, true) && !blocks[next].read) fresh.push_back(next);
   return fresh;
 }

@@ -233,7 +233,9 @@ void Operations::open_file(fuse_req_t request, Handle opened, const fuse_file_in
     answer_open(*reply, std::move(result), chosen);
   };
   if (is_helper) return finish("", {});
-  const auto [wants_backing, in_use] = passthrough.wants(file);
+  const auto [wants_backing, in_use, is_first] = passthrough.wants(file);
+  // The preload library opens a file again for each direct read, which is no new load.
+  if (is_first || !opened.mode.is_direct) file.reader->restart();
   file.reader->open(wants_backing, in_use, finish);
 }
 

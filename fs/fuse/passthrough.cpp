@@ -51,7 +51,8 @@ void Passthrough::probe(int channel) {
 Passthrough::Wants Passthrough::wants(const ServedFile& file) {
   const std::lock_guard lock(mutex_);
   const auto found = opens_.find(&file);
-  return found == opens_.end() ? Wants{why_off_.empty()} : Wants{false, found->second.shard};
+  return found == opens_.end() ? Wants{why_off_.empty(), nullptr, true}
+                               : Wants{false, found->second.shard};
 }
 
 bool Passthrough::open(const ServedFile& file, const Backing& backing, fuse_file_info& info) {

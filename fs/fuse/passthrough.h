@@ -18,6 +18,7 @@ class Passthrough {
   struct Wants {
     bool backing;                                 // Whether the next open may choose a file.
     std::shared_ptr<const FinishedShard> in_use;  // What the kernel reads for earlier opens.
+    bool is_first = false;
   };
   Wants wants(const ServedFile& file);
 

@@ -46,7 +46,8 @@ void find_shared_run(Engine& engine, const std::shared_ptr<FileReader>& reader, 
   if (is_native || query.offset >= file.size || query.alignment == 0) return then({file.size});
 
   if (const auto shard = mode.is_passed_through ? nullptr : reader->whole_in_cache()) {
-    const auto check = [shard] {
+    const auto check = [reader, shard] {
+      reader->check_downloads();
       if (!shard->is_intact()) fail("damaged");
     };
     return vouch_for(engine.cache_reads, shard->file(), {0, file.size}, check, then);

@@ -68,9 +68,10 @@ TEST(PieceMemory, AFastReaderTakesNothingFromASlowOne) {
   PieceMemory memory(budget);
   const Piece piece = std::make_shared<Buffer>(kMiB);
   memory.add({0, 0}, piece);
+  memory.note_served({0, 0}, kMiB - 1);
   for (size_t number = 0; number < 1000; ++number) {
     memory.add({1, number}, piece);
-    memory.mark_read({1, number}, piece);
+    memory.note_served({1, number}, kMiB);
   }
   EXPECT_NE(memory.find({0, 0}), nullptr);
   EXPECT_NE(memory.find({1, 999}), nullptr);

@@ -4,8 +4,8 @@ import json
 import os
 
 import pytest
-from harness import PROGRAM, mounted, write_recipe
-from mounts import MIB, layered_model, python, shell, view_status
+from harness import PROGRAM, graftfs, mounted, write_recipe
+from mounts import MIB, differing, layered_model, python, shell, view_status, wait_until_cached
 
 RANK = """
 import sys, time
@@ -21,6 +21,17 @@ def test_status_shows_the_limits_of_the_process(model):
     limits = ("taskset", "--cpu-list", min(os.sched_getaffinity(0)), "prlimit", f"--as={900 * MIB}")
     done = shell(*limits, PROGRAM, "run", model, "--", "cat", "{}/.graftfs/status.json")
     assert json.loads(done.stdout)["budget"] == {"cores": 1, "memory": 900 * MIB, "threads": 1}
+
+
+@pytest.mark.concurrent
+def test_a_large_budget_gives_the_same_bytes_and_fills_the_cache(sharded, mnt, tmp_path):
+    recipe, expected = sharded
+    graftfs("warm", recipe, "--threads", 32, "--cache", tmp_path / "warmed")
+    for cache, computes in [("empty", True), ("empty", False), ("warmed", False)]:
+        with mounted(recipe, mnt, "--threads", 32, "--cache", tmp_path / cache):
+            assert differing(mnt, expected) == []
+            wait_until_cached(mnt)
+            assert (view_status(mnt)["bytes_computed"] > 0) == computes
 
 
 def test_eight_ranks_on_eight_shards_compute_little_twice(mnt, tmp_path):
