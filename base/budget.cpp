@@ -38,7 +38,8 @@ Budget::Budget(const Machine& given, unsigned compute_threads)
   page_in_bytes = std::min(per_thread(16 * kMiB, 64), 256 * kMiB);
   backlog_bytes = per_thread(16 * kMiB, 32);
   band_bytes = per_thread(24 * kMiB, 32);
-  permute_input_bytes = std::min(machine.memory / 8, 4 * kGiB);
+  permute_input_bytes = std::min(machine.memory / 4, 8 * kGiB);
+  largest_permute_input = permute_input_bytes / std::clamp(threads, 2U, 8U);
 }
 
 Budget::Budget(const Machine& given) : Budget(given, threads_for(given)) {}

@@ -27,13 +27,14 @@ struct Budget {
   // more than a silent Hub or disk collects. Past the second it only reads what is waited for.
   unsigned background_requests, congested_requests;
 
-  uint64_t unread_piece_bytes;   // Computed, and waiting for their reader.
-  uint64_t read_piece_bytes;     // Kept a while longer, for another reader.
-  uint64_t prefetch_bytes;       // Computed ahead of all readers together.
-  uint64_t page_in_bytes;        // Of sources, read ahead of each reader.
-  uint64_t backlog_bytes;        // Waiting to be written into the cache.
-  uint64_t band_bytes;           // Of permuted tensors, for the steps that follow.
-  uint64_t permute_input_bytes;  // Computed, and held whole while they are permuted.
+  uint64_t unread_piece_bytes;     // Computed, and waiting for their reader.
+  uint64_t read_piece_bytes;       // Kept a while longer, for another reader.
+  uint64_t prefetch_bytes;         // Computed ahead of all readers together.
+  uint64_t page_in_bytes;          // Of sources, read ahead of each reader.
+  uint64_t backlog_bytes;          // Waiting to be written into the cache.
+  uint64_t band_bytes;             // Of permuted tensors, for the steps that follow.
+  uint64_t permute_input_bytes;    // Computed, and held whole while they are permuted.
+  uint64_t largest_permute_input;  // So that those of several readers fit beside each other.
 };
 
 }  // namespace graftfs

@@ -39,8 +39,10 @@ def median(runs: list[Run]) -> float:
 
 def compare(measure: Measure, repeats: int) -> Result:
     result = Result(measure, [], [])
-    for _ in range(repeats):
-        for side, runs in ((measure.ours, result.ours), (measure.peer, result.peer)):
+    sides = [(measure.ours, result.ours), (measure.peer, result.peer)]
+    for repeat in range(repeats):
+        # Each run gets other memory than the one before, which in strict turns can favour a side.
+        for side, runs in sides[:: -1 if repeat % 2 else 1]:
             if len(runs) < 2 or sum(run.seconds for run in runs) < ENOUGH_SECONDS:
                 runs.append(side())
     return result

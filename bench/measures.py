@@ -95,9 +95,10 @@ class Measures:
         target: Target = (),
         views: Sequence[str] = (".",),
         unprivileged: bool = False,
+        cold: bool = False,
     ) -> Side:
         def run() -> Run:
-            self.rig.reset([model, self.donor], spare=False)
+            self.rig.reset([] if cold else [model, self.donor], spare=False)
             return self.rig.load_in_command(reader, model, target, views, unprivileged)
 
         return run
@@ -106,7 +107,7 @@ class Measures:
         return self.rig.made(name, lambda out: self.rig.graftfs("export", *target, out))
 
     def runs(self) -> Iterator[Measure]:
-        """Warm, with the preload library."""
+        """With the preload library, and warm unless they say otherwise."""
         model, shorter = self.model, [self.model, "--step", "layers: {drop: 11}"]
         for reader, goal in {NAME_ORDER: 0.9, THREADS: 0.8}.items():
             for view, target, files in [
@@ -117,6 +118,8 @@ class Measures:
                     ours = self.command(reader, model, target, unprivileged=unprivileged)
                     name, peer = f"`run`, {view}{user}, {reader}", self.command(reader, files)
                     yield Measure(name, PLAIN, goal, ours, peer, most_page_cache=0.05)
+            ours, peer = (self.command(reader, model, t, cold=True) for t in (self.renamed, ()))
+            yield Measure(f"`run`, cold, renamed, {reader}", PLAIN, 0.8, ours, peer)
         ours = self.command(NAME_ORDER, model, self.grafted)
         peer = self.command(NAME_ORDER, self.exported("grafted", self.grafted))
         yield Measure("`run`, grafted", PLAIN, 0.92, ours, peer, most_page_cache=0.05)

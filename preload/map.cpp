@@ -105,12 +105,13 @@ void overlay_runs(const Mapping& mapping, const OpenViewFile& file, SharedRun ru
 // Null if the mapping is none of our business.
 std::optional<void*> map_shared(void* address, size_t length, int protection, int flags, int fd,
                                 off_t offset) {
-  if (length < kLeastMappedRun || length > PTRDIFF_MAX || offset < 0 ||
+  if (fd < 0 || length < kLeastMappedRun || length > PTRDIFF_MAX || offset < 0 ||
       offset % page_bytes() != 0 || (flags & ~kKnownFlags) != 0 ||
       (protection & ~(PROT_READ | PROT_WRITE)) != 0)
     return std::nullopt;
   const auto file = OpenViewFile::of(fd);
   if (!file) return std::nullopt;
+  const NoCancellation whole;
   Mapping mapping{static_cast<char*>(address), static_cast<uint64_t>(offset),
                   offset + whole_pages(length), protection, flags & ~MAP_POPULATE};
   const SharedRun run =

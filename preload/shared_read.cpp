@@ -111,6 +111,7 @@ ssize_t read_parts(const OpenViewFile& file, std::span<const iovec> parts, uint6
 
 std::optional<ssize_t> read_view(const OpenViewFile& file, std::span<const iovec> parts,
                                  uint64_t length, off_t offset) {
+  const NoCancellation whole;
   const bool moves = offset == kAtPosition;
   if (moves) offset = ::lseek(file.fd, 0, SEEK_CUR);
   if (offset < 0 || static_cast<uint64_t>(offset) >= file.size) return std::nullopt;

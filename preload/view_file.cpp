@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
-#include <sys/sysmacros.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -19,13 +18,14 @@ bool is_on_fuse(int fd) {
 
 }  // namespace
 
-// This much costs one system call that no daemon sees.
+// This much costs one system call, which asks no server or daemon. A view's file never changes.
 std::optional<OpenViewFile> OpenViewFile::of(int fd) {
-  struct stat status {};
-  if (::fstat(fd, &status) != 0 || !S_ISREG(status.st_mode) || major(status.st_dev) != 0 ||
-      status.st_ino / kViewInodeBit != 1)
+  struct statx status {};
+  if (::statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE | STATX_INO | STATX_SIZE,
+              &status) != 0 ||
+      !S_ISREG(status.stx_mode) || status.stx_dev_major != 0 || status.stx_ino / kViewInodeBit != 1)
     return std::nullopt;
-  return OpenViewFile{fd, status.st_dev, status.st_ino, static_cast<uint64_t>(status.st_size)};
+  return OpenViewFile{fd, status.stx_dev_minor, status.stx_ino, status.stx_size};
 }
 
 SharedRun OpenViewFile::find_run(const RunQuery& query) const {

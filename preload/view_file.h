@@ -1,5 +1,7 @@
 #pragma once
 
+#include <pthread.h>
+
 #include <optional>
 
 #include "preload/protocol.h"
@@ -18,6 +20,18 @@ struct OpenViewFile {
 
   int fd;
   uint64_t device, inode, size;
+};
+
+// A thread that was cancelled in the library would leave a descriptor open.
+class NoCancellation {
+ public:
+  NoCancellation() { ::pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &before_); }
+  NoCancellation(const NoCancellation&) = delete;
+  NoCancellation& operator=(const NoCancellation&) = delete;
+  ~NoCancellation() { ::pthread_setcancelstate(before_, nullptr); }
+
+ private:
+  int before_ = 0;
 };
 
 // The file of a run, open for a moment.

@@ -75,6 +75,8 @@ const fuse_lowlevel_ops& Operations::table() {
 }
 
 void Operations::init(fuse_conn_info& connection) {
+  constexpr unsigned kProtocolOfLinux69 = 40;
+  pins_direct_reads_ = connection.proto_minor >= kProtocolOfLinux69;
   connection.max_write = kRequestBytes;
   connection.max_background = setup_.engine.budget.background_requests;
   connection.congestion_threshold = setup_.engine.budget.congested_requests;
@@ -177,15 +179,13 @@ void Operations::readlink(fuse_req_t request, fuse_ino_t number) {
 }
 
 void Operations::statfs(fuse_req_t request, fuse_ino_t /*number*/) {
-  constexpr uint64_t kBlockBytes = 4096;
   struct statvfs facts {};
-  facts.f_bsize = facts.f_frsize = kBlockBytes;
+  facts.f_bsize = facts.f_frsize = ServedView::kBlockBytes;
   facts.f_namemax = NAME_MAX;
   const auto tree = setup_.generations.tree();
   for (const auto& [folder, view] : tree->views()) {
     facts.f_files += view->files().size();
-    for (const ViewFilePtr& file : view->view().files)
-      facts.f_blocks += ceil_div(file->size, kBlockBytes);
+    facts.f_blocks += view->blocks();
   }
   fuse_reply_statfs(request, &facts);
 }
@@ -257,7 +257,8 @@ void Operations::open(fuse_req_t request, fuse_ino_t number, fuse_file_info* inf
   const auto tree = setup_.generations.tree();
   const auto inode = tree->find(number);
   if (!inode) return refuse(request, ESTALE);
-  Handle opened{*inode, {.is_direct = (info->flags & O_DIRECT) != 0}};
+  Handle opened{*inode,
+                {.is_direct = (info->flags & O_DIRECT) != 0, .is_direct_safe = pins_direct_reads_}};
   if (inode->file) return open_file(request, std::move(opened), *info);
   if (inode->kind != Inode::Kind::Folder) return open_report(request, opened, *info);
   opened.entries = tree->list(number);

@@ -78,6 +78,7 @@ class Operations {
   void close(uint64_t id);
 
   Setup setup_;
+  bool pins_direct_reads_ = false;  // Set by INIT, before any other request.
   const Path preload_library_ = find_preload_library();
   std::mutex mutex_;
   // Owned here, since the kernel sends no RELEASE for what is open when the mount ends.

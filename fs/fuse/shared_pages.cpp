@@ -54,7 +54,7 @@ void find_shared_run(Engine& engine, const std::shared_ptr<FileReader>& reader, 
   }
   if (file.computed() && !file.is_mixed()) {
     // With a cache, a second reader finds there what the page cache would have kept.
-    const bool prefers_direct = reader->cached().entry() != nullptr;
+    const bool prefers_direct = mode.is_direct_safe && reader->cached().entry() != nullptr;
     return then({.offset = file.size, .prefers_direct = prefers_direct ? 1U : 0U});
   }
   for (size_t index = file.extent_at(query.offset); index < file.extents.size(); ++index) {

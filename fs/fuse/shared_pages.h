@@ -13,6 +13,8 @@ Path find_preload_library();
 // How the kernel serves an open file.
 struct OpenMode {
   bool is_direct = false, is_passed_through = false;
+  // Before Linux 6.9, a fork during a direct read can leave the reader's buffer unfilled.
+  bool is_direct_safe = false;
 };
 
 // Never waits, and calls `then` once, from any thread. A run is offered only if its file is

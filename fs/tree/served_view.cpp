@@ -34,6 +34,7 @@ ServedView::ServedView(View view, uint64_t generation, Engine& engine, bool syml
   Hasher hasher;
   for (const ViewFilePtr& file : view_.files) {
     hasher.add(view_.path_of(*file)).add(file->digest);
+    blocks_ += ceil_div(file->size, kBlockBytes);
     const auto& served = files_.emplace_back(serve(file, true));
     if (symlinks) served->link = file->link_target();
     if (file->tensors.empty() || served->link) continue;

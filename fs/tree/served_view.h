@@ -18,12 +18,15 @@ struct ServedFile {
 // Thread-safe.
 class ServedView {
  public:
+  static constexpr uint64_t kBlockBytes = 4096;
+
   ServedView(View view, uint64_t generation, Engine& engine, bool symlinks);
 
   static uint64_t generation_of(uint64_t number) { return number >> 32; }
 
   const View& view() const { return view_; }
   uint64_t generation() const { return generation_; }
+  uint64_t blocks() const { return blocks_; }
   time_t created() const { return created_; }
   const ReadStats& stats() const { return *stats_; }
   ReadStats& stats() { return *stats_; }
@@ -64,6 +67,7 @@ class ServedView {
   Engine& engine_;
   std::shared_ptr<ReadStats> stats_ = std::make_shared<ReadStats>();
   std::vector<std::shared_ptr<ServedFile>> files_;
+  uint64_t blocks_ = 0;
   Digest digest_;  // Of all its files and their paths.
   Loaders loaders_;
   std::atomic<Moment> found_stale_ = Moment::max();

@@ -100,8 +100,8 @@ Plan make_plan(const Target& target, const PlanOptions& options) {
   TensorPool pool(shown.size() > 1);
   plan.views.resize(shown.size());
   for (size_t next = 0; next <= shown.size(); ++next) {
-    const bool has_both = next > 0 && next < shown.size();
-    parallel_for(2, has_both ? options.sources.threads : 1, [&](size_t task) {
+    const bool overlaps = next > 0 && next < shown.size() && !planner.may_pin();
+    parallel_for(2, overlaps ? options.sources.threads : 1, [&](size_t task) {
       if (task == 0 && next > 0) finish_view(plan.views[next - 1], *shown[next - 1], options, pool);
       if (task == 1 && next < shown.size()) plan.views[next] = planner.take(*shown[next], shown);
     });

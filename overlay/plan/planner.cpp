@@ -34,15 +34,14 @@ void count_changes(const TensorSnapshot& before, const Tensors& after, StepRepor
   report.removed = before.size() - kept;
 }
 
-// A mention that this misses only means that its view is built twice.
-void find_mentions(const Node& node, std::set<std::string>& views) {
-  if (node.is_scalar() && node.text().starts_with(kViewPrefix))
-    views.insert(node.text().substr(kViewPrefix.size()));
+// Calls `visit` for each key and each scalar value.
+void each_scalar(const Node& node, const std::function<void(const std::string&)>& visit) {
+  if (node.is_scalar()) visit(node.text());
   if (node.is_list())
-    for (const Node& item : node.items()) find_mentions(item, views);
+    for (const Node& item : node.items()) each_scalar(item, visit);
   if (!node.is_map()) return;
   for (const auto& [key, value] : node.entries())
-    for (const Node* part : {&key, &value}) find_mentions(*part, views);
+    for (const Node* part : {&key, &value}) each_scalar(*part, visit);
 }
 
 // A view that starts by keeping a few tensors has no use for the other headers.
@@ -87,7 +86,11 @@ Planner::Planner(const Recipe& recipe, Sources& sources)
     : recipe_(recipe),
       sources_(sources),
       reader_(sources.options().threads, recipe.views.size() > 1) {
-  find_mentions(recipe.document, mentioned_);
+  // A mention that this misses only means that its view is built twice.
+  each_scalar(recipe.document, [&](const std::string& text) {
+    if (text.starts_with(kViewPrefix)) mentioned_.insert(text.substr(kViewPrefix.size()));
+    may_pin_ |= text == "pins";
+  });
 }
 
 const ViewRecipe& Planner::find_view(const Node& where, std::string_view name) const {

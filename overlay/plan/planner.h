@@ -17,6 +17,9 @@ class Planner {
   // the views that it is built on, unless those are `shown` themselves.
   View take(const ViewRecipe& recipe, const std::vector<const ViewRecipe*>& shown);
 
+  // Whether building a view may change the identity of files that an earlier view has.
+  bool may_pin() const { return may_pin_; }
+
  private:
   class Context;
 
@@ -28,6 +31,7 @@ class Planner {
   Sources& sources_;
   CheckpointReader reader_;
   std::set<std::string> mentioned_;  // The views that others may be built on.
+  bool may_pin_ = false;
   std::map<std::string, View> built_;
   std::vector<std::string> building_;
 };

@@ -31,7 +31,7 @@ struct Permutation {
                                                                        : input->size()),
         band_bytes(permute_unit_bytes(order, input->size())),
         holds_input(input->traits().computed && band_bytes < slab_bytes &&
-                    slab_bytes <= Budget::own().permute_input_bytes) {}
+                    slab_bytes <= Budget::own().largest_permute_input) {}
 
   std::shared_ptr<const Buffer> input_slab(uint64_t number) {
     const uint64_t step = std::max(2 * kPermuteTileBytes, input->traits().grain);

@@ -24,6 +24,7 @@ spec:
       command: [sh, -c]
       args:
         - mkdir -p /views/model;
+          cp -n /usr/lib/graftfs/libgraftfs-preload.so /views/;
           exec graftfs mount --foreground /recipe/recipe.yaml /views/model -o allow_other
       securityContext:
         privileged: true
@@ -44,11 +45,16 @@ spec:
     - name: server
       image: vllm/vllm-openai:v0.32.0
       args: [/views/model]
+      env:
+        - {name: LD_PRELOAD, value: /views/libgraftfs-preload.so}
       resources:
         limits: {nvidia.com/gpu: 1}
       volumeMounts:
         # The mount point's parent, so that the server sees the new mount after a sidecar restart.
         - {name: views, mountPath: /views, mountPropagation: HostToContainer}
+        # The preload library opens these at the paths that the sidecar sees.
+        - {name: models, mountPath: /models, readOnly: true}
+        - {name: cache, mountPath: /var/cache/graftfs, readOnly: true}
   volumes:
     - {name: views, emptyDir: {}}
     - {name: recipe, configMap: {name: graftfs-recipe}}

@@ -52,7 +52,7 @@ TEST(Budget, GrowsWithTheCoresAndStaysWithinTheMemory) {
       const Budget budget({cores, memory});
       EXPECT_LE(budget.unread_piece_bytes + budget.read_piece_bytes + budget.backlog_bytes +
                     budget.band_bytes + budget.permute_input_bytes,
-                memory / 3);
+                memory / 2);
       EXPECT_LT(budget.prefetch_bytes, budget.unread_piece_bytes);
       EXPECT_LE(budget.background_requests, UINT16_MAX);
       if (memory < 2048 * kGiB) continue;

@@ -9,7 +9,17 @@ import subprocess
 
 import pytest
 from harness import PROGRAM, ROOT, is_mounted, mount_status, mounted, refusal, write_recipe
-from mounts import Q4, differing, disk, largest_shard, namespace, shared_host, shell, view_status
+from mounts import (
+    Q4,
+    differing,
+    disk,
+    largest_shard,
+    layered_model,
+    namespace,
+    shared_host,
+    shell,
+    view_status,
+)
 
 
 def test_an_fstab_line_mounts_and_unmounts(model, quantized, mnt, tmp_path):
@@ -110,6 +120,9 @@ def test_the_installed_program_starts_with_the_libraries_it_was_built_with(tmp_p
     [installed] = tmp_path.glob("**/bin/graftfs")
     assert shell(installed, "--version").stdout == shell(PROGRAM, "--version").stdout
     assert libfuse_of(installed) == libfuse_of(PROGRAM)
+    model = layered_model(tmp_path / "model", layers=1, rows=8)
+    preloaded = shell(installed, "run", model, "--", "printenv", "LD_PRELOAD").stdout
+    assert preloaded == f"{installed.parent.parent}/lib/graftfs/libgraftfs-preload.so\n"
 
 
 def test_the_unit_starts_again_after_a_hub_outage(hub, mnt):
