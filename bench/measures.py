@@ -207,12 +207,12 @@ class Measures:
             # In memory, so that the disk's rate is not what is measured.
             with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
                 places = [matrix, *(Path(folder, str(n)) for n in range(len(stages)))]
-                return timed(
-                    lambda: [
+
+                def export() -> None:
+                    for n, steps in enumerate(stages):
                         rig.graftfs("export", places[n], places[n + 1], *steps, "--cache-size", 0)
-                        for n, steps in enumerate(stages)
-                    ]
-                )
+
+                return timed(export)
 
         for name, stages in {
             "permute, then quantize": [permute, ["--quantize", "mlx-q4"]],

@@ -116,11 +116,11 @@ class Rig:
         the command starts and that of the loads, and leaves out its imports."""
         folders = [f"{{}}/{view}" if target else model for view in views]
         load = [sys.executable, Path(__file__).with_name("load.py"), reader, *folders]
-        words = ["bash", "-c", 'echo $EPOCHREALTIME; exec "$@"', "bash", *load]
+        words: list[object] = ["bash", "-c", 'echo $EPOCHREALTIME; exec "$@"', "bash", *load]
         if target:
-            cache = ["--cache-size", 0] if unprivileged else ["--cache", self.cache]
-            program = self.as_nobody if unprivileged else [self.program]
-            words = [*program, "run", *target, *cache, "--", *words]
+            cache = "--cache-size=0" if unprivileged else f"--cache={self.cache}"
+            program: Sequence[object] = self.as_nobody if unprivileged else [self.program]
+            words = [*program, "run", *target, cache, "--", *words]
         start = time.time()
         started, report = run_promptly([str(word) for word in words]).splitlines()
         cost = json.loads(report)
