@@ -19,12 +19,13 @@ constexpr unsigned kMostParts = 100'000;
 
 constexpr const char* kOverview =
     R"(TARGET is a recipe (.yaml, .yml, .json), or a model followed by step flags.
-A model is a folder, one .safetensors file, or a Hub id such as org/name or
-hf://org/name@revision.
+A model is a folder, one .safetensors file, a mergekit config, or a Hub id such
+as org/name or hf://org/name@revision.
 
 Examples:
   graftfs mount ./finetune /mnt/model --graft 'mtp.*=./base'
   graftfs run ./finetune --quantize nvfp4 -- vllm serve {}
+  graftfs run ties.yaml --quantize fp8 -- vllm serve {}
   graftfs plan recipe.yaml
 
 Exit status: 0 success; 1 a difference or a fault found; 2 refused or failed.)";
@@ -50,7 +51,7 @@ constexpr StepFlagHelp kStepFlags[] = {
 // The flags that -o can give too, since an fstab line has no other way.
 constexpr std::string_view kFlagsAsOptions[] = {"cache",    "cache_size", "threads", "view",
                                                 "strict",   "symlinks",   "lazy",    "log_level",
-                                                "log_file", "for"};
+                                                "log_file", "for",        "set",     "watch"};
 
 void parse_part(const std::string& text, Arguments& arguments) {
   if (!RE2::FullMatch(text, R"((\d+)/(\d+))", &arguments.part, &arguments.parts) ||
@@ -115,6 +116,10 @@ class CommandFlags {
           value == nullptr ? app_.add_flag(name) : app_.add_option(name)->type_name(value);
       step->description(help)->take_all()->group("Steps, applied in the order typed");
     }
+    app_.add_option("--set")
+        ->description("Give ${NAME} a value in the target before it")
+        ->type_name("NAME=VALUE")
+        ->take_all();
     app_.add_option("--threads", arguments_.threads, "Compute threads. Default: one a core")
         ->check(CLI::Range(1U, Budget::kMostThreads).description(""))
         ->type_name("N");
@@ -143,6 +148,7 @@ class CommandFlags {
            [&file = arguments_.log_file](const std::string& text) {
              file = std::filesystem::absolute(text);
            });
+    flag("--watch", arguments_.watch, "Reload when the recipe or its folders change");
     return symlinks().flag("--lazy", arguments_.lazy,
                            "Download from the Hub on read, not beforehand");
   }
@@ -182,6 +188,12 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
   command("diff", run_diff, "Compare two targets")
       .targets({"A", "B"})
       .flag("--values", arguments.values, "Measure how far the values differ")
+      .option("--sort", "ORDER", "name, or change for the largest change first",
+              [&](const std::string& text) {
+                if (!is_one_of(text, {"name", "change"}))
+                  fail("--sort: expected name or change but found '{}'", text);
+                arguments.sorts_by_change = text == "change";
+              })
       .flag("--all", arguments.all, kUnfolded)
       .json();
   command("verify", run_verify, "Read every byte, and check pins, values and cache")
@@ -213,18 +225,23 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
       .json();
 }
 
-// Step flags bind to the target before them; those before any, to the first.
+// Step flags and --set bind to the target before them; those before any, to the first.
 std::vector<Target> targets_in_order(const CLI::App& command) {
   std::vector<Target> targets;
-  std::vector<StepFlag> leading;
+  Target leading;
   std::map<const CLI::Option*, size_t> seen;
   for (const CLI::Option* option : command.parse_order()) {
     const std::string name = option->get_name();
     const auto value = [&] { return option->results().at(seen[option]++); };
+    Target& last = targets.empty() ? leading : targets.back();
     if (name == "TARGET" || name == "A" || name == "B") {
-      targets.push_back({value(), std::exchange(leading, {}), std::filesystem::current_path()});
+      Target& target = targets.emplace_back(std::exchange(leading, {}));
+      target.name = value();
+      target.working_folder = std::filesystem::current_path();
+    } else if (name == "--set") {
+      last.assignments.push_back(value());
     } else if (option->get_group().starts_with("Steps")) {
-      (targets.empty() ? leading : targets.back().flags).push_back({name, value()});
+      last.flags.push_back({name, value()});
     }
   }
   return targets;

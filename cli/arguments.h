@@ -32,6 +32,7 @@ struct Arguments {
   MountOptions mount;
   bool symlinks = false;
   bool lazy = false;
+  bool watch = false;
   bool force = false;
   std::vector<std::string> program;
   bool write_manifest = false;
@@ -40,6 +41,7 @@ struct Arguments {
   std::optional<std::string> pattern;
   bool all = false;
   bool values = false;
+  bool sorts_by_change = false;
   std::optional<Path> manifest;
 
   // steps

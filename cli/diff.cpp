@@ -21,7 +21,7 @@ ViewChoice chosen_views(const Arguments& arguments) {
   ViewChoice choice;
   for (size_t side = 0; side < choice.size(); ++side) {
     const std::vector<ViewRecipe> views = read_recipe(arguments.targets[side]).views;
-    if (views.size() > 1 || views.front().name == name) choice[side] = name;
+    if (views.size() != 1 || views.front().name == name) choice[side] = name;
   }
   return choice[0] || choice[1] ? choice : ViewChoice{name, name};
 }
@@ -39,7 +39,9 @@ int run_diff(const Arguments& arguments) {
   };
   const Plan before = plan_side(0), after = plan_side(1);
   Engine engine(cache, arguments.threads, Purpose::Read);
-  const std::vector<ViewDiff> diffs = diff_plans(before, after, {engine, arguments.values});
+  std::vector<ViewDiff> diffs =
+      diff_plans(before, after, {engine, arguments.values || arguments.sorts_by_change});
+  if (arguments.sorts_by_change) std::ranges::for_each(diffs, &ViewDiff::sort_by_change);
   if (arguments.json)
     write_diff_json(diffs, print);
   else

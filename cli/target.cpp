@@ -46,8 +46,11 @@ Plan plan_target(const Arguments& arguments, const Target& target,
       .destination = destination,
       .cache_folder = cache->is_off() ? Path() : cache->root(),
       .confine_links = arguments.mount.admits_others()};
-  Plan plan = make_plan(
-      target, {sources, arguments.view, arguments.strict, replan, reads == Reads::DataByName});
+  Plan plan = make_plan(target, {sources, arguments.view, arguments.strict, replan,
+                                 reads == Reads::DataByName, arguments.watch});
+  if (replan == nullptr)
+    for (const std::string& pattern : plan.basis.watched.patterns_without_folders())
+      spdlog::warn("no folder that matches '{}' holds a whole model yet", pattern);
   for (const View& view : plan.views)
     for (const Warning& warning : view.warnings) spdlog::warn("{}", warning.text);
   if (sources.reads_data && std::ranges::any_of(plan.folders, &Folder::is_remote))
@@ -65,7 +68,8 @@ DaemonOptions daemon_options(const Arguments& arguments, const Path& folder) {
   const auto plan = [arguments, cache, folder](const Replan* replan) {
     return plan_target(arguments, arguments.targets.front(), cache, Reads::Data, folder, replan);
   };
-  return {folder, arguments.mount, cache, arguments.threads, arguments.symlinks, plan};
+  return {folder, arguments.mount, cache, arguments.threads, arguments.symlinks, arguments.watch,
+          plan};
 }
 
 }  // namespace graftfs

@@ -100,6 +100,15 @@ void write_manifest(const Plan& plan, const FileHashes& hashes, const Path& path
   writer.put("format", kManifestFormat);
   writer.put("version", GRAFTFS_VERSION);
   writer.put_document("recipe", plan.basis.recipe->document.json());
+  if (const Variables& settings = plan.basis.recipe->settings; !settings.empty())
+    writer.put_document("set", Node::of_map({settings.begin(), settings.end()}, "").json());
+  if (!plan.basis.merge_configs.empty()) {
+    writer.open_object("merge_configs");
+    for (const auto& [file, config] : plan.basis.merge_configs)
+      writer.put_document(printable(file.lexically_relative(plan.basis.recipe->base).native()),
+                          config.json());
+    writer.close();
+  }
   writer.open_object("sources");
   for (const auto& [label, source] : hashed_sources(plan, hashes, cache, threads))
     writer.put(label, pin_json(source.file->facts().size, source.sha256));

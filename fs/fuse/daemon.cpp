@@ -50,7 +50,7 @@ struct Daemon::State {
         readahead(readahead_for(plan)),
         reloader(
             generations, plan.basis, options.make_plan, [this] { swap_due(); },
-            options.mount.settle),
+            options.mount.settle, options.watch),
         operations({options.folder, options.mount, engine, generations, reloader,
                     has_stacked_backing(plan, *options.cache)}) {
     generations.offer(std::move(plan.views), Generations::Others::Remove);

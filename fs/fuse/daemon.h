@@ -14,6 +14,7 @@ struct DaemonOptions {
   std::shared_ptr<Cache> cache;
   unsigned threads = 1;
   bool symlinks = false;
+  bool watch = false;
   // Plans all views if given null, or else those whose sources have changed. It throws to refuse.
   std::function<Plan(const Replan*)> make_plan;
   // Called, from any thread, if someone else unmounts.

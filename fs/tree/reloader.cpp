@@ -24,7 +24,10 @@ ReloadState Reloader::state() const {
 void Reloader::tick() {
   if (Moment::clock::now() < next_look_ || !worker_.is_idle()) return;
   next_look_ = Moment::clock::now() + kPauseBetweenLooks;
-  worker_.submit(Urgency::Prefetch, [this] { heal(); });
+  worker_.submit(Urgency::Prefetch, [this] {
+    if (watches_) watch();
+    heal();
+  });
 }
 
 // One reload answers every request made before it began.
@@ -36,6 +39,7 @@ void Reloader::reload() {
     Plan plan = plan_again_(nullptr);
     generations_.offer(std::move(plan.views), Generations::Others::Remove);
     basis_ = std::move(plan.basis);
+    seen_ = tried_ = basis_.watched;
     on_offer_();
   } catch (const std::exception& failure) {
     error = failure.what();
@@ -45,6 +49,16 @@ void Reloader::reload() {
   state_.finished = before.requested;
   state_.failures += error.empty() ? 0 : 1;
   state_.error = std::move(error);
+}
+
+// A change must be the same at two looks, so that a file which is being saved is not read.
+void Reloader::watch() try {
+  const Watched before = std::exchange(seen_, seen_.again());
+  if (seen_ != before || seen_ == tried_) return;
+  tried_ = seen_;
+  request();
+} catch (const std::exception& failure) {
+  spdlog::error("cannot look for changes: {}", failure.what());
 }
 
 void Reloader::heal() {

@@ -1,5 +1,7 @@
 #include "overlay/plan/plan.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "base/parallel.h"
@@ -8,6 +10,7 @@
 #include "overlay/model/checks/mismatches.h"
 #include "overlay/model/checks/misreads.h"
 #include "overlay/plan/planner.h"
+#include "overlay/source/file_names.h"
 
 namespace graftfs {
 namespace {
@@ -53,10 +56,24 @@ std::optional<std::string> check_view(View& view, bool strict) {
   return fault->text + " (a warning, which --strict makes an error)";
 }
 
+// A view keeps its source's files, though some of them speak of the weights as they were.
+void note_stale_files(View& view) {
+  std::set<std::string> stale;
+  for (const auto& [name, file] : view.checkpoint.files)
+    if (describes_training(name) && !stands_for_weights(name))
+      stale.insert(name.substr(0, std::min(name.find('/'), name.size()) + 1));
+  if (stale.empty() || !view.changes_tensors) return;
+  view.notes.push_back(fmt::format(
+      "these files describe the source and not this view, and `files: {{drop: ...}}` leaves them "
+      "out: {}",
+      fmt::join(stale, ", ")));
+}
+
 void finish_view(View& view, const ViewRecipe& recipe, const PlanOptions& options,
                  TensorPool& pool) {
   if (!options.view && view.name != ".") view.folder = view.name;
   const std::optional<std::string> refusal = check_view(view, options.strict);
+  note_stale_files(view);
   if (options.keeps_tensors)
     for (const auto& [name, tensor] : view.checkpoint.tensors)
       view.tensors.push_back(pool.share(name, tensor));
@@ -84,10 +101,14 @@ Plan make_plan(const Target& target, const PlanOptions& options) {
   Plan plan{.basis = replan != nullptr ? replan->basis
                                        : PlanBasis{std::make_shared<Recipe>(read_recipe(target))}};
   const Recipe& recipe = *plan.basis.recipe;
+  if (replan == nullptr) plan.basis.watched = recipe.watched;
+  if (recipe.views.empty() && !options.allows_no_views)
+    fail("{}: no folder that matches '{}' holds a whole model; `mount --watch` waits for one",
+         target.name, recipe.watched.patterns_without_folders().front());
   SourceOptions source_options = options.sources;
   source_options.commits = plan.basis.commits;
-  Sources sources(std::move(source_options), recipe.base);
-  Planner planner(recipe, sources);
+  Sources sources(std::move(source_options));
+  Planner planner(plan.basis, sources);
   std::vector<const ViewRecipe*> shown;
   if (options.view) {
     shown.push_back(&planner.find_view(Node::of_text(*options.view, "--view"), *options.view));
@@ -106,6 +127,7 @@ Plan make_plan(const Target& target, const PlanOptions& options) {
       if (task == 1 && next < shown.size()) plan.views[next] = planner.take(*shown[next], shown);
     });
   }
+  if (!options.view && replan == nullptr && !recipe.views.empty()) planner.check_settings();
   check_paths(plan);
   plan.basis.commits = sources.commits();
   plan.folders = sources.folders();

@@ -21,6 +21,7 @@ struct View {
   // Those of the checkpoint, by name, if PlanOptions::keeps_tensors is set.
   std::vector<SharedTensor> tensors;
   std::vector<StepReport> steps;
+  bool changes_tensors = false;     // By its own steps, or those of the view that it starts from.
   std::vector<ViewFilePtr> files;   // Sorted by path.
   std::vector<std::string> hidden;  // Weights in other forms, left out.
   std::vector<Warning> warnings;
@@ -35,6 +36,8 @@ struct View {
 struct PlanBasis {
   std::shared_ptr<const Recipe> recipe;
   HubCommits commits;
+  std::map<Path, Node> merge_configs;  // Those in files, as they were read.
+  Watched watched;                     // Those files, and what the recipe has.
 };
 
 // Some views of an earlier plan, to be made again from the files as they are now.
@@ -57,6 +60,7 @@ struct PlanOptions {
   bool strict = false;
   const Replan* replan = nullptr;
   bool keeps_tensors = false;
+  bool allows_no_views = false;
 };
 
 Plan make_plan(const Target& target, const PlanOptions& options);

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "overlay/model/quant/units.h"
 #include "overlay/plan/overrides.h"
+#include "overlay/source/file_names.h"
 #include "overlay/steps/selection.h"
 
 namespace graftfs {
@@ -34,16 +35,6 @@ void count_changes(const TensorSnapshot& before, const Tensors& after, StepRepor
   report.removed = before.size() - kept;
 }
 
-// Calls `visit` for each key and each scalar value.
-void each_scalar(const Node& node, const std::function<void(const std::string&)>& visit) {
-  if (node.is_scalar()) visit(node.text());
-  if (node.is_list())
-    for (const Node& item : node.items()) each_scalar(item, visit);
-  if (!node.is_map()) return;
-  for (const auto& [key, value] : node.entries())
-    for (const Node* part : {&key, &value}) each_scalar(*part, visit);
-}
-
 // A view that starts by keeping a few tensors has no use for the other headers.
 LoadRequest first_request(const ViewRecipe& recipe) {
   if (recipe.steps.empty() || recipe.steps.front().name.text() != "keep") return {};
@@ -55,23 +46,28 @@ LoadRequest first_request(const ViewRecipe& recipe) {
 
 class Planner::Context final : public StepContext {
  public:
-  Context(Planner& planner, View& view) : planner_(planner), view_(view) {}
+  Context(Planner& planner, const ViewRecipe& of, View& built)
+      : recipe(of), view(built), bases{planner.recipe_.base}, planner_(planner) {}
 
   Checkpoint load(const Node& source, const LoadRequest& request) override {
-    return planner_.load(source, request, view_);
+    return planner_.load(source, request, *this);
   }
   Path resolve_path(const Node& where, std::string_view path) override {
-    return planner_.sources_.resolve_path(where, path);
+    return graftfs::resolve_path(where, path, bases);
   }
   std::string read_input(const Node& where, const Path& path) override {
     return planner_.sources_.read_input(where, path);
   }
   void warn(const Node& where, std::string_view message) override {
-    add_warning(view_, {located(where, message)});
+    add_warning(view, {located(where, message)});
   }
   void advise(const Node& where, std::string_view message) override {
-    add_warning(view_, {located(where, message), true});
+    add_warning(view, {located(where, message), true});
   }
+
+  const ViewRecipe& recipe;
+  View& view;
+  Bases bases;
 
  private:
   std::string located(const Node& where, std::string_view message) const {
@@ -79,18 +75,27 @@ class Planner::Context final : public StepContext {
   }
 
   Planner& planner_;
-  View& view_;
 };
 
-Planner::Planner(const Recipe& recipe, Sources& sources)
-    : recipe_(recipe),
+Planner::Planner(PlanBasis& basis, Sources& sources)
+    : basis_(basis),
+      recipe_(*basis.recipe),
       sources_(sources),
-      reader_(sources.options().threads, recipe.views.size() > 1) {
+      reader_(sources.options().threads, recipe_.views.size() > 1) {
   // A mention that this misses only means that its view is built twice.
-  each_scalar(recipe.document, [&](const std::string& text) {
+  const auto notice = [&](const Node& scalar) {
+    const std::string& text = scalar.text();
     if (text.starts_with(kViewPrefix)) mentioned_.insert(text.substr(kViewPrefix.size()));
-    may_pin_ |= text == "pins";
-  });
+    // A mergekit config in a file may have pins too, and a variable may name one.
+    may_pin_ |=
+        text == "pins" || names_recipe(text) || (contains(text, "${") && text.ends_with('}'));
+  };
+  for (const ViewRecipe& view : recipe_.views) view.body.each_scalar(notice);
+}
+
+void Planner::check_settings() const {
+  for (const std::string& name : recipe_.unused_settings)
+    if (!expander_.used().contains(name)) fail("--set {0}: the target has no ${{{0}}}", name);
 }
 
 const ViewRecipe& Planner::find_view(const Node& where, std::string_view name) const {
@@ -113,14 +118,24 @@ const View& Planner::build(const ViewRecipe& recipe) {
 
   building_.push_back(recipe.name);
   View view{.name = recipe.name};
-  if (recipe.from) {
-    view.checkpoint = load(*recipe.from, first_request(recipe), view);
-    const bool is_view = recipe.from->is_scalar() && recipe.from->text().starts_with(kViewPrefix);
-    view.source = is_view ? recipe.from->text() : view.checkpoint.stored->folder->label();
+  const Context context(*this, recipe, view);
+  if (const std::optional<Node>& from = recipe.from) {
+    view.checkpoint = load(*from, first_request(recipe), context);
+    const auto base = from->is_scalar() && from->text().starts_with(kViewPrefix)
+                          ? built_.find(from->text().substr(kViewPrefix.size()))
+                          : built_.end();
+    view.changes_tensors = base != built_.end() && base->second.changes_tensors;
+    const bool is_stored = base == built_.end() && view.steps.empty();
+    view.source = is_stored           ? view.checkpoint.stored->folder->label()
+                  : from->is_scalar() ? from->text()
+                                      : "a merge";
   }
+  if (recipe.is_of_folders)
+    std::erase_if(view.checkpoint.files,
+                  [](const auto& file) { return describes_training(file.first); });
   if (recipe.loader) view.checkpoint.loader = recipe.loader;
   if (recipe.architecture) view.checkpoint.architecture = compile_overrides(*recipe.architecture);
-  for (const StepCall& call : recipe.steps) run_step(call, view);
+  for (const StepCall& call : recipe.steps) run_step(call, context);
   building_.pop_back();
   return built_.emplace(recipe.name, std::move(view)).first->second;
 }
@@ -137,18 +152,61 @@ View Planner::take(const ViewRecipe& recipe, const std::vector<const ViewRecipe*
   return view;
 }
 
-Checkpoint Planner::load(const Node& source, const LoadRequest& request, View& view) {
+Checkpoint Planner::load(const Node& source, const LoadRequest& request, const Context& context) {
   if (source.is_scalar() && source.text().starts_with(kViewPrefix))
     return build(find_view(source, source.text().substr(kViewPrefix.size()))).checkpoint;
-  const FolderPtr folder = sources_.open(source);
+  if (is_merge_config(source)) return merge(source, context);
+  // `files` may take a single JSON file.
+  if (const auto path = find_yaml_source(source, context.bases);
+      path && (request.kind == LoadRequest::Kind::Model || path->extension() != ".json"))
+    return load_merge_file(source, *path, context);
+  const FolderPtr folder = sources_.open(source, context.bases);
   std::vector<std::string> warnings = sources_.take_warnings();
   Checkpoint checkpoint = reader_.read(folder, request, warnings);
-  for (std::string& warning : warnings) add_warning(view, {std::move(warning)});
+  for (std::string& warning : warnings) add_warning(context.view, {std::move(warning)});
   return checkpoint;
 }
 
-void Planner::run_step(const StepCall& call, View& view) {
-  Context context(*this, view);
+Checkpoint Planner::load_merge_file(const Node& source, const Path& path, Context context) {
+  const Path file = std::filesystem::canonical(path);
+  sources_.add_input(source, file);
+  if (!basis_.merge_configs.contains(path)) {
+    basis_.watched.add_file(path);
+    basis_.merge_configs.emplace(path, read_yaml(path, source.text()));
+  }
+  const Node config = expander_.expand(basis_.merge_configs.at(path), context.recipe.variables);
+  if (!is_merge_config(config))
+    source.refuse("{} has no `merge_method`, so it is no mergekit config", source.text());
+  if (std::ranges::count(merging_, file) > 0) source.refuse("{} merges itself", source.text());
+  // mergekit starts at the working folder, and a recipe at its own.
+  context.bases = {path.parent_path(), recipe_.working_folder};
+  merging_.push_back(file);
+  Checkpoint merged = merge(config, std::move(context));
+  merging_.pop_back();
+  return merged;
+}
+
+Checkpoint Planner::merge(const Node& config, Context context) {
+  if (++merges_under_way_ > kMaxViewChain)
+    config.refuse("merges are built on each other over {} deep", kMaxViewChain);
+  context.optional = false;
+  context.report = {.step = "merge", .place = config.place()};
+  Checkpoint merged;
+  try {
+    merged = merge_models(config, merge_pool_, context);
+  } catch (const LocatedError&) {
+    throw;
+  } catch (const Error& error) {
+    config.refuse("{}", error.what());
+  }
+  --merges_under_way_;
+  context.report.added = merged.tensors.size();
+  context.view.steps.push_back(std::move(context.report));
+  return merged;
+}
+
+void Planner::run_step(const StepCall& call, Context context) {
+  View& view = context.view;
   context.optional = call.optional;
   StepReport& report = context.report;
   report = {.step = call.name.text(), .place = call.name.place()};
@@ -157,8 +215,10 @@ void Planner::run_step(const StepCall& call, View& view) {
     const Step& step = find_step(call.name);
     view.checkpoint = step.apply(std::move(view.checkpoint), step.bind(call.arguments), context);
     count_changes(before, view.checkpoint.tensors, report);
-    if (report.added + report.removed + report.changed > 0)
+    if (report.added + report.removed + report.changed > 0) {
       update_quantization_config(before, view.checkpoint);
+      view.changes_tensors = true;
+    }
   } catch (const LocatedError&) {
     throw;
   } catch (const Error& error) {

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "overlay/container/checkpoint_reader.h"
+#include "overlay/mergekit/merge.h"
 #include "overlay/plan/plan.h"
 
 namespace graftfs {
@@ -10,7 +11,8 @@ namespace graftfs {
 // Runs the steps of a recipe's views, each view once, in the order that they need each other.
 class Planner {
  public:
-  Planner(const Recipe& recipe, Sources& sources);
+  // It adds the mergekit configs that it reads to `basis`.
+  Planner(PlanBasis& basis, Sources& sources);
 
   const ViewRecipe& find_view(const Node& where, std::string_view name) const;
   // The view with its checkpoint and reports, but not yet its files. It also gets the warnings of
@@ -19,14 +21,19 @@ class Planner {
 
   // Whether building a view may change the identity of files that an earlier view has.
   bool may_pin() const { return may_pin_; }
+  // Once every view is built, throws for a name of --set that none of them used.
+  void check_settings() const;
 
  private:
   class Context;
 
   const View& build(const ViewRecipe& recipe);
-  Checkpoint load(const Node& source, const LoadRequest& request, View& view);
-  void run_step(const StepCall& call, View& view);
+  Checkpoint load(const Node& source, const LoadRequest& request, const Context& context);
+  Checkpoint load_merge_file(const Node& source, const Path& path, Context context);
+  Checkpoint merge(const Node& config, Context context);
+  void run_step(const StepCall& call, Context context);
 
+  PlanBasis& basis_;
   const Recipe& recipe_;
   Sources& sources_;
   CheckpointReader reader_;
@@ -34,6 +41,10 @@ class Planner {
   bool may_pin_ = false;
   std::map<std::string, View> built_;
   std::vector<std::string> building_;
+  std::vector<Path> merging_;  // The config files under way.
+  size_t merges_under_way_ = 0;
+  Expander expander_;
+  MergePool merge_pool_;
 };
 
 }  // namespace graftfs

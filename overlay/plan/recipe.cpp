@@ -5,6 +5,8 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "overlay/mergekit/config.h"
+#include "overlay/plan/sweep.h"
 #include "overlay/source/file_names.h"
 #include "overlay/steps/step.h"
 
@@ -12,7 +14,6 @@ namespace graftfs {
 namespace {
 
 constexpr uint64_t kMaxRecipeBytes = 4 * kMiB;
-constexpr size_t kMaxViews = 1000;
 constexpr size_t kMaxSteps = 1000;
 
 std::vector<std::string_view> container_names() {
@@ -133,11 +134,44 @@ Node flag_step(const StepFlag& step, const Path& folder) {
   return Node::of_map({{flag.substr(2), arguments}}, flag);
 }
 
-bool names_recipe(const Path& path) {
-  const std::string extension = lower_case(path.extension().native());
-  std::error_code ignored;
-  return (extension == ".yaml" || extension == ".yml" || extension == ".json") &&
-         !std::filesystem::is_directory(path, ignored);
+void add_views(const Node& key, const Node& body, Expander& expander, Recipe& recipe) {
+  const Node* each = body.find("each");
+  Sweep sweep{{Variables()}};
+  if (each != nullptr) {
+    sweep = read_sweep(expander.expand(*each, recipe.settings), recipe.settings, recipe.base,
+                       recipe.watched);
+    for (const auto& [name, values] : each->entries()) recipe.unused_settings.erase(name.text());
+  }
+  if (recipe.views.size() + sweep.combinations.size() > kMaxViews)
+    key.refuse("a recipe has from 1 to {} views", kMaxViews);
+  const Node rest = body.without("each");
+  for (Variables& variables : sweep.combinations) {
+    variables.insert(recipe.settings.begin(), recipe.settings.end());
+    const std::string name = expander.expand(key, variables).text();
+    if (name != "." && (!is_plain_relative_path(name) || is_reserved_path(name)))
+      key.refuse("a view cannot be called '{}'; use a folder name such as 'a' or 'a/b'", name);
+    if (std::ranges::count(recipe.views, name, &ViewRecipe::name) > 0)
+      key.refuse(
+          "two views would be called '{}'; use each name of `each` in the view's own, as in "
+          "\"w-${{w}}\"",
+          name);
+    ViewRecipe& view =
+        recipe.views.emplace_back(parse_view(name, expander.expand(rest, variables)));
+    view.variables = std::move(variables);
+    view.is_of_folders = sweep.has_folders;
+  }
+}
+
+Node document_of_flags(const Target& target) {
+  std::vector<Node> steps;
+  steps.reserve(target.flags.size());
+  for (const StepFlag& flag : target.flags) steps.push_back(flag_step(flag, target.working_folder));
+  const std::string place = "command line";
+  Node document = Node::of_map({{"from", Node::of_text(target.name, place)},
+                                {"steps", Node::of_list(std::move(steps), place)}},
+                               place);
+  if (target.loader) document.add("for", Node::of_text(*target.loader, "--for"));
+  return document;
 }
 
 }  // namespace
@@ -154,7 +188,8 @@ const DocumentKeys& document_keys() {
                {"steps", Takes::Steps, kOptional, "the changes, in order"},
                {"output", Takes::Output, kOptional, "how the result is laid out in files"},
                {"for", Takes::Text, kOptional, "who will load the view", loader_names(), "loader"},
-               {"architecture", Takes::Architecture, kOptional, "what graftfs should know of it"}},
+               {"architecture", Takes::Architecture, kOptional, "what graftfs should know of it"},
+               {"each", Takes::Map, kOptional, "names with several values, for a view of each"}},
       .output = {{"container", Takes::Text, "safetensors", "the file format", container_names()},
                  {"shard_size", Takes::Text, kOptional, "the largest shard, such as 5GB"},
                  {"index", Takes::Text, "auto", "when to write an index", {"auto", "always"}},
@@ -180,53 +215,61 @@ const DocumentKeys& document_keys() {
   return keys;
 }
 
-std::vector<ViewRecipe> parse_views(const Node& document) {
+bool names_recipe(const Path& path) {
+  const std::string extension = lower_case(path.extension().native());
+  std::error_code ignored;
+  return (extension == ".yaml" || extension == ".yml" || extension == ".json") &&
+         !std::filesystem::is_directory(path, ignored);
+}
+
+Node read_yaml(const Path& path, const std::string& label) {
+  return Node::parse(read_file(path, kMaxRecipeBytes), label);
+}
+
+void parse_views(Recipe& recipe) {
+  const Node& document = recipe.document;
   if (document.is_null() || document.entries().empty())
     document.refuse("the recipe is empty; it needs `from` or `views`");
-  RecipeKeys keys = document_keys().view;
-  keys.push_back({"views", Takes::Map});
-  bind_keys(document, keys);
-  const Node* listed = document.find("views");
-  if (listed == nullptr) return {parse_view(".", document)};
-  for (const auto& [key, value] : document.entries())
-    if (key.text() != "views") key.refuse("'{}' belongs inside one of the `views`", key.text());
-  if (listed->entries().empty() || listed->entries().size() > kMaxViews)
-    listed->refuse("a recipe has from 1 to {} views", kMaxViews);
-
-  std::vector<ViewRecipe> views;
-  for (const auto& [key, body] : listed->entries()) {
-    const std::string& name = key.text();
-    if (name != "." && (!is_plain_relative_path(name) || is_reserved_path(name)))
-      key.refuse("a view cannot be called '{}'; use a folder name such as 'a' or 'a/b'", name);
-    views.push_back(parse_view(name, body));
+  if (document.find("models") != nullptr || document.find("slices") != nullptr)
+    document.refuse("if this is a mergekit config, it needs a `merge_method`");
+  if (const Node* each = document.find("each"))
+    each->refuse("`each` belongs in one of the `views`, with a name such as \"w-${{w}}\"");
+  for (const auto& [name, value] : recipe.settings) recipe.unused_settings.insert(name);
+  std::vector<std::string_view> keys{"views"};
+  for (const RecipeKey& key : document_keys().view) keys.push_back(key.name);
+  document.allow_keys(keys);
+  Expander expander;
+  if (const Node* listed = document.find("views")) {
+    for (const auto& [key, value] : document.entries())
+      if (key.text() != "views") key.refuse("'{}' belongs inside one of the `views`", key.text());
+    if (listed->entries().empty() || listed->entries().size() > kMaxViews)
+      listed->refuse("a recipe has from 1 to {} views", kMaxViews);
+    for (const auto& [key, body] : listed->entries()) add_views(key, body, expander, recipe);
+  } else {
+    add_views(Node::of_text(".", document.place()), document, expander, recipe);
   }
-  return views;
+  for (const std::string& name : expander.used()) recipe.unused_settings.erase(name);
 }
 
 Recipe read_recipe(const Target& target) {
-  Recipe recipe;
+  Recipe recipe{.base = target.working_folder,
+                .working_folder = target.working_folder,
+                .settings = parse_assignments(target.assignments)};
   if (const Path path = target.working_folder / target.name;
       !is_url(target.name) && names_recipe(path)) {
-    if (!target.flags.empty()) {
-      fail("{}: {} goes with a model, not a recipe; add the step to the recipe", target.name,
-           target.flags.front().flag);
-    }
-    recipe.document = Node::parse(read_file(path, kMaxRecipeBytes), target.name);
-    recipe.file = path;
-    recipe.base = path.parent_path();
-  } else {
-    std::vector<Node> steps;
-    steps.reserve(target.flags.size());
-    for (const StepFlag& flag : target.flags)
-      steps.push_back(flag_step(flag, target.working_folder));
-    const std::string place = "command line";
-    recipe.document = Node::of_map({{"from", Node::of_text(target.name, place)},
-                                    {"steps", Node::of_list(std::move(steps), place)}},
-                                   place);
-    if (target.loader) recipe.document.add("for", Node::of_text(*target.loader, "--for"));
-    recipe.base = target.working_folder;
+    recipe.watched.add_file(path);
+    recipe.document = read_yaml(path, target.name);
+    if (!is_merge_config(recipe.document)) recipe.file = path;
   }
-  recipe.views = parse_views(recipe.document);
+  if (recipe.file && !target.flags.empty()) {
+    fail("{}: {} goes with a model, not a recipe; add the step to the recipe", target.name,
+         target.flags.front().flag);
+  }
+  if (recipe.file)
+    recipe.base = recipe.file->parent_path();
+  else
+    recipe.document = document_of_flags(target);
+  parse_views(recipe);
   if (target.loader)
     for (ViewRecipe& view : recipe.views) view.loader = loader_named(*target.loader);
   return recipe;

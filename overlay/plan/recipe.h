@@ -7,6 +7,8 @@
 #include "base/file.h"
 #include "codec/safetensors.h"
 #include "overlay/container/container.h"
+#include "overlay/plan/variables.h"
+#include "overlay/plan/watch.h"
 #include "overlay/steps/keys.h"
 
 namespace graftfs {
@@ -16,12 +18,13 @@ struct StepFlag {
   std::string flag, value;
 };
 
-// What a command works on: a recipe file, or a model with step flags.
+// What a command works on: a recipe file, or a model or mergekit config with step flags.
 struct Target {
   std::string name;
   std::vector<StepFlag> flags;
-  Path working_folder;                // Where relative paths of the command line start.
-  std::optional<std::string> loader;  // --for, which overrules the views' own.
+  Path working_folder;                        // Where relative paths of the command line start.
+  std::optional<std::string> loader;          // --for, which overrules the views' own.
+  std::vector<std::string> assignments = {};  // Of --set.
 };
 
 struct StepCall {
@@ -37,13 +40,19 @@ struct ViewRecipe {
   OutputOptions output;
   std::optional<Loader> loader;
   std::optional<Node> architecture;
+  Variables variables;         // They expand in the mergekit configs that it names too.
+  bool is_of_folders = false;  // One of a sweep over `folders`.
 };
 
 struct Recipe {
   Node document;
   std::optional<Path> file;
   Path base;  // Where its relative paths start.
-  std::vector<ViewRecipe> views;
+  Path working_folder;
+  Variables settings;  // Of --set.
+  std::set<std::string> unused_settings;
+  Watched watched;
+  std::vector<ViewRecipe> views;  // None if its `folders` match nothing.
 };
 
 struct DocumentKeys {
@@ -53,8 +62,12 @@ struct DocumentKeys {
 const DocumentKeys& document_keys();
 std::vector<std::string_view> loader_names();
 
+// By its ending.
+bool names_recipe(const Path& path);
+Node read_yaml(const Path& path, const std::string& label);
+
 Recipe read_recipe(const Target& target);
-// Checks the keys of a parsed document, and the names of its views and steps.
-std::vector<ViewRecipe> parse_views(const Node& document);
+// Fills in the views of a parsed document. Checks its keys, and the names of its views and steps.
+void parse_views(Recipe& recipe);
 
 }  // namespace graftfs

@@ -44,6 +44,22 @@ std::string without_secrets(std::string url) {
   return url.substr(0, url.find('?'));
 }
 
+Path from_bases(const Node& where, const std::string& text, const Bases& bases) {
+  std::optional<Path> found;
+  std::error_code ignored;
+  for (const Path& base : bases) {
+    const Path path = base / text;
+    if (!std::filesystem::exists(path, ignored)) continue;
+    if (found && !std::filesystem::equivalent(*found, path, ignored))
+      where.refuse("{} could be {} or {}; give the whole path", text,
+                   found->lexically_normal().native(), path.lexically_normal().native());
+    if (!found) found = path;
+  }
+  return found.value_or(bases.front() / text);
+}
+
+}  // namespace
+
 std::string local_path(const Node& where, std::string_view text) {
   std::string path = expand_variables(where, text);
   if (is_url(path))
@@ -51,30 +67,40 @@ std::string local_path(const Node& where, std::string_view text) {
   return path;
 }
 
-}  // namespace
+Path resolve_path(const Node& where, std::string_view text, const Bases& bases) {
+  return from_bases(where, local_path(where, text), bases);
+}
 
-Sources::Sources(SourceOptions options, Path base)
-    : options_(std::move(options)), base_(std::move(base)) {}
+std::optional<Path> find_yaml_source(const Node& source, const Bases& bases) {
+  if (!source.is_scalar()) return std::nullopt;
+  const std::string text = expand_variables(source, source.text());
+  if (is_url(text)) return std::nullopt;
+  const Path path = from_bases(source, text, bases);
+  std::error_code ignored;
+  return names_recipe(path) && std::filesystem::exists(path, ignored) ? std::optional(path)
+                                                                      : std::nullopt;
+}
 
-FolderPtr Sources::open(const Node& source) {
-  if (!source.is_map()) return open_location(source);
+FolderPtr Sources::open(const Node& source, const Bases& bases) {
+  if (!source.is_map()) return open_location(source, bases);
   bind_keys(source, document_keys().source);
-  FolderPtr folder = open_location(source.at("path"));
+  FolderPtr folder = open_location(source.at("path"), bases);
   const Node* pins = source.find("pins");
-  return pins != nullptr ? with_pins(folder, *pins) : folder;
+  return pins != nullptr ? with_pins(folder, *pins, bases) : folder;
 }
 
 HubCommits Sources::commits() const { return hub_ ? hub_->commits() : HubCommits(); }
 
-FolderPtr Sources::with_pins(const FolderPtr& folder, const Node& pins) {
-  FolderPtr& pinned = by_pins_[{folder.get(), pins.text()}];
-  if (pinned) return pinned;
+FolderPtr Sources::with_pins(const FolderPtr& folder, const Node& pins, const Bases& bases) {
   const std::string& text = pins.text();
   const size_t mark = text.find("#/");
   const std::string name = local_path(pins, text.substr(0, mark));
-  const std::string content = read_input(pins, base_ / name);
+  const Path path = from_bases(pins, name, bases);
+  const std::string pointer = mark == text.npos ? "" : text.substr(mark + 1);
+  FolderPtr& pinned = by_pins_[{folder.get(), path.native() + "#" + pointer}];
+  if (pinned) return pinned;
+  const std::string content = read_input(pins, path);
   try {
-    const std::string pointer = mark == text.npos ? "" : text.substr(mark + 1);
     return pinned = check_pins(folder, parse_pins(content, pointer, name), name,
                                {options_.reads_data, options_.cache.get(), options_.threads});
   } catch (const PinMismatch&) {
@@ -82,10 +108,6 @@ FolderPtr Sources::with_pins(const FolderPtr& folder, const Node& pins) {
   } catch (const Error& error) {
     pins.refuse("{}", error.what());
   }
-}
-
-Path Sources::resolve_path(const Node& where, std::string_view path) const {
-  return base_ / local_path(where, path);
 }
 
 std::string Sources::read_input(const Node& where, const Path& path) {
@@ -99,18 +121,19 @@ std::string Sources::read_input(const Node& where, const Path& path) {
   }
 }
 
-FolderPtr Sources::open_location(const Node& location) {
+FolderPtr Sources::open_location(const Node& location, const Bases& bases) {
   const std::string text = expand_variables(location, location.text());
   if (is_url(text)) return open_hub(location, text, without_secrets(text) + ": ");
-  const Path path = base_ / text;
+  const Path path = from_bases(location, text, bases);
   std::error_code error;
   const Path real = std::filesystem::canonical(path, error);
   std::error_code ignored;
   if (error && !std::filesystem::exists(std::filesystem::symlink_status(path, ignored)) &&
       HubLocation::parse(text)) {
-    return open_hub(location, text,
-                    fmt::format("{}: no such folder in {}, and as a Hub model: ", text,
-                                std::filesystem::weakly_canonical(base_ / ".", ignored).native()));
+    return open_hub(
+        location, text,
+        fmt::format("{}: no such folder in {}, and as a Hub model: ", text,
+                    std::filesystem::weakly_canonical(bases.front() / ".", ignored).native()));
   }
   if (error) location.refuse("{}: {}", path.lexically_normal().native(), error.message());
   FolderPtr& folder = by_location_[real];
@@ -152,7 +175,7 @@ void Sources::add_input(const Node& where, const Path& canonical) {
     where.refuse("the cache {} lies inside the source {}, which is never written; use --cache",
                  options_.cache_folder.native(), canonical.native());
   }
-  inputs_.push_back(canonical);
+  if (std::ranges::count(inputs_, canonical) == 0) inputs_.push_back(canonical);
 }
 
 }  // namespace graftfs

@@ -30,20 +30,30 @@ struct SourceOptions {
   HubCommits commits = {};
 };
 
+// The folders where a relative path may start: a recipe has its own, and a mergekit config the
+// working folder too. A path that leads to a different file from each is refused.
+using Bases = std::vector<Path>;
+
+// A path of the recipe with `~` and `${VAR}` expanded.
+std::string local_path(const Node& where, std::string_view text);
+// The same, made absolute.
+Path resolve_path(const Node& where, std::string_view text, const Bases& bases);
+// The file that a source names, if that is a local one with the ending of a recipe.
+std::optional<Path> find_yaml_source(const Node& source, const Bases& bases);
+
 // Opens each source of a plan once.
 class Sources {
  public:
-  // Relative paths start at `base`.
-  Sources(SourceOptions options, Path base);
+  explicit Sources(SourceOptions options) : options_(std::move(options)) {}
 
   const SourceOptions& options() const { return options_; }
 
   // Opens a source in short form, or in long form with its pins checked. Not for `view:`.
-  FolderPtr open(const Node& source);
-  // A path of the recipe with `~` and `${VAR}` expanded, made absolute.
-  Path resolve_path(const Node& where, std::string_view path) const;
+  FolderPtr open(const Node& source, const Bases& bases);
   // Reads a small file that the recipe names, and counts it among the inputs.
   std::string read_input(const Node& where, const Path& path);
+  // Throws if it lies where graftfs writes.
+  void add_input(const Node& where, const Path& canonical);
 
   // Canonical paths of the local folders and files opened so far.
   const std::vector<Path>& inputs() const { return inputs_; }
@@ -54,13 +64,11 @@ class Sources {
 
  private:
   LocalFileOptions file_options() const { return {options_.reads_data, options_.cache}; }
-  FolderPtr open_location(const Node& location);
+  FolderPtr open_location(const Node& location, const Bases& bases);
   FolderPtr open_hub(const Node& where, const std::string& text, const std::string& lead_in);
-  FolderPtr with_pins(const FolderPtr& folder, const Node& pins);
-  void add_input(const Node& where, const Path& canonical);
+  FolderPtr with_pins(const FolderPtr& folder, const Node& pins, const Bases& bases);
 
   SourceOptions options_;
-  Path base_;
   std::map<std::string, FolderPtr> by_location_;
   std::map<std::pair<const Folder*, std::string>, FolderPtr> by_pins_;
   std::shared_ptr<Hub> hub_;  // Made when a source first needs it.

@@ -118,8 +118,10 @@ std::string changed_text(const ViewDiff& diff, FoldFunction rows_of, const Termi
   items.reserve(diff.changed.size());
   for (const TensorPair& pair : diff.changed) items.push_back({pair.name, change_text(pair)});
   std::map<std::string_view, std::vector<Fold>> by_change;
-  for (Fold& row : rows_of(items))
-    by_change[items[row.members.front()].kind].push_back(std::move(row));
+  std::vector<Fold> all_rows = rows_of(items);
+  if (diff.is_sorted_by_change)
+    std::ranges::sort(all_rows, {}, [](const Fold& row) { return std::ranges::min(row.members); });
+  for (Fold& row : all_rows) by_change[items[row.members.front()].kind].push_back(std::move(row));
 
   std::string text;
   for (const auto& [change, rows] : by_change) {

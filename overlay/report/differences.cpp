@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 namespace graftfs {
 namespace {
@@ -52,6 +53,23 @@ double ValueSums::cosine() const {
 bool ViewDiff::same() const {
   return before != nullptr && after != nullptr && added.empty() && removed.empty() &&
          renamed.empty() && changed.empty() && config.empty() && files.empty();
+}
+
+// A change that has no figure, such as that of a shape, counts as the largest.
+void ViewDiff::sort_by_change() {
+  std::vector<std::pair<double, size_t>> order;
+  for (size_t i = 0; i < changed.size(); ++i) {
+    const double size = values[i] ? values[i]->relative_rms() : kUndefinedFigure;
+    order.emplace_back(std::isnan(size) ? -HUGE_VAL : -size, i);
+  }
+  std::ranges::sort(order);
+  const auto pairs = std::exchange(changed, {});
+  const auto sums = std::exchange(values, {});
+  for (const auto& [size, i] : order) {
+    changed.push_back(pairs[i]);
+    values.push_back(sums[i]);
+  }
+  is_sorted_by_change = true;
 }
 
 }  // namespace graftfs

@@ -37,7 +37,7 @@ struct FileChange {
   std::string_view change;  // "added", "removed" or "changed".
 };
 
-// Lists are in natural order.
+// Lists are in natural order at first.
 struct ViewDiff {
   const View *before, *after;  // One is null for a view that the other target lacks.
   std::vector<NamedTensor> added, removed;
@@ -48,7 +48,11 @@ struct ViewDiff {
   std::vector<ConfigChange> config;
   std::vector<FileChange> files;  // Those that hold neither weights nor a config.
 
+  bool is_sorted_by_change = false;
+
   bool same() const;
+  // Puts the changed tensors in order of their relative RMS, the largest first.
+  void sort_by_change();
 };
 
 std::string diff_text(const std::vector<ViewDiff>& diffs, bool fold, const Terminal& terminal);

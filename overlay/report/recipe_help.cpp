@@ -31,7 +31,8 @@ constexpr ValueKind kValueKinds[] = {
     {Takes::Renames, "renames", "{PATTERN: TEMPLATE}",
      R"({"type": "object", "additionalProperties": {"$ref": "#/definitions/text"}})"},
     {Takes::Weights, "weights", "{SOURCE: NUMBER}",
-     R"({"type": "object", "additionalProperties": {"type": "number"}})"},
+     R"({"type": "object", "additionalProperties": {"anyOf": [{"type": "number"},
+         {"$ref": "#/definitions/variable"}]}})"},
     {Takes::Map, "map", "a map", R"({"type": ["object", "null"]})"},
     {Takes::Any, "any", "any value", "{}"},
     {Takes::Steps, "steps", "a list of steps", nullptr},
@@ -48,9 +49,8 @@ Json schema_of(Takes takes) {
 
 Json schema_of(const RecipeKey& key) {
   Json schema{{"description", key.help}};
-  // Beside a bare $ref, draft 7 would ignore the description.
-  if (key.choices.empty()) schema["allOf"] = Json::array({schema_of(key.takes)});
-  if (!key.choices.empty()) schema["enum"] = key.choices;
+  const Json own = key.choices.empty() ? schema_of(key.takes) : Json{{"enum", key.choices}};
+  schema["anyOf"] = Json::array({own, {{"$ref", "#/definitions/variable"}}});
   return schema;
 }
 
@@ -129,7 +129,10 @@ Json recipe_schema() {
   Json& definitions = schema["definitions"];
   for (const ValueKind& kind : kValueKinds)
     if (kind.schema != nullptr) definitions[kind.name] = Json::parse(kind.schema);
-  definitions["source"] = schema_of(keys.source, Json::array({"string", "object"}));
+  definitions["variable"] = {{"type", "string"}, {"pattern", R"(\$\{.+\})"}};
+  definitions["source"] = {
+      {"if", {{"type", "object"}, {"required", Json::array({"merge_method"})}}},
+      {"else", schema_of(keys.source, Json::array({"string", "object"}))}};
   definitions["output"] = schema_of(keys.output, Json::array({"object", "null"}));
   definitions["architecture"] = schema_of(keys.architecture, Json::array({"object", "null"}));
   definitions["steps"] = steps_schema();

@@ -73,4 +73,17 @@ bool stands_for_weights(std::string_view path) {
   return path_matches(path, form);
 }
 
+bool holds_weights_of_a_part(std::string_view path) {
+  return path.find('/') != std::string_view::npos && !stands_for_weights(path) &&
+         (path.ends_with(kShardEnding) || has_weights_extension(path));
+}
+
+bool describes_training(std::string_view path) {
+  static const RE2 form(
+      R"(README\.md|mergekit_config\.ya?ml|trainer_state\.json|latest|zero_to_fp32\.py)"
+      R"(|(optimizer|scheduler|scaler|rng_state|random_states|training_args)(_\d+)?\.(pt|pth|bin|pkl))"
+      R"(|(global_step\d+|optimizer_\d+|checkpoint-\d+)/.*)");
+  return path_matches(path, form);
+}
+
 }  // namespace graftfs

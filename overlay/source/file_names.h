@@ -28,5 +28,9 @@ bool has_weights_extension(std::string_view path);
 // Whether the file holds or describes the source's weights, so that a loader might take it in
 // place of a changed view's.
 bool stands_for_weights(std::string_view path);
+// Whether it has the weights of a further part of the model, in a subfolder.
+bool holds_weights_of_a_part(std::string_view path);
+// Whether it tells how these very weights were made: a trainer's state, or the model card.
+bool describes_training(std::string_view path);
 
 }  // namespace graftfs

@@ -20,12 +20,6 @@ struct BlendSource {
   float weight;
 };
 
-// Counters, masks and index tables, of which a weighted sum means nothing.
-bool holds_whole_numbers(Dtype dtype) {
-  const char kind = dtype_name(dtype).front();
-  return dtype == Dtype::BOOL || kind == 'I' || kind == 'U';
-}
-
 const Tensor& blend_partner(const BlendSource& source, const std::string& name, const Tensor& own) {
   const auto found = source.tensors.find(name);
   if (found == source.tensors.end())

@@ -51,9 +51,7 @@ void warn_of_unblended(const Checkpoint& model, const Checkpoint& partner,
   // A blend of some tensors is not meant to take in the rest of the folder.
   if (std::ranges::count(wanted, "*", &Pattern::text) == 0) return;
   for (const auto& [name, file] : partner.files) {
-    if (!contains(name, "/") || stands_for_weights(name) || !model.files.contains(name) ||
-        !(name.ends_with(kShardEnding) || has_weights_extension(name)))
-      continue;
+    if (!holds_weights_of_a_part(name) || !model.files.contains(name)) continue;
     return context.advise(source, fmt::format("{} holds weights too, and is not blended; blend the "
                                               "subfolders in a view of their own",
                                               name));

@@ -35,17 +35,6 @@ bool cast_pass(Dtype from, Dtype to, const Pass& pass) {
   return narrow(values, to, pass.out[0]);
 }
 
-// A model of several parts has a dtype in the config of each.
-void set_config_dtype(Json& config, Dtype dtype) {
-  if (!config.is_object()) return;
-  for (auto& [key, value] : config.get_ref<Json::object_t&>()) {
-    if ((key == "torch_dtype" || key == "dtype") && value.is_string())
-      value = config_dtype_name(dtype);
-    else if (key.ends_with("_config") && key != "quantization_config")
-      set_config_dtype(value, dtype);
-  }
-}
-
 std::vector<std::string> tensors_to_cast(const Tensors& tensors, const Node& arguments,
                                          StepContext& context) {
   std::vector<std::string> names;
@@ -82,15 +71,8 @@ Checkpoint apply_cast(Checkpoint model, const Node& arguments, StepContext& cont
     const Tensor& tensor = entry.second;
     return is_plain(tensor) && (tensor.dtype() == dtype || !is_castable(tensor.dtype()));
   });
-  if (whole && model.files.contains(kConfigFile)) {
-    Json config = model.read_json();
-    set_config_dtype(config, dtype);
-    // Without one, transformers takes the dtype of the first shard, which may hold only integers.
-    if (has_integers && config.contains("model_type") && find_setting(config, "dtype") == nullptr &&
-        find_setting(config, "torch_dtype") == nullptr)
-      config["torch_dtype"] = config_dtype_name(dtype);
-    model.write_json(config);
-  }
+  // Without one, transformers takes the dtype of the first shard, which may hold only integers.
+  if (whole && model.files.contains(kConfigFile)) declare_dtype(model, dtype, has_integers);
   return model;
 }
 

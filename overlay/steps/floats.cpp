@@ -19,6 +19,17 @@ constexpr std::array<FloatDtypeNames, 3> kFloatDtypeNames{{
     {Dtype::F32, "f32", "float32"},
 }};
 
+// A model of several parts has a dtype in the config of each.
+void set_config_dtype(Json& config, Dtype dtype) {
+  if (!config.is_object()) return;
+  for (auto& [key, value] : config.get_ref<Json::object_t&>()) {
+    if ((key == "torch_dtype" || key == "dtype") && value.is_string())
+      value = config_dtype_name(dtype);
+    else if (key.ends_with("_config") && key != "quantization_config")
+      set_config_dtype(value, dtype);
+  }
+}
+
 }  // namespace
 
 RecipeKey dtype_key(std::string_view fallback) {
@@ -29,17 +40,31 @@ RecipeKey dtype_key(std::string_view fallback) {
   return key;
 }
 
-Dtype target_dtype(const Node& arguments) {
-  const std::string text = lower_case(arguments.at("to").text());
-  return std::ranges::find_if(kFloatDtypeNames,
-                              [&](const FloatDtypeNames& names) {
-                                return text == names.in_recipe || text == names.in_config;
-                              })
-      ->dtype;
+std::optional<Dtype> float_dtype_named(std::string_view name) {
+  const std::string text = lower_case(name);
+  for (const FloatDtypeNames& names : kFloatDtypeNames)
+    if (text == names.in_recipe || text == names.in_config) return names.dtype;
+  return std::nullopt;
 }
+
+Dtype target_dtype(const Node& arguments) { return *float_dtype_named(arguments.at("to").text()); }
 
 std::string_view config_dtype_name(Dtype dtype) {
   return std::ranges::find(kFloatDtypeNames, dtype, &FloatDtypeNames::dtype)->in_config;
+}
+
+void declare_dtype(Checkpoint& model, Dtype dtype, bool even_if_absent) {
+  Json config = model.read_json();
+  set_config_dtype(config, dtype);
+  if (even_if_absent && config.contains("model_type") && find_setting(config, "dtype") == nullptr &&
+      find_setting(config, "torch_dtype") == nullptr)
+    config["torch_dtype"] = config_dtype_name(dtype);
+  model.write_json(config);
+}
+
+bool holds_whole_numbers(Dtype dtype) {
+  const char kind = dtype_name(dtype).front();
+  return dtype == Dtype::BOOL || kind == 'I' || kind == 'U';
 }
 
 DataPtr float_data(const Tensor& tensor) {

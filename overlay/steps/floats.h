@@ -12,6 +12,13 @@ Dtype target_dtype(const Node& arguments);
 
 // The name of a dtype in a config, such as "bfloat16".
 std::string_view config_dtype_name(Dtype dtype);
+// The dtype with that name, or with its short one.
+std::optional<Dtype> float_dtype_named(std::string_view name);
+// Sets it wherever the config states one.
+void declare_dtype(Checkpoint& model, Dtype dtype, bool even_if_absent);
+
+// Counters, masks and index tables, of which a weighted sum means nothing.
+bool holds_whole_numbers(Dtype dtype);
 
 // The data of a tensor that arithmetic can read. Throws for any other.
 DataPtr float_data(const Tensor& tensor);

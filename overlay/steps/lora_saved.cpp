@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "overlay/model/lora/targets.h"
+#include "overlay/model/tokenizer.h"
 #include "overlay/model/vocabulary.h"
 #include "overlay/steps/floats.h"
 #include "overlay/tensor/reshape.h"
@@ -56,21 +57,6 @@ Tensor with_token_rows(const Tensor& table, const NamedTensor& saved,
   }
   if (next < size) runs.push_back(cut(table, 0, next, size - next));
   return concatenate(runs, 0);
-}
-
-bool is_tokenizer_file(std::string_view name) {
-  return name.starts_with("tokenizer") || name.starts_with("chat_template.") ||
-         is_one_of(name, {"added_tokens.json", "special_tokens_map.json", "vocab.json", "vocab.txt",
-                          "merges.txt", "spiece.model"});
-}
-
-std::string chat_template_of(const Checkpoint& model) {
-  if (const auto file = model.files.find("chat_template.jinja"); file != model.files.end())
-    if (const DataPtr data = file->second.open(file->first); data->size() <= kMaxJsonBytes)
-      return read_all(*data);
-  const Json config = model.try_read_json("tokenizer_config.json");
-  const Json* text = find_path(config, "chat_template");
-  return text != nullptr && text->is_string() ? text->get<std::string>() : "";
 }
 
 }  // namespace

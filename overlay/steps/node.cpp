@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "base/text.h"
 
@@ -37,6 +38,12 @@ Node Node::of_text(std::string text, const std::string& place) {
   node.quoted_ = true;
   node.file_ = std::make_shared<std::string>(place);
   node.text_ = std::move(text);
+  return node;
+}
+
+Node Node::of_plain(std::string text, const std::string& place) {
+  Node node = of_text(std::move(text), place);
+  node.quoted_ = false;
   return node;
 }
 
@@ -122,6 +129,41 @@ Node Node::without(std::string_view key) const {
   Node rest = *this;
   std::erase_if(rest.entries_, [&](const auto& entry) { return entry.first.text_ == key; });
   return rest;
+}
+
+Node Node::with_text(std::string text) const {
+  Node changed = *this;
+  changed.text_ = std::move(text);
+  return changed;
+}
+
+Node Node::placed_at(const Node& other) const {
+  Node moved = *this;
+  moved.file_ = other.file_;
+  moved.line_ = other.line_;
+  return moved;
+}
+
+void Node::each_scalar(const std::function<void(const Node&)>& visit) const {
+  if (is_scalar()) visit(*this);
+  for (const Node& item : items_) item.each_scalar(visit);
+  for (const auto& [key, value] : entries_) {
+    visit(key);
+    value.each_scalar(visit);
+  }
+}
+
+Node Node::with_scalars(const std::function<Node(const Node&)>& change) const {
+  if (is_scalar()) return change(*this);
+  Node changed = Node().placed_at(*this);
+  changed.kind_ = kind_;
+  for (const Node& item : items_) changed.items_.push_back(item.with_scalars(change));
+  std::set<std::string> keys;
+  for (const auto& [key, value] : entries_) {
+    const Node& name = changed.entries_.emplace_back(change(key), value.with_scalars(change)).first;
+    if (!keys.insert(name.text()).second) key.refuse("the key '{}' appears twice", name.text());
+  }
+  return changed;
 }
 
 Json Node::json() const {

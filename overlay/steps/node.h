@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -19,6 +20,8 @@ class Node {
   static Node parse(std::string_view yaml, const std::string& file);
   // For values from the command line; `place` is the flag.
   static Node of_text(std::string text, const std::string& place);
+  // The same, but typed as if it stood in YAML without quotes.
+  static Node of_plain(std::string text, const std::string& place);
   static Node of_list(std::vector<Node> items, const std::string& place);
   static Node of_map(const std::vector<std::pair<std::string, Node>>& entries,
                      const std::string& place);
@@ -45,6 +48,14 @@ class Node {
   void add(std::string_view key, Node value);
   // The same map without `key`.
   Node without(std::string_view key) const;
+  // The same scalar with other text.
+  Node with_text(std::string text) const;
+  // The same value, which errors find where `other` stands.
+  Node placed_at(const Node& other) const;
+
+  // These two reach each key and each scalar value.
+  void each_scalar(const std::function<void(const Node&)>& visit) const;
+  Node with_scalars(const std::function<Node(const Node&)>& change) const;
 
   // Quoted scalars stay strings; plain ones are typed as YAML 1.2 types them.
   Json json() const;

@@ -48,6 +48,14 @@ const Step& find_step(const Node& name) {
   name.refuse("unknown step '{}'{}", name.text(), suggestion(name.text(), names));
 }
 
+Checkpoint apply_step(const std::string& name,
+                      const std::vector<std::pair<std::string, Node>>& arguments, Checkpoint model,
+                      StepContext& context) {
+  const std::string place = arguments.front().second.place();
+  const Step& step = find_step(Node::of_text(name, place));
+  return step.apply(std::move(model), step.bind(Node::of_map(arguments, place)), context);
+}
+
 Node Step::bind(const Node& arguments) const {
   if (form == Form::Renames) return arguments;
   const RecipeKey& first = keys.front();

@@ -65,5 +65,9 @@ struct Step {
 const std::vector<Step>& all_steps();
 // Throws for an unknown name, suggesting the nearest.
 const Step& find_step(const Node& name);
+// Runs a step as a part of something else. There is at least one argument.
+Checkpoint apply_step(const std::string& name,
+                      const std::vector<std::pair<std::string, Node>>& arguments, Checkpoint model,
+                      StepContext& context);
 
 }  // namespace graftfs

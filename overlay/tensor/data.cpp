@@ -107,6 +107,8 @@ void collect_all(const Data& data, Needs& needs) {
     if (!seen.insert(reduction).second) continue;
     for (const JobInput& input : reduction->inputs())
       input.data->collect(0, input.data->size(), needs);
+    for (const ReductionPtr& earlier : reduction->earlier())
+      needs.reductions.push_back(earlier.get());
   }
 }
 

@@ -24,6 +24,12 @@ ByteRange units_range(uint64_t size, uint64_t unit_bytes, uint64_t first, uint64
 
 }  // namespace
 
+ByteRange JobInput::range_beside(ByteRange made) const {
+  if (slab_bytes == 0) return {0, data->size()};
+  const uint64_t first = made.offset / slab_bytes;
+  return units_range(data->size(), slab_bytes, first, ceil_div(end_of(made), slab_bytes) - first);
+}
+
 struct Job::Method {
   std::string label, definition;
   uint64_t units;
@@ -117,14 +123,9 @@ void Job::run(uint64_t first, uint64_t count, std::span<const Bytes> out) const 
 
 void Job::collect(uint64_t first, uint64_t count, Needs& needs) const {
   for (const JobInput& input : inputs_) {
-    const uint64_t size = input.data->size();
-    ByteRange range = input.unit_bytes == 0 ? ByteRange{0, size}
-                                            : units_range(size, input.unit_bytes, first, count);
-    if (const uint64_t slab = input.slab_bytes; slab != 0) {
-      const ByteRange out = output_range(0, first, count);
-      range = units_range(size, slab, out.offset / slab,
-                          ceil_div(end_of(out), slab) - out.offset / slab);
-    }
+    const ByteRange range = input.unit_bytes == 0
+                                ? input.range_beside(output_range(0, first, count))
+                                : units_range(input.data->size(), input.unit_bytes, first, count);
     input.data->collect(range.offset, range.length, needs);
   }
   for (const ReductionPtr& reduction : reductions_) needs.reductions.push_back(reduction.get());

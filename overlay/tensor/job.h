@@ -16,6 +16,9 @@ struct JobInput {
   uint64_t unit_bytes;  // 0 if the kernel reads what it needs of this input itself.
   // If set, that is no more than the slabs of this size that lie where its first output does.
   uint64_t slab_bytes = 0;
+
+  // What may be read of an input without units, to make these bytes.
+  ByteRange range_beside(ByteRange made) const;
 };
 
 struct JobOutput {

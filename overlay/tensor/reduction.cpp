@@ -9,16 +9,25 @@ uint64_t parts_in(const JobInput& input) {
 
 }  // namespace
 
-Reduction::Reduction(std::string_view definition, std::vector<JobInput> inputs, uint64_t size)
-    : traits_{.size = size, .computed = true}, inputs_(std::move(inputs)) {
+Reduction::Reduction(std::string_view definition, std::vector<JobInput> inputs, uint64_t size,
+                     std::vector<ReductionPtr> earlier)
+    : traits_{.size = size, .computed = true},
+      inputs_(std::move(inputs)),
+      earlier_(std::move(earlier)) {
   Hasher hasher;
   hasher.add("reduction").add(definition).add(size);
   for (const JobInput& input : inputs_) {
     traits_.inherit(input.data->traits());
     hasher.add(input.data->traits().digest);
   }
+  for (const ReductionPtr& reduction : earlier_) {
+    traits_.inherit(reduction->traits());
+    hasher.add(reduction->traits().digest);
+  }
   traits_.digest = hasher.finish();
-  traits_.grain = 0;  // Readers of the value never read the inputs.
+  // Readers of the value never read the inputs.
+  traits_.grain = 0;
+  traits_.terms = 1;
 }
 
 uint64_t Reduction::input_bytes() const {
@@ -43,8 +52,12 @@ std::pair<const Data*, ByteRange> Reduction::find_part(size_t part) const {
 void Reduction::collect(size_t part, Needs& needs) const {
   const auto [data, range] = find_part(part);
   data->collect(range.offset, range.length, needs);
-  for (const JobInput& input : inputs_)
-    if (input.unit_bytes == 0) input.data->collect(0, input.data->size(), needs);
+  for (const JobInput& input : inputs_) {
+    if (input.unit_bytes != 0) continue;
+    const ByteRange read = input.range_beside(range);
+    input.data->collect(read.offset, read.length, needs);
+  }
+  for (const ReductionPtr& reduction : earlier_) needs.reductions.push_back(reduction.get());
 }
 
 Reduction::Summary Reduction::summarize(size_t part) const {

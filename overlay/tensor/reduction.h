@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <mutex>
 
 #include "overlay/tensor/job.h"
@@ -16,12 +17,15 @@ class Reduction : public std::enable_shared_from_this<Reduction> {
   using Totals = std::vector<double>;  // Empty at first.
 
   // `definition` names the algorithm, its version and every parameter that affects the value. Each
-  // unit of each input is a part.
-  Reduction(std::string_view definition, std::vector<JobInput> inputs, uint64_t size);
+  // unit of each input is a part. Of an input without units, a part reads all, or the slabs that
+  // lie where it does. The values of `earlier` are ready before any part is summarized.
+  Reduction(std::string_view definition, std::vector<JobInput> inputs, uint64_t size,
+            std::vector<ReductionPtr> earlier = {});
   virtual ~Reduction() = default;
 
   const Data::Traits& traits() const { return traits_; }
   const std::vector<JobInput>& inputs() const { return inputs_; }
+  const std::vector<ReductionPtr>& earlier() const { return earlier_; }
   uint64_t input_bytes() const;
 
   size_t part_count() const;
@@ -44,9 +48,23 @@ class Reduction : public std::enable_shared_from_this<Reduction> {
 
   Data::Traits traits_;
   std::vector<JobInput> inputs_;
+  std::vector<ReductionPtr> earlier_;
   mutable std::mutex mutex_;  // Held to set `value_`, which never changes once `ready_` is set.
   mutable std::vector<std::byte> value_;
   mutable std::atomic<bool> ready_ = false;
+};
+
+// Lets the views of one plan hold each reduction once, so that it is computed once.
+class ReductionPool {
+ public:
+  template <typename Kind>
+  ReductionPtr make(auto&&... arguments) {
+    ReductionPtr made = std::make_shared<Kind>(std::forward<decltype(arguments)>(arguments)...);
+    return reductions_.emplace(made->traits().digest, made).first->second;
+  }
+
+ private:
+  std::map<Digest, ReductionPtr> reductions_;
 };
 
 }  // namespace graftfs

@@ -10,6 +10,12 @@ void fuzz(std::string_view input) {
   const Node document = Node::parse(input, "recipe.yaml");
   const std::string text = dump_json(document.json());
   require(must_accept([&] { return dump_json(parse_json(text, "manifest")); }) == text);
-  for (const ViewRecipe& view : parse_views(document))
+  // A pattern would search this machine's folders.
+  bool has_folders = false;
+  document.each_scalar([&](const Node& scalar) { has_folders |= scalar.text() == "folders"; });
+  if (has_folders) return;
+  Recipe recipe{.document = document};
+  parse_views(recipe);
+  for (const ViewRecipe& view : recipe.views)
     require(view.name == "." || is_plain_relative_path(view.name));
 }

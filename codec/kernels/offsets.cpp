@@ -1,0 +1,130 @@
+#include <algorithm>
+#include <memory>
+
+#include "codec/merge.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "codec/kernels/offsets.cpp"
+#include <hwy/foreach_target.h>
+
+#include "codec/kernels/tiles-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace graftfs::HWY_NAMESPACE {
+namespace {
+
+// Calls `take(i, offsets)` for the vectors of `count` elements of a model, from `first` on.
+template <Dtype T, typename Take>
+HWY_INLINE void each_offset(const Operands& operands, size_t model, size_t first, size_t count,
+                            const Take& take) {
+  const std::byte* values = operands.models[model].data() + first * kWidth<T>;
+  if (operands.base.empty()) {
+    return for_each_vector(count, [&](size_t i, size_t lanes) GRAFTFS_INLINE {
+      take(i, load<T>(values + i * kWidth<T>, lanes));
+    });
+  }
+  const std::byte* base = operands.base.data() + first * kWidth<T>;
+  for_each_vector(count, [&](size_t i, size_t lanes) GRAFTFS_INLINE {
+    take(i, load<T>(values + i * kWidth<T>, lanes) - load<T>(base + i * kWidth<T>, lanes));
+  });
+}
+
+void inner_products_kernel(const Operands& operands, std::span<double> sums) {
+  const size_t models = operands.models.size(), total = operands.count();
+  const auto tiles = std::make_unique_for_overwrite<Tile[]>(models);
+  for (size_t first = 0; first < total; first += kTileElements) {
+    const size_t count = std::min(kTileElements, total - first);
+    const size_t padded = ceil_div(count, kColumns) * kColumns;
+    for (size_t model = 0; model < models; ++model) {
+      float* tile = tiles[model].data();
+      with_plain_float(operands.dtype, [&]<Dtype T>(DtypeTag<T>) HWY_ATTR {
+        each_offset<T>(operands, model, first, count,
+                       [tile](size_t i, Floats x) GRAFTFS_INLINE { store_aligned(x, tile + i); });
+      });
+      std::fill(tile + count, tile + padded, 0);
+      for (size_t other = 0; other <= model; ++other) {
+        sums[other * models + model] += sum_by_columns(padded, [&](size_t i) GRAFTFS_INLINE {
+          return load_aligned(tile + i) * load_aligned(tiles[other].data() + i);
+        });
+      }
+    }
+  }
+}
+
+template <Dtype T>
+bool add_offsets_as(const Operands& operands, std::span<const float> factors, Bytes out) {
+  const size_t total = operands.count();
+  const std::byte* base = operands.base.empty() ? nullptr : operands.base.data();
+  std::byte* to = out.data();
+  Peak peak;
+  Tile sums;
+  for (size_t first = 0; first < total; first += kTileElements) {
+    const size_t count = std::min(kTileElements, total - first);
+    sums.fill(-0.0F);  // +0 would turn a sum of -0 into +0.
+    for (size_t model = 0; model < factors.size(); ++model) {
+      const Floats factor = floats(factors[model]);
+      each_offset<T>(operands, model, first, count, [&](size_t i, Floats x) GRAFTFS_INLINE {
+        store_aligned(load_aligned(&sums[i]) + factor * x, &sums[i]);
+      });
+    }
+    for_each_vector(count, [&](size_t i, size_t lanes) GRAFTFS_INLINE {
+      const size_t place = (first + i) * kWidth<T>;
+      Floats sum = load_aligned(&sums[i]);
+      if (base != nullptr) sum = sum + load<T>(base + place, lanes);
+      peak.add(sum);
+      store<T>(sum, to + place, lanes);
+    });
+  }
+  return peak.fits<T>();
+}
+
+bool add_offsets_kernel(const Operands& operands, std::span<const float> factors, Bytes out) {
+  return with_plain_float(operands.dtype, [&]<Dtype T>(DtypeTag<T>) HWY_ATTR {
+    return add_offsets_as<T>(operands, factors, out);
+  });
+}
+
+bool swap_near_kernel(const Operands& operands, float t, Bytes out) {
+  return with_plain_float(operands.dtype, [&]<Dtype T>(DtypeTag<T>) HWY_ATTR {
+    Peak peak;
+    for_each_vector(operands.count(), [&](size_t i, size_t lanes) GRAFTFS_INLINE {
+      const Floats base = load<T>(operands.base.data() + i * kWidth<T>, lanes);
+      const Floats model = load<T>(operands.models[0].data() + i * kWidth<T>, lanes);
+      const Floats distance = hn::Max(magnitude_of(model - base), floats(1e-6F));
+      const Floats share = hn::Min(floats(t > 0 ? t : 0) / distance, floats(1));
+      const Floats result = share * model + (floats(1) - share) * base;
+      peak.add(result);
+      store<T>(result, out.data() + i * kWidth<T>, lanes);
+    });
+    return peak.fits<T>();
+  });
+}
+
+}  // namespace
+}  // namespace graftfs::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace graftfs {
+
+HWY_EXPORT(inner_products_kernel);
+HWY_EXPORT(add_offsets_kernel);
+HWY_EXPORT(swap_near_kernel);
+
+void add_inner_products(const Operands& operands, std::span<double> sums) {
+  HWY_ASSERT(sums.size() == operands.models.size() * operands.models.size());
+  HWY_DYNAMIC_DISPATCH(inner_products_kernel)(operands, sums);
+}
+
+bool add_offsets(const Operands& operands, std::span<const float> factors, Bytes out) {
+  HWY_ASSERT(factors.size() == operands.models.size() && out.size() == operands.models[0].size());
+  return HWY_DYNAMIC_DISPATCH(add_offsets_kernel)(operands, factors, out);
+}
+
+bool swap_near(const Operands& operands, float t, Bytes out) {
+  HWY_ASSERT(out.size() == operands.base.size() && out.size() == operands.models[0].size());
+  return HWY_DYNAMIC_DISPATCH(swap_near_kernel)(operands, t, out);
+}
+
+}  // namespace graftfs
+#endif

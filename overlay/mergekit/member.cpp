@@ -1,0 +1,150 @@
+#include "overlay/mergekit/member.h"
+
+#include <algorithm>
+#include <set>
+
+#include "overlay/model/quant/changes.h"
+
+namespace graftfs {
+namespace {
+
+// Settings that no shape shows, and that the weights were trained for.
+constexpr std::string_view kTrainedSettings[] = {
+    "hidden_act",   "hidden_activation", "num_attention_heads", "rope_theta",
+    "rope_scaling", "rope_parameters",   "layer_types",         "num_experts_per_tok"};
+
+Checkpoint load_member(const ModelReference& reference, StepContext& context) {
+  Checkpoint model = context.load(reference.source, {});
+  const auto is_quantized = [](const auto& entry) { return format_of(entry.second) != nullptr; };
+  if (std::ranges::any_of(model.tensors, is_quantized) ||
+      find_setting(model.try_read_json(), "quantization_config") != nullptr)
+    reference.source.refuse(
+        "{} is quantized; merge a view of it that has the step `dequantize`, or reorder its "
+        "layers with the step `layers`",
+        reference.label);
+  if (model.files.contains("adapter_config.json") && model.stem.starts_with("adapter"))
+    reference.source.refuse("{0} is an adapter; write it as BASE+{0}", reference.label);
+  if (reference.adapter) {
+    model = with_context(reference.label, [&] {
+      return apply_step("lora", {{"from", *reference.adapter}}, std::move(model), context);
+    });
+  }
+  if (reference.architecture) {
+    Json config = model.read_json();
+    config["architectures"] = Json::array({*reference.architecture});
+    model.write_json(config);
+  }
+  return model;
+}
+
+}  // namespace
+
+bool may_be_missing(const Architecture& architecture, std::string_view name) {
+  return is_one_of(leaf_of(name), {"inv_freq", "position_ids", "masked_bias"}) ||
+         name.ends_with(".attn.bias") || name.ends_with(".attention.bias") ||
+         architecture.is_mtp(name);
+}
+
+Member::Member(const ModelReference& given, StepContext& context)
+    : reference(given),
+      model(load_member(given, context)),
+      architecture(model),
+      ties_(model.tensors, architecture) {}
+
+std::string Member::usual_name(std::string_view name) const {
+  const std::vector<std::string> names = architecture.memory_names(name);
+  const std::string_view usual = names.size() == 1 ? names.front() : name;
+  const std::string& prefix = architecture.base_prefix();
+  return std::string(usual.substr(usual.starts_with(prefix) ? prefix.size() : 0));
+}
+
+std::string_view Member::own_name(std::string_view name) const {
+  if (model.tensors.contains(name) || ties_.group_of(name) != nullptr) return name;
+  if (by_usual_name_.empty()) {
+    // Experts that are stacked on load share a name, which then stands for none of them.
+    for (const auto& [own, tensor] : model.tensors)
+      if (const auto [place, is_new] = by_usual_name_.emplace(usual_name(own), own); !is_new)
+        place->second = {};
+    for (const Ties::Group& group : ties_.groups())
+      for (const std::string& own : group) by_usual_name_.emplace(usual_name(own), own);
+  }
+  const auto found = by_usual_name_.find(usual_name(name));
+  return found != by_usual_name_.end() ? found->second : name;
+}
+
+bool Member::ties(std::string_view name) const {
+  return ties_.are_on() && ties_.group_of(own_name(name)) != nullptr;
+}
+
+const Tensor* Member::find(std::string_view name) const {
+  const std::string_view own = own_name(name);
+  if (const auto found = model.tensors.find(own); found != model.tensors.end())
+    return &found->second;
+  if (!ties(name)) return nullptr;
+  for (const std::string& other : *ties_.group_of(own))
+    if (const auto found = model.tensors.find(other); found != model.tensors.end())
+      return &found->second;
+  return nullptr;
+}
+
+uint64_t Member::layer_count(const std::string& prefix) const {
+  const auto [known, is_new] = layer_counts_.try_emplace(prefix);
+  if (!is_new) return known->second;
+  // Renames are written for whole tensors, so the stack is found by its last words.
+  const auto length_of = [&](const auto& is_stack) {
+    std::pair<std::string, uint64_t> stack;
+    for (const auto& [name, tensor] : model.tensors)
+      if (const auto cut = cut_at_number(name, is_stack); cut && cut->number >= stack.second)
+        stack = {std::string(cut->prefix), cut->number + 1};
+    return stack;
+  };
+  auto [own, count] = length_of([&](std::string_view found) { return found == prefix; });
+  if (count == 0) {
+    const std::string usual = usual_name(prefix + ".0.x.weight");
+    std::tie(own, count) = length_of([&](std::string_view found) {
+      return usual_name(std::string(found) + ".0.x.weight") == usual;
+    });
+  }
+  if (const auto stack = find_layer_stack(model.tensors, architecture, own);
+      stack && stack->declared_count)
+    count = std::min(count, *stack->declared_count);
+  return known->second = count;
+}
+
+void Member::check_fit(const Member& lead, StepContext& context) const {
+  const Node& where = reference.source;
+  const std::string &own = reference.label, &other = lead.reference.label;
+  const Json &config = architecture.config(), &lead_config = lead.architecture.config();
+  const Json type = config.value("model_type", Json()),
+             lead_type = lead_config.value("model_type", type);
+  if (!type.is_null() && type != lead_type && !reference.architecture &&
+      !lead.reference.architecture)
+    where.refuse(
+        "{} has the model_type {} and {} has {}; if they do compute alike, write this model as "
+        "{{model: ..., override_architecture: CLASS}}",
+        own, type.dump(), other, lead_type.dump());
+
+  std::set<std::string> kinds;
+  for (const auto& [name, tensor] : lead.model.tensors) kinds.insert(without_numbers(name));
+  for (const auto& [name, tensor] : model.tensors) {
+    if (!kinds.insert(without_numbers(name)).second || lead.find(name) != nullptr) continue;
+    if (!may_be_missing(architecture, name))
+      where.refuse(
+          "{} has the tensor '{}', which {} lacks; `rename`, `stack` or `strip` it in a "
+          "view, and merge view:NAME",
+          own, name, other);
+    context.leave_alone(name, fmt::format("{} has no such tensor, so it is left out", other));
+  }
+
+  for (const std::string_view key : kTrainedSettings) {
+    const Json *value = find_setting(config, key), *kept = find_setting(lead_config, key);
+    if (value == nullptr || kept == nullptr || (value->is_array() && value->size() != kept->size()))
+      continue;
+    // The order of an object's keys means nothing.
+    if (nlohmann::json(*value) != nlohmann::json(*kept))
+      context.advise(where, fmt::format("{} has another {} than {}, whose config the merge takes",
+                                        own, key, other));
+  }
+}
+
+}  // namespace graftfs

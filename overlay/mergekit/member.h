@@ -1,0 +1,42 @@
+#pragma once
+
+#include "overlay/mergekit/config.h"
+#include "overlay/model/layer_stacks.h"
+#include "overlay/model/ties.h"
+
+namespace graftfs {
+
+// One model of a merge, loaded and with its adapter merged in.
+class Member {
+ public:
+  Member(const ModelReference& given, StepContext& context);
+
+  // Also under the name that another checkpoint of its family has, and through a tie.
+  const Tensor* find(std::string_view name) const;
+  // Whether `name` is one of several that this model's config makes one tensor.
+  bool ties(std::string_view name) const;
+  // Those that the config counts, and so no MTP layer after them.
+  uint64_t layer_count(const std::string& prefix) const;
+
+  // Throws unless the two are of one family, with tensors of the same kinds.
+  void check_fit(const Member& lead, StepContext& context) const;
+
+  const ModelReference& reference;
+  const Checkpoint model;
+  const Architecture architecture;
+
+ private:
+  // The same for the names that transformers loads as one.
+  std::string usual_name(std::string_view name) const;
+  std::string_view own_name(std::string_view name) const;
+
+  Ties ties_;
+  mutable std::map<std::string, std::string_view> by_usual_name_;  // Filled when first needed.
+  mutable std::map<std::string, uint64_t> layer_counts_;
+};
+
+// Whether checkpoints of one model differ in having it: a buffer that loaders work out for
+// themselves, or an MTP head, which finetunes lose.
+bool may_be_missing(const Architecture& architecture, std::string_view name);
+
+}  // namespace graftfs

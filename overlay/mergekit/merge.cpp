@@ -1,0 +1,225 @@
+#include "overlay/mergekit/merge.h"
+
+#include <algorithm>
+#include <set>
+
+#include "overlay/mergekit/chat_template.h"
+#include "overlay/source/file_names.h"
+#include "overlay/steps/floats.h"
+
+namespace graftfs {
+namespace {
+
+// All that decides a merged tensor, apart from its inputs' values.
+struct TensorRule {
+  std::vector<size_t> models;
+  MergeValues shared;
+  std::vector<MergeValues> per_model;
+
+  bool operator==(const TensorRule&) const = default;
+};
+
+class Merger {
+ public:
+  Merger(const Node& document, MergePool& pool, StepContext& context)
+      : config_(parse_merge_config(document, context)), pool_(pool), context_(context) {
+    for (const ModelReference& reference : config_.models) {
+      const Member& member = members_.emplace_back(reference, context);
+      if (members_.size() > 1) member.check_fit(lead(), context);
+    }
+  }
+
+  Checkpoint merge() && {
+    Checkpoint model = lead().model;
+    std::erase_if(model.files, [](const auto& file) { return describes_training(file.first); });
+    const TensorPlaces places(config_, members_, model, context_);
+    if (config_.tokenizer)
+      token_rows_.emplace(*config_.tokenizer, members_, pool_, model, context_);
+    if (config_.chat_template)
+      choose_chat_template(*config_.chat_template, members_, model, context_);
+
+    const Ties ties(model.tensors, lead().architecture);
+    const std::vector<std::string> unstored =
+        ties.are_on() ? ties.unstored(model.tensors) : std::vector<std::string>();
+    for (const std::string& name : unstored) model.tensors.emplace(name, *lead().find(name));
+    for (auto& entry : model.tensors) {
+      const TensorPlace place = places.find(entry.first);
+      entry.second = with_context(entry.first, [&] { return merge_tensor(entry, place, ties); });
+    }
+    if (ties.are_on()) settle_ties(model, ties, unstored);
+    finish(model);
+    return model;
+  }
+
+ private:
+  const Member& lead() const { return members_.front(); }
+
+  TensorRule rule_for(const std::string& name, const TensorPlace& place) const {
+    const MergeSlice& slice = *place.slice;
+    TensorRule rule;
+    rule.shared = resolve_values(*config_.method, MergeParameter::Of::Merge,
+                                 {&slice.settings, &place.module->settings, &config_.settings},
+                                 name, place.depth);
+    for (size_t i = 0; i < slice.sources.size(); ++i) {
+      const SliceSource& source = slice.sources[i];
+      rule.models.push_back(source.model);
+      if (i == slice.base) continue;
+      rule.per_model.push_back(with_context(members_[source.model].reference.label, [&] {
+        return resolve_values(
+            *config_.method, MergeParameter::Of::Model,
+            {&source.settings, &slice.settings, &place.module->settings, &config_.settings},
+            place.names[i], place.depth);
+      }));
+    }
+    return rule;
+  }
+
+  // The tensor of each source. Empty if one lacks it, and may.
+  std::vector<Tensor> find_inputs(const std::string& name, const Tensor& own,
+                                  const TensorPlace& place, bool has_token_rows) {
+    std::vector<Tensor> inputs;
+    for (const SliceSource& source : place.slice->sources) {
+      const Member& member = members_[source.model];
+      const std::string &label = member.reference.label, &wanted = place.names[inputs.size()];
+      const Tensor* found = member.find(wanted);
+      if (found == nullptr && may_be_missing(lead().architecture, name)) return {};
+      if (found == nullptr)
+        fail("{} has no tensor '{}'; `rename` or `graft` it in a view, and merge view:NAME", label,
+             wanted);
+      Shape shape = found->shape();
+      if (has_token_rows && token_rows_ && !shape.empty() && shape[0] > 0)
+        shape[0] = own.shape()[0];
+      if (shape != own.shape())
+        fail("its shape is {} in {} and {} in {}; {}", shape_text(own.shape()),
+             lead().reference.label, shape_text(found->shape()), label,
+             has_token_rows && !token_rows_ && shape.size() == own.shape().size() &&
+                     std::equal(shape.begin() + 1, shape.end(), own.shape().begin() + 1)
+                 ? "the vocabularies differ, so add `tokenizer_source: base`, or name the model "
+                   "whose tokens to keep"
+                 : "only models of one size can be merged");
+      if (has_token_rows && !token_rows_ && source.model != 0 &&
+          compared_.insert(source.model).second)
+        check_same_tokens(lead(), member, pool_.tokenizers, context_);
+      inputs.push_back(*found);
+    }
+    return inputs;
+  }
+
+  // As torch promotes them, unless the config says.
+  Dtype working_dtype(const std::vector<Tensor>& inputs) const {
+    const Dtype first = inputs.front().dtype();
+    for (const Tensor& input : inputs)
+      if (!is_plain_float(input.dtype()) && !(config_.dtype && input.dtype() == Dtype::F64))
+        fail("a merge needs BF16, F16 or F32, not {}; `cast` it in a view",
+             dtype_name(input.dtype()));
+    const bool agree = std::ranges::count(inputs, first, &Tensor::dtype) == std::ssize(inputs);
+    return config_.dtype.value_or(agree ? first : Dtype::F32);
+  }
+
+  Tensor in_out_dtype(const Tensor& tensor) const {
+    const auto dtype = config_.out_dtype ? config_.out_dtype : config_.dtype;
+    return dtype && is_plain_float(tensor.dtype()) ? cast_tensor(tensor, *dtype) : tensor;
+  }
+
+  Tensor merge_tensor(const Tensors::value_type& entry, const TensorPlace& place,
+                      const Ties& ties) {
+    const auto& [name, own] = entry;
+    const bool has_token_rows = has_row_for_each_token(lead(), name, own);
+    std::vector<Tensor> tensors = find_inputs(name, own, place, has_token_rows);
+    if (tensors.empty()) {
+      context_.leave_alone(name,
+                           "not every model has it, so it is that of " + lead().reference.label);
+      if (!has_token_rows || !token_rows_) return in_out_dtype(own);
+      const MergeSlice alone{place.slice->place, {{place.slice->place, 0}}};
+      tensors = {own};
+      token_rows_->align({place.module, &alone, 0, {name}}, tensors);
+      return in_out_dtype(tensors[0]);
+    }
+    if (holds_whole_numbers(own.dtype())) {
+      if (tensors.size() > 1) context_.leave_alone(name, "not floating point");
+      return tensors[place.slice->base.value_or(0)];
+    }
+    const Dtype dtype = working_dtype(tensors);
+    for (Tensor& tensor : tensors) tensor = cast_tensor(tensor, dtype);
+    if (element_count(own.shape()) == 0) return in_out_dtype(tensors[0]);
+    if (has_token_rows && token_rows_) token_rows_->align(place, tensors);
+
+    TensorRule rule = rule_for(name, place);
+    // Tensors that every model ties draw the same random numbers, so that they can stay tied.
+    const Ties::Group* group = ties.group_of(name);
+    const bool is_tied = group != nullptr && std::ranges::all_of(rule.models, [&](size_t model) {
+                           return members_[model].ties(entry.first);
+                         });
+    if (is_tied) tied_rules_.emplace(name, rule);
+    const Digest stream = Hasher()
+                              .add(static_cast<uint64_t>(config_.seed))
+                              .add(is_tied ? group->front() : name)
+                              .finish();
+    MergeInputs inputs{
+        {dtype}, tensors[0].shape(), std::move(rule.shared), std::move(rule.per_model),
+        stream,  pool_.reductions};
+    for (size_t i = 0; i < tensors.size(); ++i)
+      (i == place.slice->base ? inputs.tensors.base : inputs.tensors.models.emplace_back()) =
+          tensors[i].data();
+    const DataPtr merged = config_.method->merge(inputs);
+    // An input stays the very tensor, so that its shard can be served whole.
+    const auto same = std::ranges::find(tensors, merged, &Tensor::data);
+    return in_out_dtype(same != tensors.end() ? *same : Tensor(dtype, inputs.shape, merged));
+  }
+
+  void settle_ties(Checkpoint& model, const Ties& ties, const std::vector<std::string>& unstored) {
+    const auto stays_tied = [&](const Ties::Group& group) {
+      return std::ranges::all_of(group, [&](const std::string& name) {
+        return tied_rules_.contains(name) && tied_rules_.at(name) == tied_rules_.at(group.front());
+      });
+    };
+    if (!std::ranges::all_of(ties.groups(), stays_tied)) {
+      untie(model, ties, lead().architecture);
+      if (keeps_tie_flag(lead().architecture))
+        context_.advise(config_.document,
+                        "the head is merged unlike the embedding, but this family "
+                        "needs tie_word_embeddings on, so loaders may ignore it");
+      return context_.note("untied the output head, since it is merged unlike the embedding");
+    }
+    const auto digest_of = [&](const std::string& name) {
+      return model.tensors.at(name).data()->traits().digest;
+    };
+    for (const std::string& name : unstored) {
+      const auto is_its_twin = [&](const std::string& other) {
+        return std::ranges::count(unstored, other) == 0 && digest_of(other) == digest_of(name);
+      };
+      if (std::ranges::any_of(*ties.group_of(name), is_its_twin)) model.tensors.erase(name);
+    }
+  }
+
+  void finish(Checkpoint& model) {
+    if (const auto dtype = config_.out_dtype ? config_.out_dtype : config_.dtype;
+        dtype && model.files.contains(kConfigFile))
+      declare_dtype(model, *dtype, true);
+    const auto weights = std::ranges::find_if(
+        model.files, [](const auto& file) { return holds_weights_of_a_part(file.first); });
+    if (weights != model.files.end() && members_.size() > 1)
+      context_.advise(config_.document,
+                      fmt::format("{} holds weights too, and stays that of {}; merge the "
+                                  "subfolders in a view of their own",
+                                  weights->first, lead().reference.label));
+    context_.note(fmt::format("{} of {}, with the config of {}", config_.method->name,
+                              count_of(members_.size(), "model"), lead().reference.label));
+  }
+
+  const MergeConfig config_;
+  MergePool& pool_;
+  StepContext& context_;
+  Members members_;
+  std::optional<TokenRows> token_rows_;
+  std::set<size_t> compared_;  // The members whose tokens have been checked.
+  std::map<std::string, TensorRule> tied_rules_;
+};
+
+}  // namespace
+
+Checkpoint merge_models(const Node& document, MergePool& pool, StepContext& context) {
+  return Merger(document, pool, context).merge();
+}
+
+}  // namespace graftfs

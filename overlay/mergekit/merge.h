@@ -1,0 +1,10 @@
+#pragma once
+
+#include "overlay/mergekit/token_rows.h"
+
+namespace graftfs {
+
+// The model that a mergekit config describes. Like a step, it reads no weights.
+Checkpoint merge_models(const Node& document, MergePool& pool, StepContext& context);
+
+}  // namespace graftfs

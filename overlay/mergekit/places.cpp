@@ -1,0 +1,203 @@
+#include "overlay/mergekit/places.h"
+
+#include <fmt/format.h>
+#include <re2/re2.h>
+
+#include <algorithm>
+
+#include "overlay/steps/numbers.h"
+
+namespace graftfs {
+namespace {
+
+struct NamedModule {
+  std::string_view name, synonym;
+  RE2 tensors;
+  bool is_apart;  // From the decoder, even if the config does not list it.
+};
+
+// mergekit's names for the parts of a model. The first that matches has the tensor.
+const std::array<NamedModule, 5>& named_modules() {
+  static const std::array<NamedModule, 5> modules{
+      {{"multi_modal_projector",
+        "",
+        {R"((.*\.)?(multi_modal_projector|merger|deepstack_merger_list)\..*)"},
+        true},
+       {"vision_tower", "vision_model", {R"((.*\.)?(vision_tower|vision_model|visual)\..*)"}, true},
+       {"encoder", "", {R"((model\.)?encoder\..*)"}, true},
+       {"shared", "", {R"((shared|lm_head)\.weight)"}, false},
+       {"text_decoder", "decoder", {"(?s).*"}, true}}};
+  return modules;
+}
+
+bool is_stack_prefix(std::string_view prefix) {
+  const std::string_view word = leaf_of(prefix);
+  return word == "h" || word.starts_with("layer") || word.starts_with("block");
+}
+
+// Of the tensors outside the layers, those that the input meets first.
+bool precedes_layers(const Architecture& architecture, std::string_view name) {
+  return !architecture.is_output_head(name) &&
+         (architecture.is_embedding(name) ||
+          contains_any(name, {"embed", "embd", "conv", "_pre.", "pre_lay"}));
+}
+
+double depth_of(uint64_t layer, uint64_t count) {
+  return layer + 1 >= count ? 1 : static_cast<double>(layer) / static_cast<double>(count - 1);
+}
+
+std::string renumbered(const NumberedName& name, uint64_t number) {
+  return fmt::format("{}.{}{}", name.prefix, number, name.rest);
+}
+
+}  // namespace
+
+TensorPlaces::TensorPlaces(const MergeConfig& config, const Members& members, Checkpoint& model,
+                           StepContext& context)
+    : config_(config), members_(members) {
+  const Tensors& tensors = members.front().model.tensors;
+  for (const MergeModule& module : config.modules) {
+    if (std::ranges::none_of(tensors,
+                             [&](const auto& entry) { return &module_of(entry.first) == &module; }))
+      module.name.refuse(
+          "{} has no module '{}'; use text_decoder, vision_tower, multi_modal_projector, encoder, "
+          "decoder, default, or the start of its tensors' names",
+          members.front().reference.label, module.name.text());
+    if (module.is_sliced()) slice_stack(module, model, context);
+  }
+}
+
+const MergeModule& TensorPlaces::module_of(std::string_view name) const {
+  const std::vector<MergeModule>& modules = config_.modules;
+  const auto listed = [&](std::string_view one, std::string_view other = "") {
+    return std::ranges::find_if(modules, [&](const MergeModule& module) {
+      return module.name.text() == one || (!other.empty() && module.name.text() == other);
+    });
+  };
+  const auto rest = listed(kDefaultModule);
+  if (modules.size() == 1 && rest != modules.end()) return *rest;
+  for (const MergeModule& module : modules)
+    if (name.starts_with(module.name.text() + ".") &&
+        std::ranges::count(named_modules(), module.name.text(), &NamedModule::name) == 0)
+      return module;
+  for (const NamedModule& named : named_modules()) {
+    if (!RE2::FullMatch({name.data(), name.size()}, named.tensors)) continue;
+    if (const auto found = listed(named.name, named.synonym); found != modules.end()) return *found;
+    if (!named.is_apart) continue;
+    if (rest != modules.end()) break;
+    modules.front().name.refuse("no module has the tensor '{}'; add `{}` or `default` to `modules`",
+                                name, named.name);
+  }
+  return *rest;
+}
+
+// Null if the module has the decoder's stack, and otherwise that of its largest.
+std::optional<std::string> TensorPlaces::stack_prefix(const MergeModule& module) const {
+  const Member& lead = members_.front();
+  std::map<std::string_view, size_t> sizes;
+  for (const auto& [name, tensor] : lead.model.tensors)
+    if (const auto cut = cut_at_layer(name); cut && &module_of(name) == &module)
+      ++sizes[cut->prefix];
+  if (sizes.empty()) module.name.refuse("this has no layers to slice; give it `models`");
+  const auto decoder = find_layer_stack(lead.model.tensors, lead.architecture, std::nullopt);
+  if (decoder && sizes.contains(decoder->prefixes.front())) return std::nullopt;
+  return std::string(
+      std::ranges::max_element(sizes, {}, [](auto& size) { return size.second; })->first);
+}
+
+void TensorPlaces::slice_stack(const MergeModule& module, Checkpoint& model, StepContext& context) {
+  const Member& lead = members_.front();
+  const std::optional<std::string> prefix = stack_prefix(module);
+  SlicedStack& stack = stacks_[&module];
+  stack.prefixes = find_layer_stack(lead.model.tensors, lead.architecture, prefix)->prefixes;
+  const uint64_t lead_count = lead.layer_count(stack.prefixes.front());
+  std::vector<uint64_t> order;
+  for (const MergeSlice& slice : module.slices) {
+    for (const SliceSource& source : slice.sources) {
+      const Member& member = members_[source.model];
+      if (const uint64_t count = member.layer_count(stack.prefixes.front());
+          source.first_layer + slice.layers > count)
+        source.place.refuse("{} has {}, and so no {}.{}; end its layer_range at {} or before",
+                            member.reference.label, count_of(count, "layer"),
+                            stack.prefixes.front(), std::max(count, source.first_layer), count);
+    }
+    if (order.size() + slice.layers > kMaxListedNumbers || lead_count == 0)
+      slice.place.refuse("slices can have from 1 to {} layers", kMaxListedNumbers);
+    // The settings of each layer are those of the first member's layer with the same number.
+    const auto own = std::ranges::find(slice.sources, 0, &SliceSource::model);
+    const uint64_t first = (own != slice.sources.end() ? *own : slice.sources.front()).first_layer;
+    for (uint64_t offset = 0; offset < slice.layers; ++offset) {
+      stack.layers.push_back({&slice, offset});
+      order.push_back((first + offset) % lead_count);
+    }
+  }
+  if (module.slices.size() > 1 || order.size() != lead_count) {
+    for (const auto& [name, tensor] : model.tensors)
+      if (!prefix && (lead.architecture.is(name, Mark::ByLayer) ||
+                      lead.architecture.is(name, Mark::ByLayerColumns)))
+        module.name.refuse(
+            "{} has a block for each layer, which slices cannot follow; merge with "
+            "`models`, and then use the step `layers`",
+            name);
+    std::vector<std::pair<std::string, Node>> arguments{
+        {"order", module.name.with_text(fmt::format("{}", fmt::join(order, ",")))}};
+    if (prefix) arguments.emplace_back("prefix", module.name.with_text(*prefix));
+    model = apply_step("layers", arguments, std::move(model), context);
+  }
+}
+
+TensorPlace TensorPlaces::in_sliced_stack(const MergeModule& module,
+                                          const NumberedName& name) const {
+  const SlicedStack& stack = stacks_.at(&module);
+  const bool is_trailing = name.number >= stack.layers.size();
+  const auto& [slice, offset] = is_trailing ? stack.layers.back() : stack.layers[name.number];
+  const bool stays_first = name.number == 0 && members_.front().architecture.is(
+                                                   renumbered(name, 0), Mark::FirstLayerOnly);
+  TensorPlace place{&module, slice, depth_of(offset, slice->layers)};
+  for (const SliceSource& source : slice->sources) {
+    // An MTP layer follows the last of each model.
+    const uint64_t number = is_trailing
+                                ? members_[source.model].layer_count(stack.prefixes.front()) +
+                                      name.number - stack.layers.size()
+                                : source.first_layer + offset;
+    place.names.push_back(renumbered(name, stays_first ? 0 : number));
+  }
+  return place;
+}
+
+void TensorPlaces::check_depths(const MergeSlice& slice, const NumberedName& name) const {
+  const Member& lead = members_.front();
+  const std::string prefix(name.prefix);
+  const uint64_t count = lead.layer_count(prefix);
+  for (const SliceSource& source : slice.sources) {
+    const Member& member = members_[source.model];
+    // A stack that is missing altogether has other names, or is an MTP head.
+    if (const uint64_t own = member.layer_count(prefix); own != count && own != 0)
+      source.place.refuse(
+          "{} has {} and {} has {}, so '{}' has no partner; choose the layers with `slices`",
+          member.reference.label, count_of(own, "layer"), lead.reference.label, count,
+          renumbered(name, std::min(own, count)));
+  }
+}
+
+TensorPlace TensorPlaces::find(std::string_view name) const {
+  const MergeModule& module = module_of(name);
+  if (const auto stack = stacks_.find(&module); stack != stacks_.end()) {
+    const auto layer = cut_at_number(name, [&](std::string_view prefix) {
+      return std::ranges::count(stack->second.prefixes, prefix) > 0;
+    });
+    if (layer) return in_sliced_stack(module, *layer);
+  }
+  const Member& lead = members_.front();
+  const MergeSlice& slice =
+      precedes_layers(lead.architecture, name) ? module.slices.front() : module.slices.back();
+  // mergekit gives every tensor outside the layers the start of a gradient, even the head.
+  TensorPlace place{&module, &slice, 0, std::vector(slice.sources.size(), std::string(name))};
+  if (const auto layer = cut_at_number(name, is_stack_prefix)) {
+    check_depths(slice, *layer);
+    place.depth = depth_of(layer->number, lead.layer_count(std::string(layer->prefix)));
+  }
+  return place;
+}
+
+}  // namespace graftfs

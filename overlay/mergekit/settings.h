@@ -1,0 +1,42 @@
+#pragma once
+
+// The `parameters` of a mergekit config, with their filters and gradients.
+
+#include "overlay/model/merge/method.h"
+#include "overlay/steps/step.h"
+
+namespace graftfs {
+
+class MergeSettings {
+ public:
+  MergeSettings() = default;
+  // `parameters` may be null. Those that mean nothing to the method, or to one model if these are
+  // `of_model`, are passed over as mergekit does, with a warning.
+  MergeSettings(const Node* parameters, const MergeMethod& method, bool of_model,
+                StepContext& context);
+
+  // `depth` runs from 0 at the first layer of a slice to 1 at its last.
+  std::optional<double> find(const MergeParameter& parameter, std::string_view tensor,
+                             double depth) const;
+
+ private:
+  struct Case {
+    std::string filter;  // Part of a tensor's name.
+    std::vector<double> gradient;
+  };
+
+  std::map<std::string_view, std::vector<Case>> cases_;
+};
+
+// The values of the method's parameters of one scope, each from the first level that has it.
+MergeValues resolve_values(const MergeMethod& method, MergeParameter::Of scope,
+                           std::initializer_list<const MergeSettings*> levels,
+                           std::string_view tensor, double depth);
+
+// Null also if the key has no value, as in the configs that mergekit writes.
+const Node* find_given(const Node& map, std::string_view key);
+// Warns of the other keys of `map`, which mergekit ignores.
+void pass_over_other_keys(const Node& map, const std::vector<std::string_view>& keys,
+                          StepContext& context);
+
+}  // namespace graftfs
