@@ -197,6 +197,27 @@ class Measures:
             ours, peer = (self.work(work, [model, other]) for work in (export, merge))
             yield Measure(f"export of {name}, warm", "mergekit", 2, ours, peer)
 
+    def merges(self) -> Iterator[Measure]:
+        rig = self.rig
+        base = rig.made("merge-base", partial(models.write_llama, layers=models.MERGE_LAYERS))
+        tuned = [
+            rig.made(f"merge-{seed}", partial(models.write_finetune, base=base, seed=seed))
+            for seed in (1, 2)
+        ]
+        halves = [{"model": str(t), "parameters": {"weight": 0.5, "density": 0.5}} for t in tuned]
+        for method, goal, settings in [
+            ("slerp", 3, {"models": [{"model": str(tuned[0])}], "parameters": {"t": 0.5}}),
+            ("ties", 20, {"models": halves}),
+            ("dare_ties", 12, {"models": halves}),
+        ]:
+            config = {"merge_method": method, "base_model": str(base), **settings}
+            file = rig.folder / f"{method}.json"
+            file.write_text(json.dumps(config | {"dtype": "bfloat16"}))
+            warm = [base, *tuned]
+            ours = partial(rig.export, [file], warm)
+            peer = self.work(partial(peers.merge_with_mergekit, rig.out, config), warm)
+            yield Measure(f"export of a {method} merge, warm", "mergekit", goal, ours, peer, 256)
+
     def chains(self) -> Iterator[Measure]:
         rig, matrix = self.rig, self.rig.made("matrix", models.write_matrix)
         permute = ["--step", "permute: {tensors: '*', axes: [1, 0]}"]

@@ -3,16 +3,18 @@
 import json
 import math
 import os
+import shutil
 import struct
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 HIDDEN, INNER, KEYS, VOCABULARY = 2048, 5632, 256, 32000
 LAYERS = 22  # With these sizes, 2.2 GB.
+MERGE_LAYERS = 3  # 0.53 GB
 SHARD_BYTES = 500_000_000
 LORA_RANK = 16
 INDEX = "model.safetensors.index.json"
@@ -85,6 +87,15 @@ def write_llama(folder: Path, layers: int = LAYERS, seed: int = 0) -> None:
         "tie_word_embeddings": False,
     }
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def write_finetune(folder: Path, base: Path, seed: int) -> None:
+    """Each weight moves by about a tenth, so that many changes are equal in BF16, as real ones."""
+    shutil.copytree(base, folder, dirs_exist_ok=True)
+    torch.manual_seed(seed)
+    for shard in base.glob("*.safetensors"):
+        moved = {k: v + 0.002 * torch.randn_like(v) for k, v in load_file(shard).items()}
+        save_file(moved, folder / shard.name, {"format": "pt"})
 
 
 def write_donor(folder: Path) -> None:

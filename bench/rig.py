@@ -104,6 +104,13 @@ class Rig:
         if spare:
             touch_spare_memory(5)
 
+    def export(self, target: Sequence[object], warm: Sequence[Path]) -> Run:
+        self.reset(warm)
+        peak = self.folder / "peak"
+        words = ["time", "-f%M", "-o", peak, self.program, "export", *target, self.out]
+        command = [*map(str, words), f"--cache={self.cache}"]
+        return Run(timed(lambda: run_promptly(command)).seconds, int(peak.read_text()) * 1024)
+
     def load_in_command(
         self,
         reader: str,

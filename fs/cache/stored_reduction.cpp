@@ -6,8 +6,8 @@ namespace graftfs {
 
 StoredReduction::StoredReduction(Cache& cache, ReductionPtr reduction)
     : cache_(cache), reduction_(std::move(reduction)) {
-  Needs needs;
-  for (const JobInput& input : reduction_->inputs()) collect_all(*input.data, needs);
+  Needs needs{.reductions = {reduction_.get()}};
+  add_inputs_of_reductions(needs);
   key_ = key_with_downloads(reduction_->traits().digest, distinct_files(needs.spans));
   Hasher entry;
   entry.add("reductions");

@@ -130,7 +130,8 @@ std::vector<SourceSpan> ViewFile::copied_spans(ByteRange range) const {
 
 Needs ViewFile::needs() const {
   Needs all;
-  for (const Extent& extent : extents) collect_all(*extent.data, all);
+  for (const Extent& extent : extents) extent.data->collect(0, extent.data->size(), all);
+  add_inputs_of_reductions(all);
   return all;
 }
 

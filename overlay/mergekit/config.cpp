@@ -59,7 +59,9 @@ class ConfigParser {
 
  private:
   MergeSettings settings_in(const Node& holder, bool of_model) {
-    return {find_given(holder, "parameters"), *config_.method, of_model, context_};
+    MergeSettings settings(find_given(holder, "parameters"), *config_.method, of_model, context_);
+    std::ranges::copy(settings.filters(), std::back_inserter(config_.filters));
+    return settings;
   }
 
   // {path: P, revision: R} is mergekit's long form of P@R.

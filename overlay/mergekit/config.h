@@ -64,6 +64,7 @@ struct MergeConfig {
   std::optional<TokenizerChoice> tokenizer = {};
   std::optional<Node> chat_template = {};
   int64_t seed = 0;
+  std::vector<Node> filters = {};  // Of the parameters at every level.
 };
 
 inline constexpr std::string_view kDefaultModule = "default";

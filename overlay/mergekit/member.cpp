@@ -87,28 +87,27 @@ const Tensor* Member::find(std::string_view name) const {
   return nullptr;
 }
 
-uint64_t Member::layer_count(const std::string& prefix) const {
-  const auto [known, is_new] = layer_counts_.try_emplace(prefix);
-  if (!is_new) return known->second;
-  // Renames are written for whole tensors, so the stack is found by its last words.
-  const auto length_of = [&](const auto& is_stack) {
-    std::pair<std::string, uint64_t> stack;
-    for (const auto& [name, tensor] : model.tensors)
-      if (const auto cut = cut_at_number(name, is_stack); cut && cut->number >= stack.second)
-        stack = {std::string(cut->prefix), cut->number + 1};
-    return stack;
+uint64_t Member::layer_count(std::string_view prefix) const {
+  // Renames are written for whole tensors, so a stack goes by the usual name of one.
+  const auto usual = [&](std::string_view stack) {
+    return usual_name(std::string(stack) + ".0.x.weight");
   };
-  auto [own, count] = length_of([&](std::string_view found) { return found == prefix; });
-  if (count == 0) {
-    const std::string usual = usual_name(prefix + ".0.x.weight");
-    std::tie(own, count) = length_of([&](std::string_view found) {
-      return usual_name(std::string(found) + ".0.x.weight") == usual;
-    });
+  if (layer_counts_.empty()) {
+    for (const auto& [name, tensor] : model.tensors)
+      if (const auto cut = cut_at_layer(name)) {
+        uint64_t& count = layer_counts_[std::string(cut->prefix)];
+        count = std::max(count, cut->number + 1);
+      }
+    if (const auto decoder = find_layer_stack(model.tensors, architecture, std::nullopt))
+      for (const std::string& own : decoder->prefixes)
+        layer_counts_[own] =
+            std::min(layer_counts_[own], decoder->declared_count.value_or(UINT64_MAX));
+    for (const auto& [own, count] : decltype(layer_counts_)(layer_counts_))
+      layer_counts_[usual(own)] = count;
   }
-  if (const auto stack = find_layer_stack(model.tensors, architecture, own);
-      stack && stack->declared_count)
-    count = std::min(count, *stack->declared_count);
-  return known->second = count;
+  auto found = layer_counts_.find(prefix);
+  if (found == layer_counts_.end()) found = layer_counts_.find(usual(prefix));
+  return found != layer_counts_.end() ? found->second : 0;
 }
 
 void Member::check_fit(const Member& lead, StepContext& context) const {

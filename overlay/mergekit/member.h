@@ -16,7 +16,7 @@ class Member {
   // Whether `name` is one of several that this model's config makes one tensor.
   bool ties(std::string_view name) const;
   // Those that the config counts, and so no MTP layer after them.
-  uint64_t layer_count(const std::string& prefix) const;
+  uint64_t layer_count(std::string_view prefix) const;
 
   // Throws unless the two are of one family, with tensors of the same kinds.
   void check_fit(const Member& lead, StepContext& context) const;
@@ -31,8 +31,9 @@ class Member {
   std::string_view own_name(std::string_view name) const;
 
   Ties ties_;
-  mutable std::map<std::string, std::string_view> by_usual_name_;  // Filled when first needed.
-  mutable std::map<std::string, uint64_t> layer_counts_;
+  // Both are filled when they are first needed.
+  mutable std::map<std::string, std::string_view> by_usual_name_;
+  mutable std::map<std::string, uint64_t, std::less<>> layer_counts_;
 };
 
 // Whether checkpoints of one model differ in having it: a buffer that loaders work out for

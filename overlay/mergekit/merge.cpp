@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "overlay/mergekit/bundles.h"
 #include "overlay/mergekit/chat_template.h"
 #include "overlay/source/file_names.h"
 #include "overlay/steps/floats.h"
@@ -42,10 +43,8 @@ class Merger {
     const std::vector<std::string> unstored =
         ties.are_on() ? ties.unstored(model.tensors) : std::vector<std::string>();
     for (const std::string& name : unstored) model.tensors.emplace(name, *lead().find(name));
-    for (auto& entry : model.tensors) {
-      const TensorPlace place = places.find(entry.first);
-      entry.second = with_context(entry.first, [&] { return merge_tensor(entry, place, ties); });
-    }
+    for (const MergeBundle& bundle : bundles_of(model.tensors, lead().architecture))
+      merge_bundle(bundle, places, ties, model.tensors);
     if (ties.are_on()) settle_ties(model, ties, unstored);
     finish(model);
     return model;
@@ -54,12 +53,20 @@ class Merger {
  private:
   const Member& lead() const { return members_.front(); }
 
-  TensorRule rule_for(const std::string& name, const TensorPlace& place) const {
+  // The names that filters see. It notes the filters that they meet.
+  FilterNames filtered(const std::string& name) {
+    FilterNames names = filter_names(name, lead().architecture);
+    std::erase_if(idle_filters_,
+                  [&](const Node& filter) { return passes_filter(names, filter.text()); });
+    return names;
+  }
+
+  TensorRule rule_for(const std::string& name, const TensorPlace& place) {
     const MergeSlice& slice = *place.slice;
     TensorRule rule;
     rule.shared = resolve_values(*config_.method, MergeParameter::Of::Merge,
                                  {&slice.settings, &place.module->settings, &config_.settings},
-                                 name, place.depth);
+                                 filtered(name), place.depth);
     for (size_t i = 0; i < slice.sources.size(); ++i) {
       const SliceSource& source = slice.sources[i];
       rule.models.push_back(source.model);
@@ -68,7 +75,7 @@ class Merger {
         return resolve_values(
             *config_.method, MergeParameter::Of::Model,
             {&source.settings, &slice.settings, &place.module->settings, &config_.settings},
-            place.names[i], place.depth);
+            filtered(place.names[i]), place.depth);
       }));
     }
     return rule;
@@ -121,50 +128,80 @@ class Merger {
     return dtype && is_plain_float(tensor.dtype()) ? cast_tensor(tensor, *dtype) : tensor;
   }
 
-  Tensor merge_tensor(const Tensors::value_type& entry, const TensorPlace& place,
-                      const Ties& ties) {
-    const auto& [name, own] = entry;
+  // What each source gives to a tensor, in one dtype and vocabulary. Empty if the tensor is not
+  // merged, and then it has its final value.
+  std::vector<Tensor> prepare(const std::string& name, Tensor& own, const TensorPlace& place) {
     const bool has_token_rows = has_row_for_each_token(lead(), name, own);
     std::vector<Tensor> tensors = find_inputs(name, own, place, has_token_rows);
     if (tensors.empty()) {
       context_.leave_alone(name,
                            "not every model has it, so it is that of " + lead().reference.label);
-      if (!has_token_rows || !token_rows_) return in_out_dtype(own);
       const MergeSlice alone{place.slice->place, {{place.slice->place, 0}}};
       tensors = {own};
-      token_rows_->align({place.module, &alone, 0, {name}}, tensors);
-      return in_out_dtype(tensors[0]);
+      if (has_token_rows && token_rows_)
+        token_rows_->align({place.module, &alone, 0, {name}}, tensors);
+      own = in_out_dtype(tensors[0]);
+      return {};
     }
-    if (holds_whole_numbers(own.dtype())) {
-      if (tensors.size() > 1) context_.leave_alone(name, "not floating point");
-      return tensors[place.slice->base.value_or(0)];
+    if (holds_whole_numbers(own.dtype()) || element_count(own.shape()) == 0) {
+      if (tensors.size() > 1) context_.leave_alone(name, "it holds no floating-point values");
+      own = in_out_dtype(tensors[place.slice->base.value_or(0)]);
+      return {};
     }
     const Dtype dtype = working_dtype(tensors);
     for (Tensor& tensor : tensors) tensor = cast_tensor(tensor, dtype);
-    if (element_count(own.shape()) == 0) return in_out_dtype(tensors[0]);
     if (has_token_rows && token_rows_) token_rows_->align(place, tensors);
+    return tensors;
+  }
 
+  Tensor apply_method(const std::string& name, const std::vector<Tensor>& tensors,
+                      const TensorPlace& place, const Ties& ties) {
     TensorRule rule = rule_for(name, place);
     // Tensors that every model ties draw the same random numbers, so that they can stay tied.
     const Ties::Group* group = ties.group_of(name);
-    const bool is_tied = group != nullptr && std::ranges::all_of(rule.models, [&](size_t model) {
-                           return members_[model].ties(entry.first);
-                         });
+    const auto ties_it = [&](size_t model) { return members_[model].ties(name); };
+    const bool is_tied = group != nullptr && std::ranges::all_of(rule.models, ties_it);
     if (is_tied) tied_rules_.emplace(name, rule);
     const Digest stream = Hasher()
                               .add(static_cast<uint64_t>(config_.seed))
                               .add(is_tied ? group->front() : name)
                               .finish();
-    MergeInputs inputs{
-        {dtype}, tensors[0].shape(), std::move(rule.shared), std::move(rule.per_model),
-        stream,  pool_.reductions};
+    MergeInputs inputs{{tensors[0].dtype()},
+                       tensors[0].shape(),
+                       std::move(rule.shared),
+                       std::move(rule.per_model),
+                       stream,
+                       pool_.reductions};
     for (size_t i = 0; i < tensors.size(); ++i)
       (i == place.slice->base ? inputs.tensors.base : inputs.tensors.models.emplace_back()) =
           tensors[i].data();
-    const DataPtr merged = config_.method->merge(inputs);
-    // An input stays the very tensor, so that its shard can be served whole.
-    const auto same = std::ranges::find(tensors, merged, &Tensor::data);
-    return in_out_dtype(same != tensors.end() ? *same : Tensor(dtype, inputs.shape, merged));
+    return {inputs.tensors.dtype, inputs.shape, config_.method->merge(inputs)};
+  }
+
+  void merge_bundle(const MergeBundle& all, const TensorPlaces& places, const Ties& ties,
+                    Tensors& tensors) {
+    MergeBundle bundle;
+    std::vector<std::vector<Tensor>> parts;  // By source, and then by name.
+    for (const std::string& name : all) {
+      const std::vector<Tensor> inputs =
+          with_context(name, [&] { return prepare(name, tensors.at(name), places.find(name)); });
+      if (inputs.empty()) continue;
+      bundle.push_back(name);
+      parts.resize(inputs.size());
+      for (size_t i = 0; i < inputs.size(); ++i) parts[i].push_back(inputs[i]);
+    }
+    if (bundle.empty()) return;
+    const std::string& name = bundle.front();
+    const std::vector<Tensor> results = with_context(name, [&] {
+      std::vector<Tensor> wholes;
+      wholes.reserve(parts.size());
+      for (const std::vector<Tensor>& source : parts) wholes.push_back(bundled(bundle, source));
+      const Tensor merged = apply_method(name, wholes, places.find(name), ties);
+      // An input stays the very tensor, so that its shard can be served whole.
+      const auto same = std::ranges::find(wholes, merged.data(), &Tensor::data);
+      return same != wholes.end() ? parts[same - wholes.begin()] : unbundled(bundle, merged);
+    });
+    for (size_t i = 0; i < bundle.size(); ++i) tensors.at(bundle[i]) = in_out_dtype(results[i]);
   }
 
   void settle_ties(Checkpoint& model, const Ties& ties, const std::vector<std::string>& unstored) {
@@ -196,6 +233,9 @@ class Merger {
     if (const auto dtype = config_.out_dtype ? config_.out_dtype : config_.dtype;
         dtype && model.files.contains(kConfigFile))
       declare_dtype(model, *dtype, true);
+    for (const Node& filter : idle_filters_)
+      context_.advise(
+          filter, fmt::format("the filter '{}' is part of no merged tensor's name", filter.text()));
     const auto weights = std::ranges::find_if(
         model.files, [](const auto& file) { return holds_weights_of_a_part(file.first); });
     if (weights != model.files.end() && members_.size() > 1)
@@ -208,6 +248,7 @@ class Merger {
   }
 
   const MergeConfig config_;
+  std::vector<Node> idle_filters_ = config_.filters;
   MergePool& pool_;
   StepContext& context_;
   Members members_;

@@ -30,11 +30,6 @@ const std::array<NamedModule, 5>& named_modules() {
   return modules;
 }
 
-bool is_stack_prefix(std::string_view prefix) {
-  const std::string_view word = leaf_of(prefix);
-  return word == "h" || word.starts_with("layer") || word.starts_with("block");
-}
-
 // Of the tensors outside the layers, those that the input meets first.
 bool precedes_layers(const Architecture& architecture, std::string_view name) {
   return !architecture.is_output_head(name) &&
@@ -167,7 +162,7 @@ TensorPlace TensorPlaces::in_sliced_stack(const MergeModule& module,
 
 void TensorPlaces::check_depths(const MergeSlice& slice, const NumberedName& name) const {
   const Member& lead = members_.front();
-  const std::string prefix(name.prefix);
+  const std::string_view prefix = name.prefix;
   const uint64_t count = lead.layer_count(prefix);
   for (const SliceSource& source : slice.sources) {
     const Member& member = members_[source.model];
@@ -193,9 +188,9 @@ TensorPlace TensorPlaces::find(std::string_view name) const {
       precedes_layers(lead.architecture, name) ? module.slices.front() : module.slices.back();
   // mergekit gives every tensor outside the layers the start of a gradient, even the head.
   TensorPlace place{&module, &slice, 0, std::vector(slice.sources.size(), std::string(name))};
-  if (const auto layer = cut_at_number(name, is_stack_prefix)) {
+  if (const auto layer = cut_at_layer(name)) {
     check_depths(slice, *layer);
-    place.depth = depth_of(layer->number, lead.layer_count(std::string(layer->prefix)));
+    place.depth = depth_of(layer->number, lead.layer_count(layer->prefix));
   }
   return place;
 }

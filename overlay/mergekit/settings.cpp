@@ -27,6 +27,10 @@ std::vector<double> gradient_of(const Node& values, const MergeParameter& parame
 
 }  // namespace
 
+bool passes_filter(const FilterNames& names, std::string_view filter) {
+  return contains(names[0], filter) || contains(names[1], filter);
+}
+
 const Node* find_given(const Node& map, std::string_view key) {
   const Node* value = map.find(key);
   return value != nullptr && !value->is_null() ? value : nullptr;
@@ -59,19 +63,21 @@ MergeSettings::MergeSettings(const Node* parameters, const MergeMethod& method, 
       if (!item.is_map()) item.refuse("beside filters, write this as `value: ...`");
       pass_over_other_keys(item, {"filter", "value"}, context);
       const Node* filter = find_given(item, "filter");
-      cases.push_back({filter == nullptr || filter->text() == "*" ? "" : filter->text(),
-                       gradient_of(item.at("value"), parameter)});
+      if (filter != nullptr && filter->text() == "*") filter = nullptr;
+      if (filter != nullptr) filters_.push_back(*filter);
+      cases.push_back(
+          {filter != nullptr ? filter->text() : "", gradient_of(item.at("value"), parameter)});
     }
   }
   pass_over_other_keys(*parameters, known, context);
 }
 
-std::optional<double> MergeSettings::find(const MergeParameter& parameter, std::string_view tensor,
-                                          double depth) const {
+std::optional<double> MergeSettings::find(const MergeParameter& parameter,
+                                          const FilterNames& tensor, double depth) const {
   const auto cases = cases_.find(parameter.name);
   if (cases == cases_.end()) return std::nullopt;
   const auto chosen = std::ranges::find_if(
-      cases->second, [&](const Case& each) { return contains(tensor, each.filter); });
+      cases->second, [&](const Case& each) { return passes_filter(tensor, each.filter); });
   if (chosen == cases->second.end() || chosen->gradient.empty()) return std::nullopt;
   const std::vector<double>& gradient = chosen->gradient;
   const double place = depth * static_cast<double>(gradient.size() - 1);
@@ -83,7 +89,7 @@ std::optional<double> MergeSettings::find(const MergeParameter& parameter, std::
 
 MergeValues resolve_values(const MergeMethod& method, MergeParameter::Of scope,
                            std::initializer_list<const MergeSettings*> levels,
-                           std::string_view tensor, double depth) {
+                           const FilterNames& tensor, double depth) {
   MergeValues values;
   for (const MergeParameter& parameter : method.parameters) {
     if (parameter.scope != scope) continue;

@@ -7,6 +7,10 @@
 
 namespace graftfs {
 
+// A filter applies to a tensor if it is part of one of these.
+using FilterNames = std::array<std::string, 2>;
+bool passes_filter(const FilterNames& names, std::string_view filter);
+
 class MergeSettings {
  public:
   MergeSettings() = default;
@@ -16,8 +20,10 @@ class MergeSettings {
                 StepContext& context);
 
   // `depth` runs from 0 at the first layer of a slice to 1 at its last.
-  std::optional<double> find(const MergeParameter& parameter, std::string_view tensor,
+  std::optional<double> find(const MergeParameter& parameter, const FilterNames& tensor,
                              double depth) const;
+
+  const std::vector<Node>& filters() const { return filters_; }
 
  private:
   struct Case {
@@ -26,12 +32,13 @@ class MergeSettings {
   };
 
   std::map<std::string_view, std::vector<Case>> cases_;
+  std::vector<Node> filters_;
 };
 
 // The values of the method's parameters of one scope, each from the first level that has it.
 MergeValues resolve_values(const MergeMethod& method, MergeParameter::Of scope,
                            std::initializer_list<const MergeSettings*> levels,
-                           std::string_view tensor, double depth);
+                           const FilterNames& tensor, double depth);
 
 // Null also if the key has no value, as in the configs that mergekit writes.
 const Node* find_given(const Node& map, std::string_view key);

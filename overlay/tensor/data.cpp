@@ -98,11 +98,9 @@ DataPtr inline_data(std::string bytes, mode_t mode) {
 
 DataPtr zero_data(uint64_t size) { return std::make_shared<ZeroData>(size); }
 
-void collect_all(const Data& data, Needs& needs) {
-  size_t next = needs.reductions.size();
-  data.collect(0, data.size(), needs);
+void add_inputs_of_reductions(Needs& needs) {
   std::unordered_set<const Reduction*> seen;
-  for (; next < needs.reductions.size(); ++next) {
+  for (size_t next = 0; next < needs.reductions.size(); ++next) {
     const Reduction* reduction = needs.reductions[next];
     if (!seen.insert(reduction).second) continue;
     for (const JobInput& input : reduction->inputs())

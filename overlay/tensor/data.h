@@ -95,8 +95,8 @@ DataPtr weave(uint64_t rows, std::vector<Strand> strands);
 DataPtr slice(DataPtr data, uint64_t offset, uint64_t length);
 DataPtr join(const std::vector<DataPtr>& parts);
 
-// Everything a read of all of `data` depends on, the inputs of its reductions included.
-void collect_all(const Data& data, Needs& needs);
+// Completes `needs` with all that its reductions depend on.
+void add_inputs_of_reductions(Needs& needs);
 std::vector<const SourceFile*> distinct_files(const std::vector<SourceSpan>& spans);
 
 std::string read_all(const Data& data);
