@@ -214,9 +214,15 @@ class Measures:
             file = rig.folder / f"{method}.json"
             file.write_text(json.dumps(config | {"dtype": "bfloat16"}))
             warm = [base, *tuned]
-            ours = partial(rig.export, [file], warm)
-            peer = self.work(partial(peers.merge_with_mergekit, rig.out, config), warm)
-            yield Measure(f"export of a {method} merge, warm", "mergekit", goal, ours, peer, 256)
+            for place, out in [("", rig.out), (" into memory", rig.out_in_memory)]:
+                if place and method != "slerp":
+                    continue  # Only there does the disk take longer than the work.
+                ours = partial(rig.export, [file], out, warm)
+                peer = self.work(partial(peers.merge_with_mergekit, out, config), warm)
+                yield Measure(f"export of a {method} merge{place}", "mergekit", goal, ours, peer, 256)
+        ours = partial(rig.export, [rig.folder / "slerp.json"], rig.out, warm)
+        peer = self.work(partial(peers.copy_and_sync, base, rig.out), warm)
+        yield Measure("export of a slerp merge", "copying one model, and syncing", None, ours, peer)
 
     def chains(self) -> Iterator[Measure]:
         rig, matrix = self.rig, self.rig.made("matrix", models.write_matrix)
@@ -301,6 +307,7 @@ class Measures:
             self.loads,
             self.conversions,
             self.exports,
+            self.merges,
             self.chains,
             self.scaling,
         ):

@@ -1,6 +1,8 @@
 """What people do without graftfs. The libraries are imported once, outside the timed part."""
 
 import json
+import os
+import shutil
 import struct
 from pathlib import Path
 from typing import Any
@@ -38,6 +40,11 @@ def merge_with_peft(model: Path, out: Path, adapter: Path) -> None:
 def merge_with_mergekit(out: Path, config: dict[str, Any]) -> None:
     options = MergeOptions(copy_tokenizer=False, quiet=True, write_model_card=False)
     run_merge(MergeConfiguration.model_validate(config | {"dtype": "bfloat16"}), str(out), options)
+
+
+def copy_and_sync(model: Path, out: Path) -> None:
+    shutil.copytree(model, out)
+    os.sync()
 
 
 def parse_with_python(model: Path) -> object:

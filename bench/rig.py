@@ -54,6 +54,9 @@ class Rig:
         folder.chmod(0o755)
         os.chown(self.mnt, NOBODY, NOBODY)
         self.as_nobody = self.open_fuse_to_users()
+        self.out_in_memory = folder / "memory" / "out"
+        self.out_in_memory.parent.mkdir(exist_ok=True)
+        subprocess.run(["mount", "-t", "tmpfs", "tmpfs", self.out_in_memory.parent], check=True)
 
     def open_fuse_to_users(self) -> list[str]:
         """Sets FUSE up as Debian does, in our mount namespace. Returns the command for a user."""
@@ -92,7 +95,7 @@ class Rig:
     ) -> None:
         """Leaves only the models `warm` in the page cache, and only the target `cached` in
         graftfs's. Programs stay, since they are not what a cold load measures."""
-        for folder in (self.cache, self.out):
+        for folder in (self.cache, self.out, self.out_in_memory):
             shutil.rmtree(folder, ignore_errors=True)
         if cached:
             self.graftfs("warm", *cached)
@@ -104,10 +107,10 @@ class Rig:
         if spare:
             touch_spare_memory(5)
 
-    def export(self, target: Sequence[object], warm: Sequence[Path]) -> Run:
+    def export(self, target: Sequence[object], out: Path, warm: Sequence[Path]) -> Run:
         self.reset(warm)
         peak = self.folder / "peak"
-        words = ["time", "-f%M", "-o", peak, self.program, "export", *target, self.out]
+        words = ["time", "-f%M", "-o", peak, self.program, "export", *target, out]
         command = [*map(str, words), f"--cache={self.cache}"]
         return Run(timed(lambda: run_promptly(command)).seconds, int(peak.read_text()) * 1024)
 

@@ -13,19 +13,15 @@ HWY_BEFORE_NAMESPACE();
 namespace graftfs::HWY_NAMESPACE {
 namespace {
 
-// Calls `take(i, offsets)` for the vectors of `count` elements of a model, from `first` on.
-template <Dtype T, typename Take>
-HWY_INLINE void each_offset(const Operands& operands, size_t model, size_t first, size_t count,
-                            const Take& take) {
+// The offsets of `count` elements of a model, from `first` on.
+template <Dtype T>
+void load_offsets(const Operands& operands, size_t model, size_t first, size_t count, float* tile) {
   const std::byte* values = operands.models[model].data() + first * kWidth<T>;
-  if (operands.base.empty()) {
-    return for_each_vector(count, [&](size_t i, size_t lanes) GRAFTFS_INLINE {
-      take(i, load<T>(values + i * kWidth<T>, lanes));
-    });
-  }
-  const std::byte* base = operands.base.data() + first * kWidth<T>;
+  const std::byte* base =
+      operands.base.empty() ? nullptr : operands.base.data() + first * kWidth<T>;
   for_each_vector(count, [&](size_t i, size_t lanes) GRAFTFS_INLINE {
-    take(i, load<T>(values + i * kWidth<T>, lanes) - load<T>(base + i * kWidth<T>, lanes));
+    const Floats value = load<T>(values + i * kWidth<T>, lanes);
+    store_aligned(base != nullptr ? value - load<T>(base + i * kWidth<T>, lanes) : value, tile + i);
   });
 }
 
@@ -38,8 +34,7 @@ void inner_products_kernel(const Operands& operands, std::span<double> sums) {
     for (size_t model = 0; model < models; ++model) {
       float* tile = tiles[model].data();
       with_plain_float(operands.dtype, [&]<Dtype T>(DtypeTag<T>) HWY_ATTR {
-        each_offset<T>(operands, model, first, count,
-                       [tile](size_t i, Floats x) GRAFTFS_INLINE { store_aligned(x, tile + i); });
+        load_offsets<T>(operands, model, first, count, tile);
       });
       std::fill(tile + count, tile + padded, 0);
       for (size_t other = 0; other <= model; ++other) {
@@ -51,36 +46,35 @@ void inner_products_kernel(const Operands& operands, std::span<double> sums) {
   }
 }
 
-template <Dtype T>
-bool add_offsets_as(const Operands& operands, std::span<const float> factors, Bytes out) {
-  const size_t total = operands.count();
-  const std::byte* base = operands.base.empty() ? nullptr : operands.base.data();
-  std::byte* to = out.data();
+template <Dtype T, bool kHasBase>
+bool add_offsets_as(const Operands operands, std::span<const float> factors, Bytes out) {
+  // The first two stay in registers, since most merges have no more.
+  const std::byte *first = operands.models[0].data(),
+                  *second = operands.models[factors.size() > 1].data();
+  const Floats first_factor = floats(factors[0]),
+               second_factor = floats(factors[factors.size() > 1]);
   Peak peak;
-  Tile sums;
-  for (size_t first = 0; first < total; first += kTileElements) {
-    const size_t count = std::min(kTileElements, total - first);
-    sums.fill(-0.0F);  // +0 would turn a sum of -0 into +0.
-    for (size_t model = 0; model < factors.size(); ++model) {
-      const Floats factor = floats(factors[model]);
-      each_offset<T>(operands, model, first, count, [&](size_t i, Floats x) GRAFTFS_INLINE {
-        store_aligned(load_aligned(&sums[i]) + factor * x, &sums[i]);
-      });
-    }
-    for_each_vector(count, [&](size_t i, size_t lanes) GRAFTFS_INLINE {
-      const size_t place = (first + i) * kWidth<T>;
-      Floats sum = load_aligned(&sums[i]);
-      if (base != nullptr) sum = sum + load<T>(base + place, lanes);
-      peak.add(sum);
-      store<T>(sum, to + place, lanes);
-    });
-  }
+  for_each_vector(operands.count(), [&](size_t i, size_t lanes) GRAFTFS_INLINE {
+    const size_t place = i * kWidth<T>;
+    const Floats base = kHasBase ? load<T>(operands.base.data() + place, lanes) : floats(0);
+    const auto offset = [&](const std::byte* model) GRAFTFS_INLINE {
+      return kHasBase ? load<T>(model + place, lanes) - base : load<T>(model + place, lanes);
+    };
+    Floats sum = first_factor * offset(first);
+    if (factors.size() > 1) sum = sum + second_factor * offset(second);
+    for (size_t model = 2; model < factors.size(); ++model)
+      sum = sum + floats(factors[model]) * offset(operands.models[model].data());
+    if constexpr (kHasBase) sum = sum + base;
+    peak.add(sum);
+    store<T>(sum, out.data() + place, lanes);
+  });
   return peak.fits<T>();
 }
 
 bool add_offsets_kernel(const Operands& operands, std::span<const float> factors, Bytes out) {
   return with_plain_float(operands.dtype, [&]<Dtype T>(DtypeTag<T>) HWY_ATTR {
-    return add_offsets_as<T>(operands, factors, out);
+    return operands.base.empty() ? add_offsets_as<T, false>(operands, factors, out)
+                                 : add_offsets_as<T, true>(operands, factors, out);
   });
 }
 

@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <sys/file.h>
 
+#include <future>
+
 #include "base/parallel.h"
 #include "base/progress.h"
 #include "fs/engine/materialize.h"
@@ -68,6 +70,22 @@ class Staging {
   std::vector<Path> created_, moved_;
 };
 
+// Runs `write` while another thread keeps syncing. A disk with a cache of its own, as virtual ones
+// have, would otherwise start to flush only once all is computed.
+void while_syncing(const File& out, const std::function<void()>& write) {
+  constexpr auto kPause = std::chrono::milliseconds(20);
+  std::promise<void> ending;
+  const std::future<void> ended = ending.get_future();
+  // Without a second thread, these run in turn.
+  parallel_for(2, 2, [&](size_t task) {
+    if (task == 0) {
+      const std::promise<void> own = std::move(ending);  // Its end wakes the other task.
+      return write();
+    }
+    while (ended.wait_for(kPause) == std::future_status::timeout) out.sync();
+  });
+}
+
 }  // namespace
 
 void check_export_folder(const Path& folder) {
@@ -106,8 +124,8 @@ void export_plan(Engine& engine, const Plan& plan, const Path& folder,
         std::filesystem::create_symlink(*target, path);
         advance(file->size);
       } else {
-        write_whole(engine, file, File(path, O_WRONLY | O_CREAT | O_EXCL, file->mode | S_IWUSR),
-                    advance);
+        const File out(path, O_WRONLY | O_CREAT | O_EXCL, file->mode | S_IWUSR);
+        while_syncing(out, [&] { write_whole(engine, file, out, advance); });
         written.push_back(path);
       }
     }
