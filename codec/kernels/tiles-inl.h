@@ -22,12 +22,15 @@ template <typename Term>
 HWY_INLINE double sum_by_columns(size_t count, const Term& term) {
   constexpr size_t kVectors = kColumns / kLanes;
   Floats sums[kVectors];
-  for (Floats& sum : sums) sum = floats(0);
+  // Unrolled, so that the sums stay in registers.
+#pragma GCC unroll 8
+  for (size_t v = 0; v < kVectors; ++v) sums[v] = floats(0);
   for (size_t first = 0; first < count; first += kColumns) {
 #pragma GCC unroll 8
     for (size_t v = 0; v < kVectors; ++v) sums[v] = sums[v] + term(first + v * kLanes);
   }
   HWY_ALIGN float columns[kColumns];
+#pragma GCC unroll 8
   for (size_t v = 0; v < kVectors; ++v) store_aligned(sums[v], columns + v * kLanes);
   double quarters[4] = {};
   for (size_t column = 0; column < kColumns; column += 4)

@@ -98,18 +98,23 @@ void finish_in_cache(CacheEntry& entry, uint64_t size,
   }
 }
 
-bool can_share_blocks(const Path& place) {
+bool lies_on(const Path& place, std::initializer_list<int64_t> file_systems) {
   struct statfs facts {};
-  return ::statfs(place.c_str(), &facts) == 0 &&
-         (facts.f_type == XFS_SUPER_MAGIC || facts.f_type == BTRFS_SUPER_MAGIC);
+  return ::statfs(place.c_str(), &facts) == 0 && std::ranges::count(file_systems, facts.f_type) > 0;
+}
+
+bool can_share_blocks(const Path& place) {
+  return lies_on(place, {XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC});
 }
 
 }  // namespace
 
 void write_whole(Engine& engine, const ViewFilePtr& file, const File& out, const Advance& advance) {
   out.resize(file->size);
-  // Writes into blocks that are there already hold the inode's lock for less time.
-  if (!can_share_blocks(out.path())) ::fallocate(out.fd(), 0, 0, static_cast<off_t>(file->size));
+  // Writes into blocks that are there already hold the inode's lock for less time. In memory,
+  // that would be half the work, with nothing computed meanwhile.
+  if (!can_share_blocks(out.path()) && !lies_on(out.path(), {TMPFS_MAGIC}))
+    ::fallocate(out.fd(), 0, 0, static_cast<off_t>(file->size));
   const std::vector<CopyRun> runs = plan_runs(*file, 16 * kMiB);
   parallel_for(runs.size(), engine.budget.threads, [&](size_t i) {
     copy_run(*file, runs[i], out);
