@@ -111,7 +111,7 @@ def both(root, config, tmp_path, kind="llama", stable=True):
 
 def assert_close(ours, theirs, steps):
     """Within `steps` roundings of each tensor's largest value, in its dtype."""
-    assert ours.keys() == theirs.keys()
+    assert ours.keys() == theirs.keys(), ours.keys() ^ theirs.keys()
     for name, wanted in theirs.items():
         assert ours[name].dtype == wanted.dtype and ours[name].shape == wanted.shape, name
         limit = steps * torch.finfo(wanted.dtype).eps * wanted.float().abs().max()

@@ -178,7 +178,6 @@ Checkpoint Planner::load_merge_file(const Node& source, const Path& path, Contex
   if (!is_merge_config(config))
     source.refuse("{} has no `merge_method`, so it is no mergekit config", source.text());
   if (std::ranges::count(merging_, file) > 0) source.refuse("{} merges itself", source.text());
-  // mergekit starts at the working folder, and a recipe at its own.
   context.bases = {path.parent_path(), recipe_.working_folder};
   merging_.push_back(file);
   Checkpoint merged = merge(config, std::move(context));

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "overlay/plan/recipe.h"
+#include "overlay/source/file_names.h"
 #include "overlay/source/local/local_folder.h"
 #include "overlay/source/pins.h"
 #include "overlay/source/remote/hub.h"
@@ -44,18 +45,30 @@ std::string without_secrets(std::string url) {
   return url.substr(0, url.find('?'));
 }
 
+// A file, or a folder with the files of a model, and not something else of the same name.
+bool may_be_meant(const Path& path) {
+  std::error_code error;
+  const std::filesystem::directory_iterator entries(path, error);
+  const auto is_of_model = [](const Path& file) {
+    return file.extension() == kShardEnding || file.filename() == kConfigFile;
+  };
+  return error ? std::filesystem::is_regular_file(path, error)
+               : std::any_of(begin(entries), end(entries), is_of_model);
+}
+
 Path from_bases(const Node& where, const std::string& text, const Bases& bases) {
-  std::optional<Path> found;
+  Path own = bases.own / text;
+  if (!bases.working) return own;
+  Path other = *bases.working / text;
   std::error_code ignored;
-  for (const Path& base : bases) {
-    const Path path = base / text;
-    if (!std::filesystem::exists(path, ignored)) continue;
-    if (found && !std::filesystem::equivalent(*found, path, ignored))
-      where.refuse("{} could be {} or {}; give the whole path", text,
-                   found->lexically_normal().native(), path.lexically_normal().native());
-    if (!found) found = path;
-  }
-  return found.value_or(bases.front() / text);
+  if (!std::filesystem::exists(other, ignored) || std::filesystem::equivalent(own, other, ignored))
+    return own;
+  if (!may_be_meant(own))
+    return std::filesystem::exists(own, ignored) && !may_be_meant(other) ? own : other;
+  if (may_be_meant(other))
+    where.refuse("{} could be {} or {}; give the whole path", text, own.lexically_normal().native(),
+                 other.lexically_normal().native());
+  return own;
 }
 
 }  // namespace
@@ -133,7 +146,7 @@ FolderPtr Sources::open_location(const Node& location, const Bases& bases) {
     return open_hub(
         location, text,
         fmt::format("{}: no such folder in {}, and as a Hub model: ", text,
-                    std::filesystem::weakly_canonical(bases.front() / ".", ignored).native()));
+                    std::filesystem::weakly_canonical(bases.own / ".", ignored).native()));
   }
   if (error) location.refuse("{}: {}", path.lexically_normal().native(), error.message());
   FolderPtr& folder = by_location_[real];

@@ -30,9 +30,12 @@ struct SourceOptions {
   HubCommits commits = {};
 };
 
-// The folders where a relative path may start: a recipe has its own, and a mergekit config the
-// working folder too. A path that leads to a different file from each is refused.
-using Bases = std::vector<Path>;
+// Where relative paths start. Those of a mergekit config may also start at the working folder, as
+// they do in mergekit; one that leads to a different model from each is refused.
+struct Bases {
+  Path own;
+  std::optional<Path> working = {};
+};
 
 // A path of the recipe with `~` and `${VAR}` expanded.
 std::string local_path(const Node& where, std::string_view text);
