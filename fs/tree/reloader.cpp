@@ -6,7 +6,7 @@ namespace graftfs {
 namespace {
 
 constexpr auto kPauseBetweenLooks = std::chrono::seconds(1);
-constexpr auto kPauseAfterFailedHealing = std::chrono::minutes(1);
+constexpr auto kPauseAfterFailure = std::chrono::minutes(1);
 
 }  // namespace
 
@@ -54,8 +54,11 @@ void Reloader::reload() {
 // A change must be the same at two looks, so that a file which is being saved is not read.
 void Reloader::watch() try {
   const Watched before = std::exchange(seen_, seen_.again());
-  if (seen_ != before || seen_ == tried_) return;
+  // What made a reload fail may be mended in a file that is not watched.
+  const bool retries = !state().error.empty() && Moment::clock::now() >= next_retry_;
+  if (seen_ != before || (seen_ == tried_ && !retries)) return;
   tried_ = seen_;
+  next_retry_ = Moment::clock::now() + kPauseAfterFailure;
   request();
 } catch (const std::exception& failure) {
   spdlog::error("cannot look for changes: {}", failure.what());
@@ -71,7 +74,7 @@ void Reloader::heal() {
     const Moment now = Moment::clock::now();
     if (!stamp || stamp != healing.stamp) healing = {stamp, now + settle_};
     if (now < healing.due) continue;
-    healing.due = now + kPauseAfterFailedHealing;
+    healing.due = now + kPauseAfterFailure;
     due.insert(view->view().name);
   }
   healing_ = std::move(stale);

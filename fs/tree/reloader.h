@@ -52,6 +52,7 @@ class Reloader {
   PlanBasis basis_;
   // At the last look, and at the last reload, even if that was refused.
   Watched seen_ = basis_.watched, tried_ = seen_;
+  Moment next_retry_ = Moment::max();
   std::map<uint64_t, Healing> healing_;  // By generation.
 
   mutable std::mutex mutex_;

@@ -39,7 +39,8 @@ std::vector<MergeBundle> bundles_of(const Tensors& tensors, const Architecture& 
 
 FilterNames filter_names(std::string_view name, const Architecture& architecture) {
   if (const auto stack = stack_name(name, architecture)) return {*stack, *stack};
-  return {std::string(name), architecture.memory_names(name).front()};
+  const std::string in_memory = architecture.memory_names(name).front();
+  return {architecture.has("stacks_experts") ? in_memory : std::string(name), in_memory};
 }
 
 Tensor bundled(const MergeBundle& bundle, const std::vector<Tensor>& parts) {

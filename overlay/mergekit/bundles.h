@@ -13,7 +13,8 @@ using MergeBundle = std::vector<std::string>;
 
 std::vector<MergeBundle> bundles_of(const Tensors& tensors, const Architecture& architecture);
 
-// The stack's name for an expert. For any other tensor, its own and the one in memory.
+// The stack's name for an expert, and for any other tensor the one in memory. Where no experts are
+// stacked, mergekit may go by the stored name, so that counts too.
 FilterNames filter_names(std::string_view name, const Architecture& architecture);
 
 // One tensor for each name of the bundle, as the one that mergekit sees; and the reverse.

@@ -144,7 +144,7 @@ class ConfigParser {
         : count < method.least_models             ? "at least"
                                                   : "at most",
         count_of(std::clamp(count, method.least_models, method.most_models), "model"),
-        slice.base ? " beside the base" : "", count);
+        slice.base ? " beside the base (as base_model spells it)" : "", count);
   }
 
   MergeSlice parse_models(const Node& models) {

@@ -8,10 +8,11 @@
 namespace graftfs {
 namespace {
 
-// Settings that no shape shows, and that the weights were trained for.
-constexpr std::string_view kTrainedSettings[] = {
-    "hidden_act",   "hidden_activation", "num_attention_heads", "rope_theta",
-    "rope_scaling", "rope_parameters",   "layer_types",         "num_experts_per_tok"};
+// Settings that no shape shows, and that the weights were trained for, each with its other name.
+constexpr std::pair<std::string_view, std::string_view> kTrainedSettings[] = {
+    {"hidden_act", "hidden_activation"},          {"num_attention_heads", "n_head"},
+    {"rope_theta", "rope_parameters.rope_theta"}, {"rope_scaling.factor", "rope_parameters.factor"},
+    {"layer_types", "layers_block_type"},         {"num_experts_per_tok", "top_k_experts"}};
 
 Checkpoint load_member(const ModelReference& reference, StepContext& context) {
   Checkpoint model = context.load(reference.source, {});
@@ -110,6 +111,19 @@ uint64_t Member::layer_count(std::string_view prefix) const {
   return found != layer_counts_.end() ? found->second : 0;
 }
 
+Json Member::layer_settings(std::string_view prefix, uint64_t layer) const {
+  Json settings = Json::object();
+  for (const auto& implied : architecture.fact("implied_lists").items())
+    settings[implied.key()] = implied.value()[layer % implied.value().size()];
+  const Json& config = architecture.config();
+  const Json* text = find_path(config, "text_config");
+  for (const auto& item : (text != nullptr ? *text : config).items())
+    if (item.value().is_array() && item.value().size() == layer_count(prefix) &&
+        contains(item.key(), "layer"))
+      settings[item.key()] = item.value()[layer];
+  return settings;
+}
+
 void Member::check_fit(const Member& lead, StepContext& context) const {
   const Node& where = reference.source;
   const std::string &own = reference.label, &other = lead.reference.label;
@@ -135,15 +149,36 @@ void Member::check_fit(const Member& lead, StepContext& context) const {
     context.leave_alone(name, fmt::format("{} has no such tensor, so it is left out", other));
   }
 
-  for (const std::string_view key : kTrainedSettings) {
-    const Json *value = find_setting(config, key), *kept = find_setting(lead_config, key);
-    if (value == nullptr || kept == nullptr || (value->is_array() && value->size() != kept->size()))
-      continue;
-    // The order of an object's keys means nothing.
-    if (nlohmann::json(*value) != nlohmann::json(*kept))
+  for (const auto& [key, other_key] : kTrainedSettings) {
+    const auto in = [first = key, second = other_key](const Json& settings) {
+      const Json* found = find_setting(settings, first);
+      return found != nullptr ? found : find_setting(settings, second);
+    };
+    const Json *value = in(config), *kept = in(lead_config);
+    // Slices see to the kinds of layers in models of two depths.
+    if (value != nullptr && kept != nullptr && value->size() == kept->size() && *value != *kept)
       context.advise(where, fmt::format("{} has another {} than {}, whose config the merge takes",
                                         own, key, other));
   }
+}
+
+void Member::check_layers_are_whole(const std::unordered_set<const Tensor*>& used,
+                                    const Member& lead) const {
+  std::set<std::string_view> layers;
+  const auto layer_of = [](std::string_view name) {
+    const auto cut = cut_at_layer(name);
+    return cut ? name.substr(0, name.size() - cut->rest.size()) : "";
+  };
+  for (const auto& [name, tensor] : model.tensors)
+    if (used.contains(&tensor)) layers.insert(layer_of(name));
+  layers.erase("");
+  for (const auto& [name, tensor] : model.tensors)
+    if (!used.contains(&tensor) && layers.contains(layer_of(name)) &&
+        !may_be_missing(architecture, name) && !architecture.is(name, Mark::FirstLayerOnly))
+      reference.source.refuse(
+          "{} has the tensor '{}', which that layer of {} lacks; `strip` it in a view, or name "
+          "this model as base_model",
+          reference.label, name, lead.reference.label);
 }
 
 }  // namespace graftfs

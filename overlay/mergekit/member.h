@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_set>
+
 #include "overlay/mergekit/config.h"
 #include "overlay/model/layer_stacks.h"
 #include "overlay/model/ties.h"
@@ -15,11 +17,20 @@ class Member {
   const Tensor* find(std::string_view name) const;
   // Whether `name` is one of several that this model's config makes one tensor.
   bool ties(std::string_view name) const;
+  // Whether it also stores no tensor of its own for it.
+  bool borrows(std::string_view name) const {
+    return ties(name) && !model.tensors.contains(own_name(name));
+  }
   // Those that the config counts, and so no MTP layer after them.
   uint64_t layer_count(std::string_view prefix) const;
+  // The entry for that layer in each list of the config that has one for each, or implies it.
+  Json layer_settings(std::string_view prefix, uint64_t layer) const;
 
   // Throws unless the two are of one family, with tensors of the same kinds.
   void check_fit(const Member& lead, StepContext& context) const;
+  // Throws if a merge has taken some tensors of one of its layers, and had no place for another.
+  void check_layers_are_whole(const std::unordered_set<const Tensor*>& used,
+                              const Member& lead) const;
 
   const ModelReference& reference;
   const Checkpoint model;

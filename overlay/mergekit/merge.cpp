@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <unordered_set>
 
 #include "overlay/mergekit/bundles.h"
 #include "overlay/mergekit/chat_template.h"
@@ -40,12 +41,19 @@ class Merger {
       choose_chat_template(*config_.chat_template, members_, model, context_);
 
     const Ties ties(model.tensors, lead().architecture);
-    const std::vector<std::string> unstored =
-        ties.are_on() ? ties.unstored(model.tensors) : std::vector<std::string>();
+    // As in mergekit, a head that no model stores stays the embedding, whatever its filters say.
+    const auto is_borrowed = [&](const std::string& name) {
+      return std::ranges::all_of(members_,
+                                 [&](const Member& member) { return member.borrows(name); });
+    };
+    std::vector<std::string> unstored = ties.unstored(model.tensors);
+    std::erase_if(unstored,
+                  [&](const std::string& name) { return !ties.are_on() || is_borrowed(name); });
     for (const std::string& name : unstored) model.tensors.emplace(name, *lead().find(name));
     for (const MergeBundle& bundle : bundles_of(model.tensors, lead().architecture))
       merge_bundle(bundle, places, ties, model.tensors);
     if (ties.are_on()) settle_ties(model, ties, unstored);
+    for (const Member& member : members_) member.check_layers_are_whole(used_, lead());
     finish(model);
     return model;
   }
@@ -108,6 +116,7 @@ class Merger {
           compared_.insert(source.model).second)
         check_same_tokens(lead(), member, pool_.tokenizers, context_);
       inputs.push_back(*found);
+      used_.insert(found);
     }
     return inputs;
   }
@@ -206,9 +215,13 @@ class Merger {
 
   void settle_ties(Checkpoint& model, const Ties& ties, const std::vector<std::string>& unstored) {
     const auto stays_tied = [&](const Ties::Group& group) {
-      return std::ranges::all_of(group, [&](const std::string& name) {
-        return tied_rules_.contains(name) && tied_rules_.at(name) == tied_rules_.at(group.front());
-      });
+      std::vector<const TensorRule*> rules;
+      for (const std::string& name : group)
+        if (model.tensors.contains(name))
+          rules.push_back(tied_rules_.contains(name) ? &tied_rules_.at(name) : nullptr);
+      return rules.size() < 2 || std::ranges::all_of(rules, [&](const TensorRule* rule) {
+               return rule != nullptr && *rule == *rules.front();
+             });
     };
     if (!std::ranges::all_of(ties.groups(), stays_tied)) {
       untie(model, ties, lead().architecture);
@@ -223,7 +236,8 @@ class Merger {
     };
     for (const std::string& name : unstored) {
       const auto is_its_twin = [&](const std::string& other) {
-        return std::ranges::count(unstored, other) == 0 && digest_of(other) == digest_of(name);
+        return std::ranges::count(unstored, other) == 0 && model.tensors.contains(other) &&
+               digest_of(other) == digest_of(name);
       };
       if (std::ranges::any_of(*ties.group_of(name), is_its_twin)) model.tensors.erase(name);
     }
@@ -253,7 +267,8 @@ class Merger {
   StepContext& context_;
   Members members_;
   std::optional<TokenRows> token_rows_;
-  std::set<size_t> compared_;  // The members whose tokens have been checked.
+  std::set<size_t> compared_;               // The members whose tokens have been checked.
+  std::unordered_set<const Tensor*> used_;  // Of the members.
   std::map<std::string, TensorRule> tied_rules_;
 };
 

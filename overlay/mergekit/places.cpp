@@ -4,6 +4,7 @@
 #include <re2/re2.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "overlay/steps/numbers.h"
 
@@ -34,7 +35,15 @@ const std::array<NamedModule, 5>& named_modules() {
 bool precedes_layers(const Architecture& architecture, std::string_view name) {
   return !architecture.is_output_head(name) &&
          (architecture.is_embedding(name) ||
-          contains_any(name, {"embed", "embd", "conv", "_pre.", "pre_lay"}));
+          contains_any(name, {"embed", "embd", "conv", "_pre.", "pre_lay", "project_in"}));
+}
+
+// The tower, projector or encoder that has the tensor; empty for the decoder.
+std::string_view side_module_of(std::string_view name) {
+  for (const NamedModule& named : named_modules())
+    if (named.is_apart && RE2::FullMatch({name.data(), name.size()}, named.tensors))
+      return &named != &named_modules().back() ? named.name : "";
+  return "";
 }
 
 double depth_of(uint64_t layer, uint64_t count) {
@@ -100,6 +109,25 @@ std::optional<std::string> TensorPlaces::stack_prefix(const MergeModule& module)
       std::ranges::max_element(sizes, {}, [](auto& size) { return size.second; })->first);
 }
 
+// The config follows a layer of the first member, which must therefore be of the same kind.
+uint64_t TensorPlaces::like_layer(const SliceSource& source, uint64_t layer,
+                                  const std::string& prefix) const {
+  if (source.model == 0) return layer;
+  const Member &lead = members_.front(), &member = members_[source.model];
+  const uint64_t count = lead.layer_count(prefix);
+  const Json wanted = member.layer_settings(prefix, layer);
+  for (uint64_t step = 0; step < count; ++step) {
+    Json settings = lead.layer_settings(prefix, (layer + step) % count), agreed = settings;
+    for (const auto& item : wanted.items())
+      if (agreed.contains(item.key())) agreed[item.key()] = item.value();
+    if (agreed == settings) return (layer + step) % count;
+  }
+  source.place.refuse(
+      "{}.{} of {} has {}, as no layer of {} has, whose config the merge takes; name the other "
+      "as base_model",
+      prefix, layer, member.reference.label, wanted.dump(), lead.reference.label);
+}
+
 void TensorPlaces::slice_stack(const MergeModule& module, Checkpoint& model, StepContext& context) {
   const Member& lead = members_.front();
   const std::optional<std::string> prefix = stack_prefix(module);
@@ -118,15 +146,16 @@ void TensorPlaces::slice_stack(const MergeModule& module, Checkpoint& model, Ste
     }
     if (order.size() + slice.layers > kMaxListedNumbers || lead_count == 0)
       slice.place.refuse("slices can have from 1 to {} layers", kMaxListedNumbers);
-    // The settings of each layer are those of the first member's layer with the same number.
     const auto own = std::ranges::find(slice.sources, 0, &SliceSource::model);
-    const uint64_t first = (own != slice.sources.end() ? *own : slice.sources.front()).first_layer;
+    const SliceSource& source = own != slice.sources.end() ? *own : slice.sources.front();
     for (uint64_t offset = 0; offset < slice.layers; ++offset) {
       stack.layers.push_back({&slice, offset});
-      order.push_back((first + offset) % lead_count);
+      order.push_back(like_layer(source, source.first_layer + offset, stack.prefixes.front()));
     }
   }
-  if (module.slices.size() > 1 || order.size() != lead_count) {
+  std::vector<uint64_t> unchanged(lead_count);
+  std::iota(unchanged.begin(), unchanged.end(), 0);
+  if (module.slices.size() > 1 || order != unchanged) {
     for (const auto& [name, tensor] : model.tensors)
       if (!prefix && (lead.architecture.is(name, Mark::ByLayer) ||
                       lead.architecture.is(name, Mark::ByLayerColumns)))
@@ -177,15 +206,19 @@ void TensorPlaces::check_depths(const MergeSlice& slice, const NumberedName& nam
 
 TensorPlace TensorPlaces::find(std::string_view name) const {
   const MergeModule& module = module_of(name);
-  if (const auto stack = stacks_.find(&module); stack != stacks_.end()) {
-    const auto layer = cut_at_number(name, [&](std::string_view prefix) {
-      return std::ranges::count(stack->second.prefixes, prefix) > 0;
-    });
-    if (layer) return in_sliced_stack(module, *layer);
-  }
   const Member& lead = members_.front();
-  const MergeSlice& slice =
-      precedes_layers(lead.architecture, name) ? module.slices.front() : module.slices.back();
+  bool is_last = false;
+  if (const auto stack = stacks_.find(&module); stack != stacks_.end()) {
+    const std::vector<std::string>& prefixes = stack->second.prefixes;
+    const auto layer = cut_at_number(
+        name, [&](std::string_view prefix) { return std::ranges::count(prefixes, prefix) > 0; });
+    if (layer) return in_sliced_stack(module, *layer);
+    // A part that feeds the sliced layers comes whole from the first slice.
+    const std::string_view side = side_module_of(name);
+    is_last = (side.empty() || side == side_module_of(prefixes.front() + ".0")) &&
+              !precedes_layers(lead.architecture, name);
+  }
+  const MergeSlice& slice = is_last ? module.slices.back() : module.slices.front();
   // mergekit gives every tensor outside the layers the start of a gradient, even the head.
   TensorPlace place{&module, &slice, 0, std::vector(slice.sources.size(), std::string(name))};
   if (const auto layer = cut_at_layer(name)) {

@@ -39,6 +39,7 @@ class TensorPlaces {
 
   const MergeModule& module_of(std::string_view name) const;
   std::optional<std::string> stack_prefix(const MergeModule& module) const;
+  uint64_t like_layer(const SliceSource& source, uint64_t layer, const std::string& prefix) const;
   void slice_stack(const MergeModule& module, Checkpoint& model, StepContext& context);
   TensorPlace in_sliced_stack(const MergeModule& module, const NumberedName& name) const;
   void check_depths(const MergeSlice& slice, const NumberedName& name) const;

@@ -63,8 +63,18 @@ std::optional<uint64_t> other_id_of(const std::vector<TokenRun>& runs, uint64_t 
 
 uint64_t row_bytes_of(const Tensor& table) { return table.data()->size() / table.shape()[0]; }
 
-DataPtr rows_of(const Tensor& table, uint64_t first, uint64_t count) {
-  return slice(table.data(), first * row_bytes_of(table), count * row_bytes_of(table));
+Strand rows_of(const Tensor& table, uint64_t first, uint64_t count) {
+  return {table.data(), first * row_bytes_of(table), count * row_bytes_of(table), 0};
+}
+
+Strand strand_of(const DataPtr& data) { return {data, 0, data->size(), 0}; }
+
+Strand mean_of(Dtype dtype, const std::vector<Strand>& strands) {
+  if (strands.size() == 1) return strands.front();
+  TensorOperands operands{dtype};
+  for (const Strand& strand : strands) operands.models.push_back(weave(1, {strand}));
+  return strand_of(with_offsets(
+      "mean", operands, std::vector(strands.size(), 1 / static_cast<double>(strands.size()))));
 }
 
 }  // namespace
@@ -76,7 +86,8 @@ bool has_row_for_each_token(const Member& member, const std::string& name, const
       declared_size(architecture.config()) != shape[0])
     return false;
   return shape.size() == 1 ? leaf_of(name) == "bias" && !cut_at_layer(name)
-                           : spans_vocabulary(architecture, {name, tensor}) || member.ties(name);
+                           : spans_vocabulary(architecture, {name, tensor}) || member.ties(name) ||
+                                 name.ends_with("head.weight");
 }
 
 void check_same_tokens(const Member& lead, const Member& member, Tokenizers& tokenizers,
@@ -118,9 +129,11 @@ TokenRows::TokenRows(const TokenizerChoice& choice, const Members& members, Merg
                                 ? member->model
                                 : context.load(reference.source, {LoadRequest::Kind::FilesOnly});
   vocabulary_ = &required_vocabulary(source, reference.label, pool.tokenizers);
-  // Some tokenizers have tokens for which their model has no row.
-  tokens_ = std::min<uint64_t>(vocabulary_->size(),
-                               declared_size(source.try_read_json()).value_or(vocabulary_->size()));
+  // Some tokenizers have tokens for which no model has a row.
+  uint64_t rows = declared_size(source.try_read_json()).value_or(vocabulary_->size());
+  for (const Member& each : members)
+    rows = std::max(rows, declared_size(each.architecture.config()).value_or(0));
+  tokens_ = std::min<uint64_t>(vocabulary_->size(), rows);
   for (const TokenSource& token : choice.tokens) {
     const auto id = id_of(*vocabulary_, token.token.text());
     if (!id || *id >= tokens_)
@@ -130,6 +143,9 @@ TokenRows::TokenRows(const TokenizerChoice& choice, const Members& members, Merg
           reference.label, token.token.text());
     chosen_[*id] = &token;
   }
+  for (const auto& [name, tensor] : model.tensors)
+    if (contains(name, "logits_bias"))
+      fail("graftfs cannot map the columns of '{}' by token; leave the tokenizer's key out", name);
   if (member != members.begin()) take_tokenizer(source, model);
   if (member != members.begin() && !source.files.contains(kConfigFile))
     context.advise(choice.place, fmt::format("{} has no config.json, so eos_token_id and its kin "
@@ -152,9 +168,9 @@ const Vocabulary& TokenRows::vocabulary_of(size_t member) const {
   return required_vocabulary(owner.model, owner.reference.label, pool_.tokenizers);
 }
 
-DataPtr TokenRows::chosen_row(const TokenSource& token, const std::string& name,
-                              const Tensor& like) const {
-  if (!token.model) return zero_data(row_bytes_of(like));
+Strand TokenRows::chosen_row(const TokenSource& token, const std::string& name,
+                             const Tensor& like) const {
+  if (!token.model) return strand_of(zero_data(row_bytes_of(like)));
   const Member& member = members_[*token.model];
   const Node& wanted = token.own_id.value_or(token.own_token.value_or(token.token));
   const Tensor* table = member.find(name);
@@ -184,25 +200,25 @@ void TokenRows::align(const TensorPlace& place, std::vector<Tensor>& tables) con
   const uint64_t row_bytes = row_bytes_of(tables[0]);
   const size_t lead = std::ranges::find(sources, 0, &SliceSource::model) - sources.begin();
   const size_t base = place.slice->base.value_or(choice_.has_base ? lead : sources.size());
-  std::vector<std::vector<DataPtr>> parts(tables.size());
+  std::vector<std::vector<Strand>> parts(tables.size());
   uint64_t unknown = 0;
   for (auto edge = edges.begin(); *edge != tokens_; ++edge) {
     const uint64_t id = *edge, count = *std::next(edge) - id;
-    std::vector<DataPtr> own(tables.size()), present;
+    std::vector<Strand> own(tables.size()), present;
     for (size_t i = 0; i < tables.size(); ++i)
       if (const auto row = other_id_of(*runs[i], id))
         present.push_back(own[i] = rows_of(tables[i], *row, count));
     const auto chosen = chosen_.find(id);
-    if (chosen != chosen_.end() && chosen->second->force) std::ranges::fill(own, nullptr);
-    const auto stand_in = [&]() -> DataPtr {
+    if (chosen != chosen_.end() && chosen->second->force) std::ranges::fill(own, Strand());
+    const auto stand_in = [&] {
       if (chosen != chosen_.end()) return chosen_row(*chosen->second, place.names[0], tables[0]);
-      if (base < own.size() && own[base]) return own[base];
-      if (present.empty()) unknown += count;
-      if (present.empty()) return zero_data(count * row_bytes);
-      return with_offsets("mean", {dtype, nullptr, present},
-                          std::vector(present.size(), 1 / static_cast<double>(present.size())));
+      if (base < own.size() && own[base].data) return own[base];
+      if (!present.empty()) return mean_of(dtype, present);
+      unknown += count;
+      return strand_of(zero_data(count * row_bytes));
     };
-    if (std::ranges::count(own, nullptr) > 0) std::ranges::replace(own, nullptr, stand_in());
+    if (std::ranges::count(own, nullptr, &Strand::data) > 0)
+      std::ranges::replace(own, nullptr, stand_in(), &Strand::data);
     for (size_t i = 0; i < tables.size(); ++i) parts[i].push_back(own[i]);
   }
   if (unknown > 0)
@@ -212,7 +228,8 @@ void TokenRows::align(const TensorPlace& place, std::vector<Tensor>& tables) con
   for (size_t i = 0; i < tables.size(); ++i) {
     Shape shape = tables[i].shape();
     shape[0] = size();
-    const DataPtr rows = join(parts[i]);
+    const DataPtr woven = weave(1, std::move(parts[i]));
+    const DataPtr rows = pool_.tables.emplace(woven->traits().digest, woven).first->second;
     tables[i] =
         Tensor(dtype, shape,
                join({rows, mean_rows(dtype, rows, row_bytes, size() - tokens_, pool_.reductions)}));

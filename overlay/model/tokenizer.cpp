@@ -1,5 +1,6 @@
 #include "overlay/model/tokenizer.h"
 
+#include <re2/re2.h>
 #include <xxhash.h>
 
 #include <sstream>
@@ -116,9 +117,11 @@ std::vector<std::pair<std::string_view, DataPtr>> vocabulary_files(const Checkpo
 }  // namespace
 
 bool is_tokenizer_file(std::string_view name) {
-  return name.starts_with("tokenizer") || name.starts_with("chat_template.") ||
-         is_one_of(name, {"added_tokens.json", "special_tokens_map.json", "vocab.json", "vocab.txt",
-                          "merges.txt", "spiece.model"});
+  static const RE2 form(
+      R"((?s)(tokenizer|tokenization_|chat_template\.|additional_chat_templates/|sentencepiece).*)"
+      R"(|(added_tokens|special_tokens_map|vocab|tekken)\.json|(vocab|merges)\.txt|spiece\.model)"
+      R"(|[^/]*tiktoken[^/]*)");
+  return RE2::FullMatch({name.data(), name.size()}, form);
 }
 
 std::string chat_template_of(const Checkpoint& model) {

@@ -68,6 +68,9 @@ class Planner::Context final : public StepContext {
   const ViewRecipe& recipe;
   View& view;
   Bases bases;
+  // The config files of this view, each merged once. Null while it is under way.
+  using MergedFiles = std::map<Path, std::optional<Checkpoint>>;
+  std::shared_ptr<MergedFiles> merged_files = std::make_shared<MergedFiles>();
 
  private:
   std::string located(const Node& where, std::string_view message) const {
@@ -156,10 +159,9 @@ Checkpoint Planner::load(const Node& source, const LoadRequest& request, const C
   if (source.is_scalar() && source.text().starts_with(kViewPrefix))
     return build(find_view(source, source.text().substr(kViewPrefix.size()))).checkpoint;
   if (is_merge_config(source)) return merge(source, context);
-  // `files` may take a single JSON file.
-  if (const auto path = find_yaml_source(source, context.bases);
-      path && (request.kind == LoadRequest::Kind::Model || path->extension() != ".json"))
-    return load_merge_file(source, *path, context);
+  if (request.kind == LoadRequest::Kind::Model)
+    if (const auto path = find_yaml_source(source, context.bases))
+      return load_merge_file(source, *path, context);
   const FolderPtr folder = sources_.open(source, context.bases);
   std::vector<std::string> warnings = sources_.take_warnings();
   Checkpoint checkpoint = reader_.read(folder, request, warnings);
@@ -169,6 +171,9 @@ Checkpoint Planner::load(const Node& source, const LoadRequest& request, const C
 
 Checkpoint Planner::load_merge_file(const Node& source, const Path& path, Context context) {
   const Path file = std::filesystem::canonical(path);
+  const auto [merged, is_new] = context.merged_files->try_emplace(file);
+  if (merged->second) return *merged->second;
+  if (!is_new) source.refuse("{} merges itself", source.text());
   sources_.add_input(source, file);
   if (!basis_.merge_configs.contains(path)) {
     basis_.watched.add_file(path);
@@ -177,12 +182,8 @@ Checkpoint Planner::load_merge_file(const Node& source, const Path& path, Contex
   const Node config = expander_.expand(basis_.merge_configs.at(path), context.recipe.variables);
   if (!is_merge_config(config))
     source.refuse("{} has no `merge_method`, so it is no mergekit config", source.text());
-  if (std::ranges::count(merging_, file) > 0) source.refuse("{} merges itself", source.text());
   context.bases = {path.parent_path(), recipe_.working_folder};
-  merging_.push_back(file);
-  Checkpoint merged = merge(config, std::move(context));
-  merging_.pop_back();
-  return merged;
+  return merged->second.emplace(merge(config, context));
 }
 
 Checkpoint Planner::merge(const Node& config, Context context) {

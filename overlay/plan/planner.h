@@ -41,7 +41,6 @@ class Planner {
   bool may_pin_ = false;
   std::map<std::string, View> built_;
   std::vector<std::string> building_;
-  std::vector<Path> merging_;  // The config files under way.
   size_t merges_under_way_ = 0;
   Expander expander_;
   MergePool merge_pool_;

@@ -59,6 +59,7 @@ std::optional<std::string> LayerList::changed_kind(const LayerOrder& order,
     last_is_apart = !odd_name(0, layer, architecture);
   for (uint64_t number = 0; number < count; ++number) {
     const uint64_t expected = !last_is_apart ? number : number + 1 == count ? last : 0;
+    if (expected > last) continue;  // An MTP layer had that number, and has moved on.
     if (const auto rest = odd_name(order.sources[number], expected, architecture))
       return name_of(number, *rest);
   }

@@ -30,6 +30,10 @@ Json typed_scalar(const std::string& text) {
   return text;
 }
 
+std::string_view variable_hint(std::string_view text) {
+  return contains(text, "${") ? "; give it a value with --set or `each`" : "";
+}
+
 }  // namespace
 
 Node Node::of_text(std::string text, const std::string& place) {
@@ -80,14 +84,14 @@ int64_t Node::integer() const {
   const Json value = typed_scalar(text());
   if (!value.is_number_integer() ||
       (value.is_number_unsigned() && value.get<uint64_t>() > INT64_MAX))
-    refuse("expected a whole number but found '{}'", text_);
+    refuse("expected a whole number but found '{}'{}", text_, variable_hint(text_));
   return value.get<int64_t>();
 }
 
 double Node::number() const {
   const Json value = typed_scalar(text());
   if (!value.is_number() || !std::isfinite(value.get<double>()))
-    refuse("expected a finite number but found '{}'", text_);
+    refuse("expected a finite number but found '{}'{}", text_, variable_hint(text_));
   return value.get<double>();
 }
 

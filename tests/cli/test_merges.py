@@ -75,6 +75,7 @@ def test_paths_start_at_the_config_or_the_working_folder(tmp_path):
     (tmp_path / "configs").mkdir()
     write_model(tmp_path / "configs" / "near+by", tensors(5), config=CONFIG)
     file = write_recipe(tmp_path / "configs" / "merge.yaml", merge("./a", "./near+by"))
+    (tmp_path / "configs" / "a").mkdir()  # No model, and so not what is meant.
     [view] = report("plan", file)["views"]
     assert view["steps"][0]["notes"] == ["linear of 2 models, with the config of ./a"]
     write_model(tmp_path / "configs" / "a", tensors(6), config=CONFIG)
@@ -150,6 +151,34 @@ def test_models_that_do_not_fit_are_refused_with_the_way_out(tmp_path, case):
     write_model(tmp_path / "odd", odd, config=CONFIG | changes)
     message = refusal("plan", write_recipe(tmp_path / "merge.yaml", merge("a", "odd")))
     assert all(part in message for part in ["merge.yaml:1", *parts]), message
+
+
+def test_a_tensor_of_one_layer_is_not_dropped_unseen(tmp_path):
+    for name, layers in (("few", [0]), ("more", [0, 1])):
+        extra = {f"model.layers.{n}.gate": random_bf16(n, 4) for n in layers}
+        write_model(tmp_path / name, tensors(3) | extra, config=CONFIG)
+    message = refusal("plan", write_recipe(tmp_path / "merge.yaml", merge("few", "more")))
+    assert "more has the tensor 'model.layers.1.gate', which that layer of few lacks" in message
+
+
+def test_another_rope_theta_is_pointed_out_under_either_name(tmp_path):
+    write_model(tmp_path / "a", tensors(1), config=CONFIG | {"rope_theta": 1e6})
+    write_model(tmp_path / "b", tensors(2), config=CONFIG | {"rope_parameters": {"rope_theta": 1e4}})
+    done = graftfs("plan", write_recipe(tmp_path / "merge.yaml", merge("a", "b")), "--strict")
+    assert "b has another rope_theta than a" in done.stderr
+
+
+def test_a_config_that_is_named_twice_is_merged_once(tmp_path):
+    for n in range(2, 12):
+        earlier = [f"m{k}.yaml" if k > 1 else "ab"[k] for k in (n - 1, n - 2)]
+        write_recipe(tmp_path / f"m{n}.yaml", merge(*earlier))
+    assert len(report("plan", "m11.yaml")["views"][0]["steps"]) == 10
+
+
+def test_the_files_step_takes_a_yaml_file_as_a_file(tmp_path):
+    (tmp_path / "extra.yaml").write_text("any: text")
+    out = exported(tmp_path, {"from": "a", "steps": {"files": {"from": "./extra.yaml"}}})
+    assert (out / "extra.yaml").read_text() == "any: text"
 
 
 def test_override_architecture_is_a_way_out(tmp_path):

@@ -247,9 +247,9 @@ models:
 
 
 def test_slices_of_models_of_two_depths_keep_each_layers_kind(tmp_path):
-    for name, depth in (("short", 2), ("long", 6)):
+    for name, depth in (("short", 3), ("long", 6)):
         tiny_models.make("gemma2", tmp_path / name, num_hidden_layers=depth, sliding_window=4)
-    spans = [("short", [0, 2]), ("long", [3, 6])]
+    spans = [("short", [0, 3]), ("long", [3, 6])]
     slices = [{"sources": [{"model": name, "layer_range": span}]} for name, span in spans]
     ours = with_graftfs(tmp_path, {"merge_method": "passthrough", "slices": slices}, tmp_path / "o")
     short, long = (tiny_models.load("gemma2", tmp_path / name) for name in ("short", "long"))
@@ -258,14 +258,13 @@ def test_slices_of_models_of_two_depths_keep_each_layers_kind(tmp_path):
     wanted = tiny_models.make(
         "gemma2",
         tmp_path / "wanted",
-        num_hidden_layers=5,
+        num_hidden_layers=6,
         sliding_window=4,
         layer_types=kinds,
-        tie_word_embeddings=False,
     )
     sources = [*short.model.layers, *long.model.layers[3:], short.model.embed_tokens]
-    targets = [*wanted.model.layers, wanted.model.embed_tokens, wanted.model.norm, wanted.lm_head]
-    for target, source in zip(targets, [*sources, long.model.norm, long.lm_head], strict=True):
+    targets = [*wanted.model.layers, wanted.model.embed_tokens, wanted.model.norm]
+    for target, source in zip(targets, [*sources, long.model.norm], strict=True):
         target.load_state_dict(source.state_dict())
     assert torch.equal(
         tiny_models.logits(tiny_models.load("gemma2", ours)), tiny_models.logits(wanted)
@@ -292,19 +291,23 @@ modules:
   multi_modal_projector:
     models: [{model: base}, {model: d}]"""
     assert_close(*merging.both(root, config, tmp_path, "gemma3"), steps=4)
+    spans = [{"sources": [{"model": name, "layer_range": [0, 1]}]} for name in "ab"]
+    sliced = with_graftfs(root, {"merge_method": "passthrough", "slices": spans}, tmp_path / "top")
+    found, first = tensors_in(sliced), tensors_in(root / "a")
+    assert all(found[n].equal(first[n]) for n in first if not n.startswith("language_model"))
     without = config.partition("  multi_modal")[0]
     assert "add `multi_modal_projector`" in refusal("plan", write_config(root, without))
 
 
 TIES = {
     "all tied": ("a", "0.5", True),
-    "the head has a weight of its own": ("a", "[{filter: lm_head, value: 2}, {value: 1}]", False),
+    "a weight for a head that no model stores": ("a", "[{filter: lm_h, value: 2}, {value: 1}]", True),
     "one is untied": ("untied", "0.5", False),
 }
 
 
 @pytest.mark.parametrize("case", TIES)
-def test_a_head_stays_tied_only_if_it_is_merged_like_the_embedding(tmp_path, case):
+def test_a_head_stays_tied_unless_a_model_has_its_own(tmp_path, case):
     other, weight, stays = TIES[case]
     root = merging.write_family(tmp_path, tie_word_embeddings=True)
     tiny_models.make("llama", root / "untied")
@@ -317,7 +320,9 @@ parameters: {{weight: {weight}}}"""
     assert read_config(ours)["tie_word_embeddings"] == stays
     assert ("lm_head.weight" not in tensors_in(ours)) == stays
     theirs = tensors_in(with_mergekit(root, config, tmp_path / "theirs"))
-    assert_close(weights_of(ours, "llama"), theirs, steps=4)
+    assert_close(tensors_in(ours), theirs, steps=4)
+    model = tiny_models.load("llama", ours)
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == stays
 
 
 def test_a_random_merge_of_tied_models_stays_tied(tmp_path):
