@@ -37,6 +37,12 @@ def mounted(program: Path, model: Path, flags: list[str]) -> Iterator[Path]:
             subprocess.run([program, "unmount", folder, "--force"], check=True)
 
 
+def local_model(name: str) -> Path:
+    if Path(name).exists():
+        return Path(name)
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+
+
 def transformers_loss(folder: Path, tokens: list[int]) -> float:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
     inputs = torch.tensor([tokens])
@@ -70,10 +76,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--program", type=Path, default=HERE.parent / "build" / "graftfs")
     options = parser.parse_args()
-    model = Path(options.model)
-    if not model.exists():
-        wanted = ["*.json", "*.safetensors", "*.txt"]
-        model = Path(snapshot_download(options.model, allow_patterns=wanted))
+    model = local_model(options.model)
     text = (HERE / "perplexity.txt").read_text()
     tokens = transformers.AutoTokenizer.from_pretrained(model).encode(text)
     print(f"{options.model}, {len(tokens)} tokens", file=sys.stderr)

@@ -39,6 +39,7 @@ class Case:
     steps: list[dict[str, Any]]
     config: dict[str, Any] = field(default_factory=dict)
     adapter: Tensors = field(default_factory=dict)
+    source: object = "model"
 
 
 @dataclass
@@ -100,6 +101,10 @@ def cases(size: int) -> Iterator[Case]:
     yield case("scale", square, {"tensors": WEIGHT, "value": 2})
     yield case("zero", square, WEIGHT)
     yield case("blend", square, {"with": {"model": 0.5}})
+    for method in ("slerp", "ties", "dare_ties", "della"):
+        parameters = {"t": 0.5} if method == "slerp" else {"weight": 1, "density": 0.5}
+        merge = {"merge_method": method, "base_model": "model", "models": [{"model": "./model"}]}
+        yield Case(f"merge ({method})", square, [], source=merge | {"parameters": parameters})
     yield case("cast", square, "f16")
     for scheme in ("mlx-q4", "fp8", "fp8-block", "w4a16", "nvfp4"):
         yield case(f"quantize ({scheme})", square, scheme)
@@ -128,7 +133,7 @@ def write_case(case: Case, folder: Path) -> Path:
         settings = {"peft_type": "LORA", "r": LORA_RANK, "lora_alpha": 2 * LORA_RANK}
         (folder / "adapter/adapter_config.json").write_text(json.dumps(settings))
     recipe = folder / "recipe.json"
-    recipe.write_text(json.dumps({"from": "model", "steps": case.steps}))
+    recipe.write_text(json.dumps({"from": case.source, "steps": case.steps}))
     return recipe
 
 

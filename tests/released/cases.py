@@ -32,6 +32,15 @@ def one_step(name: str, arguments: Any) -> Recipe:
     return view("model", {name: arguments})
 
 
+def merge(method: str, *names: str, base: str | None = "model", **parameters: Any) -> Recipe:
+    models = [{"model": pinned(name), "parameters": {"weight": 0.3 + n}} for n, name in enumerate(names)]
+    config = {"merge_method": method, "models": models, "parameters": parameters}
+    config["base_model"] = base and pinned(base)
+    return {"views": {to: {"from": config | {"dtype": to}, "steps": []} for to in FLOATS}}
+
+
+SPARSE = ("task_arithmetic", "ties", "dare_linear", "dare_ties", "breadcrumbs", "breadcrumbs_ties",
+          "della", "della_linear")  # fmt: skip
 STACK = {"stack": {"model.layers.0.{i}.weight": "stacked"}}
 NUMBER = {
     "rename": {f"{LAYER}.self_attn.{p}_proj.*": f"{LAYER}.{i}.*" for i, p in enumerate("qkv")}
@@ -109,6 +118,12 @@ CASES: dict[str, Recipe] = {
     "chain": view(
         "model", {"quantize": "fp8"}, {"dequantize": "bf16"}, lora("lora"), {"quantize": "nvfp4"}
     ),
+    **{f"merge-{name}": merge(name, "other", "third", density=0.6, rescale=True) for name in SPARSE},
+    **{f"merge-{name}": merge(name, "other", t=0.3) for name in ("slerp", "nearswap")},
+    **{f"merge-{name}": merge(name, "other", "third") for name in ("nuslerp", "multislerp", "model_stock")},
+    **{f"merge-{name}": merge(name, "other", "third", base=None) for name in ("linear", "karcher")},
+    "merge-nuslerp-by-rows": merge("nuslerp", "other", "third", nuslerp_flatten=False),
+    "merge-passthrough": merge("passthrough", "other", base=None, scale=0.7),
     "large-nvfp4": view("large", {"quantize": "nvfp4"}),
     "large-dora": view("large", lora("large-dora")),
     # Its chunks are limited by what they read, and the others' by what they write.

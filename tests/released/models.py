@@ -265,6 +265,7 @@ def all_models() -> dict[str, Model]:
     return {
         "model": decoder("model"),
         "other": decoder("other"),
+        "third": decoder("third"),
         "matrices": matrices(),
         "experts": experts(),
         "dtypes": dtypes(),
