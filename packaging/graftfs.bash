@@ -7,6 +7,7 @@ _graftfs() {
       choices="fp8 fp8-block w8a16 w4a16 nvfp4 mxfp4 $(echo mlx-{q2,q3,q4,q5,q6,q8,mxfp4,nvfp4,mxfp8})" ;;
     --cast) choices="f32 f16 bf16" ;;
     --for) choices="transformers vllm sglang mlx-lm llama.cpp" ;;
+    --sort) choices="name change" ;;
     --log-level) choices="debug info warning error" ;;
     *)
       if ((COMP_CWORD == 1)); then

@@ -6,6 +6,7 @@ case $words[CURRENT-1] in
   --quantize) compadd fp8 fp8-block w8a16 w4a16 nvfp4 mxfp4 mlx-{q2,q3,q4,q5,q6,q8,mxfp4,nvfp4,mxfp8} ;;
   --cast) compadd f32 f16 bf16 ;;
   --for) compadd transformers vllm sglang mlx-lm llama.cpp ;;
+  --sort) compadd name change ;;
   --log-level) compadd debug info warning error ;;
   *)
     if ((CURRENT == 2)); then
