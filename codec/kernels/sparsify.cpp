@@ -81,9 +81,7 @@ HWY_INLINE void mix(Blocks& blocks, uint32_t left_key, uint32_t right_key) {
 #pragma GCC unroll 8
   for (size_t v = 0; v < kBlockVectors; ++v) {
     Words left = blocks.left[v], right = blocks.right[v];
-    ((left = left + right,
-      right = (hn::ShiftLeft<kRotations>(right) | hn::ShiftRight<32 - kRotations>(right)) ^ left),
-     ...);
+    ((left = left + right, right = hn::RotateRight<32 - kRotations>(right) ^ left), ...);
     blocks.left[v] = left + words(left_key);
     blocks.right[v] = right + words(right_key);
   }

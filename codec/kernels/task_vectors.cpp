@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "codec/merge.h"
 
@@ -30,51 +31,13 @@ bool load_task_vector_kernel(Dtype dtype, ConstBytes base, ConstBytes model, Til
   });
 }
 
-// The weighted vectors that point each way, summed apart, so that one pass serves the election.
-struct SignedSums {
-  Tile all, up, down, up_weights, down_weights;
-};
-
-HWY_INLINE void add_into(Tile& sums, size_t i, Floats values) {
-  store_aligned(load_aligned(&sums[i]) + values, &sums[i]);
-}
-
-template <Dtype T, bool kElects>
-HWY_INLINE void gather(const TaskVector& vector, size_t count, SignedSums& sums, Peak& peak) {
-  const float* values = vector.values->data();
-  const bool rescales = vector.rescale != 1;
-  const Floats rescale = floats(vector.rescale), weight = round_to<T>(floats(vector.weight));
-  for (size_t i = 0; i < count; i += kLanes) {
-    Floats value = load_aligned(values + i);
-    if (rescales) {
-      peak.add(value * rescale);
-      value = round_to<T>(value * rescale);
-    }
-    peak.add(value * weight);
-    value = round_to<T>(value * weight);
-    add_into(sums.all, i, value);
-    if constexpr (kElects) {
-      const auto is_up = value > floats(0), is_down = value < floats(0);
-      add_into(sums.up, i, hn::IfThenElseZero(is_up, value));
-      add_into(sums.down, i, hn::IfThenElseZero(is_down, value));
-      add_into(sums.up_weights, i, hn::IfThenElseZero(is_up, weight));
-      add_into(sums.down_weights, i, hn::IfThenElseZero(is_down, weight));
-    }
-  }
-}
-
 template <Dtype T, bool kElects>
 bool add_task_vectors_as(ConstBytes base, std::span<const TaskVector> vectors, TaskSum rule,
                          Bytes out) {
   const size_t count = base.size() / kWidth<T>;
+  std::vector<TaskVector> terms(vectors.begin(), vectors.end());
+  for (TaskVector& term : terms) term.weight = hn::GetLane(round_to<T>(floats(term.weight)));
   Peak peak;
-  SignedSums sums;
-  std::memset(&sums, 0, kElects ? sizeof sums : sizeof sums.all);
-  Floats all_weights = floats(0);
-  for (const TaskVector& vector : vectors) {
-    gather<T, kElects>(vector, count, sums, peak);
-    all_weights = all_weights + round_to<T>(floats(vector.weight));
-  }
   const std::byte* from = base.data();
   std::byte* to = out.data();
   const auto rounded = [&](Floats values) GRAFTFS_INLINE {
@@ -82,12 +45,29 @@ bool add_task_vectors_as(ConstBytes base, std::span<const TaskVector> vectors, T
     return round_to<T>(values);
   };
   for_each_vector(count, [&](size_t i, size_t lanes) GRAFTFS_INLINE {
-    Floats sum = load_aligned(&sums.all[i]), divisor = all_weights;
+    // The vectors that point each way are summed apart, so that one pass serves the election.
+    Floats sum = floats(0), up = sum, down = sum;
+    Floats divisor = sum, up_weights = sum, down_weights = sum;
+    for (const TaskVector& vector : terms) {
+      const Floats weight = floats(vector.weight);
+      Floats value = load_aligned(vector.values->data() + i);
+      if (vector.rescale != 1) value = rounded(value * floats(vector.rescale));
+      value = rounded(value * weight);
+      sum = sum + value;
+      if constexpr (kElects) {
+        const auto is_up = value > floats(0), is_down = value < floats(0);
+        up = up + hn::IfThenElseZero(is_up, value);
+        down = down + hn::IfThenElseZero(is_down, value);
+        up_weights = up_weights + hn::IfThenElseZero(is_up, weight);
+        down_weights = down_weights + hn::IfThenElseZero(is_down, weight);
+      } else {
+        divisor = divisor + weight;
+      }
+    }
     if constexpr (kElects) {
       const auto is_down = sum < floats(0);
-      sum = hn::IfThenElse(is_down, load_aligned(&sums.down[i]), load_aligned(&sums.up[i]));
-      divisor = hn::IfThenElse(is_down, load_aligned(&sums.down_weights[i]),
-                               load_aligned(&sums.up_weights[i]));
+      sum = hn::IfThenElse(is_down, down, up);
+      divisor = hn::IfThenElse(is_down, down_weights, up_weights);
     }
     sum = rounded(sum);
     if (rule.normalizes) {
