@@ -205,11 +205,12 @@ class Measures:
             for seed in (1, 2)
         ]
         halves = [{"model": str(t), "parameters": {"weight": 0.5, "density": 0.5}} for t in tuned]
-        for method, goal, settings in [
+        cases: list[tuple[str, int, dict[str, object]]] = [
             ("slerp", 3, {"models": [{"model": str(tuned[0])}], "parameters": {"t": 0.5}}),
             ("ties", 20, {"models": halves}),
             ("dare_ties", 12, {"models": halves}),
-        ]:
+        ]
+        for method, goal, settings in cases:
             config = {"merge_method": method, "base_model": str(base), **settings}
             file = rig.folder / f"{method}.json"
             file.write_text(json.dumps(config | {"dtype": "bfloat16"}))
@@ -219,7 +220,9 @@ class Measures:
                     continue  # Only there does the disk take longer than the work.
                 ours = partial(rig.export, [file], out, warm)
                 peer = self.work(partial(peers.merge_with_mergekit, out, config), warm)
-                yield Measure(f"export of a {method} merge{place}", "mergekit", goal, ours, peer, 256)
+                yield Measure(
+                    f"export of a {method} merge{place}", "mergekit", goal, ours, peer, 256
+                )
         ours = partial(rig.export, [rig.folder / "slerp.json"], rig.out, warm)
         peer = self.work(partial(peers.copy_and_sync, base, rig.out), warm)
         yield Measure("export of a slerp merge", "copying one model, and syncing", None, ours, peer)

@@ -69,8 +69,7 @@ class ConfigParser {
     if (source.find("path") == nullptr) return source;
     const Node* revision = find_given(source, "revision");
     const Node& path = source.at("path");
-    const Node whole =
-        revision != nullptr ? path.with_text(path.text() + "@" + revision->text()) : path;
+    Node whole = revision != nullptr ? path.with_text(path.text() + "@" + revision->text()) : path;
     Node rest = source.without("revision").without("path");
     if (rest.entries().empty()) return whole;
     rest.add("path", whole);

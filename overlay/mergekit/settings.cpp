@@ -12,9 +12,10 @@ namespace {
 constexpr std::string_view kWithoutEffect = "int8_mask";
 
 double setting_value(const Node& value, const MergeParameter& parameter) {
-  const Json typed = value.json();
-  if (parameter.type == MergeParameter::Type::Flag)
-    return typed == 0 || typed == 1 ? typed.get<double>() : static_cast<double>(value.boolean());
+  if (parameter.type == MergeParameter::Type::Flag) {
+    const bool is_bit = value.json().is_number() && (value.number() == 0 || value.number() == 1);
+    return is_bit ? value.number() : static_cast<double>(value.boolean());
+  }
   to_f32(value.number(), value);
   return value.number();
 }

@@ -163,7 +163,9 @@ def test_a_tensor_of_one_layer_is_not_dropped_unseen(tmp_path):
 
 def test_another_rope_theta_is_pointed_out_under_either_name(tmp_path):
     write_model(tmp_path / "a", tensors(1), config=CONFIG | {"rope_theta": 1e6})
-    write_model(tmp_path / "b", tensors(2), config=CONFIG | {"rope_parameters": {"rope_theta": 1e4}})
+    write_model(
+        tmp_path / "b", tensors(2), config=CONFIG | {"rope_parameters": {"rope_theta": 1e4}}
+    )
     done = graftfs("plan", write_recipe(tmp_path / "merge.yaml", merge("a", "b")), "--strict")
     assert "b has another rope_theta than a" in done.stderr
 
@@ -227,7 +229,9 @@ def test_what_mergekit_ignores_is_pointed_out(tmp_path):
     weights = [{"filter": "self_atn", "value": 2}, {"value": 1}]
     config = merge("a", "b", dtpye="float32", parameters={"weight": weights, "normalise": False})
     [view] = report("plan", write_recipe(tmp_path / "merge.yaml", config), "--strict")["views"]
-    for text, part in zip(view["warnings"], ["'dtype'?", "'normalize'?", "'self_atn'"], strict=True):
+    for text, part in zip(
+        view["warnings"], ["'dtype'?", "'normalize'?", "'self_atn'"], strict=True
+    ):
         assert part in text
 
 

@@ -53,7 +53,9 @@ def test_several_adapters(example, tmp_path):
     folders = {"BASE": tmp_path / "base", "ADAPTERS": tmp_path / "adapters"}
     with example("several-adapters", *names, **folders) as views:
         assert {view.name for view in views.iterdir()} == {"math", "code", "chat", "math-and-code"}
-        torch.testing.assert_close(logits(load("llama", views / "chat")), logits(with_adapter("chat")))
+        torch.testing.assert_close(
+            logits(load("llama", views / "chat")), logits(with_adapter("chat"))
+        )
         one, other = (with_adapter(name).state_dict() for name in ("math", "code"))
         mean = {name: (one[name] + other[name]) / 2 for name in one}
         torch.testing.assert_close(load("llama", views / "math-and-code").state_dict(), mean)
@@ -94,7 +96,11 @@ def test_training_run(example, tmp_path):
         last = views / "checkpoint-2"
         wait_until(last.exists)
         assert (tmp_path / "run/checkpoint-2/optimizer.pt").exists()
-        assert set(read_tree(last)) == {"config.json", "generation_config.json", "model.safetensors"}
+        assert set(read_tree(last)) == {
+            "config.json",
+            "generation_config.json",
+            "model.safetensors",
+        }
         wanted = {name: weight.bfloat16() for name, weight in model.state_dict().items()}
         torch.testing.assert_close(load("llama", last).state_dict(), wanted, rtol=0, atol=0)
 

@@ -301,7 +301,11 @@ modules:
 
 TIES = {
     "all tied": ("a", "0.5", True),
-    "a weight for a head that no model stores": ("a", "[{filter: lm_h, value: 2}, {value: 1}]", True),
+    "a weight for a head that no model stores": (
+        "a",
+        "[{filter: lm_h, value: 2}, {value: 1}]",
+        True,
+    ),
     "one is untied": ("untied", "0.5", False),
 }
 

@@ -26,7 +26,9 @@ THREE = [0.5, GRADIENT, 0.9]
 # These round each step as mergekit does, so 16-bit results have the same bits.
 SAME_STEPS = {
     "task_arithmetic": config("task_arithmetic", [0.7, GRADIENT, -0.4]),
-    "task_arithmetic, normalized": config("task_arithmetic", THREE, normalize=True, **{"lambda": 0.8}),
+    "task_arithmetic, normalized": config(
+        "task_arithmetic", THREE, normalize=True, **{"lambda": 0.8}
+    ),
     "ties": config("ties", THREE, density=[0.2, 0.7]),
     "ties, a negative weight": config("ties", [1, -0.5], density=0.5, normalize=False),
     "ties, whole": config("ties", THREE),

@@ -22,14 +22,18 @@ TURNS = [
 def root(tmp_path_factory):
     """Beside the usual family: finetunes with added tokens, and one with its tokens reversed."""
     root = merging.write_family(tmp_path_factory.mktemp("family"))
-    for seed, (name, added) in enumerate({"chat": ["<go>", "<end>"], "tool": ["<t>", "<go>"]}.items()):
+    for seed, (name, added) in enumerate(
+        {"chat": ["<go>", "<end>"], "tool": ["<t>", "<go>"]}.items()
+    ):
         model = tiny_models.load("llama", root / "base")
         model.resize_token_embeddings(98, mean_resizing=False)
         model.config.eos_token_id = model.generation_config.eos_token_id = 97
         text = "{{ 'the template of " + name + "' }}"
         merging.finetune(model, root / name, 10 + seed, added=added, template=text, eos=added[1])
     shutil.copytree(root / "chat", root / "chat-again")
-    merging.finetune(tiny_models.load("llama", root / "base"), root / "turned", 20, words=WORDS[::-1])
+    merging.finetune(
+        tiny_models.load("llama", root / "base"), root / "turned", 20, words=WORDS[::-1]
+    )
     return root
 
 
@@ -121,7 +125,8 @@ def prompts(folder):
 
 
 @pytest.mark.parametrize(
-    "choice", ["auto", "alpaca", "chatml", "mistral", "llama3", "exaone", "{{ messages[0].content }}"]
+    "choice",
+    ["auto", "alpaca", "chatml", "mistral", "llama3", "exaone", "{{ messages[0].content }}"],
 )
 def test_a_chat_template_gives_mergekits_prompts(root, tmp_path, choice):
     config = linear(["tool", "chat", "chat-again"], base_model="tool", chat_template=choice)

@@ -33,7 +33,9 @@ def one_step(name: str, arguments: Any) -> Recipe:
 
 
 def merge(method: str, *names: str, base: str | None = "model", **parameters: Any) -> Recipe:
-    models = [{"model": pinned(name), "parameters": {"weight": 0.3 + n}} for n, name in enumerate(names)]
+    models = [
+        {"model": pinned(name), "parameters": {"weight": 0.3 + n}} for n, name in enumerate(names)
+    ]
     config = {"merge_method": method, "models": models, "parameters": parameters}
     config["base_model"] = base and pinned(base)
     return {"views": {to: {"from": config | {"dtype": to}, "steps": []} for to in FLOATS}}
@@ -118,9 +120,14 @@ CASES: dict[str, Recipe] = {
     "chain": view(
         "model", {"quantize": "fp8"}, {"dequantize": "bf16"}, lora("lora"), {"quantize": "nvfp4"}
     ),
-    **{f"merge-{name}": merge(name, "other", "third", density=0.6, rescale=True) for name in SPARSE},
+    **{
+        f"merge-{name}": merge(name, "other", "third", density=0.6, rescale=True) for name in SPARSE
+    },
     **{f"merge-{name}": merge(name, "other", t=0.3) for name in ("slerp", "nearswap")},
-    **{f"merge-{name}": merge(name, "other", "third") for name in ("nuslerp", "multislerp", "model_stock")},
+    **{
+        f"merge-{name}": merge(name, "other", "third")
+        for name in ("nuslerp", "multislerp", "model_stock")
+    },
     **{f"merge-{name}": merge(name, "other", "third", base=None) for name in ("linear", "karcher")},
     "merge-nuslerp-by-rows": merge("nuslerp", "other", "third", nuslerp_flatten=False),
     "merge-passthrough": merge("passthrough", "other", base=None, scale=0.7),
