@@ -18,6 +18,8 @@ struct LoadRequest {
   // If set, a remote shard is read only when the index gives it a tensor that is wanted, or that
   // belongs to the same module as one. The other tensors are absent.
   std::function<bool(std::string_view name)> wanted = {};
+  // Whether a YAML or JSON file is a mergekit config, even if only files are wanted.
+  bool may_be_merge = false;
 };
 
 // Turns folders into checkpoints, reading each header once.

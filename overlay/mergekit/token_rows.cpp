@@ -48,8 +48,10 @@ void take_tokenizer(const Checkpoint& source, Checkpoint& model) {
   Json config = model.read_json();
   for (const std::string key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
     const Json* ids = find_setting(given, key);
-    for (const std::string& path : {key, "text_config." + key})
-      if (find_path(config, path) != nullptr)
+    const std::string nested = "text_config." + key;
+    const std::string& usual = config.value("text_config", Json()).is_object() ? nested : key;
+    for (const std::string& path : {key, nested})
+      if (find_path(config, path) != nullptr || (ids != nullptr && path == usual))
         make_path(config, path) = ids != nullptr ? *ids : Json();
   }
   model.write_json(config);
@@ -125,9 +127,9 @@ TokenRows::TokenRows(const TokenizerChoice& choice, const Members& members, Merg
   const ModelReference& reference = choice.source ? *choice.source : members.front().reference;
   const auto member = std::ranges::find(members, reference.label,
                                         [](const Member& each) { return each.reference.label; });
-  const Checkpoint source = member != members.end()
-                                ? member->model
-                                : context.load(reference.source, {LoadRequest::Kind::FilesOnly});
+  const LoadRequest files{.kind = LoadRequest::Kind::FilesOnly, .may_be_merge = true};
+  const Checkpoint source =
+      member != members.end() ? member->model : context.load(reference.source, files);
   vocabulary_ = &required_vocabulary(source, reference.label, pool.tokenizers);
   // Some tokenizers have tokens for which no model has a row.
   uint64_t rows = declared_size(source.try_read_json()).value_or(vocabulary_->size());

@@ -127,7 +127,9 @@ Plan make_plan(const Target& target, const PlanOptions& options) {
       if (task == 1 && next < shown.size()) plan.views[next] = planner.take(*shown[next], shown);
     });
   }
-  if (!options.view && replan == nullptr && !recipe.views.empty()) planner.check_settings();
+  // A view that was not built may be the one that uses a name.
+  if (!options.view && replan == nullptr && recipe.watched.patterns_without_folders().empty())
+    planner.check_settings();
   check_paths(plan);
   plan.basis.commits = sources.commits();
   plan.folders = sources.folders();

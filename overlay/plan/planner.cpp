@@ -159,7 +159,7 @@ Checkpoint Planner::load(const Node& source, const LoadRequest& request, const C
   if (source.is_scalar() && source.text().starts_with(kViewPrefix))
     return build(find_view(source, source.text().substr(kViewPrefix.size()))).checkpoint;
   if (is_merge_config(source)) return merge(source, context);
-  if (request.kind == LoadRequest::Kind::Model)
+  if (request.kind == LoadRequest::Kind::Model || request.may_be_merge)
     if (const auto path = find_yaml_source(source, context.bases))
       return load_merge_file(source, *path, context);
   const FolderPtr folder = sources_.open(source, context.bases);

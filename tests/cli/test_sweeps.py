@@ -116,6 +116,17 @@ def test_folders_are_those_that_hold_a_whole_model(tmp_path):
     assert names(recipe) == ["checkpoint-500", "checkpoint-1000", "checkpoint-3000"]
 
 
+def test_set_may_name_what_only_a_view_without_folders_uses(tmp_path):
+    later = {
+        "each": {"run": {"folders": "none-*"}},
+        "from": "./${run}",
+        "steps": {"cast": "${dtype}"},
+    }
+    views = {"base": {"from": "./model"}, "${run}": later}
+    recipe = write_recipe(tmp_path / "sweep.json", {"views": views})
+    assert names(recipe, "--set", "dtype=f16") == ["base"]
+
+
 def test_a_folder_is_named_from_the_first_wildcard_on(tmp_path):
     for run in ("x", "y"):
         write_run(tmp_path / "runs" / run / "final")

@@ -120,6 +120,24 @@ def test_a_random_method_matches_in_density_scale_and_sign(family, tmp_path, met
     assert figures(ours) == pytest.approx(figures(theirs), rel=0.015)
 
 
+@pytest.mark.parametrize("kind", ["mixtral", "llama4_text"])
+def test_della_ranks_a_stack_of_experts_along_mergekits_axis(tmp_path, kind):
+    root = merging.write_family(tmp_path, kind)
+    base, model = weights_of(root / "base", kind), tiny_models.load(kind, root / "a")
+    stacks = {name: each for name, each in model.named_parameters() if each.dim() == 3}
+    for name, each in stacks.items():
+        each.data = base[name] + torch.linspace(0.001, 0.01, each.shape[1])[:, None]
+    model.save_pretrained(root / "a")
+
+    def kept_in_each_half(merged):
+        moved = [(merged[name] != base[name]).double().chunk(2, dim=1) for name in stacks]
+        return [float(half.mean()) for halves in moved for half in halves]
+
+    ours, theirs = both(root, config("della", [1], density=0.5, epsilon=0.4), tmp_path, kind)
+    assert kept_in_each_half(ours) == pytest.approx(kept_in_each_half(theirs), abs=0.03)
+    assert kept_in_each_half(ours)[:2] == pytest.approx([0.3, 0.7], abs=0.03)
+
+
 @pytest.mark.parametrize("method", RANDOM)
 def test_a_random_method_repeats_exactly_unless_the_seed_changes(family, tmp_path, method):
     root, _ = family

@@ -1,5 +1,6 @@
 """Merges of models whose vocabularies differ, and their chat templates."""
 
+import json
 import shutil
 
 import merging
@@ -80,6 +81,21 @@ def test_generation_stops_at_the_chosen_tokenizers_end(root, tmp_path):
     model = tiny_models.load("llama", ours)
     end = transformers.AutoTokenizer.from_pretrained(ours).eos_token_id
     assert model.generation_config.eos_token_id == model.config.eos_token_id == end == 97
+
+
+def test_the_chosen_tokenizers_ids_come_even_if_the_base_names_none(root, tmp_path):
+    bare = shutil.copytree(root / "base", tmp_path / "bare")
+    config = {key: value for key, value in read_config(bare).items() if "token_id" not in key}
+    (bare / "config.json").write_text(json.dumps(config))
+    merge = linear(["chat"], base_model=str(bare), tokenizer_source="chat")
+    assert read_config(with_graftfs(root, merge, tmp_path / "ours"))["eos_token_id"] == 97
+
+
+def test_the_tokenizer_may_be_that_of_another_merge(root, tmp_path):
+    inner = write_config(tmp_path, CASES["a finetune's"], "inner.yml")
+    ours = with_graftfs(root, linear(["a", "b"], tokenizer_source=str(inner)), tmp_path / "ours")
+    assert transformers.AutoTokenizer.from_pretrained(ours).eos_token == "<end>"
+    assert tiny_models.load("llama", ours).lm_head.out_features == 98
 
 
 def test_a_model_merged_with_itself_in_another_order_answers_as_before(root, tmp_path):

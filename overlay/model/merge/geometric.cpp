@@ -9,7 +9,6 @@
 
 #include "codec/angles.h"
 #include "overlay/model/merge/method.h"
-#include "overlay/tensor/reshape.h"
 
 namespace graftfs {
 namespace {
@@ -110,15 +109,12 @@ DataPtr over_each_row(const TensorOperands& tensors, const Shape& shape,
 }
 
 // Over each vector along the first axis.
-DataPtr over_each_column(TensorOperands tensors, const Shape& shape, const GeometricRule& rule) {
+DataPtr over_each_column(const TensorOperands& tensors, const Shape& shape,
+                         const GeometricRule& rule) {
   if (shape.size() < 2) return over_each_row(tensors, shape, rule);
-  const Shape flat{shape[0], tensors.count() / shape[0]}, turned{flat[1], flat[0]};
-  const auto turn = [dtype = tensors.dtype](const DataPtr& data, const Shape& sides) {
-    return permute(Tensor(dtype, sides, data), {1, 0}).data();
-  };
-  if (tensors.base) tensors.base = turn(tensors.base, flat);
-  for (DataPtr& model : tensors.models) model = turn(model, flat);
-  return turn(over_each_row(tensors, turned, rule), turned);
+  return along_axis(tensors, shape, 0, [&](const TensorOperands& turned, const Shape& sides) {
+    return over_each_row(turned, sides, rule);
+  });
 }
 
 // Along the arc between two vectors, or the straight line if `cosine` is beyond `most`.

@@ -7,6 +7,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
+#include "overlay/tensor/reshape.h"
 
 namespace graftfs {
 namespace {
@@ -75,6 +76,20 @@ DataPtr with_offsets(std::string label, TensorOperands tensors,
                             [used](const Operands& operands, uint64_t /*first*/, Bytes out) {
                               return add_offsets(operands, used, out);
                             }});
+}
+
+DataPtr along_axis(TensorOperands tensors, const Shape& shape, size_t axis,
+                   const std::function<DataPtr(const TensorOperands&, const Shape&)>& by_rows) {
+  uint64_t before = 1;
+  for (size_t i = 0; i < axis; ++i) before *= shape[i];
+  const uint64_t after = tensors.count() / before / shape[axis];
+  const Shape upright{before, shape[axis], after}, turned{before, after, shape[axis]};
+  const auto turn = [dtype = tensors.dtype](const DataPtr& data, const Shape& sides) {
+    return permute(Tensor(dtype, sides, data), {0, 2, 1}).data();
+  };
+  if (tensors.base) tensors.base = turn(tensors.base, upright);
+  for (DataPtr& model : tensors.models) model = turn(model, upright);
+  return turn(by_rows(tensors, turned), turned);
 }
 
 OperandReduction::OperandReduction(std::string_view definition, TensorOperands tensors,

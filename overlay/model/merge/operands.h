@@ -29,6 +29,10 @@ DataPtr make_job(const TensorOperands& tensors, OperandJob job);
 // base + factor 0 * offset 0 + ..., which is an input itself where the factors choose just that.
 DataPtr with_offsets(std::string label, TensorOperands tensors, const std::vector<double>& factors);
 
+// Gives `by_rows` the tensors with `axis` moved last, and moves it back in the result.
+DataPtr along_axis(TensorOperands tensors, const Shape& shape, size_t axis,
+                   const std::function<DataPtr(const TensorOperands&, const Shape&)>& by_rows);
+
 class OperandReduction : public Reduction {
  protected:
   // A strip is a fixed run of whole units, so that no sum depends on how the inputs are read.

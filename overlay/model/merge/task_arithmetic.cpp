@@ -115,6 +115,19 @@ DataPtr merge_task_vectors(const TaskMethod& method, const MergeInputs& inputs) 
   return make_job(used, std::move(job));
 }
 
+// mergekit ranks along the second axis, which in a stack of experts is not the last.
+DataPtr merge_along_ranked_axis(const TaskMethod& method, const MergeInputs& inputs) {
+  if (method.sparsity != Sparsity::RandomByRank || inputs.shape.size() <= 2)
+    return merge_task_vectors(method, inputs);
+  return along_axis(inputs.tensors, inputs.shape, 1,
+                    [&](const TensorOperands& tensors, const Shape& shape) {
+                      MergeInputs turned = inputs;
+                      turned.tensors = tensors;
+                      turned.shape = shape;
+                      return merge_task_vectors(method, turned);
+                    });
+}
+
 }  // namespace
 
 std::vector<MergeMethod> task_arithmetic_methods() {
@@ -131,7 +144,7 @@ std::vector<MergeMethod> task_arithmetic_methods() {
     if (method.sparsity == Sparsity::RandomByRank) parameters.push_back({"epsilon", Model, 0.15});
     methods.push_back({method.name, MergeMethod::Base::Required, 0, MergeMethod::kMostModels,
                        std::move(parameters), [&method](const MergeInputs& inputs) {
-                         return merge_task_vectors(method, inputs);
+                         return merge_along_ranked_axis(method, inputs);
                        }});
   }
   return methods;
