@@ -45,3 +45,8 @@ def mnt(tmp_path):
 @pytest.fixture(scope="session")
 def smollm():
     return harness.published_model(harness.SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def smollm_base():
+    return harness.published_model(harness.SMOLLM_BASE)

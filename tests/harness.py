@@ -14,7 +14,8 @@ ROOT = Path(__file__).resolve().parent.parent
 PROGRAM = Path(os.environ.get("GRAFTFS_PROGRAM", ROOT / "build" / "graftfs")).resolve()
 PRELOAD = PROGRAM.with_name("libgraftfs-preload.so")
 TIMEOUT = int(os.environ.get("GRAFTFS_TEST_TIMEOUT", 180))
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_BASE = "HuggingFaceTB/SmolLM2-135M"
+SMOLLM = f"{SMOLLM_BASE}-Instruct"
 
 NUMPY_DTYPES = {
     "bool": "BOOL", "uint8": "U8", "int8": "I8", "uint16": "U16", "int16": "I16",
@@ -159,6 +160,10 @@ def read_tree(folder):
 
 def published_model(name):
     """The Hub cache snapshot of a published model."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, list_repo_files
 
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+    # File by file, since snapshot_download lists by commit, and a mirror may list only main.
+    for file in list_repo_files(name):
+        if file.endswith((".json", ".safetensors", ".txt")):
+            hf_hub_download(name, file)
+    return Path(hf_hub_download(name, "config.json")).parent

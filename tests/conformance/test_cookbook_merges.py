@@ -6,7 +6,7 @@ import pytest
 import tiny_models
 import torch
 import transformers
-from harness import ROOT, mounted, published_model, read_tree, report
+from harness import ROOT, mounted, read_tree, report
 from mounts import wait_until
 from tiny_models import load, logits
 
@@ -21,20 +21,23 @@ def example(mnt, monkeypatch):
     return mount
 
 
-def test_a_sweep_of_smollm_runs_from_one_models_perplexity_to_the_others(example, smollm):
-    base = published_model("HuggingFaceTB/SmolLM2-135M")
+def test_a_sweep_of_smollm_runs_from_one_models_perplexity_to_the_others(
+    example, smollm_base, smollm
+):
     text = (ROOT / "bench" / "perplexity.txt").read_text()
-    tokens = transformers.AutoTokenizer.from_pretrained(base).encode(text, return_tensors="pt")
+    tokens = transformers.AutoTokenizer.from_pretrained(smollm_base).encode(
+        text, return_tensors="pt"
+    )
 
     @torch.no_grad()
     def loss(folder):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
         return float(model(tokens[:, :256], labels=tokens[:, :256]).loss)
 
-    with example("slerp-sweep", FIRST=base, SECOND=smollm) as sweep:
+    with example("slerp-sweep", FIRST=smollm_base, SECOND=smollm) as sweep:
         assert len(list(sweep.iterdir())) == 5
         first, middle, last = (loss(sweep / name) for name in ("t-0", "t-0.5", "t-1"))
-    assert first == loss(base) and last == loss(smollm)
+    assert first == loss(smollm_base) and last == loss(smollm)
     assert first < middle < last
 
 
