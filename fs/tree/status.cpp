@@ -13,6 +13,11 @@ Json printable_or_null(const std::string& text) {
   return text.empty() ? Json() : Json(printable(text));
 }
 
+// By folder, since the view may be replaced while its report waits for the cache's disk.
+bool is_asked_for(const std::string& folder, const ServedView* only) {
+  return only == nullptr || only->view().folder == folder;
+}
+
 Json view_status(const ServedView& view, bool pending) {
   uint64_t bytes = 0, needed = 0, stored = 0, computed_files = 0, finished_files = 0;
   for (const auto& file : view.files()) {
@@ -108,7 +113,7 @@ std::string view_label(const Json& view) {
 
 void count_cached_bytes(const Tree& tree, const ServedView* only) {
   for (const auto& [folder, view] : tree.views()) {
-    if (only != nullptr && only != view.get()) continue;
+    if (!is_asked_for(folder, only)) continue;
     for (const auto& file : view->files())
       if (file->reader->file().computed()) file->reader->cached().stored_bytes();
   }
@@ -120,7 +125,7 @@ Json mount_status(const MountFacts& facts, const Engine& engine, const Generatio
   const auto tree = generations.tree();
   Json views = Json::array();
   for (const auto& [folder, view] : tree->views()) {
-    if (only == nullptr || only == view.get())
+    if (is_asked_for(folder, only))
       views.push_back(view_status(*view, std::ranges::binary_search(pending, folder)));
   }
   const ReloadState& reloads = facts.reloads;

@@ -1,5 +1,6 @@
 #include "fs/tree/generations.h"
 
+#include "fs/tree/status.h"
 #include "tests/fs/fixtures.h"
 
 namespace graftfs {
@@ -54,6 +55,16 @@ TEST(Generations, AViewIsReplacedOnlyOnceItsFilesAreClosed) {
   EXPECT_NE(fresh.serial(), old.serial());
   EXPECT_EQ(mount.generations.tree()->find(old.number), std::nullopt);
   EXPECT_FALSE(mount.generations.hold(mount.first, mount.loader));
+}
+
+TEST(Generations, AStatusOpenedBeforeASwapDescribesTheSuccessor) {
+  Mount mount(0s);
+  mount.offer(inline_data("new"));
+  mount.generations.swap_due(no_mappers);
+  ASSERT_NE(mount.shown(), mount.first);
+  const Json views = mount_status({}, mount.engine, mount.generations, mount.first.get())["views"];
+  ASSERT_EQ(views.size(), 1U);
+  EXPECT_EQ(views[0]["generation"], mount.shown()->generation());
 }
 
 TEST(Generations, ALoaderBetweenTwoFilesKeepsItsView) {
