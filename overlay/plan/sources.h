@@ -37,9 +37,7 @@ struct Bases {
   std::optional<Path> working = {};
 };
 
-// A path of the recipe with `~` and `${VAR}` expanded.
-std::string local_path(const Node& where, std::string_view text);
-// The same, made absolute.
+// A path of the recipe, expanded and made absolute.
 Path resolve_path(const Node& where, std::string_view text, const Bases& bases);
 // The file that a source names, if that is a local one with the ending of a recipe.
 std::optional<Path> find_yaml_source(const Node& source, const Bases& bases);

@@ -2,7 +2,7 @@
 
 #include <re2/re2.h>
 
-#include "overlay/plan/sources.h"
+#include "overlay/plan/paths.h"
 #include "overlay/steps/numbers.h"
 
 namespace graftfs {

@@ -9,7 +9,8 @@ set(parsers
   overlay/source/remote/block_index.cpp overlay/source/remote/block_log.cpp base/ranges.cpp
   overlay/source/file_names.cpp
   overlay/steps/keys.cpp overlay/steps/node.cpp overlay/model/pattern.cpp overlay/plan/recipe.cpp
-  overlay/steps/yaml.cpp
+  overlay/plan/paths.cpp overlay/plan/sweep.cpp overlay/plan/variables.cpp
+  overlay/steps/numbers.cpp overlay/steps/yaml.cpp
   base/file.cpp base/fold.cpp base/json.cpp base/text.cpp)
 list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)
 

@@ -1,4 +1,5 @@
 #include "base/error.h"
+#include "overlay/plan/watch.h"
 #include "overlay/steps/step.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -7,6 +8,14 @@ const graftfs::Step& graftfs::find_step(const Node& name) {
   static const Step any{};
   name.text();
   return any;
+}
+
+// In place of this machine's folders, which a pattern would search.
+void graftfs::Watched::add_file(const Path& file) { files_[file] = {}; }
+
+std::vector<std::string> graftfs::Watched::whole_folders(const FolderPattern& pattern) {
+  folders_[pattern] = {};
+  return {"step-9", "run/step-10"};
 }
 
 const graftfs::Container graftfs::kSafetensors{"safetensors"}, graftfs::kNpy{"npy"};

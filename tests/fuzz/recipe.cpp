@@ -10,10 +10,6 @@ void fuzz(std::string_view input) {
   const Node document = Node::parse(input, "recipe.yaml");
   const std::string text = dump_json(document.json());
   require(must_accept([&] { return dump_json(parse_json(text, "manifest")); }) == text);
-  // A pattern would search this machine's folders.
-  bool has_folders = false;
-  document.each_scalar([&](const Node& scalar) { has_folders |= scalar.text() == "folders"; });
-  if (has_folders) return;
   Recipe recipe{.document = document};
   parse_views(recipe);
   for (const ViewRecipe& view : recipe.views)
