@@ -25,6 +25,13 @@ option(GRAFTFS_FUZZ "Build only the libFuzzer targets, with clang" OFF)
 option(GRAFTFS_WERROR "Treat warnings as errors" OFF)
 set(GRAFTFS_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
 
+set(deps "${PROJECT_SOURCE_DIR}/.deps")
+if(DEFINED ENV{GRAFTFS_DEPS})
+  set(deps "$ENV{GRAFTFS_DEPS}")
+endif()
+# The tests and benchmarks load this oracle when they run.
+set(libggml_definition GRAFTFS_LIBGGML="${deps}/llama.cpp/lib/libggml-base.so")
+
 # Output bytes must not depend on whether the CPU can fuse a multiply and an add.
 add_compile_options(-ffp-contract=off -Wall -Wextra -Wshadow -Wno-missing-field-initializers)
 if(GRAFTFS_WERROR)

@@ -19,6 +19,9 @@ using Words = std::initializer_list<std::string_view>;
 bool contains_any(std::string_view text, Words words);
 bool is_one_of(std::string_view text, Words words);
 
+// There is always at least one part.
+std::vector<std::string_view> split_at(std::string_view text, std::string_view separator);
+
 // Null unless `text` is all digits, and fits.
 std::optional<uint64_t> parse_unsigned(std::string_view text);
 

@@ -19,9 +19,11 @@
 #include "base/error.h"
 #include "codec/arithmetic.h"
 #include "codec/decode.h"
+#include "codec/ggml.h"
 #include "codec/lora.h"
 #include "codec/scheme.h"
 #include "codec/strided.h"
+#include "tests/libggml.h"
 
 namespace graftfs {
 namespace {
@@ -190,6 +192,20 @@ void time_lora(benchmark::State& state, ConstBytes weight) {
   });
 }
 
+void time_blocks(benchmark::State& state, Dtype dtype, ConstBytes weight) {
+  Block out(byte_size(dtype, {weight.size() / 2}));
+  measure(state, weight.size(), [&] { return encode_blocks(kDtype, weight, dtype, out); });
+}
+
+// ggml is spared the widening.
+void time_libggml(benchmark::State& state, Dtype dtype, ConstBytes weight) {
+  const Libggml ggml;
+  if (!ggml.is_there()) return state.SkipWithError(::dlerror());
+  std::vector<float> values(weight.size() / 2);
+  widen(kDtype, weight, values);
+  measure(state, weight.size(), [&] { return !ggml.quantize(dtype, values).empty(); });
+}
+
 // kernel_rates.py pairs each name with a reference of the same name.
 void register_benchmarks(ConstBytes weight) {
   using benchmark::RegisterBenchmark;
@@ -199,6 +215,11 @@ void register_benchmarks(ConstBytes weight) {
   for (const std::string_view scheme : scheme_names())
     RegisterBenchmark(fmt::format("decode/{}", scheme).c_str(), time_decode, scheme, weight, false);
   RegisterBenchmark("decode/gpt-oss", time_decode, "mxfp4", weight, true);
+  for (const char* name : {"Q8_0", "Q4_0", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"}) {
+    const Dtype dtype = *parse_dtype(name);
+    RegisterBenchmark(fmt::format("quantize/{}", name).c_str(), time_blocks, dtype, weight);
+    RegisterBenchmark(fmt::format("ggml/{}", name).c_str(), time_libggml, dtype, weight);
+  }
   RegisterBenchmark("merge/lora", time_lora, weight);
 }
 

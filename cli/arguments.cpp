@@ -19,7 +19,7 @@ constexpr unsigned kMostParts = 100'000;
 
 constexpr const char* kOverview =
     R"(TARGET is a recipe (.yaml, .yml, .json), or a model followed by step flags.
-A model is a folder, one .safetensors file, a mergekit config, or a Hub id such
+A model is a folder, one .safetensors or .gguf file, a mergekit config, or a Hub id such
 as org/name or hf://org/name@revision.
 
 Examples:
@@ -45,7 +45,7 @@ constexpr StepFlagHelp kStepFlags[] = {
     {"--dequantize", nullptr, "Decode quantized weights to bf16"},
     {"--quantize", "SCHEME",
      "fp8, fp8-block, w8a16, w4a16, nvfp4, mxfp4,\nmlx-q2 to mlx-q6, mlx-q8, mlx-mxfp4, "
-     "mlx-nvfp4,\nmlx-mxfp8"},
+     "mlx-nvfp4,\nmlx-mxfp8, gguf-bf16, gguf-f16, gguf-q8_0,\ngguf-q4_0, gguf-q4_k_s, gguf-q4_k_m,\ngguf-q5_k_m, gguf-q6_k"},
     {"--step", "YAML", "Any of `graftfs steps`, as in 'layers: 0-15'"}};
 
 // The flags that -o can give too, since an fstab line has no other way.
@@ -278,7 +278,7 @@ std::vector<std::string> take_mount_options(std::vector<std::string>& words) {
 std::optional<Arguments> parse_arguments(int argc, char** argv) {
   Arguments arguments;
   arguments.threads = Budget::own().threads;
-  CLI::App app("Mount a changed model as safetensors files, without copying it.", "graftfs");
+  CLI::App app("Mount a changed model as real files, without copying it.", "graftfs");
   app.get_formatter()->column_width(30);
   app.set_version_flag("--version", "graftfs " GRAFTFS_VERSION);
   app.require_subcommand(1)->footer(kOverview);

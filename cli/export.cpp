@@ -1,11 +1,25 @@
 #include "fs/engine/export.h"
 
+#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/process.h"
 #include "cli/target.h"
 #include "fs/engine/manifest.h"
+#include "overlay/source/file_names.h"
 
 namespace graftfs {
+namespace {
+
+bool names_gguf_file(const Path& target, const Plan& plan, const Arguments& arguments) {
+  const auto is_gguf = [](const View& view) { return view.checkpoint.gguf.has_value(); };
+  if (!lower_case(arguments.folder.native()).ends_with(kGgufEnding) || std::filesystem::is_directory(target) || std::ranges::none_of(plan.views, is_gguf))
+    return false;
+  if (all_files(plan).size() > 1 || !plan.views.front().folder.empty() || arguments.write_manifest)
+    fail("{}: one file cannot hold a recipe's `views`, further files or a manifest; export to a folder, or choose with --view", target.native());
+  return true;
+}
+
+}  // namespace
 
 int run_export(const Arguments& arguments) {
   Path folder = std::filesystem::weakly_canonical(std::filesystem::absolute(arguments.folder));
@@ -14,7 +28,7 @@ int run_export(const Arguments& arguments) {
   const std::shared_ptr<Cache> cache = open_cache(arguments);
   const Plan plan = plan_target(arguments, arguments.targets.front(), cache, Reads::Data, folder);
 
-  ExportOptions options{arguments.symlinks};
+  ExportOptions options{arguments.symlinks, names_gguf_file(folder, plan, arguments)};
   if (arguments.write_manifest)
     options.finish = [&](const Path& staging) {
       add_manifest(plan, staging, cache.get(), arguments.threads);
@@ -30,8 +44,8 @@ int run_export(const Arguments& arguments) {
     Json files = Json::array();
     for (const View& view : plan.views)
       for (const ViewFilePtr& file : view.files)
-        files.push_back({{"path", view.path_of(*file)}, {"size", file->size}});
-    print(dump_json({{"folder", folder.native()}, {"files", files}}));
+        files.push_back({{"path", options.as_one_file ? folder.filename().native() : view.path_of(*file)}, {"size", file->size}});
+    print(dump_json({{"folder", (options.as_one_file ? folder.parent_path() : folder).native()}, {"files", files}}));
   }
   return kExitSuccess;
 }

@@ -10,7 +10,7 @@
 
 namespace graftfs {
 
-// Every dtype of safetensors, in the format's own ascending order.
+// Every dtype of safetensors, in the format's own ascending order, and then the block types of GGUF.
 enum class Dtype : uint8_t {
   BOOL,
   F4,
@@ -34,25 +34,56 @@ enum class Dtype : uint8_t {
   F64,
   I64,
   U64,
+  Q4_0,
+  Q4_1,
+  Q5_0,
+  Q5_1,
+  Q8_0,
+  Q8_1,
+  Q2_K,
+  Q3_K,
+  Q4_K,
+  Q5_K,
+  Q6_K,
+  Q8_K,
+  IQ2_XXS,
+  IQ2_XS,
+  IQ3_XXS,
+  IQ1_S,
+  IQ4_NL,
+  IQ3_S,
+  IQ2_S,
+  IQ4_XS,
+  IQ1_M,
+  TQ1_0,
+  TQ2_0,
+  MXFP4,
+  NVFP4,
+  Q1_0,
 };
 
 using Shape = std::vector<uint64_t>;
 
 inline constexpr size_t kMaxRank = 32;
 
-// The name in a safetensors header, such as "BF16".
+// Such as "BF16", as in a safetensors header, or "Q4_K".
 std::string_view dtype_name(Dtype dtype);
 std::optional<Dtype> parse_dtype(std::string_view name);
+// The elements of a row that are stored as one, which is 1 unless it is a block type.
+unsigned dtype_block(Dtype dtype);
+// The size of one of those.
 unsigned dtype_bits(Dtype dtype);
-// Bytes in one element, and 1 for the dtypes narrower than a byte. Also the alignment.
+// The same in bytes, rounded up. In safetensors it is also the alignment.
 unsigned dtype_width(Dtype dtype);
+
+constexpr bool is_block_type(Dtype dtype) { return dtype > Dtype::U64; }
 
 // The dtypes that arithmetic reads and writes.
 constexpr bool is_plain_float(Dtype dtype) {
   return dtype == Dtype::BF16 || dtype == Dtype::F16 || dtype == Dtype::F32;
 }
 
-// Both throw past kMaxBytes; byte_size also when the bits make no whole number of bytes.
+// Both throw past kMaxBytes; byte_size also unless there are whole bytes and whole blocks.
 uint64_t element_count(const Shape& shape);
 uint64_t byte_size(Dtype dtype, const Shape& shape);
 

@@ -27,6 +27,9 @@ struct Header {
   Metadata metadata;
 };
 
+// What people get in place of weights and how to get the real ones, by a file's first bytes.
+std::optional<std::string_view> impostor(std::string_view start);
+
 // The length of a file's JSON header, given its first bytes (64 are enough). If the file is not
 // safetensors, the error says what it is.
 uint64_t header_length(ConstBytes start, uint64_t file_size);

@@ -103,7 +103,7 @@ class HeaderReader final : public EventReader {
     } else if (keys_[1] == "dtype") {
       if (event != Event::Text) refuse("its dtype is not text");
       dtype_ = parse_dtype(text_);
-      if (!dtype_) refuse(fmt::format("unknown dtype '{:.40}'", text_));
+      if (!dtype_ || is_block_type(*dtype_)) refuse(fmt::format("unknown dtype '{:.40}'", text_));
     } else if (keys_[1] == "shape") {
       on_list(shape_, event, depth);
     } else if (keys_[1] == "data_offsets") {
@@ -193,7 +193,8 @@ void check_tiling(const std::vector<HeaderEntry>& entries, uint64_t data_size) {
   if (cursor != data_size) fail("{} trailing bytes after the last tensor", data_size - cursor);
 }
 
-// What people get in place of a shard, and how to get the real one.
+}  // namespace
+
 std::optional<std::string_view> impostor(std::string_view start) {
   if (start.starts_with("version https://git-lfs"))
     return "a Git LFS pointer, not the weights; fetch them with `git lfs pull`";
@@ -201,11 +202,9 @@ std::optional<std::string_view> impostor(std::string_view start) {
   if (first != std::string_view::npos && start[first] == '<')
     return "an HTML page, not the weights; fetch them with `hf download`, or from a /resolve/ URL";
   if (start.starts_with("PK\x03\x04")) return "a zip or PyTorch file; safetensors is needed";
-  if (start.starts_with("GGUF")) return "a GGUF file; safetensors is needed";
+  if (start.starts_with("GGUF")) return "a GGUF file, whose name should end in .gguf";
   return std::nullopt;
 }
-
-}  // namespace
 
 uint64_t header_length(ConstBytes start, uint64_t file_size) {
   uint64_t length = UINT64_MAX;

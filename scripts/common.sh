@@ -1,7 +1,7 @@
 # Sourced by the other scripts, which then work from the project's root.
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
-# What is installed for this project alone: a newer libfuse, and the Python oracles.
+# What is installed for this project alone: a newer libfuse, and the oracles.
 deps=${GRAFTFS_DEPS:-$PWD/.deps}
 venv=$deps/venv
 newer_libfuse=$deps/libfuse/lib/pkgconfig

@@ -5,8 +5,10 @@
 #include <map>
 
 #include "codec/arithmetic.h"
+#include "codec/ggml.h"
 #include "fs/engine/compare.h"
 #include "fs/engine/data_stream.h"
+#include "overlay/model/gguf/blocks.h"
 #include "overlay/model/quant/decoded.h"
 #include "overlay/model/quant/format.h"
 
@@ -20,6 +22,7 @@ using ValueBatch = std::array<double, kValuesAtOnce>;
 // Complex numbers and the dtypes narrower than a byte have no values to compare.
 bool has_real_values(const Tensor& tensor) {
   if (tensor.quantized() != nullptr) return tensor.quantized()->format->problem.empty();
+  if (is_block_type(tensor.dtype())) return can_decode_blocks(tensor.dtype());
   return tensor.dtype() != Dtype::C64 && dtype_bits(tensor.dtype()) >= 8;
 }
 
@@ -72,6 +75,7 @@ ValueSums sum_values(const Tensor& before, const Tensor& after, ByteRange elemen
 }
 
 Tensor with_plain_values(const Tensor& tensor) {
+  if (is_block_type(tensor.dtype())) return decoded_blocks(tensor);
   return tensor.quantized() != nullptr ? decoded(tensor, Dtype::F32) : tensor;
 }
 
@@ -98,7 +102,7 @@ std::vector<std::optional<ValueSums>> compare_values(const std::vector<TensorPai
           side.data()->collect(elements.offset * width, elements.length * width, needs);
         }
       };
-      work.push_back({pair.name, elements.length * dtype_width(pair.before.dtype()), memory,
+      work.push_back({pair.name, elements.length * dtype_width(pair.before.dtype()) / dtype_block(pair.before.dtype()), memory,
                       collect, [&, elements, place = segments.size()] {
                         segments[place].second =
                             sum_values(with_plain_values(pair.before),

@@ -50,9 +50,11 @@ class Staging {
 
   const Path& path() const { return path_; }
 
-  void publish() {
+  void publish(bool as_one_file) {
     check_export_folder(target_);
-    if (inside_) {
+    if (as_one_file) {
+      std::filesystem::rename(entries_of(path_).at(0), target_);
+    } else if (inside_) {
       for (const Path& entry : entries_of(path_))
         std::filesystem::rename(entry, moved_.emplace_back(target_ / entry.filename()));
     } else {
@@ -91,7 +93,7 @@ void while_syncing(const File& out, const std::function<void()>& write) {
 void check_export_folder(const Path& folder) {
   if (!std::filesystem::exists(std::filesystem::symlink_status(folder))) return;
   if (!std::filesystem::is_directory(folder))
-    fail("{}: it exists and is not a folder", folder.native());
+    fail("{}: it exists and is not a folder; export replaces nothing", folder.native());
   for (const Path& entry : entries_of(folder)) {
     if (entry.filename() != kStagingName)
       fail("{}: the folder is not empty; export needs a new or empty one", folder.native());
@@ -135,7 +137,7 @@ void export_plan(Engine& engine, const Plan& plan, const Path& folder,
   constexpr unsigned kSyncThreads = 8;
   parallel_for(written.size(), kSyncThreads, [&](size_t i) { File(written[i], O_RDONLY).sync(); });
   options.poll();
-  staging.publish();
+  staging.publish(options.as_one_file);
 }
 
 }  // namespace graftfs

@@ -9,6 +9,8 @@ namespace graftfs {
 
 struct ExportOptions {
   bool symlinks = false;
+  // The plan has one file, which takes the place of the folder.
+  bool as_one_file = false;
   // Runs on the finished staging folder, before it is published.
   std::function<void(const Path& staging)> finish = {};
   // Called often, from any thread. It may throw, to abandon the export.

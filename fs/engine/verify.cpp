@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "base/error.h"
 #include "base/parallel.h"
 #include "base/progress.h"
 #include "codec/arithmetic.h"
+#include "codec/ggml.h"
 #include "fs/engine/scan.h"
 
 namespace graftfs {
@@ -15,15 +17,20 @@ namespace {
 // Each scan has a memory budget of its own.
 constexpr unsigned kMaxScansAtOnce = 4;
 
-// The place of the first element of `bytes` that is not finite, of which there is one.
-uint64_t first_not_finite(Dtype dtype, ConstBytes bytes) {
+// The first element that is not finite, in a tensor's bytes from `offset` on.
+std::optional<uint64_t> first_not_finite(Dtype dtype, uint64_t offset, ConstBytes bytes) {
+  if (is_block_type(dtype)) {
+    const auto block = find_bad_scale(dtype, offset, bytes);
+    return block ? std::optional(*block * dtype_block(dtype)) : std::nullopt;
+  }
+  if (all_finite(dtype, bytes)) return std::nullopt;
   const size_t width = dtype_width(dtype);
   uint64_t low = 0, high = bytes.size() / width;
   while (high - low > 1) {
     const uint64_t middle = low + (high - low) / 2;
     (all_finite(dtype, bytes.subspan(low * width, (middle - low) * width)) ? low : high) = middle;
   }
-  return low;
+  return offset / width + low;
 }
 
 Shape coordinates_of(uint64_t element, Shape shape) {
@@ -79,13 +86,11 @@ class FileVerifier {
 
   void check_values(const PlacedTensor& entry, uint64_t offset, ConstBytes bytes) {
     const Tensor& tensor = entry.tensor();
-    if (&entry == last_not_finite_ || all_finite(tensor.dtype(), bytes)) return;
-    last_not_finite_ = &entry;
-    const uint64_t element = (offset - entry.offset) / dtype_width(tensor.dtype()) +
-                             first_not_finite(tensor.dtype(), bytes);
+    const auto element = first_not_finite(tensor.dtype(), offset - entry.offset, bytes);
+    if (!element || std::exchange(last_not_finite_, &entry) == &entry) return;
     faults_.push_back(
         {Fault::Kind::Value, path_, entry.name(),
-         "NaN or infinity, first at " + shape_text(coordinates_of(element, tensor.shape()))});
+         "NaN or infinity, first at " + shape_text(coordinates_of(*element, tensor.shape()))});
   }
 
   // A scan ends at its first error, and the tensors after it may have faults of their own.

@@ -5,6 +5,7 @@
 
 #include "base/parallel.h"
 #include "base/text.h"
+#include "overlay/container/gguf_files.h"
 #include "overlay/model/quant/units.h"
 #include "overlay/source/file_names.h"
 
@@ -186,8 +187,15 @@ Checkpoint CheckpointReader::read_anew(const FolderPtr& folder, const LoadReques
   if (files.index) checkpoint.files.erase(*files.index);
   if (!stored.shards.empty()) checkpoint.metadata = stored.shards.front()->metadata;
   if (is_valid_stem(files.stem)) checkpoint.stem = files.stem;
+  if (files.container == &kGguf) {
+    std::vector<const ShardContents*> parts(outcomes.size());
+    std::ranges::transform(outcomes, parts.begin(), [](const Outcome* outcome) { return &outcome->contents; });
+    checkpoint.gguf = join_gguf_parts(parts);
+    stored.gguf_keys = checkpoint.gguf->keys;
+    checkpoint.files.clear();
+  }
   checkpoint.stored = std::make_shared<StoredWeights>(std::move(stored));
-  if (!is_adapter) group_quantized(checkpoint);
+  if (!is_adapter && !checkpoint.gguf) group_quantized(checkpoint);
   return checkpoint;
 }
 

@@ -20,6 +20,7 @@ struct LoadRequest {
   std::function<bool(std::string_view name)> wanted = {};
   // Whether a YAML or JSON file is a mergekit config, even if only files are wanted.
   bool may_be_merge = false;
+  bool may_be_gguf = false;
 };
 
 // Turns folders into checkpoints, reading each header once.

@@ -8,7 +8,7 @@ namespace graftfs {
 struct Container;
 
 struct OutputOptions {
-  const Container* container = nullptr;  // Null for safetensors.
+  const Container* container = nullptr;  // Null for GGUF if the model is that, else safetensors.
   std::optional<uint64_t> shard_size;
   bool always_index = false;
   std::optional<std::string> stem;
@@ -18,6 +18,7 @@ struct OutputOptions {
 struct ShardContents {
   std::shared_ptr<const Shard> shard;
   std::vector<Tensor> tensors;  // As Tensor::stored gives them.
+  GgufKeys gguf_keys = {};
 };
 
 struct WeightLayout {
@@ -35,8 +36,11 @@ struct Container {
                           const OutputOptions& output, TensorPool& pool);
 };
 
-extern const Container kSafetensors, kNpy;
-inline constexpr const Container* kContainers[] = {&kSafetensors, &kNpy};
+extern const Container kSafetensors, kNpy, kGguf;
+inline constexpr const Container* kContainers[] = {&kSafetensors, &kNpy, &kGguf};
+
+// True for the keys of GGUF that speak of one file's layout, and not of the model.
+bool describes_gguf_file(std::string_view key);
 
 // The one file of kNpy for a tensor. Throws for a dtype that numpy lacks.
 ViewFilePtr npy_file(std::string path, const NamedTensor& named);

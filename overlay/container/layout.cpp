@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/error.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
@@ -10,7 +11,9 @@ namespace graftfs {
 Layout lay_out(Checkpoint& checkpoint, const OutputOptions& output, TensorPool& pool) {
   const std::string stem = output.stem.value_or(checkpoint.stem);
   const bool has_tensors = !checkpoint.tensors.empty();
-  const Container& container = output.container != nullptr ? *output.container : kSafetensors;
+  const Container& usual = checkpoint.gguf ? kGguf : kSafetensors;
+  const Container& container = output.container != nullptr ? *output.container : usual;
+  if (checkpoint.gguf && &container != &kGguf) fail("the model is GGUF, and graftfs cannot show it as {}", container.name);
   WeightLayout weights = container.lay_out(pool.as_stored(std::exchange(checkpoint.tensors, {})),
                                            checkpoint, output, pool);
   Layout layout{std::move(weights.files), {}};

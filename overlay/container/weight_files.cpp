@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "overlay/container/gguf_files.h"
 #include "overlay/source/file_names.h"
 #include "overlay/tensor/tensor.h"
 
@@ -19,16 +20,6 @@ constexpr size_t kMaxShards = 20'000;
 
 bool is_secondary_weights(std::string_view name) {
   return name.starts_with("consolidated") || name.starts_with("adapter_model");
-}
-
-// Top-level files with this ending. Names with a leading dot are macOS's shadow files.
-std::vector<std::string> top_level_files(const Folder& folder, std::string_view ending) {
-  std::vector<std::string> found;
-  for (const std::string& name : folder.names()) {
-    if (name.ends_with(ending) && !name.starts_with('.') && name.find('/') == std::string::npos)
-      found.push_back(name);
-  }
-  return found;
 }
 
 std::optional<std::string> choose_index(const Folder& folder, std::vector<std::string> indexes) {
@@ -99,7 +90,7 @@ void read_shard_names(WeightFiles& files) {
            folder.label(), name);
   }
   for (const std::string& name : folder.names()) {
-    if (name.ends_with(kShardEnding) && name.find('/') != std::string::npos) {
+    if ((name.ends_with(kShardEnding) || name.ends_with(kGgufEnding)) && name.find('/') != std::string::npos) {
       fail("{}: no safetensors files at its top; did you mean its subfolder {}?", folder.label(),
            Path(name).parent_path().native());
     }
@@ -109,9 +100,20 @@ void read_shard_names(WeightFiles& files) {
 
 }  // namespace
 
+std::vector<std::string> top_level_files(const Folder& folder, std::string_view ending) {
+  std::vector<std::string> found;
+  for (const std::string& name : folder.names()) {
+    if (name.ends_with(ending) && !name.starts_with('.') && name.find('/') == std::string::npos)
+      found.push_back(name);
+  }
+  return found;
+}
+
 WeightFiles find_model_files(Folder& folder) {
   std::vector<std::string> shards = top_level_files(folder, kShardEnding);
   std::vector<std::string> indexes = top_level_files(folder, kIndexEnding);
+  if (shards.empty() && indexes.empty())
+    if (auto gguf = find_gguf_files(folder)) return *std::move(gguf);
   if (!std::ranges::all_of(shards, is_secondary_weights) ||
       !std::ranges::all_of(indexes, is_secondary_weights)) {
     std::erase_if(shards, is_secondary_weights);

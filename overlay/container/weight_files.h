@@ -27,7 +27,10 @@ struct WeightFiles {
   std::vector<std::string> warnings;
 };
 
-// Throws if the folder has no safetensors model, or an index that cannot be trusted.
+// Top-level files with this ending. Names with a leading dot are macOS's shadow files.
+std::vector<std::string> top_level_files(const Folder& folder, std::string_view ending);
+
+// Safetensors wins over GGUF. Throws if the folder has neither, or an index that cannot be trusted.
 WeightFiles find_model_files(Folder& folder);
 WeightFiles find_adapter_file(Folder& folder);
 

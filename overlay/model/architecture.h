@@ -22,6 +22,8 @@ class Architecture {
 
   // Empty if the model has none, or one that cannot be read.
   const Json& config() const { return config_; }
+  // The config's, or the one that the recipe says it is like.
+  const std::string& model_type() const { return model_type_; }
   std::optional<Loader> loader() const { return loader_; }
   // Whether the table or the recipe speaks of this model.
   bool is_described() const { return known_ || overrides_; }

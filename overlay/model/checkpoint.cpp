@@ -1,5 +1,7 @@
 #include "overlay/model/checkpoint.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 namespace graftfs {
@@ -37,6 +39,15 @@ void Checkpoint::write_json(const Json& value, std::string_view name) {
     mode = file->second.open(file->first)->traits().mode;
   }
   files[std::string(name)] = {nullptr, inline_data(std::move(text), mode)};
+}
+
+std::vector<Warning> standing_doubts(const Checkpoint& model) {
+  std::vector<Warning> warnings;
+  for (const auto& [tensor, doubt] : model.doubts)
+    if (std::ranges::count(warnings, doubt) == 0 &&
+        std::ranges::count(model.tensors, tensor, &Tensors::value_type::second) > 0)
+      warnings.push_back(doubt);
+  return warnings;
 }
 
 const Json* find_setting(const Json& config, std::string_view key) {

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "base/json.h"
+#include "overlay/model/gguf_model.h"
 #include "overlay/model/loader.h"
 #include "overlay/model/warning.h"
 #include "overlay/source/folder.h"
@@ -30,6 +31,7 @@ struct StoredWeights {
   std::optional<std::string> index;
   // False if a loader would not read these files as the model that graftfs found in them.
   bool sound = true;
+  GgufKeys gguf_keys = {};
 };
 
 struct Family;
@@ -39,6 +41,8 @@ struct Checkpoint {
   Tensors tensors;
   std::map<std::string, OtherFile, std::less<>> files;
   std::shared_ptr<const StoredWeights> stored;  // Null for a view without `from`.
+  // Set for a GGUF model, whose tensors have llama.cpp's names.
+  std::optional<GgufModel> gguf;
   std::string stem = "model";
   Metadata metadata;  // For composed shards.
   // The `format` that every shard must declare, as MLX schemes ask.
@@ -55,6 +59,9 @@ struct Checkpoint {
   // Leaves the file's bytes alone if it already holds `value`.
   void write_json(const Json& value, std::string_view name = kConfigFile);
 };
+
+// Those of its doubts that still hold.
+std::vector<Warning> standing_doubts(const Checkpoint& model);
 
 // A model's setting, from the top of its config or else from `text_config`. Null if it has none.
 const Json* find_setting(const Json& config, std::string_view key);

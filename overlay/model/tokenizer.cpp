@@ -11,7 +11,6 @@
 namespace graftfs {
 namespace {
 
-constexpr uint64_t kMaxTokens = 4'000'000;
 constexpr std::string_view kTokenizerConfigFile = "tokenizer_config.json";
 
 void put_token(Vocabulary& vocabulary, uint64_t id, std::string_view token) {

@@ -8,6 +8,8 @@
 
 namespace graftfs {
 
+inline constexpr uint64_t kMaxTokens = 4'000'000;
+
 bool is_tokenizer_file(std::string_view name);
 // Empty if it has none.
 std::string chat_template_of(const Checkpoint& model);

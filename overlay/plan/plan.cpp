@@ -9,6 +9,7 @@
 #include "overlay/container/layout.h"
 #include "overlay/model/checks/mismatches.h"
 #include "overlay/model/checks/misreads.h"
+#include "overlay/model/gguf/tokenizer_keys.h"
 #include "overlay/plan/planner.h"
 #include "overlay/source/file_names.h"
 
@@ -42,11 +43,10 @@ std::optional<std::string> check_view(View& view, bool strict) {
   view.notes = possible_mismatches(model, architecture);
   for (const std::string& mismatch : find_mismatches(model, architecture))
     view.warnings.push_back({lead + mismatch});
-  for (const auto& [tensor, doubt] : model.doubts)
-    if (Warning warning{lead + doubt.text, doubt.is_advice};
-        std::ranges::count(view.warnings, warning) == 0 &&
-        std::ranges::count(model.tensors, tensor, &Tensors::value_type::second) > 0)
-      view.warnings.push_back(std::move(warning));
+  for (const Warning& doubt : standing_doubts(model)) view.warnings.push_back({lead + doubt.text, doubt.is_advice});
+  if (model.gguf && model.gguf->unknown_pre && !model.gguf->keys.contains(kPreTokenizerKey))
+    return lead + "tokenizer.json cuts text into words in a way that graftfs does not know, and a wrong guess gives wrong tokens; "
+      "if llama.cpp has a name for it, give that, as in `quantize: {scheme: gguf-q8_0, pre: NAME}`";
   for (const std::string& misread : find_misreads(model, architecture)) {
     if (model.loader) return lead + misread;
     view.warnings.push_back({lead + misread, true});
@@ -69,6 +69,15 @@ void note_stale_files(View& view) {
       fmt::join(stale, ", ")));
 }
 
+OutputOptions output_of(const ViewRecipe& recipe, const Checkpoint& model) {
+  OutputOptions output = recipe.output;
+  if (!recipe.metadata || model.gguf) return output;
+  output.metadata.emplace();
+  if (!recipe.metadata->is_null())
+    for (const auto& [key, value] : recipe.metadata->entries()) output.metadata->emplace(key.text(), value.text());
+  return output;
+}
+
 void finish_view(View& view, const ViewRecipe& recipe, const PlanOptions& options,
                  TensorPool& pool) {
   if (!options.view && view.name != ".") view.folder = view.name;
@@ -78,7 +87,7 @@ void finish_view(View& view, const ViewRecipe& recipe, const PlanOptions& option
     for (const auto& [name, tensor] : view.checkpoint.tensors)
       view.tensors.push_back(pool.share(name, tensor));
   // What cannot be laid out is wrong for every loader, and so is told first.
-  Layout layout = lay_out(view.checkpoint, recipe.output, pool);
+  Layout layout = lay_out(view.checkpoint, output_of(recipe, view.checkpoint), pool);
   if (refusal) throw Error(*refusal);
   view.files = std::move(layout.files);
   view.hidden = std::move(layout.hidden);

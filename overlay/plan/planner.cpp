@@ -6,9 +6,11 @@
 #include <utility>
 
 #include "base/text.h"
+#include "overlay/model/gguf/stack.h"
 #include "overlay/model/quant/units.h"
 #include "overlay/plan/overrides.h"
 #include "overlay/source/file_names.h"
+#include "overlay/steps/gguf_metadata.h"
 #include "overlay/steps/selection.h"
 
 namespace graftfs {
@@ -42,6 +44,12 @@ LoadRequest first_request(const ViewRecipe& recipe) {
   return wanting(find_step(keep.name).bind(keep.arguments).at("tensors"));
 }
 
+// What `container: gguf` means without a scheme.
+StepCall conversion_of(const Checkpoint& model, const Node& where) {
+  const bool is_f16 = std::ranges::any_of(model.tensors, [](const auto& entry) { return entry.second.dtype() == Dtype::F16; });
+  return {Node::of_text("quantize", where.place()), Node::of_text(is_f16 ? "gguf-f16" : "gguf-bf16", where.place())};
+}
+
 }  // namespace
 
 class Planner::Context final : public StepContext {
@@ -50,7 +58,10 @@ class Planner::Context final : public StepContext {
       : recipe(of), view(built), bases{planner.recipe_.base}, planner_(planner) {}
 
   Checkpoint load(const Node& source, const LoadRequest& request) override {
-    return planner_.load(source, request, *this);
+    Checkpoint model = planner_.load(source, request, *this);
+    if (model.gguf && !request.may_be_gguf && request.kind != LoadRequest::Kind::FilesOnly)
+      source.refuse("{} takes no GGUF; start from safetensors, and end with `quantize: gguf-...`", report.step);
+    return model;
   }
   Path resolve_path(const Node& where, std::string_view path) override {
     return graftfs::resolve_path(where, path, bases);
@@ -121,7 +132,7 @@ const View& Planner::build(const ViewRecipe& recipe) {
 
   building_.push_back(recipe.name);
   View view{.name = recipe.name};
-  const Context context(*this, recipe, view);
+  Context context(*this, recipe, view);
   if (const std::optional<Node>& from = recipe.from) {
     view.checkpoint = load(*from, first_request(recipe), context);
     const auto base = from->is_scalar() && from->text().starts_with(kViewPrefix)
@@ -139,6 +150,9 @@ const View& Planner::build(const ViewRecipe& recipe) {
   if (recipe.loader) view.checkpoint.loader = recipe.loader;
   if (recipe.architecture) view.checkpoint.architecture = compile_overrides(*recipe.architecture);
   for (const StepCall& call : recipe.steps) run_step(call, context);
+  if (recipe.output.container == &kGguf && !view.checkpoint.gguf) run_step(conversion_of(view.checkpoint, recipe.body.at("output")), context);
+  context.report.step = "metadata";
+  if (recipe.metadata && view.checkpoint.gguf) edit_gguf_keys(*recipe.metadata, *view.checkpoint.gguf, context);
   building_.pop_back();
   return built_.emplace(recipe.name, std::move(view)).first->second;
 }
@@ -213,10 +227,12 @@ void Planner::run_step(const StepCall& call, Context context) {
   try {
     const TensorSnapshot before(view.checkpoint.tensors.begin(), view.checkpoint.tensors.end());
     const Step& step = find_step(call.name);
+    if (view.checkpoint.gguf && step.on_gguf == Step::Gguf::Refused)
+      fail("this step does not work on GGUF; use it on safetensors, before `quantize: gguf-...`{}", step.name == "config" ? ", or set keys with `output: {metadata: ...}`" : "");
     view.checkpoint = step.apply(std::move(view.checkpoint), step.bind(call.arguments), context);
     count_changes(before, view.checkpoint.tensors, report);
     if (report.added + report.removed + report.changed > 0) {
-      update_quantization_config(before, view.checkpoint);
+      (view.checkpoint.gguf ? update_block_count : update_quantization_config)(before, view.checkpoint);
       view.changes_tensors = true;
     }
   } catch (const LocatedError&) {

@@ -36,18 +36,11 @@ OutputOptions parse_output(const Node& given) {
   const Node output = bind_keys(given, document_keys().output);
   OutputOptions options{.always_index = output.at("index").text() == "always"};
   for (const Container* container : kContainers)
-    if (container->name == output.at("container").text()) options.container = container;
+    if (const Node* name = output.find("container"); name != nullptr && container->name == name->text()) options.container = container;
   if (const Node* size = output.find("shard_size")) options.shard_size = parse_shard_size(*size);
   if (const Node* stem = output.find("stem")) {
     if (!is_valid_stem(stem->text())) stem->refuse("stem '{}' is not a file name", stem->text());
     options.stem = stem->text();
-  }
-  if (const Node* metadata = output.find("metadata")) {
-    options.metadata.emplace();
-    if (!metadata->is_null()) {
-      for (const auto& [key, value] : metadata->entries())
-        options.metadata->emplace(key.text(), value.text());
-    }
   }
   return options;
 }
@@ -92,8 +85,10 @@ ViewRecipe parse_view(std::string name, const Node& body) {
   ViewRecipe view{.name = std::move(name), .body = body};
   if (const Node* from = body.find("from")) view.from = *from;
   if (const Node* steps = body.find("steps")) parse_steps(*steps, view.steps);
-  if (const Node* output = body.find("output"); output != nullptr && !output->is_null())
+  if (const Node* output = body.find("output"); output != nullptr && !output->is_null()) {
     view.output = parse_output(*output);
+    if (const Node* metadata = output->find("metadata")) view.metadata = *metadata;
+  }
   if (const Node* loader = body.find("for")) view.loader = loader_named(loader->text());
   if (const Node* given = body.find("architecture"); given != nullptr && !given->is_null())
     view.architecture = bind_keys(*given, document_keys().architecture);
@@ -190,11 +185,11 @@ const DocumentKeys& document_keys() {
                {"for", Takes::Text, kOptional, "who will load the view", loader_names(), "loader"},
                {"architecture", Takes::Architecture, kOptional, "what graftfs should know of it"},
                {"each", Takes::Map, kOptional, "names with several values, for a view of each"}},
-      .output = {{"container", Takes::Text, "safetensors", "the file format", container_names()},
+      .output = {{"container", Takes::Text, kOptional, "the file format, if not the model's own", container_names()},
                  {"shard_size", Takes::Text, kOptional, "the largest shard, such as 5GB"},
                  {"index", Takes::Text, "auto", "when to write an index", {"auto", "always"}},
                  {"stem", Takes::Text, kOptional, "what the names of the shards start with"},
-                 {"metadata", Takes::Map, kOptional, "the shards' __metadata__"}},
+                 {"metadata", Takes::Map, kOptional, "the shards' __metadata__, or keys of GGUF to set or drop"}},
       .source = {{"path", Takes::Text, kRequired, "a folder, a file or a Hub model"},
                  {"pins", Takes::Text, kOptional, "a file with the SHA-256 of each of its files"}},
       .architecture = {

@@ -37,7 +37,8 @@ struct ViewRecipe {
   Node body;
   std::optional<Node> from;
   std::vector<StepCall> steps;
-  OutputOptions output;
+  OutputOptions output;  // Without the metadata, whose meaning depends on the container.
+  std::optional<Node> metadata;
   std::optional<Loader> loader;
   std::optional<Node> architecture;
   Variables variables;         // They expand in the mergekit configs that it names too.

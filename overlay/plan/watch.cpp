@@ -33,7 +33,7 @@ std::vector<Path> model_files(const Path& folder) {
   std::vector<Path> files;
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
     const std::string name = entry.path().filename();
-    if ((name.ends_with(kShardEnding) || name.ends_with(".json") || is_tokenizer_file(name)) &&
+    if ((name.ends_with(kShardEnding) || name.ends_with(kGgufEnding) || name.ends_with(".json") || is_tokenizer_file(name)) &&
         !describes_training(name) && entry.is_regular_file())
       files.push_back(entry.path());
   }
@@ -51,7 +51,7 @@ bool is_whole(const Path& path, const std::vector<Path>& files) {
       open_local_folder(path, path, {.files = {false}}, warnings), {}, warnings);
   const auto is_absent = [](const auto& entry) { return entry.second.is_absent(); };
   return std::ranges::none_of(model.tensors, is_absent) &&
-         !(model.read_json().empty() && model.read_json(kAdapterConfigFile).empty());
+         (model.gguf || !model.read_json().empty() || !model.read_json(kAdapterConfigFile).empty());
 }
 
 std::vector<Path> matching_folders(const FolderPattern& pattern) {

@@ -50,6 +50,10 @@ std::vector<ConfigChange> config_changes(const Checkpoint& before, const Checkpo
     const Json one = before.read_json(file), other = after.read_json(file);
     collect_changes(file, {}, &one, &other, changes);
   }
+  if (before.gguf && after.gguf) {
+    const Json one = before.gguf->summary(), other = after.gguf->summary();
+    collect_changes("model.gguf", {}, &one, &other, changes);
+  }
   return changes;
 }
 

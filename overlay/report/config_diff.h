@@ -13,7 +13,7 @@ struct ConfigChange {
   std::optional<Json> before, after;
 };
 
-// For config.json and adapter_config.json. The order of keys makes no difference.
+// For config.json, adapter_config.json and GGUF. The order of keys makes no difference.
 std::vector<ConfigChange> config_changes(const Checkpoint& before, const Checkpoint& after);
 
 }  // namespace graftfs

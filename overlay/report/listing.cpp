@@ -153,6 +153,7 @@ void write_listing_json(const std::vector<Listing>& listings, const TextSink& si
     writer.open_object();
     writer.put("name", listing.view->name);
     writer.put("bytes", listed_bytes(listing));
+    if (const auto& gguf = listing.view->checkpoint.gguf) writer.put_document("metadata", gguf->summary());
     put_tensors(writer, listing);
     writer.close();
   }

@@ -47,10 +47,19 @@ Json schema_of(Takes takes) {
   return {{"$ref", fmt::format("#/definitions/{}", kind_of(takes).name)}};
 }
 
+// JSON Schema's patterns have no flag for that.
+std::string in_either_case(const std::vector<std::string_view>& choices) {
+  std::string pattern;
+  for (const char c : fmt::format("^({})$", fmt::join(choices, "|")))
+    pattern += c >= 'a' && c <= 'z' ? std::string{'[', c, static_cast<char>(c - 'a' + 'A'), ']'} : std::string{c};
+  return pattern;
+}
+
 Json schema_of(const RecipeKey& key) {
   Json schema{{"description", key.help}};
   const Json own = key.choices.empty() ? schema_of(key.takes) : Json{{"enum", key.choices}};
   schema["anyOf"] = Json::array({own, {{"$ref", "#/definitions/variable"}}});
+  if (key.ignores_case) schema["anyOf"].push_back({{"type", "string"}, {"pattern", in_either_case(key.choices)}});
   return schema;
 }
 

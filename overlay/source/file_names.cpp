@@ -39,6 +39,17 @@ std::string index_name(std::string_view stem) {
   return fmt::format("{}{}", stem, kIndexEnding);
 }
 
+std::vector<std::string> parts_of_split(const std::string& name) {
+  static const RE2 form(R"((?s)(.*)-(\d{5})-of-(\d{5})\.gguf)");
+  std::string stem;
+  unsigned own = 0, total = 0;
+  if (!RE2::FullMatch(name, form, &stem, &own, &total) || own == 0 || own > total) return {name};
+  std::vector<std::string> parts;
+  for (unsigned number = 1; number <= total; ++number)
+    parts.push_back(fmt::format("{}-{:05}-of-{:05}{}", stem, number, total, kGgufEnding));
+  return parts;
+}
+
 std::string npy_name(std::string_view tensor) {
   std::string name;
   for (const char c : tensor) {

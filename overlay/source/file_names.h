@@ -4,9 +4,11 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace graftfs {
 
+inline constexpr std::string_view kGgufEnding = ".gguf";
 inline constexpr std::string_view kShardEnding = ".safetensors";
 inline constexpr std::string_view kIndexEnding = ".safetensors.index.json";
 inline constexpr std::string_view kAdapterStem = "adapter_model";
@@ -19,6 +21,8 @@ std::string single_shard_name(std::string_view stem);
 // `number` counts from 1.
 std::string shard_name(std::string_view stem, size_t number, size_t total);
 std::string index_name(std::string_view stem);
+// For a name such as m-00002-of-00003.gguf, those of all parts, in order. For any other, itself.
+std::vector<std::string> parts_of_split(const std::string& name);
 // NAME.npy, with whatever a file name cannot hold percent-encoded.
 std::string npy_name(std::string_view tensor);
 

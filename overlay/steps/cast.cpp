@@ -1,15 +1,12 @@
 #include <algorithm>
-#include <cstring>
 #include <string>
 #include <vector>
 
-#include "codec/arithmetic.h"
 #include "overlay/model/quant/changes.h"
 #include "overlay/model/quant/loose_scales.h"
 #include "overlay/model/quant/units.h"
 #include "overlay/steps/floats.h"
 #include "overlay/steps/selection.h"
-#include "overlay/tensor/job.h"
 
 namespace graftfs {
 namespace {
@@ -18,21 +15,6 @@ namespace {
 bool is_castable(Dtype dtype) {
   return is_plain_float(dtype) || dtype == Dtype::F64 || dtype == Dtype::F8_E4M3 ||
          dtype == Dtype::F8_E5M2 || dtype == Dtype::F8_E4M3FNUZ || dtype == Dtype::F8_E5M2FNUZ;
-}
-
-bool cast_pass(Dtype from, Dtype to, const Pass& pass) {
-  if (is_plain_float(from)) return convert(from, pass.in[0], to, pass.out[0]);
-  std::vector<float> values(pass.count);
-  if (from == Dtype::F64) {
-    for (size_t i = 0; i < values.size(); ++i) {
-      double value = 0;
-      std::memcpy(&value, &pass.in[0][i * sizeof value], sizeof value);
-      values[i] = static_cast<float>(value);
-    }
-  } else {
-    widen(from, pass.in[0], values);
-  }
-  return narrow(values, to, pass.out[0]);
 }
 
 std::vector<std::string> tensors_to_cast(const Tensors& tensors, const Node& arguments,
@@ -77,22 +59,6 @@ Checkpoint apply_cast(Checkpoint model, const Node& arguments, StepContext& cont
 }
 
 }  // namespace
-
-Tensor cast_tensor(const Tensor& tensor, Dtype to) {
-  const DataPtr& input = tensor.data();
-  const Dtype from = tensor.dtype();
-  if (from == to) return tensor;
-  if (input->size() == 0) return {to, tensor.shape(), input};
-  const auto outputs = make_job({
-      .label = fmt::format("cast {}", dtype_name(to)),
-      .definition = fmt::format("1 {}", dtype_name(from)),
-      .units = element_count(tensor.shape()),
-      .inputs = {{input, dtype_width(from)}},
-      .outputs = {{byte_size(to, tensor.shape()), dtype_width(to)}},
-      .kernel = [from, to](const Pass& pass) { return cast_pass(from, to, pass); },
-  });
-  return {to, tensor.shape(), outputs[0]};
-}
 
 Step cast_step() {
   return {"cast",

@@ -24,7 +24,7 @@ Step copy_step() {
           "{model.embed_tokens.weight: lm_head.weight}",
           Step::Form::Renames,
           {},
-          apply_copy};
+          apply_copy, Step::Gguf::Works};
 }
 
 }  // namespace graftfs

@@ -67,12 +67,4 @@ bool holds_whole_numbers(Dtype dtype) {
   return dtype == Dtype::BOOL || kind == 'I' || kind == 'U';
 }
 
-DataPtr float_data(const Tensor& tensor) {
-  DataPtr data = tensor.data();
-  if (!is_plain_float(tensor.dtype()))
-    fail("arithmetic needs BF16, F16 or F32, not {}; leave it out of `tensors`",
-         dtype_name(tensor.dtype()));
-  return data;
-}
-
 }  // namespace graftfs

@@ -3,6 +3,7 @@
 // What the steps on BF16, F16 and F32 tensors share.
 
 #include "overlay/steps/step.h"
+#include "overlay/tensor/arithmetic.h"
 
 namespace graftfs {
 
@@ -19,14 +20,5 @@ void declare_dtype(Checkpoint& model, Dtype dtype, bool even_if_absent);
 
 // Counters, masks and index tables, of which a weighted sum means nothing.
 bool holds_whole_numbers(Dtype dtype);
-
-// The data of a tensor that arithmetic can read. Throws for any other.
-DataPtr float_data(const Tensor& tensor);
-
-// It is defined beside the `add` step.
-Tensor add_to_tensor(const Tensor& tensor, float value);
-
-// A floating-point tensor, rounded to BF16, F16 or F32. It is defined beside the `cast` step.
-Tensor cast_tensor(const Tensor& tensor, Dtype to);
 
 }  // namespace graftfs

@@ -6,6 +6,7 @@ namespace graftfs {
 namespace {
 
 std::optional<uint64_t> hidden_size_of(const Checkpoint& checkpoint) {
+  if (checkpoint.gguf) return checkpoint.gguf->count("embedding_length");
   const Json config = checkpoint.read_json();
   for (const std::string_view key : {"hidden_size", "n_embd", "d_model", "dim"}) {
     const Json* size = find_setting(config, key);
@@ -19,7 +20,11 @@ std::optional<uint64_t> hidden_size_of(const Checkpoint& checkpoint) {
   return std::nullopt;
 }
 
-void check_hidden_sizes(const Checkpoint& model, const Checkpoint& donor) {
+void check_donor(const Checkpoint& model, const Checkpoint& donor) {
+  if (model.gguf.has_value() != donor.gguf.has_value())
+    fail("only the {} is GGUF; make a view of the other with `quantize: gguf-...`, and use `view:NAME`", model.gguf ? "target" : "donor");
+  if (model.gguf && model.gguf->architecture() != donor.gguf->architecture())
+    fail("the donor's architecture is {:.100}, but the target's is {:.100}", donor.gguf->architecture(), model.gguf->architecture());
   const auto own = hidden_size_of(model), other = hidden_size_of(donor);
   if (own && other && *own != *other) {
     fail(
@@ -73,11 +78,23 @@ void fill_config_from(const Checkpoint& donor, const Node& keys, Checkpoint& mod
   if (!config.empty()) model.write_json(config);
 }
 
+void fill_keys_from(const Checkpoint& donor, const Node& keys, Checkpoint& model, StepContext& context) {
+  for (const Node& item : keys.items()) {
+    const auto given = donor.gguf->keys.find(item.text());
+    if (given == donor.gguf->keys.end())
+      context.note(fmt::format("the donor has no key {}", item.text()));
+    else if (model.gguf->keys.insert(*given).second)
+      context.note(fmt::format("filled {} from the donor's keys", item.text()));
+  }
+}
+
 Checkpoint apply_graft(Checkpoint model, const Node& arguments, StepContext& context) {
   const Node& patterns = arguments.at("tensors");
   const bool replace = arguments.at("replace").boolean();
-  Checkpoint donor = context.load(arguments.at("from"), wanting(patterns));
-  check_hidden_sizes(model, donor);
+  LoadRequest request = wanting(patterns);
+  request.may_be_gguf = true;
+  Checkpoint donor = context.load(arguments.at("from"), request);
+  check_donor(model, donor);
   const std::optional<bool> donor_is_mlx = has_mlx_norms(donor);
   Tensors grafted;
   for (const std::string& name : select_tensors(donor.tensors, patterns, context))
@@ -91,7 +108,8 @@ Checkpoint apply_graft(Checkpoint model, const Node& arguments, StepContext& con
       fail("the target already has '{}'; strip it first, or say `replace: true`", name);
     add_tensor(model.tensors, name, std::move(tensor));
   }
-  if (const Node* keys = arguments.find("config")) fill_config_from(donor, *keys, model, context);
+  if (const Node* keys = arguments.find("config"))
+    (model.gguf ? fill_keys_from : fill_config_from)(donor, *keys, model, context);
   return model;
 }
 
@@ -109,7 +127,7 @@ Step graft_step() {
        {"replace", Takes::Boolean, "false", "whether they may replace tensors of the same name"},
        {"config", Takes::Texts, kOptional,
         "config keys to copy from the donor if the model lacks them"}},
-      apply_graft};
+      apply_graft, Step::Gguf::Works};
 }
 
 }  // namespace graftfs

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <set>
 
+#include "overlay/model/gguf/stack.h"
 #include "overlay/steps/layers_tensors.h"
 #include "overlay/steps/numbers.h"
 #include "overlay/steps/step.h"
@@ -54,9 +55,27 @@ void follow_in_settings(Checkpoint& model, const Architecture& architecture,
                                       number.get<std::string>()));
 }
 
+Checkpoint reorder_gguf_blocks(Checkpoint model, const Node& arguments, StepContext& context) {
+  if (const Node* prefix = arguments.find("prefix")) prefix->refuse("the layers of GGUF are its blocks, so it takes no `prefix`");
+  const uint64_t count = model.gguf->count("block_count"), heads = model.gguf->count(kMtpBlocksKey);
+  if (count <= heads || count > kMaxListedNumbers)
+    fail("{} must give from 1 to {} layers", model.gguf->own_key("block_count"), kMaxListedNumbers);
+  const LayerList list(model.tensors, std::string(kBlockPrefix));
+  if (list.length() == 0) fail("the model has no blocks");
+  const LayerOrder order{layer_sources(arguments, count - heads), count - heads, heads};
+  list.check(order);
+  list.put_back(model.tensors, order, Architecture(model));
+  context.note(fmt::format("{}: {} from {}", list.prefix(), count_of(order.sources.size(), "layer"), order.old_count));
+  if (!reorder_block_keys(model, order))
+    context.advise(arguments, fmt::format("graftfs does not know the architecture '{:.100}', and guessed that llama.cpp works nothing out from "
+        "a layer's number, such as which have a sliding window", model.gguf->architecture()));
+  return model;
+}
+
 Checkpoint apply_layers(Checkpoint model, const Node& arguments, StepContext& context) {
   if ((arguments.find("order") != nullptr) == (arguments.find("drop") != nullptr))
     arguments.refuse("layers takes either `order` or `drop`, as in `layers: \"0-15,8-31\"`");
+  if (model.gguf) return reorder_gguf_blocks(std::move(model), arguments, context);
   Json config = model.read_json();
   const Architecture architecture(model);
   std::optional<std::string> prefix;
@@ -115,7 +134,7 @@ Step layers_step() {
            {"drop", Takes::Texts, kOptional, "instead, the layers to leave out"},
            {"prefix", Takes::Text, kOptional,
             "the text before the layer number, if not the decoder's"}},
-          apply_layers};
+          apply_layers, Step::Gguf::Works};
 }
 
 }  // namespace graftfs

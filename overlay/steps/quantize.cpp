@@ -8,6 +8,7 @@
 #include "overlay/model/quant/roles.h"
 #include "overlay/model/quant/units.h"
 #include "overlay/steps/quantize_choice.h"
+#include "overlay/steps/quantize_gguf.h"
 #include "overlay/steps/quantize_mlx.h"
 #include "overlay/steps/step.h"
 
@@ -22,7 +23,7 @@ std::shared_ptr<const Scheme> scheme_of(const Node& arguments) {
     if (given->integer() <= 0) given->refuse("group_size must be positive");
     group_size = given->integer();
   }
-  return make_scheme(arguments.at("scheme").text(), group_size);
+  return make_scheme(lower_case(arguments.at("scheme").text()), group_size);
 }
 
 [[noreturn]] void refuse_empty_choice(const Tensors& tensors, const Scheme::Facts& scheme,
@@ -104,6 +105,10 @@ void encode_weights(Tensors& tensors, const std::vector<std::string>& names,
 }
 
 Checkpoint apply_quantize(Checkpoint model, const Node& arguments, StepContext& context) {
+  if (const auto* mix = std::ranges::find(kMixes, lower_case(arguments.at("scheme").text()), &Mix::name); mix != kMixes.end())
+    return quantize_to_gguf(std::move(model), *mix, arguments, context);
+  if (model.gguf) fail("the model is GGUF, which takes only the schemes that start with gguf-");
+  if (const Node* pre = arguments.find("pre")) pre->refuse("`pre` goes only with a scheme of GGUF");
   const std::shared_ptr<const Scheme> scheme = scheme_of(arguments);
   const Scheme::Facts& facts = scheme->facts();
   refuse_unknown_quantization(model);
@@ -144,17 +149,20 @@ Checkpoint apply_quantize(Checkpoint model, const Node& arguments, StepContext& 
 }  // namespace
 
 Step quantize_step() {
+  std::vector<std::string_view> schemes = scheme_names();
+  for (const Mix& mix : kMixes) schemes.push_back(mix.name);
   return {
       "quantize",
       "Quantizes weights, and updates the config",
       "fp8",
       Step::Form::KeysOrShort,
-      {{"scheme", Takes::Text, kRequired, "the scheme", scheme_names()},
+      {{"scheme", Takes::Text, kRequired, "the scheme", schemes, "scheme", true},
        {"group_size", Takes::Integer, kOptional,
         "the columns that share a scale, if not the scheme's default"},
        {"tensors", Takes::Patterns, kOptional, "the weights to quantize, if not the usual ones"},
-       {"skip", Takes::Patterns, kOptional, "tensors to leave as they are"}},
-      apply_quantize};
+       {"skip", Takes::Patterns, kOptional, "tensors to leave as they are"},
+{"pre", Takes::Text, kOptional, "for GGUF, llama.cpp's name for the pre-tokenizer, if graftfs cannot tell"}},
+      apply_quantize, Step::Gguf::Works};
 }
 
 }  // namespace graftfs

@@ -16,7 +16,7 @@ Step rename_step() {
           R"({"_orig_mod.*": "*"})",
           Step::Form::Renames,
           {},
-          apply_rename};
+          apply_rename, Step::Gguf::Works};
 }
 
 }  // namespace graftfs

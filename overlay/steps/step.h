@@ -57,6 +57,8 @@ struct Step {
   // Gets the arguments as bind() returns them. It sees headers and configs, never tensor data. An
   // Error that it throws gets the step's place and name put in front.
   Checkpoint (*apply)(Checkpoint model, const Node& arguments, StepContext& context);
+  // Whether it takes a model that is GGUF already.
+  enum class Gguf : uint8_t { Refused, Works } on_gguf = Gguf::Refused;
 
   // The arguments in long form, checked against `keys` and with their defaults.
   Node bind(const Node& arguments) const;

@@ -23,17 +23,17 @@ struct OwnedSourceData {
 
 class InlineData final : public Data {
  public:
-  InlineData(std::string bytes, mode_t mode)
-      : Data(inline_traits(bytes, mode)), bytes_(std::move(bytes)) {}
+  InlineData(std::shared_ptr<const std::string> bytes, mode_t mode)
+      : Data(inline_traits(*bytes, mode)), bytes_(std::move(bytes)) {}
 
   void read(uint64_t offset, Bytes out) const override {
-    std::ranges::copy(bytes_of(bytes_).subspan(offset, out.size()), out.begin());
+    std::ranges::copy(bytes_of(*bytes_).subspan(offset, out.size()), out.begin());
   }
   void collect(uint64_t /*offset*/, uint64_t /*length*/, Needs& /*needs*/) const override {}
   std::string origin() const override { return "constant"; }
 
  private:
-  std::string bytes_;
+  std::shared_ptr<const std::string> bytes_;
 };
 
 class ZeroData final : public Data {
@@ -93,6 +93,10 @@ Data::Traits inline_traits(std::string_view bytes, mode_t mode) {
 }
 
 DataPtr inline_data(std::string bytes, mode_t mode) {
+  return inline_data(std::make_shared<const std::string>(std::move(bytes)), mode);
+}
+
+DataPtr inline_data(std::shared_ptr<const std::string> bytes, mode_t mode) {
   return std::make_shared<InlineData>(std::move(bytes), mode);
 }
 

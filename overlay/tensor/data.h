@@ -80,6 +80,7 @@ class SourceData : public Data {
 DataPtr source_data(std::shared_ptr<const SourceFile> file, uint64_t offset, uint64_t length);
 DataPtr whole_file_data(std::shared_ptr<const SourceFile> file);
 DataPtr inline_data(std::string bytes, mode_t mode = 0444);
+DataPtr inline_data(std::shared_ptr<const std::string> bytes, mode_t mode);
 Data::Traits inline_traits(std::string_view bytes, mode_t mode = 0444);
 DataPtr zero_data(uint64_t size);
 

@@ -26,8 +26,9 @@ uint64_t rows_before_axis(const Shape& shape, size_t axis) {
 uint64_t bytes_along_axis(const Tensor& tensor, size_t axis, uint64_t places) {
   const Shape& shape = tensor.shape();
   const Shape inner(shape.begin() + static_cast<ptrdiff_t>(axis) + 1, shape.end());
-  const uint64_t bits = places * element_count(inner) * dtype_bits(tensor.dtype());
-  if (bits % 8 != 0)
+  const uint64_t elements = places * element_count(inner), block = dtype_block(tensor.dtype());
+  const uint64_t bits = elements / block * dtype_bits(tensor.dtype());
+  if (bits % 8 != 0 || elements % block != 0)
     fail("index {} along axis {} of {} is inside a byte; choose one on a byte boundary", places,
          axis, layout_text(tensor));
   return bits / 8;

@@ -12,7 +12,7 @@ namespace graftfs {
 
 inline constexpr size_t kMaxTensors = 4'000'000;
 
-// A safetensors file of a source.
+// A file of a source that holds tensors.
 struct Shard {
   std::shared_ptr<const SourceFile> file;
   Metadata metadata;

@@ -8,6 +8,7 @@
 #include "overlay/model/checks/files.h"
 #include "overlay/model/checks/numbering.h"
 #include "overlay/model/checks/routers.h"
+#include "overlay/model/gguf/stack.h"
 #include "overlay/model/quant/units.h"
 #include "overlay/model/ties.h"
 #include "overlay/tensor/origins.h"
@@ -155,6 +156,7 @@ Json config_to_check(const Checkpoint& checkpoint, std::vector<std::string>& war
 
 std::vector<std::string> find_mismatches(const Checkpoint& checkpoint,
                                          const Architecture& architecture) {
+  if (checkpoint.gguf) return gguf_mismatches(checkpoint);
   std::vector<std::string> warnings;
   if (is_adapter_checkpoint(checkpoint)) return warnings;
   const Json config = config_to_check(checkpoint, warnings);

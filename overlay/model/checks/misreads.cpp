@@ -21,8 +21,11 @@ class MisreadSearch {
         kinds_(kinds_of_weights(model.tensors, architecture)) {}
 
   std::vector<std::string> run() && {
+    if (model_.gguf && architecture_.loader().value_or(Loader::LlamaCpp) != Loader::LlamaCpp)
+      return {fmt::format("{} does not load a folder that holds only GGUF; leave out `for`, or say llama.cpp", names_of(*architecture_.loader()).in_message)};
+    if (model_.gguf) return {};
     if (architecture_.loader() == Loader::LlamaCpp)
-      return {"llama.cpp reads only GGUF; leave out `for`, and convert the view"};
+      return {"llama.cpp reads only GGUF; end with a step such as `quantize: gguf-q8_0`"};
     if (const auto loader = architecture_.loader(); loader && loader != Loader::MlxLm)
       report({*loader}, "only mlx-lm reads experts under that name", "start from the Hub's layout",
              [](std::string_view name, const Tensor&) { return contains(name, ".switch_mlp."); });

@@ -6,7 +6,8 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "codec/safetensors.h"
+#include "codec/gguf.h"
+#include "overlay/source/file_names.h"
 
 namespace graftfs {
 namespace {
@@ -75,10 +76,11 @@ class FolderLister {
 
   static bool is_weights(const Path& real, const std::string& name) {
     try {
-      if (!name.ends_with(".safetensors")) return false;
+      if (!name.ends_with(kShardEnding) && !name.ends_with(kGgufEnding)) return false;
       const SourceFilePtr file = open_local_file(real, name, name);
       std::array<std::byte, 8> start{};
       file->read(0, start);
+      if (name.ends_with(kGgufEnding)) return text_of(start).starts_with(kGgufMagic);
       return header_length(start, file->facts().size) > 0;
     } catch (const OutOfDescriptors&) {
       throw;
@@ -139,8 +141,9 @@ class LocalFolder final : public Folder {
 FolderPtr open_local_folder(const Path& path, const std::string& label,
                             const LocalFolderOptions& options, std::vector<std::string>& warnings) {
   if (!stdfs::is_directory(path)) {
-    return std::make_shared<LocalFolder>(path.parent_path(), label, Path(label).parent_path(),
-                                         std::vector<std::string>{path.filename()}, options.files);
+    std::vector<std::string> names = parts_of_split(path.filename());
+    std::erase_if(names, [&](const std::string& name) { return !stdfs::exists(path.parent_path() / name); });
+    return std::make_shared<LocalFolder>(path.parent_path(), label, Path(label).parent_path(), std::move(names), options.files);
   }
   const Path root = stdfs::canonical(path);
   return std::make_shared<LocalFolder>(

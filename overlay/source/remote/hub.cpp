@@ -3,6 +3,7 @@
 #include <mutex>
 
 #include "base/buffer.h"
+#include "overlay/source/file_names.h"
 #include "overlay/source/remote/hub_file.h"
 
 namespace graftfs {
@@ -28,9 +29,11 @@ class HubFolder final : public Folder {
         client_(std::move(client)),
         options_(std::move(options)) {
     const std::string& part = location_.subfolder;
-    if (const auto file = listing.files.find(part); file != listing.files.end()) {
+    if (listing.files.contains(part)) {
       prefix_ = part.substr(0, part.rfind('/') + 1);
-      files_.emplace(part.substr(prefix_.size()), file->second);
+      for (const std::string& path : parts_of_split(part))
+        if (const auto file = listing.files.find(path); file != listing.files.end())
+          files_.emplace(path.substr(prefix_.size()), file->second);
     } else {
       prefix_ = part.empty() ? "" : part + '/';
       for (const auto& [path, listed] : listing.files) {

@@ -1,0 +1,149 @@
+// How the K-quants choose a sub-block's scale. Every sum runs in index order, every product from
+// left to right, and the earlier of two equal candidates wins, since the bytes depend on all that.
+
+#if defined(GRAFTFS_KERNELS_SCALE_SEARCH_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef GRAFTFS_KERNELS_SCALE_SEARCH_INL_H
+#undef GRAFTFS_KERNELS_SCALE_SEARCH_INL_H
+#else
+#define GRAFTFS_KERNELS_SCALE_SEARCH_INL_H
+#endif
+
+#include "codec/kernels/sub_blocks-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace graftfs::HWY_NAMESPACE {
+
+// Adding this leaves the nearest integer in the low bits.
+inline constexpr float kRounder = 0x1.8p23F;
+// Q6_K takes anything smaller for zero.
+inline constexpr float kNegligible = 1e-15F;
+
+// The nearest integer within bounds. Like ggml, it reads only the sum's fraction, which decides the
+// codes of values so small that a reciprocal overflows.
+HWY_INLINE Floats nearest_level(Floats value, float least, float most) {
+  const Words sum = bits_of(value + floats(kRounder));
+  const Floats wrapped = from_bits(hn::OrAnd(bits_of(floats(0x1p23F)), sum, words(0x7FFFFF)));
+  return hn::Min(hn::Max(wrapped, floats(kRounder + least)), floats(kRounder + most)) - floats(kRounder);
+}
+
+HWY_INLINE int nearest_integer(float value) {
+  return static_cast<int>(std::bit_cast<uint32_t>(value + kRounder) & 0x7FFFFF) - 0x400000;
+}
+
+// Values are about scale * level + offset. The levels came from (value - origin) * inverse.
+struct Fit {
+  Floats scale, offset, inverse, origin;
+};
+
+struct RangeSearch {
+  float top;  // The highest level.
+  float first_stretch;
+  int rounds;
+};
+
+// Q4_K and Q5_K stretch the range by tenths of a level, and fit each result by weighted least squares.
+class RangeFitter {
+ public:
+  HWY_INLINE void start(const Columns<32>& x, float top) {
+    Floats squares = floats(0), least = floats(0);
+    most_ = x[0];
+    for (size_t i = 0; i < 32; ++i) {
+      squares += x[i] * x[i];
+      least = hn::Min(least, x[i]);
+      most_ = hn::Max(most_, x[i]);
+    }
+    const Floats rms = hn::Sqrt(squares / floats(32));
+    sum_w_ = sum_x_ = floats(0);
+    for (size_t i = 0; i < 32; ++i) {
+      weights_.set(i, rms + magnitude_of(x[i]));
+      sum_w_ += weights_[i];
+      sum_x_ += weights_[i] * x[i];
+    }
+    const auto is_flat = most_ == least;
+    const Floats inverse = hn::IfThenZeroElse(is_flat, floats(top) / (most_ - least));
+    best_ = {hn::IfThenZeroElse(is_flat, floats(1) / inverse), least, inverse, least};
+    for (size_t i = 0; i < 32; ++i) levels_.set(i, nearest_level(inverse * (x[i] - least), 0, top));
+    // Nothing beats an error of zero.
+    least_error_ = hn::IfThenZeroElse(is_flat, error_of(x, best_));
+  }
+
+  // A round has two halves, so that one fitter's divisions can overlap another's sums.
+  HWY_INLINE void propose(const Columns<32>& x, float range, float top) {
+    const Floats origin = best_.offset, inverse = floats(range) / (most_ - origin);
+    Floats sum_l = floats(0), sum_ll = floats(0), sum_lx = floats(0);
+    for (size_t i = 0; i < 32; ++i) {
+      const Floats level = nearest_level(inverse * (x[i] - origin), 0, top);
+      const Floats weighted = weights_[i] * level;
+      sum_l += weighted;
+      sum_ll += weighted * level;
+      sum_lx += weighted * x[i];
+      levels_.set(i, level);
+    }
+    determinant_ = sum_w_ * sum_ll - sum_l * sum_l;
+    const Floats offset = (sum_ll * sum_x_ - sum_l * sum_lx) / determinant_;
+    // The format has no positive offsets.
+    const auto is_positive = offset > floats(0);
+    const Floats scale = hn::IfThenElse(is_positive, sum_lx, sum_w_ * sum_lx - sum_x_ * sum_l) /
+                         hn::IfThenElse(is_positive, sum_ll, determinant_);
+    proposed_ = {scale, hn::IfThenZeroElse(is_positive, offset), inverse, origin};
+  }
+
+  HWY_INLINE void judge(const Columns<32>& x) {
+    const Floats error = error_of(x, proposed_);
+    const auto wins = hn::And(determinant_ > floats(0), error < least_error_);
+    least_error_ = hn::IfThenElse(wins, error, least_error_);
+    for (const auto field : {&Fit::scale, &Fit::offset, &Fit::inverse, &Fit::origin})
+      best_.*field = hn::IfThenElse(wins, proposed_.*field, best_.*field);
+  }
+
+  const Fit& best() const { return best_; }
+
+ private:
+  HWY_INLINE Floats error_of(const Columns<32>& x, const Fit& fit) const {
+    Floats error = floats(0);
+    for (size_t i = 0; i < 32; ++i) {
+      const Floats difference = fit.scale * levels_[i] + fit.offset - x[i];
+      error += weights_[i] * (difference * difference);
+    }
+    return error;
+  }
+
+  Columns<32> weights_, levels_;
+  Floats most_, sum_w_, sum_x_, least_error_, determinant_;
+  Fit best_, proposed_;
+};
+
+// Q6_K puts the extreme value near level -32, and weights each value by its square. The inverse is 0
+// for a sub-block that is negligible.
+HWY_INLINE Fit fit_symmetric(const Columns<16>& x) {
+  Columns<16> squares, cubes;
+  for (size_t i = 0; i < 16; ++i) {
+    squares.set(i, x[i] * x[i]);
+    cubes.set(i, squares[i] * x[i]);
+  }
+  const Floats extreme = x.extreme();
+  Floats scale = floats(0), best_inverse = floats(0), best = floats(0);
+  for (const int tenths : {0, -9, -8, -7, -6, -5, -4, -3, -2, -1, 1, 2, 3, 4, 5, 6, 7, 8, 9}) {
+    const Floats inverse = floats(-(32 + 0.1F * static_cast<float>(tenths))) / extreme;
+    Floats sum_lx = floats(0), sum_ll = floats(0);
+    for (size_t i = 0; i < 16; ++i) {
+      const Floats bounded = hn::Min(hn::Max(inverse * x[i], floats(-32)), floats(31));
+      const Floats level = bounded + floats(kRounder) - floats(kRounder);
+      sum_lx += cubes[i] * level;
+      sum_ll += squares[i] * level * level;
+    }
+    const auto wins = tenths == 0 ? sum_ll > floats(0)
+                                  : hn::And(sum_ll > floats(0), sum_lx * sum_lx > best * sum_ll);
+    scale = hn::IfThenElse(wins, sum_lx / sum_ll, scale);
+    best = hn::IfThenElse(wins, scale * sum_lx, best);
+    best_inverse = hn::IfThenElse(wins, inverse, best_inverse);
+  }
+  const auto is_negligible = magnitude_of(extreme) < floats(kNegligible);
+  return {hn::IfThenZeroElse(is_negligible, scale), floats(0),
+          hn::IfThenZeroElse(is_negligible, best_inverse), floats(0)};
+}
+
+}  // namespace graftfs::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

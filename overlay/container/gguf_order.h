@@ -1,0 +1,19 @@
+#pragma once
+
+#include "overlay/tensor/tensor.h"
+
+namespace graftfs {
+
+// Pages can be shared only where a copy has its source's offset modulo this.
+inline constexpr uint64_t kPageBytes = 4096;
+
+struct GgufOrder {
+  std::vector<SharedTensor> tensors;
+  // Where the data should start, modulo a page. Null if nothing could be shared.
+  std::optional<uint64_t> start;
+};
+
+// GGUF allows no gaps, but any order. This finds one in which large copies keep their offsets.
+GgufOrder order_for_sharing(std::vector<SharedTensor> tensors, uint64_t alignment);
+
+}  // namespace graftfs

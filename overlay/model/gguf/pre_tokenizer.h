@@ -1,0 +1,14 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "base/json.h"
+
+namespace graftfs {
+
+// llama.cpp's name for the way in which a byte-level tokenizer.json cuts text into words, if it
+// has one that graftfs knows.
+std::optional<std::string_view> pre_tokenizer_name(const nlohmann::json& structure);
+
+}  // namespace graftfs

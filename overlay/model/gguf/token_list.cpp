@@ -1,0 +1,194 @@
+#include "overlay/model/gguf/token_list.h"
+
+#include <re2/re2.h>
+#include <sentencepiece_processor.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "overlay/model/tokenizer.h"
+
+namespace graftfs {
+namespace {
+
+using Document = nlohmann::json;
+
+constexpr std::string_view kSpacePiece = "▁";
+// As llama.cpp's converter gives them.
+constexpr float kAddedScore = -1000, kUnusedScore = -10000;
+
+bool has_step(const Document& structure, const char* component, const auto& test) {
+  return std::ranges::any_of(tokenizer_steps(structure, component), test);
+}
+
+// Some publishers leave their control tokens unmarked.
+bool looks_special(const std::string& text) {
+  static const RE2 form(R"((?s)<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\])");
+  return RE2::FullMatch(text, form);
+}
+
+class TokenReader {
+ public:
+  TokenReader(const Checkpoint& model, uint64_t count) : model_(model) {
+    if (count > kMaxTokens) fail("the vocabulary is over the limit of {}", count_of(kMaxTokens, "token"));
+    list_.tokens.resize(count);
+  }
+
+  TokenList read(const Json& config) && {
+    const bool has_json = read_file("tokenizer.json", &TokenReader::parse_document);
+    const Document kind = list_.structure.value("model", Document::object());
+    const bool is_bpe = kind.value("type", list_.merges.empty() ? "" : "BPE") == "BPE";
+    const auto is_byte_level = [](const Document& step) { return step.value("type", "") == "ByteLevel"; };
+    list_.is_byte_level = is_bpe && (has_step(list_.structure, "pre_tokenizer", is_byte_level) || has_step(list_.structure, "decoder", is_byte_level));
+    if (list_.is_byte_level) {
+      if (past_count_) fail("tokenizer.json has the id {}, but vocab_size is {}", *past_count_, list_.tokens.size());
+    } else if (!read_file("tokenizer.model", &TokenReader::parse_pieces)) {
+      if (!has_json) fail("GGUF holds the tokenizer, but the model has no tokenizer.json or tokenizer.model; add one with `files`");
+      if (!is_bpe || !kind.value("byte_fallback", false))
+        fail("tokenizer.json is neither byte-level BPE nor made from SentencePiece, and graftfs converts only those");
+      score_by_merges();
+    }
+    if (has_json) list_.prepends_space = document_prepends_space();
+    add_tokens(config);
+    return std::move(list_);
+  }
+
+ private:
+  bool read_file(const std::string& name, void (TokenReader::*parse)(const std::string&)) {
+    const auto file = model_.files.find(name);
+    if (file == model_.files.end()) return false;
+    const DataPtr data = file->second.open(name);
+    with_context(data->origin(), [&] {
+      if (data->size() > kMaxJsonBytes) fail("larger than the limit of {} bytes", kMaxJsonBytes);
+      const std::string text = read_all(*data);
+      if (text.starts_with("version https://git-lfs")) fail("this is a Git LFS pointer; fetch the file with `git lfs pull`");
+      (this->*parse)(text);
+    });
+    return true;
+  }
+
+  void put(uint64_t id, Token token) {
+    if (id < list_.tokens.size()) list_.tokens[id] = std::move(token);
+  }
+
+  void add_merge_part(std::string part, bool is_first) {
+    // A space parts the two, so one inside gets the letter that byte-level BPE has for it.
+    if (contains(part, " ")) RE2::GlobalReplace(&part, " ", "Ġ");
+    is_first ? list_.merges.emplace_back(part + ' ') : list_.merges.back() += part;
+  }
+
+  // The vocabulary and merges are taken as they go by. As a document, they would fill ten times the file's size.
+  void parse_document(const std::string& text) try {
+    using Event = Document::parse_event_t;
+    std::array<std::string, 3> path;
+    size_t parts = 0;
+    list_.structure = Document::parse(text, [&](int depth, Event event, Document& value) {
+      if (depth > static_cast<int>(kMaxNesting)) fail("it is nested over {} deep", kMaxNesting);
+      if (event == Event::key && depth <= 3) path.at(depth - 1) = value;
+      if (depth < 3 || path[0] != "model") return true;
+      if (path[1] == "vocab" && depth == 3 && value.is_number_unsigned()) {
+        if (value >= list_.tokens.size()) past_count_ = value;
+        put(value, {path[2]});
+      }
+      if (path[1] != "merges") return false;
+      if (event == Event::value && depth == 3) list_.merges.push_back(value);
+      if (event == Event::value && depth == 4) add_merge_part(value, parts++ % 2 == 0);
+      return event == Event::array_start;
+    });
+  } catch (const Document::parse_error& error) {
+    fail("invalid JSON at byte {}", error.byte);
+  }
+
+  void parse_pieces(const std::string& bytes) {
+    sentencepiece::SentencePieceProcessor pieces;
+    if (!pieces.LoadFromSerializedProto(bytes).ok()) fail("not a SentencePiece model");
+    for (int id = 0; id < pieces.GetPieceSize(); ++id) {
+      const TokenType type = pieces.IsUnknown(id)   ? TokenType::Unknown
+                             : pieces.IsControl(id) ? TokenType::Control
+                             : pieces.IsUnused(id)  ? TokenType::Unused
+                             : pieces.IsByte(id)    ? TokenType::Byte
+                                                    : TokenType::Normal;
+      put(id, {pieces.IdToPiece(id), pieces.GetScore(id), type});
+    }
+    // tokenizer.json may have more.
+    for (size_t id = pieces.GetPieceSize(); id < list_.tokens.size(); ++id) list_.tokens[id] = {};
+    const std::vector<std::string> sample = pieces.EncodeAsPieces("a");
+    list_.prepends_space = !sample.empty() && sample.front().starts_with(kSpacePiece);
+  }
+
+  // transformers saves no tokenizer.model. llama.cpp joins the pair whose result has the highest
+  // score, so the order of the merges gives the scores back.
+  void score_by_merges() {
+    static const RE2 byte_form("<0x[0-9A-F]{2}>");
+    std::unordered_map<std::string_view, Token*> by_text;
+    for (Token& token : list_.tokens) {
+      token.score = -static_cast<float>(list_.merges.size());
+      if (RE2::FullMatch(token.text, byte_form)) token.type = TokenType::Byte;
+      by_text.emplace(token.text, &token);
+    }
+    for (size_t rank = list_.merges.size(); rank-- > 0;) {
+      std::erase(list_.merges[rank], ' ');
+      if (const auto found = by_text.find(list_.merges[rank]); found != by_text.end())
+        found->second->score = -static_cast<float>(rank);
+    }
+  }
+
+  bool document_prepends_space() const {
+    const auto prepends = [](const Document& step) {
+      const std::string type = step.value("type", "");
+      return type == "Prepend" || (type == "Metaspace" && step.value("prepend_scheme", "") != "never" && step.value("add_prefix_space", true));
+    };
+    return has_step(list_.structure, "normalizer", prepends) || has_step(list_.structure, "pre_tokenizer", prepends);
+  }
+
+  void add_token(uint64_t id, std::string text, bool is_special) {
+    is_special = is_special || looks_special(text);
+    if (!is_special) RE2::GlobalReplace(&text, std::string(kSpacePiece), " ");
+    put(id, {std::move(text), kAddedScore, is_special ? TokenType::Control : TokenType::UserDefined});
+  }
+
+  // Later files overrule earlier ones.
+  void add_tokens(const Json& config) {
+    const Json listed = model_.read_json("added_tokens.json");
+    for (const auto& [text, id] : listed.items()) add_token(id, text, false);
+    for (const Document& token : list_.structure.value("added_tokens", Document::array())) {
+      const uint64_t id = token.at("id");
+      const bool is_known = id < list_.tokens.size() && list_.tokens[id].score != kAddedScore &&
+                            (list_.tokens[id].type == TokenType::Control || list_.tokens[id].type == TokenType::Unknown);
+      if (!is_known) add_token(id, token.at("content"), token.value("special", false));
+    }
+    const Json described = config.value("added_tokens_decoder", Json::object());
+    for (const auto& [id, token] : described.items())
+      add_token(parse_unsigned(id).value_or(kMaxTokens), token.at("content"), token.value("special", false));
+    for (size_t id = 0; id < list_.tokens.size(); ++id)
+      if (list_.tokens[id].text.empty()) put(id, {fmt::format("[PAD{}]", id), kUnusedScore, TokenType::Unused});
+  }
+
+  const Checkpoint& model_;
+  TokenList list_;
+  std::optional<uint64_t> past_count_;
+};
+
+void add_steps(const Document& step, std::vector<Document>& steps) {
+  if (!step.is_object()) return;
+  if (step.value("type", "") != "Sequence") return steps.push_back(step);
+  for (const Document& member : step)
+    if (member.is_array())
+      for (const Document& inner : member) add_steps(inner, steps);
+}
+
+}  // namespace
+
+TokenList read_token_list(const Checkpoint& model, const Json& config, uint64_t count) {
+  return TokenReader(model, count).read(config);
+}
+
+std::vector<Document> tokenizer_steps(const Document& structure, const char* component) {
+  std::vector<Document> steps;
+  add_steps(structure.value(component, Document()), steps);
+  return steps;
+}
+
+}  // namespace graftfs

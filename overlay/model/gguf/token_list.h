@@ -1,0 +1,33 @@
+#pragma once
+
+// A tokenizer's tokens in the terms of GGUF, from whichever files it has.
+
+#include "overlay/model/checkpoint.h"
+
+namespace graftfs {
+
+// With the format's own numbers.
+enum class TokenType : uint8_t { Normal = 1, Unknown, Control, UserDefined, Unused, Byte };
+
+struct Token {
+  std::string text;
+  float score = 0;
+  TokenType type = TokenType::Normal;
+};
+
+struct TokenList {
+  bool is_byte_level = false;  // Else it is SentencePiece, or made from that.
+  std::vector<Token> tokens;
+  std::vector<std::string> merges;  // The two parts, with a space between.
+  // tokenizer.json without its vocabulary and merges. Empty if there is none.
+  nlohmann::json structure = nlohmann::json::object();
+  bool prepends_space = false;
+};
+
+// Exactly `count` tokens. `config` is tokenizer_config.json.
+TokenList read_token_list(const Checkpoint& model, const Json& config, uint64_t count);
+
+// A component of tokenizer.json and those in its sequences, in order.
+std::vector<nlohmann::json> tokenizer_steps(const nlohmann::json& structure, const char* component);
+
+}  // namespace graftfs

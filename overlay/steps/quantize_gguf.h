@@ -1,0 +1,12 @@
+#pragma once
+
+// The part of the `quantize` step that makes GGUF.
+
+#include "overlay/model/gguf/mix.h"
+#include "overlay/steps/step.h"
+
+namespace graftfs {
+
+Checkpoint quantize_to_gguf(Checkpoint model, const Mix& mix, const Node& arguments, StepContext& context);
+
+}  // namespace graftfs

@@ -1,0 +1,152 @@
+#include "codec/ggml.h"
+
+#include <functional>
+#include <random>
+
+#include "codec/arithmetic.h"
+#include "tests/codec/numbers.h"
+#include "tests/codec/targets.h"
+#include "tests/libggml.h"
+
+namespace graftfs {
+namespace {
+
+using numbers::Blob;
+using numbers::Values;
+
+constexpr std::array kEncodedTypes{Dtype::Q8_0, Dtype::Q4_0, Dtype::Q5_0, Dtype::Q5_1,
+                                   Dtype::Q4_K, Dtype::Q5_K, Dtype::Q6_K};
+
+// Blocks of every kind that has a branch of its own, in a number that leaves the last tile short.
+Values awkward_weights() {
+  std::mt19937 random(16);
+  const auto normal = [&] { return std::normal_distribution<float>()(random); };
+  const auto whole = [&](int most) { return static_cast<float>(random() % (most + 1)); };
+  const std::function<float(size_t)> kinds[] = {
+      [&](size_t) { return 0.02F * normal(); },
+      [&](size_t) { return std::pow(normal(), 5.0F); },
+      [&](size_t) { return 3 + 0.1F * normal(); },
+      [&](size_t) { return -3 + 1e-6F * normal(); },
+      [&](size_t) { return whole(6) - 3; },
+      [&](size_t i) { return i % 32 == 0 ? 127 : whole(200) / 2 - 50; },
+      [&](size_t) { return whole(40) == 0 ? normal() : 0; },
+      [&](size_t) { return whole(1) == 0 ? 0.0F : -0.0F; },
+      [&](size_t i) { return static_cast<float>(i / 32 % 5) - 2; },
+      [&](size_t i) { return normal() * (i / 32 % 3 == 0 ? 1 : 1e-4F); },
+      [&](size_t i) { return i / 16 % 2 == 0 ? normal() : 0; },
+      [&](size_t i) { return std::ldexp(normal(), -static_cast<int>(i / 32 % 150)); },
+      [&](size_t i) { return std::ldexp(normal(), -static_cast<int>(i / 256 % 25) * 6); },
+      [&](size_t) { return 1e-38F * normal(); },
+      [&](size_t) { return 3000 * normal(); }};
+  Values values;
+  for (const auto& kind : kinds)
+    for (size_t i = 0; i < 25 * 256; ++i) values.push_back(kind(i));
+  return values;
+}
+
+std::optional<Blob> encoded(Dtype from, ConstBytes in, Dtype to) {
+  Blob out(byte_size(to, {in.size() / dtype_width(from)}));
+  return encode_blocks(from, in, to, out) ? std::optional(out) : std::nullopt;
+}
+
+size_t first_other_block(Dtype dtype, const Blob& actual, const Blob& expected) {
+  return (std::ranges::mismatch(actual, expected).in1 - actual.begin()) / dtype_width(dtype);
+}
+
+class AgainstLibggml : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!ggml.is_there() && std::getenv("CI") == nullptr) GTEST_SKIP() << ::dlerror();
+    ASSERT_TRUE(ggml.is_there()) << ::dlerror();
+  }
+
+  const Libggml ggml;
+};
+
+TEST_F(AgainstLibggml, EveryTargetEncodesTheSameBytes) {
+  const Values drawn = awkward_weights();
+  for (const Dtype from : numbers::kPlainFloats) {
+    Blob in(drawn.size() * dtype_width(from));
+    Values exact(drawn.size());
+    ASSERT_TRUE(narrow(drawn, from, in));
+    widen(from, in, exact);
+    for (const Dtype to : kEncodedTypes) {
+      const Blob expected = ggml.quantize(to, exact);
+      on_every_target([&] {
+        EXPECT_EQ(first_other_block(to, encoded(from, in, to).value(), expected), exact.size() / dtype_block(to))
+            << dtype_name(from) << " to " << dtype_name(to);
+      });
+    }
+  }
+}
+
+TEST_F(AgainstLibggml, DecodesTheSameValues) {
+  const Values drawn = awkward_weights();
+  for (const auto& [number, dtype] : kGgmlTypes) {
+    if (!can_decode_blocks(dtype)) continue;
+    const Blob blocks = ggml.quantize(dtype, drawn);
+    Values values(drawn.size());
+    decode_blocks(dtype, blocks, values);
+    EXPECT_TRUE(values == ggml.dequantize(dtype, blocks)) << dtype_name(dtype);
+  }
+}
+
+TEST_F(AgainstLibggml, EveryTypeHasTheSameSize) {
+  for (const auto& [number, dtype] : kGgmlTypes) {
+    EXPECT_STRCASEEQ(dtype_name(dtype).data(), ggml.find<const char*(uint32_t)>("ggml_type_name")(number));
+    EXPECT_EQ(dtype_block(dtype), ggml.find<int64_t(uint32_t)>("ggml_blck_size")(number));
+    EXPECT_EQ(dtype_width(dtype), ggml.find<size_t(uint32_t)>("ggml_type_size")(number));
+  }
+}
+
+TEST_F(AgainstLibggml, FindsTheScalesThatGgmlChecks) {
+  const auto is_valid = ggml.find<bool(uint32_t, const void*, size_t)>("ggml_validate_row_data");
+  testing::internal::CaptureStderr();
+  for (const auto& [number, dtype] : kGgmlTypes) {
+    for (size_t place = 0; is_block_type(dtype) && place < dtype_width(dtype); ++place) {
+      Blob block(dtype_width(dtype));
+      block[place] = std::byte{0x7C};
+      if (find_bad_scale(dtype, 0, block)) {
+        EXPECT_FALSE(is_valid(number, block.data(), block.size())) << dtype_name(dtype) << place;
+      } else if (can_decode_blocks(dtype)) {
+        EXPECT_TRUE(is_valid(number, block.data(), block.size())) << dtype_name(dtype) << place;
+      }
+    }
+  }
+  testing::internal::GetCapturedStderr();
+}
+
+TEST(GgmlBlocks, EveryTargetAgrees) {
+  const Values drawn = awkward_weights();
+  for (const Dtype to : kEncodedTypes) {
+    const Blob expected = encoded(Dtype::F32, std::as_bytes(std::span(drawn)), to).value();
+    on_every_target([&] {
+      EXPECT_TRUE(encoded(Dtype::F32, std::as_bytes(std::span(drawn)), to) == expected) << dtype_name(to);
+    });
+  }
+}
+
+TEST(GgmlBlocks, RefusesWhatNoScaleCanHold) {
+  for (const float bad : {numbers::kNan, numbers::kInfinity, -1e9F, 1e30F}) {
+    Values values(1280, 0.5F);
+    values[1100] = bad;
+    for (const Dtype to : kEncodedTypes)
+      on_every_target([&] {
+        EXPECT_FALSE(encoded(Dtype::F32, std::as_bytes(std::span(values)), to)) << dtype_name(to) << bad;
+      });
+  }
+}
+
+TEST(GgmlBlocks, FindsABadScaleWhereverTheBytesAreCut) {
+  Blob blocks(3 * 210);
+  blocks[2 * 210 - 1] = std::byte{0xFC};
+  for (size_t cut = 0; cut <= blocks.size(); ++cut) {
+    const auto early = find_bad_scale(Dtype::Q6_K, 0, std::span(blocks).first(cut));
+    const auto late = find_bad_scale(Dtype::Q6_K, cut, std::span(blocks).subspan(cut));
+    EXPECT_EQ(cut < 2 * 210 ? late : early, 1);
+    EXPECT_EQ(cut < 2 * 210 ? early : late, std::nullopt);
+  }
+}
+
+}  // namespace
+}  // namespace graftfs

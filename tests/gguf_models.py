@@ -1,0 +1,207 @@
+"""Tiny models of each family that becomes GGUF, with tokenizers that are trained on the spot."""
+
+import io
+import json
+
+import sentencepiece
+import tokenizers
+import torch
+import transformers
+from harness import ROOT, read_config
+from safetensors.torch import load_file, save_file
+from tokenizers import Regex, pre_tokenizers
+
+PROSE = "Café Zürich's naïve señor paid 1234567.89 € for 12 crêpes 🙂👍🏽; THEY'LL say\n\n  東京タワー, नमस्ते!"
+CORPUS = (ROOT / "bench" / "perplexity.txt").read_text().splitlines() + [PROSE] * 5
+VOCABULARY = 800  # More than any tokenizer here has.
+CHAT = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+
+# The patterns as the publishers' tokenizer.json files spell them.
+LLAMA = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
+GPT_4O = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
+TEKKEN = GPT_4O.replace("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "").replace("{1,3}", "")
+DEEPSEEK = "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+"  # noqa: E501
+
+
+def splitting(*patterns, behavior="isolated", invert=False):
+    splits = [pre_tokenizers.Split(Regex(each), behavior, invert) for each in patterns]
+    return [*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
+
+
+def steps_of(pre):
+    own = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return {
+        "gpt-2": [own],
+        "smollm": [pre_tokenizers.Digits(individual_digits=True), own],
+        "llama-bpe": splitting(LLAMA),
+        "dbrx": splitting(LLAMA, behavior="removed", invert=True),
+        "qwen2": splitting(transformers.models.qwen2.tokenization_qwen2.PRETOKENIZE_REGEX),
+        "qwen35": splitting(transformers.models.qwen3_5.tokenization_qwen3_5.PRETOKENIZE_REGEX),
+        "gpt-4o": splitting(GPT_4O),
+        "tekken": splitting(TEKKEN),
+        "deepseek-v3": splitting(r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+", DEEPSEEK),
+    }[pre]
+
+
+def write_bpe(folder, pre):
+    """It learns merges across words, so that another way to cut the text gives other ids."""
+    model = tokenizers.models.BPE(ignore_merges=pre in ("llama-bpe", "tekken"))
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splitting())
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=700, initial_alphabet=alphabet, max_token_length=6, show_progress=False)
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps_of(pre))
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    tokenizer.add_tokens(["<think>", "<|fim|>"])
+    if pre in ("llama-bpe", "deepseek-v3"):
+        first = ("<|endoftext|>", tokenizer.token_to_id("<|endoftext|>"))
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<|endoftext|> $A", special_tokens=[first])
+    special = {"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=CHAT, **special).save_pretrained(folder)
+
+
+def write_sentencepiece(folder, kind):
+    """As transformers 4 saved it, and the publishers still have it."""
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS), model_writer=model, vocab_size=700, model_type="bpe",
+        byte_fallback=True, split_digits=True, normalization_rule_name="identity", minloglevel=2,
+        remove_extra_whitespaces=False, add_dummy_prefix=kind != "Gemma", character_coverage=0.99,
+    )  # fmt: skip
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    added = {0: "<unk>", 1: "<s>", 2: "</s>", 700: "<|endoftext|>", 701: "<|im_start|>", 702: "<|im_end|>"}
+    config = {
+        "tokenizer_class": "GemmaTokenizer" if kind == "Gemma" else "LlamaTokenizer",
+        "bos_token": "<s>", "eos_token": "<|im_end|>", "unk_token": "<unk>", "pad_token": "<unk>",
+        "mask_token": None, "add_bos_token": kind != "Phi", "add_eos_token": False, "legacy": True,
+        "chat_template": CHAT,
+        "added_tokens_decoder": {
+            id: {"content": text, "special": True, "normalized": False, "rstrip": kind == "Phi" and id > 700}
+            for id, text in added.items()
+        },
+    }  # fmt: skip
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def write_tokenizer(folder, kind):
+    (write_sentencepiece if kind[0].isupper() else write_bpe)(folder, kind)
+
+
+SIZES = {
+    "vocab_size": VOCABULARY, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512,
+    "bos_token_id": None, "eos_token_id": None, "pad_token_id": None,
+}  # fmt: skip
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 5e4}
+QWEN_3_5 = {
+    "num_hidden_layers": 4, "head_dim": 128, "linear_key_head_dim": 32, "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2, "linear_num_value_heads": 6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [6, 5, 5], "mrope_interleaved": True},
+}  # fmt: skip
+GEMMA_3 = {
+    "num_hidden_layers": 6, "head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8,
+    "rope_parameters": {
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    },
+}  # fmt: skip
+LONG_ROPE = {"long_factor": [1 + i / 2 for i in range(24)], "short_factor": [1 + i / 8 for i in range(24)]}
+
+# The model_type, the tokenizer, and the settings that differ from SIZES.
+FAMILIES = {
+    "llama-2": ("llama", "Llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 288}),
+    "llama-3": ("llama", "llama-bpe", {
+        "num_hidden_layers": 9, "tie_word_embeddings": True, "max_position_embeddings": 131072,
+        "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192},
+    }),
+    "mistral": ("mistral", "tekken", {"head_dim": 32, "sliding_window": None}),
+    "mixtral": ("mixtral", "Llama", {"num_local_experts": 8, "intermediate_size": 64}),
+    "qwen2": ("qwen2", "qwen2", {"rope_parameters": YARN}),
+    "qwen3": ("qwen3", "qwen2", {"head_dim": 128, "tie_word_embeddings": True}),
+    "qwen3-moe": ("qwen3_moe", "qwen2", EXPERTS | {"head_dim": 64, "norm_topk_prob": True}),
+    "qwen3.5": ("qwen3_5", "qwen35", QWEN_3_5),
+    "qwen3.5-moe": ("qwen3_5_moe_text", "qwen35", QWEN_3_5 | EXPERTS | {"shared_expert_intermediate_size": 256}),
+    "gemma-3": ("gemma3", "Gemma", GEMMA_3),
+    "phi-3": ("phi3", "Phi", {
+        "original_max_position_embeddings": 256,
+        "rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75, **LONG_ROPE},
+    }),
+    "deepseek-v3": ("deepseek_v3", "deepseek-v3", {
+        "num_hidden_layers": 3, "num_key_value_heads": 4, "first_k_dense_replace": 1, "q_lora_rank": 96,
+        "kv_lora_rank": 256, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 64,
+        "n_routed_experts": 6, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64, "scoring_func": "sigmoid",
+        "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32.0, "beta_slow": 1.0},
+    }),
+    "gpt-oss": ("gpt_oss", "gpt-4o", {
+        "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8, "intermediate_size": 96,
+        "rope_parameters": YARN,
+    }),
+}  # fmt: skip
+TOWER = {"hidden_size": 32, "intermediate_size": 32}
+TOWERS = {
+    "gemma3": TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 2},
+    "qwen3_5": TOWER | {"depth": 1, "num_heads": 2, "num_position_embeddings": 4, "out_hidden_size": 256},
+}
+
+
+def edit_config(folder, change, name="config.json"):
+    config = read_config(folder, name)
+    change(config)
+    (folder / name).write_text(json.dumps(config))
+
+
+def edit_tensors(folder, change):
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def add_mtp_head(tensors):
+    """transformers saves none."""
+    last = {name.partition(".layers.3.")[2]: each for name, each in tensors.items() if ".layers.3." in name}
+    tensors |= {f"mtp.layers.0.{rest}": each.flip(-1) for rest, each in last.items()}
+    for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc"):
+        shape = (256, 512) if name == "fc" else (256,)
+        tensors[f"mtp.{name}.weight"] = (0.05 * torch.randn(shape)).bfloat16()
+
+
+def as_published(config):
+    """The converter reads these only where transformers 4 put them."""
+    text = config.get("text_config", config)
+    if text["model_type"].startswith("qwen3_5"):
+        text["mtp_num_hidden_layers"] = 1
+
+
+def write_family(folder, family, seed=0, dtype=torch.bfloat16, **changes):
+    model_type, tokenizer, own = FAMILIES[family]
+    settings = json.loads(json.dumps(SIZES | own | changes))
+    if model_type in TOWERS:
+        config = transformers.AutoConfig.for_model(model_type, text_config=settings, vision_config=TOWERS[model_type])
+    else:
+        config = transformers.AutoConfig.for_model(model_type, **settings)
+    torch.manual_seed(seed)
+    model = auto_class(model_type).from_config(config)
+    for name, tensor in model.state_dict().items():
+        # Large enough that a misplaced row changes the answer.
+        tensor += (0.05 if tensor.ndim > 1 else 0.3 if "A_log" not in name else 0) * torch.randn_like(tensor)
+    model.to(dtype).save_pretrained(folder)
+    write_tokenizer(folder, tokenizer)
+    if model_type.startswith("qwen3_5"):
+        edit_tensors(folder, add_mtp_head)
+        edit_config(folder, as_published)
+    return folder
+
+
+def auto_class(model_type):
+    return transformers.AutoModelForImageTextToText if model_type in TOWERS else transformers.AutoModelForCausalLM
+
+
+def reference_logits(folder, ids):
+    model_class = auto_class(read_config(folder)["model_type"])
+    model = model_class.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    with torch.no_grad():
+        return model(input_ids=torch.tensor([ids])).logits[0, -1].numpy()

@@ -1,0 +1,42 @@
+#pragma once
+
+// The oracle for ggml's block types. scripts/setup installs it, and nothing links against it.
+
+#include <dlfcn.h>
+
+#include <vector>
+
+#include "codec/gguf.h"
+
+namespace graftfs {
+
+class Libggml {
+ public:
+  bool is_there() const { return library_ != nullptr; }
+
+  std::vector<std::byte> quantize(Dtype dtype, std::span<const float> values) const {
+    std::vector<std::byte> out(byte_size(dtype, {values.size()}));
+    find<size_t(uint32_t, const float*, void*, int64_t, int64_t, int64_t, const float*)>(
+        "ggml_quantize_chunk")(ggml_type_of(dtype), values.data(), out.data(), 0, 1,
+                               std::ssize(values), nullptr);
+    return out;
+  }
+
+  std::vector<float> dequantize(Dtype dtype, ConstBytes blocks) const {
+    std::vector<float> out(blocks.size() / dtype_width(dtype) * dtype_block(dtype));
+    const std::string name = find<const char*(uint32_t)>("ggml_type_name")(ggml_type_of(dtype));
+    find<void(const void*, float*, int64_t)>("dequantize_row_" + name)(blocks.data(), out.data(),
+                                                                      std::ssize(out));
+    return out;
+  }
+
+  template <typename Function>
+  Function* find(const std::string& name) const {
+    return reinterpret_cast<Function*>(::dlsym(library_, name.c_str()));
+  }
+
+ private:
+  void* library_ = ::dlopen(GRAFTFS_LIBGGML, RTLD_NOW | RTLD_NODELETE);
+};
+
+}  // namespace graftfs

@@ -1,0 +1,142 @@
+"""The oracles for GGUF: llama.cpp's programs, its converter, and its Python reader and writer."""
+
+import contextlib
+import json
+import logging
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from unittest import mock
+
+import needs
+import numpy as np
+from harness import TIMEOUT
+
+sys.path[1:1] = [str(needs.DEPS / "converter"), str(needs.DEPS / "converter" / "gguf-py")]
+
+import gguf  # noqa: E402
+
+Type = gguf.GGMLQuantizationType
+ValueType = gguf.GGUFValueType
+
+
+def program(name):
+    needs.require(needs.LLAMA_CPP)
+    return needs.DEPS / ("ollama" if name == "ollama" else "llama.cpp") / "bin" / name
+
+
+def run(name, *args, **options):
+    command = [program(name), *map(str, args)]
+    done = subprocess.run(command, capture_output=True, timeout=TIMEOUT, **options)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
+    return done.stdout.decode(errors="replace")
+
+
+def convert(folder, out, outtype="bf16", pre=None):
+    """The converter knows a BPE tokenizer by its hash, so it must be told of one made here."""
+    import convert_hf_to_gguf
+    from conversion.base import TextModel
+
+    words = ["convert", str(folder), "--outtype", outtype, "--outfile", str(out)]
+    told = mock.patch.object(TextModel, "get_vocab_base_pre", lambda *_: pre)
+    with mock.patch.object(sys, "argv", words), told if pre else contextlib.nullcontext():
+        with mock.patch.object(logging, "basicConfig"):
+            convert_hf_to_gguf.main()
+    return out
+
+
+def quantize(source, out, mix, *flags):
+    run("llama-quantize", *flags, source, out, mix.removeprefix("gguf-"), 1)
+    return out
+
+
+def token_ids(model, text):
+    flags = ["--ids", "--log-disable", "--no-escape", "--stdin"]
+    return json.loads(run("llama-tokenize", "-m", model, *flags, input=text.encode()))
+
+
+def last_logits(model, text, scratch):
+    """With the ids of the prompt, in which llama-debug reads no special tokens."""
+    flags = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", 256, "-t", 1, "--no-warmup"]
+    out = ["--save-logits", "--logits-output-dir", scratch]
+    run("llama-debug", "-m", model, "-p", text, *flags, *out)
+    stem = scratch / f"llamacpp-{model.stem}"
+    return np.fromfile(f"{stem}.bin", np.float32), np.fromfile(f"{stem}-tokens.bin", np.int32).tolist()
+
+
+def read(path):
+    """The keys as (types, value), and the tensors as (type, shape, bytes)."""
+    reader = gguf.GGUFReader(path)
+    keys = {
+        name: ([kind.name for kind in field.types], field.contents())
+        for name, field in reader.fields.items()
+        if not name.startswith("GGUF.") and name != "graftfs.padding"
+    }
+    tensors = {
+        each.name: (each.tensor_type.name, each.shape.tolist()[::-1], each.data.tobytes())
+        for each in reader.tensors
+    }
+    return keys, tensors
+
+
+def values_of(keys):
+    return {name: value for name, (_, value) in keys.items()}
+
+
+def differing(actual, expected):
+    return sorted(name for name in actual | expected if actual.get(name) != expected.get(name))
+
+
+def write(path, keys, tensors, architecture="llama", **options):
+    """Keys are (ValueType, value). Tensors are arrays, or (Type, rows of bytes)."""
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    for name, (kind, value) in keys.items():
+        if name == "general.alignment":
+            writer.add_custom_alignment(value)
+        elif isinstance(value, list):
+            writer.add_key_value(name, value, ValueType.ARRAY, kind)
+        else:
+            writer.add_key_value(name, value, kind)
+    for name, tensor in tensors.items():
+        kind, data = tensor if isinstance(tensor, tuple) else (None, tensor)
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def request(port, path, body=None):
+    data = None if body is None else json.dumps(body).encode()
+    call = urllib.request.Request(f"http://127.0.0.1:{port}{path}", data, {"Content-Type": "application/json"})
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(call, timeout=TIMEOUT) as reply:
+        return json.load(reply)
+
+
+@contextlib.contextmanager
+def serving(command, port, ready, log, **options):
+    """Runs a server for the length of a `with` block, which starts once `ready` answers."""
+    with open(log, "w") as file:
+        server = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, **options)
+    try:
+        deadline = time.monotonic() + TIMEOUT
+        while True:
+            assert server.poll() is None and time.monotonic() < deadline, log.read_text()[-3000:]
+            with contextlib.suppress(OSError):
+                request(port, ready)
+                break
+            time.sleep(0.1)
+        yield
+    finally:
+        server.terminate()
+        server.wait(TIMEOUT)
