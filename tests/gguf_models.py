@@ -3,16 +3,19 @@
 import io
 import json
 
+import llama_cpp
+import numpy as np
 import sentencepiece
 import tokenizers
 import torch
 import transformers
-from harness import ROOT, read_config
+from harness import ROOT, graftfs, read_config
 from safetensors.torch import load_file, save_file
 from tokenizers import Regex, pre_tokenizers
 
-PROSE = "Café Zürich's naïve señor paid 1234567.89 € for 12 crêpes 🙂👍🏽; THEY'LL say\n\n  東京タワー, नमस्ते!"
-CORPUS = (ROOT / "bench" / "perplexity.txt").read_text().splitlines() + [PROSE] * 5
+PROSE = "Café Zürich's naïve señor paid 1234567.89 € for 12 crêpes 🙂👍🏽; THEY'LL say\n\n  東京タワー!"
+MARKS = "नमस्ते"
+CORPUS = (ROOT / "bench" / "perplexity.txt").read_text().splitlines() + [PROSE, MARKS] * 5
 VOCABULARY = 800  # More than any tokenizer here has.
 CHAT = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
 
@@ -169,11 +172,16 @@ def add_mtp_head(tensors):
         tensors[f"mtp.{name}.weight"] = (0.05 * torch.randn(shape)).bfloat16()
 
 
-def as_published(config):
-    """The converter reads these only where transformers 4 put them."""
+def as_transformers_4(config):
     text = config.get("text_config", config)
-    if text["model_type"].startswith("qwen3_5"):
-        text["mtp_num_hidden_layers"] = 1
+    rope = text.pop("rope_parameters")
+    if "full_attention" in rope:
+        text["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        text["sliding_window_pattern"] = text.pop("layer_types").index("full_attention") + 1
+        rope = rope["full_attention"]
+    text |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    rope["type"] = rope.pop("rope_type")
+    text["rope_scaling"] = None if rope == {"type": "default"} else rope
 
 
 def write_family(folder, family, seed=0, dtype=torch.bfloat16, **changes):
@@ -192,12 +200,27 @@ def write_family(folder, family, seed=0, dtype=torch.bfloat16, **changes):
     write_tokenizer(folder, tokenizer)
     if model_type.startswith("qwen3_5"):
         edit_tensors(folder, add_mtp_head)
-        edit_config(folder, as_published)
+        edit_config(folder, lambda config: config.get("text_config", config).update(mtp_num_hidden_layers=1))
+    if model_type == "phi3":
+        edit_config(folder, as_transformers_4)
     return folder
 
 
 def auto_class(model_type):
     return transformers.AutoModelForImageTextToText if model_type in TOWERS else transformers.AutoModelForCausalLM
+
+
+def assert_answers_like(folder, model, scratch, tolerance=0.01):
+    """llama.cpp on the GGUF file `model`, against transformers on `folder`."""
+    logits, ids = llama_cpp.last_logits(model, PROSE, scratch)
+    expected = reference_logits(folder, ids)
+    error = np.linalg.norm(logits - expected) / np.linalg.norm(expected)
+    assert error < tolerance, error
+
+
+def exported(source, out, *flags):
+    graftfs("export", source, out, *flags, "--strict")
+    return out
 
 
 def reference_logits(folder, ids):

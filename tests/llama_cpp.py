@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import re
 import socket
 import subprocess
 import sys
@@ -40,16 +41,29 @@ def convert(folder, out, outtype="bf16", pre=None):
     from conversion.base import TextModel
 
     words = ["convert", str(folder), "--outtype", outtype, "--outfile", str(out)]
-    told = mock.patch.object(TextModel, "get_vocab_base_pre", lambda *_: pre)
-    with mock.patch.object(sys, "argv", words), told if pre else contextlib.nullcontext():
-        with mock.patch.object(logging, "basicConfig"):
-            convert_hf_to_gguf.main()
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(sys, "argv", words))
+        patches.enter_context(mock.patch.object(logging, "basicConfig"))
+        if pre:
+            patches.enter_context(mock.patch.object(TextModel, "get_vocab_base_pre", lambda *_: pre))
+        if pre == "Phi":
+            # Through transformers 5's config, it would lose LongRoPE. This makes it read the file.
+            patches.enter_context(mock.patch("conversion.base.AutoConfig", None))
+        convert_hf_to_gguf.main()
     return out
 
 
 def quantize(source, out, mix, *flags):
     run("llama-quantize", *flags, source, out, mix.removeprefix("gguf-"), 1)
     return out
+
+
+def chosen_types(source, mix):
+    """The type that llama-quantize would give each tensor."""
+    command = [program("llama-quantize"), "--dry-run", source, mix.removeprefix("gguf-")]
+    log = subprocess.run(command, capture_output=True, timeout=TIMEOUT, check=True).stderr.decode(errors="replace")
+    lines = re.findall(r"^\[ *\d+/ *\d+\] (\S+) .* type = +(\w+),[^(\n]*(?:\((\w+)\))?", log, re.M)
+    return {name: (new or old).upper() for name, old, new in lines}
 
 
 def token_ids(model, text):

@@ -1,5 +1,7 @@
 #include "overlay/steps/quantize_gguf.h"
 
+#include <utility>
+
 #include "overlay/model/checks/mismatches.h"
 #include "overlay/model/gguf/convert.h"
 #include "overlay/model/gguf/tokenizer_keys.h"
@@ -12,6 +14,7 @@ namespace {
 Checkpoint converted_for_llama_cpp(Checkpoint model, const Node& where, StepContext& context) {
   refuse_unknown_quantization(model);
   for (const auto& [name, tensor] : model.tensors) tensor.dtype();  // An absent one throws.
+  const std::optional<Loader> named = std::exchange(model.loader, Loader::LlamaCpp);
   const Architecture architecture(model);
   // The finished view no longer has the names and the config that these go by.
   std::vector<Warning> warnings = standing_doubts(model);
@@ -20,13 +23,14 @@ Checkpoint converted_for_llama_cpp(Checkpoint model, const Node& where, StepCont
 
   Conversion conversion = convert_to_gguf(model, architecture);
   for (std::string& misread : conversion.misreads) {
-    if (model.loader == Loader::LlamaCpp) throw Error(misread);
+    if (named == Loader::LlamaCpp) throw Error(misread);
     warnings.push_back({std::move(misread)});
   }
   for (std::string& advice : conversion.advice) warnings.push_back({std::move(advice), true});
   for (const Warning& warning : warnings)
     warning.is_advice ? context.advise(where, warning.text) : context.warn(where, warning.text);
   for (std::string& note : conversion.notes) context.note(std::move(note));
+  conversion.model.loader = named;
   return std::move(conversion.model);
 }
 

@@ -1,17 +1,20 @@
 """Each family as GGUF: against llama.cpp's converter and quantizer, and loaded by llama.cpp."""
 
 import functools
+import json
+import shutil
 
 import llama_cpp
 import numpy as np
 import pytest
+import torch
 import transformers
-from gguf_models import FAMILIES, PROSE, reference_logits, write_family
-from harness import graftfs, mounted
+from gguf_models import FAMILIES, PROSE, as_transformers_4, assert_answers_like, edit_config, edit_tensors, exported, write_family
+from harness import graftfs, mounted, refusal, report, write_recipe
 from llama_cpp import differing
 
 MIXES = ["gguf-q8_0", "gguf-q4_0", "gguf-q4_k_s", "gguf-q4_k_m", "gguf-q5_k_m", "gguf-q6_k"]
-WITH_SPECIAL_TOKENS = f"<|im_start|>user\n{PROSE}<|im_end|>\n<|im_start|> 42 <think>"
+WITH_SPECIAL_TOKENS = f"<|im_start|>user\n{PROSE}<|im_end|>\n<|im_start|>42 <think>"
 # Computed with exp or pow.
 INEXACT = ("ssm_a", "rope_freqs.weight")
 # llama.cpp does not read these. It would read general.name only for Phi-3, whose ids are checked.
@@ -23,27 +26,16 @@ def made(tmp_path_factory):
     return functools.cache(lambda family: write_family(tmp_path_factory.mktemp("tiny"), family))
 
 
-def exported(source, out, scheme, *flags):
-    graftfs("export", source, out, *flags, "--quantize", scheme, "--strict")
-    return out
-
-
 def assert_same_tensors(ours, theirs):
     for name in differing(ours, theirs):
         assert name.endswith(INEXACT) and ours[name][:2] == theirs[name][:2], name
         np.testing.assert_allclose(*(np.frombuffer(side[name][2], np.float32) for side in (ours, theirs)), rtol=1e-5)
 
 
-def assert_answers_like(folder, model, scratch, tolerance=0.01):
-    logits, ids = llama_cpp.last_logits(model, PROSE, scratch)
-    expected = reference_logits(folder, ids)
-    assert np.linalg.norm(logits - expected) / np.linalg.norm(expected) < tolerance
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bf16_is_what_the_converter_writes(family, made, tmp_path):
     source, pre = made(family), FAMILIES[family][1]
-    keys, tensors = llama_cpp.read(exported(source, tmp_path / "ours.gguf", "gguf-bf16"))
+    keys, tensors = llama_cpp.read(exported(source, tmp_path / "ours.gguf", "--quantize", "gguf-bf16"))
     their_keys, their_tensors = llama_cpp.read(llama_cpp.convert(source, tmp_path / "theirs.gguf", pre=pre))
     assert_same_tensors(tensors, their_tensors)
     read = {name: value for name, value in their_keys.items() if not name.startswith(UNREAD)}
@@ -54,9 +46,9 @@ def test_bf16_is_what_the_converter_writes(family, made, tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_mix_is_what_llama_quantize_writes(family, made, tmp_path):
-    whole = exported(made(family), tmp_path / "bf16.gguf", "gguf-bf16")
+    whole = exported(made(family), tmp_path / "bf16.gguf", "--quantize", "gguf-bf16")
     for mix in MIXES:
-        keys, tensors = llama_cpp.read(exported(made(family), tmp_path / f"{mix}.gguf", mix))
+        keys, tensors = llama_cpp.read(exported(made(family), tmp_path / f"{mix}.gguf", "--quantize", mix))
         their_keys, their_tensors = llama_cpp.read(llama_cpp.quantize(whole, tmp_path / "theirs.gguf", mix))
         # ggml writes a matrix of one row as a vector.
         for side in (tensors, their_tensors):
@@ -73,3 +65,177 @@ def test_llama_cpp_answers_as_transformers_does(family, made, tmp_path, mnt):
         for text in (PROSE, WITH_SPECIAL_TOKENS):
             assert llama_cpp.token_ids(mnt / "model.gguf", text) == tokenizer.encode(text)
         assert_answers_like(source, mnt / "model.gguf", tmp_path)
+
+
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"phi-3"}))
+def test_either_spelling_of_a_config_gives_the_same_file(family, made, tmp_path):
+    older = shutil.copytree(made(family), tmp_path / "older")
+    edit_config(older, as_transformers_4)
+    one, other = (exported(each, tmp_path / f"{each.name}.gguf", "--quantize", "gguf-q8_0") for each in (made(family), older))
+    assert one.read_bytes() == other.read_bytes()
+
+
+def test_experts_give_the_same_file_stacked_or_apart(made, tmp_path):
+    def stack(tensors):
+        for layer in (0, 1):
+            lead = f"model.layers.{layer}.mlp.experts"
+            gate, up, down = (
+                torch.stack([tensors.pop(f"{lead}.{n}.{kind}_proj.weight") for n in range(4)])
+                for kind in ("gate", "up", "down")
+            )
+            tensors |= {f"{lead}.gate_up_proj": torch.cat([gate, up], 1), f"{lead}.down_proj": down}
+
+    stacked = shutil.copytree(made("qwen3-moe"), tmp_path / "stacked")
+    edit_tensors(stacked, stack)
+    one, other = (exported(each, tmp_path / f"{each.name}.gguf", "--quantize", "gguf-q4_k_m") for each in (made("qwen3-moe"), stacked))
+    assert one.read_bytes() == other.read_bytes()
+
+
+@pytest.mark.parametrize(("dtype", "outtype", "mix"), [(torch.float16, "f16", "gguf-q4_k_m"), (torch.float32, "f32", "gguf-q5_k_m")])
+def test_other_dtypes_are_quantized_from_their_own_values(dtype, outtype, mix, tmp_path):
+    source = write_family(tmp_path / "source", "llama-2", dtype=dtype)
+    for scheme in ("f16", "bf16"):
+        ours = exported(source, tmp_path / f"{scheme}.gguf", "--quantize", f"GGUF-{scheme.upper()}")
+        theirs = llama_cpp.convert(source, tmp_path / "theirs.gguf", scheme)
+        assert differing(llama_cpp.read(ours)[1], llama_cpp.read(theirs)[1]) == []
+    theirs = llama_cpp.quantize(llama_cpp.convert(source, tmp_path / "whole.gguf", outtype), tmp_path / "theirs.gguf", mix)
+    ours = exported(source, tmp_path / "ours.gguf", "--quantize", mix)
+    assert differing(llama_cpp.read(ours)[1], llama_cpp.read(theirs)[1]) == []
+
+
+@pytest.mark.parametrize("family", ["llama-3", "qwen2"])
+def test_eighty_layers_get_the_mix_of_a_70b_model(family, made, tmp_path):
+    deep = ["--layers", ",".join(["0-1"] * 40)]
+    whole = exported(made(family), tmp_path / "bf16.gguf", *deep, "--quantize", "gguf-bf16")
+    chosen = llama_cpp.chosen_types(whole, "gguf-q4_k_m")
+    [view] = report("ls", made(family), *deep, "--quantize", "gguf-q4_k_m")["views"]
+    assert {each["name"]: each["dtype"] for each in view["tensors"]} == chosen
+    assert chosen["blk.10.attn_v.weight"] == "Q5_K"
+
+
+def test_rows_that_fit_no_block_stay_in_f16(tmp_path):
+    source = write_family(tmp_path / "source", "qwen3", intermediate_size=72)
+    whole = exported(source, tmp_path / "bf16.gguf", "--quantize", "gguf-bf16")
+    _, ours = llama_cpp.read(exported(source, tmp_path / "ours.gguf", "--quantize", "gguf-q4_k_m"))
+    assert differing(ours, llama_cpp.read(llama_cpp.quantize(whole, tmp_path / "theirs.gguf", "q4_k_m"))[1]) == []
+    assert ours["blk.0.ffn_down.weight"][0] == "F16"
+
+
+def test_mxfp4_experts_keep_their_codes(made, tmp_path):
+    def pack(tensors):
+        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            shape = (experts, outputs, inputs // 32)
+            tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+            tensors[f"{name}_scales"] = torch.randint(119, 123, shape, dtype=torch.uint8)
+
+    source = shutil.copytree(made("gpt-oss"), tmp_path / "packed")
+    edit_tensors(source, pack)
+    edit_config(source, lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
+    whole = exported(source, tmp_path / "bf16.gguf", "--quantize", "gguf-bf16")
+    keys, tensors = llama_cpp.read(whole)
+    their_keys, their_tensors = llama_cpp.read(llama_cpp.convert(source, tmp_path / "theirs.gguf", pre="gpt-4o"))
+    assert differing(tensors, their_tensors) == []
+    assert keys["general.file_type"] == their_keys["general.file_type"]
+    assert tensors["blk.0.ffn_up_exps.weight"][0] == "MXFP4"
+    # llama.cpp rounds the activations to 8 bits for such weights.
+    assert_answers_like(exported(source, tmp_path / "plain", "--dequantize"), whole, tmp_path, 0.05)
+
+    ours = exported(source, tmp_path / "ours.gguf", "--quantize", "gguf-q4_k_m")
+    theirs = llama_cpp.quantize(whole, tmp_path / "theirs.gguf", "q4_k_m", "--tensor-type", "_exps.weight=mxfp4")
+    assert differing(llama_cpp.read(ours)[1], llama_cpp.read(theirs)[1]) == []
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "w4a16", "mlx-q4"])
+def test_a_quantized_source_is_decoded(scheme, made, tmp_path):
+    source = exported(made("qwen3"), tmp_path / "quantized", "--quantize", scheme)
+    plain = exported(source, tmp_path / "plain", "--dequantize")
+    assert_answers_like(plain, exported(source, tmp_path / "ours.gguf", "--quantize", "gguf-f16"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma-3", {"query_pre_attn_scalar": 256, "final_logit_softcapping": 3.0}),
+        ("gemma-3", {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2}),
+        ("gemma-3", {"layer_types": ["sliding_attention"] * 6}),
+        ("gpt-oss", {"layer_types": ["full_attention"] * 2}),
+        ("qwen3.5", {"layer_types": ["linear_attention", "full_attention"] * 2, "linear_num_value_heads": 2}),
+        ("deepseek-v3", {"q_lora_rank": None, "norm_topk_prob": False, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}),
+        ("llama-3", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}}),
+    ],
+)  # fmt: skip
+def test_unusual_settings_are_followed_too(family, changes, tmp_path):
+    source = write_family(tmp_path / "source", family, **changes)
+    assert_answers_like(source, exported(source, tmp_path / "ours.gguf", "--quantize", "gguf-f16"), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("family", "setting"),
+    [
+        ("qwen3-moe", {"norm_topk_prob": False}),
+        ("llama-2", {"hidden_act": "gelu"}),
+        ("deepseek-v3", {"rope_interleave": False}),
+        ("gpt-oss", {"swiglu_limit": 5}),
+    ],
+)
+def test_a_setting_that_llama_cpp_ignores_is_named(family, setting, made):
+    flags = ["--step", json.dumps({"config": {"set": setting}}), "--quantize", "gguf-bf16"]
+    [name] = setting
+    assert f"as if {name} were" in graftfs("plan", made(family), *flags).stderr
+    for demand in (["--strict"], ["--for", "llama.cpp"]):
+        assert name in refusal("plan", made(family), *flags, *demand)
+
+
+@pytest.mark.parametrize(
+    ("family", "step", "cause"),
+    [
+        ("qwen2", "config: {set: {model_type: olmo2}}", "the model_type 'olmo2'; it knows llama, mistral"),
+        ("qwen2", "config: {drop: hidden_size}", "config.json does not give hidden_size"),
+        ("qwen2", "config: {set: {intermediate_size: wide}}", 'intermediate_size: "wide" is not'),
+        ("qwen2", "config: {set: {num_attention_heads: -4}}", "-4 is not a value of type u32"),
+        ("qwen2", "config: {set: {vocab_size: 900}}", "vocab_size 900, but token_embd.weight"),
+        ("qwen2", "config: {set: {vocab_size: 600}}", "but vocab_size is 600"),
+        ("qwen2", "config: {set: {rope_parameters.rope_type: llama3}}", 'no RoPE of the type "llama3"'),
+        ("qwen2", "strip: lm_head.weight", "no output head"),
+        ("qwen2", "files: {drop: tokenizer.json}", "no tokenizer.json or tokenizer.model"),
+        ("qwen2", "copy: {lm_head.weight: score.weight}", "score.weight: llama.cpp's qwen2 has no place"),
+        ("qwen2", "copy: {'*.q_proj.bias': '*.o_proj.bias'}", "o_proj.bias: llama.cpp's qwen2 has no place"),
+        ("llama-2", "config: {set: {head_dim: 48}}", "does not fit the config"),
+        ("mixtral", "strip: '*.layers.1.*.experts.3.*'", "for 7 experts, but the config has 8"),
+        ("gemma-3", "layers: 5,0-4", "whole groups of 6"),
+        ("qwen3.5", "permute: {tensors: '*.conv1d.weight', axes: [0, 2, 1]}", "MLX's form"),
+    ],
+)  # fmt: skip
+def test_what_cannot_be_converted_is_refused_with_the_cause(family, step, cause, made):
+    assert cause in refusal("plan", made(family), "--step", step, "--quantize", "gguf-q8_0")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("gguf-iq4_xs", "unknown scheme 'gguf-iq4_xs'"),
+        ("{scheme: gguf-q4_k_m, imatrix: ./imatrix.gguf}", "'imatrix'"),
+        ("{scheme: gguf-q4_k_m, skip: '*.q_proj.*'}", "takes no `skip`"),
+    ],
+)
+def test_what_graftfs_does_not_make_is_refused_by_name(arguments, cause, made):
+    assert cause in refusal("plan", made("qwen2"), "--step", f"quantize: {arguments}")
+
+
+def test_a_tower_is_left_out_by_name_and_plain_tensors_stay_copies(made):
+    [view] = report("plan", made("gemma-3"), "--quantize", "gguf-bf16")["views"]
+    assert any("of vision and audio; graftfs makes no mmproj" in note for note in view["steps"][0]["notes"])
+    assert view["bytes"]["in_place"] > 100 * view["bytes"]["computed"] > 0
+
+
+def test_it_follows_a_merge_a_graft_and_layers(made, tmp_path, mnt):
+    other = write_family(tmp_path / "other", "qwen3.5-moe", seed=1)
+    merge = {"merge_method": "linear", "dtype": "bfloat16", "models": [{"model": each, "parameters": {"weight": 0.5}} for each in (made("qwen3.5-moe"), other)]}
+    steps = [{"graft": {"from": other, "tensors": "mtp.*", "replace": True}}, {"layers": "0-3,0-3"}]
+    plain = exported(write_recipe(tmp_path / "plain.json", {"from": merge, "steps": steps}), tmp_path / "plain")
+    recipe = write_recipe(tmp_path / "recipe.json", {"from": merge, "steps": [*steps, {"quantize": "gguf-q8_0"}]})
+    with mounted(recipe, mnt):
+        expected = exported(plain, tmp_path / "apart.gguf", "--quantize", "gguf-q8_0")
+        assert (mnt / "model.gguf").read_bytes() == expected.read_bytes()
+    assert_answers_like(plain, exported(plain, tmp_path / "f16.gguf", "--quantize", "gguf-f16"), tmp_path)

@@ -113,6 +113,8 @@ class NumberingCheck {
       : numbering_(tensors),
         config_(architecture.config()),
         counts_otherwise_(architecture.has("counts_otherwise")) {
+    // GGUF counts the MTP heads that are there.
+    if (architecture.loader() == Loader::LlamaCpp) return;
     for (const DeclaredCount& count :
          declared_counts(config_, {"mtp_num_hidden_layers", "num_nextn_predict_layers",
                                    "num_mtp_layers", "mtp_num_layers"}))

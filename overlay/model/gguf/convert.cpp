@@ -38,7 +38,6 @@ class Converter {
   Conversion run() && {
     if (architecture_.has("mlx_shifts_norms") && has_mlx_norms(source_) == true)
       fail("this model's norms and convolutions are in MLX's form; start from the Hub's layout");
-    result_.model.loader = source_.loader;
     choose_rope();
     check_assumptions();
     write_keys();
