@@ -95,7 +95,8 @@ bool is_one_of(std::string_view text, Words words) { return std::ranges::count(w
 
 std::vector<std::string_view> split_at(std::string_view text, std::string_view separator) {
   std::vector<std::string_view> parts;
-  for (size_t end = 0; (end = text.find(separator)) != text.npos; text.remove_prefix(end + separator.size()))
+  for (size_t end = 0; (end = text.find(separator)) != text.npos;
+       text.remove_prefix(end + separator.size()))
     parts.push_back(text.substr(0, end));
   parts.push_back(text);
   return parts;

@@ -37,6 +37,8 @@ PRESETS = {
     "nvfp4": "NVFP4A16",
     "mxfp4": "MXFP4A16",
 }
+# kernel_bench times ggml too.
+GGML_TYPES = ["Q8_0", "Q4_0", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
 MLX_OPTIONS: dict[str, dict[str, object]] = {
     **{f"mlx-q{bits}": {"bits": bits, "group_size": 64} for bits in (2, 3, 4, 5, 6, 8)},
     **{f"mlx-{mode}": {"mode": mode} for mode in ("mxfp4", "nvfp4", "mxfp8")},
@@ -146,7 +148,10 @@ def measure(program: Path, only: str = "") -> list[Row]:
     generator = torch.Generator().manual_seed(1)
     weight = (torch.randn(SHAPE, generator=generator) * 0.02).bfloat16()
     references = reference_rates(weight, only)
-    ours = graftfs_rates(program.resolve(), weight, ["memcpy", *references])
+    types = [each for each in GGML_TYPES if re.search(only, each)]
+    both = [f"{side}/{each}" for each in types for side in ("quantize", "ggml")]
+    ours = graftfs_rates(program.resolve(), weight, ["memcpy", *references, *both])
+    references |= {f"quantize/{each}": ours[f"ggml/{each}"] for each in types}
     return [Row(name, ours[name], rate, ours["memcpy"]) for name, rate in references.items()]
 
 

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import llama_tools
 import models
 import peers
-from readers import NAME_ORDER, READERS, THREADS, Reader, by_safe_open, shards_of
+from readers import NAME_ORDER, POPULATE, READERS, THREADS, Reader, by_safe_open, shards_of
 from rig import Rig, Run, timed
 
 Side = Callable[[], Run]
@@ -175,6 +176,56 @@ class Measures:
         peer = self.script(partial(peers.merge_with_peft, adapter=adapter))
         yield Measure("first load of a LoRA view, warm", "PEFT: merge, save, load", 4, ours, peer)
 
+    def ggufs(self) -> Iterator[Measure]:
+        model = self.rig.made(
+            "with-tokenizer", partial(models.write_with_tokenizer, model=self.model)
+        )
+        mix = [model, "--quantize", "gguf-q4_k_m"]
+        ours = self.view(mix, [model], read=llama_tools.load)
+        peer = self.work(
+            partial(llama_tools.convert_quantize_and_load, model, self.rig.out), [model]
+        )
+        yield Measure(
+            "first load of gguf-q4_k_m, warm",
+            "llama.cpp: convert, quantize, load",
+            8,
+            ours,
+            peer,
+            256,
+        )
+
+        def run_edited(name: str, target: Callable[[Path], Target], plain: bool) -> Run:
+            whole = self.exported("gguf-q8_0", [model, "--quantize", "gguf-q8_0"])
+            if plain:
+                return self.command(POPULATE, self.exported(name, target(whole)))()
+            return self.command(POPULATE, whole, target(whole))()
+
+        def renamed(whole: Path) -> Target:
+            path = self.rig.folder / "metadata.json"
+            path.write_text(
+                json.dumps(
+                    {"from": str(whole), "output": {"metadata": {"general.name": "another"}}}
+                )
+            )
+            return [path]
+
+        edits: dict[str, Callable[[Path], Target]] = {
+            "with a key set": renamed,
+            "without a middle layer": lambda whole: [whole, "--step", "layers: {drop: 11}"],
+        }
+        for name, target in edits.items():
+            ours, peer = (
+                partial(run_edited, f"gguf {name}", target, plain) for plain in (False, True)
+            )
+            yield Measure(
+                f"`run`, a gguf {name}, {POPULATE}",
+                "its export",
+                None,
+                ours,
+                peer,
+                most_page_cache=0.05,
+            )
+
     def exports(self) -> Iterator[Measure]:
         model, other = self.model, self.rig.made("other", partial(models.write_llama, seed=1))
         spans = [[0, 16], [8, models.LAYERS]]
@@ -309,6 +360,7 @@ class Measures:
             self.runs,
             self.loads,
             self.conversions,
+            self.ggufs,
             self.exports,
             self.merges,
             self.chains,

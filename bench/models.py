@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+import sentencepiece
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -87,6 +88,17 @@ def write_llama(folder: Path, layers: int = LAYERS, seed: int = 0) -> None:
         "tie_word_embeddings": False,
     }
     (folder / "config.json").write_text(json.dumps(config))
+
+
+def write_with_tokenizer(folder: Path, model: Path) -> None:
+    """The same weights, with a small tokenizer that GGUF pads to the vocabulary."""
+    for file in model.iterdir():
+        os.link(file, folder / file.name)
+    with open(folder / "tokenizer.model", "wb") as out:
+        text = Path(__file__).with_name("perplexity.txt")
+        sentencepiece.SentencePieceTrainer.train(
+            input=text, model_writer=out, vocab_size=500, model_type="bpe", byte_fallback=True
+        )
 
 
 def write_finetune(folder: Path, base: Path, seed: int) -> None:

@@ -10,16 +10,20 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import llama_tools
 import mlx.core as mx
 import mlx.nn
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, list_repo_files
 from mlx_lm.utils import dequantize_model, load_model
+from readers import shards_of
 
 HERE = Path(__file__).resolve().parent
 SERVER_SCHEMES = ["fp8", "fp8-block", "w8a16", "w4a16", "nvfp4", "mxfp4"]
 MLX_SCHEMES = [f"mlx-{kind}" for kind in "q8 q6 q5 q4 q3 q2 mxfp8 nvfp4 mxfp4".split()]  # noqa: SIM905
+
+GGUF_SCHEMES = [f"gguf-{kind}" for kind in "bf16 f16 q8_0 q6_k q5_k_m q4_k_m q4_k_s q4_0".split()]  # noqa: SIM905
 
 Loss = Callable[[Path, list[int]], float]
 
@@ -40,7 +44,10 @@ def mounted(program: Path, model: Path, flags: list[str]) -> Iterator[Path]:
 def local_model(name: str) -> Path:
     if Path(name).exists():
         return Path(name)
-    return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+    files = [
+        file for file in list_repo_files(name) if file.endswith((".json", ".safetensors", ".txt"))
+    ]
+    return min((Path(hf_hub_download(name, file)).parent for file in files), key=str)
 
 
 def transformers_loss(folder: Path, tokens: list[int]) -> float:
@@ -58,6 +65,13 @@ def mlx_loss(folder: Path, tokens: list[int]) -> float:
     return float(mlx.nn.losses.cross_entropy(logits, mx.array([tokens[1:]]), reduction="mean"))
 
 
+def llama_cpp_loss(folder: Path, _tokens: list[int]) -> float:
+    return llama_tools.mean_loss(folder, HERE / "perplexity_long.txt")
+
+
+LOADERS = {transformers_loss: "transformers", mlx_loss: "mlx-lm", llama_cpp_loss: "llama.cpp"}
+
+
 def cases() -> Iterator[tuple[str, list[str], Loss]]:
     """The label, step flags and loader of each row; an original comes before its schemes."""
     yield "original", [], transformers_loss
@@ -69,12 +83,15 @@ def cases() -> Iterator[tuple[str, list[str], Loss]]:
     yield "original", [], mlx_loss
     for scheme in MLX_SCHEMES:
         yield scheme, ["--quantize", scheme], mlx_loss
+    for scheme in GGUF_SCHEMES:
+        yield scheme, ["--quantize", scheme], llama_cpp_loss
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--program", type=Path, default=HERE.parent / "build" / "graftfs")
+    parser.add_argument("--loader", choices=LOADERS.values(), help="only its rows")
     options = parser.parse_args()
     model = local_model(options.model)
     text = (HERE / "perplexity.txt").read_text()
@@ -85,15 +102,17 @@ def main() -> None:
     print("|---|---|--:|--:|--:|")
     original = math.nan
     for label, flags, loss in cases():
-        loader = "mlx-lm" if loss is mlx_loss else "transformers"
+        loader = LOADERS[loss]
+        if options.loader not in (None, loader):
+            continue
         with mounted(options.program, model, flags) as folder:
-            size = sum(shard.stat().st_size for shard in folder.glob("*.safetensors"))
+            size = sum(shard.stat().st_size for shard in shards_of(folder))
         if label == "fp8-block":
             # transformers misreads the partial blocks that most small models have.
             flags, loader = [*flags, "--dequantize"], "transformers, after `dequantize`"
         with mounted(options.program, model, flags) as folder:
             perplexity = math.exp(loss(folder, tokens))
-        if not flags:
+        if label in ("original", "gguf-bf16"):
             original = perplexity
         ratio = perplexity / original
         print(f"| {label} | {loader} | {size:,} | {perplexity:,.2f} | {ratio:,.3f}× |", flush=True)

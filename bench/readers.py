@@ -34,7 +34,7 @@ for path in sys.argv[2:]:
 
 
 def shards_of(folder: Path) -> list[Path]:
-    shards = sorted(folder.glob("*.safetensors"))
+    shards = sorted([*folder.glob("*.safetensors"), *folder.glob("*.gguf")])
     assert shards, f"{folder} has no shards"
     return shards
 
@@ -104,12 +104,12 @@ def by_eight_ranks(folder: Path) -> None:
     assert [rank.wait() for rank in ranks] == [0] * 8
 
 
-NAME_ORDER, THREADS = "`safe_open`", "16 threads of `pread`"
+NAME_ORDER, THREADS, POPULATE = "`safe_open`", "16 threads of `pread`", "`MAP_POPULATE`"
 READERS: dict[str, Reader] = {
     NAME_ORDER: by_safe_open,
     THREADS: by_streams,
     "16 threads with `O_DIRECT`": partial(by_streams, flags=os.O_DIRECT),
-    "`MAP_POPULATE`": partial(by_mmap, flags=mmap.MAP_POPULATE),
+    POPULATE: partial(by_mmap, flags=mmap.MAP_POPULATE),
     "`from_pretrained`": by_transformers,
     "`mx.load`": by_mlx,
     "whole-file `read()`": by_read,

@@ -45,7 +45,8 @@ constexpr StepFlagHelp kStepFlags[] = {
     {"--dequantize", nullptr, "Decode quantized weights to bf16"},
     {"--quantize", "SCHEME",
      "fp8, fp8-block, w8a16, w4a16, nvfp4, mxfp4,\nmlx-q2 to mlx-q6, mlx-q8, mlx-mxfp4, "
-     "mlx-nvfp4,\nmlx-mxfp8, gguf-bf16, gguf-f16, gguf-q8_0,\ngguf-q4_0, gguf-q4_k_s, gguf-q4_k_m,\ngguf-q5_k_m, gguf-q6_k"},
+     "mlx-nvfp4,\nmlx-mxfp8, gguf-bf16, gguf-f16, gguf-q8_0,\ngguf-q4_0, gguf-q4_k_s, "
+     "gguf-q4_k_m,\ngguf-q5_k_m, gguf-q6_k"},
     {"--step", "YAML", "Any of `graftfs steps`, as in 'layers: 0-15'"}};
 
 // The flags that -o can give too, since an fstab line has no other way.

@@ -12,10 +12,14 @@ namespace {
 
 bool names_gguf_file(const Path& target, const Plan& plan, const Arguments& arguments) {
   const auto is_gguf = [](const View& view) { return view.checkpoint.gguf.has_value(); };
-  if (!lower_case(arguments.folder.native()).ends_with(kGgufEnding) || std::filesystem::is_directory(target) || std::ranges::none_of(plan.views, is_gguf))
+  if (!lower_case(arguments.folder.native()).ends_with(kGgufEnding) ||
+      std::filesystem::is_directory(target) || std::ranges::none_of(plan.views, is_gguf))
     return false;
   if (all_files(plan).size() > 1 || !plan.views.front().folder.empty() || arguments.write_manifest)
-    fail("{}: one file cannot hold a recipe's `views`, further files or a manifest; export to a folder, or choose with --view", target.native());
+    fail(
+        "{}: one file cannot hold a recipe's `views`, further files or a manifest; export to a "
+        "folder, or choose with --view",
+        target.native());
   return true;
 }
 
@@ -44,8 +48,11 @@ int run_export(const Arguments& arguments) {
     Json files = Json::array();
     for (const View& view : plan.views)
       for (const ViewFilePtr& file : view.files)
-        files.push_back({{"path", options.as_one_file ? folder.filename().native() : view.path_of(*file)}, {"size", file->size}});
-    print(dump_json({{"folder", (options.as_one_file ? folder.parent_path() : folder).native()}, {"files", files}}));
+        files.push_back(
+            {{"path", options.as_one_file ? folder.filename().native() : view.path_of(*file)},
+             {"size", file->size}});
+    print(dump_json({{"folder", (options.as_one_file ? folder.parent_path() : folder).native()},
+                     {"files", files}}));
   }
   return kExitSuccess;
 }

@@ -30,7 +30,15 @@ constexpr std::array<DtypeFacts, 22> kDtypeFacts{{
 }};
 
 constexpr auto kBlockTypeFacts = std::to_array({
-    block_type("Q4_0", 32, 18),    block_type("Q4_1", 32, 20),    block_type("Q5_0", 32, 22),    block_type("Q5_1", 32, 24),    block_type("Q8_0", 32, 34),    block_type("Q8_1", 32, 36),    block_type("Q2_K", 256, 84),    block_type("Q3_K", 256, 110),    block_type("Q4_K", 256, 144),    block_type("Q5_K", 256, 176),    block_type("Q6_K", 256, 210),    block_type("Q8_K", 256, 292),    block_type("IQ2_XXS", 256, 66),    block_type("IQ2_XS", 256, 74),    block_type("IQ3_XXS", 256, 98),    block_type("IQ1_S", 256, 50),    block_type("IQ4_NL", 32, 18),    block_type("IQ3_S", 256, 110),    block_type("IQ2_S", 256, 82),    block_type("IQ4_XS", 256, 136),    block_type("IQ1_M", 256, 56),    block_type("TQ1_0", 256, 54),    block_type("TQ2_0", 256, 66),    block_type("MXFP4", 32, 17),    block_type("NVFP4", 64, 36),    block_type("Q1_0", 128, 18),
+    block_type("Q4_0", 32, 18),     block_type("Q4_1", 32, 20),     block_type("Q5_0", 32, 22),
+    block_type("Q5_1", 32, 24),     block_type("Q8_0", 32, 34),     block_type("Q8_1", 32, 36),
+    block_type("Q2_K", 256, 84),    block_type("Q3_K", 256, 110),   block_type("Q4_K", 256, 144),
+    block_type("Q5_K", 256, 176),   block_type("Q6_K", 256, 210),   block_type("Q8_K", 256, 292),
+    block_type("IQ2_XXS", 256, 66), block_type("IQ2_XS", 256, 74),  block_type("IQ3_XXS", 256, 98),
+    block_type("IQ1_S", 256, 50),   block_type("IQ4_NL", 32, 18),   block_type("IQ3_S", 256, 110),
+    block_type("IQ2_S", 256, 82),   block_type("IQ4_XS", 256, 136), block_type("IQ1_M", 256, 56),
+    block_type("TQ1_0", 256, 54),   block_type("TQ2_0", 256, 66),   block_type("MXFP4", 32, 17),
+    block_type("NVFP4", 64, 36),    block_type("Q1_0", 128, 18),
 });
 
 const DtypeFacts& facts_of(Dtype dtype) {
@@ -69,7 +77,8 @@ uint64_t element_count(const Shape& shape) {
 uint64_t byte_size(Dtype dtype, const Shape& shape) {
   const unsigned block = dtype_block(dtype);
   if (block > 1 && (shape.empty() || shape.back() % block != 0))
-    fail("the rows of {} {} are not whole blocks of {}", dtype_name(dtype), shape_text(shape), block);
+    fail("the rows of {} {} are not whole blocks of {}", dtype_name(dtype), shape_text(shape),
+         block);
   const uint64_t bits = element_count(shape) / block * dtype_bits(dtype);
   if (bits % 8 != 0)
     fail("{} {} is not a whole number of bytes", dtype_name(dtype), shape_text(shape));

@@ -10,7 +10,8 @@
 
 namespace graftfs {
 
-// Every dtype of safetensors, in the format's own ascending order, and then the block types of GGUF.
+// Every dtype of safetensors, in the format's own ascending order, and then the block types of
+// GGUF.
 enum class Dtype : uint8_t {
   BOOL,
   F4,

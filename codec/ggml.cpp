@@ -48,10 +48,11 @@ void decode_offset_k(const BlockReader& block, std::span<float> out) {
                                         : block.bits(8 + sub, 4 * of_minimum, 4) |
                                               block.bits(low, 6, 2) << 4);
     };
-    fill_scaled(out.subspan(32 * sub, 32), scale * six_bits(0), -minimum * six_bits(1), [&](size_t i) {
-      const int low = block.bits((kFiveBits ? 48 : 16) + sub / 2 * 32 + i, sub % 2 * 4, 4);
-      return kFiveBits ? low | block.bits(16 + i, sub, 1) << 4 : low;
-    });
+    fill_scaled(
+        out.subspan(32 * sub, 32), scale * six_bits(0), -minimum * six_bits(1), [&](size_t i) {
+          const int low = block.bits((kFiveBits ? 48 : 16) + sub / 2 * 32 + i, sub % 2 * 4, 4);
+          return kFiveBits ? low | block.bits(16 + i, sub, 1) << 4 : low;
+        });
   }
 }
 
@@ -62,7 +63,8 @@ void decode_q6_k(const BlockReader& block, std::span<float> out) {
     fill_scaled(out.subspan(16 * sub, 16), own, 0, [&](size_t within) {
       const size_t half = sub / 8, i = sub % 8 * 16 + within;
       return (block.bits(64 * half + i % 64, i / 64 * 4, 4) |
-              block.bits(128 + 32 * half + i % 32, i / 32 * 2, 2) << 4) - 32;
+              block.bits(128 + 32 * half + i % 32, i / 32 * 2, 2) << 4) -
+             32;
     });
   }
 }
@@ -83,25 +85,39 @@ struct BlockFormat {
 };
 
 constexpr auto kBlockFormats = std::to_array<BlockFormat>({
-    {Dtype::Q8_0, 0, 1, [](const BlockReader& block, Values out) {
+    {Dtype::Q8_0, 0, 1,
+     [](const BlockReader& block, Values out) {
        fill_scaled(out, block.half(0), 0, [&](size_t i) { return block.signed_byte(2 + i); });
      }},
-    {Dtype::Q4_0, 0, 1, [](const BlockReader& block, Values out) {
+    {Dtype::Q4_0, 0, 1,
+     [](const BlockReader& block, Values out) {
        fill_scaled(out, block.half(0), 0, [&](size_t i) { return block.nibble(2, i) - 8; });
      }},
-    {Dtype::Q5_0, 0, 1, [](const BlockReader& block, Values out) {
+    {Dtype::Q5_0, 0, 1,
+     [](const BlockReader& block, Values out) {
        fill_scaled(out, block.half(0), 0, [&](size_t i) { return block.five_bits(2, i) - 16; });
      }},
-    {Dtype::Q5_1, 0, 2, [](const BlockReader& block, Values out) {
-       fill_scaled(out, block.half(0), block.half(2), [&](size_t i) { return block.five_bits(4, i); });
+    {Dtype::Q5_1, 0, 2,
+     [](const BlockReader& block, Values out) {
+       fill_scaled(out, block.half(0), block.half(2),
+                   [&](size_t i) { return block.five_bits(4, i); });
      }},
     {Dtype::Q4_K, 0, 2, decode_offset_k<false>},
     {Dtype::Q5_K, 0, 2, decode_offset_k<true>},
     {Dtype::Q6_K, 208, 1, decode_q6_k},
     {Dtype::MXFP4, 0, 0, decode_mxfp4},
-    {Dtype::Q4_1, 0, 2}, {Dtype::Q2_K, 80, 2}, {Dtype::Q3_K, 108, 1}, {Dtype::IQ2_XXS, 0, 1},
-    {Dtype::IQ2_XS, 0, 1}, {Dtype::IQ3_XXS, 0, 1}, {Dtype::IQ1_S, 0, 1}, {Dtype::IQ4_NL, 0, 1},
-    {Dtype::IQ3_S, 0, 1}, {Dtype::IQ2_S, 0, 1}, {Dtype::IQ4_XS, 0, 1}, {Dtype::TQ1_0, 52, 1},
+    {Dtype::Q4_1, 0, 2},
+    {Dtype::Q2_K, 80, 2},
+    {Dtype::Q3_K, 108, 1},
+    {Dtype::IQ2_XXS, 0, 1},
+    {Dtype::IQ2_XS, 0, 1},
+    {Dtype::IQ3_XXS, 0, 1},
+    {Dtype::IQ1_S, 0, 1},
+    {Dtype::IQ4_NL, 0, 1},
+    {Dtype::IQ3_S, 0, 1},
+    {Dtype::IQ2_S, 0, 1},
+    {Dtype::IQ4_XS, 0, 1},
+    {Dtype::TQ1_0, 52, 1},
     {Dtype::TQ2_0, 64, 1},
 });
 

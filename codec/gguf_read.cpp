@@ -23,21 +23,24 @@ class GgufParser {
     for (uint64_t i = 0; i < keys; ++i) {
       const std::string key = name("key", kMaxNameBytes);
       GgufValue own = with_context(fmt::format("key '{:.200}'", key), [&] { return value(); });
-      if (!header.keys.emplace(key, std::move(own)).second) fail("key '{:.200}' appears twice", key);
+      if (!header.keys.emplace(key, std::move(own)).second)
+        fail("key '{:.200}' appears twice", key);
     }
     const uint64_t alignment = gguf_alignment(header.keys);
     const auto padded = [&](uint64_t size) { return ceil_div(size, alignment) * alignment; };
     std::unordered_set<std::string> names;
     uint64_t end = 0;
     for (uint64_t i = 0; i < tensors; ++i) {
-      HeaderEntry& entry = header.entries.emplace_back(HeaderEntry{name("tensor", kMaxGgufNameBytes)});
+      HeaderEntry& entry =
+          header.entries.emplace_back(HeaderEntry{name("tensor", kMaxGgufNameBytes)});
       if (!names.insert(entry.name).second) fail("tensor '{}' appears twice", entry.name);
       with_context(fmt::format("tensor '{}'", entry.name), [&] { describe(entry, padded(end)); });
       if ((end = entry.end) > kMaxBytes) fail("its tensors are over the limit of 1 PiB");
     }
     header.data_start = padded(position_);
     if (const uint64_t needed = header.data_start + end; tensors > 0 && needed > file_size_)
-      fail("truncated: {} bytes of its tensors are missing; download it again", needed - file_size_);
+      fail("truncated: {} bytes of its tensors are missing; download it again",
+           needed - file_size_);
     if (const uint64_t most = header.data_start + padded(end); file_size_ > most)
       fail("{} trailing bytes after the last tensor", file_size_ - most);
     return header;
@@ -49,7 +52,8 @@ class GgufParser {
   // The view lasts until the next call.
   std::string_view take(uint64_t length) {
     if (length > file_size_ - position_)
-      fail("truncated or damaged: the header runs past the end of the file, from byte {}", position_);
+      fail("truncated or damaged: the header runs past the end of the file, from byte {}",
+           position_);
     const uint64_t end = position_ + length, known = bytes_.size();
     if (end > kMaxHeaderBytes) fail("the header is over the limit of {} bytes", kMaxHeaderBytes);
     if (end > known) {
@@ -86,14 +90,17 @@ class GgufParser {
     take(std::min<uint64_t>(file_size_, 64));
     position_ = 0;
     if (!bytes_.starts_with(kGgufMagic)) {
-      if (const auto what = impostor(std::string_view(bytes_).substr(0, 64))) fail("this is {}", *what);
+      if (const auto what = impostor(std::string_view(bytes_).substr(0, 64)))
+        fail("this is {}", *what);
       if (file_size_ < kGgufMagic.size()) fail("truncated: only {} bytes long", file_size_);
       fail("not GGUF: it does not start with those letters");
     }
     take(kGgufMagic.size());
     const auto version = number<uint32_t>();
-    if (version != 0 && version % 0x10000 == 0) fail("this GGUF is big-endian, which graftfs does not read");
-    if (version != 2 && version != 3) fail("this is GGUF version {}; graftfs reads 2 and 3", version);
+    if (version != 0 && version % 0x10000 == 0)
+      fail("this GGUF is big-endian, which graftfs does not read");
+    if (version != 2 && version != 3)
+      fail("this is GGUF version {}; graftfs reads 2 and 3", version);
   }
 
   GgufType type() {
@@ -106,7 +113,8 @@ class GgufParser {
     GgufType own = type();
     std::optional<uint64_t> elements;
     if (own == GgufType::Array) {
-      if ((own = type()) == GgufType::Array) fail("an array of arrays, which llama.cpp does not read");
+      if ((own = type()) == GgufType::Array)
+        fail("an array of arrays, which llama.cpp does not read");
       elements = count("elements", gguf_type_width(own), kMaxHeaderBytes);
     }
     const uint64_t start = position_;

@@ -16,15 +16,17 @@ namespace {
 template <typename Number>
 bool put_number(std::string& out, const Json& value) {
   if constexpr (std::is_floating_point_v<Number>) {
-    if (!value.is_number() || !(std::abs(value.get<double>()) <= std::numeric_limits<Number>::max()))
+    if (!value.is_number() ||
+        !(std::abs(value.get<double>()) <= std::numeric_limits<Number>::max()))
       return false;
   } else if (value.is_number_float()) {
     // Configs write some whole numbers as 4096.0.
     const double real = value.get<double>();
     return real == std::trunc(real) && std::abs(real) < 0x1p53 &&
            put_number<Number>(out, static_cast<int64_t>(real));
-  } else if (!(value.is_number_unsigned() ? std::in_range<Number>(value.get<uint64_t>())
-                                          : value.is_number() && std::in_range<Number>(value.get<int64_t>()))) {
+  } else if (!(value.is_number_unsigned()
+                   ? std::in_range<Number>(value.get<uint64_t>())
+                   : value.is_number() && std::in_range<Number>(value.get<int64_t>()))) {
     return false;
   }
   append_gguf_number(out, value.get<Number>());
@@ -92,8 +94,8 @@ std::string encoded_elements(GgufType type, const Json& value) {
   std::string out;
   const auto put = [&](const Json& element) {
     if (!facts_of(type).put(out, element))
-      fail("{:.60} is not a value of type {}", element.dump(-1, ' ', false, Json::error_handler_t::replace),
-           facts_of(type).name);
+      fail("{:.60} is not a value of type {}",
+           element.dump(-1, ' ', false, Json::error_handler_t::replace), facts_of(type).name);
   };
   if (value.is_array())
     std::ranges::for_each(value, put);

@@ -13,7 +13,21 @@
 namespace graftfs {
 
 // With the format's own numbers.
-enum class GgufType : uint8_t { U8, I8, U16, I16, U32, I32, F32, Bool, String, Array, U64, I64, F64 };
+enum class GgufType : uint8_t {
+  U8,
+  I8,
+  U16,
+  I16,
+  U32,
+  I32,
+  F32,
+  Bool,
+  String,
+  Array,
+  U64,
+  I64,
+  F64
+};
 
 // Such as "u32".
 std::string_view gguf_type_name(GgufType type);

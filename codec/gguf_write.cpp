@@ -18,7 +18,8 @@ uint64_t gguf_alignment(const GgufKeys& keys) {
   const auto found = keys.find("general.alignment");
   if (found == keys.end()) return kUsual;
   const GgufValue& value = found->second;
-  const uint64_t alignment = value.type() == GgufType::U32 && !value.count() ? value.json().get<uint64_t>() : 0;
+  const uint64_t alignment =
+      value.type() == GgufType::U32 && !value.count() ? value.json().get<uint64_t>() : 0;
   if (!std::has_single_bit(alignment) || alignment > kLargest)
     fail("general.alignment must be a u32, and a power of two up to {}", kLargest);
   return alignment;
@@ -31,8 +32,12 @@ GgufHeaderParts write_gguf(const GgufKeys& keys, const std::vector<HeaderEntry>&
     fail("a GGUF file may have {} keys and {} tensors", kMaxGgufKeys, kMaxGgufTensors);
   GgufHeaderParts parts;
   std::string text(kGgufMagic);
-  const auto end_part = [&] { parts.push_back(std::make_shared<std::string>(std::exchange(text, {}))); };
-  const auto put_type = [&](GgufType type) { append_gguf_number(text, static_cast<uint32_t>(type)); };
+  const auto end_part = [&] {
+    parts.push_back(std::make_shared<std::string>(std::exchange(text, {})));
+  };
+  const auto put_type = [&](GgufType type) {
+    append_gguf_number(text, static_cast<uint32_t>(type));
+  };
   const auto put_key = [&](const std::string& key, const GgufValue& value) {
     if (key.empty()) fail("a key needs a name");
     append_gguf_string(text, key);
@@ -56,7 +61,8 @@ GgufHeaderParts write_gguf(const GgufKeys& keys, const std::vector<HeaderEntry>&
       if (is_first == (key == kGgufArchitectureKey)) put_key(key, value);
   for (const HeaderEntry& entry : entries) {
     if (entry.name.size() > kMaxGgufNameBytes || entry.shape.size() > kMaxGgufRank)
-      fail("tensor '{}': GGUF allows {} bytes in a name, and {} axes", entry.name, kMaxGgufNameBytes, kMaxGgufRank);
+      fail("tensor '{}': GGUF allows {} bytes in a name, and {} axes", entry.name,
+           kMaxGgufNameBytes, kMaxGgufRank);
     append_gguf_string(text, entry.name);
     append_gguf_number(text, static_cast<uint32_t>(entry.shape.size()));
     for (size_t axis = entry.shape.size(); axis-- > 0;) append_gguf_number(text, entry.shape[axis]);

@@ -13,7 +13,9 @@ from harness import ROOT, graftfs, read_config
 from safetensors.torch import load_file, save_file
 from tokenizers import Regex, pre_tokenizers
 
-PROSE = "Café Zürich's naïve señor paid 1234567.89 € for 12 crêpes 🙂👍🏽; THEY'LL say\n\n  東京タワー!"
+PROSE = (
+    "Café Zürich's naïve señor paid 1234567.89 € for 12 crêpes 🙂👍🏽; THEY'LL say\n\n  東京タワー!"
+)
 MARKS = "नमस्ते"
 CORPUS = (ROOT / "bench" / "perplexity.txt").read_text().splitlines() + [PROSE, MARKS] * 5
 VOCABULARY = 800  # More than any tokenizer here has.
@@ -52,7 +54,9 @@ def write_bpe(folder, pre):
     tokenizer = tokenizers.Tokenizer(model)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splitting())
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=700, initial_alphabet=alphabet, max_token_length=6, show_progress=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=700, initial_alphabet=alphabet, max_token_length=6, show_progress=False
+    )
     tokenizer.train_from_iterator(CORPUS, trainer)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps_of(pre))
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
@@ -60,9 +64,17 @@ def write_bpe(folder, pre):
     tokenizer.add_tokens(["<think>", "<|fim|>"])
     if pre in ("llama-bpe", "deepseek-v3"):
         first = ("<|endoftext|>", tokenizer.token_to_id("<|endoftext|>"))
-        tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<|endoftext|> $A", special_tokens=[first])
-    special = {"bos_token": "<|endoftext|>", "eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"}
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=CHAT, **special).save_pretrained(folder)
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            "<|endoftext|> $A", special_tokens=[first]
+        )
+    special = {
+        "bos_token": "<|endoftext|>",
+        "eos_token": "<|im_end|>",
+        "pad_token": "<|endoftext|>",
+    }
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=CHAT, **special
+    ).save_pretrained(folder)
 
 
 def write_sentencepiece(folder, kind):
@@ -74,7 +86,14 @@ def write_sentencepiece(folder, kind):
         remove_extra_whitespaces=False, add_dummy_prefix=kind != "Gemma", character_coverage=0.99,
     )  # fmt: skip
     (folder / "tokenizer.model").write_bytes(model.getvalue())
-    added = {0: "<unk>", 1: "<s>", 2: "</s>", 700: "<|endoftext|>", 701: "<|im_start|>", 702: "<|im_end|>"}
+    added = {
+        0: "<unk>",
+        1: "<s>",
+        2: "</s>",
+        700: "<|endoftext|>",
+        701: "<|im_start|>",
+        702: "<|im_end|>",
+    }
     config = {
         "tokenizer_class": "GemmaTokenizer" if kind == "Gemma" else "LlamaTokenizer",
         "bos_token": "<s>", "eos_token": "<|im_end|>", "unk_token": "<unk>", "pad_token": "<unk>",
@@ -98,7 +117,12 @@ SIZES = {
     "bos_token_id": None, "eos_token_id": None, "pad_token_id": None,
 }  # fmt: skip
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 5e4}
+YARN = {
+    "rope_type": "yarn",
+    "factor": 4.0,
+    "original_max_position_embeddings": 128,
+    "rope_theta": 5e4,
+}
 QWEN_3_5 = {
     "num_hidden_layers": 4, "head_dim": 128, "linear_key_head_dim": 32, "linear_value_head_dim": 32,
     "linear_num_key_heads": 2, "linear_num_value_heads": 6,
@@ -111,7 +135,10 @@ GEMMA_3 = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
     },
 }  # fmt: skip
-LONG_ROPE = {"long_factor": [1 + i / 2 for i in range(24)], "short_factor": [1 + i / 8 for i in range(24)]}
+LONG_ROPE = {
+    "long_factor": [1 + i / 2 for i in range(24)],
+    "short_factor": [1 + i / 8 for i in range(24)],
+}
 
 # The model_type, the tokenizer, and the settings that differ from SIZES.
 FAMILIES = {
@@ -136,7 +163,7 @@ FAMILIES = {
         "num_hidden_layers": 3, "num_key_value_heads": 4, "first_k_dense_replace": 1, "q_lora_rank": 96,
         "kv_lora_rank": 256, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 64,
         "n_routed_experts": 6, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2,
-        "moe_intermediate_size": 64, "scoring_func": "sigmoid",
+        "moe_intermediate_size": 64, "scoring_func": "sigmoid", "num_nextn_predict_layers": 0,
         "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32.0, "beta_slow": 1.0},
     }),
     "gpt-oss": ("gpt_oss", "gpt-4o", {
@@ -146,8 +173,10 @@ FAMILIES = {
 }  # fmt: skip
 TOWER = {"hidden_size": 32, "intermediate_size": 32}
 TOWERS = {
-    "gemma3": TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 2},
-    "qwen3_5": TOWER | {"depth": 1, "num_heads": 2, "num_position_embeddings": 4, "out_hidden_size": 256},
+    "gemma3": TOWER
+    | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 2},
+    "qwen3_5": TOWER
+    | {"depth": 1, "num_heads": 2, "num_position_embeddings": 4, "out_hidden_size": 256},
 }
 
 
@@ -165,7 +194,11 @@ def edit_tensors(folder, change):
 
 def add_mtp_head(tensors):
     """transformers saves none."""
-    last = {name.partition(".layers.3.")[2]: each for name, each in tensors.items() if ".layers.3." in name}
+    last = {
+        name.partition(".layers.3.")[2]: each
+        for name, each in tensors.items()
+        if ".layers.3." in name
+    }
     tensors |= {f"mtp.layers.0.{rest}": each.flip(-1) for rest, each in last.items()}
     for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc"):
         shape = (256, 512) if name == "fc" else (256,)
@@ -188,26 +221,36 @@ def write_family(folder, family, seed=0, dtype=torch.bfloat16, **changes):
     model_type, tokenizer, own = FAMILIES[family]
     settings = json.loads(json.dumps(SIZES | own | changes))
     if model_type in TOWERS:
-        config = transformers.AutoConfig.for_model(model_type, text_config=settings, vision_config=TOWERS[model_type])
+        config = transformers.AutoConfig.for_model(
+            model_type, text_config=settings, vision_config=TOWERS[model_type]
+        )
     else:
         config = transformers.AutoConfig.for_model(model_type, **settings)
     torch.manual_seed(seed)
     model = auto_class(model_type).from_config(config)
     for name, tensor in model.state_dict().items():
         # Large enough that a misplaced row changes the answer.
-        tensor += (0.05 if tensor.ndim > 1 else 0.3 if "A_log" not in name else 0) * torch.randn_like(tensor)
+        tensor += (
+            0.05 if tensor.ndim > 1 else 0.3 if "A_log" not in name else 0
+        ) * torch.randn_like(tensor)
     model.to(dtype).save_pretrained(folder)
     write_tokenizer(folder, tokenizer)
     if model_type.startswith("qwen3_5"):
         edit_tensors(folder, add_mtp_head)
-        edit_config(folder, lambda config: config.get("text_config", config).update(mtp_num_hidden_layers=1))
+        edit_config(
+            folder, lambda config: config.get("text_config", config).update(mtp_num_hidden_layers=1)
+        )
     if model_type == "phi3":
         edit_config(folder, as_transformers_4)
     return folder
 
 
 def auto_class(model_type):
-    return transformers.AutoModelForImageTextToText if model_type in TOWERS else transformers.AutoModelForCausalLM
+    return (
+        transformers.AutoModelForImageTextToText
+        if model_type in TOWERS
+        else transformers.AutoModelForCausalLM
+    )
 
 
 def assert_answers_like(folder, model, scratch, tolerance=0.01):

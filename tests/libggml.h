@@ -26,7 +26,7 @@ class Libggml {
     std::vector<float> out(blocks.size() / dtype_width(dtype) * dtype_block(dtype));
     const std::string name = find<const char*(uint32_t)>("ggml_type_name")(ggml_type_of(dtype));
     find<void(const void*, float*, int64_t)>("dequantize_row_" + name)(blocks.data(), out.data(),
-                                                                      std::ssize(out));
+                                                                       std::ssize(out));
     return out;
   }
 

@@ -45,7 +45,9 @@ def convert(folder, out, outtype="bf16", pre=None):
         patches.enter_context(mock.patch.object(sys, "argv", words))
         patches.enter_context(mock.patch.object(logging, "basicConfig"))
         if pre:
-            patches.enter_context(mock.patch.object(TextModel, "get_vocab_base_pre", lambda *_: pre))
+            patches.enter_context(
+                mock.patch.object(TextModel, "get_vocab_base_pre", lambda *_: pre)
+            )
         if pre == "Phi":
             # Through transformers 5's config, it would lose LongRoPE. This makes it read the file.
             patches.enter_context(mock.patch("conversion.base.AutoConfig", None))
@@ -61,7 +63,9 @@ def quantize(source, out, mix, *flags):
 def chosen_types(source, mix):
     """The type that llama-quantize would give each tensor."""
     command = [program("llama-quantize"), "--dry-run", source, mix.removeprefix("gguf-")]
-    log = subprocess.run(command, capture_output=True, timeout=TIMEOUT, check=True).stderr.decode(errors="replace")
+    log = subprocess.run(command, capture_output=True, timeout=TIMEOUT, check=True).stderr.decode(
+        errors="replace"
+    )
     lines = re.findall(r"^\[ *\d+/ *\d+\] (\S+) .* type = +(\w+),[^(\n]*(?:\((\w+)\))?", log, re.M)
     return {name: (new or old).upper() for name, old, new in lines}
 
@@ -77,7 +81,9 @@ def last_logits(model, text, scratch):
     out = ["--save-logits", "--logits-output-dir", scratch]
     run("llama-debug", "-m", model, "-p", text, *flags, *out)
     stem = scratch / f"llamacpp-{model.stem}"
-    return np.fromfile(f"{stem}.bin", np.float32), np.fromfile(f"{stem}-tokens.bin", np.int32).tolist()
+    return np.fromfile(f"{stem}.bin", np.float32), np.fromfile(
+        f"{stem}-tokens.bin", np.int32
+    ).tolist()
 
 
 def read(path):
@@ -131,7 +137,9 @@ def free_port():
 
 def request(port, path, body=None):
     data = None if body is None else json.dumps(body).encode()
-    call = urllib.request.Request(f"http://127.0.0.1:{port}{path}", data, {"Content-Type": "application/json"})
+    call = urllib.request.Request(
+        f"http://127.0.0.1:{port}{path}", data, {"Content-Type": "application/json"}
+    )
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(call, timeout=TIMEOUT) as reply:
         return json.load(reply)

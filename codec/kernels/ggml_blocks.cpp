@@ -49,7 +49,8 @@ bool load_tile(Dtype dtype, ConstBytes in, float* values) {
 bool blocks_kernel(Dtype from, ConstBytes in, Dtype to, Bytes out) {
   const auto encode = tile_encoder(to);
   const size_t tile = to == Dtype::Q6_K ? kMostTileValues / 2 : kMostTileValues;
-  const size_t in_bytes = tile * dtype_width(from), out_bytes = tile / dtype_block(to) * dtype_width(to);
+  const size_t in_bytes = tile * dtype_width(from),
+               out_bytes = tile / dtype_block(to) * dtype_width(to);
   // A short last tile encodes what the one before has left here, and drops it.
   HWY_ALIGN float values[kMostTileValues] = {};
   std::byte spare[2 * kMostTileValues];
@@ -76,7 +77,8 @@ HWY_EXPORT(blocks_kernel);
 bool encode_blocks(Dtype from, ConstBytes in, Dtype to, Bytes out) {
   if (in.size() % (size_t{dtype_block(to)} * dtype_width(from)) != 0 ||
       in.size() / dtype_width(from) / dtype_block(to) * dtype_width(to) != out.size())
-    fail("{} bytes of {} do not make {} of {}", in.size(), dtype_name(from), out.size(), dtype_name(to));
+    fail("{} bytes of {} do not make {} of {}", in.size(), dtype_name(from), out.size(),
+         dtype_name(to));
   return HWY_DYNAMIC_DISPATCH(blocks_kernel)(from, in, to, out);
 }
 

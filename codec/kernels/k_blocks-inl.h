@@ -52,19 +52,21 @@ struct SixBitScales {
   uint32_t early = 0, late = 0;  // Four each, a byte apart.
 };
 
-HWY_INLINE void put_offset_codes(const TileCodes<32>& codes, size_t start, bool has_fifth, BlockWriter& out) {
-  for (size_t i = start; has_fifth && i < start + 32; i += 4) {
+HWY_INLINE void put_offset_codes(const TileCodes<32>& codes, size_t first, bool has_fifth,
+                                 BlockWriter& out) {
+  for (size_t word = 0; has_fifth && word < 8; ++word) {
     uint32_t fifth = 0;
-    for (size_t sub = 0; sub < 8; ++sub) fifth |= codes.bits(i + 32 * sub, 4, 1) << sub;
+    for (size_t sub = 0; sub < 8; ++sub) fifth |= codes.bits(first + sub, word, 4, 1) << sub;
     out.put(fifth);
   }
-  for (size_t pair = start; pair < start + 256; pair += 64)
-    for (size_t i = pair; i < pair + 32; i += 4)
-      out.put(codes.bits(i, 0, 4) | codes.bits(i + 32, 0, 4) << 4);
+  for (size_t sub = first; sub < first + 8; sub += 2)
+    for (size_t word = 0; word < 8; ++word)
+      out.put(codes.bits(sub, word, 0, 4) | codes.bits(sub + 1, word, 0, 4) << 4);
 }
 
 inline HWY_NOINLINE void encode_offset_blocks(Dtype dtype, const float* values, BlockWriter out) {
-  const RangeSearch search = dtype == Dtype::Q4_K ? RangeSearch{15, -1, 21} : RangeSearch{31, -0.5F, 16};
+  const RangeSearch search =
+      dtype == Dtype::Q4_K ? RangeSearch{15, -1, 21} : RangeSearch{31, -0.5F, 16};
   Columns<32> x[kVectors];
   RangeFitter fitters[kVectors];
   for (size_t v = 0; v < kVectors; ++v) {
@@ -103,15 +105,16 @@ inline HWY_NOINLINE void encode_offset_blocks(Dtype dtype, const float* values, 
     out.put(std::array{scale.unit.bits, minimum.unit.bits});
     out.put(std::array{scale.first_word(), minimum.first_word(),
                        scale.late_nibbles() | minimum.late_nibbles() << 4});
-    put_offset_codes(codes, 256 * block, dtype == Dtype::Q5_K, out);
+    put_offset_codes(codes, 8 * block, dtype == Dtype::Q5_K, out);
   }
 }
 
 // Sixteen numbers as signed bytes times one F16, to which it rounds them.
 struct ByteMultiples {
   HWY_INLINE void round(float* numbers) {
-    const float extreme = *std::max_element(
-        numbers, numbers + 16, [](float left, float right) { return std::abs(left) < std::abs(right); });
+    const float extreme = *std::max_element(numbers, numbers + 16, [](float left, float right) {
+      return std::abs(left) < std::abs(right);
+    });
     is_negligible = std::abs(extreme) < kNegligible;
     if (is_negligible) return;
     const float inverse = -128 / extreme;
@@ -127,14 +130,17 @@ struct ByteMultiples {
   std::array<int8_t, 16> multiples{};
 };
 
-HWY_INLINE void put_six_bit_codes(const TileCodes<16>& codes, size_t start, BlockWriter& out) {
-  for (const size_t half : {start, start + 128})
-    for (size_t i = half; i < half + 64; i += 4)
-      out.put(codes.bits(i, 0, 4) | codes.bits(i + 64, 0, 4) << 4);
-  for (const size_t half : {start, start + 128})
-    for (size_t i = half; i < half + 32; i += 4)
-      out.put(codes.bits(i, 4, 2) | codes.bits(i + 32, 4, 2) << 2 | codes.bits(i + 64, 4, 2) << 4 |
-              codes.bits(i + 96, 4, 2) << 6);
+HWY_INLINE void put_six_bit_codes(const TileCodes<16>& codes, size_t first, BlockWriter& out) {
+  for (const size_t sub : {0, 1, 2, 3, 8, 9, 10, 11})
+    for (size_t word = 0; word < 4; ++word)
+      out.put(codes.bits(first + sub, word, 0, 4) | codes.bits(first + sub + 4, word, 0, 4) << 4);
+  for (const size_t sub : {0, 1, 8, 9}) {
+    for (size_t word = 0; word < 4; ++word) {
+      const auto high = [&](size_t n)
+                            GRAFTFS_INLINE { return codes.bits(first + sub + n, word, 4, 2) << n; };
+      out.put(high(0) | high(2) | high(4) | high(6));
+    }
+  }
 }
 
 inline HWY_NOINLINE void encode_q6_k_blocks(Dtype /*dtype*/, const float* values, BlockWriter out) {
@@ -147,7 +153,8 @@ inline HWY_NOINLINE void encode_q6_k_blocks(Dtype /*dtype*/, const float* values
     inverses.set(v * kLanes, fit.inverse);
   }
   ByteMultiples stored[kSubBlocks / 16];
-  for (size_t block = 0; block < kSubBlocks / 16; ++block) stored[block].round(scales.values + 16 * block);
+  for (size_t block = 0; block < kSubBlocks / 16; ++block)
+    stored[block].round(scales.values + 16 * block);
 
   TileCodes<16> codes;
   for (size_t v = 0; v < kVectors; ++v) {
@@ -163,7 +170,7 @@ inline HWY_NOINLINE void encode_q6_k_blocks(Dtype /*dtype*/, const float* values
     if (stored[block].is_negligible)
       out.put(std::array<std::byte, 192>{});
     else
-      put_six_bit_codes(codes, 256 * block, out);
+      put_six_bit_codes(codes, 16 * block, out);
     out.put(stored[block].multiples);
     out.put(stored[block].unit.bits);
   }

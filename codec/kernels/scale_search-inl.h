@@ -23,7 +23,8 @@ inline constexpr float kNegligible = 1e-15F;
 HWY_INLINE Floats nearest_level(Floats value, float least, float most) {
   const Words sum = bits_of(value + floats(kRounder));
   const Floats wrapped = from_bits(hn::OrAnd(bits_of(floats(0x1p23F)), sum, words(0x7FFFFF)));
-  return hn::Min(hn::Max(wrapped, floats(kRounder + least)), floats(kRounder + most)) - floats(kRounder);
+  return hn::Min(hn::Max(wrapped, floats(kRounder + least)), floats(kRounder + most)) -
+         floats(kRounder);
 }
 
 HWY_INLINE int nearest_integer(float value) {
@@ -41,7 +42,8 @@ struct RangeSearch {
   int rounds;
 };
 
-// Q4_K and Q5_K stretch the range by tenths of a level, and fit each result by weighted least squares.
+// Q4_K and Q5_K stretch the range by tenths of a level, and fit each result by weighted least
+// squares.
 class RangeFitter {
  public:
   HWY_INLINE void start(const Columns<32>& x, float top) {
@@ -71,6 +73,7 @@ class RangeFitter {
   HWY_INLINE void propose(const Columns<32>& x, float range, float top) {
     const Floats origin = best_.offset, inverse = floats(range) / (most_ - origin);
     Floats sum_l = floats(0), sum_ll = floats(0), sum_lx = floats(0);
+#pragma GCC unroll 4
     for (size_t i = 0; i < 32; ++i) {
       const Floats level = nearest_level(inverse * (x[i] - origin), 0, top);
       const Floats weighted = weights_[i] * level;
@@ -101,6 +104,7 @@ class RangeFitter {
  private:
   HWY_INLINE Floats error_of(const Columns<32>& x, const Fit& fit) const {
     Floats error = floats(0);
+#pragma GCC unroll 4
     for (size_t i = 0; i < 32; ++i) {
       const Floats difference = fit.scale * levels_[i] + fit.offset - x[i];
       error += weights_[i] * (difference * difference);
@@ -113,8 +117,8 @@ class RangeFitter {
   Fit best_, proposed_;
 };
 
-// Q6_K puts the extreme value near level -32, and weights each value by its square. The inverse is 0
-// for a sub-block that is negligible.
+// Q6_K puts the extreme value near level -32, and weights each value by its square. The inverse is
+// 0 for a sub-block that is negligible.
 HWY_INLINE Fit fit_symmetric(const Columns<16>& x) {
   Columns<16> squares, cubes;
   for (size_t i = 0; i < 16; ++i) {
@@ -126,12 +130,22 @@ HWY_INLINE Fit fit_symmetric(const Columns<16>& x) {
   for (const int tenths : {0, -9, -8, -7, -6, -5, -4, -3, -2, -1, 1, 2, 3, 4, 5, 6, 7, 8, 9}) {
     const Floats inverse = floats(-(32 + 0.1F * static_cast<float>(tenths))) / extreme;
     Floats sum_lx = floats(0), sum_ll = floats(0);
-    for (size_t i = 0; i < 16; ++i) {
-      const Floats bounded = hn::Min(hn::Max(inverse * x[i], floats(-32)), floats(31));
-      const Floats level = bounded + floats(kRounder) - floats(kRounder);
-      sum_lx += cubes[i] * level;
-      sum_ll += squares[i] * level * level;
-    }
+    const auto sum_with = [&](const auto& bound) GRAFTFS_INLINE {
+#pragma GCC unroll 16
+      for (size_t i = 0; i < 16; ++i) {
+        const Floats level = bound(inverse * x[i]) + floats(kRounder) - floats(kRounder);
+        sum_lx += cubes[i] * level;
+        sum_ll += squares[i] * level * level;
+      }
+    };
+    // No product exceeds 32 + tenths / 10 by more than rounding, so most rounds can spare a bound.
+    if (tenths < -5)
+      sum_with([](Floats value) GRAFTFS_INLINE { return value; });
+    else if (tenths < 5)
+      sum_with([](Floats value) GRAFTFS_INLINE { return hn::Min(value, floats(31)); });
+    else
+      sum_with([](Floats value)
+                   GRAFTFS_INLINE { return hn::Min(hn::Max(value, floats(-32)), floats(31)); });
     const auto wins = tenths == 0 ? sum_ll > floats(0)
                                   : hn::And(sum_ll > floats(0), sum_lx * sum_lx > best * sum_ll);
     scale = hn::IfThenElse(wins, sum_lx / sum_ll, scale);

@@ -32,13 +32,14 @@ struct SmallBlocks {
   HWY_INLINE void put_fifth_bits(size_t block, BlockWriter& out) const {
     uint32_t all = 0;
     // The product gathers the lowest bit of each byte in its top four.
-    for (size_t i = 0; i < 32; i += 4) all |= codes.bits(32 * block + i, 4, 1) * 0x10204080U >> 28 << i;
+    for (size_t word = 0; word < 8; ++word)
+      all |= codes.bits(block, word, 4, 1) * 0x10204080U >> 28 << 4 * word;
     out.put(all);
   }
 
   HWY_INLINE void put_nibbles(size_t block, BlockWriter& out) const {
-    for (size_t i = 32 * block; i < 32 * block + 16; i += 4)
-      out.put(codes.bits(i, 0, 4) | codes.bits(i + 16, 0, 4) << 4);
+    for (size_t word = 0; word < 4; ++word)
+      out.put(codes.bits(block, word, 0, 4) | codes.bits(block, word + 4, 0, 4) << 4);
   }
 };
 
@@ -52,10 +53,12 @@ HWY_INLINE void fit_q8_0(size_t first, const Columns<32>& x, SmallBlocks& blocks
 }
 
 // The extreme value gets code 0, and zero the code `middle`.
-HWY_INLINE void fit_around_zero(size_t first, const Columns<32>& x, float middle, SmallBlocks& blocks) {
-  blocks.set(first, x, x.extreme() / floats(-middle), [=](Floats value, Floats inverse) GRAFTFS_INLINE {
-    return truncated(hn::Min(value * inverse + floats(middle + 0.5F), floats(2 * middle - 1)));
-  });
+HWY_INLINE void fit_around_zero(size_t first, const Columns<32>& x, float middle,
+                                SmallBlocks& blocks) {
+  blocks.set(
+      first, x, x.extreme() / floats(-middle), [=](Floats value, Floats inverse) GRAFTFS_INLINE {
+        return truncated(hn::Min(value * inverse + floats(middle + 0.5F), floats(2 * middle - 1)));
+      });
 }
 
 HWY_INLINE void fit_q5_1(size_t first, const Columns<32>& x, SmallBlocks& blocks) {
@@ -66,9 +69,9 @@ HWY_INLINE void fit_q5_1(size_t first, const Columns<32>& x, SmallBlocks& blocks
     most = hn::IfThenElse(x[i] > most, x[i], most);
   }
   blocks.minima.set(first, least);
-  blocks.set(first, x, (most - least) / floats(31), [&](Floats value, Floats inverse) GRAFTFS_INLINE {
-    return truncated((value - least) * inverse + floats(0.5F));
-  });
+  blocks.set(first, x, (most - least) / floats(31),
+             [&](Floats value, Floats inverse)
+                 GRAFTFS_INLINE { return truncated((value - least) * inverse + floats(0.5F)); });
 }
 
 inline HWY_NOINLINE void encode_small_blocks(Dtype dtype, const float* values, BlockWriter out) {

@@ -39,6 +39,7 @@ struct Columns {
     Columns other;
     for (int left = std::countr_zero(kSize); left > 0; --left) {
       Columns& to = left % 2 == 1 ? *this : other;
+#pragma GCC unroll 16
       for (size_t i = 0; i < kSize / 2; ++i) {
         const Floats low = load_aligned(rows + 2 * i * kLanes);
         const Floats high = load_aligned(rows + (2 * i + 1) * kLanes);
@@ -73,9 +74,9 @@ struct TileCodes {
     }
   }
 
-  // The codes of four elements of the tile, from a multiple of four on: `count` bits of each.
-  HWY_INLINE uint32_t bits(size_t element, unsigned shift, unsigned count) const {
-    return fours[element % kSize / 4][element / kSize] >> shift & 0x01010101U * ((1U << count) - 1);
+  // `count` bits of each of the four codes in one word of a sub-block.
+  HWY_INLINE uint32_t bits(size_t sub_block, size_t word, unsigned shift, unsigned count) const {
+    return fours[word][sub_block] >> shift & 0x01010101U * ((1U << count) - 1);
   }
 
   HWY_ALIGN uint32_t fours[kSize / 4][kSubBlocks];

@@ -102,12 +102,13 @@ std::vector<std::optional<ValueSums>> compare_values(const std::vector<TensorPai
           side.data()->collect(elements.offset * width, elements.length * width, needs);
         }
       };
-      work.push_back({pair.name, elements.length * dtype_width(pair.before.dtype()) / dtype_block(pair.before.dtype()), memory,
-                      collect, [&, elements, place = segments.size()] {
-                        segments[place].second =
-                            sum_values(with_plain_values(pair.before),
-                                       with_plain_values(pair.after), elements);
-                      }});
+      work.push_back(
+          {pair.name,
+           elements.length * dtype_width(pair.before.dtype()) / dtype_block(pair.before.dtype()),
+           memory, collect, [&, elements, place = segments.size()] {
+             segments[place].second = sum_values(with_plain_values(pair.before),
+                                                 with_plain_values(pair.after), elements);
+           }});
       segments.emplace_back(i, ValueSums{});
     }
   }

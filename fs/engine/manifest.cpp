@@ -41,13 +41,16 @@ std::map<std::string_view, SourceRecord> used_sources(const Plan& plan) {
   };
   for (const SourceUse& use : source_uses(all_files(plan))) add(use.file);
   // The header of GGUF is made of them.
-  const bool has_gguf = std::ranges::any_of(plan.views, [](const View& view) { return view.checkpoint.gguf.has_value(); });
+  const bool has_gguf = std::ranges::any_of(
+      plan.views, [](const View& view) { return view.checkpoint.gguf.has_value(); });
   const auto fills_header = [&](const std::string& name) {
-    return has_gguf && (is_tokenizer_file(name) || (contains(name, "-00001-of-") && name.ends_with(kGgufEnding)));
+    return has_gguf && (is_tokenizer_file(name) ||
+                        (contains(name, "-00001-of-") && name.ends_with(kGgufEnding)));
   };
   for (const FolderPtr& folder : plan.folders)
     for (const std::string& name : folder->names())
-      if (!folder->is_remote() && (steers_planning(name) || fills_header(name))) add(folder->open(name).get());
+      if (!folder->is_remote() && (steers_planning(name) || fills_header(name)))
+        add(folder->open(name).get());
   return sources;
 }
 

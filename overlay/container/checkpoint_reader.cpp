@@ -189,7 +189,8 @@ Checkpoint CheckpointReader::read_anew(const FolderPtr& folder, const LoadReques
   if (is_valid_stem(files.stem)) checkpoint.stem = files.stem;
   if (files.container == &kGguf) {
     std::vector<const ShardContents*> parts(outcomes.size());
-    std::ranges::transform(outcomes, parts.begin(), [](const Outcome* outcome) { return &outcome->contents; });
+    std::ranges::transform(outcomes, parts.begin(),
+                           [](const Outcome* outcome) { return &outcome->contents; });
     checkpoint.gguf = join_gguf_parts(parts);
     stored.gguf_keys = checkpoint.gguf->keys;
     checkpoint.files.clear();

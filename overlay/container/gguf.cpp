@@ -12,26 +12,34 @@ constexpr std::string_view kPaddingKey = "graftfs.padding";
 
 ShardContents read_gguf(const std::shared_ptr<const SourceFile>& file) {
   GgufHeader header = with_context(file->facts().label, [&] {
-    return parse_gguf(file->facts().size, [&](uint64_t offset, Bytes out) { file->read(offset, out); });
+    return parse_gguf(file->facts().size,
+                      [&](uint64_t offset, Bytes out) { file->read(offset, out); });
   });
   const auto shard = std::make_shared<Shard>(Shard{file, {}, header.entries.size()});
   return {shard, Tensor::stored(shard, header.entries, header.data_start), std::move(header.keys)};
 }
 
 // The source's one file, if the model is still just that.
-const Shard* unchanged_file(const std::vector<SharedTensor>& tensors, const Checkpoint& checkpoint) {
+const Shard* unchanged_file(const std::vector<SharedTensor>& tensors,
+                            const Checkpoint& checkpoint) {
   const StoredWeights* stored = checkpoint.stored.get();
-  if (stored == nullptr || stored->shards.size() != 1 || stored->gguf_keys != checkpoint.gguf->keys) return nullptr;
+  if (stored == nullptr || stored->shards.size() != 1 || stored->gguf_keys != checkpoint.gguf->keys)
+    return nullptr;
   const Shard* shard = stored->shards.front().get();
-  const auto is_home = [&](const SharedTensor& entry) { return entry->tensor.shard_holding(entry->name) == shard; };
-  return tensors.size() == shard->tensor_count && std::ranges::all_of(tensors, is_home) ? shard : nullptr;
+  const auto is_home = [&](const SharedTensor& entry) {
+    return entry->tensor.shard_holding(entry->name) == shard;
+  };
+  return tensors.size() == shard->tensor_count && std::ranges::all_of(tensors, is_home) ? shard
+                                                                                        : nullptr;
 }
 
 PlacedTensors placed_as_stored(const std::vector<SharedTensor>& tensors, TensorPool& pool) {
   std::vector<PlacedTensor> placed;
   placed.reserve(tensors.size());
-  for (const SharedTensor& entry : tensors) placed.push_back({entry, entry->tensor.data()->as_span()->offset});
-  std::ranges::sort(placed, {}, [](const PlacedTensor& entry) { return std::pair(entry.offset, entry.end()); });
+  for (const SharedTensor& entry : tensors)
+    placed.push_back({entry, entry->tensor.data()->as_span()->offset});
+  std::ranges::sort(placed, {},
+                    [](const PlacedTensor& entry) { return std::pair(entry.offset, entry.end()); });
   return pool.share(std::move(placed));
 }
 
@@ -39,20 +47,25 @@ DataPtr header_data(const GgufKeys& keys, const std::vector<HeaderEntry>& entrie
   std::vector<DataPtr> parts;
   for (auto& part : write_gguf(keys, entries)) parts.push_back(inline_data(std::move(part), mode));
   DataPtr header = join(parts);
-  if (header->size() > kMaxHeaderBytes) fail("the header would be over the limit of {} bytes", kMaxHeaderBytes);
+  if (header->size() > kMaxHeaderBytes)
+    fail("the header would be over the limit of {} bytes", kMaxHeaderBytes);
   return header;
 }
 
 // Makes the header end at `start`, modulo a page, with a key that means nothing.
-DataPtr padded_header(GgufModel gguf, const std::vector<HeaderEntry>& entries, std::optional<uint64_t> start) {
+DataPtr padded_header(GgufModel gguf, const std::vector<HeaderEntry>& entries,
+                      std::optional<uint64_t> start) {
   const auto with_padding = [&](uint64_t length) {
-    gguf.keys.insert_or_assign(std::string(kPaddingKey), GgufValue(GgufType::String, std::string(length, ' ')));
+    gguf.keys.insert_or_assign(std::string(kPaddingKey),
+                               GgufValue(GgufType::String, std::string(length, ' ')));
     return header_data(gguf.keys, entries, gguf.mode);
   };
-  return start ? with_padding((*start - with_padding(0)->size()) % kPageBytes) : header_data(gguf.keys, entries, gguf.mode);
+  return start ? with_padding((*start - with_padding(0)->size()) % kPageBytes)
+               : header_data(gguf.keys, entries, gguf.mode);
 }
 
-FileContents composed_file(std::vector<SharedTensor> tensors, const GgufModel& gguf, TensorPool& pool) {
+FileContents composed_file(std::vector<SharedTensor> tensors, const GgufModel& gguf,
+                           TensorPool& pool) {
   const uint64_t alignment = gguf_alignment(gguf.keys);
   const auto padded = [&](uint64_t size) { return ceil_div(size, alignment) * alignment; };
   uint64_t computed = 0, copied = 0;
@@ -66,29 +79,37 @@ FileContents composed_file(std::vector<SharedTensor> tensors, const GgufModel& g
   uint64_t size = 0;
   for (const SharedTensor& entry : order.tensors) {
     const Tensor& tensor = entry->tensor;
-    entries.push_back({entry->name, tensor.dtype(), tensor.shape(), size, size + tensor.data()->size()});
-    if ((size = padded(entries.back().end)) > kMaxBytes) fail("the file would be over the limit of 1 PiB");
+    entries.push_back(
+        {entry->name, tensor.dtype(), tensor.shape(), size, size + tensor.data()->size()});
+    if ((size = padded(entries.back().end)) > kMaxBytes)
+      fail("the file would be over the limit of 1 PiB");
   }
   DataPtr header = padded_header(gguf, entries, order.start);
   const uint64_t data_start = padded(header->size());
   std::vector<PlacedTensor> placed;
   placed.reserve(entries.size());
-  for (size_t i = 0; i < entries.size(); ++i) placed.push_back({std::move(order.tensors[i]), data_start + entries[i].begin});
+  for (size_t i = 0; i < entries.size(); ++i)
+    placed.push_back({std::move(order.tensors[i]), data_start + entries[i].begin});
   return {std::move(header), pool.share(std::move(placed)), data_start + size, caches_copies};
 }
 
-WeightLayout lay_out_gguf(std::vector<SharedTensor> tensors, const Checkpoint& checkpoint, const OutputOptions& output, TensorPool& pool) {
-  if (output.shard_size || output.always_index) fail("a GGUF view is one file, so it takes no `shard_size` or `index`");
+WeightLayout lay_out_gguf(std::vector<SharedTensor> tensors, const Checkpoint& checkpoint,
+                          const OutputOptions& output, TensorPool& pool) {
+  if (output.shard_size || output.always_index)
+    fail("a GGUF view is one file, so it takes no `shard_size` or `index`");
   std::string path = output.stem.value_or("model") + std::string(kGgufEnding);
   if (const Shard* shard = unchanged_file(tensors, checkpoint))
     return {{whole_shard_file(std::move(path), *shard, placed_as_stored(tensors, pool))}, true};
-  return {{tensor_file(std::move(path), composed_file(std::move(tensors), *checkpoint.gguf, pool))}};
+  return {
+      {tensor_file(std::move(path), composed_file(std::move(tensors), *checkpoint.gguf, pool))}};
 }
 
 }  // namespace
 
 const Container kGguf{"gguf", read_gguf, lay_out_gguf};
 
-bool describes_gguf_file(std::string_view key) { return key == kPaddingKey || key.starts_with("split."); }
+bool describes_gguf_file(std::string_view key) {
+  return key == kPaddingKey || key.starts_with("split.");
+}
 
 }  // namespace graftfs

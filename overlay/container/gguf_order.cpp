@@ -34,14 +34,15 @@ BytesByPhase shared_by_start(const std::vector<Phased>& items, const Sequence& s
   BytesByPhase shared;
   uint64_t phase = 0;
   for (const size_t index : sequence) {
-    if (const auto home = items[index].home) shared[(*home - phase) % kPageBytes] += items[index].bytes;
+    if (const auto home = items[index].home)
+      shared[(*home - phase) % kPageBytes] += items[index].bytes;
     phase += items[index].step;
   }
   return shared;
 }
 
-// Places every tensor that is at home at the current phase, and then uses those without a home, such
-// as norms, to get to a phase where others wait.
+// Places every tensor that is at home at the current phase, and then uses those without a home,
+// such as norms, to get to a phase where others wait.
 class PhaseWalk {
  public:
   explicit PhaseWalk(const std::vector<Phased>& items) : items_(items), is_placed_(items.size()) {
@@ -60,7 +61,8 @@ class PhaseWalk {
 
   Sequence from(uint64_t start) && {
     phase_ = start;
-    while (!waiting_.empty() && (waiting_.contains(phase_) || step_towards_waiting() || give_up_smallest()))
+    while (!waiting_.empty() &&
+           (waiting_.contains(phase_) || step_towards_waiting() || give_up_smallest()))
       if (waiting_.contains(phase_)) place_first(waiting_, phase_);
     for (size_t index = 0; index < items_.size(); ++index)
       if (!is_placed_[index]) sequence_.push_back(index);
@@ -106,7 +108,8 @@ class PhaseWalk {
     for (const auto& [home, queue] : waiting_) {
       effort_ -= std::ssize(queue);
       for (const size_t index : queue)
-        if (items_[index].step != 0 && (!smallest || items_[index].bytes < items_[*smallest].bytes)) smallest = index;
+        if (items_[index].step != 0 && (!smallest || items_[index].bytes < items_[*smallest].bytes))
+          smallest = index;
     }
     if (!smallest || effort_ <= 0) return false;
     const Phased& item = items_[*smallest];
@@ -135,8 +138,10 @@ GgufOrder order_for_sharing(std::vector<SharedTensor> tensors, uint64_t alignmen
   uint64_t sharable = 0;
   for (const SharedTensor& entry : tensors) {
     const Data& data = *entry->tensor.data();
-    Phased& item = items.emplace_back(Phased{data.size(), ceil_div(data.size(), alignment) * alignment % kPageBytes});
-    if (const auto span = data.as_span(); span && span->length >= kLeastSharedBytes && span->offset % alignment == 0) {
+    Phased& item = items.emplace_back(
+        Phased{data.size(), ceil_div(data.size(), alignment) * alignment % kPageBytes});
+    if (const auto span = data.as_span();
+        span && span->length >= kLeastSharedBytes && span->offset % alignment == 0) {
       item.home = span->offset % kPageBytes;
       by_home[*item.home] += item.bytes;
       sharable += item.bytes;

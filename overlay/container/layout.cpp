@@ -13,7 +13,8 @@ Layout lay_out(Checkpoint& checkpoint, const OutputOptions& output, TensorPool& 
   const bool has_tensors = !checkpoint.tensors.empty();
   const Container& usual = checkpoint.gguf ? kGguf : kSafetensors;
   const Container& container = output.container != nullptr ? *output.container : usual;
-  if (checkpoint.gguf && &container != &kGguf) fail("the model is GGUF, and graftfs cannot show it as {}", container.name);
+  if (checkpoint.gguf && &container != &kGguf)
+    fail("the model is GGUF, and graftfs cannot show it as {}", container.name);
   WeightLayout weights = container.lay_out(pool.as_stored(std::exchange(checkpoint.tensors, {})),
                                            checkpoint, output, pool);
   Layout layout{std::move(weights.files), {}};

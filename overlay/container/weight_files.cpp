@@ -90,7 +90,8 @@ void read_shard_names(WeightFiles& files) {
            folder.label(), name);
   }
   for (const std::string& name : folder.names()) {
-    if ((name.ends_with(kShardEnding) || name.ends_with(kGgufEnding)) && name.find('/') != std::string::npos) {
+    if ((name.ends_with(kShardEnding) || name.ends_with(kGgufEnding)) &&
+        name.find('/') != std::string::npos) {
       fail("{}: no safetensors files at its top; did you mean its subfolder {}?", folder.label(),
            Path(name).parent_path().native());
     }

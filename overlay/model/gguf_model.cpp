@@ -31,11 +31,13 @@ Json GgufModel::summary() const {
   // Adding to the object itself would search it each time.
   Json::object_t::Container& members = all.get_ref<Json::object_t&>();
   for (const auto& [key, value] : keys) {
-    members.emplace_back(printable(key),
-                         value.count() <= kMostShown
-                             ? value.json()
-                             : Json(fmt::format("{} of {}, with the hash {:.16}", count_of(*value.count(), "value"), gguf_type_name(value.type()),
-                                                to_hex(Hasher().update(bytes_of(*value.elements())).finish()))));
+    members.emplace_back(
+        printable(key),
+        value.count() <= kMostShown
+            ? value.json()
+            : Json(fmt::format("{} of {}, with the hash {:.16}", count_of(*value.count(), "value"),
+                               gguf_type_name(value.type()),
+                               to_hex(Hasher().update(bytes_of(*value.elements())).finish()))));
   }
   return all;
 }

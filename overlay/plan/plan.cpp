@@ -43,10 +43,14 @@ std::optional<std::string> check_view(View& view, bool strict) {
   view.notes = possible_mismatches(model, architecture);
   for (const std::string& mismatch : find_mismatches(model, architecture))
     view.warnings.push_back({lead + mismatch});
-  for (const Warning& doubt : standing_doubts(model)) view.warnings.push_back({lead + doubt.text, doubt.is_advice});
+  for (const Warning& doubt : standing_doubts(model))
+    view.warnings.push_back({lead + doubt.text, doubt.is_advice});
   if (model.gguf && model.gguf->unknown_pre && !model.gguf->keys.contains(kPreTokenizerKey))
-    return lead + "tokenizer.json cuts text into words in a way that graftfs does not know, and a wrong guess gives wrong tokens; "
-      "if llama.cpp has a name for it, give that, as in `quantize: {scheme: gguf-q8_0, pre: NAME}`";
+    return lead +
+           "tokenizer.json cuts text into words in a way that graftfs does not know, and a wrong "
+           "guess gives wrong tokens; "
+           "if llama.cpp has a name for it, give that, as in `quantize: {scheme: gguf-q8_0, pre: "
+           "NAME}`";
   for (const std::string& misread : find_misreads(model, architecture)) {
     if (model.loader) return lead + misread;
     view.warnings.push_back({lead + misread, true});
@@ -74,7 +78,8 @@ OutputOptions output_of(const ViewRecipe& recipe, const Checkpoint& model) {
   if (!recipe.metadata || model.gguf) return output;
   output.metadata.emplace();
   if (!recipe.metadata->is_null())
-    for (const auto& [key, value] : recipe.metadata->entries()) output.metadata->emplace(key.text(), value.text());
+    for (const auto& [key, value] : recipe.metadata->entries())
+      output.metadata->emplace(key.text(), value.text());
   return output;
 }
 

@@ -46,8 +46,10 @@ LoadRequest first_request(const ViewRecipe& recipe) {
 
 // What `container: gguf` means without a scheme.
 StepCall conversion_of(const Checkpoint& model, const Node& where) {
-  const bool is_f16 = std::ranges::any_of(model.tensors, [](const auto& entry) { return entry.second.dtype() == Dtype::F16; });
-  return {Node::of_text("quantize", where.place()), Node::of_text(is_f16 ? "gguf-f16" : "gguf-bf16", where.place())};
+  const bool is_f16 = std::ranges::any_of(
+      model.tensors, [](const auto& entry) { return entry.second.dtype() == Dtype::F16; });
+  return {Node::of_text("quantize", where.place()),
+          Node::of_text(is_f16 ? "gguf-f16" : "gguf-bf16", where.place())};
 }
 
 }  // namespace
@@ -60,7 +62,8 @@ class Planner::Context final : public StepContext {
   Checkpoint load(const Node& source, const LoadRequest& request) override {
     Checkpoint model = planner_.load(source, request, *this);
     if (model.gguf && !request.may_be_gguf && request.kind != LoadRequest::Kind::FilesOnly)
-      source.refuse("{} takes no GGUF; start from safetensors, and end with `quantize: gguf-...`", report.step);
+      source.refuse("{} takes no GGUF; start from safetensors, and end with `quantize: gguf-...`",
+                    report.step);
     return model;
   }
   Path resolve_path(const Node& where, std::string_view path) override {
@@ -150,9 +153,11 @@ const View& Planner::build(const ViewRecipe& recipe) {
   if (recipe.loader) view.checkpoint.loader = recipe.loader;
   if (recipe.architecture) view.checkpoint.architecture = compile_overrides(*recipe.architecture);
   for (const StepCall& call : recipe.steps) run_step(call, context);
-  if (recipe.output.container == &kGguf && !view.checkpoint.gguf) run_step(conversion_of(view.checkpoint, recipe.body.at("output")), context);
+  if (recipe.output.container == &kGguf && !view.checkpoint.gguf)
+    run_step(conversion_of(view.checkpoint, recipe.body.at("output")), context);
   context.report.step = "metadata";
-  if (recipe.metadata && view.checkpoint.gguf) edit_gguf_keys(*recipe.metadata, *view.checkpoint.gguf, context);
+  if (recipe.metadata && view.checkpoint.gguf)
+    edit_gguf_keys(*recipe.metadata, *view.checkpoint.gguf, context);
   building_.pop_back();
   return built_.emplace(recipe.name, std::move(view)).first->second;
 }
@@ -228,11 +233,13 @@ void Planner::run_step(const StepCall& call, Context context) {
     const TensorSnapshot before(view.checkpoint.tensors.begin(), view.checkpoint.tensors.end());
     const Step& step = find_step(call.name);
     if (view.checkpoint.gguf && step.on_gguf == Step::Gguf::Refused)
-      fail("this step does not work on GGUF; use it on safetensors, before `quantize: gguf-...`{}", step.name == "config" ? ", or set keys with `output: {metadata: ...}`" : "");
+      fail("this step does not work on GGUF; use it on safetensors, before `quantize: gguf-...`{}",
+           step.name == "config" ? ", or set keys with `output: {metadata: ...}`" : "");
     view.checkpoint = step.apply(std::move(view.checkpoint), step.bind(call.arguments), context);
     count_changes(before, view.checkpoint.tensors, report);
     if (report.added + report.removed + report.changed > 0) {
-      (view.checkpoint.gguf ? update_block_count : update_quantization_config)(before, view.checkpoint);
+      (view.checkpoint.gguf ? update_block_count : update_quantization_config)(before,
+                                                                               view.checkpoint);
       view.changes_tensors = true;
     }
   } catch (const LocatedError&) {

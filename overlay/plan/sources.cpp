@@ -17,7 +17,8 @@ bool may_be_meant(const Path& path) {
   std::error_code error;
   const std::filesystem::directory_iterator entries(path, error);
   const auto is_of_model = [](const Path& file) {
-    return file.extension() == kShardEnding || file.extension() == kGgufEnding || file.filename() == kConfigFile;
+    return file.extension() == kShardEnding || file.extension() == kGgufEnding ||
+           file.filename() == kConfigFile;
   };
   return error ? std::filesystem::is_regular_file(path, error)
                : std::any_of(begin(entries), end(entries), is_of_model);

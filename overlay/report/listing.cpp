@@ -153,7 +153,8 @@ void write_listing_json(const std::vector<Listing>& listings, const TextSink& si
     writer.open_object();
     writer.put("name", listing.view->name);
     writer.put("bytes", listed_bytes(listing));
-    if (const auto& gguf = listing.view->checkpoint.gguf) writer.put_document("metadata", gguf->summary());
+    if (const auto& gguf = listing.view->checkpoint.gguf)
+      writer.put_document("metadata", gguf->summary());
     put_tensors(writer, listing);
     writer.close();
   }

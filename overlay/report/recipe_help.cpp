@@ -51,7 +51,8 @@ Json schema_of(Takes takes) {
 std::string in_either_case(const std::vector<std::string_view>& choices) {
   std::string pattern;
   for (const char c : fmt::format("^({})$", fmt::join(choices, "|")))
-    pattern += c >= 'a' && c <= 'z' ? std::string{'[', c, static_cast<char>(c - 'a' + 'A'), ']'} : std::string{c};
+    pattern += c >= 'a' && c <= 'z' ? std::string{'[', c, static_cast<char>(c - 'a' + 'A'), ']'}
+                                    : std::string{c};
   return pattern;
 }
 
@@ -59,7 +60,8 @@ Json schema_of(const RecipeKey& key) {
   Json schema{{"description", key.help}};
   const Json own = key.choices.empty() ? schema_of(key.takes) : Json{{"enum", key.choices}};
   schema["anyOf"] = Json::array({own, {{"$ref", "#/definitions/variable"}}});
-  if (key.ignores_case) schema["anyOf"].push_back({{"type", "string"}, {"pattern", in_either_case(key.choices)}});
+  if (key.ignores_case)
+    schema["anyOf"].push_back({{"type", "string"}, {"pattern", in_either_case(key.choices)}});
   return schema;
 }
 

@@ -24,7 +24,8 @@ Step copy_step() {
           "{model.embed_tokens.weight: lm_head.weight}",
           Step::Form::Renames,
           {},
-          apply_copy, Step::Gguf::Works};
+          apply_copy,
+          Step::Gguf::Works};
 }
 
 }  // namespace graftfs

@@ -31,7 +31,8 @@ Step add_step() {
            {"value", Takes::Number, kRequired, "the number to add"}},
           [](Checkpoint model, const Node& arguments, StepContext& context) {
             return apply_constant(add_to_tensor, std::move(model), arguments, context);
-          }, Step::Gguf::Works};
+          },
+          Step::Gguf::Works};
 }
 
 Step scale_step() {
@@ -43,7 +44,8 @@ Step scale_step() {
            {"value", Takes::Number, kRequired, "the factor"}},
           [](Checkpoint model, const Node& arguments, StepContext& context) {
             return apply_constant(scale_tensor, std::move(model), arguments, context);
-          }, Step::Gguf::Works};
+          },
+          Step::Gguf::Works};
 }
 
 }  // namespace graftfs

@@ -196,7 +196,8 @@ Step expect_step() {
            {"count", Takes::Map, kOptional, "how many tensors each pattern must match"},
            {"shape", Takes::Map, kOptional, "the shape that the matches of each pattern must have"},
            {"equal", Takes::Any, kOptional, "pairs of values that must be equal"}},
-          apply_expect, Step::Gguf::Works};
+          apply_expect,
+          Step::Gguf::Works};
 }
 
 }  // namespace graftfs

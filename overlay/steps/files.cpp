@@ -44,7 +44,8 @@ Step files_step() {
           {{"from", Takes::Source, kOptional, "a source whose files are added"},
            {"keep", Takes::Patterns, kOptional, "the files to keep"},
            {"drop", Takes::Patterns, kOptional, "the files to leave out"}},
-          apply_files, Step::Gguf::Works};
+          apply_files,
+          Step::Gguf::Works};
 }
 
 }  // namespace graftfs

@@ -22,9 +22,13 @@ std::optional<uint64_t> hidden_size_of(const Checkpoint& checkpoint) {
 
 void check_donor(const Checkpoint& model, const Checkpoint& donor) {
   if (model.gguf.has_value() != donor.gguf.has_value())
-    fail("only the {} is GGUF; make a view of the other with `quantize: gguf-...`, and use `view:NAME`", model.gguf ? "target" : "donor");
+    fail(
+        "only the {} is GGUF; make a view of the other with `quantize: gguf-...`, and use "
+        "`view:NAME`",
+        model.gguf ? "target" : "donor");
   if (model.gguf && model.gguf->architecture() != donor.gguf->architecture())
-    fail("the donor's architecture is {:.100}, but the target's is {:.100}", donor.gguf->architecture(), model.gguf->architecture());
+    fail("the donor's architecture is {:.100}, but the target's is {:.100}",
+         donor.gguf->architecture(), model.gguf->architecture());
   const auto own = hidden_size_of(model), other = hidden_size_of(donor);
   if (own && other && *own != *other) {
     fail(
@@ -78,7 +82,8 @@ void fill_config_from(const Checkpoint& donor, const Node& keys, Checkpoint& mod
   if (!config.empty()) model.write_json(config);
 }
 
-void fill_keys_from(const Checkpoint& donor, const Node& keys, Checkpoint& model, StepContext& context) {
+void fill_keys_from(const Checkpoint& donor, const Node& keys, Checkpoint& model,
+                    StepContext& context) {
   for (const Node& item : keys.items()) {
     const auto given = donor.gguf->keys.find(item.text());
     if (given == donor.gguf->keys.end())
@@ -127,7 +132,8 @@ Step graft_step() {
        {"replace", Takes::Boolean, "false", "whether they may replace tensors of the same name"},
        {"config", Takes::Texts, kOptional,
         "config keys to copy from the donor if the model lacks them"}},
-      apply_graft, Step::Gguf::Works};
+      apply_graft,
+      Step::Gguf::Works};
 }
 
 }  // namespace graftfs

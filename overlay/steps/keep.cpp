@@ -19,7 +19,8 @@ Step keep_step() {
           R"("mtp.*")",
           Step::Form::KeysOrShort,
           {{"tensors", Takes::Patterns, kRequired, "the tensors to keep"}},
-          apply_keep, Step::Gguf::Works};
+          apply_keep,
+          Step::Gguf::Works};
 }
 
 }  // namespace graftfs

@@ -19,7 +19,8 @@ Node bind_keys(Node map, const RecipeKeys& keys) {
     if (given == nullptr && key.fallback != kOptional)
       map.add(key.name, Node::of_text(std::string(key.fallback), map.place()));
     if (given == nullptr || key.choices.empty()) continue;
-    if (std::ranges::count(key.choices, key.ignores_case ? lower_case(given->text()) : given->text()) == 0) {
+    if (std::ranges::count(key.choices,
+                           key.ignores_case ? lower_case(given->text()) : given->text()) == 0) {
       given->refuse("unknown {} '{}'; use one of {}", key.noun, given->text(),
                     fmt::join(key.choices, ", "));
     }

@@ -33,7 +33,7 @@ struct RecipeKey {
   std::string_view help;
   std::vector<std::string_view> choices = {};  // If set, no other value is allowed.
   std::string_view noun = name;                // What a choice is called in an error.
-  bool ignores_case = false;  // The choices are in lower case then.
+  bool ignores_case = false;                   // The choices are in lower case then.
 };
 
 using RecipeKeys = std::vector<RecipeKey>;

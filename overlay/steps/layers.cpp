@@ -56,7 +56,8 @@ void follow_in_settings(Checkpoint& model, const Architecture& architecture,
 }
 
 Checkpoint reorder_gguf_blocks(Checkpoint model, const Node& arguments, StepContext& context) {
-  if (const Node* prefix = arguments.find("prefix")) prefix->refuse("the layers of GGUF are its blocks, so it takes no `prefix`");
+  if (const Node* prefix = arguments.find("prefix"))
+    prefix->refuse("the layers of GGUF are its blocks, so it takes no `prefix`");
   const uint64_t count = model.gguf->count("block_count"), heads = model.gguf->count(kMtpBlocksKey);
   if (count <= heads || count > kMaxListedNumbers)
     fail("{} must give from 1 to {} layers", model.gguf->own_key("block_count"), kMaxListedNumbers);
@@ -65,10 +66,13 @@ Checkpoint reorder_gguf_blocks(Checkpoint model, const Node& arguments, StepCont
   const LayerOrder order{layer_sources(arguments, count - heads), count - heads, heads};
   list.check(order);
   list.put_back(model.tensors, order, Architecture(model));
-  context.note(fmt::format("{}: {} from {}", list.prefix(), count_of(order.sources.size(), "layer"), order.old_count));
+  context.note(fmt::format("{}: {} from {}", list.prefix(), count_of(order.sources.size(), "layer"),
+                           order.old_count));
   if (!reorder_block_keys(model, order))
-    context.advise(arguments, fmt::format("graftfs does not know the architecture '{:.100}', and guessed that llama.cpp works nothing out from "
-        "a layer's number, such as which have a sliding window", model.gguf->architecture()));
+    context.advise(arguments, fmt::format("graftfs does not know the architecture '{:.100}', and "
+                                          "guessed that llama.cpp works nothing out from "
+                                          "a layer's number, such as which have a sliding window",
+                                          model.gguf->architecture()));
   return model;
 }
 
@@ -134,7 +138,8 @@ Step layers_step() {
            {"drop", Takes::Texts, kOptional, "instead, the layers to leave out"},
            {"prefix", Takes::Text, kOptional,
             "the text before the layer number, if not the decoder's"}},
-          apply_layers, Step::Gguf::Works};
+          apply_layers,
+          Step::Gguf::Works};
 }
 
 }  // namespace graftfs

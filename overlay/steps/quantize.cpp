@@ -105,7 +105,9 @@ void encode_weights(Tensors& tensors, const std::vector<std::string>& names,
 }
 
 Checkpoint apply_quantize(Checkpoint model, const Node& arguments, StepContext& context) {
-  if (const auto* mix = std::ranges::find(kMixes, lower_case(arguments.at("scheme").text()), &Mix::name); mix != kMixes.end())
+  if (const auto* mix =
+          std::ranges::find(kMixes, lower_case(arguments.at("scheme").text()), &Mix::name);
+      mix != kMixes.end())
     return quantize_to_gguf(std::move(model), *mix, arguments, context);
   if (model.gguf) fail("the model is GGUF, which takes only the schemes that start with gguf-");
   if (const Node* pre = arguments.find("pre")) pre->refuse("`pre` goes only with a scheme of GGUF");
@@ -161,8 +163,10 @@ Step quantize_step() {
         "the columns that share a scale, if not the scheme's default"},
        {"tensors", Takes::Patterns, kOptional, "the weights to quantize, if not the usual ones"},
        {"skip", Takes::Patterns, kOptional, "tensors to leave as they are"},
-{"pre", Takes::Text, kOptional, "for GGUF, llama.cpp's name for the pre-tokenizer, if graftfs cannot tell"}},
-      apply_quantize, Step::Gguf::Works};
+       {"pre", Takes::Text, kOptional,
+        "for GGUF, llama.cpp's name for the pre-tokenizer, if graftfs cannot tell"}},
+      apply_quantize,
+      Step::Gguf::Works};
 }
 
 }  // namespace graftfs

@@ -18,7 +18,8 @@ Checkpoint converted_for_llama_cpp(Checkpoint model, const Node& where, StepCont
   const Architecture architecture(model);
   // The finished view no longer has the names and the config that these go by.
   std::vector<Warning> warnings = standing_doubts(model);
-  for (std::string& mismatch : find_mismatches(model, architecture)) warnings.push_back({std::move(mismatch)});
+  for (std::string& mismatch : find_mismatches(model, architecture))
+    warnings.push_back({std::move(mismatch)});
   drop_leftover_scales(model.tensors);
 
   Conversion conversion = convert_to_gguf(model, architecture);
@@ -36,13 +37,16 @@ Checkpoint converted_for_llama_cpp(Checkpoint model, const Node& where, StepCont
 
 }  // namespace
 
-Checkpoint quantize_to_gguf(Checkpoint model, const Mix& mix, const Node& arguments, StepContext& context) {
+Checkpoint quantize_to_gguf(Checkpoint model, const Mix& mix, const Node& arguments,
+                            StepContext& context) {
   for (const char* key : {"group_size", "tensors", "skip"})
     if (const Node* given = arguments.find(key))
-      given->refuse("{} chooses each tensor's type as llama-quantize does, so it takes no `{}`", mix.name, key);
+      given->refuse("{} chooses each tensor's type as llama-quantize does, so it takes no `{}`",
+                    mix.name, key);
   if (!model.gguf) model = converted_for_llama_cpp(std::move(model), arguments, context);
   if (const Node* pre = arguments.find("pre"))
-    model.gguf->keys.insert_or_assign(std::string(kPreTokenizerKey), GgufValue(GgufType::String, pre->text()));
+    model.gguf->keys.insert_or_assign(std::string(kPreTokenizerKey),
+                                      GgufValue(GgufType::String, pre->text()));
   for (std::string& note : apply_mix(model, mix)) context.note(std::move(note));
   return model;
 }

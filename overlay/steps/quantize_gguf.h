@@ -7,6 +7,7 @@
 
 namespace graftfs {
 
-Checkpoint quantize_to_gguf(Checkpoint model, const Mix& mix, const Node& arguments, StepContext& context);
+Checkpoint quantize_to_gguf(Checkpoint model, const Mix& mix, const Node& arguments,
+                            StepContext& context);
 
 }  // namespace graftfs

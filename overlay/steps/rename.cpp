@@ -16,7 +16,8 @@ Step rename_step() {
           R"({"_orig_mod.*": "*"})",
           Step::Form::Renames,
           {},
-          apply_rename, Step::Gguf::Works};
+          apply_rename,
+          Step::Gguf::Works};
 }
 
 }  // namespace graftfs

@@ -17,7 +17,8 @@ Step strip_step() {
           R"(["model.visual.*", "mtp.*"])",
           Step::Form::KeysOrShort,
           {{"tensors", Takes::Patterns, kRequired, "the tensors to remove"}},
-          apply_strip, Step::Gguf::Works};
+          apply_strip,
+          Step::Gguf::Works};
 }
 
 }  // namespace graftfs

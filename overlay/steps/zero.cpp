@@ -23,7 +23,8 @@ Step zero_step() {
           R"("*.lora_B.weight")",
           Step::Form::KeysOrShort,
           {{"tensors", Takes::Patterns, kRequired, "the tensors to change"}},
-          apply_zero, Step::Gguf::Works};
+          apply_zero,
+          Step::Gguf::Works};
 }
 
 }  // namespace graftfs

@@ -31,7 +31,10 @@ def weights(seed=0):
         values = random.standard_normal((5, 256), np.float32)
         tensors[f"blk.{block}.attn_norm.weight"] = values[0, :7]
         tensors[f"blk.{block}.attn_q.weight"] = (Type.Q8_0, gguf.quantize(values, Type.Q8_0))
-        tensors[f"blk.{block}.ffn_up.weight"] = (Type.IQ4_XS, random.integers(64, size=(3, 136), dtype=np.uint8))
+        tensors[f"blk.{block}.ffn_up.weight"] = (
+            Type.IQ4_XS,
+            random.integers(64, size=(3, 136), dtype=np.uint8),
+        )
     return tensors
 
 
@@ -56,7 +59,9 @@ def shown(tmp_path, target, *flags):
 
 
 def with_metadata(source, metadata):
-    return write_recipe(source.parent.parent / "recipe.json", {"from": source, "output": {"metadata": metadata}})
+    return write_recipe(
+        source.parent.parent / "recipe.json", {"from": source, "output": {"metadata": metadata}}
+    )
 
 
 def test_an_unchanged_file_is_served_whole_however_it_is_named(source, tmp_path):
@@ -65,7 +70,9 @@ def test_an_unchanged_file_is_served_whole_however_it_is_named(source, tmp_path)
     (blob := tmp_path / "sha256-0123").write_bytes(source.read_bytes())
     for number, target in enumerate([source, source.parent, blob]):
         [view] = report("plan", target)["views"]
-        assert [(file["path"], file["served"]) for file in view["files"]] == [("model.gguf", "whole")]
+        assert [(file["path"], file["served"]) for file in view["files"]] == [
+            ("model.gguf", "whole")
+        ]
         graftfs("export", target, tmp_path / str(number))
         assert (tmp_path / str(number) / "model.gguf").read_bytes() == source.read_bytes()
 
@@ -73,9 +80,9 @@ def test_an_unchanged_file_is_served_whole_however_it_is_named(source, tmp_path)
 def test_ls_gives_types_shapes_and_keys(source):
     [view] = report("ls", source)["views"]
     keys, tensors = llama_cpp.read(source)
-    assert {each["name"]: (each["dtype"], each["shape"], each["bytes"]) for each in view["tensors"]} == {
-        name: (kind, shape, len(data)) for name, (kind, shape, data) in tensors.items()
-    }
+    assert {
+        each["name"]: (each["dtype"], each["shape"], each["bytes"]) for each in view["tensors"]
+    } == {name: (kind, shape, len(data)) for name, (kind, shape, data) in tensors.items()}
     assert view["metadata"] == values_of(keys)
     assert "blk.[0-2].ffn_up.weight" in graftfs("ls", source).stdout
 
@@ -83,8 +90,17 @@ def test_ls_gives_types_shapes_and_keys(source):
 @pytest.mark.parametrize("alignment", [8, 32, 8192])
 def test_strip_rename_and_graft_are_copies(alignment, tmp_path):
     keys = KEYS | {"general.alignment": (ValueType.UINT32, alignment)}
-    source, donor = (llama_cpp.write(tmp_path / f"{seed}.gguf", keys, weights(seed)) for seed in (0, 1))
-    flags = ["--strip", "blk.1.attn_q.weight", "--rename", "token_embd.*=output.*", "--graft", f"token_embd.*={donor}"]
+    source, donor = (
+        llama_cpp.write(tmp_path / f"{seed}.gguf", keys, weights(seed)) for seed in (0, 1)
+    )
+    flags = [
+        "--strip",
+        "blk.1.attn_q.weight",
+        "--rename",
+        "token_embd.*=output.*",
+        "--graft",
+        f"token_embd.*={donor}",
+    ]
     expected_keys, expected = llama_cpp.read(source)
     del expected["blk.1.attn_q.weight"]
     expected["output.weight"] = expected["token_embd.weight"]
@@ -100,14 +116,22 @@ def test_layers_moves_the_keys_that_have_a_value_for_each_block(source, tmp_path
     assert keys["llama.feed_forward_length"] == (["ARRAY", "INT32"], [12, 10])
     assert values_of(keys)["tokenizer.ggml.tokens"] == KEYS["tokenizer.ggml.tokens"][1]
     assert tensors["blk.0.ffn_up.weight"] == llama_cpp.read(source)[1]["blk.2.ffn_up.weight"]
-    assert shown(tmp_path, source, "--strip", "blk.2.*") == shown(tmp_path, source, "--layers", "0-1")
+    assert shown(tmp_path, source, "--strip", "blk.2.*") == shown(
+        tmp_path, source, "--layers", "0-1"
+    )
     assert "block 1 has no tensors" in refusal("plan", source, "--strip", "blk.1.*", "--strict")
 
 
 def test_layers_says_what_it_guesses_of_another_architecture(tmp_path):
-    source = llama_cpp.write(tmp_path / "odd.gguf", {"odd.block_count": (ValueType.UINT32, 3)}, weights(), "odd")
-    assert "does not know the architecture 'odd'" in graftfs("plan", source, "--layers", "0,2").stderr
-    assert "architecture 'odd' may be quantized" in refusal("plan", source, "--quantize", "gguf-q8_0")
+    source = llama_cpp.write(
+        tmp_path / "odd.gguf", {"odd.block_count": (ValueType.UINT32, 3)}, weights(), "odd"
+    )
+    assert (
+        "does not know the architecture 'odd'" in graftfs("plan", source, "--layers", "0,2").stderr
+    )
+    assert "architecture 'odd' may be quantized" in refusal(
+        "plan", source, "--quantize", "gguf-q8_0"
+    )
 
 
 def test_metadata_keeps_types_drops_and_adds(source, tmp_path):
@@ -154,12 +178,16 @@ def test_a_value_that_does_not_fit_is_refused(edit, cause, source):
 
 
 def test_diff_tells_keys_renames_and_values(source, tmp_path):
-    changed = weights() | {"blk.0.attn_q.weight": (Type.Q4_0, gguf.quantize(np.ones((5, 256), np.float32), Type.Q4_0))}
+    changed = weights() | {
+        "blk.0.attn_q.weight": (Type.Q4_0, gguf.quantize(np.ones((5, 256), np.float32), Type.Q4_0))
+    }
     changed["output.weight"] = changed.pop("token_embd.weight")
-    other = llama_cpp.write(tmp_path / "other.gguf", KEYS | {"general.name": (ValueType.STRING, "\x1b[2J")}, changed)
+    other = llama_cpp.write(
+        tmp_path / "other.gguf", KEYS | {"general.name": (ValueType.STRING, "\x1b[2J")}, changed
+    )
     [view] = report("diff", source, other, "--values", status=1)["views"]
-    assert view["renamed"] == [{"from": "token_embd.weight", "to": "output.weight"}]
-    assert [(each["key"], each["after"]) for each in view["config"]] == [("general.name", "\x1b[2J")]
+    assert view["renamed"] == [{"a": "token_embd.weight", "b": "output.weight"}]
+    assert [(each["key"], each["b"]) for each in view["config"]] == [("general.name", "\x1b[2J")]
     [tensor] = view["changed"]
     before = gguf.dequantize(weights()["blk.0.attn_q.weight"][1], Type.Q8_0)
     assert tensor["max_error"] == pytest.approx(np.abs(before - 1).max())
@@ -169,7 +197,9 @@ def test_diff_tells_keys_renames_and_values(source, tmp_path):
 def test_verify_finds_a_scale_that_is_not_finite(tmp_path):
     tensors = weights()
     tensors["blk.1.attn_q.weight"][1][2, 34:36] = np.array([np.nan], np.float16).view(np.uint8)
-    [fault] = report("verify", llama_cpp.write(tmp_path / "bad.gguf", KEYS, tensors), status=1)["faults"]
+    [fault] = report("verify", llama_cpp.write(tmp_path / "bad.gguf", KEYS, tensors), status=1)[
+        "faults"
+    ]
     assert fault["tensor"] == "blk.1.attn_q.weight" and "[2, 32]" in fault["message"]
 
 
@@ -186,7 +216,10 @@ def test_parts_that_make_no_whole_are_refused(source, parts, tmp_path):
     for content, cause in [
         (good[:-40], "truncated"),
         (parts[1].read_bytes(), "is in both"),
-        ((tmp_path / "other-00003-of-00003.gguf").read_bytes(), "split.tensors.count is not the 9 tensors"),
+        (
+            (tmp_path / "other-00003-of-00003.gguf").read_bytes(),
+            "split.tensors.count is not the 9 tensors",
+        ),
         (good.replace(b"split.no\2\0\0\0\2", b"split.no\2\0\0\0\1"), "does not make it part 3"),
     ]:
         parts[2].write_bytes(content)
@@ -194,7 +227,9 @@ def test_parts_that_make_no_whole_are_refused(source, parts, tmp_path):
     alone = parts[0].rename(tmp_path / "renamed.gguf")
     assert "its split.count is 3" in refusal("ls", alone)
     for target in (parts[1], parts[1].parent):
-        assert "split into 3 files, and tiny-00001-of-00003.gguf is missing" in refusal("ls", target)
+        assert "split into 3 files, and tiny-00001-of-00003.gguf is missing" in refusal(
+            "ls", target
+        )
     (source.parent / "second.gguf").write_bytes(source.read_bytes())
     assert "several GGUF models" in refusal("ls", source.parent)
 
@@ -249,16 +284,23 @@ def test_a_damaged_file_is_refused_with_the_cause(lie, source):
 
 @pytest.mark.parametrize(
     ("architecture", "keys", "cause"),
-    [("clip", {}, "mmproj"), ("llama", {"general.type": (ValueType.STRING, "imatrix")}, "an imatrix")],
+    [
+        ("clip", {}, "mmproj"),
+        ("llama", {"general.type": (ValueType.STRING, "imatrix")}, "an imatrix"),
+    ],
 )
 def test_companion_files_are_refused_by_name(architecture, keys, cause, tmp_path):
-    assert cause in refusal("ls", llama_cpp.write(tmp_path / "file.gguf", keys, weights(), architecture))
+    assert cause in refusal(
+        "ls", llama_cpp.write(tmp_path / "file.gguf", keys, weights(), architecture)
+    )
 
 
 def test_what_does_not_suit_gguf_is_refused(source, tmp_path):
     plain = write_model(tmp_path / "plain", {"token_embd.weight": random_bf16(0, 3, 256)})
     alien = llama_cpp.write(tmp_path / "alien.gguf", {}, weights(), "qwen2")
-    narrow = llama_cpp.write(tmp_path / "narrow.gguf", {"llama.embedding_length": (ValueType.UINT32, 64)}, weights())
+    narrow = llama_cpp.write(
+        tmp_path / "narrow.gguf", {"llama.embedding_length": (ValueType.UINT32, 64)}, weights()
+    )
     for target, flags, cause in [
         (source, ["--cast", "f32"], "does not work on GGUF"),
         (source, ["--step", "config: {set: {a: 1}}"], "metadata"),
@@ -273,8 +315,13 @@ def test_what_does_not_suit_gguf_is_refused(source, tmp_path):
         (plain, ["--for", "llama.cpp"], "quantize: gguf-"),
     ]:
         assert cause in refusal("plan", target, *flags)
-    for output, cause in [({"container": "safetensors"}, "cannot show it as"), ({"shard_size": "1GB"}, "one file")]:
-        assert cause in refusal("plan", write_recipe(tmp_path / "recipe.json", {"from": source, "output": output}))
+    for output, cause in [
+        ({"container": "safetensors"}, "cannot show it as"),
+        ({"shard_size": "1GB"}, "one file"),
+    ]:
+        assert cause in refusal(
+            "plan", write_recipe(tmp_path / "recipe.json", {"from": source, "output": output})
+        )
 
 
 def test_export_to_a_file_replaces_nothing_and_leaves_nothing_else(source, tmp_path):
@@ -285,7 +332,9 @@ def test_export_to_a_file_replaces_nothing_and_leaves_nothing_else(source, tmp_p
     }
     before = source.read_bytes()
     assert "replaces nothing" in refusal("export", out, source)
-    assert "export to a folder" in refusal("export", source, source.with_name("third.gguf"), "--manifest")
+    assert "export to a folder" in refusal(
+        "export", source, source.with_name("third.gguf"), "--manifest"
+    )
     assert source.read_bytes() == before and set(source.parent.iterdir()) == {source, out}
 
     plain = write_model(tmp_path / "plain", {"weight": random_bf16(0, 4)})

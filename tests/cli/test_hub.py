@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import llama_cpp
 import numpy as np
 import pytest
 from harness import (
@@ -643,3 +644,17 @@ def test_lazy_read_fails_at_its_deadline_and_recovers(hub, graft, mnt, monkeypat
         hub.closed.set()  # Ends the requests that readahead left hanging.
         time.sleep(1.5)
         assert read_tensors(mnt) == graft.expected
+
+
+def test_any_part_of_a_split_gguf_on_the_hub_is_the_whole_model(hub, tmp_path):
+    (local := tmp_path / "repository" / "F32").mkdir(parents=True)
+    tensors = {f"blk.{n}.attn_q.weight": noise(n, 4 * MIB).view(np.int32) for n in range(3)}
+    llama_cpp.write(local / "tiny.gguf", {}, tensors, split_max_tensors=2)
+    llama_cpp.write(local / "other.gguf", {}, {"weight": np.ones(4, np.float32)})
+    hub.publish("org/gguf", read_tree(local.parent))
+    assert "several GGUF models" in refusal("ls", "hf://org/gguf/F32")
+    graftfs("export", "hf://org/gguf/F32/tiny-00002-of-00002.gguf", tmp_path / "joined.gguf")
+    _, joined = llama_cpp.read(tmp_path / "joined.gguf")
+    assert {name: data for name, (_, _, data) in joined.items()} == {
+        name: each.tobytes() for name, each in tensors.items()
+    }

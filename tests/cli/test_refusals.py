@@ -64,7 +64,7 @@ BAD_RECIPES = {
     "not a number": ("- rename: {'{x}': '{x+1}'}", ":3:", "number"),
     "reserved name": ("- rename: {a: __metadata__}", ":3:", "__metadata__"),
     "size": ("output: {shard_size: big}", ":3:", "'big'"),
-    "container": ("output: {container: gguf}", ":3:", "safetensors, npy"),
+    "container": ("output: {container: onnx}", ":3:", "safetensors, npy, gguf"),
     "stem": ("output: {stem: ../x}", ":3:", "'../x'"),
     "config file": ("- config: {file: ../x.json}", ":3:", "'../x.json'"),
     "variable": ("- graft: {from: '${GRAFTFS_UNSET}/x'}", ":3:", "GRAFTFS_UNSET"),
@@ -134,7 +134,7 @@ def test_a_bad_index(source, refused, text, cause):
     refused(source, INDEX, cause)
 
 
-@pytest.mark.parametrize("name", ["pytorch_model.bin", "model.pt", "tiny-q4.gguf"])
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "model.pt", "model.onnx"])
 def test_only_weights_in_another_form(tmp_path, refused, name):
     (tmp_path / "old").mkdir()
     (tmp_path / "old" / name).write_bytes(bytes(64))

@@ -73,7 +73,8 @@ TEST_F(AgainstLibggml, EveryTargetEncodesTheSameBytes) {
     for (const Dtype to : kEncodedTypes) {
       const Blob expected = ggml.quantize(to, exact);
       on_every_target([&] {
-        EXPECT_EQ(first_other_block(to, encoded(from, in, to).value(), expected), exact.size() / dtype_block(to))
+        EXPECT_EQ(first_other_block(to, encoded(from, in, to).value(), expected),
+                  exact.size() / dtype_block(to))
             << dtype_name(from) << " to " << dtype_name(to);
       });
     }
@@ -93,7 +94,8 @@ TEST_F(AgainstLibggml, DecodesTheSameValues) {
 
 TEST_F(AgainstLibggml, EveryTypeHasTheSameSize) {
   for (const auto& [number, dtype] : kGgmlTypes) {
-    EXPECT_STRCASEEQ(dtype_name(dtype).data(), ggml.find<const char*(uint32_t)>("ggml_type_name")(number));
+    EXPECT_STRCASEEQ(dtype_name(dtype).data(),
+                     ggml.find<const char*(uint32_t)>("ggml_type_name")(number));
     EXPECT_EQ(dtype_block(dtype), ggml.find<int64_t(uint32_t)>("ggml_blck_size")(number));
     EXPECT_EQ(dtype_width(dtype), ggml.find<size_t(uint32_t)>("ggml_type_size")(number));
   }
@@ -121,7 +123,8 @@ TEST(GgmlBlocks, EveryTargetAgrees) {
   for (const Dtype to : kEncodedTypes) {
     const Blob expected = encoded(Dtype::F32, std::as_bytes(std::span(drawn)), to).value();
     on_every_target([&] {
-      EXPECT_TRUE(encoded(Dtype::F32, std::as_bytes(std::span(drawn)), to) == expected) << dtype_name(to);
+      EXPECT_TRUE(encoded(Dtype::F32, std::as_bytes(std::span(drawn)), to) == expected)
+          << dtype_name(to);
     });
   }
 }
@@ -132,7 +135,8 @@ TEST(GgmlBlocks, RefusesWhatNoScaleCanHold) {
     values[1100] = bad;
     for (const Dtype to : kEncodedTypes)
       on_every_target([&] {
-        EXPECT_FALSE(encoded(Dtype::F32, std::as_bytes(std::span(values)), to)) << dtype_name(to) << bad;
+        EXPECT_FALSE(encoded(Dtype::F32, std::as_bytes(std::span(values)), to))
+            << dtype_name(to) << bad;
       });
   }
 }

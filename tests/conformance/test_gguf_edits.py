@@ -21,7 +21,9 @@ F16 = ["--quantize", "gguf-f16"]
 )
 def test_layers(family, order, tmp_path):
     source = write_family(tmp_path / "source", family)
-    edited = exported(exported(source, tmp_path / "whole.gguf", *F16), tmp_path / "edited.gguf", "--layers", order)
+    edited = exported(
+        exported(source, tmp_path / "whole.gguf", *F16), tmp_path / "edited.gguf", "--layers", order
+    )
     assert_answers_like(exported(source, tmp_path / "plain", "--layers", order), edited, tmp_path)
     graftfs("diff", edited, exported(tmp_path / "plain", tmp_path / "plain.gguf", *F16))
 
@@ -37,7 +39,15 @@ def test_an_order_that_llama_cpp_cannot_know_is_refused(family, order, cause, tm
 
 def test_gemma_keeps_its_attention_scale_at_the_depth_that_llama_cpp_goes_by(tmp_path):
     kinds = ["sliding_attention", "full_attention"]
-    source = write_family(tmp_path / "source", "gemma-3", num_hidden_layers=2, layer_types=kinds, hidden_size=64, num_attention_heads=8, intermediate_size=64)
+    source = write_family(
+        tmp_path / "source",
+        "gemma-3",
+        num_hidden_layers=2,
+        layer_types=kinds,
+        hidden_size=64,
+        num_attention_heads=8,
+        intermediate_size=64,
+    )
     order = ["--layers", ",".join(["0-1"] * 31)]
     deep = exported(exported(source, tmp_path / "whole.gguf", *F16), tmp_path / "deep.gguf", *order)
     assert_answers_like(exported(source, tmp_path / "plain", *order), deep, tmp_path, 0.05)
@@ -54,15 +64,38 @@ def test_a_grafted_mtp_head_drafts_for_llama_server(family, tmp_path, mnt):
 
     views = {
         "donor": {"from": source, "steps": [{"quantize": "gguf-q8_0"}]},
-        "grafted": {"from": bare, "steps": [{"graft": {"from": "view:donor", "tensors": "blk.4.*"}}]},
+        "grafted": {
+            "from": bare,
+            "steps": [{"graft": {"from": "view:donor", "tensors": "blk.4.*"}}],
+        },
     }
-    graftfs("diff", whole, write_recipe(tmp_path / "recipe.json", {"views": views}), "--view", "grafted")
+    graftfs(
+        "diff", whole, write_recipe(tmp_path / "recipe.json", {"views": views}), "--view", "grafted"
+    )
     with mounted(bare, mnt, "--graft", f"blk.4.*={whole}", "--strict"):
-        assert [differing(*sides) for sides in zip(llama_cpp.read(mnt / "model.gguf"), llama_cpp.read(whole), strict=True)] == [[], []]
+        assert [
+            differing(*sides)
+            for sides in zip(llama_cpp.read(mnt / "model.gguf"), llama_cpp.read(whole), strict=True)
+        ] == [[], []]
         port = llama_cpp.free_port()
-        command = [llama_cpp.program("llama-server"), "-m", mnt / "model.gguf", "--port", port, "-t", 1, "--spec-type", "draft-mtp"]
+        command = [
+            llama_cpp.program("llama-server"),
+            "-m",
+            mnt / "model.gguf",
+            "--port",
+            port,
+            "-t",
+            1,
+            "--spec-type",
+            "draft-mtp",
+        ]
         with llama_cpp.serving(command, port, "/health", tmp_path / "log"):
-            body = {"prompt": "The", "n_predict": 8, "temperature": 0, "grammar": "root ::= [a-z]+ [a-z]{40}"}
+            body = {
+                "prompt": "The",
+                "n_predict": 8,
+                "temperature": 0,
+                "grammar": "root ::= [a-z]+ [a-z]{40}",
+            }
             assert llama_cpp.request(port, "/completion", body)["timings"]["draft_n"] > 0
 
 
@@ -83,8 +116,15 @@ def test_parts_that_llama_gguf_split_made_are_joined(flags, tmp_path, mnt):
 def test_llama_cpp_follows_edited_keys(tmp_path):
     source = write_family(tmp_path / "source", "qwen3")
     whole = exported(source, tmp_path / "whole.gguf", *F16)
-    keys = {"qwen3.rope.freq_base": 500, "qwen3.rope.scaling.type": "linear", "qwen3.rope.scaling.factor": 2}
-    edited = exported(write_recipe(tmp_path / "recipe.json", {"from": whole, "output": {"metadata": keys}}), tmp_path / "edited.gguf")
+    keys = {
+        "qwen3.rope.freq_base": 500,
+        "qwen3.rope.scaling.type": "linear",
+        "qwen3.rope.scaling.factor": 2,
+    }
+    edited = exported(
+        write_recipe(tmp_path / "recipe.json", {"from": whole, "output": {"metadata": keys}}),
+        tmp_path / "edited.gguf",
+    )
     step = "config: {set: {rope_parameters: {rope_type: linear, factor: 2.0, rope_theta: 500}}}"
     assert_answers_like(exported(source, tmp_path / "plain", "--step", step), edited, tmp_path)
 

@@ -9,7 +9,16 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from gguf_models import FAMILIES, PROSE, as_transformers_4, assert_answers_like, edit_config, edit_tensors, exported, write_family
+from gguf_models import (
+    FAMILIES,
+    PROSE,
+    as_transformers_4,
+    assert_answers_like,
+    edit_config,
+    edit_tensors,
+    exported,
+    write_family,
+)
 from harness import graftfs, mounted, refusal, report, write_recipe
 from llama_cpp import differing
 
@@ -29,14 +38,20 @@ def made(tmp_path_factory):
 def assert_same_tensors(ours, theirs):
     for name in differing(ours, theirs):
         assert name.endswith(INEXACT) and ours[name][:2] == theirs[name][:2], name
-        np.testing.assert_allclose(*(np.frombuffer(side[name][2], np.float32) for side in (ours, theirs)), rtol=1e-5)
+        np.testing.assert_allclose(
+            *(np.frombuffer(side[name][2], np.float32) for side in (ours, theirs)), rtol=1e-5
+        )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bf16_is_what_the_converter_writes(family, made, tmp_path):
     source, pre = made(family), FAMILIES[family][1]
-    keys, tensors = llama_cpp.read(exported(source, tmp_path / "ours.gguf", "--quantize", "gguf-bf16"))
-    their_keys, their_tensors = llama_cpp.read(llama_cpp.convert(source, tmp_path / "theirs.gguf", pre=pre))
+    keys, tensors = llama_cpp.read(
+        exported(source, tmp_path / "ours.gguf", "--quantize", "gguf-bf16")
+    )
+    their_keys, their_tensors = llama_cpp.read(
+        llama_cpp.convert(source, tmp_path / "theirs.gguf", pre=pre)
+    )
     assert_same_tensors(tensors, their_tensors)
     read = {name: value for name, value in their_keys.items() if not name.startswith(UNREAD)}
     for name in ("general.architecture", "general.file_type", "general.quantization_version"):
@@ -48,12 +63,23 @@ def test_bf16_is_what_the_converter_writes(family, made, tmp_path):
 def test_each_mix_is_what_llama_quantize_writes(family, made, tmp_path):
     whole = exported(made(family), tmp_path / "bf16.gguf", "--quantize", "gguf-bf16")
     for mix in MIXES:
-        keys, tensors = llama_cpp.read(exported(made(family), tmp_path / f"{mix}.gguf", "--quantize", mix))
-        their_keys, their_tensors = llama_cpp.read(llama_cpp.quantize(whole, tmp_path / "theirs.gguf", mix))
+        keys, tensors = llama_cpp.read(
+            exported(made(family), tmp_path / f"{mix}.gguf", "--quantize", mix)
+        )
+        their_keys, their_tensors = llama_cpp.read(
+            llama_cpp.quantize(whole, tmp_path / "theirs.gguf", mix)
+        )
         # ggml writes a matrix of one row as a vector.
         for side in (tensors, their_tensors):
-            side |= {name: (kind, [n for n in shape if n > 1], data) for name, (kind, shape, data) in side.items()}
-        assert (mix, differing(tensors, their_tensors), differing(keys, their_keys)) == (mix, [], [])
+            side |= {
+                name: (kind, [n for n in shape if n > 1], data)
+                for name, (kind, shape, data) in side.items()
+            }
+        assert (mix, differing(tensors, their_tensors), differing(keys, their_keys)) == (
+            mix,
+            [],
+            [],
+        )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -71,7 +97,10 @@ def test_llama_cpp_answers_as_transformers_does(family, made, tmp_path, mnt):
 def test_either_spelling_of_a_config_gives_the_same_file(family, made, tmp_path):
     older = shutil.copytree(made(family), tmp_path / "older")
     edit_config(older, as_transformers_4)
-    one, other = (exported(each, tmp_path / f"{each.name}.gguf", "--quantize", "gguf-q8_0") for each in (made(family), older))
+    one, other = (
+        exported(each, tmp_path / f"{each.name}.gguf", "--quantize", "gguf-q8_0")
+        for each in (made(family), older)
+    )
     assert one.read_bytes() == other.read_bytes()
 
 
@@ -87,18 +116,26 @@ def test_experts_give_the_same_file_stacked_or_apart(made, tmp_path):
 
     stacked = shutil.copytree(made("qwen3-moe"), tmp_path / "stacked")
     edit_tensors(stacked, stack)
-    one, other = (exported(each, tmp_path / f"{each.name}.gguf", "--quantize", "gguf-q4_k_m") for each in (made("qwen3-moe"), stacked))
+    one, other = (
+        exported(each, tmp_path / f"{each.name}.gguf", "--quantize", "gguf-q4_k_m")
+        for each in (made("qwen3-moe"), stacked)
+    )
     assert one.read_bytes() == other.read_bytes()
 
 
-@pytest.mark.parametrize(("dtype", "outtype", "mix"), [(torch.float16, "f16", "gguf-q4_k_m"), (torch.float32, "f32", "gguf-q5_k_m")])
+@pytest.mark.parametrize(
+    ("dtype", "outtype", "mix"),
+    [(torch.float16, "f16", "gguf-q4_k_m"), (torch.float32, "f32", "gguf-q5_k_m")],
+)
 def test_other_dtypes_are_quantized_from_their_own_values(dtype, outtype, mix, tmp_path):
     source = write_family(tmp_path / "source", "llama-2", dtype=dtype)
     for scheme in ("f16", "bf16"):
         ours = exported(source, tmp_path / f"{scheme}.gguf", "--quantize", f"GGUF-{scheme.upper()}")
         theirs = llama_cpp.convert(source, tmp_path / "theirs.gguf", scheme)
         assert differing(llama_cpp.read(ours)[1], llama_cpp.read(theirs)[1]) == []
-    theirs = llama_cpp.quantize(llama_cpp.convert(source, tmp_path / "whole.gguf", outtype), tmp_path / "theirs.gguf", mix)
+    theirs = llama_cpp.quantize(
+        llama_cpp.convert(source, tmp_path / "whole.gguf", outtype), tmp_path / "theirs.gguf", mix
+    )
     ours = exported(source, tmp_path / "ours.gguf", "--quantize", mix)
     assert differing(llama_cpp.read(ours)[1], llama_cpp.read(theirs)[1]) == []
 
@@ -117,7 +154,12 @@ def test_rows_that_fit_no_block_stay_in_f16(tmp_path):
     source = write_family(tmp_path / "source", "qwen3", intermediate_size=72)
     whole = exported(source, tmp_path / "bf16.gguf", "--quantize", "gguf-bf16")
     _, ours = llama_cpp.read(exported(source, tmp_path / "ours.gguf", "--quantize", "gguf-q4_k_m"))
-    assert differing(ours, llama_cpp.read(llama_cpp.quantize(whole, tmp_path / "theirs.gguf", "q4_k_m"))[1]) == []
+    assert (
+        differing(
+            ours, llama_cpp.read(llama_cpp.quantize(whole, tmp_path / "theirs.gguf", "q4_k_m"))[1]
+        )
+        == []
+    )
     assert ours["blk.0.ffn_down.weight"][0] == "F16"
 
 
@@ -134,7 +176,9 @@ def test_mxfp4_experts_keep_their_codes(made, tmp_path):
     edit_config(source, lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
     whole = exported(source, tmp_path / "bf16.gguf", "--quantize", "gguf-bf16")
     keys, tensors = llama_cpp.read(whole)
-    their_keys, their_tensors = llama_cpp.read(llama_cpp.convert(source, tmp_path / "theirs.gguf", pre="gpt-4o"))
+    their_keys, their_tensors = llama_cpp.read(
+        llama_cpp.convert(source, tmp_path / "theirs.gguf", pre="gpt-4o")
+    )
     assert differing(tensors, their_tensors) == []
     assert keys["general.file_type"] == their_keys["general.file_type"]
     assert tensors["blk.0.ffn_up_exps.weight"][0] == "MXFP4"
@@ -142,7 +186,9 @@ def test_mxfp4_experts_keep_their_codes(made, tmp_path):
     assert_answers_like(exported(source, tmp_path / "plain", "--dequantize"), whole, tmp_path, 0.05)
 
     ours = exported(source, tmp_path / "ours.gguf", "--quantize", "gguf-q4_k_m")
-    theirs = llama_cpp.quantize(whole, tmp_path / "theirs.gguf", "q4_k_m", "--tensor-type", "_exps.weight=mxfp4")
+    theirs = llama_cpp.quantize(
+        whole, tmp_path / "theirs.gguf", "q4_k_m", "--tensor-type", "_exps.weight=mxfp4"
+    )
     assert differing(llama_cpp.read(ours)[1], llama_cpp.read(theirs)[1]) == []
 
 
@@ -150,16 +196,17 @@ def test_mxfp4_experts_keep_their_codes(made, tmp_path):
 def test_a_quantized_source_is_decoded(scheme, made, tmp_path):
     source = exported(made("qwen3"), tmp_path / "quantized", "--quantize", scheme)
     plain = exported(source, tmp_path / "plain", "--dequantize")
-    assert_answers_like(plain, exported(source, tmp_path / "ours.gguf", "--quantize", "gguf-f16"), tmp_path)
+    assert_answers_like(
+        plain, exported(source, tmp_path / "ours.gguf", "--quantize", "gguf-f16"), tmp_path
+    )
 
 
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("gemma-3", {"query_pre_attn_scalar": 256, "final_logit_softcapping": 3.0}),
+        ("gemma-3", {"query_pre_attn_scalar": 256}),
         ("gemma-3", {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2}),
-        ("gemma-3", {"layer_types": ["sliding_attention"] * 6}),
-        ("gpt-oss", {"layer_types": ["full_attention"] * 2}),
+        ("gemma-3", {"layer_types": ["full_attention"] * 6}),
         ("qwen3.5", {"layer_types": ["linear_attention", "full_attention"] * 2, "linear_num_value_heads": 2}),
         ("deepseek-v3", {"q_lora_rank": None, "norm_topk_prob": False, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}),
         ("llama-3", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}}),
@@ -167,7 +214,9 @@ def test_a_quantized_source_is_decoded(scheme, made, tmp_path):
 )  # fmt: skip
 def test_unusual_settings_are_followed_too(family, changes, tmp_path):
     source = write_family(tmp_path / "source", family, **changes)
-    assert_answers_like(source, exported(source, tmp_path / "ours.gguf", "--quantize", "gguf-f16"), tmp_path)
+    assert_answers_like(
+        source, exported(source, tmp_path / "ours.gguf", "--quantize", "gguf-f16"), tmp_path
+    )
 
 
 @pytest.mark.parametrize(
@@ -203,12 +252,17 @@ def test_a_setting_that_llama_cpp_ignores_is_named(family, setting, made):
         ("qwen2", "copy: {'*.q_proj.bias': '*.o_proj.bias'}", "o_proj.bias: llama.cpp's qwen2 has no place"),
         ("llama-2", "config: {set: {head_dim: 48}}", "does not fit the config"),
         ("mixtral", "strip: '*.layers.1.*.experts.3.*'", "for 7 experts, but the config has 8"),
+        ("gemma-3", "layers: 0-4", "none of its layers have full attention"),
+        ("gpt-oss", "layers: 1,1", "all of its layers have full attention"),
+        ("qwen3.5", "layers: 0-2", "none of its layers have full attention"),
         ("gemma-3", "layers: 5,0-4", "whole groups of 6"),
         ("qwen3.5", "permute: {tensors: '*.conv1d.weight', axes: [0, 2, 1]}", "MLX's form"),
     ],
 )  # fmt: skip
 def test_what_cannot_be_converted_is_refused_with_the_cause(family, step, cause, made):
-    assert cause in refusal("plan", made(family), "--step", step, "--quantize", "gguf-q8_0")
+    assert cause in refusal(
+        "plan", made(family), "--step", step, "--quantize", "gguf-q8_0", "--strict"
+    )
 
 
 @pytest.mark.parametrize(
@@ -225,17 +279,31 @@ def test_what_graftfs_does_not_make_is_refused_by_name(arguments, cause, made):
 
 def test_a_tower_is_left_out_by_name_and_plain_tensors_stay_copies(made):
     [view] = report("plan", made("gemma-3"), "--quantize", "gguf-bf16")["views"]
-    assert any("of vision and audio; graftfs makes no mmproj" in note for note in view["steps"][0]["notes"])
+    assert any(
+        "of vision and audio; graftfs makes no mmproj" in note for note in view["steps"][0]["notes"]
+    )
     assert view["bytes"]["in_place"] > 100 * view["bytes"]["computed"] > 0
 
 
 def test_it_follows_a_merge_a_graft_and_layers(made, tmp_path, mnt):
     other = write_family(tmp_path / "other", "qwen3.5-moe", seed=1)
-    merge = {"merge_method": "linear", "dtype": "bfloat16", "models": [{"model": each, "parameters": {"weight": 0.5}} for each in (made("qwen3.5-moe"), other)]}
+    merge = {
+        "merge_method": "linear",
+        "dtype": "bfloat16",
+        "models": [
+            {"model": each, "parameters": {"weight": 0.5}} for each in (made("qwen3.5-moe"), other)
+        ],
+    }
     steps = [{"graft": {"from": other, "tensors": "mtp.*", "replace": True}}, {"layers": "0-3,0-3"}]
-    plain = exported(write_recipe(tmp_path / "plain.json", {"from": merge, "steps": steps}), tmp_path / "plain")
-    recipe = write_recipe(tmp_path / "recipe.json", {"from": merge, "steps": [*steps, {"quantize": "gguf-q8_0"}]})
+    plain = exported(
+        write_recipe(tmp_path / "plain.json", {"from": merge, "steps": steps}), tmp_path / "plain"
+    )
+    recipe = write_recipe(
+        tmp_path / "recipe.json", {"from": merge, "steps": [*steps, {"quantize": "gguf-q8_0"}]}
+    )
     with mounted(recipe, mnt):
         expected = exported(plain, tmp_path / "apart.gguf", "--quantize", "gguf-q8_0")
         assert (mnt / "model.gguf").read_bytes() == expected.read_bytes()
-    assert_answers_like(plain, exported(plain, tmp_path / "f16.gguf", "--quantize", "gguf-f16"), tmp_path)
+    assert_answers_like(
+        plain, exported(plain, tmp_path / "f16.gguf", "--quantize", "gguf-f16"), tmp_path
+    )

@@ -7,11 +7,30 @@ import llama_cpp
 import pytest
 import tokenizers
 import transformers
-from gguf_models import CHAT, CORPUS, MARKS, PROSE, edit_config, exported, write_family, write_tokenizer
+from gguf_models import (
+    CHAT,
+    CORPUS,
+    MARKS,
+    PROSE,
+    edit_config,
+    exported,
+    write_family,
+    write_tokenizer,
+)
 from harness import graftfs, refusal, report, write_recipe
 
 TEXT = f"<|im_start|>user\n{PROSE}<|im_end|>\n<think>I'm HelloWorld.\r\n\ta/b 100200<|fim|>"
-PRE_TOKENIZERS = ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "qwen35", "gpt-4o", "tekken", "deepseek-v3"]
+PRE_TOKENIZERS = [
+    "gpt-2",
+    "smollm",
+    "llama-bpe",
+    "dbrx",
+    "qwen2",
+    "qwen35",
+    "gpt-4o",
+    "tekken",
+    "deepseek-v3",
+]
 Q8 = ["--quantize", "gguf-q8_0"]
 
 
@@ -23,7 +42,9 @@ def weights(tmp_path_factory):
 @pytest.fixture
 def with_tokenizer(weights, tmp_path):
     def make(kind):
-        folder = shutil.copytree(weights, tmp_path / kind, ignore=shutil.ignore_patterns("tok*", "chat*"))
+        folder = shutil.copytree(
+            weights, tmp_path / kind, ignore=shutil.ignore_patterns("tok*", "chat*")
+        )
         write_tokenizer(folder, kind)
         return folder
 
@@ -41,7 +62,10 @@ def test_pre_follows_from_the_structure(pre, with_tokenizer, tmp_path):
     assert keys_of(model)["tokenizer.ggml.pre"] == pre
     # llama.cpp's own patterns for these two do not take marks for letters.
     text = TEXT if pre in ("gpt-4o", "tekken") else TEXT + MARKS
-    assert llama_cpp.token_ids(model, text) == tokenizers.Tokenizer.from_file(str(source / "tokenizer.json")).encode(text).ids
+    assert (
+        llama_cpp.token_ids(model, text)
+        == tokenizers.Tokenizer.from_file(str(source / "tokenizer.json")).encode(text).ids
+    )
 
 
 @pytest.mark.parametrize("kind", ["Llama", "Gemma"])
@@ -51,7 +75,9 @@ def test_sentencepiece_as_transformers_5_saves_it(kind, with_tokenizer, tmp_path
     (source / "tokenizer.model").unlink()
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     text = TEXT + "\n" + "\n".join(CORPUS)
-    assert llama_cpp.token_ids(exported(source, tmp_path / "model.gguf", *Q8), text) == tokenizer.encode(text)
+    assert llama_cpp.token_ids(
+        exported(source, tmp_path / "model.gguf", *Q8), text
+    ) == tokenizer.encode(text)
 
 
 def test_phi_3_drops_spaces_after_special_tokens_only_if_its_tokenizer_does(tmp_path):
@@ -79,31 +105,55 @@ def test_a_stranger_is_refused_unless_the_recipe_names_it(change, with_tokenizer
     source = with_tokenizer("qwen2")
     edit_config(source, change, "tokenizer.json")
     assert "pre: NAME" in refusal("plan", source, *Q8)
-    assert keys_of(source, "--step", "quantize: {scheme: gguf-q8_0, pre: olmo}")["tokenizer.ggml.pre"] == "olmo"
-    recipe = {"from": source, "output": {"container": "gguf", "metadata": {"tokenizer.ggml.pre": "mpt"}}}
+    assert (
+        keys_of(source, "--step", "quantize: {scheme: gguf-q8_0, pre: olmo}")["tokenizer.ggml.pre"]
+        == "olmo"
+    )
+    recipe = {
+        "from": source,
+        "output": {"container": "gguf", "metadata": {"tokenizer.ggml.pre": "mpt"}},
+    }
     assert keys_of(write_recipe(tmp_path / "recipe.json", recipe))["tokenizer.ggml.pre"] == "mpt"
 
 
 def test_merges_may_be_texts_or_pairs(with_tokenizer):
     source = with_tokenizer("qwen2")
     before = keys_of(source, *Q8)
-    edit_config(source, lambda file: file["model"].update(merges=[" ".join(pair) for pair in file["model"]["merges"]]), "tokenizer.json")
+    edit_config(
+        source,
+        lambda file: file["model"].update(
+            merges=[" ".join(pair) for pair in file["model"]["merges"]]
+        ),
+        "tokenizer.json",
+    )
     assert keys_of(source, *Q8) == before
 
 
 def test_chat_templates_come_from_each_place_that_holds_them(with_tokenizer):
     def templates():
-        return {key.removeprefix("tokenizer."): value for key, value in keys_of(source, *Q8).items() if "chat_template" in key}
+        return {
+            key.removeprefix("tokenizer."): value
+            for key, value in keys_of(source, *Q8).items()
+            if "chat_template" in key
+        }
 
     source = with_tokenizer("qwen2")
     (source / "chat_template.jinja").write_text(CHAT, "utf-8-sig", newline="\r\n")
     (source / "additional_chat_templates").mkdir()
     (source / "additional_chat_templates" / "tool-use.jinja").write_text("tools")
-    assert templates() == {"chat_template": CHAT, "chat_template.tool_use": "tools", "chat_templates": ["tool_use"]}
+    assert templates() == {
+        "chat_template": CHAT,
+        "chat_template.tool_use": "tools",
+        "chat_templates": ["tool_use"],
+    }
 
     named = [{"name": "default", "template": "own"}, {"name": "rag", "template": "documents"}]
     edit_config(source, lambda config: config.update(chat_template=named), "tokenizer_config.json")
-    assert templates() == {"chat_template": "own", "chat_template.rag": "documents", "chat_templates": ["rag"]}
+    assert templates() == {
+        "chat_template": "own",
+        "chat_template.rag": "documents",
+        "chat_templates": ["rag"],
+    }
     assert "the other one in chat_template.jinja" in graftfs("plan", source, *Q8).stderr
 
     edit_config(source, lambda config: config.pop("chat_template"), "tokenizer_config.json")

@@ -23,8 +23,15 @@ def adapter(smollm, tmp_path_factory):
     ids = torch.tensor([asked + tokenizer.encode(ANSWER + tokenizer.eos_token)])
     labels = ids.where(torch.arange(ids.shape[1]) >= len(asked), -100)
     torch.manual_seed(0)
-    config = peft.LoraConfig(r=8, lora_alpha=32, target_modules=["q_proj", "k_proj", "v_proj", "down_proj"], layers_to_transform=list(range(24, 30)))
-    model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32), config)
+    config = peft.LoraConfig(
+        r=8,
+        lora_alpha=32,
+        target_modules=["q_proj", "k_proj", "v_proj", "down_proj"],
+        layers_to_transform=list(range(24, 30)),
+    )
+    model = peft.get_peft_model(
+        transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32), config
+    )
     optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], 3e-3)
     for _ in range(12):
         optimizer.zero_grad()
@@ -40,9 +47,15 @@ def test_it_equals_the_converter_and_answers_as_transformers_does(smollm, tmp_pa
     keys, tensors = llama_cpp.read(ours)
     their_keys, their_tensors = llama_cpp.read(llama_cpp.convert(smollm, tmp_path / "theirs.gguf"))
     assert differing(tensors, their_tensors) == []
-    assert [name for name in their_keys if keys.get(name) != their_keys[name] and not name.startswith("general.")] == []
+    assert [
+        name
+        for name in their_keys
+        if keys.get(name) != their_keys[name] and not name.startswith("general.")
+    ] == []
     text = f"<|im_start|>user\n{PROSE} {MARKS}<|im_end|>"
-    assert llama_cpp.token_ids(ours, text) == transformers.AutoTokenizer.from_pretrained(smollm).encode(text)
+    assert llama_cpp.token_ids(ours, text) == transformers.AutoTokenizer.from_pretrained(
+        smollm
+    ).encode(text)
     assert_answers_like(smollm, ours, tmp_path, 0.03)
     theirs = llama_cpp.quantize(ours, tmp_path / "theirs.gguf", "q4_k_m")
     graftfs("diff", theirs, exported(smollm, tmp_path / "q4.gguf", "--quantize", "gguf-q4_k_m"))
@@ -51,18 +64,50 @@ def test_it_equals_the_converter_and_answers_as_transformers_does(smollm, tmp_pa
 def test_llama_server_and_ollama_give_the_adapters_answer(smollm, adapter, tmp_path, mnt):
     flags = ["--lora", adapter, "--quantize", "gguf-q4_k_m"]
     port = llama_cpp.free_port()
-    server = [llama_cpp.program("llama-server"), "-m", "{}/model.gguf", "--port", port, "-c", 512, "-t", 1]
-    with llama_cpp.serving([PROGRAM, "run", smollm, *flags, "--", *server], port, "/health", tmp_path / "log"):
-        reply = llama_cpp.request(port, "/v1/chat/completions", {"messages": QUESTION, "temperature": 0, "max_tokens": 20})
+    server = [
+        llama_cpp.program("llama-server"),
+        "-m",
+        "{}/model.gguf",
+        "--port",
+        port,
+        "-c",
+        512,
+        "-t",
+        1,
+    ]
+    with llama_cpp.serving(
+        [PROGRAM, "run", smollm, *flags, "--", *server], port, "/health", tmp_path / "log"
+    ):
+        reply = llama_cpp.request(
+            port, "/v1/chat/completions", {"messages": QUESTION, "temperature": 0, "max_tokens": 20}
+        )
     assert reply["choices"][0]["message"]["content"] == ANSWER
 
     port = llama_cpp.free_port()
-    own = {"HOME": str(tmp_path), "OLLAMA_HOST": f"127.0.0.1:{port}", "OLLAMA_NO_CLOUD": "1", "PATH": os.environ["PATH"]}
-    with llama_cpp.serving([llama_cpp.program("ollama"), "serve"], port, "/api/version", tmp_path / "log", env=own):
+    own = {
+        "HOME": str(tmp_path),
+        "OLLAMA_HOST": f"127.0.0.1:{port}",
+        "OLLAMA_NO_CLOUD": "1",
+        "PATH": os.environ["PATH"],
+    }
+    with llama_cpp.serving(
+        [llama_cpp.program("ollama"), "serve"], port, "/api/version", tmp_path / "log", env=own
+    ):
         with mounted(smollm, mnt, *flags):
             system = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
-            lines = [f"FROM {mnt}/model.gguf", f"SYSTEM {system}", "PARAMETER temperature 0", "PARAMETER num_predict 20", "PARAMETER num_thread 1"]
+            lines = [
+                f"FROM {mnt}/model.gguf",
+                f"SYSTEM {system}",
+                "PARAMETER temperature 0",
+                "PARAMETER num_predict 20",
+                "PARAMETER num_thread 1",
+            ]
             (tmp_path / "Modelfile").write_text("\n".join(lines))
             llama_cpp.run("ollama", "create", "tiny", "-f", tmp_path / "Modelfile", env=own)
         # Ollama has its own copy by now.
-        assert llama_cpp.run("ollama", "run", "tiny", QUESTION[0]["content"], env=own, input=b"").strip() == ANSWER
+        assert (
+            llama_cpp.run(
+                "ollama", "run", "tiny", QUESTION[0]["content"], env=own, input=b""
+            ).strip()
+            == ANSWER
+        )

@@ -18,7 +18,8 @@ std::vector<std::string> graftfs::Watched::whole_folders(const FolderPattern& pa
   return {"step-9", "run/step-10"};
 }
 
-const graftfs::Container graftfs::kSafetensors{"safetensors"}, graftfs::kNpy{"npy"};
+const graftfs::Container graftfs::kSafetensors{"safetensors"}, graftfs::kNpy{"npy"},
+    graftfs::kGguf{"gguf"};
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name.
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {

@@ -1,4 +1,5 @@
-// The input is a GGUF file. Whatever is accepted must lie inside it, and survive being written again.
+// The input is a GGUF file. Whatever is accepted must lie inside it, and survive being written
+// again.
 
 #include "codec/gguf.h"
 
@@ -15,7 +16,8 @@ GgufHeader parse_file(std::string_view start, uint64_t size) {
   return parse_gguf(size, [&](uint64_t offset, Bytes out) {
     require(offset + out.size() <= size);
     std::ranges::fill(out, std::byte{0});
-    std::ranges::copy(bytes_of(start.substr(std::min(offset, start.size()), out.size())), out.begin());
+    std::ranges::copy(bytes_of(start.substr(std::min(offset, start.size()), out.size())),
+                      out.begin());
   });
 }
 
@@ -29,7 +31,8 @@ void fuzz(std::string_view input) {
     end = entry.end;
     require(header.data_start + end <= input.size());
   }
-  for (const auto& [key, value] : header.keys) require(value.json().size() == value.count().value_or(1));
+  for (const auto& [key, value] : header.keys)
+    require(value.json().size() == value.count().value_or(1));
 
   const GgufHeader again = must_accept([&] {
     std::string text;
@@ -37,7 +40,9 @@ void fuzz(std::string_view input) {
     return parse_file(text, header.data_start + end);
   });
   require(again.keys == header.keys && again.data_start == header.data_start);
-  require(std::ranges::equal(header.entries, again.entries, [](const auto& first, const auto& second) {
-    return first.name == second.name && first.dtype == second.dtype && first.shape == second.shape;
-  }));
+  require(
+      std::ranges::equal(header.entries, again.entries, [](const auto& first, const auto& second) {
+        return first.name == second.name && first.dtype == second.dtype &&
+               first.shape == second.shape;
+      }));
 }

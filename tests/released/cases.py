@@ -9,6 +9,7 @@ Recipe = dict[str, Any]
 FLOATS = ("bf16", "f16", "f32")
 GROUPED = ("w8a16", "w4a16", "mlx-q2", "mlx-q3", "mlx-q4", "mlx-q5", "mlx-q6", "mlx-q8")
 FIXED = ("fp8", "fp8-block", "nvfp4", "mxfp4", "mlx-mxfp4", "mlx-nvfp4", "mlx-mxfp8")
+MIXES = ("bf16", "f16", "q8_0", "q4_0", "q4_k_s", "q4_k_m", "q5_k_m", "q6_k")
 QKV = ["*.q_proj.weight", "*.k_proj.weight", "*.v_proj.weight"]
 
 
@@ -131,6 +132,8 @@ CASES: dict[str, Recipe] = {
     **{f"merge-{name}": merge(name, "other", "third", base=None) for name in ("linear", "karcher")},
     "merge-nuslerp-by-rows": merge("nuslerp", "other", "third", nuslerp_flatten=False),
     "merge-passthrough": merge("passthrough", "other", base=None, scale=0.7),
+    **{f"gguf-{mix}": view("llama", {"quantize": f"gguf-{mix}"}) for mix in MIXES},
+    **{f"gguf-{name}": view(name, {"quantize": "gguf-bf16"}) for name in ("qwen3_5", "gpt_oss")},
     "large-nvfp4": view("large", {"quantize": "nvfp4"}),
     "large-dora": view("large", lora("large-dora")),
     # Its chunks are limited by what they read, and the others' by what they write.

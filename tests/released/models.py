@@ -261,6 +261,57 @@ def stored_formats() -> dict[str, Model]:
     }
 
 
+def convertible(model_type: str, shapes: dict[str, tuple[int, ...]], **config: Any) -> Model:
+    tensors = {name: floats("BF16", spread(name, *shape)) for name, shape in shapes.items()}
+    tensors["model.embed_tokens.weight"] = floats("BF16", awkward(model_type, 16, 256))
+    tensors["model.norm.weight"] = floats("BF16", spread(model_type, 256))
+    sizes = {
+        "hidden_size": 256,
+        "intermediate_size": 32,
+        "vocab_size": 16,
+        "num_attention_heads": 2,
+    }
+    tokenizer = {
+        "model": {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2}, "merges": ["a b"]},
+        "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": False},
+    }
+    return model(tensors, model_type=model_type, **sizes, **config) | {"tokenizer.json": tokenizer}
+
+
+def gguf_models() -> dict[str, Model]:
+    llama = {
+        "lm_head.weight": (16, 256),
+        f"{LAYER}.self_attn.q_proj.weight": (16, 256),
+        f"{LAYER}.self_attn.v_proj.weight": (16, 256),
+        f"{LAYER}.mlp.up_proj.weight": (8, 288),
+        f"{LAYER}.mlp.down_proj.weight": (8, 512),
+    }
+    hybrid = {
+        f"{LAYER}.linear_attn.A_log": (4,),
+        f"{LAYER}.linear_attn.out_proj.weight": (4, 32),
+        "model.layers.1.input_layernorm.weight": (256,),
+    }
+    heads = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 4}
+    heads |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "full_attention_interval": 2}
+    packed = {
+        f"{LAYER}.mlp.experts.down_proj_blocks": raw("U8", noise("blocks", "u1", 2, 4, 1, 16)),
+        f"{LAYER}.mlp.experts.down_proj_scales": raw("U8", noise("scales", "u1", 2, 4, 1) >> 1),
+    }
+    experts = {
+        "num_local_experts": 2,
+        "num_experts_per_tok": 1,
+        "quantization_config": {"quant_method": "mxfp4"},
+    }
+    tied = {"num_hidden_layers": 2, "tie_word_embeddings": True}
+    gpt_oss = convertible("gpt_oss", {"model.layers.1.self_attn.sinks": (2,)}, **tied, **experts)
+    gpt_oss["model.safetensors"] |= packed
+    return {
+        "llama": convertible("llama", llama, num_hidden_layers=1, head_dim=8),
+        "qwen3_5": convertible("qwen3_5_text", hybrid, **tied, **heads),
+        "gpt_oss": gpt_oss,
+    }
+
+
 def all_models() -> dict[str, Model]:
     return {
         "model": decoder("model"),
@@ -272,6 +323,7 @@ def all_models() -> dict[str, Model]:
         "large": large(),
         **adapters(),
         **stored_formats(),
+        **gguf_models(),
     }
 
 

@@ -22,7 +22,9 @@ class MisreadSearch {
 
   std::vector<std::string> run() && {
     if (model_.gguf && architecture_.loader().value_or(Loader::LlamaCpp) != Loader::LlamaCpp)
-      return {fmt::format("{} does not load a folder that holds only GGUF; leave out `for`, or say llama.cpp", names_of(*architecture_.loader()).in_message)};
+      return {fmt::format(
+          "{} does not load a folder that holds only GGUF; leave out `for`, or say llama.cpp",
+          names_of(*architecture_.loader()).in_message)};
     if (model_.gguf) return {};
     if (architecture_.loader() == Loader::LlamaCpp)
       return {"llama.cpp reads only GGUF; end with a step such as `quantize: gguf-q8_0`"};

@@ -25,7 +25,8 @@ Tensor encoded_as(const Tensor& tensor, Dtype dtype) {
       {.label = fmt::format("quantize {}", dtype_name(dtype)),
        .definition = fmt::format("1 {}", dtype_name(from)),
        .inputs = {{float_data(tensor), byte_size(from, {dtype_block(dtype)})}},
-       .kernel = [=](const Pass& pass) { return encode_blocks(from, pass.in[0], dtype, pass.out[0]); }},
+       .kernel =
+           [=](const Pass& pass) { return encode_blocks(from, pass.in[0], dtype, pass.out[0]); }},
       dtype, tensor.shape(), dtype_block(dtype));
 }
 

@@ -9,6 +9,7 @@
 //   u32, i32, f32, ...     Keys of that type, each with an expression over the settings.
 //   rope                   The types of RoPE that it may have, each with a further patch.
 //   period                 The key that says which layers have full attention: every so many.
+//                          `from` is the setting that a config without `layer_types` has for it.
 //   tensors, layer, mtp    By module: "NAME TRANSFORM..." for each tensor that it becomes.
 //   biases                 The new names that may have one.
 

@@ -24,7 +24,9 @@ bool is_favoured(uint64_t place, uint64_t count) {
 
 Dtype fitting_type(Dtype wanted, uint64_t columns) {
   if (columns % dtype_block(wanted) == 0) return wanted;
-  const Dtype smaller = wanted == Dtype::Q4_K ? Dtype::Q5_0 : wanted == Dtype::Q5_K ? Dtype::Q5_1 : Dtype::Q8_0;
+  const Dtype smaller = wanted == Dtype::Q4_K   ? Dtype::Q5_0
+                        : wanted == Dtype::Q5_K ? Dtype::Q5_1
+                                                : Dtype::Q8_0;
   return columns % dtype_block(smaller) == 0 ? smaller : Dtype::F16;
 }
 
@@ -36,8 +38,10 @@ class TypeChooser {
         blocks_(model.gguf->count("block_count")),
         has_eight_experts_(model.gguf->count("expert_count") == 8) {
     const GgufModel& gguf = *model.gguf;
-    const bool shares_heads = gguf.count("attention.head_count") != gguf.count("attention.head_count_kv");
-    is_70b_ = blocks_ == 80 && (gguf.architecture() == "qwen2" || (gguf.architecture() == "llama" && shares_heads));
+    const bool shares_heads =
+        gguf.count("attention.head_count") != gguf.count("attention.head_count_kv");
+    is_70b_ = blocks_ == 80 &&
+              (gguf.architecture() == "qwen2" || (gguf.architecture() == "llama" && shares_heads));
     for (const auto& entry : model.tensors)
       if (is_attention_value(entry.first)) values_.emplace_back(entry.first);
     std::ranges::sort(values_, natural_less);
@@ -46,17 +50,22 @@ class TypeChooser {
   Dtype choose(std::string_view name, uint64_t columns) const {
     if (!is_block_type(mix_.dtype)) return mix_.dtype;
     if (name == head_)
-      return mix_.dtype == Dtype::Q8_0 || columns % dtype_block(mix_.dtype) != 0 ? Dtype::Q8_0 : Dtype::Q6_K;
+      return mix_.dtype == Dtype::Q8_0 || columns % dtype_block(mix_.dtype) != 0 ? Dtype::Q8_0
+                                                                                 : Dtype::Q6_K;
     // With eight experts, attention is a small part of the model.
-    if (has_eight_experts_ && (is_attention_value(name) || contains(name, "attn_k.weight"))) return Dtype::Q8_0;
-    if (has_eight_experts_ && mix_.dtype == Dtype::Q4_K && contains(name, "attn_output.weight")) return Dtype::Q5_K;
+    if (has_eight_experts_ && (is_attention_value(name) || contains(name, "attn_k.weight")))
+      return Dtype::Q8_0;
+    if (has_eight_experts_ && mix_.dtype == Dtype::Q4_K && contains(name, "attn_output.weight"))
+      return Dtype::Q5_K;
     if (is_attention_value(name)) {
-      const uint64_t place = std::ranges::lower_bound(values_, name, natural_less) - values_.begin();
+      const uint64_t place =
+          std::ranges::lower_bound(values_, name, natural_less) - values_.begin();
       const Dtype dtype = by_place(place, values_.size(), 4);
       return is_70b_ && dtype == Dtype::Q4_K ? Dtype::Q5_K : dtype;
     }
     const auto block = block_of(name);
-    return block && contains(name, "ffn_down") ? by_place(block->number, blocks_, blocks_ / 8) : mix_.dtype;
+    return block && contains(name, "ffn_down") ? by_place(block->number, blocks_, blocks_ / 8)
+                                               : mix_.dtype;
   }
 
  private:
@@ -82,7 +91,8 @@ bool takes_part_in_mix(std::string_view name, const Tensor& tensor) {
 
 std::vector<std::string> apply_mix(Checkpoint& model, const Mix& mix) {
   if (gguf_family_called(model.gguf->architecture()).empty())
-    fail("graftfs does not know which tensors of the architecture '{:.100}' may be quantized", model.gguf->architecture());
+    fail("graftfs does not know which tensors of the architecture '{:.100}' may be quantized",
+         model.gguf->architecture());
   const TypeChooser chooser(model, mix);
   std::map<std::pair<Dtype, Dtype>, uint64_t> fallbacks;
   uint64_t kept = 0;
@@ -93,7 +103,8 @@ std::vector<std::string> apply_mix(Checkpoint& model, const Mix& mix) {
       continue;
     }
     if (!is_plain_float(tensor.dtype()))
-      fail("{} is {} already, and would lose more; start from BF16, F16 or F32", name, dtype_name(tensor.dtype()));
+      fail("{} is {} already, and would lose more; start from BF16, F16 or F32", name,
+           dtype_name(tensor.dtype()));
     const uint64_t columns = tensor.shape().back();
     // ggml takes a matrix of one row for a vector.
     if (is_block_type(mix.dtype) && element_count(tensor.shape()) == columns) continue;
@@ -103,14 +114,17 @@ std::vector<std::string> apply_mix(Checkpoint& model, const Mix& mix) {
   }
   const uint32_t file_type = kept > 0 && !is_block_type(mix.dtype) ? kMxfp4FileType : mix.file_type;
   model.gguf->keys.insert_or_assign("general.file_type", GgufValue(GgufType::U32, file_type));
-  model.gguf->keys.insert_or_assign("general.quantization_version", GgufValue(GgufType::U32, kQuantizationVersion));
+  model.gguf->keys.insert_or_assign("general.quantization_version",
+                                    GgufValue(GgufType::U32, kQuantizationVersion));
 
   std::vector<std::string> notes;
   notes.reserve(fallbacks.size() + 1);
   for (const auto& [types, count] : fallbacks)
-    notes.push_back(fmt::format("{} in place of {} for {}, whose rows are no multiple of {}", dtype_name(types.second),
-                                dtype_name(types.first), count_of(count, "tensor"), dtype_block(types.first)));
-  if (kept > 0) notes.push_back(fmt::format("MXFP4 stays for {} of experts", count_of(kept, "stack")));
+    notes.push_back(fmt::format("{} in place of {} for {}, whose rows are no multiple of {}",
+                                dtype_name(types.second), dtype_name(types.first),
+                                count_of(count, "tensor"), dtype_block(types.first)));
+  if (kept > 0)
+    notes.push_back(fmt::format("MXFP4 stays for {} of experts", count_of(kept, "stack")));
   return notes;
 }
 

@@ -32,7 +32,8 @@ inline constexpr auto kMixes = std::to_array<Mix>({
 // False for what llama.cpp wants in F32: vectors, norms, routers and convolutions.
 bool takes_part_in_mix(std::string_view name, const Tensor& tensor);
 
-// For a GGUF model. MXFP4 stays. Returns notes on the tensors that got another type than they should.
+// For a GGUF model. MXFP4 stays. Returns notes on the tensors that got another type than they
+// should.
 std::vector<std::string> apply_mix(Checkpoint& model, const Mix& mix);
 
 }  // namespace graftfs

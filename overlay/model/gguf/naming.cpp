@@ -23,7 +23,10 @@ bool take_prefix(std::string_view& name, std::string_view prefix) {
 class GgufNamer {
  public:
   GgufNamer(const Architecture& architecture, const Json& family, const TransformContext& context)
-      : architecture_(architecture), family_(family), context_(context), layers_(context.gguf.count("block_count")) {}
+      : architecture_(architecture),
+        family_(family),
+        context_(context),
+        layers_(context.gguf.count("block_count")) {}
 
   void add(const std::string& name, const Tensor& tensor) {
     // Old checkpoints store this buffer.
@@ -35,9 +38,11 @@ class GgufNamer {
       ++result_.of_towers;
     } else if (!is_mtp && architecture_.is_mtp(name)) {
       ++result_.of_mtp;
-    } else if (const auto layer = cut_at_number(rest, [](std::string_view prefix) { return prefix == "layers"; })) {
+    } else if (const auto layer = cut_at_number(
+                   rest, [](std::string_view prefix) { return prefix == "layers"; })) {
       if (is_mtp) result_.mtp_blocks = std::max(result_.mtp_blocks, layer->number + 1);
-      add_to_block(layer->number + (is_mtp ? layers_ : 0), "layer", layer->rest.substr(!layer->rest.empty()), tensor);
+      add_to_block(layer->number + (is_mtp ? layers_ : 0), "layer",
+                   layer->rest.substr(!layer->rest.empty()), tensor);
     } else if (is_mtp) {
       add_to_block(layers_, "mtp", rest, tensor);
     } else {
@@ -50,7 +55,8 @@ class GgufNamer {
     for (const auto& [where, experts] : experts_) {
       const auto& [lead, name] = where;
       if (experts.size() != count || experts.rbegin()->first != count - 1)
-        fail("{}{} is there for {}, but the config has {}, numbered from 0", lead, name, count_of(experts.size(), "expert"), count);
+        fail("{}{} is there for {}, but the config has {}, numbered from 0", lead, name,
+             count_of(experts.size(), "expert"), count);
       std::vector<Tensor> parts;
       for (const auto& entry : experts) parts.push_back(entry.second);
       place(lead, rule_for("layer", name), with_context(lead + name, [&] { return stack(parts); }));
@@ -69,34 +75,41 @@ class GgufNamer {
     const Json &rules = family_.at(section), &biases = family_.at("biases");
     if (const auto found = rules.find(module); found != rules.end()) {
       const std::string_view results = found->get_ref<const std::string&>();
-      if (suffix != ".bias" || std::ranges::count(biases, Json(results.substr(0, results.find(' ')))) > 0)
+      if (suffix != ".bias" ||
+          std::ranges::count(biases, Json(results.substr(0, results.find(' ')))) > 0)
         return {results, suffix};
     }
-    fail("llama.cpp's {} has no place for this tensor; `strip` or `rename` it first", context_.gguf.architecture());
+    fail("llama.cpp's {} has no place for this tensor; `strip` or `rename` it first",
+         context_.gguf.architecture());
   }
 
   Tensor plain(const Tensor& tensor) const {
     const QuantFormat* format = format_of(tensor);
     if (format == nullptr) return {tensor.dtype(), tensor.shape(), float_data(tensor)};
-    if (format->transposed && family_.contains("keeps_mxfp4")) return repacked_mxfp4(*tensor.quantized());
+    if (format->transposed && family_.contains("keeps_mxfp4"))
+      return repacked_mxfp4(*tensor.quantized());
     return decoded(tensor, tensor.dtype());
   }
 
-  void add_to_block(uint64_t block, const char* section, std::string_view name, const Tensor& tensor) {
+  void add_to_block(uint64_t block, const char* section, std::string_view name,
+                    const Tensor& tensor) {
     const std::string lead = fmt::format("{}.{}.", kBlockPrefix, block);
     const auto expert = cut_at_expert(name);
     if (!expert) return place(lead, rule_for(section, name), plain(tensor));
     const std::string shared = fmt::format("{}N{}", expert->prefix, expert->rest);
     rule_for(section, shared);
-    if (!experts_[{lead, shared}].emplace(expert->number, plain(tensor)).second) fail("that expert is there twice");
+    if (!experts_[{lead, shared}].emplace(expert->number, plain(tensor)).second)
+      fail("that expert is there twice");
   }
 
   void place(std::string_view lead, const Rule& rule, const Tensor& source) {
     for (const std::string_view result : split_at(rule.results, ", ")) {
       const std::vector<std::string_view> words = split_at(result, " ");
-      std::string name = fmt::format("{}{}{}", lead, words.front(), words.front().ends_with(rule.suffix) ? "" : rule.suffix);
+      std::string name = fmt::format("{}{}{}", lead, words.front(),
+                                     words.front().ends_with(rule.suffix) ? "" : rule.suffix);
       Tensor tensor = source;
-      for (const std::string_view word : std::span(words).subspan(1)) tensor = transformed(word, tensor, context_);
+      for (const std::string_view word : std::span(words).subspan(1))
+        tensor = transformed(word, tensor, context_);
       if (!takes_part_in_mix(name, tensor)) tensor = cast_tensor(tensor, Dtype::F32);
       add_tensor(result_.tensors, std::move(name), std::move(tensor));
     }
@@ -113,10 +126,11 @@ class GgufNamer {
 
 }  // namespace
 
-GgufTensors rename_for_gguf(const Tensors& tensors, const Architecture& architecture, const Json& family,
-                            const TransformContext& context) {
+GgufTensors rename_for_gguf(const Tensors& tensors, const Architecture& architecture,
+                            const Json& family, const TransformContext& context) {
   GgufNamer namer(architecture, family, context);
-  for (const auto& entry : tensors) with_context(entry.first, [&] { namer.add(entry.first, entry.second); });
+  for (const auto& entry : tensors)
+    with_context(entry.first, [&] { namer.add(entry.first, entry.second); });
   return std::move(namer).finish();
 }
 

@@ -13,7 +13,7 @@ struct GgufTensors {
 
 // A model's tensors under llama.cpp's names and in its layout, with quantized weights decoded.
 // `family` is an entry of gguf_family. Throws for a tensor that has no place there.
-GgufTensors rename_for_gguf(const Tensors& tensors, const Architecture& architecture, const Json& family,
-                            const TransformContext& context);
+GgufTensors rename_for_gguf(const Tensors& tensors, const Architecture& architecture,
+                            const Json& family, const TransformContext& context);
 
 }  // namespace graftfs

@@ -7,7 +7,8 @@
 namespace graftfs {
 
 // A language model's settings under one spelling, whichever version of transformers saved them:
-// `text_config` is lifted, RoPE's are "rope.NAME" and "local_rope.NAME", and defaults are filled in.
+// `text_config` is lifted, RoPE's are "rope.NAME" and "local_rope.NAME", and defaults are filled
+// in.
 class ModelSettings {
  public:
   // `family` is an entry of gguf_family.

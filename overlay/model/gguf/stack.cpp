@@ -31,11 +31,13 @@ bool is_mtp_block(const Tensors& tensors, uint64_t number) {
 void follow_blocks(GgufModel& gguf, const std::vector<uint64_t>& sources) {
   const uint64_t old_count = gguf.count("block_count");
   for (auto& [key, value] : gguf.keys) {
-    if (!key.starts_with(gguf.own_key("")) || value.count() != old_count || is_never_by_block(key)) continue;
+    if (!key.starts_with(gguf.own_key("")) || value.count() != old_count || is_never_by_block(key))
+      continue;
     const Json old = value.json();
     Json entries = Json::array();
     for (const uint64_t source : sources) {
-      if (source >= old_count) fail("{} has a value for each block, but none for block {}", key, source);
+      if (source >= old_count)
+        fail("{} has a value for each block, but none for block {}", key, source);
       entries.push_back(old[source]);
     }
     value = GgufValue(value.type(), entries);
@@ -52,9 +54,28 @@ void follow_dense_blocks(GgufModel& gguf, const LayerOrder& order) {
   gguf.set_count(kKey, std::ranges::count_if(order.sources, is_dense));
 }
 
+uint64_t period_of(const GgufModel& gguf, const Json& period) {
+  if (period.contains("all_full_without") && gguf.count(period.value("all_full_without", "")) == 0)
+    return 1;
+  const uint64_t given = gguf.count(period.value("key", ""));
+  return given != 0 ? given : period.at("usual").get<uint64_t>();
+}
+
+std::optional<std::string> missing_kind(const GgufModel& gguf, uint64_t layers) {
+  const Json period = gguf_family_called(gguf.architecture()).value("period", Json());
+  if (period.is_null()) return std::nullopt;
+  const uint64_t each = period_of(gguf, period);
+  const bool may_be_all_full =
+      period.contains("all_full_without") && gguf.count(period.value("all_full_without", "")) == 0;
+  if (may_be_all_full || (each > 1 && each <= layers)) return std::nullopt;
+  return fmt::format("llama.cpp stops on this model, since {} of its layers have full attention",
+                     each == 1 ? "all" : "none");
+}
+
 void rescale_queries(Tensors& tensors, double factor) {
   for (auto& [name, tensor] : tensors)
-    if (name.ends_with(".attn_q_norm.weight")) tensor = scale_tensor(tensor, static_cast<float>(factor));
+    if (name.ends_with(".attn_q_norm.weight"))
+      tensor = scale_tensor(tensor, static_cast<float>(factor));
 }
 
 }  // namespace
@@ -65,7 +86,8 @@ std::optional<NumberedName> block_of(std::string_view name) {
 
 std::vector<bool> every_so_many(uint64_t period, uint64_t layers) {
   std::vector<bool> is_full(layers);
-  for (uint64_t layer = period; period > 0 && layer <= layers; layer += period) is_full[layer - 1] = true;
+  for (uint64_t layer = period; period > 0 && layer <= layers; layer += period)
+    is_full[layer - 1] = true;
   return is_full;
 }
 
@@ -75,16 +97,23 @@ void set_period(GgufModel& gguf, const Json& period, const std::vector<bool>& is
   const uint64_t first = std::find(is_full.begin(), is_full.end(), true) - is_full.begin() + 1;
   for (const uint64_t each : {usual, first}) {
     if (every_so_many(each, is_full.size()) != is_full) continue;
-    if (each != usual || gguf.keys.contains(gguf.own_key(key))) gguf.set_count(key, each);
+    if (each == 1 && period.contains("all_full_without"))
+      gguf.keys.erase(gguf.own_key(period.value("all_full_without", "")));
+    else if (each != usual || gguf.keys.contains(gguf.own_key(key)))
+      gguf.set_count(key, each);
     return;
   }
-  fail("llama.cpp gives full attention to the last of every so many layers, and these are in another "
-       "order; drop or repeat whole groups of {}", usual);
+  fail(
+      "llama.cpp gives full attention to the last of every so many layers, and these are in "
+      "another "
+      "order; drop or repeat whole groups of {}",
+      usual);
 }
 
 double assumed_query_scalar(const GgufModel& gguf) {
   constexpr uint64_t kLayersOf27b = 62;
-  const uint64_t share = gguf.count("embedding_length") / std::max<uint64_t>(1, gguf.count("attention.head_count"));
+  const uint64_t share =
+      gguf.count("embedding_length") / std::max<uint64_t>(1, gguf.count("attention.head_count"));
   const uint64_t head = gguf.count("attention.key_length");
   return static_cast<double>(gguf.count("block_count") == kLayersOf27b || head == 0 ? share : head);
 }
@@ -98,8 +127,7 @@ bool reorder_block_keys(Checkpoint& model, const LayerOrder& order) {
   follow_blocks(gguf, sources);
   follow_dense_blocks(gguf, order);
   if (const Json* period = find_path(family, "period")) {
-    const Json given = gguf_scalar(gguf.keys, gguf.own_key(period->at("key").get<std::string>()));
-    const std::vector<bool> was_full = every_so_many(given.is_number_unsigned() ? given : period->at("usual"), order.old_count);
+    const std::vector<bool> was_full = every_so_many(period_of(gguf, *period), order.old_count);
     std::vector<bool> is_full;
     for (const uint64_t source : order.sources) is_full.push_back(was_full.at(source));
     set_period(gguf, *period, is_full);
@@ -113,11 +141,14 @@ void update_block_count(const TensorSnapshot& before, Checkpoint& model) {
   GgufModel& gguf = *model.gguf;
   const std::set<uint64_t> numbers = block_numbers(model.tensors);
   const uint64_t count = numbers.size(), old_count = gguf.count("block_count");
-  if (count == 0 || *numbers.rbegin() != count - 1 || count == old_count || numbers == block_numbers(before)) return;
+  if (count == 0 || *numbers.rbegin() != count - 1 || count == old_count ||
+      numbers == block_numbers(before))
+    return;
   const uint64_t old_heads = std::min(old_count, gguf.count(kMtpBlocksKey));
   uint64_t layers = std::min(count, old_count - old_heads);
   while (old_heads == 0 && layers < count && !is_mtp_block(model.tensors, layers)) ++layers;
-  LayerOrder order{.old_count = std::max(layers, old_count - old_heads), .trailing = count - layers};
+  LayerOrder order{.old_count = std::max(layers, old_count - old_heads),
+                   .trailing = count - layers};
   for (uint64_t layer = 0; layer < layers; ++layer) order.sources.push_back(layer);
   reorder_block_keys(model, order);
   if (count > layers)
@@ -129,25 +160,33 @@ void update_block_count(const TensorSnapshot& before, Checkpoint& model) {
 std::vector<std::string> gguf_mismatches(const Checkpoint& model) {
   const GgufModel& gguf = *model.gguf;
   const std::set<uint64_t> numbers = block_numbers(model.tensors);
-  const uint64_t count = gguf.count("block_count"), layers = count - std::min(count, gguf.count(kMtpBlocksKey));
+  const uint64_t count = gguf.count("block_count"),
+                 layers = count - std::min(count, gguf.count(kMtpBlocksKey));
   std::vector<std::string> warnings;
   // An MTP head may be a file of its own.
   if (!numbers.empty() && count > 0 && (*numbers.begin() < layers || layers == count)) {
     uint64_t missing = 0;
     while (numbers.contains(missing)) ++missing;
     if (missing < layers || *numbers.rbegin() >= count)
-      warnings.push_back(fmt::format("{} is {}, but block {} has {}; `layers` renumbers them", gguf.own_key("block_count"),
-                                     count, missing < layers ? missing : *numbers.rbegin(), missing < layers ? "no tensors" : "tensors too"));
+      warnings.push_back(fmt::format("{} is {}, but block {} has {}; `layers` renumbers them",
+                                     gguf.own_key("block_count"), count,
+                                     missing < layers ? missing : *numbers.rbegin(),
+                                     missing < layers ? "no tensors" : "tensors too"));
   }
   if (layers < count && numbers.contains(layers) && !is_mtp_block(model.tensors, layers))
-    warnings.push_back(fmt::format("block {0} should be an MTP head, but lacks nextn.eh_proj; to remove it, strip all of '{1}.{0}.*'",
-                                   layers, kBlockPrefix));
+    warnings.push_back(
+        fmt::format("block {0} should be an MTP head, but lacks nextn.eh_proj; to remove it, strip "
+                    "all of '{1}.{0}.*'",
+                    layers, kBlockPrefix));
+  if (const auto warning = missing_kind(gguf, layers)) warnings.push_back(*warning);
   const auto tokens = gguf.keys.find("tokenizer.ggml.tokens");
   for (const char* name : {"token_embd.weight", "output.weight"}) {
     const auto table = model.tensors.find(name);
-    if (tokens == gguf.keys.end() || table == model.tensors.end() || table->second.shape().empty()) continue;
+    if (tokens == gguf.keys.end() || table == model.tensors.end() || table->second.shape().empty())
+      continue;
     if (const uint64_t rows = table->second.shape().front(); rows != tokens->second.count())
-      warnings.push_back(fmt::format("{} has {}, but the tokenizer has {}", name, count_of(rows, "row"),
+      warnings.push_back(fmt::format("{} has {}, but the tokenizer has {}", name,
+                                     count_of(rows, "row"),
                                      count_of(tokens->second.count().value_or(1), "token")));
   }
   return warnings;

@@ -32,7 +32,8 @@ bool looks_special(const std::string& text) {
 class TokenReader {
  public:
   TokenReader(const Checkpoint& model, uint64_t count) : model_(model) {
-    if (count > kMaxTokens) fail("the vocabulary is over the limit of {}", count_of(kMaxTokens, "token"));
+    if (count > kMaxTokens)
+      fail("the vocabulary is over the limit of {}", count_of(kMaxTokens, "token"));
     list_.tokens.resize(count);
   }
 
@@ -40,14 +41,24 @@ class TokenReader {
     const bool has_json = read_file("tokenizer.json", &TokenReader::parse_document);
     const Document kind = list_.structure.value("model", Document::object());
     const bool is_bpe = kind.value("type", list_.merges.empty() ? "" : "BPE") == "BPE";
-    const auto is_byte_level = [](const Document& step) { return step.value("type", "") == "ByteLevel"; };
-    list_.is_byte_level = is_bpe && (has_step(list_.structure, "pre_tokenizer", is_byte_level) || has_step(list_.structure, "decoder", is_byte_level));
+    const auto is_byte_level = [](const Document& step) {
+      return step.value("type", "") == "ByteLevel";
+    };
+    list_.is_byte_level = is_bpe && (has_step(list_.structure, "pre_tokenizer", is_byte_level) ||
+                                     has_step(list_.structure, "decoder", is_byte_level));
     if (list_.is_byte_level) {
-      if (past_count_) fail("tokenizer.json has the id {}, but vocab_size is {}", *past_count_, list_.tokens.size());
+      if (past_count_)
+        fail("tokenizer.json has the id {}, but vocab_size is {}", *past_count_,
+             list_.tokens.size());
     } else if (!read_file("tokenizer.model", &TokenReader::parse_pieces)) {
-      if (!has_json) fail("GGUF holds the tokenizer, but the model has no tokenizer.json or tokenizer.model; add one with `files`");
+      if (!has_json)
+        fail(
+            "GGUF holds the tokenizer, but the model has no tokenizer.json or tokenizer.model; add "
+            "one with `files`");
       if (!is_bpe || !kind.value("byte_fallback", false))
-        fail("tokenizer.json is neither byte-level BPE nor made from SentencePiece, and graftfs converts only those");
+        fail(
+            "tokenizer.json is neither byte-level BPE nor made from SentencePiece, and graftfs "
+            "converts only those");
       score_by_merges();
     }
     if (has_json) list_.prepends_space = document_prepends_space();
@@ -63,7 +74,8 @@ class TokenReader {
     with_context(data->origin(), [&] {
       if (data->size() > kMaxJsonBytes) fail("larger than the limit of {} bytes", kMaxJsonBytes);
       const std::string text = read_all(*data);
-      if (text.starts_with("version https://git-lfs")) fail("this is a Git LFS pointer; fetch the file with `git lfs pull`");
+      if (text.starts_with("version https://git-lfs"))
+        fail("this is a Git LFS pointer; fetch the file with `git lfs pull`");
       (this->*parse)(text);
     });
     return true;
@@ -79,7 +91,8 @@ class TokenReader {
     is_first ? list_.merges.emplace_back(part + ' ') : list_.merges.back() += part;
   }
 
-  // The vocabulary and merges are taken as they go by. As a document, they would fill ten times the file's size.
+  // The vocabulary and merges are taken as they go by. As a document, they would fill ten times the
+  // file's size.
   void parse_document(const std::string& text) try {
     using Event = Document::parse_event_t;
     std::array<std::string, 3> path;
@@ -138,15 +151,19 @@ class TokenReader {
   bool document_prepends_space() const {
     const auto prepends = [](const Document& step) {
       const std::string type = step.value("type", "");
-      return type == "Prepend" || (type == "Metaspace" && step.value("prepend_scheme", "") != "never" && step.value("add_prefix_space", true));
+      return type == "Prepend" ||
+             (type == "Metaspace" && step.value("prepend_scheme", "") != "never" &&
+              step.value("add_prefix_space", true));
     };
-    return has_step(list_.structure, "normalizer", prepends) || has_step(list_.structure, "pre_tokenizer", prepends);
+    return has_step(list_.structure, "normalizer", prepends) ||
+           has_step(list_.structure, "pre_tokenizer", prepends);
   }
 
   void add_token(uint64_t id, std::string text, bool is_special) {
     is_special = is_special || looks_special(text);
     if (!is_special) RE2::GlobalReplace(&text, std::string(kSpacePiece), " ");
-    put(id, {std::move(text), kAddedScore, is_special ? TokenType::Control : TokenType::UserDefined});
+    put(id,
+        {std::move(text), kAddedScore, is_special ? TokenType::Control : TokenType::UserDefined});
   }
 
   // Later files overrule earlier ones.
@@ -156,14 +173,17 @@ class TokenReader {
     for (const Document& token : list_.structure.value("added_tokens", Document::array())) {
       const uint64_t id = token.at("id");
       const bool is_known = id < list_.tokens.size() && list_.tokens[id].score != kAddedScore &&
-                            (list_.tokens[id].type == TokenType::Control || list_.tokens[id].type == TokenType::Unknown);
+                            (list_.tokens[id].type == TokenType::Control ||
+                             list_.tokens[id].type == TokenType::Unknown);
       if (!is_known) add_token(id, token.at("content"), token.value("special", false));
     }
     const Json described = config.value("added_tokens_decoder", Json::object());
     for (const auto& [id, token] : described.items())
-      add_token(parse_unsigned(id).value_or(kMaxTokens), token.at("content"), token.value("special", false));
+      add_token(parse_unsigned(id).value_or(kMaxTokens), token.at("content"),
+                token.value("special", false));
     for (size_t id = 0; id < list_.tokens.size(); ++id)
-      if (list_.tokens[id].text.empty()) put(id, {fmt::format("[PAD{}]", id), kUnusedScore, TokenType::Unused});
+      if (list_.tokens[id].text.empty())
+        put(id, {fmt::format("[PAD{}]", id), kUnusedScore, TokenType::Unused});
   }
 
   const Checkpoint& model_;

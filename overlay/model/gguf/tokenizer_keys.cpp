@@ -16,7 +16,8 @@ namespace {
 
 // In transformers, and in GGUF with its own spelling.
 constexpr std::pair<const char*, const char*> kSpecialTokens[] = {
-    {"bos", "bos"}, {"eos", "eos"}, {"unk", "unknown"}, {"sep", "seperator"}, {"pad", "padding"}, {"mask", "mask"}};
+    {"bos", "bos"},       {"eos", "eos"},     {"unk", "unknown"},
+    {"sep", "seperator"}, {"pad", "padding"}, {"mask", "mask"}};
 
 class TokenizerWriter {
  public:
@@ -33,7 +34,8 @@ class TokenizerWriter {
     put_templates();
     const auto strips = [](const auto& token) { return token.value("rstrip", false); };
     result_.strips_like_phi3 =
-        (std::ranges::any_of(list_.structure.value("added_tokens", nlohmann::json::array()), strips) ||
+        (std::ranges::any_of(list_.structure.value("added_tokens", nlohmann::json::array()),
+                             strips) ||
          std::ranges::any_of(config_.value("added_tokens_decoder", Json::object()), strips)) &&
         id_of("<unk>") && id_of("<s>") && id_of("</s>") && id_of("<|endoftext|>");
     return std::move(result_);
@@ -66,7 +68,8 @@ class TokenizerWriter {
     }
     // llama.cpp reads it only for SentencePiece.
     const Json given = config_.value("add_prefix_space", Json());
-    put("ggml.add_space_prefix", {GgufType::Bool, given.is_boolean() ? given : Json(list_.prepends_space)});
+    put("ggml.add_space_prefix",
+        {GgufType::Bool, given.is_boolean() ? given : Json(list_.prepends_space)});
   }
 
   // Added tokens come last, and win.
@@ -107,7 +110,8 @@ class TokenizerWriter {
     for (const nlohmann::json& step : tokenizer_steps(list_.structure, "post_processor")) {
       const nlohmann::json single = step.value("single", nlohmann::json::array());
       if (single.empty()) continue;
-      if (const nlohmann::json& item = at_start ? single.front() : single.back(); item.contains("SpecialToken"))
+      if (const nlohmann::json& item = at_start ? single.front() : single.back();
+          item.contains("SpecialToken"))
         return id_of(item.at("SpecialToken").at("id").get<std::string>());
     }
     return std::nullopt;
@@ -116,9 +120,11 @@ class TokenizerWriter {
   // As Python reads a text file.
   std::string template_file(const std::string& name) const {
     const DataPtr data = model_.files.at(name).open(name);
-    if (data->size() > kMaxJsonBytes) fail("{}: larger than the limit of {} bytes", data->origin(), kMaxJsonBytes);
+    if (data->size() > kMaxJsonBytes)
+      fail("{}: larger than the limit of {} bytes", data->origin(), kMaxJsonBytes);
     std::string text = read_all(*data);
-    if (!is_utf8(text) || contains(text, {"\0", 1})) fail("{}: not UTF-8 text; save it as UTF-8", data->origin());
+    if (!is_utf8(text) || contains(text, {"\0", 1}))
+      fail("{}: not UTF-8 text; save it as UTF-8", data->origin());
     RE2::GlobalReplace(&text, "\r\n?", "\n");
     RE2::Replace(&text, R"(\A\x{FEFF})", "");
     return text;
@@ -128,16 +134,20 @@ class TokenizerWriter {
     static const RE2 further(R"(additional_chat_templates/([^/]+)\.jinja)");
     std::map<std::string, std::string> in_files, in_config;
     for (const auto& file : model_.files)
-      if (std::string name = "default"; file.first == "chat_template.jinja" || RE2::FullMatch(file.first, further, &name))
+      if (std::string name = "default";
+          file.first == "chat_template.jinja" || RE2::FullMatch(file.first, further, &name))
         in_files[name] = template_file(file.first);
     Json given = config_.value("chat_template", Json());
-    if (given.is_null() && in_files.empty()) given = model_.read_json("chat_template.json").value("chat_template", Json());
+    if (given.is_null() && in_files.empty())
+      given = model_.read_json("chat_template.json").value("chat_template", Json());
     if (given.is_string()) in_config["default"] = given;
     if (given.is_array())
       for (const Json& named : given) in_config[named.at("name")] = named.at("template");
     if (in_config.empty()) return in_files;
     if (in_files.contains("default") && in_files.at("default") != in_config["default"])
-      result_.advice.emplace_back("the chat template is that of tokenizer_config.json, as in llama.cpp's converter, though transformers "
+      result_.advice.emplace_back(
+          "the chat template is that of tokenizer_config.json, as in llama.cpp's converter, though "
+          "transformers "
           "takes the other one in chat_template.jinja; drop the wrong one");
     return in_config;
   }
@@ -166,7 +176,8 @@ TokenizerKeys tokenizer_keys(const Checkpoint& model, const ModelSettings& setti
   Hasher hasher;
   mode_t mode = 0444;
   hasher.add(settings.count("vocab_size"));
-  for (const auto& [own, in_gguf] : kSpecialTokens) hasher.add(dump_json(settings.find(fmt::format("{}_token_id", own))));
+  for (const auto& [own, in_gguf] : kSpecialTokens)
+    hasher.add(dump_json(settings.find(fmt::format("{}_token_id", own))));
   for (const auto& [name, file] : model.files) {
     if (!is_tokenizer_file(name)) continue;
     const DataPtr data = file.open(name);
@@ -189,7 +200,8 @@ TokenizerKeys tokenizer_keys(const Checkpoint& model, const ModelSettings& setti
   return last.second;
 } catch (const Json::exception& error) {
   const std::string_view message = error.what();
-  fail("tokenizer.json or a file beside it is not as transformers writes it: {}", message.substr(message.find("] ") + 2));
+  fail("tokenizer.json or a file beside it is not as transformers writes it: {}",
+       message.substr(message.find("] ") + 2));
 }
 
 }  // namespace graftfs

@@ -16,7 +16,8 @@ namespace {
 uint64_t side_in_groups(const Tensor& tensor, size_t axis, uint64_t group) {
   const Shape& shape = tensor.shape();
   if (axis >= shape.size() || shape[axis] == 0 || shape[axis] % group != 0)
-    fail("its shape {} does not fit the config, by which axis {} is a multiple of {}", shape_text(shape), axis, group);
+    fail("its shape {} does not fit the config, by which axis {} is a multiple of {}",
+         shape_text(shape), axis, group);
   return shape[axis];
 }
 
@@ -30,20 +31,23 @@ Tensor unfolded(const Tensor& tensor, size_t axis, const Shape& sides) {
 
 // transformers rotates row i of a head with row i + size / 2, and llama.cpp rotates neighbours.
 Tensor rotary_pairs(const Tensor& tensor, const TransformContext& context) {
-  const uint64_t half = context.settings.count("head_size / 2"), rows = side_in_groups(tensor, 0, 2 * half);
+  const uint64_t half = context.settings.count("head_size / 2"),
+                 rows = side_in_groups(tensor, 0, 2 * half);
   const DataPtr data = tensor.data();
   const uint64_t row = data->size() / rows;
   constexpr uint64_t kMostHeads = 4096;
   if (rows / half > 2 * kMostHeads) fail("it has over {} heads", kMostHeads);
   std::vector<DataPtr> heads;
   for (uint64_t first = 0; first < rows; first += 2 * half)
-    heads.push_back(weave(half, {{data, first * row, row, row}, {data, (first + half) * row, row, row}}));
+    heads.push_back(
+        weave(half, {{data, first * row, row, row}, {data, (first + half) * row, row, row}}));
   return {tensor.dtype(), tensor.shape(), join(heads)};
 }
 
 // transformers keeps the value heads of one key head together, and llama.cpp deals them out in
 // turn. They lie at the end of the axis, after any queries and keys.
-Tensor dealt_value_heads(const Tensor& tensor, size_t axis, uint64_t size, const ModelSettings& settings) {
+Tensor dealt_value_heads(const Tensor& tensor, size_t axis, uint64_t size,
+                         const ModelSettings& settings) {
   const uint64_t keys = settings.count("linear_num_key_heads");
   const uint64_t each = settings.count("linear_num_value_heads / linear_num_key_heads");
   const uint64_t side = side_in_groups(tensor, axis, 1), length = keys * each * size;
@@ -60,7 +64,8 @@ Tensor dealt_value_heads(const Tensor& tensor, size_t axis, uint64_t size, const
 
 template <size_t kAxis>
 Tensor value_sides(const Tensor& tensor, const TransformContext& context) {
-  return dealt_value_heads(tensor, kAxis, context.settings.count("linear_value_head_dim"), context.settings);
+  return dealt_value_heads(tensor, kAxis, context.settings.count("linear_value_head_dim"),
+                           context.settings);
 }
 
 Tensor value_heads(const Tensor& tensor, const TransformContext& context) {
@@ -85,9 +90,11 @@ Tensor alternate_rows(const Tensor& tensor, const TransformContext& /*context*/)
 // Each head's rows are its keys and then its values.
 template <bool kValues>
 Tensor latent_part(const Tensor& tensor, const TransformContext& context) {
-  const uint64_t keys = context.settings.count("qk_nope_head_dim"), values = context.settings.count("v_head_dim");
+  const uint64_t keys = context.settings.count("qk_nope_head_dim"),
+                 values = context.settings.count("v_head_dim");
   const uint64_t heads = side_in_groups(tensor, 0, keys + values) / (keys + values);
-  return cut(unfolded(tensor, 0, {heads, keys + values}), 1, kValues ? keys : 0, kValues ? values : keys);
+  return cut(unfolded(tensor, 0, {heads, keys + values}), 1, kValues ? keys : 0,
+             kValues ? values : keys);
 }
 
 // MXFP4 is stored the right way round.
@@ -107,7 +114,8 @@ Tensor plus_one(const Tensor& tensor, const TransformContext& /*context*/) {
 
 // The norm of the queries makes up for a scale that llama.cpp cannot be told.
 Tensor query_scale(const Tensor& tensor, const TransformContext& context) {
-  const double ratio = assumed_query_scalar(context.gguf) / context.settings.number("query_pre_attn_scalar");
+  const double ratio =
+      assumed_query_scalar(context.gguf) / context.settings.number("query_pre_attn_scalar");
   return ratio == 1 ? tensor : scale_tensor(tensor, static_cast<float>(std::sqrt(ratio)));
 }
 
@@ -120,19 +128,34 @@ Tensor negative_exp(const Tensor& tensor, const TransformContext& /*context*/) {
     return narrow(values, Dtype::F32, pass.out[0]);
   };
   const DataPtr data = cast_tensor(tensor, Dtype::F32).data();
-  const auto outputs = make_job({"-exp", "1", data->size() / sizeof(float), {{data, sizeof(float)}}, {{data->size(), sizeof(float)}}, kernel});
+  const auto outputs = make_job({"-exp",
+                                 "1",
+                                 data->size() / sizeof(float),
+                                 {{data, sizeof(float)}},
+                                 {{data->size(), sizeof(float)}},
+                                 kernel});
   return {Dtype::F32, tensor.shape(), outputs.front()};
 }
 
 }  // namespace
 
 Tensor transformed(std::string_view name, const Tensor& tensor, const TransformContext& context) {
-  static const std::map<std::string_view, Tensor (*)(const Tensor&, const TransformContext&)> transforms{
-      {"rotary_pairs", rotary_pairs}, {"value_rows", value_sides<0>}, {"value_columns", value_sides<1>},
-      {"value_heads", value_heads}, {"first_half", half_of_rows<0>}, {"second_half", half_of_rows<1>},
-      {"even_rows", alternate_rows<0>}, {"odd_rows", alternate_rows<1>}, {"latent_keys", latent_part<false>},
-      {"latent_values", latent_part<true>}, {"transposed", transposed}, {"squeezed", squeezed},
-      {"plus_one", plus_one}, {"query_scale", query_scale}, {"negative_exp", negative_exp}};
+  static const std::map<std::string_view, Tensor (*)(const Tensor&, const TransformContext&)>
+      transforms{{"rotary_pairs", rotary_pairs},
+                 {"value_rows", value_sides<0>},
+                 {"value_columns", value_sides<1>},
+                 {"value_heads", value_heads},
+                 {"first_half", half_of_rows<0>},
+                 {"second_half", half_of_rows<1>},
+                 {"even_rows", alternate_rows<0>},
+                 {"odd_rows", alternate_rows<1>},
+                 {"latent_keys", latent_part<false>},
+                 {"latent_values", latent_part<true>},
+                 {"transposed", transposed},
+                 {"squeezed", squeezed},
+                 {"plus_one", plus_one},
+                 {"query_scale", query_scale},
+                 {"negative_exp", negative_exp}};
   return transforms.at(name)(tensor, context);
 }
 

@@ -142,8 +142,10 @@ FolderPtr open_local_folder(const Path& path, const std::string& label,
                             const LocalFolderOptions& options, std::vector<std::string>& warnings) {
   if (!stdfs::is_directory(path)) {
     std::vector<std::string> names = parts_of_split(path.filename());
-    std::erase_if(names, [&](const std::string& name) { return !stdfs::exists(path.parent_path() / name); });
-    return std::make_shared<LocalFolder>(path.parent_path(), label, Path(label).parent_path(), std::move(names), options.files);
+    std::erase_if(
+        names, [&](const std::string& name) { return !stdfs::exists(path.parent_path() / name); });
+    return std::make_shared<LocalFolder>(path.parent_path(), label, Path(label).parent_path(),
+                                         std::move(names), options.files);
   }
   const Path root = stdfs::canonical(path);
   return std::make_shared<LocalFolder>(
