@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.22)
 project(graftfs VERSION 0.1.0 LANGUAGES CXX
-        DESCRIPTION "Mount a changed model as safetensors files without copying it")
+        DESCRIPTION "Mount a changed model as real files without copying it")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -97,7 +97,12 @@ def write_with_tokenizer(folder: Path, model: Path) -> None:
     with open(folder / "tokenizer.model", "wb") as out:
         text = Path(__file__).with_name("perplexity.txt")
         sentencepiece.SentencePieceTrainer.train(
-            input=text, model_writer=out, vocab_size=500, model_type="bpe", byte_fallback=True
+            input=text,
+            model_writer=out,
+            vocab_size=500,
+            model_type="bpe",
+            byte_fallback=True,
+            minloglevel=2,
         )
 
 

@@ -37,8 +37,8 @@ set(CPACK_PACKAGE_CONTACT "The graftfs project <graftfs@example.org>"
 set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "mount changed language models without copying them")
 set(CPACK_DEBIAN_PACKAGE_DESCRIPTION
 "A FUSE daemon that shows a grafted, stripped, renamed, merged or quantized
-checkpoint as safetensors files. They are made on read from the source shards,
-and only computed tensors take room in a cache.")
+checkpoint as safetensors or GGUF files. They are made on read from the source
+shards, and only computed tensors take room in a cache.")
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION otherosfs)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)

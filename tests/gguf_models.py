@@ -81,10 +81,18 @@ def write_sentencepiece(folder, kind):
     """As transformers 4 saved it, and the publishers still have it."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(CORPUS), model_writer=model, vocab_size=700, model_type="bpe",
-        byte_fallback=True, split_digits=True, normalization_rule_name="identity", minloglevel=2,
-        remove_extra_whitespaces=False, add_dummy_prefix=kind != "Gemma", character_coverage=0.99,
-    )  # fmt: skip
+        sentence_iterator=iter(CORPUS),
+        model_writer=model,
+        vocab_size=700,
+        model_type="bpe",
+        byte_fallback=True,
+        split_digits=True,
+        normalization_rule_name="identity",
+        minloglevel=2,
+        remove_extra_whitespaces=False,
+        add_dummy_prefix=kind != "Gemma",
+        character_coverage=0.99,
+    )
     (folder / "tokenizer.model").write_bytes(model.getvalue())
     added = {
         0: "<unk>",
@@ -96,14 +104,25 @@ def write_sentencepiece(folder, kind):
     }
     config = {
         "tokenizer_class": "GemmaTokenizer" if kind == "Gemma" else "LlamaTokenizer",
-        "bos_token": "<s>", "eos_token": "<|im_end|>", "unk_token": "<unk>", "pad_token": "<unk>",
-        "mask_token": None, "add_bos_token": kind != "Phi", "add_eos_token": False, "legacy": True,
+        "bos_token": "<s>",
+        "eos_token": "<|im_end|>",
+        "unk_token": "<unk>",
+        "pad_token": "<unk>",
+        "mask_token": None,
+        "add_bos_token": kind != "Phi",
+        "add_eos_token": False,
+        "legacy": True,
         "chat_template": CHAT,
         "added_tokens_decoder": {
-            id: {"content": text, "special": True, "normalized": False, "rstrip": kind == "Phi" and id > 700}
+            id: {
+                "content": text,
+                "special": True,
+                "normalized": False,
+                "rstrip": kind == "Phi" and id > 700,
+            }
             for id, text in added.items()
         },
-    }  # fmt: skip
+    }
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
@@ -112,10 +131,17 @@ def write_tokenizer(folder, kind):
 
 
 SIZES = {
-    "vocab_size": VOCABULARY, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512,
-    "bos_token_id": None, "eos_token_id": None, "pad_token_id": None,
-}  # fmt: skip
+    "vocab_size": VOCABULARY,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
 YARN = {
     "rope_type": "yarn",
@@ -124,17 +150,30 @@ YARN = {
     "rope_theta": 5e4,
 }
 QWEN_3_5 = {
-    "num_hidden_layers": 4, "head_dim": 128, "linear_key_head_dim": 32, "linear_value_head_dim": 32,
-    "linear_num_key_heads": 2, "linear_num_value_heads": 6,
-    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [6, 5, 5], "mrope_interleaved": True},
-}  # fmt: skip
+    "num_hidden_layers": 4,
+    "head_dim": 128,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [6, 5, 5],
+        "mrope_interleaved": True,
+    },
+}
 GEMMA_3 = {
-    "num_hidden_layers": 6, "head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 8,
+    "num_hidden_layers": 6,
+    "head_dim": 32,
+    "query_pre_attn_scalar": 32,
+    "sliding_window": 8,
     "rope_parameters": {
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
         "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
     },
-}  # fmt: skip
+}
 LONG_ROPE = {
     "long_factor": [1 + i / 2 for i in range(24)],
     "short_factor": [1 + i / 8 for i in range(24)],
@@ -142,35 +181,88 @@ LONG_ROPE = {
 
 # The model_type, the tokenizer, and the settings that differ from SIZES.
 FAMILIES = {
-    "llama-2": ("llama", "Llama", {"attention_bias": True, "mlp_bias": True, "intermediate_size": 288}),
-    "llama-3": ("llama", "llama-bpe", {
-        "num_hidden_layers": 9, "tie_word_embeddings": True, "max_position_embeddings": 131072,
-        "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192},
-    }),
+    "llama-2": (
+        "llama",
+        "Llama",
+        {"attention_bias": True, "mlp_bias": True, "intermediate_size": 288},
+    ),
+    "llama-3": (
+        "llama",
+        "llama-bpe",
+        {
+            "num_hidden_layers": 9,
+            "tie_word_embeddings": True,
+            "max_position_embeddings": 131072,
+            "rope_parameters": {
+                "rope_type": "llama3",
+                "rope_theta": 5e5,
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 8192,
+            },
+        },
+    ),
     "mistral": ("mistral", "tekken", {"head_dim": 32, "sliding_window": None}),
     "mixtral": ("mixtral", "Llama", {"num_local_experts": 8, "intermediate_size": 64}),
     "qwen2": ("qwen2", "qwen2", {"rope_parameters": YARN}),
     "qwen3": ("qwen3", "qwen2", {"head_dim": 128, "tie_word_embeddings": True}),
     "qwen3-moe": ("qwen3_moe", "qwen2", EXPERTS | {"head_dim": 64, "norm_topk_prob": True}),
     "qwen3.5": ("qwen3_5", "qwen35", QWEN_3_5),
-    "qwen3.5-moe": ("qwen3_5_moe_text", "qwen35", QWEN_3_5 | EXPERTS | {"shared_expert_intermediate_size": 256}),
+    "qwen3.5-moe": (
+        "qwen3_5_moe_text",
+        "qwen35",
+        QWEN_3_5 | EXPERTS | {"shared_expert_intermediate_size": 256},
+    ),
     "gemma-3": ("gemma3", "Gemma", GEMMA_3),
-    "phi-3": ("phi3", "Phi", {
-        "original_max_position_embeddings": 256,
-        "rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75, **LONG_ROPE},
-    }),
-    "deepseek-v3": ("deepseek_v3", "deepseek-v3", {
-        "num_hidden_layers": 3, "num_key_value_heads": 4, "first_k_dense_replace": 1, "q_lora_rank": 96,
-        "kv_lora_rank": 256, "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 64,
-        "n_routed_experts": 6, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2,
-        "moe_intermediate_size": 64, "scoring_func": "sigmoid", "num_nextn_predict_layers": 0,
-        "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32.0, "beta_slow": 1.0},
-    }),
-    "gpt-oss": ("gpt_oss", "gpt-4o", {
-        "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8, "intermediate_size": 96,
-        "rope_parameters": YARN,
-    }),
-}  # fmt: skip
+    "phi-3": (
+        "phi3",
+        "Phi",
+        {
+            "original_max_position_embeddings": 256,
+            "rope_parameters": {
+                "rope_type": "longrope",
+                "rope_theta": 1e4,
+                "partial_rotary_factor": 0.75,
+                **LONG_ROPE,
+            },
+        },
+    ),
+    "deepseek-v3": (
+        "deepseek_v3",
+        "deepseek-v3",
+        {
+            "num_hidden_layers": 3,
+            "num_key_value_heads": 4,
+            "first_k_dense_replace": 1,
+            "q_lora_rank": 96,
+            "kv_lora_rank": 256,
+            "qk_nope_head_dim": 32,
+            "qk_rope_head_dim": 16,
+            "v_head_dim": 64,
+            "n_routed_experts": 6,
+            "n_group": 2,
+            "topk_group": 1,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 64,
+            "scoring_func": "sigmoid",
+            "num_nextn_predict_layers": 0,
+            "rope_parameters": YARN
+            | {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32.0, "beta_slow": 1.0},
+        },
+    ),
+    "gpt-oss": (
+        "gpt_oss",
+        "gpt-4o",
+        {
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "sliding_window": 8,
+            "intermediate_size": 96,
+            "rope_parameters": YARN,
+        },
+    ),
+}
 TOWER = {"hidden_size": 32, "intermediate_size": 32}
 TOWERS = {
     "gemma3": TOWER

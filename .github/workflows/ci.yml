@@ -18,7 +18,7 @@ jobs:
       # real disk, and not on the container's overlayfs.
       options: --privileged --init --volume /dev:/dev --volume /tmp
     steps:
-      - name: Install micromamba, for a newer libfuse and actionlint
+      - name: Install micromamba, for a newer libfuse, llama.cpp, Ollama and actionlint
         run: |
           apt-get update -qq
           apt-get install -qq --no-install-recommends bzip2 ca-certificates curl git

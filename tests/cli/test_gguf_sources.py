@@ -137,22 +137,34 @@ def test_layers_says_what_it_guesses_of_another_architecture(tmp_path):
 def test_metadata_keeps_types_drops_and_adds(source, tmp_path):
     (tmp_path / "good.json").write_text(json.dumps({"chat_template": "{{ mended }}\n"}))
     edits = {
-        "tokenizer.chat_template": {"$ref": "good.json#/chat_template"}, "general.name": 1.5,
-        "llama.rope.freq_base": 500000, "own.small": 100, "own.large": None,
-        "llama.feed_forward_length": [1, 2, 3], "tokenizer.ggml.add_bos_token": False,
-        "tokenizer.ggml.eot_token_id": 1, "llama.rope.scaling.factor": 4, "own.ratio": 0.5,
-        "own.words": ["x", 2], "own.debt": -(2**40),
-    }  # fmt: skip
+        "tokenizer.chat_template": {"$ref": "good.json#/chat_template"},
+        "general.name": 1.5,
+        "llama.rope.freq_base": 500000,
+        "own.small": 100,
+        "own.large": None,
+        "llama.feed_forward_length": [1, 2, 3],
+        "tokenizer.ggml.add_bos_token": False,
+        "tokenizer.ggml.eot_token_id": 1,
+        "llama.rope.scaling.factor": 4,
+        "own.ratio": 0.5,
+        "own.words": ["x", 2],
+        "own.debt": -(2**40),
+    }
     keys, tensors = llama_cpp.read(source)
     del keys["own.large"]
     keys |= {
-        "tokenizer.chat_template": (["STRING"], "{{ mended }}\n"), "general.name": (["STRING"], "1.5"),
-        "llama.rope.freq_base": (["FLOAT32"], 5e5), "own.small": (["INT8"], 100),
+        "tokenizer.chat_template": (["STRING"], "{{ mended }}\n"),
+        "general.name": (["STRING"], "1.5"),
+        "llama.rope.freq_base": (["FLOAT32"], 5e5),
+        "own.small": (["INT8"], 100),
         "llama.feed_forward_length": (["ARRAY", "INT32"], [1, 2, 3]),
-        "tokenizer.ggml.add_bos_token": (["BOOL"], False), "tokenizer.ggml.eot_token_id": (["UINT32"], 1),
-        "llama.rope.scaling.factor": (["FLOAT32"], 4), "own.ratio": (["FLOAT32"], 0.5),
-        "own.words": (["ARRAY", "STRING"], ["x", "2"]), "own.debt": (["INT64"], -(2**40)),
-    }  # fmt: skip
+        "tokenizer.ggml.add_bos_token": (["BOOL"], False),
+        "tokenizer.ggml.eot_token_id": (["UINT32"], 1),
+        "llama.rope.scaling.factor": (["FLOAT32"], 4),
+        "own.ratio": (["FLOAT32"], 0.5),
+        "own.words": (["ARRAY", "STRING"], ["x", "2"]),
+        "own.debt": (["INT64"], -(2**40)),
+    }
     assert shown(tmp_path, with_metadata(source, edits)) == (keys, tensors)
 
 
@@ -190,7 +202,7 @@ def test_diff_tells_keys_renames_and_values(source, tmp_path):
     assert [(each["key"], each["b"]) for each in view["config"]] == [("general.name", "\x1b[2J")]
     [tensor] = view["changed"]
     before = gguf.dequantize(weights()["blk.0.attn_q.weight"][1], Type.Q8_0)
-    assert tensor["max_error"] == pytest.approx(np.abs(before - 1).max())
+    assert tensor["values"]["max_error"] == pytest.approx(np.abs(before - 1).max())
     assert "\x1b" not in graftfs("diff", source, other, status=1).stdout
 
 
@@ -259,9 +271,18 @@ LIES = {
     "string length": (put(b"general.name", 4, "<Q", 2**64 - 1), "key 'general.name': truncated"),
     "value type": (put(b"general.name", 0, "<I", 13), "unknown type of value 13"),
     "nested": (put(b"ggml.tokens", 4, "<I", 9), "array of arrays"),
-    "array length": (put(b"forward_length", 8, "<Q", 2**62), "elements, which the file cannot hold"),
-    "same key": (lambda data: data.replace(b"own.small", b"own.large"), "'own.large' appears twice"),
-    "no architecture": (lambda data: data.replace(b"l.architecture", b"l.architectura"), "has no general.architecture"),
+    "array length": (
+        put(b"forward_length", 8, "<Q", 2**62),
+        "elements, which the file cannot hold",
+    ),
+    "same key": (
+        lambda data: data.replace(b"own.small", b"own.large"),
+        "'own.large' appears twice",
+    ),
+    "no architecture": (
+        lambda data: data.replace(b"l.architecture", b"l.architectura"),
+        "has no general.architecture",
+    ),
     "same tensor": (lambda data: data.replace(b"blk.1.ffn", b"blk.0.ffn"), "appears twice"),
     "rank": (put(Q, 0, "<I", 5), "claims 5 axes"),
     "row": (put(Q, 4, "<Q", 250), "not whole blocks of 32"),
@@ -271,7 +292,7 @@ LIES = {
     "offset": (put(Q, 24, "<Q", 0), "its offset is 0"),
     "cut short": (lambda data: data[:-100], "truncated: 92 bytes of its tensors are missing"),
     "appended": (lambda data: data + bytes(5), "5 trailing bytes"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("lie", LIES)

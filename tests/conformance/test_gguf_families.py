@@ -205,13 +205,41 @@ def test_a_quantized_source_is_decoded(scheme, made, tmp_path):
     ("family", "changes"),
     [
         ("gemma-3", {"query_pre_attn_scalar": 256}),
-        ("gemma-3", {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2}),
+        (
+            "gemma-3",
+            {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2},
+        ),
         ("gemma-3", {"layer_types": ["full_attention"] * 6}),
-        ("qwen3.5", {"layer_types": ["linear_attention", "full_attention"] * 2, "linear_num_value_heads": 2}),
-        ("deepseek-v3", {"q_lora_rank": None, "norm_topk_prob": False, "rope_parameters": {"rope_type": "default", "rope_theta": 1e4}}),
-        ("llama-3", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}}),
+        (
+            "qwen3.5",
+            {
+                "layer_types": ["linear_attention", "full_attention"] * 2,
+                "linear_num_value_heads": 2,
+            },
+        ),
+        (
+            "deepseek-v3",
+            {
+                "q_lora_rank": None,
+                "norm_topk_prob": False,
+                "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
+            },
+        ),
+        (
+            "llama-3",
+            {
+                "rope_parameters": {
+                    "rope_type": "llama3",
+                    "rope_theta": 1e4,
+                    "factor": 8.0,
+                    "low_freq_factor": 1.0,
+                    "high_freq_factor": 4.0,
+                    "original_max_position_embeddings": 64,
+                }
+            },
+        ),
     ],
-)  # fmt: skip
+)
 def test_unusual_settings_are_followed_too(family, changes, tmp_path):
     source = write_family(tmp_path / "source", family, **changes)
     assert_answers_like(
@@ -239,17 +267,33 @@ def test_a_setting_that_llama_cpp_ignores_is_named(family, setting, made):
 @pytest.mark.parametrize(
     ("family", "step", "cause"),
     [
-        ("qwen2", "config: {set: {model_type: olmo2}}", "the model_type 'olmo2'; it knows llama, mistral"),
+        (
+            "qwen2",
+            "config: {set: {model_type: olmo2}}",
+            "the model_type 'olmo2'; it knows llama, mistral",
+        ),
         ("qwen2", "config: {drop: hidden_size}", "config.json does not give hidden_size"),
         ("qwen2", "config: {set: {intermediate_size: wide}}", 'intermediate_size: "wide" is not'),
         ("qwen2", "config: {set: {num_attention_heads: -4}}", "-4 is not a value of type u32"),
         ("qwen2", "config: {set: {vocab_size: 900}}", "vocab_size 900, but token_embd.weight"),
         ("qwen2", "config: {set: {vocab_size: 600}}", "but vocab_size is 600"),
-        ("qwen2", "config: {set: {rope_parameters.rope_type: llama3}}", 'no RoPE of the type "llama3"'),
+        (
+            "qwen2",
+            "config: {set: {rope_parameters.rope_type: llama3}}",
+            'no RoPE of the type "llama3"',
+        ),
         ("qwen2", "strip: lm_head.weight", "no output head"),
         ("qwen2", "files: {drop: tokenizer.json}", "no tokenizer.json or tokenizer.model"),
-        ("qwen2", "copy: {lm_head.weight: score.weight}", "score.weight: llama.cpp's qwen2 has no place"),
-        ("qwen2", "copy: {'*.q_proj.bias': '*.o_proj.bias'}", "o_proj.bias: llama.cpp's qwen2 has no place"),
+        (
+            "qwen2",
+            "copy: {lm_head.weight: score.weight}",
+            "score.weight: llama.cpp's qwen2 has no place",
+        ),
+        (
+            "qwen2",
+            "copy: {'*.q_proj.bias': '*.o_proj.bias'}",
+            "o_proj.bias: llama.cpp's qwen2 has no place",
+        ),
         ("llama-2", "config: {set: {head_dim: 48}}", "does not fit the config"),
         ("mixtral", "strip: '*.layers.1.*.experts.3.*'", "for 7 experts, but the config has 8"),
         ("gemma-3", "layers: 0-4", "none of its layers have full attention"),
@@ -258,7 +302,7 @@ def test_a_setting_that_llama_cpp_ignores_is_named(family, setting, made):
         ("gemma-3", "layers: 5,0-4", "whole groups of 6"),
         ("qwen3.5", "permute: {tensors: '*.conv1d.weight', axes: [0, 2, 1]}", "MLX's form"),
     ],
-)  # fmt: skip
+)
 def test_what_cannot_be_converted_is_refused_with_the_cause(family, step, cause, made):
     assert cause in refusal(
         "plan", made(family), "--step", step, "--quantize", "gguf-q8_0", "--strict"

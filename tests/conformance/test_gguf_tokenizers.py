@@ -166,16 +166,36 @@ def test_chat_templates_come_from_each_place_that_holds_them(with_tokenizer):
 @pytest.mark.parametrize(
     ("kind", "file", "content", "cause"),
     [
-        ("qwen2", "tokenizer.json", b'{"model": {"vocab": {"a": 0', "tokenizer.json: invalid JSON at byte"),
+        (
+            "qwen2",
+            "tokenizer.json",
+            b'{"model": {"vocab": {"a": 0',
+            "tokenizer.json: invalid JSON at byte",
+        ),
         ("qwen2", "tokenizer.json", b'{"model": {"type": "WordPiece"}}', "neither byte-level BPE"),
-        ("qwen2", "tokenizer.json", b'{"model": {"merges": [[1, 2]]}}', "not as transformers writes it"),
+        (
+            "qwen2",
+            "tokenizer.json",
+            b'{"model": {"merges": [[1, 2]]}}',
+            "not as transformers writes it",
+        ),
         ("qwen2", "tokenizer.json", b"[" * 1000, "nested over 100 deep"),
         ("qwen2", "tokenizer_config.json", b"[]", "not as transformers writes it"),
         ("qwen2", "chat_template.jinja", "é".encode("utf-16"), "chat_template.jinja: not UTF-8"),
-        ("Llama", "tokenizer.model", b"\x0a\x05other", "tokenizer.model: not a SentencePiece model"),
-        ("Llama", "tokenizer.model", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (
+            "Llama",
+            "tokenizer.model",
+            b"\x0a\x05other",
+            "tokenizer.model: not a SentencePiece model",
+        ),
+        (
+            "Llama",
+            "tokenizer.model",
+            b"version https://git-lfs.github.com/spec/v1\n",
+            "Git LFS pointer",
+        ),
     ],
-)  # fmt: skip
+)
 def test_a_damaged_file_is_refused_with_the_cause(kind, file, content, cause, with_tokenizer):
     source = with_tokenizer(kind)
     (source / file).write_bytes(content)

@@ -1,5 +1,6 @@
 """SmolLM2 with an adapter merged in, served from a mount by llama-server and by Ollama."""
 
+import filecmp
 import os
 
 import llama_cpp
@@ -42,7 +43,7 @@ def adapter(smollm, tmp_path_factory):
     return folder
 
 
-def test_it_equals_the_converter_and_answers_as_transformers_does(smollm, tmp_path):
+def test_it_equals_the_converter_and_answers_as_transformers_does(smollm, tmp_path, mnt):
     ours = exported(smollm, tmp_path / "ours.gguf", "--quantize", "gguf-bf16")
     keys, tensors = llama_cpp.read(ours)
     their_keys, their_tensors = llama_cpp.read(llama_cpp.convert(smollm, tmp_path / "theirs.gguf"))
@@ -56,7 +57,11 @@ def test_it_equals_the_converter_and_answers_as_transformers_does(smollm, tmp_pa
     assert llama_cpp.token_ids(ours, text) == transformers.AutoTokenizer.from_pretrained(
         smollm
     ).encode(text)
-    assert_answers_like(smollm, ours, tmp_path, 0.03)
+    # Part of this file is computed and cached, and the rest is copied.
+    for _ in range(2):
+        with mounted(smollm, mnt, "--quantize", "gguf-bf16"):
+            assert_answers_like(smollm, mnt / "model.gguf", tmp_path, 0.03)
+            assert filecmp.cmp(mnt / "model.gguf", ours, shallow=False)
     theirs = llama_cpp.quantize(ours, tmp_path / "theirs.gguf", "q4_k_m")
     graftfs("diff", theirs, exported(smollm, tmp_path / "q4.gguf", "--quantize", "gguf-q4_k_m"))
 

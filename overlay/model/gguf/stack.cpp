@@ -99,7 +99,7 @@ void set_period(GgufModel& gguf, const Json& period, const std::vector<bool>& is
     if (every_so_many(each, is_full.size()) != is_full) continue;
     if (each == 1 && period.contains("all_full_without"))
       gguf.keys.erase(gguf.own_key(period.value("all_full_without", "")));
-    else if (each != usual || gguf.keys.contains(gguf.own_key(key)))
+    else if (each != usual || gguf.count(key) != 0)
       gguf.set_count(key, each);
     return;
   }
@@ -144,6 +144,7 @@ void update_block_count(const TensorSnapshot& before, Checkpoint& model) {
   if (count == 0 || *numbers.rbegin() != count - 1 || count == old_count ||
       numbers == block_numbers(before))
     return;
+  if (old_count == 0 || old_count > kMaxGgufTensors) return;
   const uint64_t old_heads = std::min(old_count, gguf.count(kMtpBlocksKey));
   uint64_t layers = std::min(count, old_count - old_heads);
   while (old_heads == 0 && layers < count && !is_mtp_block(model.tensors, layers)) ++layers;

@@ -66,7 +66,6 @@ class TokenizerWriter {
     } else {
       put("ggml.scores", {GgufType::F32, count, std::move(scores)});
     }
-    // llama.cpp reads it only for SentencePiece.
     const Json given = config_.value("add_prefix_space", Json());
     put("ggml.add_space_prefix",
         {GgufType::Bool, given.is_boolean() ? given : Json(list_.prepends_space)});

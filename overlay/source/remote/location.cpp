@@ -54,7 +54,8 @@ std::optional<HubLocation> HubLocation::parse(std::string_view text) {
     return std::nullopt;
   }
   if (bare && location.revision.empty() &&
-      (!location.subfolder.empty() || location.repository.ends_with(".safetensors"))) {
+      (!location.subfolder.empty() || location.repository.ends_with(".safetensors") ||
+       location.repository.ends_with(".gguf"))) {
     return std::nullopt;
   }
   if (location.revision.empty()) location.revision = "main";
