@@ -118,6 +118,13 @@ bool is_utf8(std::string_view text) {
   return true;
 }
 
+std::string as_text_file(std::string bytes) {
+  if (!is_utf8(bytes) || bytes.find('\0') != bytes.npos) fail("not UTF-8 text; save it as UTF-8");
+  RE2::GlobalReplace(&bytes, "\r\n?", "\n");
+  RE2::Replace(&bytes, R"(\A\x{FEFF})", "");
+  return bytes;
+}
+
 std::string lower_case(std::string_view text) {
   std::string out(text);
   for (char& c : out)

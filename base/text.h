@@ -26,6 +26,9 @@ std::vector<std::string_view> split_at(std::string_view text, std::string_view s
 std::optional<uint64_t> parse_unsigned(std::string_view text);
 
 bool is_utf8(std::string_view text);
+// A file's bytes without a byte-order mark, and with "\n" at each line's end. Throws unless it is
+// UTF-8.
+std::string as_text_file(std::string bytes);
 std::string lower_case(std::string_view text);
 
 // As "1.5 GB".

@@ -69,7 +69,11 @@ def llama_cpp_loss(folder: Path, _tokens: list[int]) -> float:
     return llama_tools.mean_loss(folder, HERE / "perplexity_long.txt")
 
 
-LOADERS = {transformers_loss: "transformers", mlx_loss: "mlx-lm", llama_cpp_loss: "llama.cpp"}
+LOADERS: dict[Loss, str] = {
+    transformers_loss: "transformers",
+    mlx_loss: "mlx-lm",
+    llama_cpp_loss: "llama.cpp",
+}
 
 
 def cases() -> Iterator[tuple[str, list[str], Loss]]:

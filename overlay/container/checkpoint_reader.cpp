@@ -193,7 +193,9 @@ Checkpoint CheckpointReader::read_anew(const FolderPtr& folder, const LoadReques
                            [](const Outcome* outcome) { return &outcome->contents; });
     checkpoint.gguf = join_gguf_parts(parts);
     stored.gguf_keys = checkpoint.gguf->keys;
-    checkpoint.files.clear();
+    // Any that remain, such as an mmproj, are reported as hidden.
+    std::erase_if(checkpoint.files,
+                  [](const auto& file) { return !file.first.ends_with(kGgufEnding); });
   }
   checkpoint.stored = std::make_shared<StoredWeights>(std::move(stored));
   if (!is_adapter && !checkpoint.gguf) group_quantized(checkpoint);

@@ -99,7 +99,7 @@ WeightLayout lay_out_gguf(std::vector<SharedTensor> tensors, const Checkpoint& c
     fail("a GGUF view is one file, so it takes no `shard_size` or `index`");
   std::string path = output.stem.value_or("model") + std::string(kGgufEnding);
   if (const Shard* shard = unchanged_file(tensors, checkpoint))
-    return {{whole_shard_file(std::move(path), *shard, placed_as_stored(tensors, pool))}, true};
+    return {{whole_shard_file(std::move(path), *shard, placed_as_stored(tensors, pool))}};
   return {
       {tensor_file(std::move(path), composed_file(std::move(tensors), *checkpoint.gguf, pool))}};
 }

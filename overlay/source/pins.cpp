@@ -53,7 +53,8 @@ std::string mismatch_message(const std::vector<WrongFile>& wrong) {
 
 // Opens the files that have pins, checking their sizes.
 std::vector<SourceFilePtr> open_pinned(Folder& folder, const Pins& pins, const Path& pin_file) {
-  const bool single_file = folder.label().ends_with(kShardEnding);
+  const bool single_file =
+      folder.label().ends_with(kShardEnding) || folder.label().ends_with(kGgufEnding);
   std::vector<SourceFilePtr> files;
   std::vector<WrongFile> wrong;
   for (const auto& [name, pin] : pins) {

@@ -1,4 +1,7 @@
+#include <algorithm>
+
 #include "base/text.h"
+#include "overlay/model/tokenizer.h"
 #include "overlay/source/file_names.h"
 #include "overlay/steps/selection.h"
 
@@ -25,6 +28,12 @@ Checkpoint apply_files(Checkpoint model, const Node& arguments, StepContext& con
     });
     filter_files(other, arguments, context);
     context.note("brought in " + count_of(other.files.size(), "file"));
+    if (model.gguf && std::ranges::any_of(other.files, [](const auto& file) {
+          return is_tokenizer_file(file.first);
+        }))
+      context.advise(*from,
+                     "GGUF has its own tokenizer and chat template, which these files do not "
+                     "change; set keys with `output: {metadata: ...}`");
     for (auto& [name, file] : other.files) model.files[name] = std::move(file);
   } else {
     const size_t before = model.files.size();

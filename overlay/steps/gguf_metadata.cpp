@@ -56,10 +56,23 @@ void check_token_id(const std::string& key, const Json& value, const GgufModel& 
     fail("it must be the id of one of the {}", count_of(count, "token"));
 }
 
+void check_rope_scaling(const std::string& key, const Json& value, const GgufModel& gguf) {
+  if (key == gguf.own_key("rope.scaling.type") &&
+      !(value.is_string() &&
+        is_one_of(value.get<std::string>(), {"none", "linear", "yarn", "longrope"})))
+    fail("llama.cpp knows none, linear, yarn and longrope");
+}
+
+bool is_named_like_phi3(const GgufModel& gguf) {
+  const Json name = gguf_scalar(gguf.keys, "general.name");
+  return name.is_string() && contains_any(lower_case(name.get<std::string>()), {"phi3", "phi-3"});
+}
+
 }  // namespace
 
 void edit_gguf_keys(const Node& metadata, GgufModel& gguf, StepContext& context) {
   if (metadata.is_null()) return;
+  const bool was_like_phi3 = is_named_like_phi3(gguf);
   for (const auto& [name, given] : metadata.entries()) {
     const std::string& key = name.text();
     if (key.empty() || key.size() > kMaxNameBytes || describes_gguf_file(key))
@@ -76,12 +89,17 @@ void edit_gguf_keys(const Node& metadata, GgufModel& gguf, StepContext& context)
     }
     try {
       check_token_id(key, value, gguf);
+      check_rope_scaling(key, value, gguf);
       set_key(key, given, value, gguf);
       gguf_alignment(gguf.keys);
     } catch (const Error& error) {
       given.refuse("metadata: {}: {}", key, error.what());
     }
   }
+  if (is_named_like_phi3(gguf) != was_like_phi3)
+    context.warn(metadata,
+                 "this general.name changes how llama.cpp tokenizes: with phi3 or phi-3 in it, it "
+                 "needs Phi-3's special tokens and strips the spaces after them");
 }
 
 }  // namespace graftfs

@@ -1,5 +1,7 @@
 #include "overlay/steps/values.h"
 
+#include "base/text.h"
+
 namespace graftfs {
 namespace {
 
@@ -40,6 +42,12 @@ Json resolve_value(const Node& node, StepContext& context) {
     node.allow_keys({"$path"});
     const Path absolute = context.resolve_path(*path, path->text()).lexically_normal();
     return (absolute.has_filename() ? absolute : absolute.parent_path()).native();
+  }
+  if (const Node* file = node.find("$text")) {
+    node.allow_keys({"$text"});
+    const Path path = context.resolve_path(*file, file->text());
+    return with_context(path.native(),
+                        [&] { return as_text_file(context.read_input(*file, path)); });
   }
   if (node.is_list()) {
     Json list = Json::array();

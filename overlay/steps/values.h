@@ -4,7 +4,7 @@
 
 namespace graftfs {
 
-// The JSON value of `node`, with every `{$ref}` and `{$path}` in it resolved.
+// The JSON value of `node`, with every `{$ref}`, `{$path}` and `{$text}` in it resolved.
 Json resolve_value(const Node& node, StepContext& context);
 
 }  // namespace graftfs

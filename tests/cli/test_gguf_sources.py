@@ -1,6 +1,6 @@
 """GGUF files as sources, written and read back by llama.cpp's own Python package."""
 
-import json
+import hashlib
 import struct
 
 import llama_cpp
@@ -75,6 +75,7 @@ def test_an_unchanged_file_is_served_whole_however_it_is_named(source, tmp_path)
         ]
         graftfs("export", target, tmp_path / str(number))
         assert (tmp_path / str(number) / "model.gguf").read_bytes() == source.read_bytes()
+    assert "mmproj-F16.gguf" in report("plan", source.parent)["views"][0]["hidden"]
 
 
 def test_ls_gives_types_shapes_and_keys(source):
@@ -135,9 +136,9 @@ def test_layers_says_what_it_guesses_of_another_architecture(tmp_path):
 
 
 def test_metadata_keeps_types_drops_and_adds(source, tmp_path):
-    (tmp_path / "good.json").write_text(json.dumps({"chat_template": "{{ mended }}\n"}))
+    (tmp_path / "good.jinja").write_text("{{ mended }}\n", "utf-8-sig", newline="\r\n")
     edits = {
-        "tokenizer.chat_template": {"$ref": "good.json#/chat_template"},
+        "tokenizer.chat_template": {"$text": "good.jinja"},
         "general.name": 1.5,
         "llama.rope.freq_base": 500000,
         "own.small": 100,
@@ -181,11 +182,13 @@ def test_metadata_keeps_types_drops_and_adds(source, tmp_path):
         ({"general": {"name": "x"}}, "write a key in full"),
         ({"general.alignment": 48}, "a power of two"),
         ({"general.architecture": None}, "a model needs general.architecture"),
+        ({"llama.rope.scaling.type": "dynamic"}, "llama.cpp knows none"),
+        ({"general.name": "my-Phi3"}, "changes how llama.cpp tokenizes"),
         ({"split.count": 2}, "cannot set"),
     ],
 )
 def test_a_value_that_does_not_fit_is_refused(edit, cause, source):
-    message = refusal("plan", with_metadata(source, edit))
+    message = refusal("plan", with_metadata(source, edit), "--strict")
     assert "recipe.json:1" in message and cause in message
 
 
@@ -219,6 +222,15 @@ def test_any_part_stands_for_the_whole(source, parts, tmp_path):
     assert len(parts) == 3
     for target in (*parts, parts[0].parent):
         assert shown(tmp_path, target) == llama_cpp.read(source)
+
+
+def test_pins_cover_every_part_and_may_list_other_models(parts, tmp_path):
+    lines = [f"{hashlib.sha256(part.read_bytes()).hexdigest()}  {part.name}\n" for part in parts]
+    (tmp_path / "sums").write_text("".join(lines) + f"{'0' * 64}  tiny-Q2_K.gguf\n")
+    recipe = write_recipe(tmp_path / "recipe.json", {"from": {"path": parts[0], "pins": "sums"}})
+    graftfs("verify", recipe)
+    parts[2].write_bytes(parts[2].read_bytes()[:-1] + b"x")
+    assert parts[2].name in graftfs("verify", recipe, status=1).stdout
 
 
 def test_parts_that_make_no_whole_are_refused(source, parts, tmp_path):

@@ -297,6 +297,10 @@ def test_a_setting_that_llama_cpp_ignores_is_named(family, setting, made):
         ("llama-2", "config: {set: {head_dim: 48}}", "does not fit the config"),
         ("mixtral", "strip: '*.layers.1.*.experts.3.*'", "for 7 experts, but the config has 8"),
         ("gemma-3", "layers: 0-4", "none of its layers have full attention"),
+        ("deepseek-v3", "layers: 0" + ",1" * 26, "with 27 layers"),
+        ("deepseek-v3", "config: {drop: rope_parameters.mscale}", "mscale_all_dim were 1"),
+        ("qwen3", "strip: '*.1.self_attn.k_norm.*'", "block 1 lacks attn_k_norm.weight"),
+        ("qwen3.5", "strip: 'mtp.layers.*'", "block 4"),
         ("gpt-oss", "layers: 1,1", "all of its layers have full attention"),
         ("qwen3.5", "layers: 0-2", "none of its layers have full attention"),
         ("gemma-3", "layers: 5,0-4", "whole groups of 6"),
@@ -319,6 +323,14 @@ def test_what_cannot_be_converted_is_refused_with_the_cause(family, step, cause,
 )
 def test_what_graftfs_does_not_make_is_refused_by_name(arguments, cause, made):
     assert cause in refusal("plan", made("qwen2"), "--step", f"quantize: {arguments}")
+
+
+def test_deepseeks_mtp_layer_is_left_out_without_complaint(made, tmp_path):
+    source, flags = made("deepseek-v3"), ["--quantize", "gguf-q8_0"]
+    steps = ["--step", "copy: {'model.layers.2.*': 'model.layers.3.*'}"]
+    steps += ["--step", "config: {set: {num_nextn_predict_layers: 1}}"]
+    with_mtp = exported(source, tmp_path / "with.gguf", *steps, *flags)
+    assert with_mtp.read_bytes() == exported(source, tmp_path / "without.gguf", *flags).read_bytes()
 
 
 def test_a_tower_is_left_out_by_name_and_plain_tensors_stay_copies(made):

@@ -17,7 +17,7 @@ from gguf_models import (
     write_family,
     write_tokenizer,
 )
-from harness import graftfs, refusal, report, write_recipe
+from harness import graftfs, read_config, refusal, report, write_recipe
 
 TEXT = f"<|im_start|>user\n{PROSE}<|im_end|>\n<think>I'm HelloWorld.\r\n\ta/b 100200<|fim|>"
 PRE_TOKENIZERS = [
@@ -116,6 +116,68 @@ def test_a_stranger_is_refused_unless_the_recipe_names_it(change, with_tokenizer
     assert keys_of(write_recipe(tmp_path / "recipe.json", recipe))["tokenizer.ggml.pre"] == "mpt"
 
 
+def rename_token(folder, old, new):
+    file = folder / "tokenizer.json"
+    file.write_text(file.read_text().replace(f'"{old}"', f'"{new}"'))
+
+
+def test_tokenizer_json_overrules_the_older_files(with_tokenizer, tmp_path):
+    source = with_tokenizer("Llama")
+    stale = read_config(source, "tokenizer_config.json")
+    transformers.AutoTokenizer.from_pretrained(source).save_pretrained(source)
+    (source / "tokenizer_config.json").write_text(json.dumps(stale))
+    rename_token(source, "</s>", "<|end_turn|>")
+    rename_token(source, "<|endoftext|>", "<|tool|>")
+    own = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
+    text = "a<|tool|><|end_turn|>"
+    ids = llama_cpp.token_ids(exported(source, tmp_path / "renamed.gguf", *Q8), text)
+    assert ids == own.encode(text).ids and ids[-2:] == [700, 2]
+
+    def extend(file):
+        file["model"]["vocab"] |= {each["content"]: each["id"] for each in file["added_tokens"]}
+        file["model"]["vocab"]["77"] = 703
+        file["model"]["merges"].append(["7", "7"])
+
+    edit_config(source, extend, "tokenizer.json")
+    assert llama_cpp.token_ids(exported(source, tmp_path / "extended.gguf", *Q8), "77")[-1] == 703
+
+
+def test_qwen2s_slow_files_give_the_same_keys(with_tokenizer):
+    source = with_tokenizer("qwen2")
+    expected, whole = keys_of(source, *Q8), read_config(source, "tokenizer.json")
+    (source / "tokenizer.json").unlink()
+    (source / "vocab.json").write_text(json.dumps(whole["model"]["vocab"]))
+    lines = ["#version: 0.2", *map(" ".join, whole["model"]["merges"]), ""]
+    (source / "merges.txt").write_text("\n".join(lines), newline="\r\n")
+    added = {"added_tokens_decoder": {each["id"]: each for each in whole["added_tokens"]}}
+    edit_config(source, lambda config: config.update(added), "tokenizer_config.json")
+    assert "pre: NAME" in refusal("plan", source, *Q8)
+    edit_config(
+        source,
+        lambda config: config.update(tokenizer_class="Qwen2Tokenizer"),
+        "tokenizer_config.json",
+    )
+    assert keys_of(source, *Q8) == expected
+
+
+def test_what_llama_cpp_will_do_otherwise_is_said(with_tokenizer):
+    def said(source):
+        [view] = report("plan", source, *Q8)["views"]
+        return "\n".join(view["steps"][0]["notes"] + view["warnings"])
+
+    pieces, bytewise = with_tokenizer("Llama"), with_tokenizer("llama-bpe")
+    assert said(pieces) == said(bytewise) == ""
+    edit_config(pieces, lambda config: config.update(legacy=False), "tokenizer_config.json")
+    assert "a space after each special token" in said(pieces)
+    late = {"id": 900, "content": "<late>", "rstrip": True}
+    edit_config(bytewise, lambda file: file["added_tokens"].append(late), "tokenizer.json")
+    edit_config(
+        bytewise, lambda config: config.update(add_bos_token=False), "tokenizer_config.json"
+    )
+    for words in ("such as '<late>'", "keeps the spaces", "add_bos_token is false"):
+        assert words in said(bytewise)
+
+
 def test_merges_may_be_texts_or_pairs(with_tokenizer):
     source = with_tokenizer("qwen2")
     before = keys_of(source, *Q8)
@@ -179,6 +241,7 @@ def test_chat_templates_come_from_each_place_that_holds_them(with_tokenizer):
             b'{"model": {"merges": [[1, 2]]}}',
             "not as transformers writes it",
         ),
+        ("qwen2", "tokenizer.json", b'{"model": {"vocab": {"a": null}}}', "not a whole number"),
         ("qwen2", "tokenizer.json", b"[" * 1000, "nested over 100 deep"),
         ("qwen2", "tokenizer_config.json", b"[]", "not as transformers writes it"),
         ("qwen2", "chat_template.jinja", "é".encode("utf-16"), "chat_template.jinja: not UTF-8"),

@@ -112,9 +112,8 @@ class NumberingCheck {
   NumberingCheck(const Tensors& tensors, const Architecture& architecture)
       : numbering_(tensors),
         config_(architecture.config()),
-        counts_otherwise_(architecture.has("counts_otherwise")) {
-    // GGUF counts the MTP heads that are there.
-    if (architecture.loader() == Loader::LlamaCpp) return;
+        counts_otherwise_(architecture.has("counts_otherwise")),
+        counts_mtp_itself_(architecture.loader() == Loader::LlamaCpp) {
     for (const DeclaredCount& count :
          declared_counts(config_, {"mtp_num_hidden_layers", "num_nextn_predict_layers",
                                    "num_mtp_layers", "mtp_num_layers"}))
@@ -123,7 +122,7 @@ class NumberingCheck {
 
   std::vector<std::string> run() && {
     check_layers();
-    if (mtp_.value > 0 && !numbering_.names_mtp && !mtp_follows_layers_)
+    if (mtp_.value > 0 && !numbering_.names_mtp && !mtp_follows_layers_ && !counts_mtp_itself_)
       warnings_.push_back(
           fmt::format("config.json has {} = {}, but there are no MTP tensors; graft them, or set "
                       "it to 0 with a config step",
@@ -201,7 +200,9 @@ class NumberingCheck {
 
   Numbering numbering_;
   const Json& config_;
-  bool counts_otherwise_;  // The config's count is not the length of any list.
+  bool counts_otherwise_;
+  bool counts_mtp_itself_;  // GGUF has the MTP heads that are there.  // The config's count is not
+                            // the length of any list.
   DeclaredCount mtp_{};
   bool mtp_follows_layers_ = false;  // As layers past the count.
   std::set<std::string_view> counted_;

@@ -66,6 +66,7 @@ class Converter {
           "llama.cpp would answer differently, since it computes as if {} were {}, and not {:.100}",
           name, allowed.empty() ? "unset" : one_line(allowed.front()), one_line(value)));
     }
+    if (family_.contains("advice")) result_.advice.push_back(family_.at("advice"));
     const Json& window = settings_.find("sliding_window");
     if (family_.contains("ignores_window") && window.is_number() &&
         window < settings_.find("max_position_embeddings"))
@@ -151,6 +152,7 @@ class Converter {
     gguf_.keys.merge(tokenizer.keys);
     gguf_.mode &= tokenizer.mode;
     gguf_.unknown_pre = tokenizer.unknown_pre;
+    std::ranges::move(tokenizer.notes, std::back_inserter(result_.notes));
     std::ranges::move(tokenizer.advice, std::back_inserter(result_.advice));
     // Where the name has "phi3" in it, llama.cpp drops the spaces after special tokens.
     std::string name = gguf_.architecture();

@@ -12,6 +12,8 @@
 //                          `from` is the setting that a config without `layer_types` has for it.
 //   tensors, layer, mtp    By module: "NAME TRANSFORM..." for each tensor that it becomes.
 //   biases                 The new names that may have one.
+//
+// The other facts are about one family each, and are explained where they are read.
 
 #include <optional>
 #include <string>

@@ -83,4 +83,10 @@ std::optional<std::string_view> pre_tokenizer_name(const nlohmann::json& structu
   return std::nullopt;
 }
 
+std::optional<std::string_view> pre_tokenizer_of_class(const Json& config) {
+  const Json name = config.value("tokenizer_class", Json());
+  if (name == "Qwen2Tokenizer" || name == "Qwen2TokenizerFast") return "qwen2";
+  return std::nullopt;
+}
+
 }  // namespace graftfs

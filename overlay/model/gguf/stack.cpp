@@ -23,10 +23,6 @@ std::set<uint64_t> block_numbers(const auto& tensors) {
   return numbers;
 }
 
-bool is_mtp_block(const Tensors& tensors, uint64_t number) {
-  return tensors.contains(fmt::format("{}.{}.nextn.eh_proj.weight", kBlockPrefix, number));
-}
-
 // `sources` has the old number of each block.
 void follow_blocks(GgufModel& gguf, const std::vector<uint64_t>& sources) {
   const uint64_t old_count = gguf.count("block_count");
@@ -54,24 +50,6 @@ void follow_dense_blocks(GgufModel& gguf, const LayerOrder& order) {
   gguf.set_count(kKey, std::ranges::count_if(order.sources, is_dense));
 }
 
-uint64_t period_of(const GgufModel& gguf, const Json& period) {
-  if (period.contains("all_full_without") && gguf.count(period.value("all_full_without", "")) == 0)
-    return 1;
-  const uint64_t given = gguf.count(period.value("key", ""));
-  return given != 0 ? given : period.at("usual").get<uint64_t>();
-}
-
-std::optional<std::string> missing_kind(const GgufModel& gguf, uint64_t layers) {
-  const Json period = gguf_family_called(gguf.architecture()).value("period", Json());
-  if (period.is_null()) return std::nullopt;
-  const uint64_t each = period_of(gguf, period);
-  const bool may_be_all_full =
-      period.contains("all_full_without") && gguf.count(period.value("all_full_without", "")) == 0;
-  if (may_be_all_full || (each > 1 && each <= layers)) return std::nullopt;
-  return fmt::format("llama.cpp stops on this model, since {} of its layers have full attention",
-                     each == 1 ? "all" : "none");
-}
-
 void rescale_queries(Tensors& tensors, double factor) {
   for (auto& [name, tensor] : tensors)
     if (name.ends_with(".attn_q_norm.weight"))
@@ -82,6 +60,17 @@ void rescale_queries(Tensors& tensors, double factor) {
 
 std::optional<NumberedName> block_of(std::string_view name) {
   return cut_at_number(name, [](std::string_view prefix) { return prefix == kBlockPrefix; });
+}
+
+bool is_mtp_block(const Tensors& tensors, uint64_t number) {
+  return tensors.contains(fmt::format("{}.{}.nextn.eh_proj.weight", kBlockPrefix, number));
+}
+
+uint64_t period_of(const GgufModel& gguf, const Json& period) {
+  if (period.contains("all_full_without") && gguf.count(period.value("all_full_without", "")) == 0)
+    return 1;
+  const uint64_t given = gguf.count(period.value("key", ""));
+  return given != 0 ? given : period.at("usual").get<uint64_t>();
 }
 
 std::vector<bool> every_so_many(uint64_t period, uint64_t layers) {
@@ -156,41 +145,6 @@ void update_block_count(const TensorSnapshot& before, Checkpoint& model) {
     gguf.set_count(kMtpBlocksKey, count - layers);
   else
     gguf.keys.erase(gguf.own_key(kMtpBlocksKey));
-}
-
-std::vector<std::string> gguf_mismatches(const Checkpoint& model) {
-  const GgufModel& gguf = *model.gguf;
-  const std::set<uint64_t> numbers = block_numbers(model.tensors);
-  const uint64_t count = gguf.count("block_count"),
-                 layers = count - std::min(count, gguf.count(kMtpBlocksKey));
-  std::vector<std::string> warnings;
-  // An MTP head may be a file of its own.
-  if (!numbers.empty() && count > 0 && (*numbers.begin() < layers || layers == count)) {
-    uint64_t missing = 0;
-    while (numbers.contains(missing)) ++missing;
-    if (missing < layers || *numbers.rbegin() >= count)
-      warnings.push_back(fmt::format("{} is {}, but block {} has {}; `layers` renumbers them",
-                                     gguf.own_key("block_count"), count,
-                                     missing < layers ? missing : *numbers.rbegin(),
-                                     missing < layers ? "no tensors" : "tensors too"));
-  }
-  if (layers < count && numbers.contains(layers) && !is_mtp_block(model.tensors, layers))
-    warnings.push_back(
-        fmt::format("block {0} should be an MTP head, but lacks nextn.eh_proj; to remove it, strip "
-                    "all of '{1}.{0}.*'",
-                    layers, kBlockPrefix));
-  if (const auto warning = missing_kind(gguf, layers)) warnings.push_back(*warning);
-  const auto tokens = gguf.keys.find("tokenizer.ggml.tokens");
-  for (const char* name : {"token_embd.weight", "output.weight"}) {
-    const auto table = model.tensors.find(name);
-    if (tokens == gguf.keys.end() || table == model.tensors.end() || table->second.shape().empty())
-      continue;
-    if (const uint64_t rows = table->second.shape().front(); rows != tokens->second.count())
-      warnings.push_back(fmt::format("{} has {}, but the tokenizer has {}", name,
-                                     count_of(rows, "row"),
-                                     count_of(tokens->second.count().value_or(1), "token")));
-  }
-  return warnings;
 }
 
 }  // namespace graftfs

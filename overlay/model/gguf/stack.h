@@ -12,10 +12,12 @@ inline constexpr std::string_view kMtpBlocksKey = "nextn_predict_layers";
 
 // Cuts a name such as "blk.3.attn_q.weight".
 std::optional<NumberedName> block_of(std::string_view name);
+bool is_mtp_block(const Tensors& tensors, uint64_t number);
 
 // Says which layers have full attention, in the key that the family's `period` names. Throws unless
 // they are every so many, since llama.cpp knows no other order.
 void set_period(GgufModel& gguf, const Json& period, const std::vector<bool>& is_full);
+uint64_t period_of(const GgufModel& gguf, const Json& period);
 std::vector<bool> every_so_many(uint64_t period, uint64_t layers);
 
 // llama.cpp divides Gemma 3's attention scores by the root of this, whatever the config said.
@@ -27,8 +29,5 @@ bool reorder_block_keys(Checkpoint& model, const LayerOrder& order);
 
 // Counts the blocks anew if a step added some at the end, or took some from it.
 void update_block_count(const TensorSnapshot& before, Checkpoint& model);
-
-// Where the keys and the tensors are at odds.
-std::vector<std::string> gguf_mismatches(const Checkpoint& model);
 
 }  // namespace graftfs

@@ -46,23 +46,29 @@ class TokenReader {
     };
     list_.is_byte_level = is_bpe && (has_step(list_.structure, "pre_tokenizer", is_byte_level) ||
                                      has_step(list_.structure, "decoder", is_byte_level));
-    if (list_.is_byte_level) {
-      if (past_count_)
-        fail("tokenizer.json has the id {}, but vocab_size is {}", *past_count_,
-             list_.tokens.size());
-    } else if (!read_file("tokenizer.model", &TokenReader::parse_pieces)) {
-      if (!has_json)
-        fail(
-            "GGUF holds the tokenizer, but the model has no tokenizer.json or tokenizer.model; add "
-            "one with `files`");
-      if (!is_bpe || !kind.value("byte_fallback", false))
+    gather_added_tokens(config);
+    const bool falls_back_on_bytes = is_bpe && kind.value("byte_fallback", false);
+    if (!list_.is_byte_level) read_file("tokenizer.model", &TokenReader::parse_pieces);
+    if (!pieces_.empty() && (!falls_back_on_bytes || pieces_agree())) {
+      list_.tokens = std::move(pieces_);
+    } else if (has_json && !list_.is_byte_level) {
+      if (!falls_back_on_bytes)
         fail(
             "tokenizer.json is neither byte-level BPE nor made from SentencePiece, and graftfs "
             "converts only those");
       score_by_merges();
+    } else if (!has_json) {
+      list_.is_byte_level = read_file("vocab.json", &TokenReader::parse_vocabulary) &&
+                            read_file("merges.txt", &TokenReader::parse_merges);
+      if (!list_.is_byte_level)
+        fail(
+            "GGUF holds the tokenizer, but the model has no tokenizer.json or tokenizer.model; add "
+            "one with `files`");
     }
+    if (past_count_ && list_.is_byte_level)
+      fail("the tokenizer has the id {}, but vocab_size is {}", *past_count_, list_.tokens.size());
     if (has_json) list_.prepends_space = document_prepends_space();
-    add_tokens(config);
+    put_added_tokens();
     return std::move(list_);
   }
 
@@ -81,8 +87,12 @@ class TokenReader {
     return true;
   }
 
-  void put(uint64_t id, Token token) {
-    if (id < list_.tokens.size()) list_.tokens[id] = std::move(token);
+  void put_plain(const auto& id, const std::string& text) {
+    if (!id.is_number_unsigned()) fail("the id of the token '{:.100}' is not a whole number", text);
+    if (id < list_.tokens.size())
+      list_.tokens[id] = {text};
+    else
+      past_count_ = id;
   }
 
   void add_merge_part(std::string part, bool is_first) {
@@ -101,10 +111,7 @@ class TokenReader {
       if (depth > static_cast<int>(kMaxNesting)) fail("it is nested over {} deep", kMaxNesting);
       if (event == Event::key && depth <= 3) path.at(depth - 1) = value;
       if (depth < 3 || path[0] != "model") return true;
-      if (path[1] == "vocab" && depth == 3 && value.is_number_unsigned()) {
-        if (value >= list_.tokens.size()) past_count_ = value;
-        put(value, {path[2]});
-      }
+      if (path[1] == "vocab" && depth == 3 && event == Event::value) put_plain(value, path[2]);
       if (path[1] != "merges") return false;
       if (event == Event::value && depth == 3) list_.merges.push_back(value);
       if (event == Event::value && depth == 4) add_merge_part(value, parts++ % 2 == 0);
@@ -123,12 +130,29 @@ class TokenReader {
                              : pieces.IsUnused(id)  ? TokenType::Unused
                              : pieces.IsByte(id)    ? TokenType::Byte
                                                     : TokenType::Normal;
-      put(id, {pieces.IdToPiece(id), pieces.GetScore(id), type});
+      pieces_.push_back({pieces.IdToPiece(id), pieces.GetScore(id), type});
     }
-    // tokenizer.json may have more.
-    for (size_t id = pieces.GetPieceSize(); id < list_.tokens.size(); ++id) list_.tokens[id] = {};
+    pieces_.resize(list_.tokens.size());
     const std::vector<std::string> sample = pieces.EncodeAsPieces("a");
     list_.prepends_space = !sample.empty() && sample.front().starts_with(kSpacePiece);
+  }
+
+  // transformers goes by tokenizer.json, which may have been extended since.
+  bool pieces_agree() const {
+    for (size_t id = 0; id < pieces_.size(); ++id)
+      if (pieces_[id].text != list_.tokens[id].text && !added_.contains(id)) return false;
+    return true;
+  }
+
+  void parse_vocabulary(const std::string& text) {
+    const Json vocabulary = parse_json(text, "the vocabulary");
+    for (const auto& [token, id] : vocabulary.items()) put_plain(id, token);
+  }
+
+  void parse_merges(const std::string& bytes) {
+    const std::string text = as_text_file(bytes);
+    for (const std::string_view line : split_at(text, "\n"))
+      if (contains(line, " ") && !line.starts_with("#version")) list_.merges.emplace_back(line);
   }
 
   // transformers saves no tokenizer.model. llama.cpp joins the pair whose result has the highest
@@ -159,35 +183,47 @@ class TokenReader {
            has_step(list_.structure, "pre_tokenizer", prepends);
   }
 
-  void add_token(uint64_t id, std::string text, bool is_special) {
-    is_special = is_special || looks_special(text);
-    if (!is_special) RE2::GlobalReplace(&text, std::string(kSpacePiece), " ");
-    put(id,
-        {std::move(text), kAddedScore, is_special ? TokenType::Control : TokenType::UserDefined});
-  }
-
-  // Later files overrule earlier ones.
-  void add_tokens(const Json& config) {
+  void gather_added_tokens(const Json& config) {
     const Json listed = model_.read_json("added_tokens.json");
-    for (const auto& [text, id] : listed.items()) add_token(id, text, false);
-    for (const Document& token : list_.structure.value("added_tokens", Document::array())) {
-      const uint64_t id = token.at("id");
-      const bool is_known = id < list_.tokens.size() && list_.tokens[id].score != kAddedScore &&
-                            (list_.tokens[id].type == TokenType::Control ||
-                             list_.tokens[id].type == TokenType::Unknown);
-      if (!is_known) add_token(id, token.at("content"), token.value("special", false));
-    }
+    for (const auto& [text, id] : listed.items()) added_[id] = {text, false, false};
     const Json described = config.value("added_tokens_decoder", Json::object());
     for (const auto& [id, token] : described.items())
-      add_token(parse_unsigned(id).value_or(kMaxTokens), token.at("content"),
-                token.value("special", false));
+      added_[parse_unsigned(id).value_or(kMaxTokens)] = {token.at("content"),
+                                                         token.value("special", false), true};
+    // Where the files disagree on a token, transformers takes this one.
+    for (const Document& token : list_.structure.value("added_tokens", Document::array()))
+      if (Added& known = added_[token.at("id")];
+          !known.is_in_config || token.at("content") != known.text)
+        known = {token.at("content"), token.value("special", false), false};
+  }
+
+  void put_added_tokens() {
+    for (auto& [id, added] : added_) {
+      if (id >= list_.tokens.size()) {
+        list_.left_out.push_back(added.text);
+        continue;
+      }
+      Token& token = list_.tokens[id];
+      const bool is_own = token.type == TokenType::Control || token.type == TokenType::Unknown;
+      if (is_own && token.text == added.text && !added.is_in_config) continue;
+      const bool is_control = added.is_special || looks_special(added.text);
+      if (!is_control) RE2::GlobalReplace(&added.text, std::string(kSpacePiece), " ");
+      token = {added.text, kAddedScore, is_control ? TokenType::Control : TokenType::UserDefined};
+    }
     for (size_t id = 0; id < list_.tokens.size(); ++id)
       if (list_.tokens[id].text.empty())
-        put(id, {fmt::format("[PAD{}]", id), kUnusedScore, TokenType::Unused});
+        list_.tokens[id] = {fmt::format("[PAD{}]", id), kUnusedScore, TokenType::Unused};
   }
+
+  struct Added {
+    std::string text;
+    bool is_special, is_in_config;
+  };
 
   const Checkpoint& model_;
   TokenList list_;
+  std::vector<Token> pieces_;  // Of tokenizer.model.
+  std::map<uint64_t, Added> added_;
   std::optional<uint64_t> past_count_;
 };
 

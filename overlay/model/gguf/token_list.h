@@ -22,6 +22,7 @@ struct TokenList {
   // tokenizer.json without its vocabulary and merges. Empty if there is none.
   nlohmann::json structure = nlohmann::json::object();
   bool prepends_space = false;
+  std::vector<std::string> left_out;  // Added tokens that have no row in the embedding.
 };
 
 // Exactly `count` tokens. `config` is tokenizer_config.json.

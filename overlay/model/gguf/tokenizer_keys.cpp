@@ -32,12 +32,7 @@ class TokenizerWriter {
     put_special_tokens();
     put_added_ends();
     put_templates();
-    const auto strips = [](const auto& token) { return token.value("rstrip", false); };
-    result_.strips_like_phi3 =
-        (std::ranges::any_of(list_.structure.value("added_tokens", nlohmann::json::array()),
-                             strips) ||
-         std::ranges::any_of(config_.value("added_tokens_decoder", Json::object()), strips)) &&
-        id_of("<unk>") && id_of("<s>") && id_of("</s>") && id_of("<|endoftext|>");
+    note_differences();
     return std::move(result_);
   }
 
@@ -57,7 +52,9 @@ class TokenizerWriter {
     put("ggml.model", {GgufType::String, list_.is_byte_level ? "gpt2" : "llama"});
     put("ggml.tokens", {GgufType::String, count, std::move(texts)});
     put("ggml.token_type", {GgufType::I32, count, std::move(types)});
-    const auto pre = list_.is_byte_level ? pre_tokenizer_name(list_.structure) : "default";
+    const auto pre = !list_.is_byte_level      ? "default"
+                     : list_.structure.empty() ? pre_tokenizer_of_class(config_)
+                                               : pre_tokenizer_name(list_.structure);
     if (pre) put("ggml.pre", {GgufType::String, *pre});
     result_.unknown_pre = !pre;
     if (list_.is_byte_level) {
@@ -96,11 +93,17 @@ class TokenizerWriter {
     for (const std::string end : {"bos", "eos"}) {
       const std::string id_key = fmt::format("ggml.{}_token_id", end);
       Json adds = config_.value(fmt::format("add_{}_token", end), Json());
-      if (!adds.is_boolean() && !list_.structure.empty()) {
+      if (!adds.is_boolean() && (list_.is_byte_level || !list_.structure.empty())) {
         const auto id = added_by_template(end == "bos");
         if (id && end == "bos") put(id_key, {GgufType::U32, *id});
         adds = id && gguf_scalar(result_.keys, "tokenizer." + id_key) == *id;
       }
+      if (adds == false && added_by_template(end == "bos") &&
+          config_.contains(fmt::format("add_{}_token", end)))
+        result_.advice.push_back(
+            fmt::format("add_{}_token is false in tokenizer_config.json, which llama.cpp will "
+                        "follow, though tokenizer.json adds one; correct either",
+                        end));
       if (adds.is_boolean()) put(fmt::format("ggml.add_{}_token", end), {GgufType::Bool, adds});
     }
   }
@@ -116,17 +119,34 @@ class TokenizerWriter {
     return std::nullopt;
   }
 
-  // As Python reads a text file.
   std::string template_file(const std::string& name) const {
     const DataPtr data = model_.files.at(name).open(name);
-    if (data->size() > kMaxJsonBytes)
-      fail("{}: larger than the limit of {} bytes", data->origin(), kMaxJsonBytes);
-    std::string text = read_all(*data);
-    if (!is_utf8(text) || contains(text, {"\0", 1}))
-      fail("{}: not UTF-8 text; save it as UTF-8", data->origin());
-    RE2::GlobalReplace(&text, "\r\n?", "\n");
-    RE2::Replace(&text, R"(\A\x{FEFF})", "");
-    return text;
+    return with_context(data->origin(), [&] {
+      if (data->size() > kMaxJsonBytes) fail("larger than the limit of {} bytes", kMaxJsonBytes);
+      return as_text_file(read_all(*data));
+    });
+  }
+
+  void note_differences() {
+    const auto strips = [](const auto& token) {
+      return token.value("rstrip", false) || token.value("lstrip", false);
+    };
+    const bool any_strips =
+        std::ranges::any_of(list_.structure.value("added_tokens", nlohmann::json::array()),
+                            strips) ||
+        std::ranges::any_of(config_.value("added_tokens_decoder", Json::object()), strips);
+    result_.strips_like_phi3 =
+        any_strips && id_of("<unk>") && id_of("<s>") && id_of("</s>") && id_of("<|endoftext|>");
+    if (any_strips && !result_.strips_like_phi3)
+      result_.notes.emplace_back(
+          "llama.cpp keeps the spaces that this tokenizer strips beside added tokens");
+    if (list_.prepends_space && config_.value("legacy", Json()) != true)
+      result_.notes.emplace_back(
+          "llama.cpp puts a space after each special token, where transformers may not");
+    if (!list_.left_out.empty())
+      result_.notes.push_back(fmt::format("left out {} past vocab_size, such as '{:.100}'",
+                                          count_of(list_.left_out.size(), "added token"),
+                                          list_.left_out.front()));
   }
 
   std::map<std::string, std::string> named_templates() {

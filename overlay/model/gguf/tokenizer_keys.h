@@ -13,7 +13,7 @@ struct TokenizerKeys {
   bool unknown_pre = false;  // The keys then lack kPreTokenizerKey.
   // Whether it drops the spaces after its special tokens, and has those of Phi-3.
   bool strips_like_phi3 = false;
-  std::vector<std::string> advice;
+  std::vector<std::string> advice, notes;
 };
 
 // The vocabulary, the special tokens and the chat templates. Views that follow each other with the
