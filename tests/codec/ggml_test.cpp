@@ -60,7 +60,7 @@ class AgainstLibggml : public testing::Test {
     ASSERT_TRUE(ggml.is_there()) << ::dlerror();
   }
 
-  const Libggml ggml;
+  Libggml ggml;
 };
 
 TEST_F(AgainstLibggml, EveryTargetEncodesTheSameBytes) {
