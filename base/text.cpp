@@ -203,4 +203,12 @@ std::string suggestion(std::string_view text, const std::vector<std::string_view
   return fmt::format("; expected one of {}", fmt::join(candidates, ", "));
 }
 
+std::vector<char*> pointers_to(std::vector<std::string>& words) {
+  std::vector<char*> pointers;
+  pointers.reserve(words.size() + 1);
+  for (std::string& word : words) pointers.push_back(word.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
 }  // namespace graftfs

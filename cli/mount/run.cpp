@@ -43,14 +43,6 @@ std::vector<std::string> program_environment(bool shares_pages) {
   return variables;
 }
 
-std::vector<char*> pointers_to(std::vector<std::string>& words) {
-  std::vector<char*> pointers;
-  pointers.reserve(words.size() + 1);
-  for (std::string& word : words) pointers.push_back(word.data());
-  pointers.push_back(nullptr);
-  return pointers;
-}
-
 pid_t start_program(std::vector<std::string> words, std::vector<std::string> variables) {
   const std::vector<char*> argv = pointers_to(words), environment = pointers_to(variables);
   Pipe failure;

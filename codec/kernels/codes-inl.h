@@ -16,11 +16,11 @@ HWY_BEFORE_NAMESPACE();
 namespace graftfs::HWY_NAMESPACE {
 
 // Elements worked on at a time, so that the stages of a kernel meet in the L1 cache.
-inline constexpr size_t kTileElements = 4096;
+inline constexpr size_t kTileCodes = 4096;
 
 // A byte for each code of a tile, and slack for the last vector to run into.
 struct alignas(64) CodeTile {
-  std::byte bytes[kTileElements + 128] = {};
+  std::byte bytes[kTileCodes + 128] = {};
 };
 
 // The encoders below round ties to even and saturate. Only the low byte of a lane is the code.
@@ -137,7 +137,7 @@ inline HWY_NOINLINE void pack_codes(CodeTile& tile, unsigned bits, Bytes out) {
 inline HWY_NOINLINE void unpack_codes(ConstBytes packed, unsigned bits, CodeTile& tile) {
   std::byte* codes = tile.bytes;
   // Put at the tile's end, the input is not overtaken by the output that grows from its start.
-  std::byte* input = codes + kTileElements + 64 - packed.size();
+  std::byte* input = codes + kTileCodes + 64 - packed.size();
   std::memcpy(bits == 8 ? codes : input, packed.data(), packed.size());
   if (bits == 4) {
     for (size_t i = 0; i < packed.size(); i += hn::Lanes(PairTag())) {

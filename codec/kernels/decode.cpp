@@ -21,8 +21,8 @@ struct DecodeTile {
   size_t first_group_size = 0;  // What is left of the group that the tile starts in.
   CodeTile codes;
   // One for each group that the tile touches.
-  HWY_ALIGN float scales[kTileElements];
-  HWY_ALIGN float offsets[kTileElements];
+  HWY_ALIGN float scales[kTileCodes];
+  HWY_ALIGN float offsets[kTileCodes];
 };
 
 // Writes R(value(code, scale, offset)) for each code.
@@ -90,8 +90,8 @@ class Decoder {
     const size_t width = dtype_width(dtype_);
     const size_t total = out.size() / width;
     const size_t group_size = encoding_.group_size;
-    for (size_t first = 0; first < total; first += kTileElements) {
-      const size_t count = std::min(kTileElements, total - first);
+    for (size_t first = 0; first < total; first += kTileCodes) {
+      const size_t count = std::min(kTileCodes, total - first);
       const ConstBytes packed =
           codes.subspan(first * encoding_.bits / 8, count * encoding_.bits / 8);
       if (encoding_.kind == CodeKind::E4M3 && has_e4m3_nan(packed)) return false;
@@ -141,7 +141,7 @@ class Decoder {
   const DecodeRun& run_;
   Dtype dtype_;
   DecodeTile tile_;
-  std::byte rounded_[kTileElements * sizeof(float)];
+  std::byte rounded_[kTileCodes * sizeof(float)];
 };
 
 bool decode_kernel(const Encoding& encoding, const DecodeRun& run, Dtype dtype, Bytes out) {

@@ -18,7 +18,7 @@ namespace graftfs::HWY_NAMESPACE {
 
 // Every group is a multiple of this, and this of every target's kLanes.
 inline constexpr size_t kSmallestGroup = 16;
-inline constexpr size_t kTileGroups = kTileElements / kSmallestGroup;
+inline constexpr size_t kTileGroups = kTileCodes / kSmallestGroup;
 
 // Calls `visit(first, values)` for each vector of a group.
 template <Dtype T, typename Visit>
@@ -37,7 +37,7 @@ template <Dtype T>
 HWY_INLINE void prefetch_next_tile(const std::byte* group, size_t group_size) {
   constexpr size_t kLineBytes = 64;
   for (size_t at = 0; at < group_size * kWidth<T>; at += kLineBytes)
-    __builtin_prefetch(group + kTileElements * kWidth<T> + at);
+    __builtin_prefetch(group + kTileCodes * kWidth<T> + at);
 }
 
 // The extreme of each group, in each lane apart. Reducing kLanes groups together takes a
@@ -83,7 +83,7 @@ HWY_INLINE bool encode_tiles(const GroupRun& run, const Encode& encode) {
   const size_t group_bytes = run.group_size * kWidth<T>;
   const size_t packed_bytes = run.group_size * run.bits / 8;
   const size_t total = run.values.size() / group_bytes;
-  const size_t tile_groups = kTileElements / run.group_size;
+  const size_t tile_groups = kTileCodes / run.group_size;
   CodeTile tile;
   for (size_t first = 0; first < total; first += tile_groups) {
     const size_t groups = std::min(tile_groups, total - first);

@@ -13,6 +13,7 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "base/threads.h"
 #include "fs/fuse/mount_table.h"
 
@@ -43,10 +44,7 @@ class Helper {
     socket = std::move(our_socket);
     errors_ = std::move(our_errors);
     arguments.insert(arguments.begin(), "fusermount3");
-    std::vector<char*> argv;
-    argv.reserve(arguments.size() + 1);
-    for (std::string& argument : arguments) argv.push_back(argument.data());
-    argv.push_back(nullptr);
+    const std::vector<char*> argv = pointers_to(arguments);
     constexpr int kSocketNumber = 3;
     std::string variable = fmt::format("_FUSE_COMMFD={}", kSocketNumber);
     const std::array<char*, 2> environment{variable.data(), nullptr};

@@ -94,8 +94,7 @@ void set_period(GgufModel& gguf, const Json& period, const std::vector<bool>& is
   }
   fail(
       "llama.cpp gives full attention to the last of every so many layers, and these are in "
-      "another "
-      "order; drop or repeat whole groups of {}",
+      "another order; drop or repeat whole groups of {}",
       usual);
 }
 

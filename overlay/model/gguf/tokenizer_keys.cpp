@@ -166,8 +166,7 @@ class TokenizerWriter {
     if (in_files.contains("default") && in_files.at("default") != in_config["default"])
       result_.advice.emplace_back(
           "the chat template is that of tokenizer_config.json, as in llama.cpp's converter, though "
-          "transformers "
-          "takes the other one in chat_template.jinja; drop the wrong one");
+          "transformers takes the other one in chat_template.jinja; drop the wrong one");
     return in_config;
   }
 
