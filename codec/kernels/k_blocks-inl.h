@@ -112,9 +112,9 @@ inline HWY_NOINLINE void encode_offset_blocks(Dtype dtype, const float* values, 
 // Sixteen numbers as signed bytes times one F16, to which it rounds them.
 struct ByteMultiples {
   HWY_INLINE void round(float* numbers) {
-    const float extreme = *std::max_element(numbers, numbers + 16, [](float left, float right) {
-      return std::abs(left) < std::abs(right);
-    });
+    float extreme = 0;
+    for (size_t i = 0; i < 16; ++i)
+      if (std::abs(numbers[i]) > std::abs(extreme)) extreme = numbers[i];
     is_negligible = std::abs(extreme) < kNegligible;
     if (is_negligible) return;
     const float inverse = -128 / extreme;
@@ -132,6 +132,7 @@ struct ByteMultiples {
 
 HWY_INLINE void put_six_bit_codes(const TileCodes<16>& codes, size_t first, BlockWriter& out) {
   for (const size_t sub : {0, 1, 2, 3, 8, 9, 10, 11})
+#pragma GCC unroll 4
     for (size_t word = 0; word < 4; ++word)
       out.put(codes.bits(first + sub, word, 0, 4) | codes.bits(first + sub + 4, word, 0, 4) << 4);
   for (const size_t sub : {0, 1, 8, 9}) {
@@ -145,10 +146,11 @@ HWY_INLINE void put_six_bit_codes(const TileCodes<16>& codes, size_t first, Bloc
 
 inline HWY_NOINLINE void encode_q6_k_blocks(Dtype /*dtype*/, const float* values, BlockWriter out) {
   Columns<16> x[kVectors];
+  SymmetricFitter fitter;
   PerSubBlock scales, inverses;
   for (size_t v = 0; v < kVectors; ++v) {
     x[v].transpose_from(values + 16 * kLanes * v);
-    const Fit fit = fit_symmetric(x[v]);
+    const Fit fit = fitter.fit(x[v]);
     scales.set(v * kLanes, fit.scale);
     inverses.set(v * kLanes, fit.inverse);
   }

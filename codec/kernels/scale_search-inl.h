@@ -117,45 +117,63 @@ class RangeFitter {
   Fit best_, proposed_;
 };
 
-// Q6_K puts the extreme value near level -32, and weights each value by its square. The inverse is
-// 0 for a sub-block that is negligible.
-HWY_INLINE Fit fit_symmetric(const Columns<16>& x) {
-  Columns<16> squares, cubes;
-  for (size_t i = 0; i < 16; ++i) {
-    squares.set(i, x[i] * x[i]);
-    cubes.set(i, squares[i] * x[i]);
+// Q6_K puts the extreme value near level -32, give or take some tenths, and weights each value by
+// its square.
+class SymmetricFitter {
+ public:
+  // The inverse is 0 for a sub-block that is negligible.
+  HWY_INLINE Fit fit(const Columns<16>& x) {
+    for (size_t i = 0; i < 16; ++i) {
+      squares_.set(i, x[i] * x[i]);
+      cubes_.set(i, squares_[i] * x[i]);
+    }
+    extreme_ = x.extreme();
+    scale_ = inverse_ = gain_ = floats(0);
+    try_together<0, -9, -8, -7, -6>(x);
+    try_together<-5, -4, -3, -2, -1>(x);
+    try_together<1, 2, 3, 4>(x);
+    try_together<5, 6, 7, 8, 9>(x);
+    const auto is_negligible = magnitude_of(extreme_) < floats(kNegligible);
+    return {hn::IfThenZeroElse(is_negligible, scale_), floats(0),
+            hn::IfThenZeroElse(is_negligible, inverse_), floats(0)};
   }
-  const Floats extreme = x.extreme();
-  Floats scale = floats(0), best_inverse = floats(0), best = floats(0);
-  for (const int tenths : {0, -9, -8, -7, -6, -5, -4, -3, -2, -1, 1, 2, 3, 4, 5, 6, 7, 8, 9}) {
-    const Floats inverse = floats(-(32 + 0.1F * static_cast<float>(tenths))) / extreme;
-    Floats sum_lx = floats(0), sum_ll = floats(0);
-    const auto sum_with = [&](const auto& bound) GRAFTFS_INLINE {
-#pragma GCC unroll 16
-      for (size_t i = 0; i < 16; ++i) {
-        const Floats level = bound(inverse * x[i]) + floats(kRounder) - floats(kRounder);
-        sum_lx += cubes[i] * level;
-        sum_ll += squares[i] * level * level;
+
+ private:
+  // One candidate's sums would wait on each other, so several take turns.
+  template <int... kTenths>
+  HWY_INLINE void try_together(const Columns<16>& x) {
+    constexpr size_t kCount = sizeof...(kTenths);
+    constexpr int kAll[] = {kTenths...};
+    const Floats inverses[] = {floats(-(32 + 0.1F * kTenths)) / extreme_...};
+    Floats sum_lx[kCount], sum_ll[kCount];
+#pragma GCC unroll 8
+    for (size_t n = 0; n < kCount; ++n) sum_lx[n] = sum_ll[n] = floats(0);
+    for (size_t i = 0; i < 16; ++i) {
+#pragma GCC unroll 8
+      for (size_t n = 0; n < kCount; ++n) {
+        // No product exceeds 32 + tenths / 10 by more than rounding, so most can spare a bound.
+        Floats level = inverses[n] * x[i];
+        if (kAll[n] >= -5) level = hn::Min(level, floats(31));
+        if (kAll[n] >= 5) level = hn::Max(level, floats(-32));
+        level = level + floats(kRounder) - floats(kRounder);
+        sum_lx[n] += cubes_[i] * level;
+        sum_ll[n] += squares_[i] * level * level;
       }
-    };
-    // No product exceeds 32 + tenths / 10 by more than rounding, so most rounds can spare a bound.
-    if (tenths < -5)
-      sum_with([](Floats value) GRAFTFS_INLINE { return value; });
-    else if (tenths < 5)
-      sum_with([](Floats value) GRAFTFS_INLINE { return hn::Min(value, floats(31)); });
-    else
-      sum_with([](Floats value)
-                   GRAFTFS_INLINE { return hn::Min(hn::Max(value, floats(-32)), floats(31)); });
-    const auto wins = tenths == 0 ? sum_ll > floats(0)
-                                  : hn::And(sum_ll > floats(0), sum_lx * sum_lx > best * sum_ll);
-    scale = hn::IfThenElse(wins, sum_lx / sum_ll, scale);
-    best = hn::IfThenElse(wins, scale * sum_lx, best);
-    best_inverse = hn::IfThenElse(wins, inverse, best_inverse);
+    }
+#pragma GCC unroll 8
+    for (size_t n = 0; n < kCount; ++n) {
+      auto wins = sum_ll[n] > floats(0);
+      if (kAll[n] != 0) wins = hn::And(wins, sum_lx[n] * sum_lx[n] > gain_ * sum_ll[n]);
+      const Floats scale = sum_lx[n] / sum_ll[n];
+      scale_ = hn::IfThenElse(wins, scale, scale_);
+      gain_ = hn::IfThenElse(wins, scale * sum_lx[n], gain_);
+      inverse_ = hn::IfThenElse(wins, inverses[n], inverse_);
+    }
   }
-  const auto is_negligible = magnitude_of(extreme) < floats(kNegligible);
-  return {hn::IfThenZeroElse(is_negligible, scale), floats(0),
-          hn::IfThenZeroElse(is_negligible, best_inverse), floats(0)};
-}
+
+  Columns<16> squares_, cubes_;
+  Floats extreme_, scale_, inverse_, gain_;
+};
 
 }  // namespace graftfs::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
