@@ -146,11 +146,10 @@ HWY_INLINE void put_six_bit_codes(const TileCodes<16>& codes, size_t first, Bloc
 
 inline HWY_NOINLINE void encode_q6_k_blocks(Dtype /*dtype*/, const float* values, BlockWriter out) {
   Columns<16> x[kVectors];
-  SymmetricFitter fitter;
   PerSubBlock scales, inverses;
   for (size_t v = 0; v < kVectors; ++v) {
     x[v].transpose_from(values + 16 * kLanes * v);
-    const Fit fit = fitter.fit(x[v]);
+    const Fit fit = SymmetricFitter(x[v]).fit();
     scales.set(v * kLanes, fit.scale);
     inverses.set(v * kLanes, fit.inverse);
   }

@@ -46,6 +46,9 @@ struct RangeSearch {
 // squares.
 class RangeFitter {
  public:
+  // GCC would compile an implicit constructor without the NEON target.
+  HWY_INLINE RangeFitter() : best_{floats(0), floats(0), floats(0), floats(0)}, proposed_(best_) {}
+
   HWY_INLINE void start(const Columns<32>& x, float top) {
     Floats squares = floats(0), least = floats(0);
     most_ = x[0];
@@ -121,18 +124,20 @@ class RangeFitter {
 // its square.
 class SymmetricFitter {
  public:
-  // The inverse is 0 for a sub-block that is negligible.
-  HWY_INLINE Fit fit(const Columns<16>& x) {
+  HWY_INLINE explicit SymmetricFitter(const Columns<16>& x)
+      : x_(x), extreme_(x.extreme()), scale_(floats(0)), inverse_(scale_), gain_(scale_) {
     for (size_t i = 0; i < 16; ++i) {
       squares_.set(i, x[i] * x[i]);
       cubes_.set(i, squares_[i] * x[i]);
     }
-    extreme_ = x.extreme();
-    scale_ = inverse_ = gain_ = floats(0);
-    try_together<0, -9, -8, -7, -6>(x);
-    try_together<-5, -4, -3, -2, -1>(x);
-    try_together<1, 2, 3, 4>(x);
-    try_together<5, 6, 7, 8, 9>(x);
+  }
+
+  // The inverse is 0 for a sub-block that is negligible.
+  HWY_INLINE Fit fit() {
+    try_together<0, -9, -8, -7, -6>();
+    try_together<-5, -4, -3, -2, -1>();
+    try_together<1, 2, 3, 4>();
+    try_together<5, 6, 7, 8, 9>();
     const auto is_negligible = magnitude_of(extreme_) < floats(kNegligible);
     return {hn::IfThenZeroElse(is_negligible, scale_), floats(0),
             hn::IfThenZeroElse(is_negligible, inverse_), floats(0)};
@@ -141,7 +146,7 @@ class SymmetricFitter {
  private:
   // One candidate's sums would wait on each other, so several take turns.
   template <int... kTenths>
-  HWY_INLINE void try_together(const Columns<16>& x) {
+  HWY_INLINE void try_together() {
     constexpr size_t kCount = sizeof...(kTenths);
     constexpr int kAll[] = {kTenths...};
     const Floats inverses[] = {floats(-(32 + 0.1F * kTenths)) / extreme_...};
@@ -152,7 +157,7 @@ class SymmetricFitter {
 #pragma GCC unroll 8
       for (size_t n = 0; n < kCount; ++n) {
         // No product exceeds 32 + tenths / 10 by more than rounding, so most can spare a bound.
-        Floats level = inverses[n] * x[i];
+        Floats level = inverses[n] * x_[i];
         if (kAll[n] >= -5) level = hn::Min(level, floats(31));
         if (kAll[n] >= 5) level = hn::Max(level, floats(-32));
         level = level + floats(kRounder) - floats(kRounder);
@@ -171,6 +176,7 @@ class SymmetricFitter {
     }
   }
 
+  const Columns<16>& x_;
   Columns<16> squares_, cubes_;
   Floats extreme_, scale_, inverse_, gain_;
 };

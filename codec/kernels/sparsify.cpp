@@ -73,6 +73,8 @@ void drop_beyond_kernel(Tile& tile, TileCut cut, Drop which) {
 constexpr size_t kBlocks = 32, kBlockVectors = kBlocks / kLanes;
 
 struct Blocks {
+  HWY_INLINE Blocks() {}  // GCC would compile an implicit one without the NEON target.
+
   Words left[kBlockVectors], right[kBlockVectors];
 };
 
