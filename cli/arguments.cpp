@@ -175,7 +175,7 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
   command("run", run_run, "Mount while `-- CMD...` runs; {} is the folder").targets().serving();
   command("export", run_export, "Write the same bytes as real files")
       .targets()
-      .folder("A new or empty folder")
+      .folder("A new or empty folder, or NAME.gguf")
       .symlinks()
       .flag("--manifest", arguments.write_manifest, "Add graftfs-manifest.json")
       .json();

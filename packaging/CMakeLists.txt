@@ -24,6 +24,8 @@ install(FILES graftfs.zsh RENAME _graftfs
 set(CPACK_DEBIAN_PACKAGE_DEPENDS libcurl4)
 if(GRAFTFS_MOUNT)
   install(TARGETS graftfs_preload DESTINATION lib/graftfs)
+  install(FILES lintian-overrides RENAME graftfs
+          DESTINATION ${CMAKE_INSTALL_DATADIR}/lintian/overrides)
   install(FILES graftfs@.service DESTINATION lib/systemd/system)
   string(APPEND CPACK_DEBIAN_PACKAGE_DEPENDS ", fuse3")
 endif()

@@ -4,7 +4,8 @@ _graftfs() {
   [[ ${command[0]} != cache ]] || command=("${COMP_WORDS[@]:1:2}")
   case ${COMP_WORDS[COMP_CWORD - 1]} in
     --quantize)
-      choices="fp8 fp8-block w8a16 w4a16 nvfp4 mxfp4 $(echo mlx-{q2,q3,q4,q5,q6,q8,mxfp4,nvfp4,mxfp8})" ;;
+      choices=$(echo fp8 fp8-block w8a16 w4a16 nvfp4 mxfp4 mlx-{q2,q3,q4,q5,q6,q8,mxfp4,nvfp4,mxfp8} \
+        gguf-{bf16,f16,q8_0,q6_k,q5_k_m,q4_k_m,q4_k_s,q4_0}) ;;
     --cast) choices="f32 f16 bf16" ;;
     --for) choices="transformers vllm sglang mlx-lm llama.cpp" ;;
     --sort) choices="name change" ;;

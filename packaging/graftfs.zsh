@@ -3,7 +3,9 @@
 local -a choices command=($words[2])
 [[ $command != cache ]] || command=($words[2,3])
 case $words[CURRENT-1] in
-  --quantize) compadd fp8 fp8-block w8a16 w4a16 nvfp4 mxfp4 mlx-{q2,q3,q4,q5,q6,q8,mxfp4,nvfp4,mxfp8} ;;
+  --quantize)
+    compadd fp8 fp8-block w8a16 w4a16 nvfp4 mxfp4 mlx-{q2,q3,q4,q5,q6,q8,mxfp4,nvfp4,mxfp8} \
+      gguf-{bf16,f16,q8_0,q6_k,q5_k_m,q4_k_m,q4_k_s,q4_0} ;;
   --cast) compadd f32 f16 bf16 ;;
   --for) compadd transformers vllm sglang mlx-lm llama.cpp ;;
   --sort) compadd name change ;;

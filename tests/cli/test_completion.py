@@ -1,0 +1,24 @@
+"""What the shell offers is what the program takes."""
+
+import subprocess
+
+import numpy as np
+from harness import PROGRAM, ROOT, refusal, write_model
+
+
+def completions(*words):
+    script = """source "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1))
+        _graftfs "$1"; echo "${COMPREPLY[@]}" """
+    command = ["bash", "-c", script, ROOT / "packaging" / "graftfs.bash", PROGRAM, *words]
+    return subprocess.check_output(command, text=True).split()
+
+
+def test_every_scheme_is_offered(tmp_path):
+    model = write_model(tmp_path / "model", {"weight": np.ones(4, np.float32)})
+    schemes = refusal("plan", model, "--quantize", "none").split("use one of ")[1]
+    assert set(completions("plan", model, "--quantize", "")) == set(schemes.strip().split(", "))
+
+
+def test_commands_and_flags_come_from_the_help():
+    assert completions("ex") == ["export"]
+    assert completions("export", "--man") == ["--manifest"]
