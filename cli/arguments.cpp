@@ -19,8 +19,8 @@ constexpr unsigned kMostParts = 100'000;
 
 constexpr const char* kOverview =
     R"(TARGET is a recipe (.yaml, .yml, .json), or a model followed by step flags.
-A model is a folder, one .safetensors or .gguf file, a mergekit config, or a Hub id such
-as org/name or hf://org/name@revision.
+A model is a folder, one .safetensors or .gguf file, a mergekit config, or a Hub
+id such as org/name or hf://org/name@revision.
 
 Examples:
   graftfs mount ./finetune /mnt/model --graft 'mtp.*=./base'

@@ -27,21 +27,21 @@ class GgufParser {
         fail("key '{:.200}' appears twice", key);
     }
     const uint64_t alignment = gguf_alignment(header.keys);
-    const auto padded = [&](uint64_t size) { return ceil_div(size, alignment) * alignment; };
     std::unordered_set<std::string> names;
     uint64_t end = 0;
     for (uint64_t i = 0; i < tensors; ++i) {
       HeaderEntry& entry =
           header.entries.emplace_back(HeaderEntry{name("tensor", kMaxGgufNameBytes)});
       if (!names.insert(entry.name).second) fail("tensor '{}' appears twice", entry.name);
-      with_context(fmt::format("tensor '{}'", entry.name), [&] { describe(entry, padded(end)); });
+      with_context(fmt::format("tensor '{}'", entry.name),
+                   [&] { describe(entry, round_up(end, alignment)); });
       if ((end = entry.end) > kMaxBytes) fail("its tensors are over the limit of 1 PiB");
     }
-    header.data_start = padded(position_);
+    header.data_start = round_up(position_, alignment);
     if (const uint64_t needed = header.data_start + end; tensors > 0 && needed > file_size_)
       fail("truncated: {} bytes of its tensors are missing; download it again",
            needed - file_size_);
-    if (const uint64_t most = header.data_start + padded(end); file_size_ > most)
+    if (const uint64_t most = header.data_start + round_up(end, alignment); file_size_ > most)
       fail("{} trailing bytes after the last tensor", file_size_ - most);
     return header;
   }

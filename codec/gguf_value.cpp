@@ -108,12 +108,6 @@ std::string encoded_elements(GgufType type, const Json& value) {
 
 std::string_view gguf_type_name(GgufType type) { return facts_of(type).name; }
 
-GgufType gguf_type_named(std::string_view name) {
-  const auto* found = std::ranges::find(kGgufTypes, name, &GgufTypeFacts::name);
-  if (found == kGgufTypes.end()) fail("GGUF has no type '{}'", name);
-  return static_cast<GgufType>(found - kGgufTypes.begin());
-}
-
 size_t gguf_type_width(GgufType type) { return facts_of(type).width; }
 
 GgufValue::GgufValue(GgufType type, std::optional<uint64_t> count, std::string elements)

@@ -31,8 +31,6 @@ enum class GgufType : uint8_t {
 
 // Such as "u32".
 std::string_view gguf_type_name(GgufType type);
-// Throws for another name.
-GgufType gguf_type_named(std::string_view name);
 // The bytes of one value, and for a string those of its length.
 size_t gguf_type_width(GgufType type);
 

@@ -27,6 +27,8 @@ struct Header {
   Metadata metadata;
 };
 
+inline constexpr std::string_view kLfsPointerStart = "version https://git-lfs";
+
 // What people get in place of weights and how to get the real ones, by a file's first bytes.
 std::optional<std::string_view> impostor(std::string_view start);
 

@@ -196,7 +196,7 @@ void check_tiling(const std::vector<HeaderEntry>& entries, uint64_t data_size) {
 }  // namespace
 
 std::optional<std::string_view> impostor(std::string_view start) {
-  if (start.starts_with("version https://git-lfs"))
+  if (start.starts_with(kLfsPointerStart))
     return "a Git LFS pointer, not the weights; fetch them with `git lfs pull`";
   const size_t first = start.find_first_not_of(" \t\r\n\xef\xbb\xbf");
   if (first != std::string_view::npos && start[first] == '<')

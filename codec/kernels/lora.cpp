@@ -137,7 +137,7 @@ HWY_EXPORT(merge_low_rank);
 PackedFactor::PackedFactor(std::span<const float> values, size_t rank)
     : rank_(rank),
       columns_(values.size() / rank),
-      panels_(ceil_div(columns_, kPanelColumns) * kPanelColumns * rank) {
+      panels_(round_up(columns_, kPanelColumns) * rank) {
   for (size_t column = 0; column < columns_; column += kPanelColumns)
     for (size_t k = 0; k < rank; ++k)
       std::copy_n(&values[k * columns_ + column], std::min(kPanelColumns, columns_ - column),

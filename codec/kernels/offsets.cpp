@@ -30,7 +30,7 @@ void inner_products_kernel(const Operands& operands, std::span<double> sums) {
   const auto tiles = std::make_unique_for_overwrite<Tile[]>(models);
   for (size_t first = 0; first < total; first += kTileElements) {
     const size_t count = std::min(kTileElements, total - first);
-    const size_t padded = ceil_div(count, kColumns) * kColumns;
+    const size_t padded = round_up(count, kColumns);
     for (size_t model = 0; model < models; ++model) {
       float* tile = tiles[model].data();
       with_plain_float(operands.dtype, [&]<Dtype T>(DtypeTag<T>) HWY_ATTR {

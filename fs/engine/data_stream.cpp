@@ -16,7 +16,7 @@ constexpr uint64_t kMaxSegments = 1024;
 
 uint64_t stream_block(const Data& data) {
   const uint64_t wanted = std::clamp(data.traits().grain, kMiB, kMaxUnitBytes);
-  return ceil_div(wanted, DataStream::kLargestStep) * DataStream::kLargestStep;
+  return round_up(wanted, DataStream::kLargestStep);
 }
 
 class ShareWork final : public Work {

@@ -37,7 +37,7 @@ std::vector<CopyRun> plan_runs(const ViewFile& file, uint64_t longest) {
                         run.span.offset + cursor - run.offset});
     };
     for (const SourceRun& run : file.source_runs(range)) {
-      const uint64_t first = ceil_div(run.offset, kCloneBlockBytes) * kCloneBlockBytes;
+      const uint64_t first = round_up(run.offset, kCloneBlockBytes);
       const uint64_t last = (run.offset + run.span.length) / kCloneBlockBytes * kCloneBlockBytes;
       if (first >= last || run.span.file->local() == nullptr ||
           (run.span.offset - run.offset) % kCloneBlockBytes != 0)

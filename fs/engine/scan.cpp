@@ -23,7 +23,7 @@ uint64_t scan_step(const Data& data) {
   uint64_t step = std::max(2 * kMiB, data.traits().grain);
   if (const auto* output = dynamic_cast<const JobData*>(&data))
     step = std::max(step, output->job().outputs()[output->output()].unit_bytes);
-  return ceil_div(step, kCommonMultiple) * kCommonMultiple;
+  return round_up(step, kCommonMultiple);
 }
 
 }  // namespace

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <optional>
-#include <utility>
 
 #include "base/error.h"
 #include "base/parallel.h"
@@ -86,8 +85,10 @@ class FileVerifier {
 
   void check_values(const PlacedTensor& entry, uint64_t offset, ConstBytes bytes) {
     const Tensor& tensor = entry.tensor();
+    if (&entry == last_not_finite_) return;
     const auto element = first_not_finite(tensor.dtype(), offset - entry.offset, bytes);
-    if (!element || std::exchange(last_not_finite_, &entry) == &entry) return;
+    if (!element) return;
+    last_not_finite_ = &entry;
     faults_.push_back(
         {Fault::Kind::Value, path_, entry.name(),
          "NaN or infinity, first at " + shape_text(coordinates_of(*element, tensor.shape()))});

@@ -67,7 +67,6 @@ DataPtr padded_header(GgufModel gguf, const std::vector<HeaderEntry>& entries,
 FileContents composed_file(std::vector<SharedTensor> tensors, const GgufModel& gguf,
                            TensorPool& pool) {
   const uint64_t alignment = gguf_alignment(gguf.keys);
-  const auto padded = [&](uint64_t size) { return ceil_div(size, alignment) * alignment; };
   uint64_t computed = 0, copied = 0;
   for (const SharedTensor& entry : tensors)
     (entry->tensor.data()->traits().computed ? computed : copied) += entry->tensor.data()->size();
@@ -81,11 +80,11 @@ FileContents composed_file(std::vector<SharedTensor> tensors, const GgufModel& g
     const Tensor& tensor = entry->tensor;
     entries.push_back(
         {entry->name, tensor.dtype(), tensor.shape(), size, size + tensor.data()->size()});
-    if ((size = padded(entries.back().end)) > kMaxBytes)
+    if ((size = round_up(entries.back().end, alignment)) > kMaxBytes)
       fail("the file would be over the limit of 1 PiB");
   }
   DataPtr header = padded_header(gguf, entries, order.start);
-  const uint64_t data_start = padded(header->size());
+  const uint64_t data_start = round_up(header->size(), alignment);
   std::vector<PlacedTensor> placed;
   placed.reserve(entries.size());
   for (size_t i = 0; i < entries.size(); ++i)

@@ -138,8 +138,8 @@ GgufOrder order_for_sharing(std::vector<SharedTensor> tensors, uint64_t alignmen
   uint64_t sharable = 0;
   for (const SharedTensor& entry : tensors) {
     const Data& data = *entry->tensor.data();
-    Phased& item = items.emplace_back(
-        Phased{data.size(), ceil_div(data.size(), alignment) * alignment % kPageBytes});
+    Phased& item =
+        items.emplace_back(Phased{data.size(), round_up(data.size(), alignment) % kPageBytes});
     if (const auto span = data.as_span();
         span && span->length >= kLeastSharedBytes && span->offset % alignment == 0) {
       item.home = span->offset % kPageBytes;

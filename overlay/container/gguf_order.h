@@ -1,11 +1,8 @@
 #pragma once
 
-#include "overlay/tensor/tensor.h"
+#include "overlay/container/view_file.h"
 
 namespace graftfs {
-
-// Pages can be shared only where a copy has its source's offset modulo this.
-inline constexpr uint64_t kPageBytes = 4096;
 
 struct GgufOrder {
   std::vector<SharedTensor> tensors;

@@ -10,7 +10,6 @@
 namespace graftfs {
 namespace {
 
-constexpr uint64_t kBlockBytes = 4096;
 // A run this long is worth the padding that lets a file system share its blocks.
 constexpr uint64_t kLargeRunBytes = 64 * kKiB;
 // Only one source per file can keep its offsets, so sources this large are not mixed.
@@ -77,7 +76,7 @@ std::optional<uint64_t> block_remainder(const std::vector<SharedTensor>& tensors
   uint64_t offset = 0;
   for (const SharedTensor& entry : tensors) {
     if (const auto span = data_of(entry).as_span(); span && (span->offset - offset) % 8 == 0)
-      bytes_by_remainder[(span->offset - offset) % kBlockBytes] += span->length;
+      bytes_by_remainder[(span->offset - offset) % kPageBytes] += span->length;
     offset += data_of(entry).size();
   }
   const auto best =
@@ -96,7 +95,7 @@ FileContents finish_shard(std::vector<Bundle> bundles, const Metadata& metadata,
   for (Bundle& bundle : bundles) std::ranges::move(bundle, std::back_inserter(tensors));
   order_for_alignment(tensors);
   const auto remainder = block_remainder(tensors);
-  FileContents shard = shard_contents(std::move(tensors), metadata, remainder ? kBlockBytes : 8,
+  FileContents shard = shard_contents(std::move(tensors), metadata, remainder ? kPageBytes : 8,
                                       remainder.value_or(0), pool);
   shard.caches_copies = true;  // Only an adapter's one file can have both kinds, and it is small.
   return shard;
@@ -119,7 +118,7 @@ class ShardPacker {
     }
     const bool may_pad =
         !data_of(bundle.front()).traits().computed && data_ + data >= kLargeRunBytes;
-    const uint64_t full_header = empty_header_ + header_ + header + (may_pad ? kBlockBytes : 0);
+    const uint64_t full_header = empty_header_ + header_ + header + (may_pad ? kPageBytes : 0);
     if (full_header + data_ + data > limit_ || full_header > kMaxHeaderBytes) close();
     open_.push_back(std::move(bundle));
     header_ += header;

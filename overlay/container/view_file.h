@@ -8,6 +8,9 @@
 
 namespace graftfs {
 
+// Pages and disk blocks can be shared only where a copy has its source's offset modulo this.
+inline constexpr uint64_t kPageBytes = 4096;
+
 // A run of a file's bytes: either one output of a job, or a copy of sources and constants.
 struct Extent {
   static constexpr uint32_t kNoJob = UINT32_MAX;

@@ -28,9 +28,7 @@ class TokenRows {
   TokenRows(const TokenizerChoice& choice, const Members& members, MergePool& pool,
             Checkpoint& model, StepContext& context);
 
-  uint64_t size() const {
-    return ceil_div(tokens_, choice_.pad_to_multiple_of) * choice_.pad_to_multiple_of;
-  }
+  uint64_t size() const { return round_up(tokens_, choice_.pad_to_multiple_of); }
   // Replaces the table that each source of `place` has with one in the new order. They have one
   // dtype, and rows of one shape.
   void align(const TensorPlace& place, std::vector<Tensor>& tables) const;

@@ -10,14 +10,18 @@ DataPtr OtherFile::open(const std::string& name) const {
   return content ? content : whole_file_data(folder->open(name));
 }
 
+std::string read_small_file(const Data& data, std::string_view where) {
+  if (data.size() > kMaxJsonBytes)
+    fail("{}: larger than the limit of {} bytes", where, kMaxJsonBytes);
+  return read_all(data);
+}
+
 Json Checkpoint::read_json(std::string_view name) const {
   const auto file = files.find(name);
   if (file == files.end()) return Json::object();
   const DataPtr data = file->second.open(file->first);
   const std::string where = file->second.content ? file->first : data->origin();
-  if (data->size() > kMaxJsonBytes)
-    fail("{}: larger than the limit of {} bytes", where, kMaxJsonBytes);
-  Json value = parse_json(read_all(*data), where);
+  Json value = parse_json(read_small_file(*data, where), where);
   if (name == kConfigFile && !value.is_object()) fail("{}: not a JSON object", where);
   return value;
 }

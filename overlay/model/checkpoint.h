@@ -24,6 +24,9 @@ struct OtherFile {
   DataPtr open(const std::string& name) const;
 };
 
+// A whole config, template or tokenizer. Throws, naming `where`, past kMaxJsonBytes.
+std::string read_small_file(const Data& data, std::string_view where);
+
 // How a source stored its weights, so that an unchanged view can show them as they are.
 struct StoredWeights {
   FolderPtr folder;

@@ -149,11 +149,8 @@ const Vocabulary* Tokenizers::vocabulary_of(const Checkpoint& model) {
   if (known != nullptr) return known;
 
   std::vector<std::string> texts;
-  for (const auto& [name, data] : files) {
-    if (data->size() > kMaxJsonBytes)
-      fail("{}: larger than the limit of {} bytes", data->origin(), kMaxJsonBytes);
-    content.add(name).add(texts.emplace_back(read_all(*data)));
-  }
+  for (const auto& [name, data] : files)
+    content.add(name).add(texts.emplace_back(read_small_file(*data, data->origin())));
   const Digest key = content.finish();
   if (!by_content_.contains(key)) {
     Vocabulary vocabulary;

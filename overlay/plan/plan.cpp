@@ -48,9 +48,8 @@ std::optional<std::string> check_view(View& view, bool strict) {
   if (model.gguf && model.gguf->unknown_pre && !model.gguf->keys.contains(kPreTokenizerKey))
     return lead +
            "tokenizer.json cuts text into words in a way that graftfs does not know, and a wrong "
-           "guess gives wrong tokens; "
-           "if llama.cpp has a name for it, give that, as in `quantize: {scheme: gguf-q8_0, pre: "
-           "NAME}`";
+           "guess gives wrong tokens; if llama.cpp has a name for it, give that, as in `quantize: "
+           "{scheme: gguf-q8_0, pre: NAME}`";
   for (const std::string& misread : find_misreads(model, architecture)) {
     if (model.loader) return lead + misread;
     view.warnings.push_back({lead + misread, true});

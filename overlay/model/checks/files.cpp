@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "base/text.h"
+#include "codec/safetensors.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
@@ -16,7 +17,7 @@ std::vector<std::string> find_lfs_pointers(const Checkpoint& checkpoint) {
         !contains_any(name, {"token", "vocab", "merges", "model", ".json", ".jinja"}))
       continue;
     const DataPtr data = file.open(name);
-    if (data->size() <= kLongestPointer && read_all(*data).starts_with("version https://git-lfs"))
+    if (data->size() <= kLongestPointer && read_all(*data).starts_with(kLfsPointerStart))
       warnings.push_back(fmt::format(
           "{}/{} is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`",
           file.folder->label(), name));

@@ -200,9 +200,8 @@ class NumberingCheck {
 
   Numbering numbering_;
   const Json& config_;
-  bool counts_otherwise_;
-  bool counts_mtp_itself_;  // GGUF has the MTP heads that are there.  // The config's count is not
-                            // the length of any list.
+  bool counts_otherwise_;   // The config's count is not the length of any list.
+  bool counts_mtp_itself_;  // GGUF has the MTP heads that are there.
   DeclaredCount mtp_{};
   bool mtp_follows_layers_ = false;  // As layers past the count.
   std::set<std::string_view> counted_;

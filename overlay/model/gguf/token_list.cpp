@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "codec/safetensors.h"
 #include "overlay/model/tokenizer.h"
 
 namespace graftfs {
@@ -77,10 +78,9 @@ class TokenReader {
     const auto file = model_.files.find(name);
     if (file == model_.files.end()) return false;
     const DataPtr data = file->second.open(name);
+    const std::string text = read_small_file(*data, data->origin());
     with_context(data->origin(), [&] {
-      if (data->size() > kMaxJsonBytes) fail("larger than the limit of {} bytes", kMaxJsonBytes);
-      const std::string text = read_all(*data);
-      if (text.starts_with("version https://git-lfs"))
+      if (text.starts_with(kLfsPointerStart))
         fail("this is a Git LFS pointer; fetch the file with `git lfs pull`");
       (this->*parse)(text);
     });

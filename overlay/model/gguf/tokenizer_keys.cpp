@@ -121,10 +121,8 @@ class TokenizerWriter {
 
   std::string template_file(const std::string& name) const {
     const DataPtr data = model_.files.at(name).open(name);
-    return with_context(data->origin(), [&] {
-      if (data->size() > kMaxJsonBytes) fail("larger than the limit of {} bytes", kMaxJsonBytes);
-      return as_text_file(read_all(*data));
-    });
+    const std::string bytes = read_small_file(*data, data->origin());
+    return with_context(data->origin(), [&] { return as_text_file(bytes); });
   }
 
   void note_differences() {

@@ -33,12 +33,10 @@ std::string operands_definition(const TensorOperands& tensors) {
   return fmt::format("{} {}", dtype_name(tensors.dtype), tensors.models.size());
 }
 
-uint64_t whole_units(uint64_t least, uint64_t unit) { return ceil_div(least, unit) * unit; }
-
 std::vector<JobInput> parts_of(const TensorOperands& tensors, uint64_t strip) {
   std::vector<JobInput> inputs = inputs_of(tensors, 0);
   for (JobInput& input : inputs) input.slab_bytes = 1;
-  inputs.front().unit_bytes = whole_units(kPartElements, strip) * dtype_width(tensors.dtype);
+  inputs.front().unit_bytes = round_up(kPartElements, strip) * dtype_width(tensors.dtype);
   return inputs;
 }
 
@@ -95,15 +93,15 @@ DataPtr along_axis(TensorOperands tensors, const Shape& shape, size_t axis,
 OperandReduction::OperandReduction(std::string_view definition, TensorOperands tensors,
                                    uint64_t size, std::vector<ReductionPtr> earlier, uint64_t unit)
     : Reduction(fmt::format("{} {} {}", definition, operands_definition(tensors), unit),
-                parts_of(tensors, whole_units(kStripElements, unit)), size, std::move(earlier)),
+                parts_of(tensors, round_up(kStripElements, unit)), size, std::move(earlier)),
       tensors_(std::move(tensors)),
-      strip_bytes_(whole_units(kStripElements, unit) * dtype_width(tensors_.dtype)) {}
+      strip_bytes_(round_up(kStripElements, unit) * dtype_width(tensors_.dtype)) {}
 
 void OperandReduction::each_strip(
     ByteRange range, const std::function<bool(const Operands&, uint64_t)>& visit) const {
   uint64_t grain = kLeastReadBytes;
   for (const JobInput& input : inputs()) grain = std::max(grain, input.data->traits().grain);
-  const uint64_t step = std::min(whole_units(grain, strip_bytes_), range.length);
+  const uint64_t step = std::min(round_up(grain, strip_bytes_), range.length);
   Buffer buffer(step * inputs().size());
   std::vector<ConstBytes> strips(inputs().size());
   for (uint64_t offset = range.offset; offset < end_of(range); offset += step) {

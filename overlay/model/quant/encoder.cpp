@@ -22,7 +22,7 @@ class LargestMagnitude final : public Reduction {
 
   // A multiple of `least` that wastes no work in reading `data`.
   static uint64_t step_for(const Data& data, uint64_t least) {
-    return ceil_div(std::clamp(data.traits().grain, least, kMaxUnitBytes), least) * least;
+    return round_up(std::clamp(data.traits().grain, least, kMaxUnitBytes), least);
   }
 
   void combine(Totals& totals, const Summary& next) const override {
