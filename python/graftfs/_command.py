@@ -1,0 +1,122 @@
+"""One run of the graftfs program."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import logging
+import os
+import re
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from importlib import metadata
+from typing import Any, Union
+
+Target = Union[Mapping[str, Any], str, "os.PathLike[str]"]
+
+_LOG = logging.getLogger("graftfs")
+_LOG_LINE = re.compile(r"(?:graftfs: (debug|info|warning|error): )?(.*)")
+
+
+class Error(Exception):
+    """graftfs refused the input, or failed."""
+
+    __module__ = "graftfs"
+
+
+@functools.cache
+def _installed_program() -> str:
+    """The one that came with this package, since a notebook's PATH often lacks its folder."""
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        for file in metadata.files("graftfs") or []:
+            if file.parts[-2:] == ("bin", "graftfs") and os.path.isfile(str(file.locate())):
+                return str(file.locate())
+    return "graftfs"
+
+
+def _as_json(value: Mapping[str, Any]) -> str:
+    # YAML has no escapes for surrogate pairs.
+    return json.dumps(dict(value), default=os.fspath, ensure_ascii=False)
+
+
+def _flags(name: str, value: Any) -> Iterator[str]:
+    flag = "--" + name.rstrip("_").replace("_", "-")
+    if value is True:
+        yield flag
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from _flags(name, item)
+    elif isinstance(value, Mapping) and name == "step":
+        yield from (flag, _as_json(value))
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from (flag, f"{key}={item}")
+    elif isinstance(value, int) and value is not False and name == "umask":
+        yield from (flag, f"{value:o}")
+    elif value is not None and value is not False:
+        yield from (flag, str(value))
+
+
+class Command:
+    def __init__(
+        self,
+        name: str,
+        targets: Sequence[Target],
+        options: Mapping[str, Any],
+        last_words: Sequence[str],
+        output: Any,
+    ) -> None:
+        words = [os.environ.get("GRAFTFS_PROGRAM") or _installed_program(), name]
+        recipes = []
+        with contextlib.ExitStack() as files:
+            for target in targets:
+                if isinstance(target, Mapping):
+                    file = files.enter_context(tempfile.TemporaryFile(buffering=0))
+                    file.write(_as_json(target).encode())
+                    recipes.append(file.fileno())
+                    words.append(f"/dev/fd/{file.fileno()}")
+                else:
+                    path = os.fspath(target)
+                    words.append(f"./{path}" if path.startswith("-") else path)
+            for option in options.items():
+                words += _flags(*option)
+            # In a session of its own, a Ctrl-C that Python catches does not end the mount.
+            self.process = subprocess.Popen(
+                [*words, *last_words],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.PIPE,
+                pass_fds=recipes,
+                start_new_session=True,
+            )
+        self._error: str | None = None
+        self._listener = threading.Thread(target=self._listen, name="graftfs", daemon=True)
+        self._listener.start()
+
+    def _listen(self) -> None:
+        assert self.process.stderr is not None
+        with self.process.stderr as lines:
+            for line in lines:
+                parts = _LOG_LINE.match(line.decode(errors="replace"))
+                assert parts is not None
+                level, message = parts[1] or "error", parts[2]
+                if level == "error":
+                    self._error = message
+                _LOG.log(getattr(logging, level.upper()), "%s", message)
+        self.process.wait()
+
+    def wait(self) -> int:
+        self._listener.join()
+        return self.process.wait()
+
+    def stop(self) -> None:
+        """Ends it, if it still runs, in a way that lets it tidy up."""
+        self.process.terminate()
+        self.wait()
+
+    def failure(self) -> Error:
+        status = self.wait()
+        return Error(self._error or f"graftfs ended with status {status}")
