@@ -108,7 +108,11 @@ Pipe::Pipe() {
 }
 
 std::string read_file(const Path& path, uint64_t limit) {
-  const File file(path, O_RDONLY);
+  return read_rest(File(path, O_RDONLY), limit);
+}
+
+std::string read_rest(const File& file, uint64_t limit) {
+  const Path& path = file.path();
   std::string text;
   std::array<char, 16 * kKiB> block{};
   while (const ssize_t count = ::read(file.fd(), block.data(), block.size())) {

@@ -57,6 +57,7 @@ struct Pipe {
 
 // Reads to the end, also from a pipe. Refuses more than `limit` bytes.
 std::string read_file(const Path& path, uint64_t limit);
+std::string read_rest(const File& file, uint64_t limit);
 // Writes a temporary file and renames it, so readers see the old text or the new.
 void replace_file(const Path& path, std::string_view text, mode_t mode = 0600);
 

@@ -10,6 +10,7 @@
 #include "base/budget.h"
 #include "base/text.h"
 #include "cli/commands.h"
+#include "cli/near_misses.h"
 #include "cli/target.h"
 
 namespace graftfs {
@@ -18,9 +19,10 @@ namespace {
 constexpr unsigned kMostParts = 100'000;
 
 constexpr const char* kOverview =
-    R"(TARGET is a recipe (.yaml, .yml, .json), or a model followed by step flags.
-A model is a folder, one .safetensors or .gguf file, a mergekit config, or a Hub
-id such as org/name or hf://org/name@revision.
+    R"(TARGET is a recipe (.yaml, .yml, .json, or - for standard input), or a model
+followed by step flags. A model is a folder, one safetensors, GGUF or PyTorch
+file, a mergekit config, or a Hub id such as org/name or hf://org/name@revision.
+`graftfs help NAME` explains a command or a step.
 
 Examples:
   graftfs mount ./finetune /mnt/model --graft 'mtp.*=./base'
@@ -50,9 +52,9 @@ constexpr StepFlagHelp kStepFlags[] = {
     {"--step", "YAML", "Any of `graftfs steps`, as in 'layers: 0-15'"}};
 
 // The flags that -o can give too, since an fstab line has no other way.
-constexpr std::string_view kFlagsAsOptions[] = {"cache",    "cache_size", "threads", "view",
-                                                "strict",   "symlinks",   "lazy",    "log_level",
-                                                "log_file", "for",        "set",     "watch"};
+constexpr std::string_view kFlagsAsOptions[] = {
+    "cache",     "cache_size", "threads", "view", "strict", "symlinks",  "lazy",
+    "log_level", "log_file",   "for",     "set",  "watch",  "shard_size"};
 
 void parse_part(const std::string& text, Arguments& arguments) {
   if (!RE2::FullMatch(text, R"((\d+)/(\d+))", &arguments.part, &arguments.parts) ||
@@ -71,6 +73,11 @@ class CommandFlags {
     app_.add_option("--log-level", arguments.log_level, "debug, info, warning or error")
         ->check(CLI::IsMember({"debug", "info", "warning", "error"}).description(""))
         ->type_name("LEVEL");
+  }
+
+  CommandFlags& alias(const char* name) {
+    app_.alias(name);
+    return *this;
   }
 
   CommandFlags& flag(const char* name, bool& value, const char* help) {
@@ -133,6 +140,8 @@ class CommandFlags {
                fail("--for: unknown loader '{}'{}", text, suggestion(text, loader_names()));
              loader = text;
            });
+    option("--shard-size", "SIZE", "The largest shard, as 2GB. Default: 5GB",
+           [&size = arguments_.shard_size](const std::string& text) { size = text; });
     return flag("--strict", arguments_.strict, "Make warnings of a broken view errors").cache();
   }
 
@@ -170,14 +179,26 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
       .serving()
       .flag("-f,--foreground", arguments.foreground, "Stay in the foreground");
   command("unmount", run_unmount, "Unmount, and wait for the daemon to end")
+      .alias("umount")
       .folder("The mount point")
       .flag("--force", arguments.force, "Even if files are open, which then fail");
-  command("run", run_run, "Mount while `-- CMD...` runs; {} is the folder").targets().serving();
+  command("run", run_run, "Mount while `-- CMD...` runs; {} is the folder")
+      .targets()
+      .serving()
+      .flag("--no-mount", arguments.no_mount, "Use links and the cache, as without FUSE")
+      .flag("--linger", arguments.linger, "After CMD, serve open files until they close");
   command("export", run_export, "Write the same bytes as real files")
       .targets()
       .folder("A new or empty folder, or NAME.gguf")
       .symlinks()
       .flag("--manifest", arguments.write_manifest, "Add graftfs-manifest.json")
+      .flag("--force", arguments.force, "Replace what DIR holds, once all is written")
+      .option("--umask", "MASK", "As 022. Default: the modes of the inputs",
+              [&](const std::string& text) {
+                if (!RE2::FullMatch(text, "(?:0o|0)?(0?[0-7]{1,2})",
+                                    RE2::Octal(&arguments.umask.emplace())))
+                  fail("--umask: expected an octal mask from 000 to 077, but found '{}'", text);
+              })
       .json();
   command("plan", run_plan, "Say what each step does and what it costs").targets().json();
   command("ls", run_ls, "List tensors")
@@ -239,6 +260,7 @@ std::vector<Target> targets_in_order(const CLI::App& command) {
       Target& target = targets.emplace_back(std::exchange(leading, {}));
       target.name = value();
       target.working_folder = std::filesystem::current_path();
+      target.piped_recipe = read_piped_recipe(target.name);
     } else if (name == "--set") {
       last.assignments.push_back(value());
     } else if (option->get_group().starts_with("Steps")) {
@@ -289,7 +311,9 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
 
   std::vector<std::string> words(argv + 1, argv + argc), options;
   if (words.empty()) fail("a command is needed; see `graftfs --help`");
-  if (!words[0].starts_with('-') && std::ranges::count(names, words[0]) == 0) {
+  if (words[0] == "help") words = words_for_help(app, {words.begin() + 1, words.end()});
+  const auto is_named = [&](const CLI::App* command) { return command->check_name(words[0]); };
+  if (!words[0].starts_with('-') && std::as_const(app).get_subcommands(is_named).empty()) {
     // mount(8) runs `graftfs SOURCE DIR -o OPTIONS` for the type fuse.graftfs, and knows a mount
     // that it has made by that source.
     if (words.size() != 4 || words[2] != "-o")
@@ -312,10 +336,14 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
     app.exit(request);
     return std::nullopt;
   } catch (const CLI::ParseError& error) {
+    refuse_unknown_flag(app);
     fail("{}; see `graftfs {}`", error.what(), help);
   }
   arguments.targets = targets_in_order(*app.get_subcommands().front());
-  for (Target& target : arguments.targets) target.loader = arguments.loader;
+  for (Target& target : arguments.targets) {
+    target.loader = arguments.loader;
+    target.shard_size = arguments.shard_size;
+  }
   arguments.mount = parse_mount_options(options);
   return arguments;
 }

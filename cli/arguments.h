@@ -21,7 +21,7 @@ struct Arguments {
   std::optional<Path> cache;
   std::optional<uint64_t> cache_size;
   unsigned threads = 1;
-  std::optional<std::string> view, loader;
+  std::optional<std::string> view, loader, shard_size;
   bool strict = false;
   bool json = false;
   std::string log_level = "info";
@@ -34,6 +34,9 @@ struct Arguments {
   bool lazy = false;
   bool watch = false;
   bool force = false;
+  bool no_mount = false;
+  bool linger = false;
+  std::optional<mode_t> umask;
   std::vector<std::string> program;
   bool write_manifest = false;
 

@@ -66,6 +66,18 @@ siginfo_t next_signal() {
 
 int caught_signal() { return last_signal; }
 
+DefaultSignals::DefaultSignals(std::initializer_list<int> signals) {
+  for (const int signal : signals) {
+    struct sigaction action {};
+    if (::sigaction(signal, nullptr, &action) == 0 && action.sa_sigaction == queue_signal)
+      std::signal(caught_.emplace_back(signal), SIG_DFL);
+  }
+}
+
+DefaultSignals::~DefaultSignals() {
+  for (const int signal : caught_) catch_signals({signal});
+}
+
 int exit_status_of(int wait_status) {
   return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
 }

@@ -201,7 +201,7 @@ std::optional<std::string_view> impostor(std::string_view start) {
   const size_t first = start.find_first_not_of(" \t\r\n\xef\xbb\xbf");
   if (first != std::string_view::npos && start[first] == '<')
     return "an HTML page, not the weights; fetch them with `hf download`, or from a /resolve/ URL";
-  if (start.starts_with("PK\x03\x04")) return "a zip or PyTorch file; safetensors is needed";
+  if (start.starts_with("PK\x03\x04")) return "a zip or PyTorch file, whose name should end in .pt";
   if (start.starts_with("GGUF")) return "a GGUF file, whose name should end in .gguf";
   return std::nullopt;
 }

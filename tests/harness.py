@@ -26,7 +26,10 @@ NUMPY_DTYPES = {
 
 def graftfs(*args, status=0, **options):
     """Runs a command and checks its exit status, unless that is None."""
-    if args[:1] in [("mount",), ("unmount",), ("run",), ("status",), ("reload",)]:
+    if (
+        args[:1] in [("mount",), ("unmount",), ("run",), ("status",), ("reload",)]
+        and "--no-mount" not in args
+    ):
         needs.require(needs.MOUNT)
     options.setdefault("timeout", TIMEOUT)
     done = subprocess.run([PROGRAM, *map(str, args)], capture_output=True, text=True, **options)

@@ -203,6 +203,10 @@ std::vector<CacheItem> Cache::prune() const {
   return evicted;
 }
 
+void Cache::discard(const Digest& key) const {
+  if (holds(key, "")) evict(folder_, LockFile(folder_), key);
+}
+
 Digest key_with_downloads(const Digest& digest, const std::vector<const SourceFile*>& sources) {
   std::set<Digest> downloads;
   for (const SourceFile* source : sources)

@@ -37,6 +37,8 @@ class Cache final : public CacheStore, public std::enable_shared_from_this<Cache
   Listing list() const;
   // Evicts what is not in use: down to the limit if one was given, else all of it.
   std::vector<CacheItem> prune() const;
+  // Evicts one entry, unless it is in use.
+  void discard(const Digest& key) const;
 
  private:
   class Entry;

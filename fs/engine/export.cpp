@@ -1,76 +1,17 @@
 #include "fs/engine/export.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
+#include <spdlog/spdlog.h>
 
 #include <future>
 
 #include "base/parallel.h"
 #include "base/progress.h"
 #include "fs/engine/materialize.h"
+#include "fs/engine/staging.h"
 
 namespace graftfs {
 namespace {
-
-constexpr std::string_view kStagingName = ".graftfs-export";
-
-std::vector<Path> entries_of(const Path& folder) {
-  return {std::filesystem::directory_iterator(folder), std::filesystem::directory_iterator()};
-}
-
-// Where files gather until all are written. Unless published, it leaves nothing behind.
-class Staging {
- public:
-  // A folder that exists may be a mount point, which no rename can replace.
-  explicit Staging(const Path& target)
-      : target_(target),
-        inside_(std::filesystem::exists(target)),
-        path_(inside_ ? target / kStagingName
-                      : target.parent_path() /
-                            fmt::format(".{:.200}{}", target.filename().native(), kStagingName)) {
-    for (Path above = path_.parent_path(); !std::filesystem::exists(above);
-         above = above.parent_path())
-      created_.push_back(above);
-    std::error_code error;
-    std::filesystem::create_directories(path_, error);
-    if (error) fail("{}: cannot create: {}", target.native(), error.message());
-    lock_ = File(path_, O_RDONLY | O_DIRECTORY | O_NOFOLLOW);
-    if (::flock(lock_.fd(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-      fail("{}: another export is writing to it", target.native());
-    // What an export that was killed has left.
-    for (const Path& stale : entries_of(path_)) std::filesystem::remove_all(stale);
-  }
-
-  ~Staging() {
-    std::error_code ignored;
-    std::filesystem::remove_all(path_, ignored);
-    for (const Path& moved : moved_) std::filesystem::remove_all(moved, ignored);
-    for (const Path& folder : created_) std::filesystem::remove(folder, ignored);
-  }
-
-  const Path& path() const { return path_; }
-
-  void publish(bool as_one_file) {
-    check_export_folder(target_);
-    if (as_one_file) {
-      std::filesystem::rename(entries_of(path_).at(0), target_);
-    } else if (inside_) {
-      for (const Path& entry : entries_of(path_))
-        std::filesystem::rename(entry, moved_.emplace_back(target_ / entry.filename()));
-    } else {
-      std::filesystem::rename(path_, target_);
-    }
-    moved_.clear();
-    created_.clear();
-  }
-
- private:
-  Path target_;
-  bool inside_;
-  Path path_;
-  File lock_;
-  std::vector<Path> created_, moved_;
-};
 
 // Runs `write` while another thread keeps syncing. A disk with a cache of its own, as virtual ones
 // have, would otherwise start to flush only once all is computed.
@@ -88,21 +29,32 @@ void while_syncing(const File& out, const std::function<void()>& write) {
   });
 }
 
-}  // namespace
-
-void check_export_folder(const Path& folder) {
-  if (!std::filesystem::exists(std::filesystem::symlink_status(folder))) return;
-  if (!std::filesystem::is_directory(folder))
-    fail("{}: it exists and is not a folder; export replaces nothing", folder.native());
-  for (const Path& entry : entries_of(folder)) {
-    if (entry.filename() != kStagingName)
-      fail("{}: the folder is not empty; export needs a new or empty one", folder.native());
-  }
+// safetensors saves shards that only their owner can read, beside a config that all can.
+void warn_of_unlike_modes(const Path& folder) {
+  std::map<mode_t, Path> by_readers;
+  for (const Path& path : std::filesystem::recursive_directory_iterator(folder))
+    if (struct stat status{}; ::stat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode)) {
+      Path& first = by_readers.try_emplace(status.st_mode & 0444U, path).first->second;
+      first = std::min(first, path);
+    }
+  if (by_readers.size() < 2) return;
+  const Path &closed = by_readers.begin()->second, &open = by_readers.rbegin()->second;
+  const auto described = [&](const Path& path) {
+    return fmt::format("{} has mode {:o}", path.lexically_relative(folder).native(),
+                       static_cast<unsigned>(std::filesystem::status(path).permissions()));
+  };
+  spdlog::warn("the files differ in who can read them, as their inputs do: {}, and {}; {}",
+               described(closed), described(open),
+               std::filesystem::is_symlink(closed) || std::filesystem::is_symlink(open)
+                   ? "a link has its source's mode, so change that, or leave out --symlinks"
+                   : "--umask 022 opens all to everyone, and --umask 077 keeps all private");
 }
+
+}  // namespace
 
 void export_plan(Engine& engine, const Plan& plan, const Path& folder,
                  const ExportOptions& options) {
-  check_export_folder(folder);
+  check_export_folder(folder, options.replaces, options.as_one_file);
   for (const Path& input : plan.inputs) {
     if (is_within(folder, input) || is_within(input, folder))
       fail("{}: it overlaps the input {}", folder.native(), input.native());
@@ -126,7 +78,8 @@ void export_plan(Engine& engine, const Plan& plan, const Path& folder,
         std::filesystem::create_symlink(*target, path);
         advance(file->size);
       } else {
-        const File out(path, O_WRONLY | O_CREAT | O_EXCL, file->mode | S_IWUSR);
+        const File out(path, O_WRONLY | O_CREAT | O_EXCL,
+                       options.ignores_modes ? 0666 : file->mode | S_IWUSR);
         while_syncing(out, [&] { write_whole(engine, file, out, advance); });
         written.push_back(path);
       }
@@ -137,7 +90,8 @@ void export_plan(Engine& engine, const Plan& plan, const Path& folder,
   constexpr unsigned kSyncThreads = 8;
   parallel_for(written.size(), kSyncThreads, [&](size_t i) { File(written[i], O_RDONLY).sync(); });
   options.poll();
-  staging.publish(options.as_one_file);
+  warn_of_unlike_modes(staging.path());
+  staging.publish(options.replaces, options.as_one_file);
 }
 
 }  // namespace graftfs

@@ -28,9 +28,11 @@ struct SourceRecord {
 };
 
 // These decide what a view holds, even when none of their bytes is served.
-bool steers_planning(std::string_view name) {
+bool steers_planning(std::string_view name, const Folder& folder) {
+  const bool is_torch =
+      name.ends_with(".bin.index.json") && top_level_files(folder, kShardEnding).empty();
   return name == kConfigFile || name == "adapter_config.json" ||
-         (name.ends_with(".safetensors.index.json") && name.find('/') == std::string_view::npos);
+         ((name.ends_with(kIndexEnding) || is_torch) && name.find('/') == std::string_view::npos);
 }
 
 // By label. The commit in a Hub folder's label already fixes the files that steer planning.
@@ -49,7 +51,7 @@ std::map<std::string_view, SourceRecord> used_sources(const Plan& plan) {
   };
   for (const FolderPtr& folder : plan.folders)
     for (const std::string& name : folder->names())
-      if (!folder->is_remote() && (steers_planning(name) || fills_header(name)))
+      if (!folder->is_remote() && (steers_planning(name, *folder) || fills_header(name)))
         add(folder->open(name).get());
   return sources;
 }

@@ -113,8 +113,9 @@ void write_whole(Engine& engine, const ViewFilePtr& file, const File& out, const
   out.resize(file->size);
   // Writes into blocks that are there already hold the inode's lock for less time. In memory,
   // that would be half the work, with nothing computed meanwhile.
-  if (!can_share_blocks(out.path()) && !lies_on(out.path(), {TMPFS_MAGIC}))
-    ::fallocate(out.fd(), 0, 0, static_cast<off_t>(file->size));
+  if (!can_share_blocks(out.path()) && !lies_on(out.path(), {TMPFS_MAGIC}) &&
+      ::fallocate(out.fd(), 0, 0, static_cast<off_t>(file->size)) != 0 && errno == ENOSPC)
+    fail_errno(out.path(), "write");
   const std::vector<CopyRun> runs = plan_runs(*file, 16 * kMiB);
   parallel_for(runs.size(), engine.budget.threads, [&](size_t i) {
     copy_run(*file, runs[i], out);

@@ -23,9 +23,16 @@ namespace {
 constexpr const char* kDevice = "/dev/fuse";
 constexpr const char* kHelper = GRAFTFS_FUSERMOUNT;
 
-[[noreturn]] void fail_to_mount(const Path& folder, std::string_view cause) {
-  fail("{}: cannot mount: {}. Without FUSE, `graftfs export` writes the same files",
-       folder.native(), cause);
+constexpr const char* kContainerAdvice = "a container needs --device /dev/fuse --cap-add SYS_ADMIN";
+
+std::string advice_for_device(int error) {
+  struct stat status {};
+  if (error == EACCES && ::stat(kDevice, &status) == 0 && ::access(kDevice, R_OK | W_OK) != 0)
+    return fmt::format("its mode {:04o} shuts this user out, so ask root to run `chmod 666 {}`",
+                       status.st_mode & 07777U, kDevice);
+  if (error == ENOENT || error == ENODEV)
+    return fmt::format("{}, and a host needs `modprobe fuse`", kContainerAdvice);
+  return kContainerAdvice;
 }
 
 std::pair<File, File> socket_pair() {
@@ -128,9 +135,10 @@ KernelMount::~KernelMount() {
 bool KernelMount::mount_directly(const MountOptions& options) {
   const int fd = ::open(kDevice, O_RDWR | O_CLOEXEC);
   if (fd < 0) {
-    fail_to_mount(folder_,
-                  fmt::format("{}: {} (a container needs --device /dev/fuse --cap-add SYS_ADMIN)",
-                              kDevice, std::strerror(errno)));
+    const int error = errno;
+    if (error == EMFILE || error == ENFILE) fail_errno(kDevice, "open");
+    throw CannotMount(folder_, fmt::format("{}: {}", kDevice, std::strerror(error)),
+                      advice_for_device(error));
   }
   channel_ = File::adopt(fd, kDevice);
   const std::string data = fmt::format("fd={},rootmode={:o},user_id={},group_id={}{}", fd, S_IFDIR,
@@ -140,7 +148,9 @@ bool KernelMount::mount_directly(const MountOptions& options) {
   if (::mount(options.fsname.c_str(), folder_.c_str(), std::string(kMountType).c_str(), flags,
               data.c_str()) == 0)
     return true;
-  if (errno != EPERM) fail_to_mount(folder_, std::strerror(errno));
+  if (errno != EPERM)
+    throw CannotMount(folder_, std::strerror(errno),
+                      "a security policy or the options may forbid it");
   return false;
 }
 
@@ -155,7 +165,12 @@ void KernelMount::mount_through_helper(const MountOptions& options) {
           (options.auto_unmount ? ",auto_unmount" : "");
   Helper helper({"-o", list, "--", folder_});
   const int fd = receive_descriptor(helper.socket);
-  if (fd < 0) fail_to_mount(folder_, helper.failure().value_or("fusermount3 failed"));
+  if (fd < 0)
+    throw CannotMount(
+        folder_, helper.failure().value_or("fusermount3 failed"),
+        ::geteuid() == 0
+            ? "root in a container needs --cap-add SYS_ADMIN"
+            : "a user mounts through the setuid fusermount3, on a folder of their own");
   channel_ = File::adopt(fd, kDevice);
   if (options.auto_unmount) {
     helper_socket_ = std::move(helper.socket);
@@ -184,6 +199,11 @@ bool unmount(const Path& folder, Unmounting how) {
   const auto failure = Helper({how == Unmounting::IfIdle ? "-u" : "-uz", "--", folder}).failure();
   if (failure && !failure->ends_with(std::strerror(EBUSY))) fail("{}", *failure);
   return !failure;
+}
+
+void detach_own_mount(const Path& folder) {
+  if (const auto entry = find_mount(folder); entry && entry->type == kMountType)
+    unmount(folder, Unmounting::Detach);
 }
 
 }  // namespace graftfs

@@ -8,6 +8,19 @@
 
 namespace graftfs {
 
+// This machine, or this user, cannot have the mount.
+class CannotMount : public Error {
+ public:
+  CannotMount(const Path& folder, std::string why, std::string what_to_do)
+      : Error(fmt::format("{}: cannot mount: {}; {}. Without FUSE, `graftfs run` and `graftfs "
+                          "export` give the same files",
+                          folder.native(), why, what_to_do)),
+        cause(std::move(why)),
+        advice(std::move(what_to_do)) {}
+
+  std::string cause, advice;
+};
+
 // Unmounts when it ends, unless something else is mounted on the folder by then.
 class KernelMount {
  public:
@@ -40,5 +53,7 @@ enum class Unmounting : uint8_t {
 
 // Returns false if the mount is busy.
 bool unmount(const Path& folder, Unmounting how);
+// Does nothing unless a graftfs is mounted there.
+void detach_own_mount(const Path& folder);
 
 }  // namespace graftfs

@@ -48,6 +48,8 @@ class TensorGatherer {
       if (!files.index && !outcomes[shard]->error.empty()) throw Error(outcomes[shard]->error);
       for (const Tensor& tensor : outcomes[shard]->contents.tensors)
         found_.push_back({tensor.stored_name(), &tensor, shard});
+      for (const NamedTensor& made : outcomes[shard]->contents.made)
+        found_.push_back({made.name, &made.tensor, shard});
     }
     if (found_.size() > kMaxTensors)
       fail("{}: more than {}", folder.label(), count_of(kMaxTensors, "tensor"));
@@ -130,7 +132,8 @@ std::vector<const CheckpointReader::Outcome*> CheckpointReader::read_shards(
   }
   parallel_for(unread.size(), folder.is_remote() ? kRemoteHeaderThreads : threads_, [&](size_t i) {
     try {
-      unread[i].second->contents = files.container->read(folder.open(*unread[i].first));
+      unread[i].second->contents =
+          files.container->read(folder, folder.open_weights(*unread[i].first));
     } catch (const OutOfDescriptors&) {
       throw;
     } catch (const Error& error) {
@@ -180,9 +183,11 @@ Checkpoint CheckpointReader::read_anew(const FolderPtr& folder, const LoadReques
   }
 
   StoredWeights stored{folder, {}, files.index, files.sound && gatherer.sound};
-  for (const Outcome* outcome : outcomes)
-    if (outcome != nullptr && outcome->contents.shard)
-      stored.shards.push_back(outcome->contents.shard);
+  for (const Outcome* outcome : outcomes) {
+    if (outcome == nullptr) continue;
+    if (outcome->contents.shard) stored.shards.push_back(outcome->contents.shard);
+    if (!outcome->contents.warning.empty()) warnings.push_back(outcome->contents.warning);
+  }
   for (const std::string& shard : files.shards) checkpoint.files.erase(shard);
   if (files.index) checkpoint.files.erase(*files.index);
   if (!stored.shards.empty()) checkpoint.metadata = stored.shards.front()->metadata;

@@ -19,6 +19,9 @@ struct ShardContents {
   std::shared_ptr<const Shard> shard;
   std::vector<Tensor> tensors;  // As Tensor::stored gives them.
   GgufKeys gguf_keys = {};
+  // In place of the first two, for a file that no view shows whole.
+  std::vector<NamedTensor> made = {};
+  std::string warning = {};
 };
 
 struct WeightLayout {
@@ -30,13 +33,14 @@ struct WeightLayout {
 struct Container {
   std::string_view name;
   // Reads a header, or throws an error that names the file. Null if the format is no source.
-  ShardContents (*read)(const std::shared_ptr<const SourceFile>& file);
+  ShardContents (*read)(const Folder& folder, const std::shared_ptr<const SourceFile>& file);
   // Places the checkpoint's tensors, given as the pool stores them, in files, without reading any.
   WeightLayout (*lay_out)(std::vector<SharedTensor> tensors, const Checkpoint& checkpoint,
                           const OutputOptions& output, TensorPool& pool);
 };
 
-extern const Container kSafetensors, kNpy, kGguf;
+extern const Container kSafetensors, kNpy, kGguf, kTorch;
+// Those that a view can have.
 inline constexpr const Container* kContainers[] = {&kSafetensors, &kNpy, &kGguf};
 
 // True for the keys of GGUF that speak of one file's layout, and not of the model.

@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::string_view kPaddingKey = "graftfs.padding";
 
-ShardContents read_gguf(const std::shared_ptr<const SourceFile>& file) {
+ShardContents read_gguf(const Folder& /*folder*/, const std::shared_ptr<const SourceFile>& file) {
   GgufHeader header = with_context(file->facts().label, [&] {
     return parse_gguf(file->facts().size,
                       [&](uint64_t offset, Bytes out) { file->read(offset, out); });

@@ -21,7 +21,7 @@ uint64_t read_header_length(const SourceFile& file) {
                       [&] { return header_length(start.bytes(), file.facts().size); });
 }
 
-ShardContents read_shard(const std::shared_ptr<const SourceFile>& file) {
+ShardContents read_shard(const Folder& /*folder*/, const std::shared_ptr<const SourceFile>& file) {
   Buffer json(read_header_length(*file));
   file->read(sizeof(uint64_t), json.bytes());
   const uint64_t data_start = sizeof(uint64_t) + json.size();

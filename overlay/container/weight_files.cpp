@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "overlay/container/gguf_files.h"
+#include "overlay/container/torch_files.h"
 #include "overlay/source/file_names.h"
 #include "overlay/tensor/tensor.h"
 
@@ -61,7 +62,7 @@ void read_index(Folder& folder, WeightFiles& files) {
 
 // Takes the stem, and any gap, from names such as model-00001-of-00003.safetensors.
 void read_shard_names(WeightFiles& files) {
-  static const RE2 numbered(R"((.+)-(\d{1,5})-of-(\d{1,5})\.safetensors)");
+  static const RE2 numbered(R"((.+)-(\d{1,5})-of-(\d{1,5})\.(?:safetensors|bin))");
   std::set<std::string> stems;
   std::map<std::pair<std::string, unsigned>, std::set<unsigned>> series;
   for (const std::string& shard : files.shards) {
@@ -79,24 +80,38 @@ void read_shard_names(WeightFiles& files) {
     if (numbers.size() >= total) continue;
     unsigned missing = 1;
     while (numbers.contains(missing)) ++missing;
-    files.gap = shard_name(stem, missing, total);
+    files.gap = Path(shard_name(stem, missing, total))
+                    .replace_extension(Path(files.shards.front()).extension());
   }
 }
 
-[[noreturn]] void refuse_without_safetensors(const Folder& folder) {
+WeightFiles completed(Folder& folder, WeightFiles torch) {
+  const std::string stem = torch.stem;
+  if (torch.index)
+    read_index(folder, torch);
+  else
+    read_shard_names(torch);
+  torch.stem = stem;
+  return torch;
+}
+
+[[noreturn]] void refuse_without_weights(const Folder& folder) {
   for (const std::string& name : folder.names()) {
-    if (name.find('/') == std::string::npos && has_weights_extension(name))
-      fail("{}: its weights are in {}, but safetensors is needed; convert them first",
-           folder.label(), name);
+    if (name.find('/') == std::string::npos && has_weights_extension(name) &&
+        !describes_training(name))
+      fail(
+          "{}: its weights are in {}, but safetensors, GGUF or a PyTorch file is needed; convert "
+          "them first",
+          folder.label(), name);
   }
   for (const std::string& name : folder.names()) {
-    if ((name.ends_with(kShardEnding) || name.ends_with(kGgufEnding)) &&
+    if (has_source_ending(name) && !describes_training(Path(name).filename().native()) &&
         name.find('/') != std::string::npos) {
-      fail("{}: no safetensors files at its top; did you mean its subfolder {}?", folder.label(),
+      fail("{}: no weights at its top; did you mean its subfolder {}?", folder.label(),
            Path(name).parent_path().native());
     }
   }
-  fail("{}: no weights found; safetensors files are needed", folder.label());
+  fail("{}: no weights found; safetensors, GGUF or PyTorch files are needed", folder.label());
 }
 
 }  // namespace
@@ -113,8 +128,10 @@ std::vector<std::string> top_level_files(const Folder& folder, std::string_view 
 WeightFiles find_model_files(Folder& folder) {
   std::vector<std::string> shards = top_level_files(folder, kShardEnding);
   std::vector<std::string> indexes = top_level_files(folder, kIndexEnding);
-  if (shards.empty() && indexes.empty())
+  if (shards.empty() && indexes.empty()) {
     if (auto gguf = find_gguf_files(folder)) return *std::move(gguf);
+    if (auto torch = find_torch_files(folder)) return completed(folder, *std::move(torch));
+  }
   if (!std::ranges::all_of(shards, is_secondary_weights) ||
       !std::ranges::all_of(indexes, is_secondary_weights)) {
     std::erase_if(shards, is_secondary_weights);
@@ -139,7 +156,7 @@ WeightFiles find_model_files(Folder& folder) {
     files.shards = shards;
     read_shard_names(files);
   }
-  if (files.shards.empty()) refuse_without_safetensors(folder);
+  if (files.shards.empty()) refuse_without_weights(folder);
 
   // transformers loads this file alone, whatever lies beside it.
   const std::string single = single_shard_name(files.stem);
@@ -157,7 +174,10 @@ WeightFiles find_adapter_file(Folder& folder) {
   for (const std::string_view stem : {kAdapterStem, std::string_view("adapters")})
     if (std::ranges::binary_search(folder.names(), single_shard_name(stem)))
       return {.shards = {single_shard_name(stem)}, .stem = std::string(stem)};
-  fail("{}: it has no {}; a PEFT or mlx-lm adapter in safetensors form is needed", folder.label(),
+  if (const std::string name = fmt::format("{}.bin", kAdapterStem);
+      std::ranges::binary_search(folder.names(), name))
+    return {&kTorch, {name}, {}, {}, std::string(kAdapterStem), false};
+  fail("{}: it has no {}; a PEFT or mlx-lm adapter is needed", folder.label(),
        single_shard_name(kAdapterStem));
 }
 

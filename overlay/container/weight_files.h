@@ -30,7 +30,8 @@ struct WeightFiles {
 // Top-level files with this ending. Names with a leading dot are macOS's shadow files.
 std::vector<std::string> top_level_files(const Folder& folder, std::string_view ending);
 
-// Safetensors wins over GGUF. Throws if the folder has neither, or an index that cannot be trusted.
+// Safetensors wins over GGUF, and that over PyTorch's files. Throws if the folder has none of them,
+// or an index that cannot be trusted.
 WeightFiles find_model_files(Folder& folder);
 WeightFiles find_adapter_file(Folder& folder);
 

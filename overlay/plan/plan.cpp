@@ -10,6 +10,7 @@
 #include "overlay/model/checks/mismatches.h"
 #include "overlay/model/checks/misreads.h"
 #include "overlay/model/gguf/tokenizer_keys.h"
+#include "overlay/plan/flag_advice.h"
 #include "overlay/plan/planner.h"
 #include "overlay/source/file_names.h"
 
@@ -97,22 +98,8 @@ void finish_view(View& view, const ViewRecipe& recipe, const PlanOptions& option
   view.hidden = std::move(layout.hidden);
 }
 
-}  // namespace
-
-std::vector<std::string> View::warning_texts() const {
-  std::vector<std::string> texts(warnings.size());
-  std::ranges::transform(warnings, texts.begin(), &Warning::text);
-  return texts;
-}
-
-std::string View::path_of(const ViewFile& file) const {
-  return folder.empty() ? file.path : folder + "/" + file.path;
-}
-
-Plan make_plan(const Target& target, const PlanOptions& options) {
+void fill_plan(Plan& plan, const Target& target, const PlanOptions& options) {
   const Replan* replan = options.replan;
-  Plan plan{.basis = replan != nullptr ? replan->basis
-                                       : PlanBasis{std::make_shared<Recipe>(read_recipe(target))}};
   const Recipe& recipe = *plan.basis.recipe;
   if (replan == nullptr) plan.basis.watched = recipe.watched;
   if (recipe.views.empty() && !options.allows_no_views)
@@ -148,6 +135,39 @@ Plan make_plan(const Target& target, const PlanOptions& options) {
   plan.folders = sources.folders();
   plan.inputs = sources.inputs();
   if (recipe.file) plan.inputs.push_back(std::filesystem::weakly_canonical(*recipe.file));
+}
+
+}  // namespace
+
+std::vector<std::string> View::warning_texts() const {
+  std::vector<std::string> texts(warnings.size());
+  std::ranges::transform(warnings, texts.begin(), &Warning::text);
+  return texts;
+}
+
+std::string View::path_of(const ViewFile& file) const {
+  return folder.empty() ? file.path : folder + "/" + file.path;
+}
+
+Plan make_plan(const Target& target, const PlanOptions& options) {
+  const Replan* replan = options.replan;
+  Plan plan{.basis = replan != nullptr ? replan->basis
+                                       : PlanBasis{std::make_shared<Recipe>(read_recipe(target))}};
+  if (!plan.basis.recipe->is_of_flags) {
+    fill_plan(plan, target, options);
+    return plan;
+  }
+  try {
+    fill_plan(plan, target, options);
+  } catch (const Error& error) {
+    if (const std::string advised = with_advice_for_flags(error.what()); advised != error.what())
+      throw LocatedError(advised);
+    throw;
+  }
+  for (View& view : plan.views) {
+    for (Warning& warning : view.warnings) warning.text = with_advice_for_flags(warning.text);
+    for (std::string& note : view.notes) note = with_advice_for_flags(note);
+  }
   return plan;
 }
 

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "overlay/model/gguf/stack.h"
 #include "overlay/model/quant/units.h"
+#include "overlay/plan/flag_advice.h"
 #include "overlay/plan/overrides.h"
 #include "overlay/source/file_names.h"
 #include "overlay/steps/gguf_metadata.h"
@@ -82,13 +83,15 @@ class Planner::Context final : public StepContext {
   const ViewRecipe& recipe;
   View& view;
   Bases bases;
+  const StepCall* call = nullptr;  // While a step runs.
   // The config files of this view, each merged once. Null while it is under way.
   using MergedFiles = std::map<Path, std::optional<Checkpoint>>;
   std::shared_ptr<MergedFiles> merged_files = std::make_shared<MergedFiles>();
 
  private:
   std::string located(const Node& where, std::string_view message) const {
-    return fmt::format("{}: {}: {}", where.place(), report.step, message);
+    return fmt::format("{}: {}: {}", where.place(), report.step,
+                       call != nullptr ? with_step_as_flag(message, *call) : std::string(message));
   }
 
   Planner& planner_;
@@ -209,10 +212,13 @@ Checkpoint Planner::merge(const Node& config, Context context) {
   if (++merges_under_way_ > kMaxViewChain)
     config.refuse("merges are built on each other over {} deep", kMaxViewChain);
   context.optional = false;
+  context.call = nullptr;
   context.report = {.step = "merge", .place = config.place()};
   Checkpoint merged;
   try {
     merged = merge_models(config, merge_pool_, context);
+  } catch (const MalformedValue& error) {
+    throw LocatedError(error.what());  // It is not about the step that uses the merge.
   } catch (const LocatedError&) {
     throw;
   } catch (const Error& error) {
@@ -227,8 +233,10 @@ Checkpoint Planner::merge(const Node& config, Context context) {
 void Planner::run_step(const StepCall& call, Context context) {
   View& view = context.view;
   context.optional = call.optional;
+  context.call = &call;
   StepReport& report = context.report;
   report = {.step = call.name.text(), .place = call.name.place()};
+  const bool is_flag = report.place == "--" + report.step;
   try {
     const TensorSnapshot before(view.checkpoint.tensors.begin(), view.checkpoint.tensors.end());
     const Step& step = find_step(call.name);
@@ -242,10 +250,12 @@ void Planner::run_step(const StepCall& call, Context context) {
                                                                                view.checkpoint);
       view.changes_tensors = true;
     }
+  } catch (const MalformedValue& error) {
+    throw LocatedError(error.what() + (is_flag ? "" : find_step(call.name).right_form()));
   } catch (const LocatedError&) {
     throw;
   } catch (const Error& error) {
-    if (report.place == "--" + report.step) call.name.refuse("{}", error.what());
+    if (is_flag) call.name.refuse("{}", with_step_as_flag(error.what(), call));
     call.name.refuse("{}: {}", report.step, error.what());
   }
   view.steps.push_back(std::move(report));

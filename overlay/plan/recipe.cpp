@@ -1,6 +1,8 @@
 #include "overlay/plan/recipe.h"
 
+#include <fcntl.h>
 #include <re2/re2.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -28,7 +30,7 @@ uint64_t parse_shard_size(const Node& size) {
     if (const uint64_t bytes = parse_size(text)) return bytes;
     fail("it must be more than zero");
   } catch (const Error& error) {
-    size.refuse("shard_size: {}", error.what());
+    size.refuse("{}{}", size.place() == "--shard-size" ? "" : "shard_size: ", error.what());
   }
 }
 
@@ -47,14 +49,24 @@ OutputOptions parse_output(const Node& given) {
   return options;
 }
 
+// A lost colon or indent makes a step look like an unknown one.
+void refuse_unless_step(const Node& name, const Node& item) {
+  const std::string& first = (item.is_map() ? item.entries().front().first : item).text();
+  const std::string word = first.substr(0, first.find_first_of(" :="));
+  const auto meant = std::ranges::find(all_steps(), word, &Step::name);
+  if (meant != all_steps().end() && std::ranges::count(all_steps(), name.text(), &Step::name) == 0)
+    name.refuse("unknown step '{}'{}", name.text(), meant->right_form());
+  find_step(name);
+}
+
 StepCall parse_step(const Node& item) {
   if (item.is_scalar()) {
-    find_step(item);
+    refuse_unless_step(item, item);
     return {item, Node::of_map({}, item.place())};
   }
   const Node rest = item.without("optional");
   if (rest.entries().empty()) item.refuse("this step has no name");
-  for (const auto& entry : rest.entries()) find_step(entry.first);
+  for (const auto& entry : rest.entries()) refuse_unless_step(entry.first, rest);
   if (rest.entries().size() > 1) {
     const Node& second = rest.entries()[1].first;
     second.refuse("'{}' is a step of its own; start it with '- '", second.text());
@@ -115,7 +127,7 @@ Node flag_step(const StepFlag& step, const Path& folder) {
   if (flag == "--step" && step.value.empty()) fail("--step is empty");
   if (flag == "--step") return Node::parse(step.value, flag);
   const auto text = [&](std::string value) { return Node::of_text(std::move(value), flag); };
-  Node arguments = text(flag == "--dequantize" ? "bf16" : step.value);
+  Node arguments = text(flag == "--dequantize" && step.value == "true" ? "bf16" : step.value);
   if (flag == "--lora") arguments = lora_arguments(step, folder);
   if (flag == "--rename" || flag == "--graft") {
     const size_t equals = step.value.find('=');
@@ -159,15 +171,19 @@ void add_views(const Node& key, const Node& body, Expander& expander, Recipe& re
   }
 }
 
-Node document_of_flags(const Target& target) {
+Node document_of_flags(const Target& target, const std::optional<Node>& merge) {
   std::vector<Node> steps;
   steps.reserve(target.flags.size());
   for (const StepFlag& flag : target.flags) steps.push_back(flag_step(flag, target.working_folder));
   const std::string place = "command line";
-  Node document = Node::of_map({{"from", Node::of_text(target.name, place)},
+  Node document = Node::of_map({{"from", merge.value_or(Node::of_text(target.name, place))},
                                 {"steps", Node::of_list(std::move(steps), place)}},
                                place);
   if (target.loader) document.add("for", Node::of_text(*target.loader, "--for"));
+  if (target.shard_size)
+    document.add(
+        "output",
+        Node::of_map({{"shard_size", Node::of_text(*target.shard_size, "--shard-size")}}, place));
   return document;
 }
 
@@ -250,27 +266,46 @@ void parse_views(Recipe& recipe) {
   for (const std::string& name : expander.used()) recipe.unused_settings.erase(name);
 }
 
+std::optional<std::string> read_piped_recipe(const std::string& name) {
+  int fd = STDIN_FILENO;
+  if (name != "-" && name != "/dev/stdin" &&
+      !RE2::FullMatch(name, R"(/(?:dev|proc/self)/fd/(\d+))", &fd))
+    return std::nullopt;
+  const File file =
+      File::adopt(::fcntl(fd, F_DUPFD_CLOEXEC, 0), name == "-" ? "standard input" : name);
+  if (S_ISDIR(file.status().st_mode)) return std::nullopt;
+  return read_rest(file, kMaxRecipeBytes);
+}
+
 Recipe read_recipe(const Target& target) {
   Recipe recipe{.base = target.working_folder,
                 .working_folder = target.working_folder,
                 .settings = parse_assignments(target.assignments)};
-  if (const Path path = target.working_folder / target.name;
-      !is_url(target.name) && names_recipe(path)) {
+  std::optional<Node> given;
+  const Path path = target.working_folder / target.name;
+  const std::string label = target.piped_recipe ? "recipe" : target.name;
+  if (target.piped_recipe) {
+    given = Node::parse(*target.piped_recipe, label);
+  } else if (!is_url(target.name) && names_recipe(path)) {
     recipe.watched.add_file(path);
-    recipe.document = read_yaml(path, target.name);
-    if (!is_merge_config(recipe.document)) recipe.file = path;
+    given = read_yaml(path, label);
   }
-  if (recipe.file && !target.flags.empty()) {
-    fail("{}: {} goes with a model, not a recipe; add the step to the recipe", target.name,
+  recipe.is_of_flags = !given || is_merge_config(*given);
+  if (recipe.is_of_flags) {
+    recipe.document = document_of_flags(target, target.piped_recipe ? given : std::nullopt);
+  } else if (!target.flags.empty()) {
+    fail("{}: {} goes with a model, not a recipe; add the step to the recipe", label,
          target.flags.front().flag);
+  } else {
+    recipe.document = *given;
+    if (!target.piped_recipe) recipe.base = recipe.file.emplace(path).parent_path();
   }
-  if (recipe.file)
-    recipe.base = recipe.file->parent_path();
-  else
-    recipe.document = document_of_flags(target);
   parse_views(recipe);
-  if (target.loader)
-    for (ViewRecipe& view : recipe.views) view.loader = loader_named(*target.loader);
+  for (ViewRecipe& view : recipe.views) {
+    if (target.loader) view.loader = loader_named(*target.loader);
+    if (target.shard_size)
+      view.output.shard_size = parse_shard_size(Node::of_text(*target.shard_size, "--shard-size"));
+  }
   return recipe;
 }
 

@@ -22,9 +22,11 @@ struct StepFlag {
 struct Target {
   std::string name;
   std::vector<StepFlag> flags;
-  Path working_folder;                        // Where relative paths of the command line start.
-  std::optional<std::string> loader;          // --for, which overrules the views' own.
-  std::vector<std::string> assignments = {};  // Of --set.
+  Path working_folder;                           // Where relative paths of the command line start.
+  std::optional<std::string> loader;             // --for, which overrules the views' own.
+  std::vector<std::string> assignments = {};     // Of --set.
+  std::optional<std::string> shard_size = {};    // It overrules the views' own too.
+  std::optional<std::string> piped_recipe = {};  // Kept, since a pipe can be read only once.
 };
 
 struct StepCall {
@@ -48,6 +50,7 @@ struct ViewRecipe {
 struct Recipe {
   Node document;
   std::optional<Path> file;
+  bool is_of_flags = false;
   Path base;  // Where its relative paths start.
   Path working_folder;
   Variables settings;  // Of --set.
@@ -66,6 +69,9 @@ std::vector<std::string_view> loader_names();
 // By its ending.
 bool names_recipe(const Path& path);
 Node read_yaml(const Path& path, const std::string& label);
+
+// Null unless the name is `-` or that of a descriptor, as a shell's <(...) gives.
+std::optional<std::string> read_piped_recipe(const std::string& name);
 
 Recipe read_recipe(const Target& target);
 // Fills in the views of a parsed document. Checks its keys, and the names of its views and steps.

@@ -6,6 +6,7 @@
 #include "overlay/plan/recipe.h"
 #include "overlay/source/file_names.h"
 #include "overlay/source/local/local_folder.h"
+#include "overlay/source/mapping_folder.h"
 #include "overlay/source/pins.h"
 #include "overlay/source/remote/hub.h"
 
@@ -17,8 +18,7 @@ bool may_be_meant(const Path& path) {
   std::error_code error;
   const std::filesystem::directory_iterator entries(path, error);
   const auto is_of_model = [](const Path& file) {
-    return file.extension() == kShardEnding || file.extension() == kGgufEnding ||
-           file.filename() == kConfigFile;
+    return has_source_ending(file.native()) || file.filename() == kConfigFile;
   };
   return error ? std::filesystem::is_regular_file(path, error)
                : std::any_of(begin(entries), end(entries), is_of_model);
@@ -39,6 +39,18 @@ Path from_bases(const Node& where, const std::string& text, const Bases& bases) 
   return own;
 }
 
+// Cuts "#/ema" off the name of a PyTorch file, unless a path has that whole name.
+std::optional<std::string> take_mapping_pointer(std::string& text, const Bases& bases) {
+  const size_t mark = text.find("#/");
+  std::error_code ignored;
+  if (mark == text.npos || !has_torch_ending(text.substr(0, mark)) ||
+      std::filesystem::exists(bases.own / text, ignored))
+    return std::nullopt;
+  std::string pointer = text.substr(mark + 1);
+  text.resize(mark);
+  return pointer;
+}
+
 }  // namespace
 
 Path resolve_path(const Node& where, std::string_view text, const Bases& bases) {
@@ -56,11 +68,16 @@ std::optional<Path> find_yaml_source(const Node& source, const Bases& bases) {
 }
 
 FolderPtr Sources::open(const Node& source, const Bases& bases) {
-  if (!source.is_map()) return open_location(source, bases);
-  bind_keys(source, document_keys().source);
-  FolderPtr folder = open_location(source.at("path"), bases);
-  const Node* pins = source.find("pins");
-  return pins != nullptr ? with_pins(folder, *pins, bases) : folder;
+  if (source.is_map()) bind_keys(source, document_keys().source);
+  const Node& location = source.is_map() ? source.at("path") : source;
+  std::string text = expand_variables(location, location.text());
+  const std::optional<std::string> pointer = take_mapping_pointer(text, bases);
+  FolderPtr folder = open_location(location, text, bases);
+  if (const Node* pins = source.find("pins")) folder = with_pins(folder, *pins, bases);
+  if (!pointer) return folder;
+  FolderPtr& chosen = by_mapping_[{folder.get(), *pointer}];
+  if (!chosen) chosen = std::make_shared<MappingFolder>(folder, *pointer);
+  return chosen;
 }
 
 HubCommits Sources::commits() const { return hub_ ? hub_->commits() : HubCommits(); }
@@ -95,8 +112,8 @@ std::string Sources::read_input(const Node& where, const Path& path) {
   }
 }
 
-FolderPtr Sources::open_location(const Node& location, const Bases& bases) {
-  const std::string text = expand_variables(location, location.text());
+FolderPtr Sources::open_location(const Node& location, const std::string& text,
+                                 const Bases& bases) {
   if (is_url(text)) return open_hub(location, text, without_secrets(text) + ": ");
   const Path path = from_bases(location, text, bases);
   std::error_code error;

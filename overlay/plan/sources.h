@@ -65,13 +65,13 @@ class Sources {
 
  private:
   LocalFileOptions file_options() const { return {options_.reads_data, options_.cache}; }
-  FolderPtr open_location(const Node& location, const Bases& bases);
+  FolderPtr open_location(const Node& location, const std::string& text, const Bases& bases);
   FolderPtr open_hub(const Node& where, const std::string& text, const std::string& lead_in);
   FolderPtr with_pins(const FolderPtr& folder, const Node& pins, const Bases& bases);
 
   SourceOptions options_;
   std::map<std::string, FolderPtr> by_location_;
-  std::map<std::pair<const Folder*, std::string>, FolderPtr> by_pins_;
+  std::map<std::pair<const Folder*, std::string>, FolderPtr> by_pins_, by_mapping_;
   std::shared_ptr<Hub> hub_;  // Made when a source first needs it.
   std::vector<FolderPtr> folders_;
   std::vector<Path> inputs_;

@@ -33,8 +33,7 @@ std::vector<Path> model_files(const Path& folder) {
   std::vector<Path> files;
   for (const auto& entry : std::filesystem::directory_iterator(folder)) {
     const std::string name = entry.path().filename();
-    if ((name.ends_with(kShardEnding) || name.ends_with(kGgufEnding) || name.ends_with(".json") ||
-         is_tokenizer_file(name)) &&
+    if ((has_source_ending(name) || name.ends_with(".json") || is_tokenizer_file(name)) &&
         !describes_training(name) && entry.is_regular_file())
       files.push_back(entry.path());
   }

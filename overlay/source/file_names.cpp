@@ -68,6 +68,15 @@ bool is_reserved_path(std::string_view path) {
          std::string::npos;
 }
 
+bool has_torch_ending(std::string_view path) {
+  static const RE2 form(R"((?s).*\.(bin|pt|pth|ckpt|pth\.tar))", RE2::Latin1);
+  return path_matches(path, form);
+}
+
+bool has_source_ending(std::string_view path) {
+  return path.ends_with(kShardEnding) || path.ends_with(kGgufEnding) || has_torch_ending(path);
+}
+
 bool has_weights_extension(std::string_view path) {
   static const RE2 form(fmt::format(".*{}", kWeightsExtensions));
   return path_matches(path, form);

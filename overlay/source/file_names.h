@@ -28,6 +28,9 @@ std::string npy_name(std::string_view tensor);
 
 // Whether a part of the path is the name that a mount keeps for itself.
 bool is_reserved_path(std::string_view path);
+bool has_torch_ending(std::string_view path);
+// Whether it has the ending of a format that graftfs reads.
+bool has_source_ending(std::string_view path);
 bool has_weights_extension(std::string_view path);
 // Whether the file holds or describes the source's weights, so that a loader might take it in
 // place of a changed view's.

@@ -20,8 +20,12 @@ class Folder {
   // The same object for the same name each time; throws with the cause if the file is unusable.
   // Thread-safe.
   virtual SourceFilePtr open(const std::string& name) = 0;
+  // The same for a file that is taken for the model's weights, whatever its name.
+  virtual SourceFilePtr open_weights(const std::string& name) { return open(name); }
   // Whether reading a header costs a round trip over the network.
   virtual bool is_remote() const { return false; }
+  // For a source written as FILE#POINTER, which mapping of the PyTorch file is the model.
+  virtual std::optional<std::string_view> mapping() const { return std::nullopt; }
 };
 
 using FolderPtr = std::shared_ptr<Folder>;

@@ -53,8 +53,7 @@ std::string mismatch_message(const std::vector<WrongFile>& wrong) {
 
 // Opens the files that have pins, checking their sizes.
 std::vector<SourceFilePtr> open_pinned(Folder& folder, const Pins& pins, const Path& pin_file) {
-  const bool single_file =
-      folder.label().ends_with(kShardEnding) || folder.label().ends_with(kGgufEnding);
+  const bool single_file = has_source_ending(folder.label());
   std::vector<SourceFilePtr> files;
   std::vector<WrongFile> wrong;
   for (const auto& [name, pin] : pins) {
@@ -108,8 +107,12 @@ class PinnedFolder final : public Folder {
   bool is_remote() const override { return folder_->is_remote(); }
 
   SourceFilePtr open(const std::string& name) override {
+    return needs_pin(name) ? open_weights(name) : folder_->open(name);
+  }
+
+  SourceFilePtr open_weights(const std::string& name) override {
     SourceFilePtr file = folder_->open(name);
-    if (needs_pin(name) && !checked_.contains(name)) {
+    if (!checked_.contains(name)) {
       fail("{}: it has no pin in {}; add one", file->facts().label, pin_file_.native());
     }
     return file;

@@ -10,13 +10,13 @@ namespace {
 
 struct FloatDtypeNames {
   Dtype dtype;
-  std::string_view in_recipe, in_config;
+  std::string_view in_recipe, in_config, also;
 };
 
 constexpr std::array<FloatDtypeNames, 3> kFloatDtypeNames{{
-    {Dtype::BF16, "bf16", "bfloat16"},
-    {Dtype::F16, "f16", "float16"},
-    {Dtype::F32, "f32", "float32"},
+    {Dtype::BF16, "bf16", "bfloat16", "bf16"},
+    {Dtype::F16, "f16", "float16", "fp16"},
+    {Dtype::F32, "f32", "float32", "fp32"},
 }};
 
 // A model of several parts has a dtype in the config of each.
@@ -33,17 +33,17 @@ void set_config_dtype(Json& config, Dtype dtype) {
 }  // namespace
 
 RecipeKey dtype_key(std::string_view fallback) {
-  RecipeKey key{"to", Takes::Text, fallback, "the dtype", {}, "dtype"};
+  RecipeKey key{"to", Takes::Text, fallback, "the dtype", {}, "dtype", true};
   for (const FloatDtypeNames& names : kFloatDtypeNames)
-    key.choices.insert(key.choices.end(),
-                       {names.in_recipe, names.in_config, dtype_name(names.dtype)});
+    for (const std::string_view name : {names.in_recipe, names.also, names.in_config})
+      if (std::ranges::count(key.choices, name) == 0) key.choices.push_back(name);
   return key;
 }
 
 std::optional<Dtype> float_dtype_named(std::string_view name) {
   const std::string text = lower_case(name);
   for (const FloatDtypeNames& names : kFloatDtypeNames)
-    if (text == names.in_recipe || text == names.in_config) return names.dtype;
+    if (is_one_of(text, {names.in_recipe, names.in_config, names.also})) return names.dtype;
   return std::nullopt;
 }
 

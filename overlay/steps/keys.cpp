@@ -15,7 +15,7 @@ Node bind_keys(Node map, const RecipeKeys& keys) {
   for (const RecipeKey& key : keys) {
     const Node* given = map.find(key.name);
     if (given == nullptr && key.fallback == kRequired)
-      map.refuse("'{}' is missing: {}", key.name, key.help);
+      map.refuse_form("'{}' is missing: {}", key.name, key.help);
     if (given == nullptr && key.fallback != kOptional)
       map.add(key.name, Node::of_text(std::string(key.fallback), map.place()));
     if (given == nullptr || key.choices.empty()) continue;

@@ -67,9 +67,10 @@ Node Node::of_map(const std::vector<std::pair<std::string, Node>>& entries,
 }
 
 const std::string& Node::text() const {
-  if (is_map()) refuse("expected text but found a map; quote a pattern that holds '{{' or ': '");
-  if (is_list()) refuse("expected text but found a list");
-  if (is_null()) refuse("a value is missing");
+  if (is_map())
+    refuse_form("expected text but found a map; quote a pattern that holds '{{' or ': '");
+  if (is_list()) refuse_form("expected text but found a list");
+  if (is_null()) refuse_form("a value is missing");
   return text_;
 }
 
@@ -77,30 +78,30 @@ bool Node::boolean() const {
   const std::string word = lower_case(text());
   if (word == "true" || word == "yes" || word == "on") return true;
   if (word == "false" || word == "no" || word == "off") return false;
-  refuse("expected true or false but found '{}'", text_);
+  refuse_form("expected true or false but found '{}'", text_);
 }
 
 int64_t Node::integer() const {
   const Json value = typed_scalar(text());
   if (!value.is_number_integer() ||
       (value.is_number_unsigned() && value.get<uint64_t>() > INT64_MAX))
-    refuse("expected a whole number but found '{}'{}", text_, variable_hint(text_));
+    refuse_form("expected a whole number but found '{}'{}", text_, variable_hint(text_));
   return value.get<int64_t>();
 }
 
 double Node::number() const {
   const Json value = typed_scalar(text());
   if (!value.is_number() || !std::isfinite(value.get<double>()))
-    refuse("expected a finite number but found '{}'{}", text_, variable_hint(text_));
+    refuse_form("expected a finite number but found '{}'{}", text_, variable_hint(text_));
   return value.get<double>();
 }
 
 std::vector<Node> Node::items() const { return is_list() ? items_ : std::vector<Node>(1, *this); }
 
 const std::vector<std::pair<Node, Node>>& Node::entries() const {
-  if (is_scalar()) refuse("expected `key: value` pairs but found '{:.80}'", text_);
+  if (is_scalar()) refuse_form("expected `key: value` pairs but found '{:.80}'", text_);
   if (!is_map())
-    refuse("expected `key: value` pairs but found {}", is_list() ? "a list" : "nothing");
+    refuse_form("expected `key: value` pairs but found {}", is_list() ? "a list" : "nothing");
   return entries_;
 }
 
@@ -112,7 +113,7 @@ const Node* Node::find(std::string_view key) const {
 
 const Node& Node::at(std::string_view key) const {
   const Node* value = entries().empty() ? nullptr : find(key);
-  if (value == nullptr) refuse("'{}' is missing", key);
+  if (value == nullptr) refuse_form("'{}' is missing", key);
   return *value;
 }
 
@@ -120,8 +121,9 @@ void Node::allow_keys(const std::vector<std::string_view>& keys) const {
   for (const auto& [key, value] : entries()) {
     if (std::ranges::find(keys, key.text_) != keys.end()) continue;
     if (entries_.size() == 1 && value.is_null() && key.line_ == line_)
-      key.refuse("unknown key '{0}'; if that is a pattern, quote it, as in \"{{{0}}}\"", key.text_);
-    key.refuse("unknown key '{}'{}", key.text_, suggestion(key.text_, keys));
+      key.refuse_form("unknown key '{0}'; if that is a pattern, quote it, as in \"{{{0}}}\"",
+                      key.text_);
+    key.refuse_form("unknown key '{}'{}", key.text_, suggestion(key.text_, keys));
   }
 }
 

@@ -11,6 +11,12 @@
 
 namespace graftfs {
 
+// A value of a recipe is of the wrong kind, or has the wrong keys.
+class MalformedValue : public LocatedError {
+ public:
+  using LocatedError::LocatedError;
+};
+
 // A value of a recipe, with its place. An accessor that finds another kind of value throws.
 class Node {
  public:
@@ -66,6 +72,10 @@ class Node {
   template <typename... Args>
   [[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) const {
     throw LocatedError(place() + ": " + fmt::format(format, std::forward<Args>(args)...));
+  }
+  template <typename... Args>
+  [[noreturn]] void refuse_form(fmt::format_string<Args...> format, Args&&... args) const {
+    throw MalformedValue(place() + ": " + fmt::format(format, std::forward<Args>(args)...));
   }
 
  private:

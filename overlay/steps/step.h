@@ -62,6 +62,11 @@ struct Step {
 
   // The arguments in long form, checked against `keys` and with their defaults.
   Node bind(const Node& arguments) const;
+  // To follow a complaint about its arguments.
+  std::string right_form() const {
+    return fmt::format("; write this step as in `{0}: {1}`, or see `graftfs help {0}`", name,
+                       example);
+  }
 };
 
 const std::vector<Step>& all_steps();

@@ -17,7 +17,12 @@ constexpr uint32_t kMaxExpressionDepth = 256;
 constexpr uint32_t kMaxExpressionTerms = 1'000'000;
 
 struct OwnedSourceData {
+  OwnedSourceData(std::shared_ptr<const SourceFile> source, uint64_t offset, uint64_t length,
+                  std::string name)
+      : file(std::move(source)), tensor(std::move(name)), data(*file, offset, length, tensor) {}
+
   std::shared_ptr<const SourceFile> file;
+  std::string tensor;
   SourceData data;
 };
 
@@ -77,9 +82,10 @@ std::string SourceData::origin() const {
   return tensor_.empty() ? label : fmt::format("{}:{}", label, tensor_);
 }
 
-DataPtr source_data(std::shared_ptr<const SourceFile> file, uint64_t offset, uint64_t length) {
-  const SourceData data(*file, offset, length, {});
-  const auto owned = std::make_shared<OwnedSourceData>(OwnedSourceData{std::move(file), data});
+DataPtr source_data(std::shared_ptr<const SourceFile> file, uint64_t offset, uint64_t length,
+                    std::string tensor) {
+  const auto owned =
+      std::make_shared<OwnedSourceData>(std::move(file), offset, length, std::move(tensor));
   return {owned, &owned->data};
 }
 

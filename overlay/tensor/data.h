@@ -77,7 +77,8 @@ class SourceData : public Data {
   std::string_view tensor_;
 };
 
-DataPtr source_data(std::shared_ptr<const SourceFile> file, uint64_t offset, uint64_t length);
+DataPtr source_data(std::shared_ptr<const SourceFile> file, uint64_t offset, uint64_t length,
+                    std::string tensor = {});
 DataPtr whole_file_data(std::shared_ptr<const SourceFile> file);
 DataPtr inline_data(std::string bytes, mode_t mode = 0444);
 DataPtr inline_data(std::shared_ptr<const std::string> bytes, mode_t mode);

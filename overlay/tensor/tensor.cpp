@@ -115,6 +115,11 @@ std::string_view module_of(std::string_view name) {
   return name.ends_with(suffix) ? name.substr(0, name.size() - suffix.size()) : name;
 }
 
+void check_tensor_name(std::string_view name) {
+  if (name.empty() || name == "__metadata__" || name.size() > kMaxNameBytes || !is_utf8(name))
+    fail("a tensor cannot be called '{:.200}'", name);
+}
+
 void add_tensor(Tensors& tensors, std::string name, Tensor tensor) {
   add_tensor(tensors, tensors.end(), std::move(name), std::move(tensor));
 }
@@ -122,8 +127,7 @@ void add_tensor(Tensors& tensors, std::string name, Tensor tensor) {
 Tensors::iterator add_tensor(
     Tensors& tensors, Tensors::const_iterator next, std::string name,
     Tensor tensor) {  // NOLINT(performance-unnecessary-value-param): moved.
-  if (name.empty() || name == "__metadata__" || name.size() > kMaxNameBytes || !is_utf8(name))
-    fail("a tensor cannot be called '{:.200}'", name);
+  check_tensor_name(name);
   if (tensors.size() >= kMaxTensors) fail("more than {}", count_of(kMaxTensors, "tensor"));
   const Quantized* unit = tensor.quantized();
   if (unit != nullptr && unit->parts.front().suffix.starts_with('.') && module_of(name) == name)

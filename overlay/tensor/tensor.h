@@ -88,6 +88,8 @@ struct NamedTensor {
 
 using SharedTensor = std::shared_ptr<const NamedTensor>;
 
+// Throws if no tensor can be stored under it.
+void check_tensor_name(std::string_view name);
 // Throws if the name is taken or cannot be stored.
 void add_tensor(Tensors& tensors, std::string name, Tensor tensor);
 // The same, and quicker if the name belongs just before `next`.

@@ -48,6 +48,7 @@ def mount(target: Target, **options: Any) -> Iterator[Path]:
         except BaseException:
             command.stop()
             raise
+        command.is_serving = True
         folder = Path(os.fsdecode(said[:-1]))
         try:
             yield folder

@@ -76,6 +76,7 @@ class Command:
                 if isinstance(target, Mapping):
                     file = files.enter_context(tempfile.TemporaryFile(buffering=0))
                     file.write(_as_json(target).encode())
+                    file.seek(0)
                     recipes.append(file.fileno())
                     words.append(f"/dev/fd/{file.fileno()}")
                 else:
@@ -92,6 +93,8 @@ class Command:
                 pass_fds=recipes,
                 start_new_session=True,
             )
+        # From then on an error belongs to a read, and no exception of ours can tell of it.
+        self.is_serving = False
         self._error: str | None = None
         self._listener = threading.Thread(target=self._listen, name="graftfs", daemon=True)
         self._listener.start()
@@ -103,9 +106,10 @@ class Command:
                 parts = _LOG_LINE.match(line.decode(errors="replace"))
                 assert parts is not None
                 level, message = parts[1] or "error", parts[2]
-                if level == "error":
+                if level == "error" and not self.is_serving:
                     self._error = message
-                _LOG.log(getattr(logging, level.upper()), "%s", message)
+                else:
+                    _LOG.log(getattr(logging, level.upper()), "%s", message)
         self.process.wait()
 
     def wait(self) -> int:

@@ -134,12 +134,12 @@ def test_a_bad_index(source, refused, text, cause):
     refused(source, INDEX, cause)
 
 
-@pytest.mark.parametrize("name", ["pytorch_model.bin", "model.pt", "model.onnx"])
+@pytest.mark.parametrize("name", ["tf_model.h5", "flax_model.msgpack", "model.onnx"])
 def test_only_weights_in_another_form(tmp_path, refused, name):
     (tmp_path / "old").mkdir()
     (tmp_path / "old" / name).write_bytes(bytes(64))
-    refused(tmp_path / "old", name, "safetensors is needed")
-    refused(tmp_path / "old" / name, name, "safetensors is needed")
+    refused(tmp_path / "old", name, "a PyTorch file is needed")
+    refused(tmp_path / "old" / name, name, "a PyTorch file is needed")
 
 
 @pytest.mark.parametrize(

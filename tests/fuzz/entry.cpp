@@ -10,6 +10,11 @@ const graftfs::Step& graftfs::find_step(const Node& name) {
   return any;
 }
 
+const std::vector<graftfs::Step>& graftfs::all_steps() {
+  static const std::vector<Step> steps{{"strip"}};
+  return steps;
+}
+
 // In place of this machine's folders, which a pattern would search.
 void graftfs::Watched::add_file(const Path& file) { files_[file] = {}; }
 

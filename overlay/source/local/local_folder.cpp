@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "codec/gguf.h"
+#include "codec/zip.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
@@ -76,8 +77,12 @@ class FolderLister {
 
   static bool is_weights(const Path& real, const std::string& name) {
     try {
-      if (!name.ends_with(kShardEnding) && !name.ends_with(kGgufEnding)) return false;
+      if (!has_source_ending(name)) return false;
       const SourceFilePtr file = open_local_file(real, name, name);
+      if (has_torch_ending(name))
+        return ZipArchive(file->facts().size, [&](uint64_t at, Bytes out) { file->read(at, out); })
+            .first_name()
+            .ends_with("/data.pkl");
       std::array<std::byte, 8> start{};
       file->read(0, start);
       if (name.ends_with(kGgufEnding)) return text_of(start).starts_with(kGgufMagic);

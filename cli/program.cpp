@@ -1,3 +1,5 @@
+#include "cli/program.h"
+
 #include <spdlog/spdlog.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -6,10 +8,7 @@
 
 #include "base/text.h"
 #include "base/threads.h"
-#include "cli/commands.h"
-#include "cli/mount/temporary_mount_point.h"
 #include "cli/process.h"
-#include "cli/target.h"
 #include "fs/fuse/shared_pages.h"
 
 namespace graftfs {
@@ -77,12 +76,7 @@ int wait_forwarding_signals(pid_t child) {
 
 }  // namespace
 
-int run_run(const Arguments& arguments) {
-  if (arguments.program.empty())
-    fail("run needs a command after `--`, as in: graftfs run MODEL -- ls -l {{}}");
-  const TemporaryMountPoint folder;
-  DaemonOptions options = daemon_options(arguments, folder.path());
-  Plan plan = options.make_plan(nullptr);
+void catch_forwarded_signals() {
   catch_signals({SIGCHLD});
   // What nohup or a shell has set to be ignored stays so for the program.
   for (const int signal : {SIGTERM, SIGINT, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGPIPE}) {
@@ -90,10 +84,12 @@ int run_run(const Arguments& arguments) {
     if (::sigaction(signal, nullptr, &action) == 0 && action.sa_handler != SIG_IGN)
       catch_signals({signal});
   }
-  folder.create();
-  const Daemon daemon(std::move(plan), std::move(options));
-  return wait_forwarding_signals(start_program(with_folder(arguments.program, folder.path()),
-                                               program_environment(arguments.mount.passthrough)));
+}
+
+int run_program(const std::vector<std::string>& words, const std::string& folder,
+                bool shares_pages) {
+  return wait_forwarding_signals(
+      start_program(with_folder(words, folder), program_environment(shares_pages)));
 }
 
 }  // namespace graftfs

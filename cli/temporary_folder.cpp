@@ -1,4 +1,4 @@
-#include "cli/mount/temporary_mount_point.h"
+#include "cli/temporary_folder.h"
 
 #include <fcntl.h>
 #include <sys/prctl.h>
@@ -8,10 +8,23 @@
 
 #include "base/threads.h"
 #include "fs/fuse/kernel_mount.h"
-#include "fs/fuse/mount_table.h"
 
 namespace graftfs {
 namespace {
+
+bool is_private_folder(const Path& folder) {
+  struct stat status {};
+  return ::lstat(folder.c_str(), &status) == 0 && S_ISDIR(status.st_mode) &&
+         status.st_uid == ::geteuid();
+}
+
+// Links are removed, and never followed.
+void remove_read_only(const Path& folder) {
+  ::chmod(folder.c_str(), 0700);
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(folder))
+    if (!entry.is_symlink() && entry.is_directory()) ::chmod(entry.path().c_str(), 0700);
+  std::filesystem::remove_all(folder);
+}
 
 [[noreturn]] void sweep_after(const File& lifeline, const Path& folder) {
   ::prctl(PR_SET_NAME, "graftfs-sweeper");
@@ -20,18 +33,19 @@ namespace {
   for (const int signal : {SIGTERM, SIGINT, SIGHUP, SIGQUIT}) std::signal(signal, SIG_IGN);
   for (char byte = 0; ::read(lifeline.fd(), &byte, 1) < 0 && errno == EINTR;) continue;
   try {
-    if (const auto entry = find_mount(folder); entry && entry->type == kMountType)
-      unmount(folder, Unmounting::Detach);
+    detach_own_mount(folder);
+    // Once the folder is gone, its name may be anybody's.
+    if (::rmdir(folder.c_str()) != 0 && errno == ENOTEMPTY && is_private_folder(folder))
+      remove_read_only(folder);
   } catch (const std::exception&) {
     ::_exit(1);
   }
-  ::rmdir(folder.c_str());
   ::_exit(0);
 }
 
 }  // namespace
 
-TemporaryMountPoint::TemporaryMountPoint() {
+TemporaryFolder::TemporaryFolder() {
   std::string name =
       std::filesystem::canonical(std::filesystem::temp_directory_path()) / "graftfs-XXXXXX";
   if (::mkdtemp(name.data()) == nullptr) fail_errno(name, "create");
@@ -47,13 +61,13 @@ TemporaryMountPoint::TemporaryMountPoint() {
   lifeline_ = std::move(pipe.input);
 }
 
-TemporaryMountPoint::~TemporaryMountPoint() {
+TemporaryFolder::~TemporaryFolder() {
   ::rmdir(path_.c_str());
   lifeline_ = File();
   ::waitpid(sweeper_, nullptr, 0);
 }
 
-void TemporaryMountPoint::create() const {
+void TemporaryFolder::create() const {
   if (::mkdir(path_.c_str(), 0700) != 0) fail_errno(path_, "create");
 }
 

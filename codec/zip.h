@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <string>
+
+#include "base/bytes.h"
+
+namespace graftfs {
+
+inline constexpr std::string_view kZipMagic = "PK\x03\x04";
+
+// The directory of a zip or zip64 file. Nothing is decompressed.
+class ZipArchive {
+ public:
+  // It is asked only for bytes that the file has.
+  using Read = std::function<void(uint64_t offset, Bytes out)>;
+
+  struct Member {
+    uint64_t header_offset, size;
+    bool is_stored;  // Neither compressed nor encrypted.
+  };
+
+  ZipArchive(uint64_t file_size, Read read);
+
+  const std::map<std::string, Member, std::less<>>& members() const { return members_; }
+  // Of the member that the directory lists first.
+  const std::string& first_name() const { return first_name_; }
+
+  // Where a stored member's bytes start. Only its own header tells, so each call costs a read.
+  uint64_t data_offset(const Member& member) const;
+  std::string read(uint64_t offset, uint64_t length) const;
+
+ private:
+  void parse_directory(std::string_view directory, uint64_t count);
+
+  uint64_t file_size_;
+  Read read_;
+  uint64_t directory_offset_ = 0;
+  std::map<std::string, Member, std::less<>> members_;
+  std::string first_name_;
+};
+
+}  // namespace graftfs

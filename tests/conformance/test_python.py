@@ -1,0 +1,122 @@
+"""The Python package, as a notebook uses it."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+
+import graftfs
+import harness
+import peft
+import pytest
+import tiny_models
+import torch
+from mounts import children_of, has_ended, layered_model, wait_until
+
+
+@pytest.fixture(autouse=True)
+def program(monkeypatch, tmp_path):
+    monkeypatch.setenv("GRAFTFS_PROGRAM", str(harness.PROGRAM))
+    monkeypatch.setenv("PYTHONPATH", str(harness.ROOT / "python"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def model(tmp_path):
+    return layered_model(tmp_path / "model 😀", layers=2, rows=64)
+
+
+@pytest.mark.parametrize("no_mount", [False, True])
+def test_transformers_loads_a_recipe_and_the_model_outlives_the_block(tmp_path, no_mount):
+    base = tiny_models.make("llama", tmp_path / "base")
+    config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(base, config)
+    tuned.save_pretrained(tmp_path / "adapter")
+    others = set(children_of(os.getpid()))
+    recipe = {"from": "./base", "steps": [{"lora": "./adapter"}]}
+    with graftfs.mount(recipe, no_mount=no_mount) as folder:
+        assert harness.is_mounted(folder) != no_mount
+        [server] = set(children_of(os.getpid())) - others
+        loaded = tiny_models.load("llama", folder)
+    assert not folder.exists() and not harness.is_mounted(folder)
+    torch.testing.assert_close(
+        tiny_models.logits(loaded), tiny_models.logits(tuned), atol=1e-4, rtol=0
+    )
+    del loaded
+    wait_until(lambda: gc.collect() >= 0 and has_ended(server))
+
+
+def test_a_file_that_is_open_is_still_computed_after_the_block(model, tmp_path):
+    graftfs.export(model, "out", cast="f32")
+    with graftfs.mount(model, cast="f32") as folder:
+        file = open(folder / "model.safetensors", "rb")  # noqa: SIM115
+    with file:
+        assert file.read() == (tmp_path / "out" / "model.safetensors").read_bytes()
+
+
+def test_the_mount_is_gone_after_an_exception(model):
+    with pytest.raises(ZeroDivisionError), graftfs.mount(model) as folder:
+        assert harness.is_mounted(folder)
+        raise ZeroDivisionError
+    assert not folder.exists() and not harness.is_mounted(folder)
+
+
+SCRIPT = """if True:
+    import graftfs, sys, time
+    with graftfs.mount(sys.argv[1]) as folder:
+        try:
+            print(folder, flush=True)
+            time.sleep(99)
+        except KeyboardInterrupt:
+            time.sleep(0.2)
+            print((folder / "config.json").exists(), flush=True)
+            raise"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_the_mount_is_gone_after_ctrl_c_or_a_kill(model, number):
+    command = [sys.executable, "-S", "-c", SCRIPT, model]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, start_new_session=True
+    ) as python:
+        folder = python.stdout.readline().strip()
+        assert harness.is_mounted(folder)
+        os.killpg(python.pid, number)
+        assert python.stdout.read() == ("True\n" if number == signal.SIGINT else "")
+    if number == signal.SIGKILL:
+        wait_until(lambda: not os.path.lexists(folder))
+    assert not os.path.lexists(folder) and not harness.is_mounted(folder)
+
+
+def test_each_function_returns_its_commands_json(model, tmp_path):
+    steps = {"strip": ["*.0.norm.*", "*.1.norm.*"], "rename": {"model.*": "*"}, "cast": "f16"}
+    flags = [
+        "--strip",
+        "*.0.norm.*",
+        "--strip",
+        "*.1.norm.*",
+        "--rename",
+        "model.*=*",
+        "--cast=f16",
+    ]
+    for name in ("plan", "ls", "verify"):
+        assert getattr(graftfs, name)(model, **steps) == harness.report(name, model, *flags)
+    assert len(graftfs.ls(model, "*.0.*", step={"layers": "1"})["views"][0]["tensors"]) == 2
+    assert graftfs.warm(model, **steps)["files"] != []
+    assert graftfs.export(model, "-out", umask=0o027, **steps)["folder"] == str(tmp_path / "-out")
+    assert (tmp_path / "-out" / "config.json").stat().st_mode & 0o777 == 0o640
+    assert graftfs.diff("-out", model, **steps)["same"]
+    assert not graftfs.diff({"from": model}, {"from": "./-out"})["same"]
+
+
+def test_a_refusal_raises_and_a_warning_is_logged(model, caplog):
+    with pytest.raises(graftfs.Error, match="did you mean 'strip'"):
+        graftfs.plan({"from": model, "steps": [{"stirp": "a"}]})
+    with pytest.raises(graftfs.Error, match="No such file"), graftfs.mount("./absent"):
+        pytest.fail("it mounted")
+    assert caplog.records == []
+    (model / "config.json").chmod(0o600)
+    graftfs.export(model, "out", manifest=True)
+    [record] = caplog.records
+    assert record.levelname == "WARNING" and "who can read" in record.getMessage()
