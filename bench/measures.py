@@ -176,6 +176,20 @@ class Measures:
         peer = self.script(partial(peers.merge_with_peft, adapter=adapter))
         yield Measure("first load of a LoRA view, warm", "PEFT: merge, save, load", 4, ours, peer)
 
+    def pytorch_files(self) -> Iterator[Measure]:
+        model = self.rig.made("bin", partial(models.write_as_bin, model=self.model))
+
+        def convert_and_load() -> None:
+            peers.convert_with_torch(model, self.rig.out)
+            by_safe_open(self.rig.out)
+
+        against = "`torch.load`, save, load"
+        for state, warm in {"warm": [model], "cold": []}.items():
+            ours, peer = self.view([model], warm), self.work(convert_and_load, warm)
+            yield Measure(f"first load of .bin shards, {state}", against, 4, ours, peer, 256)
+        ours, peer = self.command(NAME_ORDER, model, [model]), self.work(convert_and_load, [model])
+        yield Measure("`run`, first load of .bin shards, warm", against, 4, ours, peer)
+
     def ggufs(self) -> Iterator[Measure]:
         model = self.rig.made(
             "with-tokenizer", partial(models.write_with_tokenizer, model=self.model)
@@ -360,6 +374,7 @@ class Measures:
             self.runs,
             self.loads,
             self.conversions,
+            self.pytorch_files,
             self.ggufs,
             self.exports,
             self.merges,

@@ -90,6 +90,16 @@ def write_llama(folder: Path, layers: int = LAYERS, seed: int = 0) -> None:
     (folder / "config.json").write_text(json.dumps(config))
 
 
+def write_as_bin(folder: Path, model: Path) -> None:
+    """The same shards, as transformers once saved them."""
+    shutil.copy(model / "config.json", folder)
+    for shard in model.glob("*.safetensors"):
+        torch.save(load_file(shard), folder / f"pytorch_{shard.stem}.bin")
+    weight_map = json.loads((model / INDEX).read_text())["weight_map"]
+    renamed = {name: f"pytorch_{Path(file).stem}.bin" for name, file in weight_map.items()}
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": renamed}))
+
+
 def write_with_tokenizer(folder: Path, model: Path) -> None:
     """The same weights, with a small tokenizer that GGUF pads to the vocabulary."""
     for file in model.iterdir():

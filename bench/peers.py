@@ -9,12 +9,14 @@ from typing import Any
 
 import mlx.core as mx
 import peft
+import torch
 import transformers
 from llmcompressor import model_free_ptq
 from mergekit.config import MergeConfiguration
 from mergekit.merge import MergeOptions, run_merge
 from models import INDEX
 from readers import shards_of
+from safetensors.torch import save_file
 
 
 def convert_with_mlx(model: Path, out: Path) -> None:
@@ -26,6 +28,12 @@ def convert_with_mlx(model: Path, out: Path) -> None:
             names = [name.removesuffix("weight") + last for last in ("weight", "scales", "biases")]
             arrays |= dict(zip(names, parts, strict=False))
         mx.save_safetensors(str(out / shard.name), arrays)
+
+
+def convert_with_torch(model: Path, out: Path) -> None:
+    out.mkdir()
+    for shard in shards_of(model):
+        save_file(torch.load(shard), out / f"{shard.stem}.safetensors", {"format": "pt"})
 
 
 def compress(model: Path, out: Path, preset: str) -> None:

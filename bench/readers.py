@@ -34,7 +34,7 @@ for path in sys.argv[2:]:
 
 
 def shards_of(folder: Path) -> list[Path]:
-    shards = sorted([*folder.glob("*.safetensors"), *folder.glob("*.gguf")])
+    shards = sorted(p for p in folder.iterdir() if p.suffix in (".safetensors", ".gguf", ".bin"))
     assert shards, f"{folder} has no shards"
     return shards
 

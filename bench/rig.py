@@ -41,7 +41,8 @@ def run_promptly(command: list[str], environment: dict[str, str] | None = None) 
 def evict(folder: Path) -> None:
     """Takes the large files below it out of the page cache."""
     os.sync()
-    for path in [*folder.rglob("*.safetensors"), *folder.rglob("*.gguf"), *folder.rglob("shard")]:
+    large = ("*.safetensors", "*.gguf", "*.bin", "shard")
+    for path in [path for pattern in large for path in folder.rglob(pattern)]:
         with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 

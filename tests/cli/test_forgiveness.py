@@ -83,7 +83,12 @@ def test_a_recipe_gets_no_advice_about_flags(model, tmp_path):
         tmp_path / "r.json", {"from": model, "steps": [{"graft": {"from": model}}]}
     )
     assert refusal("plan", recipe).endswith("`replace: true`\n")
-    assert "in a recipe" in refusal("plan", model, "--step", "experts: {keep: [0]}")
+
+
+def test_advice_that_no_flag_can_follow_says_so(model):
+    (model / "config.json").write_text('{"model_type": "unheard_of"}')
+    said = graftfs("plan", model, "--quantize", "fp8").stderr
+    assert "`architecture: " in said and "put it in a recipe" in said
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,7 @@ def test_killed_while_the_command_runs(model, temporary):
     with start(model, *RENAMED) as process:
         assert Path(process.stdout.readline().strip()).parent == temporary
         process.kill()
-        process.stderr.read()
+        process.communicate()
     assert differing(model, before) == []
 
 
