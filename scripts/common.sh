@@ -6,6 +6,9 @@ deps=${GRAFTFS_DEPS:-$PWD/.deps}
 venv=$deps/venv
 newer_libfuse=$deps/libfuse/lib/pkgconfig
 
+# Without bytecode, each of the tests' many Pythons would compile torch anew, for ten seconds.
+unset PYTHONDONTWRITEBYTECODE
+
 as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }

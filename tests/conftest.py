@@ -1,7 +1,12 @@
+import os
 from collections import Counter
 
 import needs
 import pytest
+
+# The workers fill the cores already, and OpenMP's threads would spin while they wait for one.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 pytest.register_assert_rewrite("harness")
 

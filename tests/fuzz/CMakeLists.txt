@@ -5,6 +5,7 @@ pkg_check_modules(parser_libraries REQUIRED IMPORTED_TARGET re2 yaml-cpp libxxha
 
 set(parsers
   codec/gguf_read.cpp codec/gguf_value.cpp codec/gguf_write.cpp
+  codec/pickle.cpp codec/state_dict.cpp codec/torch_tensor.cpp codec/zip.cpp
   codec/dtype.cpp codec/safetensors_read.cpp codec/safetensors_write.cpp
   fs/cache/records.cpp
   overlay/source/remote/block_index.cpp overlay/source/remote/block_log.cpp base/ranges.cpp
@@ -22,7 +23,7 @@ target_link_libraries(graftfs_parsers
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json PkgConfig::parser_libraries)
 target_compile_options(graftfs_parsers PUBLIC -fsanitize=fuzzer-no-link)
 
-foreach(target config gguf header index pattern recipe record)
+foreach(target config gguf header index pattern pickle recipe record zip)
   add_executable(fuzz_${target} ${target}.cpp)
   target_link_libraries(fuzz_${target} PRIVATE graftfs_parsers)
   target_link_options(fuzz_${target} PRIVATE -fsanitize=fuzzer)
