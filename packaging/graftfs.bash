@@ -12,7 +12,7 @@ _graftfs() {
     --log-level) choices="debug info warning error" ;;
     *)
       if ((COMP_CWORD == 1)); then
-        choices=$("$1" --help | sed -n '/^Subcommands:/,/^$/s/^  \([a-z]*\) .*/\1/p')
+        choices=$("$1" --help | sed -n '/^Subcommands:/,/^$/s/^  \([a-z]*\)[, ].*/\1/p'; echo help)
       elif ((COMP_CWORD == 2)) && [[ ${command[0]} == cache ]]; then
         choices="ls prune"
       elif [[ $word == -* ]]; then

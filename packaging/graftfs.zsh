@@ -12,7 +12,7 @@ case $words[CURRENT-1] in
   --log-level) compadd debug info warning error ;;
   *)
     if ((CURRENT == 2)); then
-      choices=(${(f)"$($words[1] --help | sed -n '/^Subcommands:/,/^$/s/^  \([a-z]*\)  */\1:/p')"})
+      choices=(${(f)"$($words[1] --help | sed -n '/^Subcommands:/,/^$/s/^  \([a-z]*\)\(, [a-z]*\)*  */\1:/p')"} 'help:Explain a command or a step')
       _describe command choices
     elif ((CURRENT == 3)) && [[ $words[2] == cache ]]; then
       compadd ls prune

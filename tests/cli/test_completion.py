@@ -21,4 +21,5 @@ def test_every_scheme_is_offered(tmp_path):
 
 def test_commands_and_flags_come_from_the_help():
     assert completions("ex") == ["export"]
+    assert completions("un") == ["unmount"]
     assert completions("export", "--man") == ["--manifest"]
