@@ -1,7 +1,10 @@
 #include "base/digest.h"
 
+// OpenSSL 3 would have us use EVP, which runs the same code but takes 2 ms to set itself up.
+#define OPENSSL_SUPPRESS_DEPRECATED
+
 #include <fmt/format.h>
-#include <openssl/evp.h>
+#include <openssl/sha.h>
 #include <unistd.h>
 
 #include <charconv>
@@ -10,19 +13,6 @@
 #include "base/error.h"
 
 namespace graftfs {
-namespace {
-
-void check_openssl(int result) {
-  if (result != 1) fail("OpenSSL cannot compute SHA-256");
-}
-
-// Looking the algorithm up for each hash would take longer than hashing a key.
-const EVP_MD* sha256_algorithm() {
-  static const EVP_MD* const algorithm = EVP_MD_fetch(nullptr, "SHA256", nullptr);
-  return algorithm;
-}
-
-}  // namespace
 
 std::string to_hex(const Digest& digest) { return fmt::format("{:02x}", fmt::join(digest, "")); }
 
@@ -48,14 +38,19 @@ uint64_t leading_bits(const Digest& digest) {
   return bits;
 }
 
-Hasher::Hasher(bool is_sha1) : context_(EVP_MD_CTX_new(), EVP_MD_CTX_free) {
-  check_openssl(context_ ? EVP_DigestInit_ex(context_.get(),
-                                             is_sha1 ? EVP_sha1() : sha256_algorithm(), nullptr)
-                         : 0);
+struct Hasher::State {
+  bool is_sha1;
+  SHA_CTX sha1;
+  SHA256_CTX sha256;
+};
+
+Hasher::Hasher(bool is_sha1) : state_(new State{is_sha1}, [](State* state) { delete state; }) {
+  is_sha1 ? SHA1_Init(&state_->sha1) : SHA256_Init(&state_->sha256);
 }
 
 Hasher& Hasher::update(ConstBytes bytes) {
-  check_openssl(EVP_DigestUpdate(context_.get(), bytes.data(), bytes.size()));
+  state_->is_sha1 ? SHA1_Update(&state_->sha1, bytes.data(), bytes.size())
+                  : SHA256_Update(&state_->sha256, bytes.data(), bytes.size());
   return *this;
 }
 
@@ -67,7 +62,8 @@ Hasher& Hasher::add(const Digest& digest) { return update(std::as_bytes(std::spa
 
 Digest Hasher::finish() {
   Digest digest{};
-  check_openssl(EVP_DigestFinal_ex(context_.get(), digest.data(), nullptr));
+  state_->is_sha1 ? SHA1_Final(digest.data(), &state_->sha1)
+                  : SHA256_Final(digest.data(), &state_->sha256);
   return digest;
 }
 

@@ -7,8 +7,6 @@
 
 #include "base/bytes.h"
 
-struct evp_md_ctx_st;
-
 namespace graftfs {
 
 // A SHA-256.
@@ -35,7 +33,8 @@ class Hasher {
   Digest finish();
 
  private:
-  std::unique_ptr<evp_md_ctx_st, void (*)(evp_md_ctx_st*)> context_;
+  struct State;
+  std::unique_ptr<State, void (*)(State*)> state_;
 };
 
 }  // namespace graftfs

@@ -13,5 +13,6 @@ endif()
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/without_mount.cpp$")
 add_executable(graftfs ${sources})
-target_link_libraries(graftfs PRIVATE graftfs_mount_commands graftfs_fs CLI11::CLI11)
+target_link_libraries(graftfs PRIVATE graftfs_mount_commands graftfs_fs graftfs_highway_runtime
+                      CLI11::CLI11)
 set_target_properties(graftfs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -3,6 +3,7 @@ find_package(nlohmann_json REQUIRED)
 pkg_check_modules(hwy REQUIRED IMPORTED_TARGET GLOBAL libhwy)
 
 graftfs_sources(sources)
+list(FILTER sources EXCLUDE REGEX "/highway_runtime.cpp$")
 add_library(graftfs_codec STATIC ${sources})
 target_include_directories(graftfs_codec PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(graftfs_codec PUBLIC fmt::fmt nlohmann_json::nlohmann_json PkgConfig::hwy)
@@ -23,3 +24,13 @@ if(GRAFTFS_SANITIZE)
   set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -O1)
 endif()
 target_compile_definitions(graftfs_codec PUBLIC "HWY_DISABLED_TARGETS=(${disabled})")
+
+# The program starts sooner without this version's library. The tests keep it, to choose targets,
+# and so does the wheel, whose static library brings only what is called.
+add_library(graftfs_highway_runtime INTERFACE)
+if(hwy_VERSION VERSION_EQUAL 1.0.3 AND CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64"
+   AND NOT GRAFTFS_CARRIED)
+  target_sources(graftfs_highway_runtime INTERFACE ${CMAKE_CURRENT_SOURCE_DIR}/highway_runtime.cpp)
+  target_link_options(graftfs_highway_runtime INTERFACE LINKER:--as-needed)
+  target_compile_definitions(graftfs_codec INTERFACE GRAFTFS_OWN_HIGHWAY_RUNTIME)
+endif()
