@@ -133,6 +133,10 @@ Http::Handle Http::take_handle() {
   set(curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
   set(curl, CURLOPT_HEADERFUNCTION, &HttpExchange::callback<&HttpExchange::on_header>);
   set(curl, CURLOPT_WRITEFUNCTION, &HttpExchange::callback<&HttpExchange::on_body>);
+  if (const auto file = certificates_unknown_to_libcurl()) {
+    set(curl, CURLOPT_CAINFO, *file);
+    set(curl, CURLOPT_PROXY_CAINFO, *file);
+  }
   if (!settings_.ca_file.empty()) set(curl, CURLOPT_CAINFO, settings_.ca_file.c_str());
   if (!settings_.ca_folder.empty()) {
     set(curl, CURLOPT_CAPATH, settings_.ca_folder.c_str());
