@@ -23,6 +23,7 @@ option(GRAFTFS_BENCHMARKS "Build the benchmark programs" OFF)
 option(GRAFTFS_CODEC_ONLY "Build only the codec and its tests, as for a cross build" OFF)
 option(GRAFTFS_FUZZ "Build only the libFuzzer targets, with clang" OFF)
 option(GRAFTFS_WERROR "Treat warnings as errors" OFF)
+set(GRAFTFS_CARRIED "" CACHE PATH "The prefix of the libraries that scripts/wheel puts in the wheel")
 set(GRAFTFS_SANITIZE "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
 
 set(deps "${PROJECT_SOURCE_DIR}/.deps")

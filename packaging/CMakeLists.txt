@@ -6,6 +6,10 @@ set(own_folders ${fuse_LIBRARY_DIRS})
 list(REMOVE_ITEM own_folders ${CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES})
 set_target_properties(graftfs PROPERTIES INSTALL_RPATH "${own_folders}"
                                          INSTALL_RPATH_USE_LINK_PATH ON)
+if(SKBUILD)
+  add_subdirectory(wheel)
+  return()
+endif()
 install(TARGETS graftfs)
 
 find_program(gzip_program gzip REQUIRED)

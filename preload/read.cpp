@@ -1,5 +1,6 @@
 // The forms of read that libc exports.
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <climits>
@@ -66,7 +67,11 @@ GRAFTFS_REPLACES ssize_t preadv2(int fd, const iovec* parts, int part_count, off
                                  int flags) {
   const auto count =
       flags != 0 ? std::nullopt : read_shared(fd, parts_of(parts, part_count), offset);
-  return count ? *count : libc_preadv2.find()(fd, parts, part_count, offset, flags);
+  if (count) return *count;
+  // glibc has it only from 2.26.
+  return libc_preadv2.find() != nullptr
+             ? libc_preadv2.found()(fd, parts, part_count, offset, flags)
+             : ::syscall(SYS_preadv2, fd, parts, part_count, offset, 0L, flags);
 }
 
 GRAFTFS_REPLACES ssize_t pread64(int fd, void* buffer, size_t length, off64_t offset) {
@@ -79,7 +84,7 @@ GRAFTFS_REPLACES ssize_t preadv64(int fd, const iovec* parts, int part_count, of
 
 GRAFTFS_REPLACES ssize_t preadv64v2(int fd, const iovec* parts, int part_count, off64_t offset,
                                     int flags) {
-  return preadv2(fd, parts, part_count, offset, flags);
+  return graftfs::preadv2(fd, parts, part_count, offset, flags);
 }
 
 }  // namespace graftfs

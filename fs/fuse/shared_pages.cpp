@@ -31,7 +31,8 @@ void vouch_for(IoQueue& queue, const File& file, SharedRun run, const Workers::T
 Path find_preload_library() {
   std::error_code error;
   const Path folder = std::filesystem::read_symlink("/proc/self/exe", error).parent_path();
-  for (const Path& place : {folder, folder.parent_path() / "lib/graftfs"})
+  const Path prefix = folder.parent_path();
+  for (const Path& place : {folder, prefix / "lib/graftfs", prefix / "libexec/graftfs"})
     if (Path library = place / "libgraftfs-preload.so"; ::access(library.c_str(), R_OK) == 0)
       return library;
   return {};
