@@ -94,13 +94,17 @@ bool keeps_tie_flag(const Architecture& architecture) {
   return architecture.has("tie_scales_output") || !architecture.fact("shared").is_null();
 }
 
-void untie(Checkpoint& model, const Ties& ties, const Architecture& architecture) {
+void store_tied(Tensors& tensors, const Ties& ties) {
   for (const Ties::Group& group : ties.groups()) {
-    const auto is_stored = [&](const std::string& name) { return model.tensors.contains(name); };
-    const Tensor shared = model.tensors.at(*std::ranges::find_if(group, is_stored));
+    const auto is_stored = [&](const std::string& name) { return tensors.contains(name); };
+    const Tensor shared = tensors.at(*std::ranges::find_if(group, is_stored));
     for (const std::string& name : group)
-      if (!is_stored(name)) add_tensor(model.tensors, name, shared);
+      if (!is_stored(name)) add_tensor(tensors, name, shared);
   }
+}
+
+void untie(Checkpoint& model, const Ties& ties, const Architecture& architecture) {
+  store_tied(model.tensors, ties);
   if (!model.files.contains(kConfigFile) || keeps_tie_flag(architecture)) return;
 
   Json config = model.read_json();

@@ -30,7 +30,10 @@ class Ties {
   bool on_ = false;
 };
 
-// Gives every member a tensor of its own, and says so in the config.
+// Gives every member a tensor of its own.
+void store_tied(Tensors& tensors, const Ties& ties);
+
+// Does that, and says so in the config.
 void untie(Checkpoint& model, const Ties& ties, const Architecture& architecture);
 
 // True if the flag must stay on, since it does more than tie the head.

@@ -72,9 +72,7 @@ Checkpoint apply_blend(Checkpoint model, const Node& arguments, StepContext& con
   std::vector<BlendSource> sources;
   double rest = 0;
   for (const auto& [source, weight] : with.entries()) {
-    // A later partner may have untied the model.
     Checkpoint& partner = partners[sources.size()];
-    match_ties(model, partner, wanted, context);
     warn_of_unblended(model, partner, wanted, source, context);
     rest += weight.number();
     sources.push_back({source.text(), std::move(partner.tensors), to_f32(weight.number(), weight)});

@@ -9,17 +9,21 @@
 namespace graftfs {
 namespace {
 
-// Unties `tied` if it makes a wanted tensor from another, and `other` has one of its own.
-bool untie_to_match(Checkpoint& tied, const Checkpoint& other, const std::vector<Pattern>& wanted) {
-  const Architecture architecture(tied), other_architecture(other);
-  const Ties ties(tied.tensors, architecture);
-  const std::vector<std::string> unstored = ties.unstored(tied.tensors);
-  if (!ties.are_on() || Ties(other.tensors, other_architecture).are_on() ||
-      std::ranges::none_of(unstored, [&](const std::string& name) {
-        return other.tensors.contains(name) && matches_any(wanted, name);
+// Unties `model` if it ties a wanted tensor to another, and `partner` has one of its own.
+bool untie_to_match(Checkpoint& model, const Checkpoint& partner,
+                    const std::vector<Pattern>& wanted) {
+  const Architecture architecture(model);
+  const Ties ties(model.tensors, architecture);
+  const auto is_own_in_partner = [&](const std::string& name) {
+    // PyTorch's files store a tied head too.
+    return (!model.tensors.contains(name) || architecture.is_output_head(name)) &&
+           partner.tensors.contains(name) && matches_any(wanted, name);
+  };
+  if (!ties.are_on() || std::ranges::none_of(ties.groups(), [&](const Ties::Group& group) {
+        return group.size() > 1 && std::ranges::any_of(group, is_own_in_partner);
       }))
     return false;
-  untie(tied, ties, architecture);
+  untie(model, ties, architecture);
   return true;
 }
 
@@ -27,10 +31,11 @@ bool untie_to_match(Checkpoint& tied, const Checkpoint& other, const std::vector
 
 void match_ties(Checkpoint& model, Checkpoint& partner, const std::vector<Pattern>& wanted,
                 StepContext& context) {
-  if (untie_to_match(model, partner, wanted))
+  const Architecture architecture(partner);
+  if (const Ties ties(partner.tensors, architecture); ties.are_on())
+    store_tied(partner.tensors, ties);
+  else if (untie_to_match(model, partner, wanted))
     context.note("untied the output head, since a partner has one of its own");
-  else
-    untie_to_match(partner, model, wanted);
 }
 
 void warn_of_unblended(const Checkpoint& model, const Checkpoint& partner,

@@ -8,7 +8,7 @@
 
 namespace graftfs {
 
-// Where only one of the two ties its head, gives that one a head of its own, so that both blend.
+// Gives a tied partner a head of its own, and the model too if the partner is not tied.
 void match_ties(Checkpoint& model, Checkpoint& partner, const std::vector<Pattern>& wanted,
                 StepContext& context);
 

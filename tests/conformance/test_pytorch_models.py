@@ -71,3 +71,30 @@ def test_from_the_hub_only_the_chosen_mapping_is_downloaded(tmp_path, monkeypatc
     finally:
         hub.close()
     assert 4_800_000 < disk_bytes(cache) < 6_000_000
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "t5"])
+def test_steps_keep_a_head_tied_that_is_stored_twice(kind, tmp_path):
+    as_bin(kind, tmp_path, tie_word_embeddings=True)
+    safe, old = tmp_path / "safe", tmp_path / "bin"
+    tables = '"re:.*(embed_tokens|shared|lm_head).weight"'
+    steps = ["cast: fp16", f"resize: {{tensors: {tables}, size: 128}}", "quantize: fp8"]
+    steps += [f"blend: {{with: {{{other}: 0.5}}}}" for other in (safe, old)]
+    for step in steps:
+        found = []
+        for source in (safe, old):
+            graftfs("export", source, tmp_path / "out", "--force", "--strict", "--step", step)
+            model = tiny_models.load(kind, tmp_path / "out")
+            assert model.lm_head.weight is model.get_input_embeddings().weight, step
+            found.append(tiny_models.logits(model))
+        assert torch.equal(*found), step
+
+
+def test_a_blend_with_an_untied_model_unties_a_head_that_is_stored_twice(tmp_path):
+    tied, folder = as_bin("llama", tmp_path, tie_word_embeddings=True)
+    untied = tiny_models.make("llama", tmp_path / "untied", tie_word_embeddings=False)
+    step = f"blend: {{with: {{{tmp_path / 'untied'}: 0.5}}}}"
+    graftfs("export", folder, tmp_path / "out", "--step", step)
+    model = tiny_models.load("llama", tmp_path / "out")
+    assert not model.config.tie_word_embeddings
+    assert torch.equal(model.lm_head.weight, (tied.lm_head.weight + untied.lm_head.weight) / 2)
