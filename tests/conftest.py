@@ -1,4 +1,5 @@
 import os
+import signal
 from collections import Counter
 
 import needs
@@ -7,6 +8,9 @@ import pytest
 # The workers fill the cores already, and OpenMP's threads would spin while they wait for one.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# A shell's background job ignores Ctrl-C, and so would every program that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("harness")
 

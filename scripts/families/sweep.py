@@ -60,6 +60,7 @@ def concerns(warning: str, loader: str) -> bool:
 
 def judge(trial: Trial, loader: str, program: Path, view: Path) -> tuple[Verdict, str]:
     command = [program, "export", trial.source, view, *trial.flags, "--cache-size", "0"]
+    command += ["--umask", "022"]  # Or the private shards that safetensors saves bring a warning.
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
     if done.returncode != 0:
         return Verdict.REFUSED if done.returncode == 2 else Verdict.SILENT, done.stderr.strip()

@@ -364,7 +364,8 @@ def test_export_to_a_file_replaces_nothing_and_leaves_nothing_else(source, tmp_p
         "files": [{"path": "shorter.gguf", "size": out.stat().st_size}],
     }
     before = source.read_bytes()
-    assert "replaces nothing" in refusal("export", out, source)
+    assert "it exists" in refusal("export", out, source)
+    assert "the input" in refusal("export", source, source, "--layers", "0", "--force")
     assert "export to a folder" in refusal(
         "export", source, source.with_name("third.gguf"), "--manifest"
     )

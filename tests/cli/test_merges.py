@@ -105,7 +105,7 @@ def test_a_merge_leaves_out_what_describes_the_bases_training(tmp_path):
     }
     assert set(stale) < set(read_tree(exported(tmp_path, {"from": "a", "steps": {"cast": "f16"}})))
     [note] = report("plan", "a", "--cast", "f16")["views"][0]["notes"]
-    assert note.endswith(", ".join(stale))
+    assert f": {', '.join(stale)} (as a flag" in note
     assert report("plan", "a")["views"][0]["notes"] == []
 
 

@@ -12,7 +12,7 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" 
 BAD_SHARDS = {
     "lfs pointer": (LFS_POINTER, "Git LFS", "git lfs pull"),
     "html": (b"\n<!DOCTYPE html><html><body>Sign in</body></html>", "HTML", "hf download"),
-    "pytorch": (b"PK\x03\x04\x00\x00\x08\x08" + bytes(60), "safetensors is needed"),
+    "pytorch": (b"PK\x03\x04\x00\x00\x08\x08" + bytes(60), "should end in .pt"),
     "gguf": (b"GGUF\x03\x00\x00\x00" + bytes(60), "GGUF"),
     "empty": (b"", "truncated"),
     "zeros": (bytes(100), "invalid JSON"),

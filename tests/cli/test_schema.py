@@ -90,7 +90,7 @@ def test_help_shows_a_valid_example_and_the_keys_that_the_parser_takes(schema, h
         keys = set(re.findall(r"^  (\w+)  ", text, re.M)) - {"optional"}
         if keys:
             message = refusal("plan", model, "--step", json.dumps({name: {"?" * 40: 1}}))
-            assert set(message.strip().split("expected one of ")[1].split(", ")) == keys
+            assert set(re.search("expected one of ([^;\n]*)", message)[1].split(", ")) == keys
 
 
 def test_the_manual_covers_every_step_and_key(helps):

@@ -30,7 +30,8 @@ def edit_json(path, drop=(), **values):
 
 def assert_merges(kind, tmp_path, tuned):
     out = tmp_path / "out"
-    assert not graftfs("export", tmp_path / "base", out, "--lora", tmp_path / "adapter").stderr
+    flags = ["--lora", tmp_path / "adapter", "--umask", "022"]
+    assert not graftfs("export", tmp_path / "base", out, *flags).stderr
     torch.testing.assert_close(logits(load(kind, out)), logits(tuned), rtol=0, atol=2e-4)
     return out
 

@@ -34,7 +34,7 @@ def quantize(scheme, **keys):
 
 def view(tmp_path, *steps, **keys):
     recipe = write_recipe(tmp_path / "recipe.json", {"from": "base", "steps": steps, **keys})
-    return graftfs("export", recipe, tmp_path / "out", "--strict").stderr
+    return graftfs("export", recipe, tmp_path / "out", "--strict", "--umask", "022").stderr
 
 
 WIDE = {"hidden_size": 256, "moe_intermediate_size": 256}
