@@ -185,10 +185,12 @@ class Measures:
 
         against = "`torch.load`, save, load"
         for state, warm in {"warm": [model], "cold": []}.items():
-            ours, peer = self.view([model], warm), self.work(convert_and_load, warm)
-            yield Measure(f"first load of .bin shards, {state}", against, 4, ours, peer, 256)
-        ours, peer = self.command(NAME_ORDER, model, [model]), self.work(convert_and_load, [model])
-        yield Measure("`run`, first load of .bin shards, warm", against, 4, ours, peer)
+            name, peer = f"first load of .bin shards, {state}", self.work(convert_and_load, warm)
+            yield Measure(name, against, 4, self.view([model], warm), peer, 256)
+            ours = self.command(NAME_ORDER, model, [model], cold=not warm)
+            yield Measure(f"`run`, {name}", against, 4, ours, peer)
+        ours, peer = self.command(NAME_ORDER, model, [model]), self.command(NAME_ORDER, self.model)
+        yield Measure("`run`, .bin shards", "safetensors", None, ours, peer, most_page_cache=0.05)
 
     def ggufs(self) -> Iterator[Measure]:
         model = self.rig.made(

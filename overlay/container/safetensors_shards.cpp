@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include "overlay/container/safetensors_text.h"
+#include "overlay/source/file_names.h"
 #include "overlay/tensor/reduction.h"
 
 namespace graftfs {
@@ -150,6 +152,31 @@ std::vector<Bundle> take_computed(std::vector<SharedTensor>& tensors) {
   return bundle_by_job(std::move(computed));
 }
 
+// Zip headers lie between the tensors of a PyTorch file, so only those that start at the same place
+// in a page can keep it in one shard. This takes such groups out of `copies`, unless that would
+// split a model that can be one file.
+std::map<uint64_t, std::vector<SharedTensor>> take_page_groups(std::vector<SharedTensor>& copies,
+                                                               uint64_t shard_size) {
+  constexpr uint64_t kTorchAlignment = 64;  // It bounds the number of groups.
+  const auto can_keep_pages = [](const SharedTensor& copy) {
+    const auto span = data_of(copy).as_span();
+    return span && span->length > kLargeRunBytes && span->length % kPageBytes == 0 &&
+           span->offset % kTorchAlignment == 0 && has_torch_ending(span->file->facts().name);
+  };
+  std::unordered_set<const SourceFile*> sources;
+  uint64_t bytes = 0;
+  for (const SharedTensor& copy : copies) {
+    if (!can_keep_pages(copy)) continue;
+    sources.insert(source_of(copy));
+    bytes += data_of(copy).size();
+  }
+  if (bytes < 2 * kLargeSourceBytes || (sources.size() == 1 && bytes <= shard_size)) return {};
+  std::map<uint64_t, std::vector<SharedTensor>> groups;
+  for (SharedTensor& copy : take_if(copies, can_keep_pages))
+    groups[data_of(copy).as_span()->offset % kPageBytes].push_back(std::move(copy));
+  return groups;
+}
+
 }  // namespace
 
 std::vector<SharedTensor> take_if(std::vector<SharedTensor>& tensors,
@@ -194,10 +221,14 @@ std::vector<FileContents> compose_shards(std::vector<SharedTensor> tensors,
                                          const Metadata& metadata, uint64_t shard_size,
                                          TensorPool& pool) {
   std::vector<Bundle> jobs = take_computed(tensors);
+  ShardPacker packer(metadata, shard_size, pool);
+  for (auto& [place, group] : take_page_groups(tensors, shard_size)) {
+    for (SharedTensor& copy : group) packer.add({std::move(copy)});
+    packer.close();
+  }
+
   std::unordered_map<const SourceFile*, uint64_t> bytes_by_source;
   for (const SharedTensor& copy : tensors) bytes_by_source[source_of(copy)] += data_of(copy).size();
-
-  ShardPacker packer(metadata, shard_size, pool);
   const SourceFile* previous = nullptr;
   for (SharedTensor& copy : tensors) {
     const SourceFile* source = source_of(copy);

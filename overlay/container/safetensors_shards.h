@@ -7,7 +7,8 @@
 namespace graftfs {
 
 // Puts tensors, given in name order, into files of at most `shard_size`: the copies in source
-// order, then the computed tensors job by job, in files of their own.
+// order, then the computed tensors job by job, in files of their own. Large copies from PyTorch's
+// files come first, grouped so that they keep their places in their pages.
 std::vector<FileContents> compose_shards(std::vector<SharedTensor> tensors,
                                          const Metadata& metadata, uint64_t shard_size,
                                          TensorPool& pool);
