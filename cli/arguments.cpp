@@ -44,7 +44,7 @@ constexpr StepFlagHelp kStepFlags[] = {
     {"--layers", "ORDER", "Choose layers, as in 0-15,8-31 or 4-"},
     {"--lora", "SOURCE[:SCALE]", "Merge a PEFT or mlx-lm adapter"},
     {"--cast", "DTYPE", "Convert to f32, f16 or bf16"},
-    {"--dequantize", nullptr, "Decode quantized weights to bf16"},
+    {"--dequantize", nullptr, "Decode quantized weights to bf16, or as in\n--dequantize=f16"},
     {"--quantize", "SCHEME",
      "fp8, fp8-block, w8a16, w4a16, nvfp4, mxfp4,\nmlx-q2 to mlx-q6, mlx-q8, mlx-mxfp4, "
      "mlx-nvfp4,\nmlx-mxfp8, gguf-bf16, gguf-f16, gguf-q8_0,\ngguf-q4_0, gguf-q4_k_s, "

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "base/text.h"
+#include "overlay/steps/floats.h"
 #include "overlay/steps/step.h"
 
 namespace graftfs {
@@ -28,6 +29,10 @@ void refuse_unknown_flag(const CLI::App& app) {
   for (const CLI::Option* option : command->get_options())
     for (const std::string& name : option->get_lnames()) flags.push_back("--" + name);
   for (const std::string& word : app.remaining(true)) {
+    // `--dequantize` may stand before the target, so it takes no word after it.
+    if (const CLI::Option* decoding = command->get_option_no_throw("--dequantize");
+        decoding != nullptr && decoding->count() > 0 && float_dtype_named(word))
+      fail("write --dequantize={0}, with '=', to give it the dtype {0}", word);
     const std::string flag = word.substr(0, word.find('='));
     if (!flag.starts_with('-') || flag == "--" || flag == "-") continue;
     std::vector<std::string_view> owners;

@@ -251,7 +251,7 @@ void Planner::run_step(const StepCall& call, Context context) {
       view.changes_tensors = true;
     }
   } catch (const MalformedValue& error) {
-    throw LocatedError(error.what() + (is_flag ? "" : find_step(call.name).right_form()));
+    throw LocatedError(is_flag ? error.what() : find_step(call.name).with_right_form(error.what()));
   } catch (const LocatedError&) {
     throw;
   } catch (const Error& error) {

@@ -55,7 +55,7 @@ void refuse_unless_step(const Node& name, const Node& item) {
   const std::string word = first.substr(0, first.find_first_of(" :="));
   const auto meant = std::ranges::find(all_steps(), word, &Step::name);
   if (meant != all_steps().end() && std::ranges::count(all_steps(), name.text(), &Step::name) == 0)
-    name.refuse("unknown step '{}'{}", name.text(), meant->right_form());
+    name.refuse("{}", meant->with_right_form(fmt::format("unknown step '{}'", name.text())));
   find_step(name);
 }
 

@@ -62,10 +62,9 @@ struct Step {
 
   // The arguments in long form, checked against `keys` and with their defaults.
   Node bind(const Node& arguments) const;
-  // To follow a complaint about its arguments.
-  std::string right_form() const {
-    return fmt::format("; write this step as in `{0}: {1}`, or see `graftfs help {0}`", name,
-                       example);
+  std::string with_right_form(std::string_view complaint) const {
+    return fmt::format("{0}{1} this step as in `{2}: {3}`, or see `graftfs help {2}`", complaint,
+                       complaint.ends_with('?') ? " Write" : "; write", name, example);
   }
 };
 

@@ -38,6 +38,7 @@ def test_help(typed, meant):
      ("export --quantise fp8", "did you mean '--quantize'?"),
      ("run m --no-mount -quantize fp8 -- true", "did you mean '--quantize'?"),
      ("cache prune --cachesize 1G", "did you mean '--cache-size'?"),
+     ("plan m --dequantize fp16", "--dequantize=fp16"),
      ("plan m --values", "goes with diff"),
      ("plan m --blend b", "--step 'blend: ")],
 )  # fmt: skip
