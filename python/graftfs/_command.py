@@ -13,6 +13,7 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from importlib import metadata
+from pathlib import Path
 from typing import Any, Union
 
 Target = Union[Mapping[str, Any], str, "os.PathLike[str]"]
@@ -30,11 +31,12 @@ class Error(Exception):
 @functools.cache
 def _installed_program() -> str:
     """The one that came with this package, since a notebook's PATH often lacks its folder."""
+    # `pip install --target` puts it here, and records another place.
+    places = [str(Path(__file__).parent.parent / "bin" / "graftfs")]
     with contextlib.suppress(metadata.PackageNotFoundError):
-        for file in metadata.files("graftfs") or []:
-            if file.parts[-2:] == ("bin", "graftfs") and os.path.isfile(str(file.locate())):
-                return str(file.locate())
-    return "graftfs"
+        files = metadata.files("graftfs") or []
+        places += [str(file.locate()) for file in files if file.parts[-2:] == ("bin", "graftfs")]
+    return next(filter(os.path.isfile, places), "graftfs")
 
 
 def _as_json(value: Mapping[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -120,3 +121,12 @@ def test_a_refusal_raises_and_a_warning_is_logged(model, caplog):
     graftfs.export(model, "out", manifest=True)
     [record] = caplog.records
     assert record.levelname == "WARNING" and "who can read" in record.getMessage()
+
+
+def test_the_program_is_found_where_pip_target_puts_it(model, tmp_path):
+    shutil.copytree(harness.ROOT / "python" / "graftfs", tmp_path / "target" / "graftfs")
+    (tmp_path / "target" / "bin").mkdir()
+    (tmp_path / "target" / "bin" / "graftfs").symlink_to(harness.PROGRAM)
+    code = "import graftfs, sys; print(len(graftfs.ls(sys.argv[1])['views']))"
+    environment = {"PYTHONPATH": str(tmp_path / "target"), "GRAFTFS_CACHE": str(tmp_path / "cache")}
+    assert subprocess.check_output([sys.executable, "-Sc", code, model], env=environment) == b"1\n"
