@@ -3,6 +3,7 @@
 It adds to the host's certificates, so it is for the roots of scripts/check-package alone.
 """
 
+import contextlib
 import http.server
 import ssl
 import subprocess
@@ -18,6 +19,10 @@ class EmptyHub(http.server.BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         requests.append(self.path)
         self.send_error(404)
+
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):  # A client that distrusts it hangs up.
+            super().handle()
 
     def log_message(self, *_: object) -> None:
         pass

@@ -10,7 +10,11 @@ SUMS = ["--", "sh", "-c", "cd {} && find -L . -type f | sort | xargs sha256sum"]
 USER = as_user(65534)
 NO_ADMIN = ["setpriv", "--bounding-set=-sys_admin"]
 PLACES = {
-    "no device": ("mount -t tmpfs tmpfs /dev; mknod -m 666 /dev/null c 1 3", USER, "--device /dev/fuse"),
+    "no device": (
+        "mount -t tmpfs tmpfs /dev; mknod -m 666 /dev/null c 1 3",
+        USER,
+        "--device /dev/fuse",
+    ),
     "closed device": ("chmod 600 /dev/fuse", USER, "chmod 666 /dev/fuse"),
     "no helper": ("mount --bind /dev/null /usr/bin/fusermount3", USER, "fuse3 package"),
     "no capability": ("true", NO_ADMIN, "--cap-add SYS_ADMIN"),
