@@ -12,8 +12,7 @@ namespace {
 [[noreturn]] void refuse_without_fuse() {
   fail(
       "this graftfs was built without FUSE (-DGRAFTFS_MOUNT=OFF); `graftfs run` and `graftfs "
-      "export` give the "
-      "files that a mount would show");
+      "export` give the files that a mount would show");
 }
 
 }  // namespace
