@@ -50,11 +50,9 @@ std::string with_step_as_flag(std::string_view message, const StepCall& call) {
 }
 
 std::string with_advice_for_flags(std::string_view message) {
-  if (message.starts_with("--step") || message.find("--step '") != message.npos)
-    return std::string(message);
   for (const auto& [key, value] : quoted_advice(message)) {
-    if (value.empty()) continue;
-    if (std::ranges::count(all_steps(), key, &Step::name) > 0)
+    if (value.empty() || message.find("--step '") != message.npos) continue;
+    if (!message.starts_with("--step") && std::ranges::count(all_steps(), key, &Step::name) > 0)
       return fmt::format("{} (as a flag, {})", message,
                          step_flag(fmt::format("{}: {}", key, value)));
     if (std::ranges::count(document_keys().view, key, &RecipeKey::name) > 0)

@@ -90,6 +90,13 @@ def test_advice_that_no_flag_can_follow_says_so(model):
     (model / "config.json").write_text('{"model_type": "unheard_of"}')
     said = graftfs("plan", model, "--quantize", "fp8").stderr
     assert "`architecture: " in said and "put it in a recipe" in said
+    (model / "config.json").write_text('{"num_experts": 4}')
+    assert "put it in a recipe" in refusal("plan", model, "--step", "experts: {keep: 0}")
+
+
+def test_the_form_of_a_step_is_not_repeated_as_a_flag(model):
+    said = refusal("plan", model, "--step", "resize: {rows: 1}")
+    assert "`resize: {" in said and "as a flag" not in said
 
 
 @pytest.mark.parametrize(
