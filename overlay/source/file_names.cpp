@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 #include <re2/re2.h>
 
+#include <algorithm>
+
 #include "base/file.h"
 
 namespace graftfs {
@@ -69,8 +71,8 @@ bool is_reserved_path(std::string_view path) {
 }
 
 bool has_torch_ending(std::string_view path) {
-  static const RE2 form(R"((?s).*\.(bin|pt|pth|ckpt|pth\.tar))", RE2::Latin1);
-  return path_matches(path, form);
+  constexpr std::string_view kEndings[] = {".bin", ".pt", ".pth", ".ckpt", ".pth.tar"};
+  return std::ranges::any_of(kEndings, [&](auto ending) { return path.ends_with(ending); });
 }
 
 bool has_source_ending(std::string_view path) {
