@@ -18,6 +18,13 @@ Json parse_json(std::string_view text, std::string_view where);
 // Writes what parse_json reads, with an indent of two and a final newline.
 std::string dump_json(const Json& value);
 
+// Sets each of `values` from the item of `list` in its place.
+template <typename... Values>
+void from_list(const Json& list, Values&... values) {
+  size_t next = 0;
+  (list.at(next++).get_to(values), ...);
+}
+
 // The value at a dotted path such as "text_config.hidden_size", or null if there is none.
 const Json* find_path(const Json& root, std::string_view path);
 // The same place for writing, with any objects on the way created.

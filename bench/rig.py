@@ -151,8 +151,8 @@ class Rig:
 
         try:
             seconds = timed(mount_and_read).seconds
-            daemon = json.loads((self.mnt / ".graftfs" / "status.json").read_text())["pid"]
-            [peak] = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{daemon}/status").read_text())
+            server = json.loads((self.mnt / ".graftfs" / "status.json").read_text())["server_pid"]
+            [peak] = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{server}/status").read_text())
             return Run(seconds, int(peak) * 1024)
         finally:
             self.graftfs("unmount", "--force", self.mnt)

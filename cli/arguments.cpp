@@ -233,6 +233,9 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
   command("reload", run_reload, "Make a mount read its recipe again")
       .folder("The mount point")
       .json();
+  command("restart", run_restart, "Replace a mount's server, with files open")
+      .folder("The mount point")
+      .json();
   command("steps", run_steps, "List the steps, or explain one")
       .option("NAME", "", "A step, such as graft",
               [&](const std::string& text) { arguments.step = text; });
@@ -248,7 +251,7 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
 }
 
 // Step flags and --set bind to the target before them; those before any, to the first.
-std::vector<Target> targets_in_order(const CLI::App& command) {
+std::vector<Target> targets_in_order(const CLI::App& command, const Target* origin) {
   std::vector<Target> targets;
   Target leading;
   std::map<const CLI::Option*, size_t> seen;
@@ -259,8 +262,10 @@ std::vector<Target> targets_in_order(const CLI::App& command) {
     if (name == "TARGET" || name == "A" || name == "B") {
       Target& target = targets.emplace_back(std::exchange(leading, {}));
       target.name = value();
-      target.working_folder = std::filesystem::current_path();
-      target.piped_recipe = read_piped_recipe(target.name);
+      target.working_folder =
+          origin != nullptr ? origin->working_folder : std::filesystem::current_path();
+      target.piped_recipe =
+          origin != nullptr ? origin->piped_recipe : read_piped_recipe(target.name);
     } else if (name == "--set") {
       last.assignments.push_back(value());
     } else if (option->get_group().starts_with("Steps")) {
@@ -298,8 +303,8 @@ std::vector<std::string> take_mount_options(std::vector<std::string>& words) {
 
 }  // namespace
 
-std::optional<Arguments> parse_arguments(int argc, char** argv) {
-  Arguments arguments;
+std::optional<Arguments> parse_arguments(std::vector<std::string> words, const Target* origin) {
+  Arguments arguments{.words = words};
   arguments.threads = Budget::own().threads;
   CLI::App app("Mount a changed model as real files, without copying it.", "graftfs");
   app.get_formatter()->column_width(30);
@@ -309,7 +314,7 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
   std::vector<std::string_view> names;
   for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
 
-  std::vector<std::string> words(argv + 1, argv + argc), options;
+  std::vector<std::string> options;
   if (words.empty()) fail("a command is needed; see `graftfs --help`");
   if (words[0] == "help") words = words_for_help(app, {words.begin() + 1, words.end()});
   const auto is_named = [&](const CLI::App* command) { return command->check_name(words[0]); };
@@ -339,7 +344,7 @@ std::optional<Arguments> parse_arguments(int argc, char** argv) {
     refuse_unknown_flag(app);
     fail("{}; see `graftfs {}`", error.what(), help);
   }
-  arguments.targets = targets_in_order(*app.get_subcommands().front());
+  arguments.targets = targets_in_order(*app.get_subcommands().front(), origin);
   for (Target& target : arguments.targets) {
     target.loader = arguments.loader;
     target.shard_size = arguments.shard_size;

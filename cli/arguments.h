@@ -14,6 +14,7 @@ using Command = int(const Arguments&);
 
 // A parsed command line. Each command reads the fields of the flags it takes.
 struct Arguments {
+  std::vector<std::string> words;  // As they were typed, without the program's name.
   Command* command = nullptr;
   std::vector<Target> targets;  // Two for diff.
   Path folder;                  // DIR
@@ -55,7 +56,9 @@ struct Arguments {
   bool copies = false;
 };
 
-// Null if the command line only asked for help or the version, which has been printed.
-std::optional<Arguments> parse_arguments(int argc, char** argv);
+// Null if the command line only asked for help or the version, which has been printed. `origin`
+// has the working folder and piped recipe of a command line that another process was given.
+std::optional<Arguments> parse_arguments(std::vector<std::string> words,
+                                         const Target* origin = nullptr);
 
 }  // namespace graftfs

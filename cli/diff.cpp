@@ -20,7 +20,8 @@ ViewChoice chosen_views(const Arguments& arguments) {
     return {name.substr(0, dots), name.substr(dots + 2)};
   ViewChoice choice;
   for (size_t side = 0; side < choice.size(); ++side) {
-    const std::vector<ViewRecipe> views = read_recipe(arguments.targets[side]).views;
+    Journal unrecorded;
+    const std::vector<ViewRecipe> views = read_recipe(arguments.targets[side], unrecorded).views;
     if (views.size() != 1 || views.front().name == name) choice[side] = name;
   }
   return choice[0] || choice[1] ? choice : ViewChoice{name, name};

@@ -2,6 +2,7 @@
 
 #include "cli/log.h"
 #include "cli/process.h"
+#include "cli/server.h"
 #include "cli/target.h"
 #include "fs/fuse/adviser.h"
 
@@ -11,7 +12,9 @@ int main(int argc, char** argv) {
     if (argc == 1 && argv[0] == kAdviserName) return give_advice();
     prepare_process();
     start_log({});
-    const std::optional<Arguments> arguments = parse_arguments(argc, argv);
+    const std::vector<std::string> words(argv + 1, argv + argc);
+    if (const std::optional<int> status = serve_as_successor(words)) return *status;
+    const std::optional<Arguments> arguments = parse_arguments(words);
     if (!arguments) return kExitSuccess;
     start_log(*arguments);
     return arguments->command(*arguments);

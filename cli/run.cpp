@@ -5,6 +5,7 @@
 #include "cli/commands.h"
 #include "cli/process.h"
 #include "cli/program.h"
+#include "cli/server.h"
 #include "cli/target.h"
 #include "cli/temporary_folder.h"
 #include "fs/engine/real_files.h"
@@ -24,8 +25,16 @@ const char* need_for_mount(const Arguments& arguments) {
   return arguments.mount.admits_others() ? "access for other users" : nullptr;
 }
 
-int run_on_real_files(const Arguments& arguments, FilesByPath files, const Path& folder,
-                      const std::shared_ptr<Cache>& cache) {
+int run_on_real_files(const Arguments& arguments, const TemporaryFolder& temporary) {
+  const Path& folder = temporary.path();
+  const std::shared_ptr<Cache> cache = open_cache(arguments);
+  const Plan plan = [&] {
+    const DefaultSignals interruptible({SIGTERM, SIGINT, SIGHUP, SIGQUIT});
+    return plan_target(arguments, arguments.targets.front(), cache, Reads::Data, folder);
+  }();
+  FilesByPath files = files_by_path(plan);
+  catch_forwarded_signals();
+  temporary.create();
   std::atomic<int> ending = 0;
   const auto poll = [&] {
     if (const int signal = caught_signal(); is_ending_signal(signal)) ending = signal;
@@ -49,6 +58,29 @@ int run_on_real_files(const Arguments& arguments, FilesByPath files, const Path&
   return run_program(arguments.program, folder, false);
 }
 
+int run_on_mount(const Arguments& arguments, const TemporaryFolder& folder) {
+  // Where this fails, nothing has been planned in vain.
+  open_fuse_device(folder.path());
+  std::atomic<bool> has_ended = false;
+  KeeperOptions options = keeper_options(arguments, folder.path());
+  options.on_unmount = [&] {
+    has_ended = true;
+    ::kill(::getpid(), SIGCHLD);  // It wakes this thread, and is never forwarded.
+  };
+  options.on_giving_up = [] { ::kill(::getpid(), SIGTERM); };
+  Keeper keeper(std::move(options));
+  catch_forwarded_signals();
+  folder.create();
+  keeper.mount();
+  const int status = run_program(arguments.program, folder.path(), arguments.mount.passthrough);
+  if (arguments.linger) {
+    detach_own_mount(folder.path());
+    ::rmdir(folder.path().c_str());
+    while (!has_ended && !is_ending_signal(next_signal().si_signo)) continue;
+  }
+  return keeper.has_given_up() ? kExitFailure : status;
+}
+
 }  // namespace
 
 int run_run(const Arguments& arguments) {
@@ -57,34 +89,14 @@ int run_run(const Arguments& arguments) {
   const char* need = need_for_mount(arguments);
   if (arguments.no_mount && need != nullptr) fail("--no-mount: {} needs a mount", need);
   const TemporaryFolder folder;
-  DaemonOptions options = daemon_options(arguments, folder.path());
-  const std::shared_ptr<Cache> cache = options.cache;
-  const auto is_unmounted = std::make_shared<std::atomic<bool>>(false);
-  options.on_unmount = [is_unmounted] {
-    *is_unmounted = true;
-    ::kill(::getpid(), SIGCHLD);  // It wakes this thread, and is never forwarded.
-  };
-  Plan plan = options.make_plan(nullptr);
-  FilesByPath files = files_by_path(plan);
-  catch_forwarded_signals();
-  folder.create();
-
-  std::optional<Daemon> daemon;
   try {
-    if (!arguments.no_mount) daemon.emplace(std::move(plan), std::move(options));
+    if (!arguments.no_mount) return run_on_mount(arguments, folder);
   } catch (const CannotMount& error) {
     if (need != nullptr) fail("{} needs a mount, but {}; {}", need, error.cause, error.advice);
     spdlog::warn("cannot mount ({}), so the view is made of real files", error.cause);
-  }
-  if (!daemon) return run_on_real_files(arguments, std::move(files), folder.path(), cache);
-  files.clear();
-  const int status = run_program(arguments.program, folder.path(), arguments.mount.passthrough);
-  if (arguments.linger) {
-    detach_own_mount(folder.path());
     ::rmdir(folder.path().c_str());
-    while (!*is_unmounted && !is_ending_signal(next_signal().si_signo)) continue;
   }
-  return status;
+  return run_on_real_files(arguments, folder);
 }
 
 }  // namespace graftfs

@@ -34,7 +34,7 @@ std::shared_ptr<Cache> open_cache(const Arguments& arguments) {
 
 Plan plan_target(const Arguments& arguments, const Target& target,
                  const std::shared_ptr<Cache>& cache, Reads reads, const Path& destination,
-                 const Replan* replan) {
+                 const PlanRequest& request) {
   if (!cache->is_off() && !destination.empty() && is_within(cache->root(), destination)) {
     fail("the cache {} lies under the mount point or export folder {}; choose another with --cache",
          cache->root().native(), destination.native());
@@ -45,15 +45,21 @@ Plan plan_target(const Arguments& arguments, const Target& target,
       .reads_data = reads != Reads::Headers,
       .destination = destination,
       .cache_folder = cache->is_off() ? Path() : cache->root(),
-      .confine_links = arguments.mount.admits_others()};
-  Plan plan = make_plan(target, {sources, arguments.view, arguments.strict, replan,
+      .confine_links = arguments.mount.admits_others(),
+      .journal = request.journal};
+  Plan plan = make_plan(target, {sources, arguments.view, arguments.strict, request.views,
                                  reads == Reads::DataByName, arguments.watch});
-  if (replan == nullptr)
+  const bool has_remote = std::ranges::any_of(plan.folders, &Folder::is_remote);
+  if (request.is_replay) {
+    if (has_remote) resume_hub_files(source_uses(all_files(plan)), arguments.lazy);
+    return plan;
+  }
+  if (!request.views)
     for (const std::string& pattern : plan.basis.watched.patterns_without_folders())
       spdlog::warn("no folder that matches '{}' holds a whole model yet", pattern);
   for (const View& view : plan.views)
     for (const Warning& warning : view.warnings) spdlog::warn("{}", warning.text);
-  if (sources.reads_data && std::ranges::any_of(plan.folders, &Folder::is_remote))
+  if (sources.reads_data && has_remote)
     prepare_hub_files(source_uses(all_files(plan)), arguments.lazy);
   return plan;
 }
@@ -61,15 +67,6 @@ Plan plan_target(const Arguments& arguments, const Target& target,
 void print(std::string_view text) {
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0)
     fail_errno("standard output", "write to");
-}
-
-DaemonOptions daemon_options(const Arguments& arguments, const Path& folder) {
-  const std::shared_ptr<Cache> cache = open_cache(arguments);
-  const auto plan = [arguments, cache, folder](const Replan* replan) {
-    return plan_target(arguments, arguments.targets.front(), cache, Reads::Data, folder, replan);
-  };
-  return {folder, arguments.mount, cache, arguments.threads, arguments.symlinks, arguments.watch,
-          plan};
 }
 
 }  // namespace graftfs

@@ -4,7 +4,6 @@
 
 #include "cli/arguments.h"
 #include "fs/cache/cache.h"
-#include "fs/fuse/daemon.h"
 #include "overlay/plan/plan.h"
 
 namespace graftfs {
@@ -27,10 +26,7 @@ std::shared_ptr<Cache> open_cache(const Arguments& arguments);
 // `destination`.
 Plan plan_target(const Arguments& arguments, const Target& target,
                  const std::shared_ptr<Cache>& cache, Reads reads, const Path& destination = {},
-                 const Replan* replan = nullptr);
-
-// For mounting the target on `folder`, which is canonical.
-DaemonOptions daemon_options(const Arguments& arguments, const Path& folder);
+                 const PlanRequest& request = {});
 
 // Writes to stdout, and throws if that fails.
 void print(std::string_view text);

@@ -1,8 +1,9 @@
-// Takes the place of cli/mount/ and fs/fuse/ in a build with -DGRAFTFS_MOUNT=OFF.
+// Takes the place of cli/mount/, fs/handover/, fs/fuse/ and fs/keeper/ in a build with
+// -DGRAFTFS_MOUNT=OFF.
 
 #include "cli/commands.h"
+#include "cli/server.h"
 #include "fs/fuse/adviser.h"
-#include "fs/fuse/daemon.h"
 #include "fs/fuse/kernel_mount.h"
 #include "fs/fuse/shared_pages.h"
 
@@ -21,17 +22,32 @@ int run_mount(const Arguments& /*arguments*/) { refuse_without_fuse(); }
 int run_unmount(const Arguments& /*arguments*/) { refuse_without_fuse(); }
 int run_status(const Arguments& /*arguments*/) { refuse_without_fuse(); }
 int run_reload(const Arguments& /*arguments*/) { refuse_without_fuse(); }
+int run_restart(const Arguments& /*arguments*/) { refuse_without_fuse(); }
 int give_advice() { refuse_without_fuse(); }
 
 // What `run` needs to go on without a mount.
-struct Daemon::State {};
-// NOLINTNEXTLINE(performance-unnecessary-value-param): as it is declared.
-Daemon::Daemon(Plan /*plan*/, DaemonOptions options) {
-  throw CannotMount(options.folder, "this graftfs was built without FUSE",
+File open_fuse_device(const Path& folder) {
+  throw CannotMount(folder, "this graftfs was built without FUSE",
                     "build it with -DGRAFTFS_MOUNT=ON");
 }
-Daemon::~Daemon() = default;
 void detach_own_mount(const Path& /*folder*/) {}
 Path find_preload_library() { return {}; }
+
+// Never reached, since there is no device.
+// NOLINTBEGIN(performance-unnecessary-value-param): as they are declared.
+KeeperOptions keeper_options(const Arguments& /*arguments*/, const Path& /*folder*/,
+                             std::optional<std::vector<int>> /*inherited*/) {
+  refuse_without_fuse();
+}
+class Keeper::State {};
+Keeper::Keeper(KeeperOptions /*options*/) { refuse_without_fuse(); }
+// NOLINTEND(performance-unnecessary-value-param)
+Keeper::~Keeper() = default;
+void Keeper::mount() { refuse_without_fuse(); }
+bool Keeper::has_given_up() const { refuse_without_fuse(); }
+
+std::optional<int> serve_as_successor(const std::vector<std::string>& /*words*/) {
+  return std::nullopt;
+}
 
 }  // namespace graftfs

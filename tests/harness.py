@@ -27,7 +27,7 @@ NUMPY_DTYPES = {
 def graftfs(*args, status=0, **options):
     """Runs a command and checks its exit status, unless that is None."""
     if (
-        args[:1] in [("mount",), ("unmount",), ("run",), ("status",), ("reload",)]
+        args[:1] in [("mount",), ("unmount",), ("run",), ("status",), ("reload",), ("restart",)]
         and "--no-mount" not in args
     ):
         needs.require(needs.MOUNT)

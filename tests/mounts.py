@@ -60,6 +60,31 @@ def view_status(folder):
     return view
 
 
+def server_of(folder):
+    return mount_status(folder)["server_pid"]
+
+
+def crash(folder):
+    """Kills the mount's server, and waits until it is gone. The next may still be starting."""
+    server = server_of(folder)
+    os.kill(server, signal.SIGKILL)
+    wait_until(lambda: has_ended(server))
+
+
+@contextlib.contextmanager
+def without_server(folder):
+    """The server is dead for the length of the block, and the keeper starts no other."""
+    with stopped(mount_status(folder)["pid"]):
+        crash(folder)
+        yield
+
+
+def read_afresh(fd):
+    """All of an open file, without the pages that the kernel has of it."""
+    os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+    return os.pread(fd, os.fstat(fd).st_size + 1, 0)
+
+
 def largest_shard(folder):
     return max(folder.glob("*.safetensors"), key=lambda path: path.stat().st_size)
 

@@ -7,9 +7,10 @@
 
 #include "base/threads.h"
 #include "cli/commands.h"
-#include "cli/log.h"
 #include "cli/process.h"
+#include "cli/server.h"
 #include "cli/target.h"
+#include "fs/fuse/control.h"
 #include "fs/fuse/mount_table.h"
 
 namespace graftfs {
@@ -28,31 +29,24 @@ void tell_systemd_ready() {
            reinterpret_cast<sockaddr*>(&address), offsetof(sockaddr_un, sun_path) + length);
 }
 
-int serve(const Arguments& arguments, const std::function<void()>& on_ready) {
+int keep_mount(const Arguments& arguments, const std::optional<std::vector<int>>& inherited,
+               const std::function<void()>& on_ready) {
   const Path folder = resolve_mount_point(arguments.folder);
   prepare_mount_point(folder);
-  DaemonOptions options = daemon_options(arguments, folder);
-  Plan plan = options.make_plan(nullptr);
-  options.on_unmount = [] { ::kill(::getpid(), SIGTERM); };
-  // Every path is absolute by now, and a working folder would keep its file system busy.
+  KeeperOptions options = keeper_options(arguments, folder, inherited);
+  options.on_unmount = options.on_giving_up = [] { ::kill(::getpid(), SIGTERM); };
+  Keeper keeper(std::move(options));
+  // A working folder would keep its file system busy.
   std::filesystem::current_path("/");
   catch_signals({SIGTERM, SIGINT, SIGHUP, SIGPIPE});
-  Daemon daemon(std::move(plan), std::move(options));
+  keeper.mount();
   on_ready();
   spdlog::info("serving {} on {}", arguments.targets.front().name, folder.native());
   for (int signal = 0; signal != SIGTERM && signal != SIGINT;) {
     signal = next_signal().si_signo;
-    if (signal == SIGHUP) daemon.request_reload();
+    if (signal == SIGHUP) keeper.request_reload();
   }
-  return kExitSuccess;
-}
-
-void leave_terminal() {
-  ::prctl(PR_SET_PDEATHSIG, 0);
-  ::setsid();
-  log_to_journal();
-  const File nowhere("/dev/null", O_RDWR);
-  for (const int fd : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) ::dup2(nowhere.fd(), fd);
+  return keeper.has_given_up() ? kExitFailure : kExitSuccess;
 }
 
 // A pipe or lock that the caller left open would otherwise stay open as long as the mount.
@@ -69,16 +63,16 @@ std::vector<int> inherited_descriptors() {
 
 // The fork comes first, since locks and threads do not survive one.
 int run_mount(const Arguments& arguments) {
-  if (arguments.foreground) return serve(arguments, tell_systemd_ready);
+  if (arguments.foreground) return keep_mount(arguments, std::nullopt, tell_systemd_ready);
   const std::vector<int> inherited = inherited_descriptors();
   Pipe ready;
   const pid_t daemon = ::fork();
   if (daemon < 0) fail_to_start("the daemon", errno);
   if (daemon == 0) {
     ::prctl(PR_SET_PDEATHSIG, SIGTERM);
-    return serve(arguments, [&] {
-      leave_terminal();
-      for (const int fd : inherited) ::close(fd);
+    return keep_mount(arguments, inherited, [&] {
+      ::prctl(PR_SET_PDEATHSIG, 0);
+      leave_terminal(inherited);
       std::ignore = ::write(ready.input.fd(), "+", 1);
     });
   }

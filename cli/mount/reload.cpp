@@ -1,5 +1,3 @@
-#include <thread>
-
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/target.h"
@@ -13,19 +11,15 @@ namespace {
 constexpr auto kSwapTimeout = std::chrono::seconds(4);
 
 Json await_reload_state(const Path& folder, const std::function<bool(const Json&)>& is_reached) {
-  for (auto pause = std::chrono::milliseconds(5);;
-       pause = std::min(pause * 2, std::chrono::milliseconds(200))) {
-    Json state = read_status(folder)["reload"];
-    if (is_reached(state)) return state;
-    std::this_thread::sleep_for(pause);
-  }
+  return await_status(folder,
+                      [&](const Json& status) { return is_reached(status["reload"]); })["reload"];
 }
 
 }  // namespace
 
 int run_reload(const Arguments& arguments) {
   const Path folder = resolve_mount_point(arguments.folder);
-  const uint64_t request = command_daemon(folder, kReloadCommand).reloads_requested;
+  const uint64_t request = command_daemon(folder, kReloadCommand).request;
   const Json planned =
       await_reload_state(folder, [&](const Json& state) { return state["finished"] >= request; });
   if (!planned["error"].is_null())

@@ -15,7 +15,7 @@ std::string cache_fill(const Json& cache) {
   return needed == 0 ? "-" : fmt::format("{}% of {}", stored * 100 / needed, human_size(needed));
 }
 
-// A daemon of an earlier release reports none of this.
+// A daemon of an earlier release reports nothing for these two.
 std::string sharing_text(const Json& status, const Terminal& terminal) {
   if (!status.contains("shared_pages")) return "";
   uint64_t mapped = 0, read = 0;
@@ -41,6 +41,20 @@ std::string sharing_text(const Json& status, const Terminal& terminal) {
                          count_of(budget["cores"], "core"), human_size(budget["memory"])));
 }
 
+std::string server_text(const Json& status, const Terminal& terminal) {
+  if (!status.contains("server_pid")) return "";
+  const Json &why = status["recovery"]["reason"], &refusal = status["restart"]["error"];
+  return terminal.wrap("server       ",
+                       fmt::format("process {}, after {}", status["server_pid"].dump(),
+                                   count_of(status["restarts"], "restart"))) +
+         (why.is_null()
+              ? terminal.wrap("recovery     ", "on")
+              : terminal.wrap("recovery     ", "off: " + why.get<std::string>(), Colour::Yellow)) +
+         (refusal.is_null() ? ""
+                            : terminal.wrap("restart      ",
+                                            "refused: " + refusal.get<std::string>(), Colour::Red));
+}
+
 std::string status_text(const Json& status, const Terminal& terminal) {
   const auto text_or = [](const Json& value, const char* otherwise) {
     return value.is_null() ? std::string(otherwise) : value.get<std::string>();
@@ -49,6 +63,7 @@ std::string status_text(const Json& status, const Terminal& terminal) {
   std::string text =
       terminal.wrap("mount        ", fmt::format("{} (process {})", text_or(status["mount"], ""),
                                                  status["pid"].dump())) +
+      server_text(status, terminal) +
       terminal.wrap("cache        ", text_or(status["cache"], "off")) +
       terminal.wrap("passthrough  ",
                     passthrough["enabled"] ? "on" : "off: " + text_or(passthrough["reason"], "")) +

@@ -112,11 +112,18 @@ void Cache::create_folder() const {
   create_private_folder(folder_);
 }
 
+void Cache::open_lock_file() {
+  locks_ = LockFile(folder_);
+  if (!keeper_) return;
+  if (const auto old = std::exchange(kept_locks_, keeper_->keep(locks_->file())))
+    keeper_->drop(*old);
+}
+
 bool Cache::open_locks() {
   if (locks_ || unusable_) return !unusable_;
   try {
     create_folder();
-    locks_.emplace(folder_);
+    open_lock_file();
   } catch (const Error& error) {
     spdlog::warn("going on without a cache: {}", error.what());
     unusable_ = true;
@@ -128,7 +135,7 @@ bool Cache::open_locks() {
 void Cache::renew_locks() {
   const std::lock_guard lock(mutex_);
   if (is_still_linked(locks_->file())) return;
-  locks_ = LockFile(folder_);
+  open_lock_file();
   for (const auto& [key, count] : holders_)
     locks_->lock(LockFile::use_of(key), LockFile::Mode::Shared);
   for (const Digest& key : writers_)

@@ -6,6 +6,7 @@
 
 #include "fs/cache/quota.h"
 #include "overlay/source/cache_store.h"
+#include "overlay/source/file_keeper.h"
 #include "overlay/source/source_file.h"
 
 namespace graftfs {
@@ -20,6 +21,9 @@ class Cache final : public CacheStore, public std::enable_shared_from_this<Cache
   const Path& root() const { return root_; }
   bool is_off() const { return limit_ == 0; }
   bool is_writable();
+  // Has the keeper hold our locks too, so that nothing in use is evicted before a successor has
+  // its own. Call it before any entry is made.
+  void share_locks_with(std::shared_ptr<FileKeeper> keeper) { keeper_ = std::move(keeper); }
 
   std::optional<std::string> recall(const Digest& key) override;
   void remember(const Digest& key, std::string_view note) override;
@@ -46,6 +50,7 @@ class Cache final : public CacheStore, public std::enable_shared_from_this<Cache
   void create_folder() const;
   bool open_locks();
   void renew_locks();
+  void open_lock_file();
 
   Path root_, folder_;
   std::optional<uint64_t> limit_;
@@ -54,6 +59,8 @@ class Cache final : public CacheStore, public std::enable_shared_from_this<Cache
   std::mutex mutex_;
   bool unusable_ = false;
   std::optional<LockFile> locks_;
+  std::shared_ptr<FileKeeper> keeper_;
+  std::optional<uint64_t> kept_locks_;
   // One open file holds all of this process's locks, so its own claims are counted here.
   std::map<Digest, size_t> holders_;
   std::set<Digest> writers_;

@@ -5,9 +5,13 @@ else()
   message(STATUS "libfuse ${fuse_VERSION}: with kernel passthrough")
 endif()
 
-graftfs_sources(sources)
+# Boost.Interprocess has only headers.
+find_path(boost_headers boost/interprocess/xsi_shared_memory.hpp REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS ../handover/*.cpp *.cpp ../keeper/*.cpp)
 add_library(graftfs_fuse STATIC ${sources})
 target_link_libraries(graftfs_fuse PUBLIC graftfs_fs PRIVATE PkgConfig::fuse)
+target_include_directories(graftfs_fuse SYSTEM PRIVATE ${boost_headers})
 
 set(GRAFTFS_FUSERMOUNT /usr/bin/fusermount3 CACHE FILEPATH "The system's setuid mount helper")
 target_compile_definitions(graftfs_fuse PRIVATE GRAFTFS_FUSERMOUNT="${GRAFTFS_FUSERMOUNT}")

@@ -1,12 +1,14 @@
 #include "fs/fuse/control.h"
 
 #include <fcntl.h>
+#include <spdlog/spdlog.h>
 #include <sys/vfs.h>
 
 #include <future>
 
 #include "base/error.h"
 #include "base/threads.h"
+#include "fs/fuse/kernel_mount.h"
 #include "fs/fuse/mount_table.h"
 #include "overlay/source/file_names.h"
 
@@ -17,11 +19,11 @@ constexpr auto kAnswerTimeout = std::chrono::seconds(5);
 
 // A stopped daemon would block the caller, so a thread that can be left behind asks.
 template <typename Ask>
-auto with_timeout(const Path& folder, Ask ask) {
+auto with_timeout(const Path& folder, Ask ask, std::chrono::seconds timeout = kAnswerTimeout) {
   const auto task = std::make_shared<std::packaged_task<decltype(ask())()>>(std::move(ask));
   auto answer = task->get_future();
   start_thread("graftfs-ask", [task](const std::stop_token&) { (*task)(); }).detach();
-  if (answer.wait_for(kAnswerTimeout) != std::future_status::ready)
+  if (answer.wait_for(timeout) != std::future_status::ready)
     fail("{}: the daemon does not answer; `graftfs unmount --force` removes the mount",
          folder.native());
   return answer.get();
@@ -41,6 +43,16 @@ void require_daemon(const Path& folder) {
          folder.native());
 }
 
+Json status_within(const Path& folder, std::chrono::seconds timeout) {
+  const auto read = [folder] {
+    const Path path = folder / kInspectionFolder / "status.json";
+    if (::access(path.c_str(), F_OK) != 0 && (errno == ENOENT || errno == ENOTDIR))
+      fail("{}: no graftfs is mounted there", folder.native());
+    return parse_json(read_file(path, kMaxJsonBytes), path.native());
+  };
+  return with_timeout(folder, read, timeout);
+}
+
 }  // namespace
 
 void require_mount(const Path& folder) {
@@ -51,6 +63,18 @@ void require_mount(const Path& folder) {
 bool is_dead_mount(const Path& folder) {
   const auto entry = find_mount(folder);
   return entry && entry->type == kMountType && is_disconnected(folder);
+}
+
+void prepare_mount_point(const Path& folder) {
+  while (is_dead_mount(folder)) {
+    spdlog::info("{}: clearing a mount whose daemon has died", folder.native());
+    unmount(folder, Unmounting::Detach);
+  }
+  if (const auto entry = find_mount(folder); entry && entry->type == kMountType)
+    fail("{}: a graftfs is already mounted there; unmount or reload it", folder.native());
+  struct stat status {};
+  if (::stat(folder.c_str(), &status) != 0) fail_errno(folder, "mount on");
+  if (!S_ISDIR(status.st_mode)) fail("{}: the mount point is not a folder", folder.native());
 }
 
 ControlAnswer command_daemon(const Path& folder, unsigned command) {
@@ -66,12 +90,20 @@ ControlAnswer command_daemon(const Path& folder, unsigned command) {
 
 Json read_status(const Path& folder) {
   require_daemon(folder);
-  return with_timeout(folder, [folder] {
-    const Path path = folder / kInspectionFolder / "status.json";
-    if (::access(path.c_str(), F_OK) != 0 && (errno == ENOENT || errno == ENOTDIR))
-      fail("{}: no graftfs is mounted there", folder.native());
-    return parse_json(read_file(path, kMaxJsonBytes), path.native());
-  });
+  return status_within(folder, kAnswerTimeout);
+}
+
+Json await_status(const Path& folder, const std::function<bool(const Json&)>& is_reached) {
+  using std::chrono::milliseconds;
+  // A restart may wait for the old server to leave, for the new one, and for the old program again.
+  std::chrono::seconds patience = kAnswerTimeout + 3 * MountOptions().recovery;
+  for (auto pause = milliseconds(5);; pause = std::min(pause * 2, milliseconds(200))) {
+    Json status = status_within(folder, patience);
+    if (is_reached(status)) return status;
+    if (const Json* seconds = find_path(status, "recovery.seconds"))
+      patience = kAnswerTimeout + 3 * std::chrono::seconds(seconds->get<int64_t>());
+    std::this_thread::sleep_for(pause);
+  }
 }
 
 }  // namespace graftfs

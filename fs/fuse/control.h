@@ -6,6 +6,7 @@
 #include <sys/ioctl.h>
 
 #include <chrono>
+#include <functional>
 
 #include "base/file.h"
 #include "base/json.h"
@@ -13,21 +14,26 @@
 namespace graftfs {
 
 struct ControlAnswer {
-  uint64_t pid, pid_namespace;
-  uint64_t reloads_requested;
+  uint64_t pid, pid_namespace;  // Of the keeper.
+  uint64_t request;             // It is done once the status has that many finished.
 };
 
 inline constexpr unsigned kIdentifyCommand = _IOR('g', 1, ControlAnswer);
 inline constexpr unsigned kReloadCommand = _IOR('g', 2, ControlAnswer);
+inline constexpr unsigned kRestartCommand = _IOR('g', 16, ControlAnswer);
 
 // Throws unless a graftfs is mounted on `folder`, which is canonical.
 void require_mount(const Path& folder);
 // Whether a graftfs is mounted there whose daemon has ended.
 bool is_dead_mount(const Path& folder);
+// Clears a dead mount from the folder, and throws unless it is then fit to mount on.
+void prepare_mount_point(const Path& folder);
 
 // Each throws if the daemon is dead or does not answer in time.
 ControlAnswer command_daemon(const Path& folder, unsigned command);
 // `folder` may also be that of one view.
 Json read_status(const Path& folder);
+// Reads it until `is_reached`, and waits out the pause of a new server.
+Json await_status(const Path& folder, const std::function<bool(const Json&)>& is_reached);
 
 }  // namespace graftfs

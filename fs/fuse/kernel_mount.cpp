@@ -132,17 +132,22 @@ KernelMount::~KernelMount() {
   }
 }
 
-bool KernelMount::mount_directly(const MountOptions& options) {
+File open_fuse_device(const Path& folder) {
   const int fd = ::open(kDevice, O_RDWR | O_CLOEXEC);
   if (fd < 0) {
     const int error = errno;
     if (error == EMFILE || error == ENFILE) fail_errno(kDevice, "open");
-    throw CannotMount(folder_, fmt::format("{}: {}", kDevice, std::strerror(error)),
+    throw CannotMount(folder, fmt::format("{}: {}", kDevice, std::strerror(error)),
                       advice_for_device(error));
   }
-  channel_ = File::adopt(fd, kDevice);
-  const std::string data = fmt::format("fd={},rootmode={:o},user_id={},group_id={}{}", fd, S_IFDIR,
-                                       ::getuid(), ::getgid(), access_options(options));
+  return File::adopt(fd, kDevice);
+}
+
+bool KernelMount::mount_directly(const MountOptions& options) {
+  channel_ = open_fuse_device(folder_);
+  const std::string data =
+      fmt::format("fd={},rootmode={:o},user_id={},group_id={}{}", channel_.fd(), S_IFDIR,
+                  ::getuid(), ::getgid(), access_options(options));
   const unsigned long flags = MS_RDONLY | MS_NOSUID | MS_NODEV | (options.noexec ? MS_NOEXEC : 0) |
                               (options.nosymfollow ? MS_NOSYMFOLLOW : 0);
   if (::mount(options.fsname.c_str(), folder_.c_str(), std::string(kMountType).c_str(), flags,
@@ -179,10 +184,9 @@ void KernelMount::mount_through_helper(const MountOptions& options) {
   }
 }
 
-bool KernelMount::set_readahead(uint64_t bytes) const {
+bool set_readahead(dev_t device, uint64_t bytes) {
   try {
-    File(fmt::format("/sys/class/bdi/{}:{}/read_ahead_kb", major(device_), minor(device_)),
-         O_WRONLY)
+    File(fmt::format("/sys/class/bdi/{}:{}/read_ahead_kb", major(device), minor(device)), O_WRONLY)
         .write(0, bytes_of(std::to_string(bytes / kKiB)));
     return true;
   } catch (const Error&) {

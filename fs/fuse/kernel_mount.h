@@ -32,8 +32,6 @@ class KernelMount {
   // The open /dev/fuse. Readers get errors once it and every copy of it are closed.
   const File& channel() const { return channel_; }
   dev_t device() const { return device_; }
-  // Only root may. Call it after INIT, whose reply would lower the value again.
-  bool set_readahead(uint64_t bytes) const;
 
  private:
   bool mount_directly(const MountOptions& options);
@@ -44,6 +42,11 @@ class KernelMount {
   File helper_socket_;  // With auto_unmount, the helper unmounts when this closes.
   dev_t device_ = 0;
 };
+
+// Throws CannotMount if the device cannot be opened.
+File open_fuse_device(const Path& folder);
+// Only root may. Call it after INIT, whose reply would lower the value again.
+bool set_readahead(dev_t device, uint64_t bytes);
 
 enum class Unmounting : uint8_t {
   IfIdle,

@@ -11,9 +11,8 @@
 namespace graftfs {
 namespace {
 
-// A spliced reply and its header must fit a pipe, which holds at most 1 MiB. Requests of 256 KiB or
-// 1 MiB are no faster.
-constexpr unsigned kRequestBytes = 512 * kKiB;
+// The kernel sets it in the number of a request that it sends again.
+constexpr uint64_t kResentBit = uint64_t{1} << 63;
 
 // A file's attributes never change, since other content gets another inode. Names are not
 // cached at all, so a reload needs no invalidation, which can deadlock.
@@ -32,6 +31,7 @@ Message copy_of(ConstBytes bytes) {
 }
 
 // Of the request that this thread is serving.
+thread_local uint64_t request_number = 0;
 thread_local bool is_deferred = false;
 
 void refuse(fuse_req_t request, int error) { fuse_reply_err(request, error); }
@@ -52,7 +52,7 @@ void Operations::guarded(fuse_req_t request, Arguments... arguments) noexcept {
 }
 
 std::shared_ptr<PendingReply> Operations::defer(fuse_req_t request, bool is_direct) {
-  auto reply = pending.add(request, is_direct);
+  auto reply = pending.add(request, is_direct, (request_number & kResentBit) != 0);
   is_deferred = true;
   return reply;
 }
@@ -72,6 +72,18 @@ const fuse_lowlevel_ops& Operations::table() {
       .statfs = guarded<&Operations::statfs>,
       .ioctl = guarded<&Operations::ioctl>};
   return operations;
+}
+
+void Operations::begin_request(uint64_t unique) { request_number = unique; }
+
+void Operations::resume(const std::map<uint64_t, ServedViewPtr>& views) {
+  std::vector<Inode> files;
+  for (const Handles::Ptr& opened : handles.resume(views, *setup_.generations.tree())) {
+    if (!opened->inode.file) continue;
+    files.push_back(opened->inode);
+    opened->inode.view->loaders().note_inherited(opened->process);
+  }
+  passthrough.resume(files);
 }
 
 void Operations::init(fuse_conn_info& connection) {
@@ -123,6 +135,7 @@ void Operations::answer_lookup(PendingReply& reply, fuse_ino_t folder,
                                const std::string& name) const {
   if (const auto inode = setup_.generations.tree()->look_up(folder, name)) {
     const fuse_entry_param entry{.ino = inode->number,
+                                 .generation = inode->content_mark(),
                                  .attr = attributes(*inode),
                                  .attr_timeout = attribute_seconds(*inode)};
     reply.answer(fuse_reply_entry, &entry);
@@ -142,30 +155,28 @@ void Operations::lookup(fuse_req_t request, fuse_ino_t folder, const char* name)
   find();
 }
 
-std::optional<Inode> Operations::find_open(fuse_ino_t number) {
-  const std::lock_guard lock(mutex_);
-  for (const auto& [id, opened] : handles_)
-    if (opened->inode.number == number) return opened->inode;
-  return std::nullopt;
-}
-
 // On ESTALE the kernel looks the path up again, and finds the new generation.
 void Operations::getattr(fuse_req_t request, fuse_ino_t number, fuse_file_info* /*info*/) {
   std::optional<Inode> inode = setup_.generations.tree()->find(number);
-  if (!inode) inode = find_open(number);
+  if (!inode) inode = handles.find_inode(number);
   if (!inode) return refuse(request, ESTALE);
   const struct stat status = attributes(*inode);
   fuse_reply_attr(request, &status, attribute_seconds(*inode));
 }
 
-int Operations::admit(const Inode& inode, pid_t process) {
-  if (!setup_.generations.hold(inode.view, process)) return ESTALE;
-  if (!inode.view->loaders().take_interruption(process)) return 0;
+bool Operations::admit(fuse_req_t request, const Inode& inode, pid_t process) {
+  if (!setup_.generations.hold(inode.view, process)) {
+    refuse(request, ESTALE);
+    return false;
+  }
+  if (!inode.view->loaders().take_interruption(process)) return true;
   inode.view->loaders().note_refusal(process);
   spdlog::warn(
       "{}: cannot be opened by process {}, which was loading the view when it was replaced",
       inode.file->reader->label(), process);
-  return EIO;
+  defer(request)->fail();
+  inode.view->loaders().note_told(process);
+  return false;
 }
 
 void Operations::readlink(fuse_req_t request, fuse_ino_t number) {
@@ -173,7 +184,7 @@ void Operations::readlink(fuse_req_t request, fuse_ino_t number) {
   if (!inode || inode->kind != Inode::Kind::Link) return refuse(request, ESTALE);
   // The open that follows goes elsewhere, so this is the only sign of a loader at work.
   const pid_t process = process_of(fuse_req_ctx(request)->pid);
-  if (const int error = admit(*inode, process); error != 0) return refuse(request, error);
+  if (!admit(request, *inode, process)) return;
   inode->view->loaders().note_close(process);
   fuse_reply_readlink(request, inode->file->link->c_str());
 }
@@ -191,18 +202,15 @@ void Operations::statfs(fuse_req_t request, fuse_ino_t /*number*/) {
 }
 
 std::string Operations::report(const Inode& inode) const {
-  const Json status =
-      mount_status({setup_.folder, passthrough.why_off(), setup_.options.passthrough,
-                    preload_library_, setup_.reloader.state()},
-                   setup_.engine, setup_.generations, inode.view.get());
+  const Json status = mount_status(
+      {setup_.folder, passthrough.why_off(), setup_.options.passthrough, preload_library_,
+       setup_.reloader.state(), setup_.keeper.facts(), setup_.options.recovery},
+      setup_.engine, setup_.generations, inode.view.get());
   return inode.kind == Inode::Kind::Status ? dump_json(status) : metrics_text(status);
 }
 
 void Operations::answer_open(PendingReply& reply, Handle opened, fuse_file_info info) {
-  {
-    const std::lock_guard lock(mutex_);
-    handles_[info.fh = ++last_handle_] = std::make_shared<Handle>(std::move(opened));
-  }
+  handles.add(info.fh, std::move(opened));
   if (!reply.answer(fuse_reply_open, &info)) close(info.fh);
 }
 
@@ -212,8 +220,7 @@ void Operations::open_file(fuse_req_t request, Handle opened, const fuse_file_in
   opened.process = process_of(thread);
   const bool is_helper = adviser.is_helper(opened.process);
   if (is_helper && !adviser.is_being_read(file)) return refuse(request, ECANCELED);
-  if (const int error = admit(opened.inode, opened.process); error != 0)
-    return refuse(request, error);
+  if (!admit(request, opened.inode, opened.process)) return;
 
   const auto finish = [this, opened, info, reply = defer(request)](const std::string& error,
                                                                    const Backing& backing) {
@@ -222,8 +229,11 @@ void Operations::open_file(fuse_req_t request, Handle opened, const fuse_file_in
     Handle result = opened;
     try {
       if (!error.empty()) throw Error(error);
-      result.mode.is_passed_through = passthrough.open(*inode.file, backing, chosen);
-      if (result.mode.is_passed_through) ++inode.view->stats().passthrough_opens;
+      result.mode.is_passed_through = passthrough.open(inode, backing, chosen);
+      if (result.mode.is_passed_through) {
+        ++inode.view->stats().passthrough_opens;
+        inode.view->loaders().note_passthrough();
+      }
     } catch (const Error& failure) {
       // An error here reaches the loader as an error; one in a read would reach it as SIGBUS.
       inode.view->loaders().note_refusal(opened.process);
@@ -254,6 +264,8 @@ void Operations::open_report(fuse_req_t request, const Handle& opened, const fus
 
 void Operations::open(fuse_req_t request, fuse_ino_t number, fuse_file_info* info) {
   if ((info->flags & O_ACCMODE) != O_RDONLY) return refuse(request, EROFS);
+  info->fh = request_number & ~kResentBit;
+  close(info->fh);  // A predecessor may have opened it, and died before it could answer.
   const auto tree = setup_.generations.tree();
   const auto inode = tree->find(number);
   if (!inode) return refuse(request, ESTALE);
@@ -265,19 +277,18 @@ void Operations::open(fuse_req_t request, fuse_ino_t number, fuse_file_info* inf
   answer_open(*defer(request), std::move(opened), *info);
 }
 
-std::shared_ptr<const Operations::Handle> Operations::handle(uint64_t id) {
-  const std::lock_guard lock(mutex_);
-  return handles_.at(id);
+Handles::Ptr Operations::handle(uint64_t id) const {
+  Handles::Ptr found = handles.find(id);
+  if (!found) fail("a file that was open when the server was replaced has other bytes now");
+  return found;
 }
 
 void Operations::close(uint64_t id) {
-  const auto closed = handle(id);
-  if (const Inode& inode = closed->inode; inode.file) {
-    if (passthrough.close(*inode.file)) adviser.note_last_close(*inode.file);
-    inode.view->loaders().note_close(closed->process);
-  }
-  const std::lock_guard lock(mutex_);
-  handles_.erase(id);
+  const Handles::Ptr closed = handles.remove(id);
+  if (!closed || !closed->inode.file) return;
+  const Inode& inode = closed->inode;
+  if (passthrough.close(inode)) adviser.note_last_close(*inode.file);
+  inode.view->loaders().note_close(closed->process);
 }
 
 void Operations::release(fuse_req_t request, fuse_ino_t /*number*/, fuse_file_info* info) {
@@ -325,7 +336,8 @@ void Operations::readdir(fuse_req_t request, fuse_ino_t /*number*/, size_t size,
 void Operations::ioctl(fuse_req_t request, fuse_ino_t number, unsigned command, void* /*argument*/,
                        fuse_file_info* info, unsigned /*flags*/, const void* in, size_t in_size,
                        size_t /*out_size*/) {
-  if (number == Tree::kRoot && (command == kIdentifyCommand || command == kReloadCommand))
+  if (number == Tree::kRoot &&
+      (command == kIdentifyCommand || command == kReloadCommand || command == kRestartCommand))
     return control(request, command);
   const auto opened = handle(info->fh);
   if (!opened->inode.file || !setup_.options.passthrough || in_size != _IOC_SIZE(command) ||
@@ -348,11 +360,13 @@ void Operations::share(fuse_req_t request, unsigned command, const Handle& opene
 }
 
 void Operations::control(fuse_req_t request, unsigned command) {
-  ControlAnswer answer{static_cast<uint64_t>(::getpid()), own_pid_namespace(), 0};
-  if (command == kReloadCommand) {
+  ControlAnswer answer{static_cast<uint64_t>(setup_.keeper.header().keeper_pid),
+                       own_pid_namespace(), 0};
+  if (command != kIdentifyCommand) {
     const uid_t caller = fuse_req_ctx(request)->uid;
     if (caller != 0 && caller != ::geteuid()) return refuse(request, EPERM);
-    answer.reloads_requested = setup_.reloader.request();
+    answer.request =
+        command == kReloadCommand ? setup_.reloader.request() : setup_.keeper.request_restart();
   }
   fuse_reply_ioctl(request, 0, &answer, sizeof answer);
 }

@@ -17,12 +17,29 @@ struct BackingMap {
 constexpr unsigned kBackingOpen = _IOW(229, 1, BackingMap);
 constexpr unsigned kBackingClose = _IOW(229, 2, uint32_t);
 
+#ifdef FUSE_CAP_PASSTHROUGH
+constexpr bool kHasPassthrough = true;
+#else
+constexpr bool kHasPassthrough = false;
+#endif
+
 int register_backing(int channel, int fd) {
   const BackingMap map{fd};
   return ::ioctl(channel, kBackingOpen, &map);
 }
 
+void close_backing(int channel, int id) { ::ioctl(channel, kBackingClose, &id); }
+
+constexpr const char* kBackingPrefix = "backing/";
+
+std::string backing_key(uint64_t number) { return kBackingPrefix + std::to_string(number); }
+
 }  // namespace
+
+void Passthrough::check_takeover() const {
+  if (!kHasPassthrough && ledger_.get("why no passthrough") == "")
+    fail("the mount has kernel passthrough, for which this graftfs would need libfuse 3.17");
+}
 
 void Passthrough::negotiate([[maybe_unused]] fuse_conn_info& connection, bool wanted,
                             [[maybe_unused]] bool over_stacked) {
@@ -43,9 +60,13 @@ void Passthrough::negotiate([[maybe_unused]] fuse_conn_info& connection, bool wa
 
 void Passthrough::probe(int channel) {
   channel_ = channel;
+  // The first server's INIT has decided it for the life of the mount.
+  if (const Json why = ledger_.get("why no passthrough"); !why.is_null() && why != "")
+    why_off_ = why;
   // The kernel checks the privilege before it looks at the descriptor.
   if (why_off_.empty() && register_backing(channel_, -1) < 0 && errno != EBADF)
     why_off_ = "it needs root (CAP_SYS_ADMIN); shared pages need none";
+  ledger_.put("why no passthrough", why_off_);
 }
 
 Passthrough::Wants Passthrough::wants(const ServedFile& file) {
@@ -55,14 +76,24 @@ Passthrough::Wants Passthrough::wants(const ServedFile& file) {
                                : Wants{false, found->second.shard};
 }
 
-bool Passthrough::open(const ServedFile& file, const Backing& backing, fuse_file_info& info) {
+// Needs `mutex_`.
+void Passthrough::begin_passing(const Inode& inode, const Backing& backing, Opens& opens) {
+  opens.backing_id = std::max(0, register_backing(channel_, backing.file->fd()));
+  if (opens.backing_id == 0)
+    return spdlog::debug("{}: no passthrough: {}", backing.file->path().native(),
+                         std::strerror(errno));
+  ledger_.put("last backing id", opens.backing_id);
+  opens.shard = backing.shard;
+  if (opens.shard) opens.kept_shard = keeper_.keep(opens.shard->file());
+  ledger_.put(backing_key(inode.number), Json::array({opens.backing_id, opens.kept_shard}));
+}
+
+bool Passthrough::open(const Inode& inode, const Backing& backing, fuse_file_info& info) {
+  const ServedFile& file = *inode.file;
   const std::lock_guard lock(mutex_);
   Opens& opens = opens_[&file];
   if (opens.count == 0 && why_off_.empty() && backing.file != nullptr) {
-    opens.backing_id = std::max(0, register_backing(channel_, backing.file->fd()));
-    if (opens.backing_id > 0) opens.shard = backing.shard;
-    if (opens.backing_id == 0)
-      spdlog::debug("{}: no passthrough: {}", backing.file->path().native(), std::strerror(errno));
+    begin_passing(inode, backing, opens);
   } else if (opens.shard && opens.shard->was_damaged()) {
     fail("{}: its copy in the cache was damaged while open; close it everywhere and open it again",
          file.reader->file().path);
@@ -76,13 +107,43 @@ bool Passthrough::open(const ServedFile& file, const Backing& backing, fuse_file
   return opens.backing_id > 0;
 }
 
-bool Passthrough::close(const ServedFile& file) {
+bool Passthrough::close(const Inode& inode) {
   decltype(opens_)::node_type last;  // Freed after the lock is released.
   const std::lock_guard lock(mutex_);
-  if (--opens_.at(&file).count > 0) return false;
-  last = opens_.extract(&file);
-  if (last.mapped().backing_id > 0) ::ioctl(channel_, kBackingClose, &last.mapped().backing_id);
+  if (--opens_.at(inode.file.get()).count > 0) return false;
+  last = opens_.extract(inode.file.get());
+  if (last.mapped().backing_id == 0) return true;
+  close_backing(channel_, last.mapped().backing_id);
+  ledger_.erase(backing_key(inode.number));
+  if (last.mapped().shard) keeper_.drop(last.mapped().kept_shard);
   return true;
+}
+
+void Passthrough::resume(const std::vector<Inode>& opened) {
+  const std::lock_guard lock(mutex_);
+  std::set<int> in_use;
+  for (const Inode& inode : opened) {
+    Opens& opens = opens_[inode.file.get()];
+    const Json record = ledger_.get(backing_key(inode.number));
+    if (opens.count++ > 0 || record.is_null()) continue;
+    from_list(record, opens.backing_id, opens.kept_shard);
+    in_use.insert(opens.backing_id);
+    if (File shard =
+            opens.kept_shard == 0 ? File() : keeper_.fetch(opens.kept_shard, "a cached shard"))
+      opens.shard =
+          std::make_shared<FinishedShard>(std::move(shard), inode.file->reader->file().size);
+  }
+  for (const uint64_t number : ledger_.numbers(kBackingPrefix)) {
+    const int id = ledger_.get(backing_key(number)).at(0);
+    if (in_use.contains(id)) continue;
+    close_backing(channel_, id);
+    ledger_.erase(backing_key(number));
+  }
+  // The kernel counts them up, so these are all that may have been made and not yet recorded.
+  const Json recorded = ledger_.get("last backing id");
+  const int last = recorded.is_null() ? 0 : recorded.get<int>();
+  for (const int id : {last, last + 1})
+    if (!in_use.contains(id)) close_backing(channel_, id);
 }
 
 }  // namespace graftfs

@@ -1,5 +1,6 @@
 #include "fs/fuse/pending_reply.h"
 
+#include <algorithm>
 #include <climits>
 
 #include "fs/fuse/processes.h"
@@ -39,9 +40,10 @@ void PendingReply::release_if_interrupted() {
   }
 }
 
-std::shared_ptr<PendingReply> PendingReplies::add(fuse_req_t request, bool is_direct) {
+std::shared_ptr<PendingReply> PendingReplies::add(fuse_req_t request, bool is_direct,
+                                                  bool is_resent) {
   const std::lock_guard lock(mutex_);
-  return replies_.emplace_back(std::make_shared<PendingReply>(request, is_direct));
+  return replies_.emplace_back(std::make_shared<PendingReply>(request, is_direct, is_resent));
 }
 
 // Sifted outside the lock, since a reply that is being sent holds its own for a while.
@@ -58,6 +60,10 @@ std::vector<std::shared_ptr<PendingReply>> PendingReplies::waiting() {
 
 void PendingReplies::release_interrupted() {
   for (const auto& reply : waiting()) reply->release_if_interrupted();
+}
+
+bool PendingReplies::has_resent() {
+  return std::ranges::any_of(waiting(), &PendingReply::is_resent);
 }
 
 void PendingReplies::fail_all() {

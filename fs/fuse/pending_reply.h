@@ -11,8 +11,11 @@ namespace graftfs {
 // first.
 class PendingReply final : public Reply {
  public:
-  PendingReply(fuse_req_t request, bool is_direct)
-      : request_(request), caller_(fuse_req_ctx(request)->pid), is_direct_(is_direct) {}
+  PendingReply(fuse_req_t request, bool is_direct, bool is_resent)
+      : request_(request),
+        caller_(fuse_req_ctx(request)->pid),
+        is_direct_(is_direct),
+        is_resent_(is_resent) {}
   ~PendingReply() override { fail(); }
 
   // `reply` is a fuse_reply function. False unless the kernel has taken this answer.
@@ -27,22 +30,27 @@ class PendingReply final : public Reply {
   void fail() override { answer(fuse_reply_err, EIO); }
 
   bool is_waiting();
+  bool is_resent() const { return is_resent_; }
   void release_if_interrupted();
 
  private:
   std::mutex mutex_;
   fuse_req_t request_;
   pid_t caller_;
-  bool is_direct_;
+  bool is_direct_, is_resent_;
 };
 
 // The requests that wait for a worker. Thread-safe.
 class PendingReplies {
  public:
-  std::shared_ptr<PendingReply> add(fuse_req_t request, bool is_direct = false);
-  // A caller cannot even be killed until its request is answered. Neither this nor fail_all() may
-  // run beside the other.
+  std::shared_ptr<PendingReply> add(fuse_req_t request, bool is_direct, bool is_resent);
+
+  // None of the following may run beside another.
+  // A caller cannot even be killed until its request is answered.
   void release_interrupted();
+  bool has_any() { return !waiting().empty(); }
+  // Whether one that a predecessor left is among them.
+  bool has_resent();
   // No reply reaches libfuse after this.
   void fail_all();
 

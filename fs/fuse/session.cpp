@@ -2,17 +2,27 @@
 
 #include <linux/fuse.h>
 
+#include <algorithm>
 #include <csignal>
+#include <cstring>
 
 #include "base/threads.h"
 
 namespace graftfs {
 namespace {
 
-struct RequestBuffer {
-  ~RequestBuffer() { std::free(buffer.mem); }
-  fuse_buf buffer{};
-};
+// From <linux/fuse.h> of Linux 6.9.
+constexpr int32_t kNotifyResend = 7;
+constexpr uint32_t kHasResendInFlags2 = 1U << (39 - 32);
+
+// The kernel insists on room for the largest write, though a request here is never that long. It
+// fails a request if a dying process has to fault in a page for it, so those pages are touched.
+Buffer request_buffer() {
+  constexpr uint64_t kLongestRequest = 16 * kKiB;
+  Buffer buffer(Operations::kRequestBytes + kLongestRequest);
+  std::ranges::fill(buffer.bytes().first(kLongestRequest), std::byte{1});
+  return buffer;
+}
 
 fuse_session* new_session(const MountOptions& options, Operations& operations) {
   fuse_args arguments = FUSE_ARGS_INIT(0, nullptr);
@@ -35,9 +45,8 @@ int wake_signal() {
 
 // libfuse 3.18, where it was built without statx as conda-forge's is, never answers that request,
 // and its caller hangs beyond SIGKILL. After one refusal the kernel asks with GETATTR.
-bool refuse_statx(int channel, const fuse_buf& request) {
+bool refuse_statx(int channel, const fuse_in_header& header) {
   constexpr uint32_t kStatx = 52;
-  const auto& header = *static_cast<const fuse_in_header*>(request.mem);
   if (header.opcode != kStatx) return false;
   const fuse_out_header refusal{sizeof refusal, -ENOSYS, header.unique};
   std::ignore = ::write(channel, &refusal, sizeof refusal);
@@ -46,49 +55,79 @@ bool refuse_statx(int channel, const fuse_buf& request) {
 
 }  // namespace
 
-Session::Session(const Path& folder, const MountOptions& options, Operations& operations,
-                 std::function<void()> on_unmount)
+Session::Session(const File& channel, const MountOptions& options, Operations& operations,
+                 Ledger& ledger, std::function<void()> on_unmount)
     : operations_(operations),
       on_unmount_(std::move(on_unmount)),
-      mount_(std::make_unique<KernelMount>(folder, options)),
       session_(new_session(options, operations), fuse_session_destroy) {
-  const int channel = ::fcntl(mount_->channel().fd(), F_DUPFD_CLOEXEC, 0);
-  RequestBuffer init;
-  if (fuse_session_mount(session_.get(), fmt::format("/dev/fd/{}", channel).c_str()) != 0 ||
-      !serve_one(init.buffer)) {
-    fail("{}: the kernel ended the mount at once", folder.native());
+  const int own = ::fcntl(channel.fd(), F_DUPFD_CLOEXEC, 0);
+  if (own < 0) fail_errno("/dev/fuse", "take over");
+  if (fuse_session_mount(session_.get(), fmt::format("/dev/fd/{}", own).c_str()) != 0)
+    fail("libfuse could not take /dev/fuse");
+  greet(ledger);
+  operations_.passthrough.probe(own);
+}
+
+// libfuse answers nothing until it has seen INIT. The kernel ignores a second reply to that.
+void Session::greet(Ledger& ledger) {
+  Buffer buffer = request_buffer();
+  std::optional<Bytes> init;
+  if (const Json recorded = ledger.get("init"); recorded.is_null()) {
+    do init = receive(buffer.bytes());
+    while (init && init->empty());
+    if (!init) fail("the kernel ended the mount at once");
+    ledger.put("init", std::string(text_of(*init)));
+  } else {
+    const ConstBytes bytes = bytes_of(recorded.get_ref<const std::string&>());
+    std::ranges::copy(bytes, init.emplace(buffer.bytes().first(bytes.size())).begin());
   }
-  operations_.passthrough.probe(mount_->channel().fd());
-  try {
-    receivers_.reserve(operations_.receivers());
-    while (receivers_.size() < operations_.receivers()) {
-      const auto task = std::make_shared<std::packaged_task<void(std::stop_token)>>(
-          [this](const std::stop_token& stop) { serve(stop); });
-      receivers_.push_back(
-          {task->get_future(),
-           start_thread("graftfs-fuse", [task](const std::stop_token& stop) { (*task)(stop); })});
-    }
-  } catch (...) {
-    stop_receivers();
-    operations_.pending.fail_all();
-    throw;
+  fuse_init_in offer{};
+  const ConstBytes body = init->subspan(sizeof(fuse_in_header));
+  std::memcpy(&offer, body.data(), std::min(body.size(), sizeof offer));
+  can_resend_ = (offer.flags2 & kHasResendInFlags2) != 0;
+  process(*init);
+}
+
+// The notice fails only if the mount has ended, which the receivers then find.
+void Session::begin() {
+  const fuse_out_header notice{sizeof notice, kNotifyResend, 0};
+  if (can_resend_) std::ignore = ::write(channel(), &notice, sizeof notice);
+  has_begun_.count_down();
+}
+
+void Session::start_receivers() {
+  receivers_.reserve(operations_.receivers());
+  while (receivers_.size() < operations_.receivers()) {
+    const auto task = std::make_shared<std::packaged_task<void(std::stop_token)>>(
+        [this](const std::stop_token& stop) { serve(stop); });
+    receivers_.push_back(
+        {task->get_future(),
+         start_thread("graftfs-fuse", [task](const std::stop_token& stop) { (*task)(stop); })});
   }
 }
 
 void Session::end() {
-  if (!mount_) return;
+  if (!placeholder_) return;
   stop_receivers();
   operations_.pending.fail_all();
-  // Readers get errors once the channel is closed, but its number is libfuse's to close.
-  ::dup3(placeholder_.fd(), fuse_session_fd(session_.get()), O_CLOEXEC);
-  mount_.reset();
+  // Readers get errors once the keeper has closed its copy too, but the number is libfuse's to
+  // close.
+  ::dup3(std::exchange(placeholder_, {}).fd(), channel(), O_CLOEXEC);
 }
 
-bool Session::serve_one(fuse_buf& buffer) {
-  const int size = fuse_session_receive_buf(session_.get(), &buffer);
-  if (size > 0 && !refuse_statx(mount_->channel().fd(), buffer))
-    fuse_session_process_buf(session_.get(), &buffer);
-  return size > 0 || size == -EINTR || size == -EAGAIN;
+std::optional<Bytes> Session::receive(Bytes buffer) const {
+  const ssize_t size = ::read(channel(), buffer.data(), buffer.size());
+  if (size > 0) return buffer.first(size);
+  if (size < 0 && (errno == EINTR || errno == EAGAIN || errno == ENOENT)) return Bytes();
+  return std::nullopt;
+}
+
+void Session::process(Bytes request) {
+  const auto& header = *reinterpret_cast<const fuse_in_header*>(request.data());
+  if (refuse_statx(channel(), header)) return;
+  Operations::begin_request(header.unique);
+  const fuse_buf buffer{.size = request.size(), .mem = request.data()};
+  fuse_session_process_buf(session_.get(), &buffer);
 }
 
 void Session::serve(const std::stop_token& stop) {
@@ -96,9 +135,13 @@ void Session::serve(const std::stop_token& stop) {
   ::sigemptyset(&wake);
   ::sigaddset(&wake, SIGRTMIN);
   ::pthread_sigmask(SIG_UNBLOCK, &wake, nullptr);
-  RequestBuffer request;
-  while (!stop.stop_requested())
-    if (!serve_one(request.buffer)) return on_unmount_();
+  Buffer buffer = request_buffer();
+  has_begun_.wait();
+  while (!stop.stop_requested()) {
+    const std::optional<Bytes> request = receive(buffer.bytes());
+    if (!request) return on_unmount_();
+    if (!request->empty()) process(*request);
+  }
 }
 
 void Session::stop_receivers() {

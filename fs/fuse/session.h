@@ -1,24 +1,30 @@
 #pragma once
 
 #include <future>
+#include <latch>
 #include <thread>
 
-#include "fs/fuse/kernel_mount.h"
 #include "fs/fuse/operations.h"
 
 namespace graftfs {
 
-// A mount, and the threads that take its requests. It answers from construction until end(). It
-// must outlive every thread that has sent a reply, or libfuse never frees that thread's pipe.
+// A server's connection to the kernel, and the threads that take its requests. It must outlive
+// every thread that has sent a reply, or libfuse never frees that thread's pipe.
 class Session {
  public:
-  // `on_unmount` is called, from any thread, if someone else unmounts it.
-  Session(const Path& folder, const MountOptions& options, Operations& operations,
+  // Answers the kernel's INIT, or repeats to libfuse the one that the ledger has. `on_unmount` is
+  // called, from any thread, if someone else unmounts.
+  Session(const File& channel, const MountOptions& options, Operations& operations, Ledger& ledger,
           std::function<void()> on_unmount);
   ~Session() { end(); }
 
-  const KernelMount& mount() const { return *mount_; }
-  // Fails every request and unmounts. It uses `operations` for the last time.
+  bool can_resend() const { return can_resend_; }
+  // They take no request before begin(). If this throws, the process must exit.
+  void start_receivers();
+  // Also has the kernel queue again all that a predecessor took and did not answer.
+  void begin();
+  void stop_receivers();
+  // Fails every request that was taken, and takes no more. It uses `operations` for the last time.
   void end();
 
  private:
@@ -27,16 +33,19 @@ class Session {
     std::jthread thread;
   };
 
-  // False once the mount is gone.
-  bool serve_one(fuse_buf& buffer);
+  void greet(Ledger& ledger);
+  // Empty if the wait was interrupted, and null once the mount is gone.
+  std::optional<Bytes> receive(Bytes buffer) const;
+  void process(Bytes request);
   void serve(const std::stop_token& stop);
-  void stop_receivers();
+  int channel() const { return fuse_session_fd(session_.get()); }
 
   Operations& operations_;
   std::function<void()> on_unmount_;
-  const File placeholder_{"/", O_PATH};  // Always there, and no reply can be written to it.
-  std::unique_ptr<KernelMount> mount_;
+  File placeholder_{"/", O_PATH};  // Always there, and no reply can be written to it.
   std::unique_ptr<fuse_session, void (*)(fuse_session*)> session_;
+  bool can_resend_ = false;
+  std::latch has_begun_{1};
   std::vector<Receiver> receivers_;
 };
 

@@ -21,6 +21,15 @@ std::set<uint64_t> serials_of(ServedView& view) {
 
 }  // namespace
 
+ViewRecords::Restored Generations::restore(const MakePlan& make_plan,
+                                           const std::set<uint64_t>& open) {
+  ViewRecords::Restored restored = records_.restore(make_plan, open, engine_);
+  generations_ = restored.lineup.last_generation;
+  tree_ = std::make_shared<Tree>(restored.lineup.shown, restored.lineup.created);
+  wanted_ = restored.lineup.wanted;
+  return restored;
+}
+
 std::shared_ptr<const Tree> Generations::tree() const {
   const std::lock_guard lock(mutex_);
   return tree_;
@@ -49,28 +58,36 @@ std::vector<std::string> Generations::pending() const {
   return {folders.begin(), folders.end()};
 }
 
-void Generations::offer(std::vector<View> views, Others others) {
+void Generations::offer(std::vector<View> views, const PlanBasis& basis, Others others) {
   const auto shown = tree();
   ServedViews offered = others == Others::Keep ? wanted() : ServedViews();
-  std::vector<ServedViewPtr> unchanged;
+  std::vector<ServedViewPtr> unchanged, planned;
+  const auto link_of = [&](const ViewFile& file) {
+    return symlinks_ ? file.link_target() : std::nullopt;
+  };
   for (View& view : views) {
-    const auto fresh =
-        engine_.make_disposed<ServedView>(std::move(view), ++generations_, engine_, symlinks_);
+    const auto fresh = engine_.make_disposed<ServedView>(
+        std::move(view), ++generations_, std::time(nullptr), engine_, ledger_, link_of);
     const ServedViewPtr old = view_at(shown->views(), fresh->view().folder);
-    offered[fresh->view().folder] = fresh;
+    offered[fresh->view().folder] = planned.emplace_back(fresh);
     if (old && old->can_stand_for(*fresh)) unchanged.push_back(old);
   }
   const std::lock_guard change(change_mutex_);
-  const std::lock_guard lock(mutex_);
   for (const ServedViewPtr& old : unchanged)
     if (view_at(tree_->views(), old->view().folder) == old) offered[old->view().folder] = old;
+  // An unchanged view moves to the new plan too, so that the old plan's sources can be closed.
+  for (ServedViewPtr& view : planned) view = offered.at(view->view().folder);
+  records_.add(basis, planned);
+  if (others == Others::Remove) records_.set_basis(basis);
+  records_.commit({generations_, tree_->created(), tree_->views(), offered});
+  const std::lock_guard lock(mutex_);
   wanted_.swap(offered);
 }
 
 bool Generations::is_settled(ServedView& view, uint64_t opens, const FindMappers& find_mappers) {
   const Loaders::Use use = view.loaders().use();
   if (use.open_files > 0) return false;
-  if (view.stats().passthrough_opens == 0) return !use.last || Clock::now() - *use.last >= settle_;
+  if (!view.loaders().has_passed_through()) return !use.last || Clock::now() - *use.last >= settle_;
   // The kernel reports a file as closed while a passthrough mapping of it lives on, and never
   // reports the mapping's end. So the idle time starts when a search finds none.
   MappingSearch& search = searches_[view.generation()];
@@ -89,12 +106,14 @@ bool Generations::switch_to(const std::shared_ptr<const Tree>& next,
     if (!old.is_forced && old.view->stats().opens != old.opens) return false;
   for (const Retirement& old : retiring)
     if (old.successor) old.successor->loaders().interrupt(old.view->loaders().processes());
+  records_.commit({generations_, next->created(), next->views(), wanted_});
   tree_ = next;
   return true;
 }
 
 void Generations::swap_due(const FindMappers& find_mappers) {
   const std::lock_guard change(change_mutex_);
+  records_.forget_ended();
   const auto shown = tree();
   const Moment long_ago = Clock::now() - settle_;
   for (const auto& [folder, view] : shown->views()) view->loaders().forget_before(long_ago);
@@ -120,7 +139,7 @@ void Generations::swap_due(const FindMappers& find_mappers) {
   if (next == shown->views()) return;
   std::shared_ptr<const Tree> built;
   try {
-    built = std::make_shared<Tree>(std::move(next), *shown);
+    built = std::make_shared<Tree>(std::move(next), std::time(nullptr));
   } catch (const Error&) {
     return;  // A view that is still in use has a path that a new one needs.
   }

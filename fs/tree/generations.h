@@ -1,17 +1,27 @@
 #pragma once
 
-#include "fs/tree/tree.h"
+#include "fs/tree/view_records.h"
 
 namespace graftfs {
 
-// The views that a mount shows, and those that wait to replace them. Thread-safe.
+// The views that a mount shows, and those that wait to replace them. A change is in the ledger
+// before a request can see it. Thread-safe.
 class Generations {
  public:
   // The processes that map a file with one of these serial numbers.
   using FindMappers = std::function<std::set<pid_t>(const std::set<uint64_t>& serials)>;
 
-  Generations(Engine& engine, bool symlinks, std::chrono::milliseconds settle)
-      : engine_(engine), symlinks_(symlinks), settle_(settle) {}
+  Generations(Engine& engine, Ledger& ledger, std::shared_ptr<FileKeeper> keeper, bool symlinks,
+              std::chrono::milliseconds settle)
+      : engine_(engine),
+        ledger_(ledger),
+        symlinks_(symlinks),
+        settle_(settle),
+        records_(ledger, std::move(keeper)) {}
+
+  // Call these before any other. They are those of ViewRecords.
+  ViewRecords::Restored restore(const MakePlan& make_plan, const std::set<uint64_t>& open);
+  void erase_leftovers() { records_.erase_leftovers(); }
 
   std::shared_ptr<const Tree> tree() const;
   // The views that were offered last.
@@ -23,7 +33,7 @@ class Generations {
 
   enum class Others : uint8_t { Remove, Keep };
   // Makes these the views to show. Unchanged ones keep their inodes. Only one thread may call it.
-  void offer(std::vector<View> views, Others others);
+  void offer(std::vector<View> views, const PlanBasis& basis, Others others);
   // Replaces each outdated view that nothing has used for the settling time. One that is failing,
   // or has been stale that long, is replaced at once, since a loader that retries would never leave
   // it idle.
@@ -49,16 +59,18 @@ class Generations {
   bool switch_to(const std::shared_ptr<const Tree>& next, const std::vector<Retirement>& retiring);
 
   Engine& engine_;
+  Ledger& ledger_;
   bool symlinks_;
   std::chrono::milliseconds settle_;
 
-  uint64_t generations_ = 0;
+  std::atomic<uint64_t> generations_ = 0;
 
   std::mutex change_mutex_;  // Held to change `wanted_` or `tree_`. Taken before `mutex_`.
   std::map<uint64_t, MappingSearch> searches_;  // By generation.
+  ViewRecords records_;
 
   mutable std::mutex mutex_;
-  std::shared_ptr<const Tree> tree_ = std::make_shared<Tree>(ServedViews(), Tree());
+  std::shared_ptr<const Tree> tree_ = std::make_shared<Tree>(ServedViews(), std::time(nullptr));
   ServedViews wanted_;
 };
 

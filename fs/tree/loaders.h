@@ -6,11 +6,12 @@
 #include <set>
 
 #include "base/workers.h"
+#include "fs/tree/ledger.h"
 
 namespace graftfs {
 
 // The processes that use one generation of a view. All those of other PID namespaces count as one,
-// with the id 0. Thread-safe.
+// with the id 0. All but the counts of open files are in the ledger too. Thread-safe.
 class Loaders {
  public:
   struct Use {
@@ -18,11 +19,20 @@ class Loaders {
     std::optional<Moment> last;
   };
 
-  void note_open(pid_t process);
-  void note_close(pid_t process);
+  // Starts with what the ledger has.
+  Loaders(Ledger& ledger, uint64_t generation);
+  // Of its keys in the ledger.
+  static std::string prefix_of(uint64_t generation);
+
+  void note_open(pid_t process) { note_use(process, 1); }
+  void note_close(pid_t process) { note_use(process, -1); }
+  // Counts a file that a predecessor opened.
+  void note_inherited(pid_t process);
   // Ends an open with an error, which tells the process that its load is over.
   void note_refusal(pid_t process);
   Use use() const;
+  void note_passthrough();
+  bool has_passed_through() const { return has_passed_through_; }
 
   // Forgets the processes that have had nothing open since `time`, and interruptions that are over.
   void forget_before(Moment time);
@@ -33,8 +43,17 @@ class Loaders {
   void interrupt(const std::set<pid_t>& processes);
   // True once for each of them. Since 0 may be many processes, for it this is true until forgotten.
   bool take_interruption(pid_t process);
+  // Until the process has had its error, a successor would give it again.
+  void note_told(pid_t process);
 
  private:
+  std::string key(std::string_view kind, pid_t process) const;
+  void note_use(pid_t process, int opened);
+
+  Ledger& ledger_;
+  const std::string prefix_;
+  std::atomic<bool> has_passed_through_;
+
   mutable std::mutex mutex_;
   Use use_;
   std::map<pid_t, Use> by_process_;

@@ -32,6 +32,12 @@ uint32_t parse_number(const std::string& option, std::string_view text, int base
   return number;
 }
 
+std::chrono::seconds parse_seconds(const std::string& option, std::string_view text) {
+  const std::chrono::seconds time(parse_number(option, text));
+  if (time.count() == 0) fail("-o {}: it must be at least 1 second", option);
+  return time;
+}
+
 }  // namespace
 
 MountOptions parse_mount_options(const std::vector<std::string>& options) {
@@ -59,13 +65,15 @@ MountOptions parse_mount_options(const std::vector<std::string>& options) {
     } else if (name == "umask") {
       parsed.umask = parse_number(option, value, 8);
     } else if (name == "settle") {
-      parsed.settle = std::chrono::seconds(parse_number(option, value));
-      if (parsed.settle.count() == 0) fail("-o {}: it must be at least 1 second", option);
+      parsed.settle = parse_seconds(option, value);
+    } else if (name == "recovery") {
+      parsed.recovery = parse_seconds(option, value);
     } else if (std::ranges::count(kSelinuxOptions, name) > 0 && !value.empty()) {
       parsed.selinux_labels.push_back(option);
     } else if (std::ranges::count(kWithoutEffect, name) == 0 &&
                !lower_case(name).starts_with("x-")) {
-      std::vector<std::string_view> names{"fsname=", "uid=", "gid=", "umask=", "settle="};
+      std::vector<std::string_view> names{
+          "fsname=", "uid=", "gid=", "umask=", "settle=", "recovery="};
       for (const auto& known : switches) names.push_back(known.first);
       fail("-o: unknown option '{}'{}", option, suggestion(option, names));
     }

@@ -22,6 +22,8 @@ struct MountOptions {
   std::optional<mode_t> umask;
   // How long a view must go unused before a reload replaces it.
   std::chrono::milliseconds settle = std::chrono::seconds(3);
+  // How long readers may wait for a new server before the mount is ended.
+  std::chrono::seconds recovery = std::chrono::seconds(30);
 
   bool admits_others() const { return allow_other || allow_root; }
 };

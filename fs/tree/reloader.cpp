@@ -7,25 +7,42 @@ namespace {
 
 constexpr auto kPauseBetweenLooks = std::chrono::seconds(1);
 constexpr auto kPauseAfterFailure = std::chrono::minutes(1);
+// A recipe whose planning kills the server must not take the old views with it.
+constexpr unsigned kMostReloadAttempts = 3;
 
 }  // namespace
 
+Reloader::Reloader(Setup setup) : setup_(std::move(setup)) {
+  if (const Json record = setup_.ledger.get("reload"); !record.is_null())
+    from_list(record, state_.finished, state_.failures, state_.error, attempts_);
+}
+
+void Reloader::start_from(PlanBasis basis) {
+  basis_ = std::move(basis);
+  seen_ = tried_ = basis_.watched;
+}
+
 uint64_t Reloader::request() {
-  const std::lock_guard lock(mutex_);
+  const uint64_t request = ++setup_.requests;
   worker_.submit(Urgency::Demand, [this] { reload(); });
-  return ++state_.requested;
+  return request;
 }
 
 ReloadState Reloader::state() const {
   const std::lock_guard lock(mutex_);
-  return state_;
+  ReloadState state = state_;
+  state.requested = setup_.requests;
+  return state;
 }
 
 void Reloader::tick() {
-  if (Moment::clock::now() < next_look_ || !worker_.is_idle()) return;
+  if (!worker_.is_idle()) return;
+  if (const ReloadState now = state(); now.finished != now.requested)
+    return worker_.submit(Urgency::Demand, [this] { reload(); });
+  if (Moment::clock::now() < next_look_) return;
   next_look_ = Moment::clock::now() + kPauseBetweenLooks;
   worker_.submit(Urgency::Prefetch, [this] {
-    if (watches_) watch();
+    if (setup_.watches) watch();
     heal();
   });
 }
@@ -36,11 +53,16 @@ void Reloader::reload() {
   if (before.finished == before.requested) return;
   std::string error;
   try {
-    Plan plan = plan_again_(nullptr);
-    generations_.offer(std::move(plan.views), Generations::Others::Remove);
-    basis_ = std::move(plan.basis);
-    seen_ = tried_ = basis_.watched;
-    on_offer_();
+    if (attempts_ == kMostReloadAttempts) {
+      seen_ = tried_ = seen_.again();
+      next_retry_ = Moment::clock::now() + kPauseAfterFailure;
+      fail("the server died {} times while it planned the new recipe", attempts_);
+    }
+    save(before, ++attempts_);
+    Plan plan = setup_.make_plan({std::make_shared<Journal>(setup_.keeper)});
+    setup_.generations.offer(std::move(plan.views), plan.basis, Generations::Others::Remove);
+    start_from(std::move(plan.basis));
+    setup_.on_offer();
   } catch (const std::exception& failure) {
     error = failure.what();
     spdlog::error("reload refused, the old views are still being served: {}", error);
@@ -49,6 +71,14 @@ void Reloader::reload() {
   state_.finished = before.requested;
   state_.failures += error.empty() ? 0 : 1;
   state_.error = std::move(error);
+  save(state_, attempts_ = 0);
+}
+
+// Without the record, a successor only plans once more.
+void Reloader::save(const ReloadState& state, unsigned attempts) const try {
+  setup_.ledger.put("reload", Json::array({state.finished, state.failures, state.error, attempts}));
+} catch (const Error& failure) {
+  spdlog::warn("{}", failure.what());
 }
 
 // A change must be the same at two looks, so that a file which is being saved is not read.
@@ -67,12 +97,12 @@ void Reloader::watch() try {
 void Reloader::heal() {
   std::map<uint64_t, Healing> stale;
   std::set<std::string> due;
-  for (const auto& [folder, view] : generations_.wanted()) {
+  for (const auto& [folder, view] : setup_.generations.wanted()) {
     if (!view->find_staleness()) continue;
     Healing& healing = stale[view->generation()] = healing_[view->generation()];
     const std::optional<Digest> stamp = view->write_stamp();
     const Moment now = Moment::clock::now();
-    if (!stamp || stamp != healing.stamp) healing = {stamp, now + settle_};
+    if (!stamp || stamp != healing.stamp) healing = {stamp, now + setup_.settle};
     if (now < healing.due) continue;
     healing.due = now + kPauseAfterFailure;
     due.insert(view->view().name);
@@ -86,9 +116,10 @@ void Reloader::heal() {
 
 // The recipe and the Hub's revisions stay as they were, since nobody has asked for a reload.
 bool Reloader::try_to_heal(const std::set<std::string>& views) try {
-  const Replan replan{basis_, views};
-  generations_.offer(plan_again_(&replan).views, Generations::Others::Keep);
-  on_offer_();
+  const Json lasting = basis_.journal->answers(Journal::Holds::UntilReload);
+  Plan plan = setup_.make_plan({std::make_shared<Journal>(setup_.keeper, lasting), views});
+  setup_.generations.offer(std::move(plan.views), plan.basis, Generations::Others::Keep);
+  setup_.on_offer();
   return true;
 } catch (const std::exception& failure) {
   if (views.size() == 1)

@@ -8,18 +8,21 @@ namespace graftfs {
 // recipe or its folders have. It has a thread of its own, since planning may hash or download.
 class Reloader {
  public:
-  // Reads the recipe anew if given null. It throws to refuse.
-  using PlanAgain = std::function<Plan(const Replan*)>;
+  struct Setup {
+    Generations& generations;
+    Ledger& ledger;
+    std::shared_ptr<FileKeeper> keeper;
+    std::atomic<uint64_t>& requests;  // The keeper counts its own there too.
+    MakePlan make_plan;
+    std::function<void()> on_offer;  // Called after new views have been offered.
+    std::chrono::milliseconds settle;
+    bool watches;
+  };
 
-  // `on_offer` is called after new views have been offered.
-  Reloader(Generations& generations, PlanBasis basis, PlanAgain plan_again,
-           std::function<void()> on_offer, std::chrono::milliseconds settle, bool watches)
-      : generations_(generations),
-        plan_again_(std::move(plan_again)),
-        on_offer_(std::move(on_offer)),
-        settle_(settle),
-        watches_(watches),
-        basis_(std::move(basis)) {}
+  // It goes on where the ledger says that a predecessor stopped.
+  explicit Reloader(Setup setup);
+  // That of the views that were offered last. Call it before any other.
+  void start_from(PlanBasis basis);
 
   // The request is done once ReloadState::finished reaches the number returned. Thread-safe.
   uint64_t request();
@@ -37,23 +40,22 @@ class Reloader {
   };
 
   void reload();
+  void save(const ReloadState& state, unsigned attempts) const;
   void watch();
   void heal();
   bool try_to_heal(const std::set<std::string>& views);
 
-  Generations& generations_;
-  const PlanAgain plan_again_;
-  const std::function<void()> on_offer_;
-  const std::chrono::milliseconds settle_;
-  const bool watches_;
+  const Setup setup_;
   Moment next_look_;
 
   // Only the worker uses these.
   PlanBasis basis_;
   // At the last look, and at the last reload, even if that was refused.
-  Watched seen_ = basis_.watched, tried_ = seen_;
+  Watched seen_, tried_;
   Moment next_retry_ = Moment::max();
   std::map<uint64_t, Healing> healing_;  // By generation.
+  unsigned attempts_ =
+      0;  // At the reload that is not yet finished, by this server and earlier ones.
 
   mutable std::mutex mutex_;
   ReloadState state_;

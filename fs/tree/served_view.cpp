@@ -20,7 +20,7 @@ NamedTensor as_numpy_can_hold(const NamedTensor& named) {
   return {named.name, Tensor(Dtype::U8, {data->size()}, data)};
 }
 
-// Apart from the small numbers of folders, exact in a double, and with the high bits that overlayfs
+// Apart from the numbers of folders, exact in a double, and with the high bits that overlayfs
 // takes left free.
 uint64_t serial_for(std::string_view path, const Digest& digest) {
   return leading_bits(Hasher().add(path).add(digest).finish()) >> 12 | kViewInodeBit;
@@ -28,15 +28,20 @@ uint64_t serial_for(std::string_view path, const Digest& digest) {
 
 }  // namespace
 
-ServedView::ServedView(View view, uint64_t generation, Engine& engine, bool symlinks)
-    : view_(std::move(view)), generation_(generation), engine_(engine) {
+ServedView::ServedView(View view, uint64_t generation, time_t created, Engine& engine,
+                       Ledger& ledger, const LinkOf& link_of)
+    : view_(std::move(view)),
+      generation_(generation),
+      created_(created),
+      engine_(engine),
+      loaders_(ledger, generation) {
   std::shared_ptr<FileReader> previous_shard;
   Hasher hasher;
   for (const ViewFilePtr& file : view_.files) {
     hasher.add(view_.path_of(*file)).add(file->digest);
     blocks_ += ceil_div(file->size, kBlockBytes);
     const auto& served = files_.emplace_back(serve(file, true));
-    if (symlinks) served->link = file->link_target();
+    served->link = link_of(*file);
     if (file->tensors.empty() || served->link) continue;
     if (previous_shard) previous_shard->set_successor(served->reader);
     previous_shard = served->reader;
@@ -100,9 +105,7 @@ uint64_t ServedView::serial_of(uint64_t number) {
 
 bool ServedView::can_stand_for(const ServedView& other) const {
   const auto same = [](const auto& left, const auto& right) {
-    const ViewFile &ours = left->reader->file(), &theirs = right->reader->file();
-    return ours.path == theirs.path && ours.digest == theirs.digest && ours.mode == theirs.mode &&
-           left->link == right->link;
+    return left->reader->file().is_same_as(right->reader->file()) && left->link == right->link;
   };
   if (is_stale() || !std::ranges::equal(files_, other.files_, same)) return false;
   try {

@@ -20,7 +20,11 @@ class ServedView {
  public:
   static constexpr uint64_t kBlockBytes = 4096;
 
-  ServedView(View view, uint64_t generation, Engine& engine, bool symlinks);
+  // Where a file leads, if it is to be shown as a symlink.
+  using LinkOf = std::function<std::optional<Path>(const ViewFile&)>;
+
+  ServedView(View view, uint64_t generation, time_t created, Engine& engine, Ledger& ledger,
+             const LinkOf& link_of);
 
   static uint64_t generation_of(uint64_t number) { return number >> 32; }
 
@@ -40,6 +44,9 @@ class ServedView {
   uint64_t tensor_number(size_t index) const { return table_number() + 1 + index; }
   // The names in `.graftfs/tensors`, sorted.
   const std::vector<std::pair<std::string, const NamedTensor*>>& tensor_files();
+  bool has_file(uint64_t number) {
+    return number <= table_number() || number < tensor_number(tensor_files().size());
+  }
   std::shared_ptr<ServedFile> file(uint64_t number);
   // What stat shows as its inode number. It comes from the path and the digest, so that no program
   // takes other bytes for the same file, whichever mount shows them.
@@ -63,7 +70,7 @@ class ServedView {
 
   View view_;
   uint64_t generation_;
-  time_t created_ = std::time(nullptr);
+  time_t created_;
   Engine& engine_;
   std::shared_ptr<ReadStats> stats_ = std::make_shared<ReadStats>();
   std::vector<std::shared_ptr<ServedFile>> files_;

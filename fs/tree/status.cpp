@@ -9,6 +9,9 @@
 namespace graftfs {
 namespace {
 
+constexpr const char* kWhyNoRecovery =
+    "this kernel cannot resend requests, as Linux 6.9 can, so a crash of the server ends the mount";
+
 Json printable_or_null(const std::string& text) {
   return text.empty() ? Json() : Json(printable(text));
 }
@@ -78,6 +81,7 @@ constexpr Metric kMountMetrics[] = {
     {"passthrough", "passthrough.enabled", "Whether the kernel may read whole files directly."},
     {"computed_reductions_total", "reductions_computed",
      "Values that took a pass over whole tensors."},
+    {"restarts_total", "restarts", "Times another server took over, after a crash or on request."},
     {"reloads_total", "reload.finished", "Times the recipe was read again."},
     {"reload_failures_total", "reload.failures", "Reloads that left the old views serving."}};
 
@@ -129,9 +133,16 @@ Json mount_status(const MountFacts& facts, const Engine& engine, const Generatio
       views.push_back(view_status(*view, std::ranges::binary_search(pending, folder)));
   }
   const ReloadState& reloads = facts.reloads;
+  const KeeperFacts& keeper = facts.keeper;
   return {
       {"version", GRAFTFS_VERSION},
-      {"pid", ::getpid()},
+      {"pid", keeper.pid},
+      {"server_pid", ::getpid()},
+      {"restarts", keeper.restarts},
+      {"recovery",
+       {{"enabled", keeper.can_resend},
+        {"reason", printable_or_null(keeper.can_resend ? "" : kWhyNoRecovery)},
+        {"seconds", facts.recovery.count()}}},
       {"mount", printable(facts.folder.native())},
       {"cache", printable_or_null(engine.cache->is_off() ? "" : engine.cache->root())},
       {"passthrough",
@@ -151,6 +162,10 @@ Json mount_status(const MountFacts& facts, const Engine& engine, const Generatio
         {"failures", reloads.failures},
         {"error", printable_or_null(reloads.error)},
         {"pending", pending}}},
+      {"restart",
+       {{"requested", keeper.restarts_requested},
+        {"finished", keeper.restarts_finished},
+        {"error", printable_or_null(keeper.restart_error)}}},
       {"views", views}};
 }
 

@@ -11,12 +11,22 @@ struct ReloadState {
   std::string error;  // Of the last reload.
 };
 
+struct KeeperFacts {
+  pid_t pid = 0;
+  uint64_t restarts = 0;  // How often another server has taken over.
+  bool can_resend = false;
+  uint64_t restarts_requested = 0, restarts_finished = 0;
+  std::string restart_error;  // Of the last one.
+};
+
 struct MountFacts {
   Path folder;
   std::string why_no_passthrough;  // Empty if it is on.
   bool shares_pages;
   Path preload_library;  // Empty if there is none.
   ReloadState reloads;
+  KeeperFacts keeper;
+  std::chrono::seconds recovery;
 };
 
 // These two are about one view, or all of them if `only` is null. The first waits for the cache's

@@ -11,16 +11,28 @@ Inode::Kind kind_of(const ServedFile& file) {
   return file.link ? Inode::Kind::Link : Inode::Kind::File;
 }
 
-}  // namespace
+// It keeps a number that comes from a path apart from those of every generation.
+constexpr uint64_t kPathNumberBit = uint64_t{1} << 63;
 
-Tree::Tree(ServedViews views, const Tree& before)
-    : views_(std::move(views)), numbers_(before.numbers_) {
-  add_reports(kInspectionFolder, nullptr);
-  for (const auto& [folder, view] : views_) add_view(folder, view);
+uint64_t number_of(const Path& path, Inode::Kind kind) {
+  const Digest digest = Hasher().add(path.native()).add(static_cast<uint64_t>(kind)).finish();
+  return leading_bits(digest) >> 12 | kPathNumberBit;
 }
 
-uint64_t Tree::number_of(const Path& path, Inode::Kind kind) {
-  return numbers_.try_emplace({path, kind}, kRoot + 1 + numbers_.size()).first->second;
+uint64_t plain_serial(uint64_t number) { return number & ~kPathNumberBit; }
+
+}  // namespace
+
+uint64_t Inode::serial() const { return file ? view->serial_of(number) : plain_serial(number); }
+
+Inode Inode::of_file(const ServedViewPtr& view, uint64_t number) {
+  const auto file = view->file(number);
+  return {number, kind_of(*file), view, file};
+}
+
+Tree::Tree(ServedViews views, time_t created) : views_(std::move(views)), created_(created) {
+  add_reports(kInspectionFolder, nullptr);
+  for (const auto& [folder, view] : views_) add_view(folder, view);
 }
 
 uint64_t Tree::make_folder(const Path& path) {
@@ -65,8 +77,7 @@ std::optional<Inode> Tree::find(uint64_t number) const {
   if (const auto report = reports_.find(number); report != reports_.end()) return report->second;
   const auto view = by_generation_.find(ServedView::generation_of(number));
   if (view == by_generation_.end()) return std::nullopt;
-  const auto file = view->second->file(number);
-  return Inode{number, kind_of(*file), view->second, file};
+  return Inode::of_file(view->second, number);
 }
 
 std::optional<Inode> Tree::look_up(uint64_t folder, std::string_view name) const {
@@ -86,14 +97,15 @@ std::optional<Inode> Tree::look_up(uint64_t folder, std::string_view name) const
 
 std::vector<FolderEntry> Tree::list(uint64_t folder) const {
   const Folder& listed = folders_.at(folder);
-  std::vector<FolderEntry> entries{{".", folder, Inode::Kind::Folder},
-                                   {"..", listed.parent, Inode::Kind::Folder}};
+  std::vector<FolderEntry> entries{{".", plain_serial(folder), Inode::Kind::Folder},
+                                   {"..", plain_serial(listed.parent), Inode::Kind::Folder}};
   for (const auto& [name, child] : listed.children) {
     if (name == kInspectionFolder) continue;
     const auto view = by_generation_.find(ServedView::generation_of(child.number));
-    entries.push_back(
-        {name, view == by_generation_.end() ? child.number : view->second->serial_of(child.number),
-         child.kind});
+    entries.push_back({name,
+                       view == by_generation_.end() ? plain_serial(child.number)
+                                                    : view->second->serial_of(child.number),
+                       child.kind});
   }
   if (const ServedViewPtr& view = listed.tensors_of) {
     size_t index = 0;

@@ -19,7 +19,12 @@ struct Inode {
   std::shared_ptr<ServedFile> file = nullptr;
 
   // What stat shows as the inode number.
-  uint64_t serial() const { return file ? view->serial_of(number) : number; }
+  uint64_t serial() const;
+  // Tells the kernel when a number has come to stand for other bytes, as plan.txt's may under a new
+  // server.
+  uint64_t content_mark() const { return file ? leading_bits(file->reader->file().digest) : 0; }
+  // Of a number that `view` has.
+  static Inode of_file(const ServedViewPtr& view, uint64_t number);
 };
 
 struct FolderEntry {
@@ -33,10 +38,9 @@ class Tree {
  public:
   static constexpr uint64_t kRoot = 1;
 
-  Tree() = default;
-  // Folders keep the numbers they had in `before`, so that a working folder survives a reload.
-  // Throws if two of the views claim one path.
-  Tree(ServedViews views, const Tree& before);
+  // The numbers of folders and reports come from their paths, so that a working folder survives a
+  // reload and a new server. Throws if two of the views claim one path.
+  Tree(ServedViews views, time_t created);
 
   const ServedViews& views() const { return views_; }
   time_t created() const { return created_; }
@@ -58,15 +62,13 @@ class Tree {
     ServedViewPtr tensors_of;  // Set for `.graftfs/tensors`, which has no children of its own.
   };
 
-  uint64_t number_of(const Path& path, Inode::Kind kind);
   uint64_t make_folder(const Path& path);
   void add(const Path& path, Child child);
   void add_reports(const Path& folder, const ServedViewPtr& view);
   void add_view(const Path& folder, const ServedViewPtr& view);
 
   ServedViews views_;
-  time_t created_ = std::time(nullptr);
-  std::map<std::pair<Path, Inode::Kind>, uint64_t> numbers_;
+  time_t created_;
   std::map<uint64_t, Folder> folders_{{kRoot, {}}};
   std::map<uint64_t, Inode> reports_;
   std::map<uint64_t, ServedViewPtr> by_generation_;

@@ -56,6 +56,11 @@ struct ViewFile {
   // Whether graftfs puts it together from a header and tensors.
   bool is_composed() const { return extents.size() > 1; }
 
+  // Whether a reader could not tell them apart.
+  bool is_same_as(const ViewFile& other) const {
+    return path == other.path && size == other.size && mode == other.mode && digest == other.digest;
+  }
+
   // The source that this file shows byte for byte, if any.
   const SourceFile* whole_source() const;
   // For a whole shard of a local source, its canonical path.

@@ -100,9 +100,7 @@ class ConfigParser {
   }
 
   bool is_path(const Node& text) {
-    std::error_code ignored;
-    return !is_url(text.text()) &&
-           std::filesystem::exists(context_.resolve_path(text, text.text()), ignored);
+    return !is_url(text.text()) && context_.exists(context_.resolve_path(text, text.text()));
   }
 
   size_t model_named(const Node& given) {

@@ -99,22 +99,19 @@ void finish_view(View& view, const ViewRecipe& recipe, const PlanOptions& option
 }
 
 void fill_plan(Plan& plan, const Target& target, const PlanOptions& options) {
-  const Replan* replan = options.replan;
   const Recipe& recipe = *plan.basis.recipe;
-  if (replan == nullptr) plan.basis.watched = recipe.watched;
+  plan.basis.watched = recipe.watched;
   if (recipe.views.empty() && !options.allows_no_views)
     fail("{}: no folder that matches '{}' holds a whole model; `mount --watch` waits for one",
          target.name, recipe.watched.patterns_without_folders().front());
-  SourceOptions source_options = options.sources;
-  source_options.commits = plan.basis.commits;
-  Sources sources(std::move(source_options));
+  Sources sources(options.sources);
   Planner planner(plan.basis, sources);
   std::vector<const ViewRecipe*> shown;
   if (options.view) {
     shown.push_back(&planner.find_view(Node::of_text(*options.view, "--view"), *options.view));
   } else {
     for (const ViewRecipe& view : recipe.views)
-      if (replan == nullptr || replan->views.contains(view.name)) shown.push_back(&view);
+      if (!options.only || options.only->contains(view.name)) shown.push_back(&view);
   }
   // A view takes far more memory before it has its files than after. So only two are under way: one
   // is finished, with the pool, while the next is built, with the planner.
@@ -128,13 +125,12 @@ void fill_plan(Plan& plan, const Target& target, const PlanOptions& options) {
     });
   }
   // A view that was not built may be the one that uses a name.
-  if (!options.view && replan == nullptr && recipe.watched.patterns_without_folders().empty())
+  if (!options.view && !options.only && recipe.watched.patterns_without_folders().empty())
     planner.check_settings();
   check_paths(plan);
-  plan.basis.commits = sources.commits();
   plan.folders = sources.folders();
   plan.inputs = sources.inputs();
-  if (recipe.file) plan.inputs.push_back(std::filesystem::weakly_canonical(*recipe.file));
+  if (recipe.file) plan.inputs.push_back(plan.basis.journal->real_path(*recipe.file));
 }
 
 }  // namespace
@@ -150,9 +146,8 @@ std::string View::path_of(const ViewFile& file) const {
 }
 
 Plan make_plan(const Target& target, const PlanOptions& options) {
-  const Replan* replan = options.replan;
-  Plan plan{.basis = replan != nullptr ? replan->basis
-                                       : PlanBasis{std::make_shared<Recipe>(read_recipe(target))}};
+  const std::shared_ptr<Journal>& journal = options.sources.journal;
+  Plan plan{.basis = {std::make_shared<Recipe>(read_recipe(target, *journal)), journal}};
   if (!plan.basis.recipe->is_of_flags) {
     fill_plan(plan, target, options);
     return plan;

@@ -35,15 +35,16 @@ struct View {
 // What a plan was made from, apart from the files of its sources.
 struct PlanBasis {
   std::shared_ptr<const Recipe> recipe;
-  HubCommits commits;
+  std::shared_ptr<Journal> journal = std::make_shared<Journal>();
   std::map<Path, Node> merge_configs;  // Those in files, as they were read.
   Watched watched;                     // Those files, and what the recipe has.
 };
 
-// Some views of an earlier plan, to be made again from the files as they are now.
-struct Replan {
-  PlanBasis basis;
-  std::set<std::string> views;
+// What a mount wants planned.
+struct PlanRequest {
+  std::shared_ptr<Journal> journal = std::make_shared<Journal>();
+  std::optional<std::set<std::string>> views = {};  // Some of an earlier plan's, or else all.
+  bool is_replay = false;  // The journal is a predecessor's, and readers are waiting.
 };
 
 // Every name, size and offset of a mount, made from headers and configs alone.
@@ -58,7 +59,7 @@ struct PlanOptions {
   SourceOptions sources;
   std::optional<std::string> view;  // That view alone, at the root.
   bool strict = false;
-  const Replan* replan = nullptr;
+  std::optional<std::set<std::string>> only = {};  // Views that an earlier plan had.
   bool keeps_tensors = false;
   bool allows_no_views = false;
 };

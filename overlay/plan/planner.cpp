@@ -58,7 +58,10 @@ StepCall conversion_of(const Checkpoint& model, const Node& where) {
 class Planner::Context final : public StepContext {
  public:
   Context(Planner& planner, const ViewRecipe& of, View& built)
-      : recipe(of), view(built), bases{planner.recipe_.base}, planner_(planner) {}
+      : recipe(of),
+        view(built),
+        bases{planner.sources_.options().journal.get(), planner.recipe_.base},
+        planner_(planner) {}
 
   Checkpoint load(const Node& source, const LoadRequest& request) override {
     Checkpoint model = planner_.load(source, request, *this);
@@ -70,6 +73,7 @@ class Planner::Context final : public StepContext {
   Path resolve_path(const Node& where, std::string_view path) override {
     return graftfs::resolve_path(where, path, bases);
   }
+  bool exists(const Path& path) override { return bases.journal->exists(path); }
   std::string read_input(const Node& where, const Path& path) override {
     return planner_.sources_.read_input(where, path);
   }
@@ -108,7 +112,7 @@ Planner::Planner(PlanBasis& basis, Sources& sources)
     if (text.starts_with(kViewPrefix)) mentioned_.insert(text.substr(kViewPrefix.size()));
     // A mergekit config in a file may have pins too, and a variable may name one.
     may_pin_ |=
-        text == "pins" || names_recipe(text) || (contains(text, "${") && text.ends_with('}'));
+        text == "pins" || has_recipe_ending(text) || (contains(text, "${") && text.ends_with('}'));
   };
   for (const ViewRecipe& view : recipe_.views) view.body.each_scalar(notice);
 }
@@ -192,19 +196,20 @@ Checkpoint Planner::load(const Node& source, const LoadRequest& request, const C
 }
 
 Checkpoint Planner::load_merge_file(const Node& source, const Path& path, Context context) {
-  const Path file = std::filesystem::canonical(path);
+  Journal& journal = *context.bases.journal;
+  const Path file = journal.real_path(path);
   const auto [merged, is_new] = context.merged_files->try_emplace(file);
   if (merged->second) return *merged->second;
   if (!is_new) source.refuse("{} merges itself", source.text());
   sources_.add_input(source, file);
   if (!basis_.merge_configs.contains(path)) {
     basis_.watched.add_file(path);
-    basis_.merge_configs.emplace(path, read_yaml(path, source.text()));
+    basis_.merge_configs.emplace(path, read_yaml(path, source.text(), journal));
   }
   const Node config = expander_.expand(basis_.merge_configs.at(path), context.recipe.variables);
   if (!is_merge_config(config))
     source.refuse("{} has no `merge_method`, so it is no mergekit config", source.text());
-  context.bases = {path.parent_path(), recipe_.working_folder};
+  context.bases = {&journal, path.parent_path(), recipe_.working_folder};
   return merged->second.emplace(merge(config, context));
 }
 

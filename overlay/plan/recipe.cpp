@@ -17,6 +17,7 @@ namespace {
 
 constexpr uint64_t kMaxRecipeBytes = 4 * kMiB;
 constexpr size_t kMaxSteps = 1000;
+constexpr auto kUntilReload = Journal::Holds::UntilReload;
 
 std::vector<std::string_view> container_names() {
   std::vector<std::string_view> names;
@@ -110,25 +111,24 @@ ViewRecipe parse_view(std::string name, const Node& body) {
 }
 
 // SOURCE:0.5, unless a path has that whole name.
-Node lora_arguments(const StepFlag& step, const Path& folder) {
+Node lora_arguments(const StepFlag& step, const Path& folder, Journal& journal) {
   std::string source, scale;
-  std::error_code ignored;
   if (!RE2::FullMatch(step.value, R"((.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?))", &source,
                       &scale) ||
-      std::filesystem::exists(folder / step.value, ignored))
+      journal.exists(folder / step.value, kUntilReload))
     return Node::of_text(step.value, step.flag);
   return Node::of_map(
       {{"from", Node::of_text(source, step.flag)}, {"scale", Node::of_text(scale, step.flag)}},
       step.flag);
 }
 
-Node flag_step(const StepFlag& step, const Path& folder) {
+Node flag_step(const StepFlag& step, const Path& folder, Journal& journal) {
   const std::string& flag = step.flag;
   if (flag == "--step" && step.value.empty()) fail("--step is empty");
   if (flag == "--step") return Node::parse(step.value, flag);
   const auto text = [&](std::string value) { return Node::of_text(std::move(value), flag); };
   Node arguments = text(flag == "--dequantize" && step.value == "true" ? "bf16" : step.value);
-  if (flag == "--lora") arguments = lora_arguments(step, folder);
+  if (flag == "--lora") arguments = lora_arguments(step, folder, journal);
   if (flag == "--rename" || flag == "--graft") {
     const size_t equals = step.value.find('=');
     if (equals == std::string::npos) {
@@ -143,12 +143,13 @@ Node flag_step(const StepFlag& step, const Path& folder) {
   return Node::of_map({{flag.substr(2), arguments}}, flag);
 }
 
-void add_views(const Node& key, const Node& body, Expander& expander, Recipe& recipe) {
+void add_views(const Node& key, const Node& body, Expander& expander, Recipe& recipe,
+               Journal& journal) {
   const Node* each = body.find("each");
   Sweep sweep{{Variables()}};
   if (each != nullptr) {
     sweep = read_sweep(expander.expand(*each, recipe.settings), recipe.settings, recipe.base,
-                       recipe.watched);
+                       recipe.watched, journal);
     for (const auto& [name, values] : each->entries()) recipe.unused_settings.erase(name.text());
   }
   if (recipe.views.size() + sweep.combinations.size() > kMaxViews)
@@ -171,10 +172,11 @@ void add_views(const Node& key, const Node& body, Expander& expander, Recipe& re
   }
 }
 
-Node document_of_flags(const Target& target, const std::optional<Node>& merge) {
+Node document_of_flags(const Target& target, const std::optional<Node>& merge, Journal& journal) {
   std::vector<Node> steps;
   steps.reserve(target.flags.size());
-  for (const StepFlag& flag : target.flags) steps.push_back(flag_step(flag, target.working_folder));
+  for (const StepFlag& flag : target.flags)
+    steps.push_back(flag_step(flag, target.working_folder, journal));
   const std::string place = "command line";
   Node document = Node::of_map({{"from", merge.value_or(Node::of_text(target.name, place))},
                                 {"steps", Node::of_list(std::move(steps), place)}},
@@ -230,18 +232,15 @@ const DocumentKeys& document_keys() {
   return keys;
 }
 
-bool names_recipe(const Path& path) {
-  const std::string extension = lower_case(path.extension().native());
-  std::error_code ignored;
-  return (extension == ".yaml" || extension == ".yml" || extension == ".json") &&
-         !std::filesystem::is_directory(path, ignored);
+bool has_recipe_ending(const Path& path) {
+  return is_one_of(lower_case(path.extension().native()), {".yaml", ".yml", ".json"});
 }
 
-Node read_yaml(const Path& path, const std::string& label) {
-  return Node::parse(read_file(path, kMaxRecipeBytes), label);
+Node read_yaml(const Path& path, const std::string& label, Journal& journal) {
+  return Node::parse(journal.read_file(path, kMaxRecipeBytes, kUntilReload), label);
 }
 
-void parse_views(Recipe& recipe) {
+void parse_views(Recipe& recipe, Journal& journal) {
   const Node& document = recipe.document;
   if (document.is_null() || document.entries().empty())
     document.refuse("the recipe is empty; it needs `from` or `views`");
@@ -259,9 +258,10 @@ void parse_views(Recipe& recipe) {
       if (key.text() != "views") key.refuse("'{}' belongs inside one of the `views`", key.text());
     if (listed->entries().empty() || listed->entries().size() > kMaxViews)
       listed->refuse("a recipe has from 1 to {} views", kMaxViews);
-    for (const auto& [key, body] : listed->entries()) add_views(key, body, expander, recipe);
+    for (const auto& [key, body] : listed->entries())
+      add_views(key, body, expander, recipe, journal);
   } else {
-    add_views(Node::of_text(".", document.place()), document, expander, recipe);
+    add_views(Node::of_text(".", document.place()), document, expander, recipe, journal);
   }
   for (const std::string& name : expander.used()) recipe.unused_settings.erase(name);
 }
@@ -277,7 +277,7 @@ std::optional<std::string> read_piped_recipe(const std::string& name) {
   return read_rest(file, kMaxRecipeBytes);
 }
 
-Recipe read_recipe(const Target& target) {
+Recipe read_recipe(const Target& target, Journal& journal) {
   Recipe recipe{.base = target.working_folder,
                 .working_folder = target.working_folder,
                 .settings = parse_assignments(target.assignments)};
@@ -286,13 +286,15 @@ Recipe read_recipe(const Target& target) {
   const std::string label = target.piped_recipe ? "recipe" : target.name;
   if (target.piped_recipe) {
     given = Node::parse(*target.piped_recipe, label);
-  } else if (!is_url(target.name) && names_recipe(path)) {
+  } else if (!is_url(target.name) && has_recipe_ending(path) &&
+             !journal.is_directory(path, kUntilReload)) {
     recipe.watched.add_file(path);
-    given = read_yaml(path, label);
+    given = read_yaml(path, label, journal);
   }
   recipe.is_of_flags = !given || is_merge_config(*given);
   if (recipe.is_of_flags) {
-    recipe.document = document_of_flags(target, target.piped_recipe ? given : std::nullopt);
+    recipe.document =
+        document_of_flags(target, target.piped_recipe ? given : std::nullopt, journal);
   } else if (!target.flags.empty()) {
     fail("{}: {} goes with a model, not a recipe; add the step to the recipe", label,
          target.flags.front().flag);
@@ -300,7 +302,7 @@ Recipe read_recipe(const Target& target) {
     recipe.document = *given;
     if (!target.piped_recipe) recipe.base = recipe.file.emplace(path).parent_path();
   }
-  parse_views(recipe);
+  parse_views(recipe, journal);
   for (ViewRecipe& view : recipe.views) {
     if (target.loader) view.loader = loader_named(*target.loader);
     if (target.shard_size)

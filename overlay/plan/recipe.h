@@ -9,6 +9,7 @@
 #include "overlay/container/container.h"
 #include "overlay/plan/variables.h"
 #include "overlay/plan/watch.h"
+#include "overlay/source/journal.h"
 #include "overlay/steps/keys.h"
 
 namespace graftfs {
@@ -66,15 +67,14 @@ struct DocumentKeys {
 const DocumentKeys& document_keys();
 std::vector<std::string_view> loader_names();
 
-// By its ending.
-bool names_recipe(const Path& path);
-Node read_yaml(const Path& path, const std::string& label);
+bool has_recipe_ending(const Path& path);
+Node read_yaml(const Path& path, const std::string& label, Journal& journal);
 
 // Null unless the name is `-` or that of a descriptor, as a shell's <(...) gives.
 std::optional<std::string> read_piped_recipe(const std::string& name);
 
-Recipe read_recipe(const Target& target);
+Recipe read_recipe(const Target& target, Journal& journal);
 // Fills in the views of a parsed document. Checks its keys, and the names of its views and steps.
-void parse_views(Recipe& recipe);
+void parse_views(Recipe& recipe, Journal& journal);
 
 }  // namespace graftfs

@@ -24,10 +24,7 @@ bool may_be_meant(const Path& path) {
                : std::any_of(begin(entries), end(entries), is_of_model);
 }
 
-Path from_bases(const Node& where, const std::string& text, const Bases& bases) {
-  Path own = bases.own / text;
-  if (!bases.working) return own;
-  Path other = *bases.working / text;
+Path choose_path(const Node& where, const std::string& text, const Path& own, const Path& other) {
   std::error_code ignored;
   if (!std::filesystem::exists(other, ignored) || std::filesystem::equivalent(own, other, ignored))
     return own;
@@ -39,12 +36,27 @@ Path from_bases(const Node& where, const std::string& text, const Bases& bases) 
   return own;
 }
 
+Path from_bases(const Node& where, const std::string& text, const Bases& bases) {
+  Path own = bases.own / text;
+  if (!bases.working) return own;
+  const Path other = *bases.working / text;
+  return bases.journal->recall({"either", own.native(), other.native()},
+                               [&] { return choose_path(where, text, own, other).string(); });
+}
+
+// Its canonical path or else an errno, and whether it is there at all, if only as a broken link.
+std::tuple<std::string, int, bool> locate(const Path& path) {
+  std::error_code error, ignored;
+  const Path real = std::filesystem::canonical(path, error);
+  return {real, error.value(),
+          !error || std::filesystem::exists(std::filesystem::symlink_status(path, ignored))};
+}
+
 // Cuts "#/ema" off the name of a PyTorch file, unless a path has that whole name.
 std::optional<std::string> take_mapping_pointer(std::string& text, const Bases& bases) {
   const size_t mark = text.find("#/");
-  std::error_code ignored;
   if (mark == text.npos || !has_torch_ending(text.substr(0, mark)) ||
-      std::filesystem::exists(bases.own / text, ignored))
+      bases.journal->exists(bases.own / text))
     return std::nullopt;
   std::string pointer = text.substr(mark + 1);
   text.resize(mark);
@@ -62,9 +74,10 @@ std::optional<Path> find_yaml_source(const Node& source, const Bases& bases) {
   const std::string text = expand_variables(source, source.text());
   if (is_url(text)) return std::nullopt;
   const Path path = from_bases(source, text, bases);
-  std::error_code ignored;
-  return names_recipe(path) && std::filesystem::exists(path, ignored) ? std::optional(path)
-                                                                      : std::nullopt;
+  Journal& journal = *bases.journal;
+  if (!has_recipe_ending(path) || !journal.exists(path) || journal.is_directory(path))
+    return std::nullopt;
+  return path;
 }
 
 FolderPtr Sources::open(const Node& source, const Bases& bases) {
@@ -80,8 +93,6 @@ FolderPtr Sources::open(const Node& source, const Bases& bases) {
   return chosen;
 }
 
-HubCommits Sources::commits() const { return hub_ ? hub_->commits() : HubCommits(); }
-
 FolderPtr Sources::with_pins(const FolderPtr& folder, const Node& pins, const Bases& bases) {
   const std::string& text = pins.text();
   const size_t mark = text.find("#/");
@@ -92,8 +103,9 @@ FolderPtr Sources::with_pins(const FolderPtr& folder, const Node& pins, const Ba
   if (pinned) return pinned;
   const std::string content = read_input(pins, path);
   try {
-    return pinned = check_pins(folder, parse_pins(content, pointer, name), name,
-                               {options_.reads_data, options_.cache.get(), options_.threads});
+    return pinned = check_pins(
+               folder, parse_pins(content, pointer, name), name,
+               {options_.reads_data, options_.cache.get(), options_.threads, *options_.journal});
   } catch (const PinMismatch&) {
     throw;
   } catch (const Error& error) {
@@ -103,8 +115,8 @@ FolderPtr Sources::with_pins(const FolderPtr& folder, const Node& pins, const Ba
 
 std::string Sources::read_input(const Node& where, const Path& path) {
   try {
-    add_input(where, std::filesystem::weakly_canonical(path));
-    return read_file(path, kMaxJsonBytes);
+    add_input(where, options_.journal->real_path(path));
+    return options_.journal->read_file(path, kMaxJsonBytes);
   } catch (const LocatedError&) {
     throw;
   } catch (const std::exception& error) {
@@ -116,17 +128,18 @@ FolderPtr Sources::open_location(const Node& location, const std::string& text,
                                  const Bases& bases) {
   if (is_url(text)) return open_hub(location, text, without_secrets(text) + ": ");
   const Path path = from_bases(location, text, bases);
-  std::error_code error;
-  const Path real = std::filesystem::canonical(path, error);
-  std::error_code ignored;
-  if (error && !std::filesystem::exists(std::filesystem::symlink_status(path, ignored)) &&
-      HubLocation::parse(text)) {
+  const auto [real, error, is_there] =
+      options_.journal->recall({"place", path.native()}, [&] { return locate(path); });
+  if (!is_there && HubLocation::parse(text)) {
+    std::error_code ignored;
     return open_hub(
         location, text,
         fmt::format("{}: no such folder in {}, and as a Hub model: ", text,
                     std::filesystem::weakly_canonical(bases.own / ".", ignored).native()));
   }
-  if (error) location.refuse("{}: {}", path.lexically_normal().native(), error.message());
+  if (error != 0)
+    location.refuse("{}: {}", path.lexically_normal().native(),
+                    std::generic_category().message(error));
   FolderPtr& folder = by_location_[real];
   if (!folder) {
     add_input(location, real);
@@ -148,7 +161,7 @@ FolderPtr Sources::open_hub(const Node& where, const std::string& text,
           "this URL is not that of a model on the Hub; write hf://org/name[@revision][/subfolder] "
           "or https://huggingface.co/org/name, or download the files");
     }
-    if (!hub_) hub_ = std::make_shared<Hub>(file_options(), options_.commits);
+    if (!hub_) hub_ = std::make_shared<Hub>(file_options());
     FolderPtr folder = hub_->open(*location);
     if (std::ranges::find(folders_, folder) == folders_.end()) folders_.push_back(folder);
     return folder;

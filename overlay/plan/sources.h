@@ -26,13 +26,13 @@ struct SourceOptions {
   Path cache_folder;
   // Leaves out non-weight links that lead out of their source, for mounts that others can read.
   bool confine_links = false;
-  // Revisions that are not to be looked up again.
-  HubCommits commits = {};
+  std::shared_ptr<Journal> journal = std::make_shared<Journal>();
 };
 
 // Where relative paths start. Those of a mergekit config may also start at the working folder, as
 // they do in mergekit; one that leads to a different model from each is refused.
 struct Bases {
+  Journal* journal;
   Path own;
   std::optional<Path> working = {};
 };
@@ -60,11 +60,12 @@ class Sources {
   const std::vector<Path>& inputs() const { return inputs_; }
   // Every folder opened so far, in order.
   const std::vector<FolderPtr>& folders() const { return folders_; }
-  HubCommits commits() const;
   std::vector<std::string> take_warnings() { return std::exchange(warnings_, {}); }
 
  private:
-  LocalFileOptions file_options() const { return {options_.reads_data, options_.cache}; }
+  LocalFileOptions file_options() const {
+    return {options_.reads_data, options_.cache, options_.journal};
+  }
   FolderPtr open_location(const Node& location, const std::string& text, const Bases& bases);
   FolderPtr open_hub(const Node& where, const std::string& text, const std::string& lead_in);
   FolderPtr with_pins(const FolderPtr& folder, const Node& pins, const Bases& bases);

@@ -8,11 +8,15 @@
 namespace graftfs {
 namespace {
 
-std::vector<Node> folder_names(const Node& given, const Path& base, Watched& watched) {
+std::vector<Node> folder_names(const Node& given, const Path& base, Watched& watched,
+                               Journal& journal) {
   given.allow_keys({"folders"});
   const Node& pattern = given.at("folders");
   std::vector<Node> names;
-  for (const std::string& name : watched.whole_folders({base, local_path(pattern, pattern.text())}))
+  const std::string glob = local_path(pattern, pattern.text());
+  const auto find = [&] { return watched.whole_folders({base, glob}); };
+  for (const std::string& name :
+       journal.recall({"folders", glob}, find, Journal::Holds::UntilReload))
     names.push_back(pattern.with_text(name));
   return names;
 }
@@ -33,14 +37,15 @@ std::vector<Node> listed_values(const Node& given) {
 
 }  // namespace
 
-Sweep read_sweep(const Node& each, const Variables& settings, const Path& base, Watched& watched) {
+Sweep read_sweep(const Node& each, const Variables& settings, const Path& base, Watched& watched,
+                 Journal& journal) {
   Sweep sweep{{Variables()}};
   for (const auto& [key, own] : each.entries()) {
     const std::string& name = variable_name(key);
     const Node& given = settings.contains(name) ? settings.at(name) : own;
     sweep.has_folders |= own.is_map() || given.is_map();
     const std::vector<Node> values =
-        given.is_map() ? folder_names(given, base, watched) : listed_values(given);
+        given.is_map() ? folder_names(given, base, watched, journal) : listed_values(given);
     if (sweep.combinations.size() * values.size() > kMaxViews)
       key.refuse("this makes {} views, and a recipe may have {}",
                  sweep.combinations.size() * values.size(), kMaxViews);

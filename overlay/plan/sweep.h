@@ -4,6 +4,7 @@
 
 #include "overlay/plan/variables.h"
 #include "overlay/plan/watch.h"
+#include "overlay/source/journal.h"
 
 namespace graftfs {
 
@@ -15,6 +16,7 @@ struct Sweep {
 };
 
 // A name that `settings` has takes its values from there. Patterns start at `base`.
-Sweep read_sweep(const Node& each, const Variables& settings, const Path& base, Watched& watched);
+Sweep read_sweep(const Node& each, const Variables& settings, const Path& base, Watched& watched,
+                 Journal& journal);
 
 }  // namespace graftfs

@@ -128,4 +128,21 @@ std::vector<std::string> Watched::patterns_without_folders() const {
   return globs;
 }
 
+Json Watched::saved() const {
+  Json files = Json::array(), folders = Json::array();
+  for (const auto& [file, stamp] : files_) files.push_back(Json::array({file.native(), stamp}));
+  for (const auto& [pattern, stamps] : folders_)
+    folders.push_back(Json::array({pattern.base.native(), pattern.glob, stamps}));
+  return Json::array({files, folders});
+}
+
+Watched Watched::load(const Json& saved) {
+  Watched watched;
+  for (const Json& file : saved.at(0))
+    file.at(1).get_to(watched.files_[file.at(0).get<std::string>()]);
+  for (const Json& folder : saved.at(1))
+    folder.at(2).get_to(watched.folders_[{folder.at(0).get<std::string>(), folder.at(1)}]);
+  return watched;
+}
+
 }  // namespace graftfs

@@ -7,6 +7,7 @@
 
 #include "base/digest.h"
 #include "base/file.h"
+#include "base/json.h"
 
 namespace graftfs {
 
@@ -34,6 +35,9 @@ class Watched {
   bool operator==(const Watched&) const = default;
 
   std::vector<std::string> patterns_without_folders() const;
+
+  Json saved() const;
+  static Watched load(const Json& saved);
 
  private:
   using Stamps = std::map<std::string, Digest>;  // Of the whole folders, by name.

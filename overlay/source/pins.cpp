@@ -82,8 +82,12 @@ void check_pinned_hashes(const std::vector<SourceFilePtr>& files, const Pins& pi
                          const Path& pin_file, const PinOptions& options) {
   std::vector<const SourceFile*> plain;
   plain.reserve(files.size());
-  for (const SourceFilePtr& file : files) plain.push_back(file.get());
-  const std::vector<Digest> hashes = file_sha256s(plain, options.cache, options.threads);
+  Hasher identities;
+  for (const SourceFilePtr& file : files)
+    identities.add(plain.emplace_back(file.get())->facts().identity);
+  const std::vector<Digest> hashes =
+      options.journal.recall({"hashes", to_hex(identities.finish())},
+                             [&] { return file_sha256s(plain, options.cache, options.threads); });
   std::vector<WrongFile> wrong;
   for (size_t i = 0; i < files.size(); ++i) {
     const Digest& pinned = pins.at(files[i]->facts().name).sha256;

@@ -2,6 +2,7 @@
 
 #include "overlay/source/cache_store.h"
 #include "overlay/source/folder.h"
+#include "overlay/source/journal.h"
 #include "overlay/source/pin_file.h"
 
 namespace graftfs {
@@ -23,6 +24,7 @@ struct PinOptions {
   bool checks_hashes;  // Otherwise only sizes are checked.
   CacheStore* cache;
   unsigned threads;
+  Journal& journal;
 };
 
 // Checks every file of `folder` that has a pin, and makes its hash its identity. In the folder

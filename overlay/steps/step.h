@@ -32,6 +32,7 @@ class StepContext {
   virtual Checkpoint load(const Node& source, const LoadRequest& request) = 0;
   // A path of the recipe with `~` and `${VAR}` expanded, made absolute.
   virtual Path resolve_path(const Node& where, std::string_view path) = 0;
+  virtual bool exists(const Path& path) = 0;
   // Reads a small file that the recipe names.
   virtual std::string read_input(const Node& where, const Path& path) = 0;
   // A warning, which is an error under --strict.

@@ -14,18 +14,20 @@ std::set<pid_t> no_mappers(const std::set<uint64_t>& /*serials*/) { return {}; }
 // A settling time of zero has always passed, and one of an hour never has.
 struct Mount {
   explicit Mount(std::chrono::milliseconds settling_time)
-      : generations(engine, false, settling_time) {
+      : generations(engine, ledger, nullptr, false, settling_time) {
     offer(inline_data("old"));
     generations.swap_due(no_mappers);
     first = shown();
   }
 
   void offer(const DataPtr& content) {
-    generations.offer({View{.files = {plain_file("file", content)}}}, Generations::Others::Remove);
+    generations.offer({View{.files = {plain_file("file", content)}}}, {},
+                      Generations::Others::Remove);
   }
 
   ServedViewPtr shown() const { return generations.tree()->views().at(""); }
 
+  Ledger ledger{kMiB};
   Engine engine{no_cache(), 1};
   Generations generations;
   ServedViewPtr first;
@@ -81,7 +83,7 @@ TEST(Generations, APassthroughMappingOrAnOpenDuringTheSwapKeepsTheView) {
   for (const std::string_view event : {"nothing", "mapping", "open"}) {
     Mount mount(0s);
     ASSERT_TRUE(mount.generations.hold(mount.first, mount.loader));
-    ++mount.first->stats().passthrough_opens;
+    mount.first->loaders().note_passthrough();
     mount.first->loaders().note_close(mount.loader);
     mount.offer(inline_data("new"));
     mount.generations.swap_due([&](const std::set<uint64_t>& /*serials*/) {

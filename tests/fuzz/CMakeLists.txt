@@ -1,7 +1,7 @@
 # Only the parsers are built here, with coverage for libFuzzer. It needs clang; see scripts/fuzz.
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
-pkg_check_modules(parser_libraries REQUIRED IMPORTED_TARGET re2 yaml-cpp libxxhash)
+pkg_check_modules(parser_libraries REQUIRED IMPORTED_TARGET re2 yaml-cpp libxxhash libcrypto)
 
 set(parsers
   codec/gguf_read.cpp codec/gguf_value.cpp codec/gguf_write.cpp
@@ -9,7 +9,7 @@ set(parsers
   codec/dtype.cpp codec/safetensors_read.cpp codec/safetensors_write.cpp
   fs/cache/records.cpp
   overlay/source/remote/block_index.cpp overlay/source/remote/block_log.cpp base/ranges.cpp
-  overlay/source/file_names.cpp
+  overlay/source/file_names.cpp overlay/source/journal.cpp base/digest.cpp
   overlay/steps/keys.cpp overlay/steps/node.cpp overlay/model/pattern.cpp overlay/plan/recipe.cpp
   overlay/plan/paths.cpp overlay/plan/sweep.cpp overlay/plan/variables.cpp
   overlay/steps/numbers.cpp overlay/steps/yaml.cpp

@@ -11,7 +11,8 @@ void fuzz(std::string_view input) {
   const std::string text = dump_json(document.json());
   require(must_accept([&] { return dump_json(parse_json(text, "manifest")); }) == text);
   Recipe recipe{.document = document};
-  parse_views(recipe);
+  Journal journal;
+  parse_views(recipe, journal);
   for (const ViewRecipe& view : recipe.views)
     require(view.name == "." || is_plain_relative_path(view.name));
 }

@@ -19,6 +19,7 @@ from mounts import (
     largest_shard,
     layered_model,
     python,
+    server_of,
     shell,
     view_status,
     wait_until,
@@ -79,9 +80,9 @@ def read_without_readahead(file, length):
         file.read(MIB // 8)
 
 
-def helper_of(daemon):
-    wait_until(lambda: children_of(daemon))
-    [helper] = children_of(daemon)
+def helper_of(server):
+    wait_until(lambda: children_of(server))
+    [helper] = children_of(server)
     return helper
 
 
@@ -92,7 +93,7 @@ def test_the_kernel_is_advised_ahead_of_a_loader_and_no_further(mnt, tmp_path):
         with open(shard, "rb", buffering=0) as file:
             read_without_readahead(file, 40 * MIB)
             wait_until(lambda: view_status(mnt)["bytes_served"] > 48 * MIB)
-            helper = helper_of(daemon)
+            helper = helper_of(server_of(mnt))
             assert view_status(mnt)["bytes_served"] < 80 * MIB
         os.kill(daemon, signal.SIGKILL)
         wait_until(lambda: has_ended(daemon) and has_ended(helper))
@@ -104,7 +105,7 @@ def test_advice_goes_on_after_a_loader_has_left_a_file(mnt, tmp_path):
         first, second = sorted(mnt.glob("*.safetensors"))
         with open(first, "rb", buffering=0) as file:
             read_without_readahead(file, 20 * MIB)
-            helper = helper_of(mount_status(mnt)["pid"])
+            helper = helper_of(server_of(mnt))
             # It gets the rest of its advice only when the file is closed.
             os.kill(helper, signal.SIGSTOP)
             read_without_readahead(file, 80 * MIB)
@@ -118,13 +119,13 @@ def test_advice_goes_on_after_a_loader_has_left_a_file(mnt, tmp_path):
 def test_a_killed_adviser_comes_back(mnt, tmp_path):
     model = layered_model(tmp_path / "model", layers=2, rows=20480)
     with mounted(model, mnt, "--rename", "model.*=m.*", "--cache-size", "0"):
-        daemon = mount_status(mnt)["pid"]
+        server = server_of(mnt)
         first, second = sorted(mnt.glob("*.safetensors"))
         with open(first, "rb", buffering=0) as file:
             read_without_readahead(file, 80 * MIB)
-        killed = helper_of(daemon)
+        killed = helper_of(server)
         os.kill(killed, signal.SIGKILL)
-        wait_until(lambda: children_of(daemon) not in ([], [killed]))
+        wait_until(lambda: children_of(server) not in ([], [killed]))
         before = view_status(mnt)["bytes_served"]
         with open(second, "rb", buffering=0) as file:
             read_without_readahead(file, 40 * MIB)

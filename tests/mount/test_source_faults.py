@@ -167,19 +167,19 @@ def test_a_writer_that_races_spliced_reads_is_never_seen(mnt, tmp_path, seed):
     model = layered_model(tmp_path / "model", layers=1, seed=seed)
     expected = exported(model, *STEPS["copied"])
     with ThreadPoolExecutor(7) as pool, mounted(model, mnt, *STEPS["copied"], "--cache-size", "0"):
-        daemon, shard = mount_status(mnt)["pid"], largest_shard(mnt)
+        server, shard = server_of(mnt), largest_shard(mnt)
         old = expected[shard.name][2 * MIB : 3 * MIB]
         # Opened here, since a thread may start after the write, when `open` itself fails.
         opened = [os.open(shard, os.O_RDONLY | os.O_DIRECT) for _ in range(6)]
         writing = threading.Event()
         readers = [pool.submit(read_until_error, fd, 2 * MIB, old, writing) for fd in opened]
-        wait_until(lambda: holds_lease(daemon))
+        wait_until(lambda: holds_lease(server))
         writing.set()
         # Far sooner than the kernel would break the lease.
         pool.submit(rewrite, model / "model.safetensors").result(timeout=20)
         assert [reader.result() for reader in readers] == [errno.EIO] * 6
-        wait_until(lambda: not holds_lease(daemon))
-        assert mount_status(mnt)["pid"] == daemon
+        wait_until(lambda: not holds_lease(server))
+        assert server_of(mnt) == server
 
 
 def test_a_source_that_is_open_for_writing_serves_until_it_is_written(source, mnt):

@@ -15,6 +15,27 @@ ChangeDetector::ChangeDetector(const File& file, ReadLease& lease)
       accepted_(first_),
       accepted_place_(place()) {}
 
+ChangeDetector::Sighting ChangeDetector::first_sighting() const {
+  Hasher metadata;
+  metadata.add(first_.st_nlink).add(first_.st_mode).add(first_.st_uid).add(first_.st_gid);
+  return {first_.st_size, nanoseconds(first_.st_mtim), nanoseconds(first_.st_ctim),
+          metadata.add(accepted_place_.native()).finish()};
+}
+
+// The rules of is_harmless(), in its order.
+void ChangeDetector::continue_from(const Sighting& earlier,
+                                   const std::function<ReadLease::Writers()>& past_writers) {
+  using Writers = ReadLease::Writers;
+  const Sighting now = first_sighting();
+  changed_ = now.size != earlier.size || now.modified != earlier.modified;
+  if (changed_ || now.changed == earlier.changed) return;
+  const Writers present = writers(), past = past_writers();
+  const bool sees_all = system_.is_local && past == Writers::None;
+  changed_ = present == Writers::Some || past == Writers::Some ||
+             (!sees_all && now.metadata == earlier.metadata);
+  in_doubt_ = present == Writers::Unknown;
+}
+
 bool ChangeDetector::shows_write(const struct stat& now) const {
   return now.st_size != first_.st_size || nanoseconds(now.st_mtim) != nanoseconds(first_.st_mtim);
 }

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <mutex>
 
+#include "base/digest.h"
 #include "overlay/source/local/file_system.h"
 #include "overlay/source/local/read_lease.h"
 #include "overlay/source/local/write_watch.h"
@@ -13,7 +15,19 @@ namespace graftfs {
 // so does chmod; that is let pass only where a write can be ruled out. Thread-safe.
 class ChangeDetector {
  public:
+  // What the detector of a successor needs.
+  struct Sighting {
+    int64_t size, modified, changed;
+    Digest metadata;  // Of its links, mode, owners and name.
+  };
+
   ChangeDetector(const File& file, ReadLease& lease);
+
+  // Call these before any other thread has the detector.
+  Sighting first_sighting() const;
+  // Counts what has happened since then too. `past_writers` says who has had the file since.
+  void continue_from(const Sighting& earlier,
+                     const std::function<ReadLease::Writers()>& past_writers);
 
   const FileSystem& file_system() const { return system_; }
   // The state that has_changed() compares with.

@@ -5,6 +5,7 @@
 
 #include "overlay/source/file_hash.h"
 #include "overlay/source/local/change_detector.h"
+#include "overlay/source/local/kept_file.h"
 #include "overlay/source/local/local_identity.h"
 
 namespace graftfs {
@@ -60,17 +61,21 @@ struct WatchedFile {
 
 class HeldFile final : public SourceFile {
  public:
-  HeldFile(Facts facts, std::unique_ptr<WatchedFile> watched)
-      : SourceFile(std::move(facts)), watched_(std::move(watched)) {}
+  HeldFile(Facts facts, std::unique_ptr<WatchedFile> watched, std::shared_ptr<Journal> journal)
+      : SourceFile(std::move(facts)), watched_(std::move(watched)), journal_(std::move(journal)) {}
+
+  const ChangeDetector& changes() const { return watched_->changes; }
 
   void read(uint64_t offset, Bytes out) const override {
-    try {
-      watched_->file.read(offset, out);
-    } catch (const Error&) {
+    journal_->read(*this, offset, out, [&] {
+      try {
+        watched_->file.read(offset, out);
+      } catch (const Error&) {
+        check_unchanged();
+        throw;
+      }
       check_unchanged();
-      throw;
-    }
-    check_unchanged();
+    });
   }
   void page_in(ByteRange range) const override {
     watched_->file.page_in(range.offset, range.length);
@@ -90,6 +95,7 @@ class HeldFile final : public SourceFile {
 
  private:
   std::unique_ptr<WatchedFile> watched_;
+  std::shared_ptr<Journal> journal_;
 };
 
 class UnheldFile final : public SourceFile {
@@ -112,27 +118,81 @@ class UnheldFile final : public SourceFile {
   int64_t modified_;
 };
 
-}  // namespace
-
-SourceFilePtr open_local_file(const Path& path, std::string name, std::string label,
-                              const LocalFileOptions& options) {
-  File file = open_regular_file(path, label);
-  if (!options.holds_open) {
-    const struct stat status = file.status();
-    const LocalIdentity identity = local_identity(file, status, FileSystem::of(file));
-    return std::make_shared<UnheldFile>(
-        local_facts(std::move(name), std::move(label), status, identity), path, status);
-  }
+std::shared_ptr<HeldFile> hold_file(File file, std::string name, std::string label,
+                                    const LocalFileOptions& options) {
   auto watched = std::make_unique<WatchedFile>(std::move(file));
   const struct stat status = watched->changes.first_status();
   wait_for_next_tick(watched->file, status);
   const LocalIdentity identity =
       local_identity(watched->file, status, watched->changes.file_system());
-  SourceFilePtr held = std::make_shared<HeldFile>(
-      local_facts(std::move(name), std::move(label), status, identity), std::move(watched));
+  auto held =
+      std::make_shared<HeldFile>(local_facts(std::move(name), std::move(label), status, identity),
+                                 std::move(watched), options.journal);
   if (identity.scope == IdentityScope::Nowhere)
     held->identify_by(file_sha256(*held, identity.recurs ? options.cache.get() : nullptr));
   return held;
+}
+
+// What the journal has of a file that was opened.
+Json record_of(const HeldFile& file, KeptFile::Ticket ticket) {
+  const SourceFile::Facts& facts = file.facts();
+  const ChangeDetector::Sighting seen = file.changes().first_sighting();
+  return Json::array({ticket.id, ticket.watch, seen.size, seen.modified, seen.changed,
+                      seen.metadata, facts.mode, facts.identity, facts.sha256.has_value(),
+                      facts.device, facts.ends_with_mount});
+}
+
+SourceFilePtr take_over_file(const Json& record, const Path& path, SourceFile::Facts facts,
+                             const std::shared_ptr<Journal>& journal) {
+  KeptFile::Ticket ticket{};
+  ChangeDetector::Sighting seen{};
+  bool is_hashed = false;
+  from_list(record, ticket.id, ticket.watch, seen.size, seen.modified, seen.changed, seen.metadata,
+            facts.mode, facts.identity, is_hashed, facts.device, facts.ends_with_mount);
+  facts.size = seen.size;
+  if (is_hashed) facts.sha256 = facts.identity;
+  const std::shared_ptr<FileKeeper> keeper = journal->keeper();
+  auto watched = std::make_unique<WatchedFile>(KeptFile::open(*keeper, ticket, path));
+  journal->hold(ticket.id, [&] { return std::make_shared<KeptFile>(keeper, ticket); });
+  watched->changes.continue_from(seen,
+                                 [&] { return KeptFile::writers(*keeper, ticket, watched->file); });
+  return std::make_shared<HeldFile>(std::move(facts), std::move(watched), journal);
+}
+
+// An error is recorded too, since a plan may do without the file.
+SourceFilePtr open_kept_file(const Path& path, const std::string& name, const std::string& label,
+                             const LocalFileOptions& options) {
+  Journal& journal = *options.journal;
+  std::shared_ptr<HeldFile> held;
+  const Json record = journal.recall({"file", path.native(), label}, [&]() -> Json {
+    try {
+      File file = open_regular_file(path, label);
+      const auto kept = std::make_shared<const KeptFile>(journal.keeper(), file);
+      held = hold_file(std::move(file), name, label, options);
+      journal.hold(kept->ticket().id, [&] { return std::shared_ptr<const void>(kept); });
+      return record_of(*held, kept->ticket());
+    } catch (const OutOfDescriptors&) {
+      throw;
+    } catch (const Error& error) {
+      return error.what();
+    }
+  });
+  if (record.is_string()) throw Error(record.get<std::string>());
+  return held ? held : take_over_file(record, path, {name, label}, options.journal);
+}
+
+}  // namespace
+
+SourceFilePtr open_local_file(const Path& path, std::string name, std::string label,
+                              const LocalFileOptions& options) {
+  if (options.journal->keeper()) return open_kept_file(path, name, label, options);
+  File file = open_regular_file(path, label);
+  if (options.holds_open)
+    return hold_file(std::move(file), std::move(name), std::move(label), options);
+  const struct stat status = file.status();
+  const LocalIdentity identity = local_identity(file, status, FileSystem::of(file));
+  return std::make_shared<UnheldFile>(
+      local_facts(std::move(name), std::move(label), status, identity), path, status);
 }
 
 }  // namespace graftfs

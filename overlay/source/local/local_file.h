@@ -1,7 +1,7 @@
 #pragma once
 
 #include "overlay/source/cache_store.h"
-#include "overlay/source/source_file.h"
+#include "overlay/source/journal.h"
 
 namespace graftfs {
 
@@ -11,6 +11,7 @@ struct LocalFileOptions {
   bool holds_open = false;
   std::shared_ptr<CacheStore> cache =
       nullptr;  // For the hash of a file that has no other identity.
+  std::shared_ptr<Journal> journal = std::make_shared<Journal>();
 };
 
 // A regular file. Once it has been rewritten in place, every read throws.

@@ -145,16 +145,23 @@ class LocalFolder final : public Folder {
 
 FolderPtr open_local_folder(const Path& path, const std::string& label,
                             const LocalFolderOptions& options, std::vector<std::string>& warnings) {
-  if (!stdfs::is_directory(path)) {
-    std::vector<std::string> names = parts_of_split(path.filename());
-    std::erase_if(
-        names, [&](const std::string& name) { return !stdfs::exists(path.parent_path() / name); });
+  using Names = std::vector<std::string>;
+  Journal& journal = *options.files.journal;
+  if (!journal.is_directory(path)) {
+    Names names = journal.recall({"parts", path.native()}, [&] {
+      Names parts = parts_of_split(path.filename());
+      std::erase_if(parts, [&](const std::string& name) {
+        return !stdfs::exists(path.parent_path() / name);
+      });
+      return parts;
+    });
     return std::make_shared<LocalFolder>(path.parent_path(), label, Path(label).parent_path(),
                                          std::move(names), options.files);
   }
-  const Path root = stdfs::canonical(path);
-  return std::make_shared<LocalFolder>(
-      root, label, label, FolderLister(root, label, options, warnings).list(), options.files);
+  const Path root = journal.real_path(path);
+  Names names = journal.recall({"listing", root.native()},
+                               [&] { return FolderLister(root, label, options, warnings).list(); });
+  return std::make_shared<LocalFolder>(root, label, label, std::move(names), options.files);
 }
 
 }  // namespace graftfs

@@ -90,21 +90,37 @@ void download_all(std::vector<FileDownload>& downloads) {
   }
 }
 
-}  // namespace
-
-void prepare_hub_files(const std::vector<SourceUse>& uses, bool lazy) {
+std::vector<FileDownload> downloads_of(const std::vector<SourceUse>& uses) {
   std::vector<FileDownload> downloads;
   for (const SourceUse& use : uses) {
     if (const auto* file = dynamic_cast<const HubFile*>(use.file)) {
       downloads.push_back({file, &use.ranges});
     }
   }
+  return downloads;
+}
+
+}  // namespace
+
+void prepare_hub_files(const std::vector<SourceUse>& uses, bool lazy) {
+  std::vector<FileDownload> downloads = downloads_of(uses);
   if (lazy) {
     check_whole_files(downloads);
   } else {
     download_all(downloads);
   }
   for (const FileDownload& download : downloads) download.file->start_serving(*download.used, lazy);
+}
+
+void resume_hub_files(const std::vector<SourceUse>& uses, bool lazy) {
+  for (const FileDownload& download : downloads_of(uses))
+    download.file->start_serving(*download.used,
+                                 lazy || download.file->missing_bytes(*download.used) > 0);
+}
+
+void check_hub_files(const std::vector<const SourceFile*>& files) {
+  for (const SourceFile* source : files)
+    if (const auto* file = dynamic_cast<const HubFile*>(source)) file->check_if_whole();
 }
 
 }  // namespace graftfs

@@ -89,7 +89,7 @@ class HubFolder final : public Folder {
         SourceFile::Facts{name, label, listed.size, 0444, identity, sha256}, listed,
         client_->url(fmt::format("/{}/resolve/{}/{}", place.repository, place.revision,
                                  url_encode(place.subfolder, "/"))),
-        client_, options_.cache);
+        client_, options_.cache, options_.journal);
   }
 
   HubLocation location_;
@@ -105,19 +105,35 @@ class HubFolder final : public Folder {
 
 }  // namespace
 
-Hub::Hub(LocalFileOptions files, HubCommits known)
+Hub::Hub(LocalFileOptions files)
     : files_(std::move(files)),
-      commits_(std::move(known)),
       client_(std::make_shared<HubClient>(HubSettings::from_environment())) {}
+
+RepositoryListing Hub::list(const std::string& repository, const std::string& revision) {
+  std::optional<RepositoryListing> found;
+  const auto find = [&](const std::string& wanted) -> RepositoryListing& {
+    if (!found) found = list_repository(*client_, files_.cache.get(), repository, wanted);
+    return *found;
+  };
+  RepositoryListing listing{files_.journal->recall(
+      {"commit", repository, revision}, [&] { return find(revision).commit; },
+      Journal::Holds::UntilReload)};
+  const Json files = files_.journal->recall({"repository", repository, listing.commit}, [&] {
+    Json list = Json::array();
+    for (const auto& [name, file] : find(listing.commit).files)
+      list.push_back(Json::array({name, file.size, file.hash}));
+    return list;
+  });
+  for (const Json& file : files) listing.files[file.at(0)] = {file.at(1), file.at(2)};
+  return listing;
+}
 
 FolderPtr Hub::open(HubLocation location) {
   const std::pair key(location.repository, location.revision);
-  if (!listings_.contains(key)) {
-    const std::string revision = commits_.contains(key) ? commits_[key] : location.revision;
-    listings_[key] = list_repository(*client_, files_.cache.get(), location.repository, revision);
-  }
+  if (!listings_.contains(key))
+    listings_.emplace(key, list(location.repository, location.revision));
   const RepositoryListing& listing = listings_[key];
-  location.revision = commits_[key] = listing.commit;
+  location.revision = listing.commit;
   FolderPtr& folder = folders_[location.text()];
   if (!folder) folder = std::make_shared<HubFolder>(location, listing, client_, files_);
   return folder;

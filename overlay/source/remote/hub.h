@@ -15,16 +15,15 @@ class Hub {
  public:
   // `files` is for those in the user's Hub cache, and its cache, which may be null, for downloads
   // too.
-  Hub(LocalFileOptions files, HubCommits known);
-
-  const HubCommits& commits() const { return commits_; }
+  explicit Hub(LocalFileOptions files);
 
   // The same object for the same commit and subfolder. Errors give only the cause.
   FolderPtr open(HubLocation location);
 
  private:
+  RepositoryListing list(const std::string& repository, const std::string& revision);
+
   LocalFileOptions files_;
-  HubCommits commits_;
   std::shared_ptr<HubClient> client_;
   std::map<std::pair<std::string, std::string>, RepositoryListing>
       listings_;                              // By repository and revision.

@@ -54,12 +54,13 @@ class HubFile::WindowClaim {
 };
 
 HubFile::HubFile(Facts known, ListedFile listed, Url url, std::shared_ptr<HubClient> client,
-                 std::shared_ptr<CacheStore> cache)
+                 std::shared_ptr<CacheStore> cache, std::shared_ptr<Journal> journal)
     : SourceFile(std::move(known)),
       listed_(std::move(listed)),
       url_(std::move(url)),
       client_(std::move(client)),
       cache_(std::move(cache)),
+      journal_(std::move(journal)),
       store_(cache_ ? cache_->entry(Hasher().add("hub ranges").add(facts().identity).finish(),
                                     "hub", facts().label)
                     : nullptr,
@@ -70,6 +71,10 @@ bool HubFile::is_small() const {
 }
 
 void HubFile::read(uint64_t offset, Bytes out) const {
+  journal_->read(*this, offset, out, [&] { read_or_fetch(offset, out); });
+}
+
+void HubFile::read_or_fetch(uint64_t offset, Bytes out) const {
   if (offset > facts().size || out.size() > facts().size - offset) {
     fail("{}: cannot read past the end", facts().label);
   }

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "base/progress.h"
+#include "overlay/source/journal.h"
 #include "overlay/source/remote/listing.h"
 #include "overlay/source/remote/range_store.h"
 
@@ -20,7 +21,7 @@ class HubFile : public SourceFile {
 
   // `cache` may be null.
   HubFile(Facts known, ListedFile listed, Url url, std::shared_ptr<HubClient> client,
-          std::shared_ptr<CacheStore> cache);
+          std::shared_ptr<CacheStore> cache, std::shared_ptr<Journal> journal);
 
   void read(uint64_t offset, Bytes out) const override;
   void page_in(ByteRange range) const override { store_.page_in(range); }
@@ -52,6 +53,7 @@ class HubFile : public SourceFile {
   class WindowClaim;
 
   bool is_small() const;
+  void read_or_fetch(uint64_t offset, Bytes out) const;
   Ranges whole() const { return {{0, facts().size}}; }
   Ranges missing(const Ranges& ranges) const;
   Ranges ranges_to_fetch(ByteRange needed, ByteRange window) const;
@@ -67,6 +69,7 @@ class HubFile : public SourceFile {
   const Url url_;
   const std::shared_ptr<HubClient> client_;
   const std::shared_ptr<CacheStore> cache_;
+  const std::shared_ptr<Journal> journal_;
   mutable RangeStore store_;
 
   mutable std::mutex mutex_;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -18,9 +17,6 @@ struct HubLocation {
   static std::optional<HubLocation> parse(std::string_view text);
   std::string text() const;
 };
-
-// The commit of each repository and revision.
-using HubCommits = std::map<std::pair<std::string, std::string>, std::string>;
 
 bool is_git_hash(std::string_view text);
 

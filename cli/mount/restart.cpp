@@ -1,0 +1,26 @@
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/target.h"
+#include "fs/fuse/control.h"
+#include "fs/fuse/mount_table.h"
+
+namespace graftfs {
+
+int run_restart(const Arguments& arguments) {
+  const Path folder = resolve_mount_point(arguments.folder);
+  if (!read_status(folder).contains("server_pid"))
+    fail("{}: a graftfs without `restart` has mounted it; unmount it and mount it again",
+         folder.native());
+  const uint64_t request = command_daemon(folder, kRestartCommand).request;
+  const Json status =
+      await_status(folder, [&](const Json& now) { return now["restart"]["finished"] >= request; });
+  if (const Json& error = status["restart"]["error"]; !error.is_null())
+    fail("{}: {} (the old program serves on)", folder.native(), error.get<std::string>());
+  if (arguments.json)
+    print(dump_json({{"version", status["version"]},
+                     {"server_pid", status["server_pid"]},
+                     {"restarts", status["restarts"]}}));
+  return kExitSuccess;
+}
+
+}  // namespace graftfs

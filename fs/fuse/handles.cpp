@@ -1,0 +1,82 @@
+#include "fs/fuse/handles.h"
+
+namespace graftfs {
+namespace {
+
+constexpr const char* kHandlePrefix = "handle/";
+
+std::string handle_key(uint64_t id) { return kHandlePrefix + std::to_string(id); }
+
+Json handle_record(const Handle& handle) {
+  const OpenMode& mode = handle.mode;
+  return Json::array({handle.inode.number, handle.inode.kind, handle.inode.content_mark(),
+                      handle.process, mode.is_direct, mode.is_passed_through, mode.is_direct_safe,
+                      handle.text});
+}
+
+}  // namespace
+
+std::set<uint64_t> Handles::recorded_generations() const {
+  std::set<uint64_t> generations;
+  for (const uint64_t id : ledger_.numbers(kHandlePrefix)) {
+    Inode inode{};
+    from_list(ledger_.get(handle_key(id)), inode.number, inode.kind);
+    if (inode.kind == Inode::Kind::File)
+      generations.insert(ServedView::generation_of(inode.number));
+  }
+  return generations;
+}
+
+std::vector<Handles::Ptr> Handles::resume(const std::map<uint64_t, ServedViewPtr>& views,
+                                          const Tree& tree) {
+  std::vector<Ptr> resumed;
+  for (const uint64_t id : ledger_.numbers(kHandlePrefix)) {
+    Handle handle{};
+    Inode& inode = handle.inode;
+    uint64_t mark = 0;
+    from_list(ledger_.get(handle_key(id)), inode.number, inode.kind, mark, handle.process,
+              handle.mode.is_direct, handle.mode.is_passed_through, handle.mode.is_direct_safe,
+              handle.text);
+    if (inode.kind == Inode::Kind::File) {
+      const ServedViewPtr& view = views.at(ServedView::generation_of(inode.number));
+      if (view->has_file(inode.number)) inode = Inode::of_file(view, inode.number);
+    } else if (inode.kind == Inode::Kind::Folder && tree.find(inode.number)) {
+      handle.entries = tree.list(inode.number);
+    }
+    if (inode.content_mark() != mark) {
+      ledger_.erase(handle_key(id));
+      continue;
+    }
+    const std::lock_guard lock(mutex_);
+    resumed.push_back(handles_[id] = std::make_shared<Handle>(std::move(handle)));
+  }
+  return resumed;
+}
+
+void Handles::add(uint64_t id, Handle handle) {
+  ledger_.put(handle_key(id), handle_record(handle));
+  const std::lock_guard lock(mutex_);
+  handles_[id] = std::make_shared<Handle>(std::move(handle));
+}
+
+Handles::Ptr Handles::find(uint64_t id) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = handles_.find(id);
+  return found == handles_.end() ? nullptr : found->second;
+}
+
+Handles::Ptr Handles::remove(uint64_t id) {
+  ledger_.erase(handle_key(id));
+  const std::lock_guard lock(mutex_);
+  const auto removed = handles_.extract(id);
+  return removed ? removed.mapped() : nullptr;
+}
+
+std::optional<Inode> Handles::find_inode(uint64_t number) const {
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, opened] : handles_)
+    if (opened->inode.number == number) return opened->inode;
+  return std::nullopt;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "fs/fuse/shared_pages.h"
+#include "fs/tree/tree.h"
+
+namespace graftfs {
+
+// An open file or folder.
+struct Handle {
+  Inode inode;
+  OpenMode mode;
+  pid_t process = 0;
+  std::string text = {};
+  std::vector<FolderEntry> entries = {};
+};
+
+// What the kernel has open. Each handle is in the ledger from before its OPEN is answered until its
+// RELEASE has come. Its id is that of the OPEN, so one that is sent again finds what a predecessor
+// made of it. Thread-safe.
+class Handles {
+ public:
+  using Ptr = std::shared_ptr<const Handle>;
+
+  explicit Handles(Ledger& ledger) : ledger_(ledger) {}
+
+  // Those of the files that the ledger has open.
+  std::set<uint64_t> recorded_generations() const;
+  // Takes them over, and returns them. One whose file has come out differently is left out.
+  std::vector<Ptr> resume(const std::map<uint64_t, ServedViewPtr>& views, const Tree& tree);
+
+  void add(uint64_t id, Handle handle);
+  // These two give null if there is none.
+  Ptr find(uint64_t id) const;
+  Ptr remove(uint64_t id);
+  std::optional<Inode> find_inode(uint64_t number) const;
+
+ private:
+  Ledger& ledger_;
+
+  mutable std::mutex mutex_;
+  // Owned here, since the kernel sends no RELEASE for what is open when the mount ends.
+  std::unordered_map<uint64_t, Ptr> handles_;
+};
+
+}  // namespace graftfs

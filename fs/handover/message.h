@@ -1,0 +1,44 @@
+#pragma once
+
+// What a server tells its keeper. The keeper only answers Fetch, and gives its one order by
+// SIGTERM: to end the mount if the shared header says so, and otherwise to leave it to a successor.
+
+#include <optional>
+
+#include "base/file.h"
+
+namespace graftfs {
+
+// A successor is started as `graftfs ROLE ID DIR`, with the id of the shared memory, and its socket
+// as standard input. To a release without a keeper, these are unknown flags.
+inline constexpr std::string_view kTakeOverRole = "--take-over", kTrialRole = "--try-to-take-over";
+
+struct Message {
+  enum class Kind : uint8_t {
+    Keep,   // `file`, under `id`.
+    Fetch,  // The answer is a Keep, without a file if there is none.
+    Drop,
+    Planned,    // The first server has views to mount.
+    Ready,      // It answers requests, or on trial it could. `file` is its program.
+    Recovered,  // It has answered all that its predecessor left unanswered.
+    Restart,    // The header has a new request.
+    Unmounted,  // Someone else has ended the mount.
+    Failed      // `text` says why it cannot start.
+  };
+  // Other ids are random.
+  static constexpr uint64_t kChannel = 1, kInotify = 2;
+
+  Kind kind;
+  uint64_t id = 0;
+  std::string text = {};
+  File file = {};
+};
+
+// Both ends of a socket for messages.
+std::pair<File, File> message_sockets();
+// `file` goes in place of the message's own. False if the other end has gone.
+bool send_message(const File& socket, const Message& message, const File* file = nullptr);
+// Null if the other end has gone, or sends something else.
+std::optional<Message> receive_message(const File& socket);
+
+}  // namespace graftfs
