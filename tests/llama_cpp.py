@@ -147,7 +147,10 @@ def request(port, path, body=None):
 
 @contextlib.contextmanager
 def serving(command, port, ready, log, **options):
-    """Runs a server for the length of a `with` block, which starts once `ready` answers."""
+    """Runs a server for the length of a `with` block, which starts once `ready` answers.
+
+    Yields its pid.
+    """
     with open(log, "w") as file:
         server = subprocess.Popen(list(map(str, command)), stdout=file, stderr=file, **options)
     try:
@@ -158,7 +161,7 @@ def serving(command, port, ready, log, **options):
                 request(port, ready)
                 break
             time.sleep(0.1)
-        yield
+        yield server.pid
     finally:
         server.terminate()
         server.wait(TIMEOUT)

@@ -1,6 +1,7 @@
 """What the tests of live mounts share: models, readers, and places with other rules."""
 
 import contextlib
+import ctypes
 import errno
 import mmap
 import os
@@ -83,6 +84,21 @@ def read_afresh(fd):
     """All of an open file, without the pages that the kernel has of it."""
     os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
     return os.pread(fd, os.fstat(fd).st_size + 1, 0)
+
+
+def drop_mapped_pages(pid, path):
+    """Evicts a file's pages from a process that maps it, as a shortage of memory would."""
+    needs.require(needs.ROOT)
+    process_madvise, page_out = 440, 21
+    process = os.pidfd_open(pid)
+    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+        if line.endswith(str(path)):
+            start, end = (int(address, 16) for address in line.split()[0].split("-"))
+            span = (ctypes.c_size_t * 2)(start, end - start)
+            assert ctypes.CDLL(None).syscall(process_madvise, process, span, 1, page_out, 0) > 0
+    os.close(process)
+    with open(path, "rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def largest_shard(folder):

@@ -111,7 +111,16 @@ class Soak:
     def mount_words(self, folder):
         options = "settle=1" if self.passes_through else "settle=1,nopassthrough"
         log = ("--log-file", self.folder / "log")
-        return "mount", self.folder / "recipe.json", folder, "--cache", self.cache, "-o", options, *log
+        return (
+            "mount",
+            self.folder / "recipe.json",
+            folder,
+            "--cache",
+            self.cache,
+            "-o",
+            options,
+            *log,
+        )
 
     def sleep(self, most):
         time.sleep(self.rng.uniform(0, most))
@@ -255,7 +264,9 @@ class Soak:
         wait_until(lambda: not mount_status(self.mnt)["reload"]["pending"], 20)
         wait_until(lambda: not any(v["open_files"] for v in mount_status(self.mnt)["views"]), 20)
         wait_until(lambda: len(os.listdir(f"/proc/{self.keeper}/fd")) <= descriptors, 20)
-        assert all((self.mnt / "reloaded" / n).read_bytes() == v for n, v in self.versions[0].items())
+        assert all(
+            (self.mnt / "reloaded" / n).read_bytes() == v for n, v in self.versions[0].items()
+        )
 
     def run_mount(self, faults, passes_through):
         self.passes_through, goal = passes_through, self.counts.total() + faults

@@ -126,7 +126,8 @@ KernelMount::~KernelMount() {
     const bool ended = ::poll(&state, 1, 0) > 0 && (state.revents & POLLERR) != 0;
     const auto entry = find_mount(folder_);
     channel_ = File();
-    if (!ended && entry && entry->device == device_) unmount(folder_, Unmounting::Detach);
+    if (!ended && entry && entry->device == device_)
+      unmount(folder_, aborts_ ? Unmounting::Abort : Unmounting::Detach);
   } catch (const std::exception& error) {
     spdlog::warn("{}", error.what());
   }

@@ -32,6 +32,9 @@ class KernelMount {
   // The open /dev/fuse. Readers get errors once it and every copy of it are closed.
   const File& channel() const { return channel_; }
   dev_t device() const { return device_; }
+  // Has the unmounting abort the connection too, where that is permitted, in case a process that
+  // cannot end still has the channel.
+  void fail_readers() { aborts_ = true; }
 
  private:
   bool mount_directly(const MountOptions& options);
@@ -41,6 +44,7 @@ class KernelMount {
   File channel_;
   File helper_socket_;  // With auto_unmount, the helper unmounts when this closes.
   dev_t device_ = 0;
+  bool aborts_ = false;
 };
 
 // Throws CannotMount if the device cannot be opened.

@@ -39,6 +39,16 @@ bool is_being_killed(pid_t thread) {
   return (status_field(thread, "SigPnd:", 16) >> (SIGKILL - 1) & 1) != 0;
 }
 
+bool is_exiting(pid_t process) {
+  constexpr unsigned kExiting = 4;  // The kernel's PF_EXITING.
+  std::string line, skipped;
+  std::getline(std::ifstream(fmt::format("/proc/{}/stat", process)), line);
+  unsigned flags = 0;
+  std::istringstream(line.substr(line.rfind(')') + 1)) >> skipped >> skipped >> skipped >>
+      skipped >> skipped >> skipped >> flags;
+  return (flags & kExiting) != 0;
+}
+
 pid_t process_of(pid_t thread) { return static_cast<pid_t>(status_field(thread, "Tgid:", 10)); }
 
 // Not only those that opened a file, since a mapping passes to children.

@@ -11,6 +11,8 @@
 namespace graftfs {
 
 bool is_being_killed(pid_t thread);
+// Whether its first thread has begun to exit.
+bool is_exiting(pid_t process);
 pid_t process_of(pid_t thread);
 // Those that map a file of `device` with one of these inode numbers.
 std::set<pid_t> processes_mapping(dev_t device, const std::set<uint64_t>& inodes);

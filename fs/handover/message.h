@@ -23,7 +23,8 @@ struct Message {
     Recovered,  // It has answered all that its predecessor left unanswered.
     Restart,    // The header has a new request.
     Unmounted,  // Someone else has ended the mount.
-    Failed      // `text` says why it cannot start.
+    Failed,     // `text` says why it cannot start.
+    CannotRun   // From the keeper's fork. `id` is an errno.
   };
   // Other ids are random.
   static constexpr uint64_t kChannel = 1, kInotify = 2;

@@ -37,7 +37,7 @@ Path installed_program() {
 }  // namespace
 
 // One thread at a time uses it: the caller's until the mount answers, and then its own. At most one
-// server has the mount; the next starts only when that one has been waited for.
+// server has the mount; the next starts only when that one runs no more code.
 class Keeper::State {
  public:
   explicit State(KeeperOptions options) : options_(std::move(options)) {
@@ -96,6 +96,7 @@ class Keeper::State {
     header().is_ending = true;
     trial_.reset();
     server_->ask_to_end();
+    if (has_given_up) mount_->fail_readers();
     mount_.reset();
     if (has_given_up) options_.on_giving_up();
     attend([&] { return server_->has_ended(); }, from_now(kEndingTime));
@@ -193,8 +194,9 @@ class Keeper::State {
            {trial_ ? trial_->socket().fd() : -1, POLLIN},
            {stop_ && !header().is_ending ? stop_->output.fd() : -1, POLLIN}}};
       const int count = ::poll(watched.data(), watched.size(),
-                               static_cast<int>(std::clamp<int64_t>(left, 0, INT_MAX)));
+                               static_cast<int>(std::clamp<int64_t>(left, 0, 1000)));
       if (count == 0 && left <= 0) return false;
+      if (count == 0) server_->end_if_stuck();
       if (watched[2].revents != 0) throw Stopped();
       // The server comes first, so that a trial finds every file that the ledger names.
       if (watched[0].revents != 0) {
@@ -240,6 +242,9 @@ class Keeper::State {
         break;
       case Failed:
         from.failure = std::move(message->text);
+        break;
+      case CannotRun:
+        from.failure = std::generic_category().message(static_cast<int>(message->id));
         break;
     }
   }

@@ -1,6 +1,6 @@
 #include "fs/keeper/server_process.h"
 
-#include <spawn.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -9,6 +9,8 @@
 
 #include "base/text.h"
 #include "base/threads.h"
+#include "base/workers.h"
+#include "fs/fuse/processes.h"
 
 namespace graftfs {
 
@@ -24,23 +26,24 @@ ServerProcess::ServerProcess(const std::function<int(File)>& serve) {
   socket_ = std::move(ours);
 }
 
+// Not posix_spawn, which would keep the keeper waiting for the program's disk.
 ServerProcess::ServerProcess(const Path& program, std::vector<std::string> words) {
   auto [ours, its] = message_sockets();
-  posix_spawn_file_actions_t actions;
-  ::posix_spawn_file_actions_init(&actions);
-  ::posix_spawn_file_actions_adddup2(&actions, its.fd(), STDIN_FILENO);
-  // In a group of its own, it gets no signal that is meant for the keeper or for `run`'s command.
-  posix_spawnattr_t attributes;
-  ::posix_spawnattr_init(&attributes);
-  ::posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
-  const int error = ::posix_spawn(&pid_, program.c_str(), &actions, &attributes,
-                                  pointers_to(words).data(), environ);
-  ::posix_spawnattr_destroy(&attributes);
-  ::posix_spawn_file_actions_destroy(&actions);
-  if (error == 0) {
-    socket_ = std::move(ours);
+  const std::vector<char*> argv = pointers_to(words);
+  pid_ = ::fork();
+  if (pid_ == 0) {
+    // In a group of its own, it gets no signal that is meant for the keeper or for `run`'s command.
+    ::setpgid(0, 0);
+    ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+    ::dup2(its.fd(), STDIN_FILENO);
+    ::execv(program.c_str(), argv.data());
+    send_message(its, {Message::Kind::CannotRun, static_cast<uint64_t>(errno)});
+    ::_exit(1);
+  }
+  if (pid_ < 0) {
+    failure = std::strerror(errno);
   } else {
-    failure = fmt::format("cannot run it: {}", std::strerror(error));
+    socket_ = std::move(ours);
   }
 }
 
@@ -52,14 +55,21 @@ void ServerProcess::ask_to_end() const {
 void ServerProcess::end() {
   if (has_ended()) return;
   ::kill(pid_, SIGKILL);
-  TEMP_FAILURE_RETRY(::waitpid(pid_, &status_, 0));
+  const Moment deadline = Moment::clock::now() + std::chrono::seconds(1);
+  while (::waitpid(pid_, &status_, WNOHANG) == 0 && Moment::clock::now() < deadline)
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
   socket_ = File();
+}
+
+void ServerProcess::end_if_stuck() {
+  if (std::exchange(was_exiting_, !has_ended() && is_exiting(pid_))) end();
 }
 
 bool ServerProcess::was_killed() const { return failure.empty() && WIFSIGNALED(status_); }
 
 std::string ServerProcess::fate() const {
   if (!failure.empty()) return "failed: " + failure;
+  if (status_ == kNoStatus) return "has ended, but still waits for a disk";
   return WIFSIGNALED(status_) ? fmt::format("was ended by signal {}", WTERMSIG(status_))
                               : fmt::format("exited with status {}", WEXITSTATUS(status_));
 }

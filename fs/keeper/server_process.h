@@ -12,7 +12,6 @@ class ServerProcess {
   // Forks, so call it before any thread is started. `serve` gets its socket, and gives the exit
   // status.
   explicit ServerProcess(const std::function<int(File)>& serve);
-  // If the program cannot be run, it has ended at once.
   ServerProcess(const Path& program, std::vector<std::string> words);
   ServerProcess(const ServerProcess&) = delete;
   ServerProcess& operator=(const ServerProcess&) = delete;
@@ -23,8 +22,11 @@ class ServerProcess {
   const File& socket() const { return socket_; }
   bool has_ended() const { return !socket_; }
   void ask_to_end() const;
-  // Kills it if need be, and waits for it.
+  // Kills it if need be, and waits for it. One whose exit waits for a stalled disk is left behind,
+  // since it runs no more code.
   void end();
+  // Call it about once a second, to notice such an exit.
+  void end_if_stuck();
 
   // These are for one that has ended.
   bool has_left_in_order() const { return status_ == 0; }
@@ -36,9 +38,12 @@ class ServerProcess {
   std::string failure;
 
  private:
+  static constexpr int kNoStatus = -1;
+
   pid_t pid_ = 0;
   File socket_;
-  int status_ = -1;
+  int status_ = kNoStatus;
+  bool was_exiting_ = false;
 };
 
 }  // namespace graftfs

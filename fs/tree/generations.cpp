@@ -84,10 +84,11 @@ void Generations::offer(std::vector<View> views, const PlanBasis& basis, Others 
   wanted_.swap(offered);
 }
 
-bool Generations::is_settled(ServedView& view, uint64_t opens, const FindMappers& find_mappers) {
+bool Generations::is_settled(ServedView& view, uint64_t opens, Moment long_ago,
+                             const FindMappers& find_mappers) {
   const Loaders::Use use = view.loaders().use();
   if (use.open_files > 0) return false;
-  if (!view.loaders().has_passed_through()) return !use.last || Clock::now() - *use.last >= settle_;
+  if (!view.loaders().has_passed_through()) return !use.last || *use.last < long_ago;
   // The kernel reports a file as closed while a passthrough mapping of it lives on, and never
   // reports the mapping's end. So the idle time starts when a search finds none.
   MappingSearch& search = searches_[view.generation()];
@@ -129,7 +130,7 @@ void Generations::swap_due(const FindMappers& find_mappers) {
       const bool is_forced =
           old->was_stale_before(long_ago) || old->stats().has_failed_within(settle_);
       const Retirement retirement{old, fresh, old->stats().opens, is_forced};
-      if (!is_forced && !is_settled(*old, retirement.opens, find_mappers)) continue;
+      if (!is_forced && !is_settled(*old, retirement.opens, long_ago, find_mappers)) continue;
       if (is_forced && fresh) fresh->loaders().interrupt(find_mappers(serials_of(*old)));
       retiring.push_back(retirement);
       next.erase(folder);

@@ -46,7 +46,7 @@ class Generations {
   struct MappingSearch {
     Clock::time_point time;
     uint64_t opens = 0;
-    bool found = false;
+    bool found = true;  // Until a first search says otherwise.
   };
 
   struct Retirement {
@@ -55,7 +55,8 @@ class Generations {
     bool is_forced;
   };
 
-  bool is_settled(ServedView& view, uint64_t opens, const FindMappers& find_mappers);
+  bool is_settled(ServedView& view, uint64_t opens, Moment long_ago,
+                  const FindMappers& find_mappers);
   bool switch_to(const std::shared_ptr<const Tree>& next, const std::vector<Retirement>& retiring);
 
   Engine& engine_;

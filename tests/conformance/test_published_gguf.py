@@ -2,6 +2,7 @@
 
 import filecmp
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import llama_cpp
 import peft
@@ -9,8 +10,9 @@ import pytest
 import torch
 import transformers
 from gguf_models import MARKS, PROSE, assert_answers_like, exported
-from harness import PROGRAM, graftfs, mounted
+from harness import PROGRAM, graftfs, mount_status, mounted
 from llama_cpp import differing
+from mounts import MIB, crash, drop_mapped_pages, view_status, wait_until
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ANSWER = "Graftville."
@@ -116,3 +118,39 @@ def test_llama_server_and_ollama_give_the_adapters_answer(smollm, adapter, tmp_p
             ).strip()
             == ANSWER
         )
+
+
+def test_llama_server_keeps_answering_across_crashes_and_a_restart(smollm, mnt):
+    """Without a cache there is no passthrough, so every dropped page is the next server's to give."""
+    with mounted(smollm, mnt, "--quantize", "gguf-q8_0", "--cache-size", "0"):
+        port, model = llama_cpp.free_port(), mnt / "model.gguf"
+        server = [
+            llama_cpp.program("llama-server"),
+            "-m",
+            model,
+            "--port",
+            port,
+            "-c",
+            256,
+            "-t",
+            1,
+        ]
+        question = {"messages": QUESTION, "temperature": 0, "max_tokens": 8, "cache_prompt": False}
+
+        def ask():
+            reply = llama_cpp.request(port, "/v1/chat/completions", question)
+            return reply["choices"][0]["message"]["content"]
+
+        with (
+            llama_cpp.serving([*server, "--no-repack"], port, "/health", mnt.parent / "log") as pid,
+            ThreadPoolExecutor() as pool,
+        ):
+            expected = ask()
+            assert "Paris" in expected
+            for round in range(11):
+                drop_mapped_pages(pid, model)
+                served, answer = view_status(mnt)["bytes_served"], pool.submit(ask)
+                wait_until(lambda at=served: view_status(mnt)["bytes_served"] > at + 8 * MIB)
+                crash(mnt) if round < 10 else graftfs("restart", mnt)
+                assert answer.result() == expected
+            assert mount_status(mnt)["restarts"] == 11

@@ -95,6 +95,23 @@ def test_an_unprivileged_user_clears_a_dead_mount(host):
         assert host.can_read(OWNER, "config.json")
 
 
+def test_an_unprivileged_mount_outlives_its_server(host):
+    with host.mounted(*Q4, "-o", "auto_unmount"):
+        status = json.loads(host.run(OWNER, "graftfs", "status", host.mnt, "--json").stdout)
+        expected = hashlib.sha256(exported(host.model, *Q4)["config.json"]).hexdigest()
+        shell("chmod", "0", *host.model.iterdir())
+        os.kill(status["server_pid"], 9)
+        host.run(OWNER, "graftfs", "restart", host.mnt)
+        assert host.run(OWNER, "sha256sum", host.mnt / "config.json").stdout.startswith(expected)
+        assert all(host.can_read(OWNER, name) for name in exported(host.model, *Q4))
+
+
+def test_only_its_owner_or_root_may_restart_a_mount(host):
+    with host.mounted("-o", "allow_other"):
+        assert "not permitted" in host.run(OTHER, "graftfs", "restart", host.mnt, status=2).stderr
+        host.run(0, "graftfs", "restart", host.mnt)
+
+
 def test_others_get_what_the_modes_of_the_inputs_allow(host):
     (host.model / "model-00002-of-00002.safetensors").chmod(0o600)
     with host.mounted("-o", "allow_other", "--rename", "*.1.*=*.one.*"):

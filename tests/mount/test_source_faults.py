@@ -20,6 +20,7 @@ from mounts import (
     exported,
     largest_shard,
     layered_model,
+    server_of,
     shell,
     shows,
     view_status,
