@@ -121,7 +121,7 @@ def test_llama_server_and_ollama_give_the_adapters_answer(smollm, adapter, tmp_p
 
 
 def test_llama_server_keeps_answering_across_crashes_and_a_restart(smollm, mnt):
-    """Without a cache there is no passthrough, so every dropped page is the next server's to give."""
+    """Without a cache there is no passthrough, so a server has to give every dropped page."""
     with mounted(smollm, mnt, "--quantize", "gguf-q8_0", "--cache-size", "0"):
         port, model = llama_cpp.free_port(), mnt / "model.gguf"
         server = [

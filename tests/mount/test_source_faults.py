@@ -11,7 +11,7 @@ from pathlib import Path
 
 import needs
 import pytest
-from harness import graftfs, mount_status, mounted
+from harness import graftfs, mounted
 from mounts import (
     MIB,
     Q4,
