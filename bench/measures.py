@@ -11,6 +11,7 @@ from pathlib import Path
 import llama_tools
 import models
 import peers
+import recovery
 from readers import NAME_ORDER, POPULATE, READERS, THREADS, Reader, by_safe_open, shards_of
 from rig import Rig, Run, timed
 
@@ -371,6 +372,14 @@ class Measures:
         name, peer_view = "20 GB to mlx-q4, cold, per 2.2 GB", self.view(self.quantized("mlx-q4"))
         yield Measure(name, "2.2 GB", 1 / 1.2, large_per_small_size, peer_view)
 
+    def recoveries(self) -> Iterator[Measure]:
+        for name, target in (("renamed", self.renamed), ("fp8", self.quantized("fp8"))):
+            ours, peer = (
+                partial(recovery.replace_server, self.rig, target, k) for k in (True, False)
+            )
+            name = f"{recovery.TIMES} crashes under a {name} view, each until a read is answered"
+            yield Measure(name, "unmounting and mounting", None, ours, peer)
+
     def all(self) -> Iterator[Measure]:
         for group in (
             self.runs,
@@ -382,5 +391,6 @@ class Measures:
             self.merges,
             self.chains,
             self.scaling,
+            self.recoveries,
         ):
             yield from group()
