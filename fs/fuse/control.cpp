@@ -24,8 +24,10 @@ auto with_timeout(const Path& folder, Ask ask, std::chrono::seconds timeout = kA
   auto answer = task->get_future();
   start_thread("graftfs-ask", [task](const std::stop_token&) { (*task)(); }).detach();
   if (answer.wait_for(timeout) != std::future_status::ready)
-    fail("{}: the daemon does not answer; `graftfs unmount --force` removes the mount",
-         folder.native());
+    fail(
+        "{}: the daemon does not answer; unless a new server is starting, `graftfs unmount "
+        "--force` removes the mount",
+        folder.native());
   return answer.get();
 }
 

@@ -1,4 +1,4 @@
-"""Takes the installed unit through start, reload, crash, upgrade and stop. systemd must be PID 1."""
+"""Takes the unit through start, reload, crash, upgrade and stop. systemd must be PID 1."""
 
 import json
 import os

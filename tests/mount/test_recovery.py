@@ -261,6 +261,22 @@ def test_a_download_that_is_lost_is_made_again_or_fails(hub, model, mnt, monkeyp
         wait_until(lambda: shows(mnt, expected))
 
 
+def test_a_lazy_download_that_fails_its_hash_is_not_served_by_the_next_server(hub, model, mnt):
+    def corrupt(request, reply):
+        if request.kind == "blob":
+            reply.body = reply.body.replace(b"\x3d\x3d", b"\x3e\x3e")
+
+    hub.fault = corrupt
+    with mounted("hf://org/model", mnt, "--lazy", "-o", "settle=600"):
+        shard = largest_shard(mnt)
+        with open(shard, "rb", buffering=0) as file:
+            assert bool(file.read(MIB) != (model / shard.name).read_bytes()[:MIB])
+        assert_eio(shard.read_bytes)
+        hub.fault = lambda *_: None
+        crash(mnt)
+        assert_eio(shard.read_bytes)
+
+
 def test_a_request_that_was_taken_is_answered_by_the_next_server(hub, quantized, mnt):
     with mounted("hf://org/model", mnt, "--lazy", *Q4):
         hub.take_requests()

@@ -106,6 +106,7 @@ void prepare_hub_files(const std::vector<SourceUse>& uses, bool lazy) {
   std::vector<FileDownload> downloads = downloads_of(uses);
   if (lazy) {
     check_whole_files(downloads);
+    for (const FileDownload& download : downloads) download.file->require_same_download();
   } else {
     download_all(downloads);
   }
@@ -113,9 +114,11 @@ void prepare_hub_files(const std::vector<SourceUse>& uses, bool lazy) {
 }
 
 void resume_hub_files(const std::vector<SourceUse>& uses, bool lazy) {
-  for (const FileDownload& download : downloads_of(uses))
+  for (const FileDownload& download : downloads_of(uses)) {
+    if (lazy) download.file->require_same_download();
     download.file->start_serving(*download.used,
                                  lazy || download.file->missing_bytes(*download.used) > 0);
+  }
 }
 
 void check_hub_files(const std::vector<const SourceFile*>& files) {

@@ -205,6 +205,16 @@ Ranges HubFile::lacking(const Ranges& ranges) const {
   return missing(ranges);
 }
 
+void HubFile::require_same_download() const {
+  recall_check();
+  const std::optional<Download> now = download();
+  if (!now) return;
+  const auto [id, was_checked] = journal_->recall(
+      {"download", facts().label}, [&] { return std::pair(now->id, now->is_checked); });
+  if (!was_checked && id != now->id)
+    fail("{}: the --lazy download that was being served is gone", facts().label);
+}
+
 void HubFile::start_serving(Ranges used, bool lazy) const {
   recall_check();
   const std::lock_guard lock(mutex_);

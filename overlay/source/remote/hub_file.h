@@ -46,6 +46,9 @@ class HubFile : public SourceFile {
   uint64_t unchecked_bytes() const;
   // Once every byte is here, throws unless they have the hash that the listing gives.
   void check_if_whole(Progress* progress = nullptr) const;
+  // Throws if the journal's plan served unchecked bytes of another download. That one may have
+  // failed its hash, and the kernel may still have its pages.
+  void require_same_download() const;
   // From now on a read has a deadline, and downloads ahead within `used`.
   void start_serving(Ranges used, bool lazy) const;
 
