@@ -67,7 +67,10 @@ int run_on_mount(const Arguments& arguments, const TemporaryFolder& folder) {
     has_ended = true;
     ::kill(::getpid(), SIGCHLD);  // It wakes this thread, and is never forwarded.
   };
-  options.on_giving_up = [] { ::kill(::getpid(), SIGTERM); };
+  options.on_giving_up = [wake = options.on_unmount] {
+    wake();
+    ::kill(::getpid(), SIGTERM);
+  };
   Keeper keeper(std::move(options));
   catch_forwarded_signals();
   folder.create();

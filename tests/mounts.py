@@ -195,12 +195,12 @@ def stopped(pid):
 
 
 @contextlib.contextmanager
-def bindfs(folder, place):
+def bindfs(folder, place, *options):
     """Shows `folder` on `place` through FUSE. Yields the pid to stop for a disk that stalls."""
     needs.require(needs.ROOT)
     folder.mkdir(exist_ok=True)
     place.mkdir(exist_ok=True)
-    with subprocess.Popen(["bindfs", "-f", folder, place]) as daemon:
+    with subprocess.Popen(["bindfs", "-f", *options, folder, place]) as daemon:
         try:
             wait_until(lambda: is_mounted(place))
             yield daemon.pid

@@ -76,7 +76,7 @@ def read_reloaded(folder, versions, stop, reads):
         found = {name: (folder / name).read_bytes() for name in versions[0]}
         assert any(found == version for version in versions), "a load is of no one version"
         reads.value += 1
-        stop.wait(2)
+        stop.wait(4)
 
 
 class Soak:
@@ -165,7 +165,8 @@ class Soak:
     def while_reloading(self):
         self.save_recipe(self.rng.choice(["f16", "f32"]))
         os.kill(self.server, signal.SIGHUP)
-        self.sleep(0.01)
+        # Now and then the view gets time to settle, so that a kill may meet its replacement.
+        self.sleep(1.5 if self.rng.random() < 0.05 else 0.01)
         self.kill_and_await("kills after a reload request")
 
     def while_restarting(self):

@@ -12,8 +12,16 @@ int run_restart(const Arguments& arguments) {
     fail("{}: a graftfs without `restart` has mounted it; unmount it and mount it again",
          folder.native());
   const uint64_t request = command_daemon(folder, kRestartCommand).request;
-  const Json status =
-      await_status(folder, [&](const Json& now) { return now["restart"]["finished"] >= request; });
+  const auto asked = std::chrono::steady_clock::now();
+  const Json status = await_status(folder, [&](const Json& now) {
+    if (now["restart"]["finished"] >= request) return true;
+    // The keeper allows that long for the trial, the leaving, the start and the way back.
+    const std::chrono::seconds most(4 * now["recovery"]["seconds"].get<int64_t>() + 5);
+    if (std::chrono::steady_clock::now() - asked > most)
+      fail("{}: its keeper, process {}, does not answer; it may be stopped", folder.native(),
+           now["pid"].dump());
+    return false;
+  });
   if (const Json& error = status["restart"]["error"]; !error.is_null())
     fail("{}: {} (the old program serves on)", folder.native(), error.get<std::string>());
   if (arguments.json)

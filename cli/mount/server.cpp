@@ -68,15 +68,13 @@ void serve_until_told(Server& server, const KeeperLink& keeper) {
   if (!keeper.header().is_ending) server.leave();
 }
 
-void catch_server_signals() {
-  catch_signals({SIGTERM, SIGINT, SIGHUP, SIGPIPE});
-  // It may log to a terminal whose foreground is another group.
-  std::signal(SIGTTOU, SIG_IGN);
-}
+void catch_server_signals() { catch_signals({SIGTERM, SIGINT, SIGHUP}); }
 
 // The keeper reports the error.
 int run_server(File socket, const std::function<void(const File&)>& body) {
   ::prctl(PR_SET_NAME, "graftfs-server");
+  // It may log to a pipe that is closed, or to a terminal whose foreground is another group.
+  for (const int signal : {SIGPIPE, SIGTTOU}) std::signal(signal, SIG_IGN);
   // Never closed, so that the keeper learns of the end only with the exit status.
   static const File& kept = *new File(std::move(socket));
   try {

@@ -65,11 +65,10 @@ Handles::Ptr Handles::find(uint64_t id) const {
   return found == handles_.end() ? nullptr : found->second;
 }
 
-Handles::Ptr Handles::remove(uint64_t id) {
+void Handles::remove(uint64_t id) {
   ledger_.erase(handle_key(id));
   const std::lock_guard lock(mutex_);
-  const auto removed = handles_.extract(id);
-  return removed ? removed.mapped() : nullptr;
+  handles_.erase(id);
 }
 
 std::optional<Inode> Handles::find_inode(uint64_t number) const {

@@ -31,9 +31,9 @@ class Handles {
   std::vector<Ptr> resume(const std::map<uint64_t, ServedViewPtr>& views, const Tree& tree);
 
   void add(uint64_t id, Handle handle);
-  // These two give null if there is none.
+  void remove(uint64_t id);
+  // Null if there is none.
   Ptr find(uint64_t id) const;
-  Ptr remove(uint64_t id);
   std::optional<Inode> find_inode(uint64_t number) const;
 
  private:

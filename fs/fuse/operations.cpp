@@ -284,11 +284,14 @@ Handles::Ptr Operations::handle(uint64_t id) const {
 }
 
 void Operations::close(uint64_t id) {
-  const Handles::Ptr closed = handles.remove(id);
-  if (!closed || !closed->inode.file) return;
+  const Handles::Ptr closed = handles.find(id);
+  if (!closed) return;
   const Inode& inode = closed->inode;
-  if (passthrough.close(inode)) adviser.note_last_close(*inode.file);
-  inode.view->loaders().note_close(closed->process);
+  // In this order, a successor finds the handle or the time of its close, and no handle whose
+  // backing id is closed.
+  if (inode.file) inode.view->loaders().note_close(closed->process);
+  handles.remove(id);
+  if (inode.file && passthrough.close(inode)) adviser.note_last_close(*inode.file);
 }
 
 void Operations::release(fuse_req_t request, fuse_ino_t /*number*/, fuse_file_info* info) {

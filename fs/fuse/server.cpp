@@ -77,6 +77,7 @@ struct Server::State {
 
   void start() {
     if (!is_first) take_over();
+    note_serving();
     session->start_receivers();
     clock = keep_calling("graftfs-clock", std::chrono::milliseconds(100), [this] { tick(); });
     // A server that the keeper does not know to be ready has taken no request.
@@ -88,10 +89,18 @@ struct Server::State {
 
   void take_over() {
     if (!restored.loss.empty()) spdlog::error("{}", restored.loss);
+    const auto outage = Moment::clock::now().time_since_epoch() -
+                        std::chrono::nanoseconds(keeper->header().served_until);
+    for (const auto& [generation, view] : restored.by_generation) view->loaders().leave_out(outage);
     operations.resume(restored.by_generation);
     generations.erase_leftovers();
     for (const auto& [generation, view] : std::exchange(restored, {}).by_generation)
       check_downloads_of(view);
+  }
+
+  void note_serving() const {
+    keeper->header().served_until =
+        std::chrono::nanoseconds(Moment::clock::now().time_since_epoch()).count();
   }
 
   // The cache may have lost the note that they passed their hashes.
@@ -108,6 +117,7 @@ struct Server::State {
 
   // Nothing here waits, since deadlines and killed readers depend on it.
   void tick() {
+    note_serving();
     operations.pending.release_interrupted();
     engine.tick();
     reloader.tick();

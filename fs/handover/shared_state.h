@@ -26,6 +26,7 @@ struct SharedHeader {
   // The server's.
   std::atomic<bool> can_resend = false;
   std::atomic<uint64_t> restarts = 0, restarts_requested = 0;
+  std::atomic<int64_t> served_until = 0;  // At least. In nanoseconds of the monotonic clock.
 
   std::atomic<uint64_t> reloads_requested = 0;
 };

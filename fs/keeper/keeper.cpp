@@ -24,6 +24,7 @@ using std::chrono::milliseconds;
 constexpr auto kEndingTime = std::chrono::seconds(25);
 // Beyond the time that a server waits for its last answers.
 constexpr auto kLeavingTime = std::chrono::seconds(2);
+constexpr int kKillsWithoutPause = 10;
 
 Moment from_now(milliseconds time) { return Moment::clock::now() + time; }
 
@@ -110,12 +111,13 @@ class Keeper::State {
     require_no_lost_request();
     if (server_->has_recovered) deadline_ = from_now(options_.mount.recovery);
     bool takes_installed = false;
+    int kills = 0;
     for (milliseconds pause{}; Moment::clock::now() < deadline_;) {
       if (start(takes_installed ? installed_
                                 : Path(fmt::format("/proc/self/fd/{}", program_.fd()))))
         return;
       spdlog::warn("a new server {}", server_->fate());
-      if (server_->was_killed()) continue;
+      if (server_->was_killed() && ++kills < kKillsWithoutPause) continue;
       // An upgrade may have removed the libraries of the program that was running.
       takes_installed = !takes_installed;
       pause = std::min(2 * pause + milliseconds(10), milliseconds(1000));

@@ -44,6 +44,19 @@ void Loaders::note_use(pid_t process, int opened) {
   for (Use* use : {&use_, &by_process_[process]}) *use = {use->open_files + opened, now};
 }
 
+void Loaders::leave_out(std::chrono::nanoseconds outage) {
+  const Moment now = Moment::clock::now();
+  const std::lock_guard lock(mutex_);
+  for (auto& [process, use] : by_process_) {
+    const Moment last = std::min(now, use.last.value_or(now) + outage);
+    ledger_.put(key("used", process), ticks_of(last));
+    use.last = last;
+    use_.last = std::max(use_.last, use.last);
+  }
+  for (auto& [process, since] : interrupted_)
+    ledger_.put(key("interrupted", process), ticks_of(since = std::min(now, since + outage)));
+}
+
 void Loaders::note_inherited(pid_t process) {
   const std::lock_guard lock(mutex_);
   for (Use* use : {&use_, &by_process_[process]})

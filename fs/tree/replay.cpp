@@ -89,6 +89,7 @@ Replay::Remade Replay::remake(const Json& outline, uint64_t generation, Engine& 
   remade.view =
       engine.make_disposed<ServedView>(std::move(view), generation, created, engine, ledger,
                                        [&](const ViewFile& file) { return links[file.path]; });
+  if (!remade.loss.empty()) remade.view->hide_tensors();
   return remade;
 }
 

@@ -44,6 +44,10 @@ class ServedView {
   uint64_t tensor_number(size_t index) const { return table_number() + 1 + index; }
   // The names in `.graftfs/tensors`, sorted.
   const std::vector<std::pair<std::string, const NamedTensor*>>& tensor_files();
+  // For a view that has lost a file, whose other tensors would come under new numbers.
+  void hide_tensors() {
+    std::call_once(tensors_listed_, [] {});
+  }
   bool has_file(uint64_t number) {
     return number <= table_number() || number < tensor_number(tensor_files().size());
   }

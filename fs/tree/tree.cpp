@@ -76,7 +76,7 @@ std::optional<Inode> Tree::find(uint64_t number) const {
   if (folders_.contains(number)) return Inode{number, Inode::Kind::Folder};
   if (const auto report = reports_.find(number); report != reports_.end()) return report->second;
   const auto view = by_generation_.find(ServedView::generation_of(number));
-  if (view == by_generation_.end()) return std::nullopt;
+  if (view == by_generation_.end() || !view->second->has_file(number)) return std::nullopt;
   return Inode::of_file(view->second, number);
 }
 

@@ -226,6 +226,8 @@ Checkpoint Planner::merge(const Node& config, Context context) {
     throw LocatedError(error.what());  // It is not about the step that uses the merge.
   } catch (const LocatedError&) {
     throw;
+  } catch (const OutOfDescriptors&) {
+    throw;
   } catch (const Error& error) {
     config.refuse("{}", error.what());
   }
@@ -258,6 +260,8 @@ void Planner::run_step(const StepCall& call, Context context) {
   } catch (const MalformedValue& error) {
     throw LocatedError(is_flag ? error.what() : find_step(call.name).with_right_form(error.what()));
   } catch (const LocatedError&) {
+    throw;
+  } catch (const OutOfDescriptors&) {
     throw;
   } catch (const Error& error) {
     if (is_flag) call.name.refuse("{}", with_step_as_flag(error.what(), call));

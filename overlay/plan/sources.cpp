@@ -108,6 +108,8 @@ FolderPtr Sources::with_pins(const FolderPtr& folder, const Node& pins, const Ba
                {options_.reads_data, options_.cache.get(), options_.threads, *options_.journal});
   } catch (const PinMismatch&) {
     throw;
+  } catch (const OutOfDescriptors&) {
+    throw;
   } catch (const Error& error) {
     pins.refuse("{}", error.what());
   }
@@ -165,6 +167,8 @@ FolderPtr Sources::open_hub(const Node& where, const std::string& text,
     FolderPtr folder = hub_->open(*location);
     if (std::ranges::find(folders_, folder) == folders_.end()) folders_.push_back(folder);
     return folder;
+  } catch (const OutOfDescriptors&) {
+    throw;
   } catch (const Error& error) {
     where.refuse("{}{}", lead_in, error.what());
   }

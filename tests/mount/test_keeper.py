@@ -170,6 +170,11 @@ def test_the_old_program_returns_if_the_new_fails_after_its_trial(installed, mod
         assert program_of(mnt) == old and differing(mnt, quantized) == []
 
 
+def test_restart_does_not_wait_for_ever_for_a_stopped_keeper(model, mnt):
+    with mounted(model, mnt, "-o", "recovery=1"), stopped(mount_status(mnt)["pid"]):
+        assert "may be stopped" in refusal("restart", mnt)
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["dies", "never ready"])
 def test_without_a_server_the_mount_ends(model, mnt, number):
     with in_foreground(PROGRAM, model, mnt, "-o", "recovery=1") as keeper:
@@ -308,6 +313,9 @@ def test_runs_command_outlives_a_server(model, quantized):
 
 
 @UNSANITIZED
-def test_run_ends_its_command_with_the_mount(old_kernel, model):
+@pytest.mark.parametrize("flags", [(), ("--linger",)])
+def test_run_ends_its_command_with_the_mount(old_kernel, model, flags):
     command = f"{KILL_SERVER}; exec sleep 600"
-    assert "cannot resend" in refusal("run", model, "--", "sh", "-c", command, env=old_kernel)
+    assert "cannot resend" in refusal(
+        "run", model, *flags, "--", "sh", "-c", command, env=old_kernel
+    )

@@ -30,6 +30,7 @@ from hub_server import silence
 from mounts import (
     MIB,
     Q4,
+    bindfs,
     children_of,
     crash,
     differing,
@@ -326,6 +327,37 @@ input()
         holder.communicate("\n")
         wait_until(lambda: not view_status(mnt)["reload_pending"])
         assert differing(mnt, new) == []
+
+
+def test_the_time_without_a_server_does_not_settle_a_view(source, tmp_path, mnt):
+    other = layered_model(tmp_path / "other", layers=2, rows=64, seed=7)
+    recipe = write_recipe(tmp_path / "r.json", {"from": source})
+    with mounted(recipe, mnt, "-o", "settle=3,nopassthrough"):
+        with open(largest_shard(mnt), "rb"):
+            write_recipe(recipe, {"from": other})
+            os.kill(mount_status(mnt)["pid"], signal.SIGHUP)
+            wait_until(lambda: view_status(mnt)["reload_pending"])
+        wait_until(lambda: view_status(mnt)["open_files"] == 0)
+        with without_server(mnt):
+            shell("sleep", 3.2)
+        server_of(mnt)
+        shell("sleep", 0.4)
+        assert differing(mnt, read_tree(source)) == []
+
+
+def test_a_write_by_another_host_is_not_forgotten(source, tmp_path, mnt):
+    """An earlier chmod must not be taken for the cause of the new change time."""
+    name = largest_shard(source).name
+    with (
+        bindfs(source, tmp_path / "remote", "-o", "attr_timeout=0"),
+        mounted(tmp_path / "remote", mnt, *RENAME, "-o", "settle=600"),
+    ):
+        (tmp_path / "remote" / name).chmod(0o640)
+        assert shows(mnt, exported(source, *RENAME))
+        write_and_hide(source / name)
+        for _ in range(2):
+            assert_eio(lambda: read_tree(mnt))
+            crash(mnt)
 
 
 def test_watch_sees_an_edit_that_no_server_saw(source, tmp_path, mnt):

@@ -65,6 +65,11 @@ class HeldFile final : public SourceFile {
       : SourceFile(std::move(facts)), watched_(std::move(watched)), journal_(std::move(journal)) {}
 
   const ChangeDetector& changes() const { return watched_->changes; }
+  // A successor cannot always tell that another host has written it, so then it gets no file.
+  void withhold_once_changed(std::shared_ptr<FileKeeper> keeper, uint64_t id) {
+    if (!changes().file_system().is_local)
+      withhold_ = [keeper = std::move(keeper), id] { keeper->drop(id); };
+  }
 
   void read(uint64_t offset, Bytes out) const override {
     journal_->read(*this, offset, out, [&] {
@@ -82,9 +87,9 @@ class HeldFile final : public SourceFile {
   }
 
   void check_unchanged() const override {
-    if (watched_->changes.has_changed()) fail_changed(*this);
+    if (noted(watched_->changes.has_changed())) fail_changed(*this);
   }
-  bool is_stale() const override { return watched_->changes.poll(); }
+  bool is_stale() const override { return noted(watched_->changes.poll()); }
   std::optional<int64_t> write_stamp() const override {
     if (is_stale() && watched_->changes.has_writer()) return std::nullopt;
     return nanoseconds(watched_->file.status().st_ctim);
@@ -94,8 +99,15 @@ class HeldFile final : public SourceFile {
   ReadLease::Hold hold_still() const override { return watched_->lease.hold(); }
 
  private:
+  bool noted(bool has_changed) const {
+    if (has_changed && withhold_) std::call_once(withheld_, withhold_);
+    return has_changed;
+  }
+
   std::unique_ptr<WatchedFile> watched_;
   std::shared_ptr<Journal> journal_;
+  std::function<void()> withhold_;
+  mutable std::once_flag withheld_;
 };
 
 class UnheldFile final : public SourceFile {
@@ -142,8 +154,9 @@ Json record_of(const HeldFile& file, KeptFile::Ticket ticket) {
                       facts.device, facts.ends_with_mount});
 }
 
-SourceFilePtr take_over_file(const Json& record, const Path& path, SourceFile::Facts facts,
-                             const std::shared_ptr<Journal>& journal) {
+std::shared_ptr<HeldFile> take_over_file(const Json& record, const Path& path,
+                                         SourceFile::Facts facts,
+                                         const std::shared_ptr<Journal>& journal) {
   KeptFile::Ticket ticket{};
   ChangeDetector::Sighting seen{};
   bool is_hashed = false;
@@ -178,7 +191,9 @@ SourceFilePtr open_kept_file(const Path& path, const std::string& name, const st
     }
   });
   if (record.is_string()) throw Error(record.get<std::string>());
-  return held ? held : take_over_file(record, path, {name, label}, options.journal);
+  if (!held) held = take_over_file(record, path, {name, label}, options.journal);
+  held->withhold_once_changed(journal.keeper(), record.at(0));
+  return held;
 }
 
 }  // namespace
