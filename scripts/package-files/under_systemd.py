@@ -50,6 +50,7 @@ def runs_installed_program(server: int) -> bool:
 
 
 def main() -> None:
+    os.mkdir("/models")
     run("python3", "/src/scripts/demo-files/make_models.py", "/models")
     RECIPE.parent.mkdir()
     save_recipe("fp8")
