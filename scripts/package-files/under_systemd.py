@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 UNIT, MOUNT, RECIPE = "graftfs@chat", Path("/run/graftfs/chat"), Path("/etc/graftfs/chat.yaml")
-AS_USER = ("setpriv", "--reuid=1000", "--regid=1000", "--clear-groups")
+AS_USER = ("setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups")
 USERS_MOUNT = "/tmp/a user's mount"
 
 
@@ -33,11 +33,15 @@ def wait_until(condition: Callable[[], object]) -> None:
         time.sleep(0.1)
 
 
+def first_shard(folder: Path) -> Path:
+    return min(folder.glob("*.safetensors"))
+
+
 def save_recipe(scheme: str) -> bytes:
-    """Returns the shard that it gives."""
+    """Returns the first shard that it gives."""
     RECIPE.write_text(f"{{from: /models/base, steps: [quantize: {scheme}]}}")
     run("graftfs", "export", RECIPE, "/tmp/export", "--force", "--cache-size=0")
-    return Path("/tmp/export/model.safetensors").read_bytes()
+    return first_shard(Path("/tmp/export")).read_bytes()
 
 
 def read_afresh(fd: int) -> bytes:
@@ -60,7 +64,7 @@ def main() -> None:
 
     expected = save_recipe("mlx-q4")
     run("systemctl", "reload", UNIT)
-    shard = os.open(MOUNT / "model.safetensors", os.O_RDONLY)
+    shard = os.open(first_shard(MOUNT), os.O_RDONLY)
     assert read_afresh(shard) == expected
 
     os.kill(status()["server_pid"], signal.SIGKILL)
@@ -78,7 +82,7 @@ def main() -> None:
 
     os.kill(keeper, signal.SIGKILL)
     wait_until(lambda: unit("NRestarts") == "1" and unit("ActiveState") == "active")
-    assert (MOUNT / "model.safetensors").read_bytes() == expected
+    assert first_shard(MOUNT).read_bytes() == expected
 
     last = status()
     run("systemctl", "stop", UNIT)
