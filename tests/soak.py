@@ -7,6 +7,7 @@ their delays, but not what the processes have reached by then.
 
 import argparse
 import contextlib
+import ctypes
 import json
 import mmap
 import multiprocessing
@@ -148,6 +149,14 @@ class Soak:
         self.sleep(self.rng.choice([0.002, 0.02, 0.02, 0.2]))
         self.kill_and_await("kills while serving")
 
+    def for_want_of_memory(self):
+        """As earlyoom kills: the memory is gone before the threads are."""
+        process_mrelease, server, since = 448, os.pidfd_open(self.server), time.monotonic()
+        self.kill("kills that reclaim its memory at once")
+        ctypes.CDLL(None).syscall(process_mrelease, server, 0)
+        os.close(server)
+        self.await_successor(since)
+
     def by_sigterm(self):
         self.kill_and_await("SIGTERMs", signal.SIGTERM)
 
@@ -241,6 +250,7 @@ class Soak:
         while_publishing: 6,
         while_restarting: 3,
         at_first_start: 2,
+        for_want_of_memory: 10,
         by_sigterm: 3,
         prune: 5,
         damage: 15,

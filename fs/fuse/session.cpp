@@ -1,6 +1,7 @@
 #include "fs/fuse/session.h"
 
 #include <linux/fuse.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <csignal>
@@ -14,15 +15,6 @@ namespace {
 // From <linux/fuse.h> of Linux 6.9.
 constexpr int32_t kNotifyResend = 7;
 constexpr uint32_t kHasResendInFlags2 = 1U << (39 - 32);
-
-// The kernel insists on room for the largest write, though a request here is never that long. It
-// fails a request if a dying process has to fault in a page for it, so those pages are touched.
-Buffer request_buffer() {
-  constexpr uint64_t kLongestRequest = 16 * kKiB;
-  Buffer buffer(Operations::kRequestBytes + kLongestRequest);
-  std::ranges::fill(buffer.bytes().first(kLongestRequest), std::byte{1});
-  return buffer;
-}
 
 fuse_session* new_session(const MountOptions& options, Operations& operations) {
   fuse_args arguments = FUSE_ARGS_INIT(0, nullptr);
@@ -55,6 +47,30 @@ bool refuse_statx(int channel, const fuse_in_header& header) {
 
 }  // namespace
 
+// A thread that has been killed may still take a request, and the kernel fails that for good if the
+// buffer's page is not there. So the pages in use are touched, and shared, which keeps them from
+// being reclaimed at once when the process is killed for want of memory.
+class Session::RequestBuffer {
+ public:
+  RequestBuffer()
+      : start_(::mmap(nullptr, kSize, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)) {
+    if (start_ == MAP_FAILED) fail_to_start("a thread", errno);
+    std::ranges::fill(bytes().first(kLongestRequest), std::byte{1});
+  }
+  RequestBuffer(const RequestBuffer&) = delete;
+  RequestBuffer& operator=(const RequestBuffer&) = delete;
+  ~RequestBuffer() { ::munmap(start_, kSize); }
+
+  Bytes bytes() const { return {static_cast<std::byte*>(start_), kSize}; }
+
+ private:
+  // The kernel insists on room for the largest write, though the mount takes none.
+  static constexpr uint64_t kLongestRequest = 8 * kKiB,
+                            kSize = Operations::kRequestBytes + kLongestRequest;
+
+  void* start_;
+};
+
 Session::Session(const File& channel, const MountOptions& options, Operations& operations,
                  Ledger& ledger, std::function<void()> on_unmount)
     : operations_(operations),
@@ -70,7 +86,7 @@ Session::Session(const File& channel, const MountOptions& options, Operations& o
 
 // libfuse answers nothing until it has seen INIT. The kernel ignores a second reply to that.
 void Session::greet(Ledger& ledger) {
-  Buffer buffer = request_buffer();
+  const RequestBuffer buffer;
   std::optional<Bytes> init;
   if (const Json recorded = ledger.get("init"); recorded.is_null()) {
     do init = receive(buffer.bytes());
@@ -99,7 +115,9 @@ void Session::start_receivers() {
   receivers_.reserve(operations_.receivers());
   while (receivers_.size() < operations_.receivers()) {
     const auto task = std::make_shared<std::packaged_task<void(std::stop_token)>>(
-        [this](const std::stop_token& stop) { serve(stop); });
+        [this, buffer = std::make_unique<RequestBuffer>()](const std::stop_token& stop) {
+          serve(*buffer, stop);
+        });
     receivers_.push_back(
         {task->get_future(),
          start_thread("graftfs-fuse", [task](const std::stop_token& stop) { (*task)(stop); })});
@@ -130,12 +148,11 @@ void Session::process(Bytes request) {
   fuse_session_process_buf(session_.get(), &buffer);
 }
 
-void Session::serve(const std::stop_token& stop) {
+void Session::serve(const RequestBuffer& buffer, const std::stop_token& stop) {
   sigset_t wake;
   ::sigemptyset(&wake);
   ::sigaddset(&wake, SIGRTMIN);
   ::pthread_sigmask(SIG_UNBLOCK, &wake, nullptr);
-  Buffer buffer = request_buffer();
   has_begun_.wait();
   while (!stop.stop_requested()) {
     const std::optional<Bytes> request = receive(buffer.bytes());

@@ -28,6 +28,8 @@ class Session {
   void end();
 
  private:
+  class RequestBuffer;
+
   struct Receiver {
     std::future<void> ended;
     std::jthread thread;
@@ -37,7 +39,7 @@ class Session {
   // Empty if the wait was interrupted, and null once the mount is gone.
   std::optional<Bytes> receive(Bytes buffer) const;
   void process(Bytes request);
-  void serve(const std::stop_token& stop);
+  void serve(const RequestBuffer& buffer, const std::stop_token& stop);
   int channel() const { return fuse_session_fd(session_.get()); }
 
   Operations& operations_;
