@@ -30,6 +30,7 @@ int register_backing(int channel, int fd) {
 
 void close_backing(int channel, int id) { ::ioctl(channel, kBackingClose, &id); }
 
+constexpr const char* kWhyOffKey = "why no passthrough";
 constexpr const char* kBackingPrefix = "backing/";
 
 std::string backing_key(uint64_t number) { return kBackingPrefix + std::to_string(number); }
@@ -37,7 +38,7 @@ std::string backing_key(uint64_t number) { return kBackingPrefix + std::to_strin
 }  // namespace
 
 void Passthrough::check_takeover() const {
-  if (!kHasPassthrough && ledger_.get("why no passthrough") == "")
+  if (!kHasPassthrough && ledger_.get(kWhyOffKey).is_null())
     fail("the mount has kernel passthrough, for which this graftfs would need libfuse 3.17");
 }
 
@@ -61,12 +62,11 @@ void Passthrough::negotiate([[maybe_unused]] fuse_conn_info& connection, bool wa
 void Passthrough::probe(int channel) {
   channel_ = channel;
   // The first server's INIT has decided it for the life of the mount.
-  if (const Json why = ledger_.get("why no passthrough"); !why.is_null() && why != "")
-    why_off_ = why;
+  if (const Json why = ledger_.get(kWhyOffKey); !why.is_null()) why_off_ = why;
   // The kernel checks the privilege before it looks at the descriptor.
   if (why_off_.empty() && register_backing(channel_, -1) < 0 && errno != EBADF)
     why_off_ = "it needs root (CAP_SYS_ADMIN); shared pages need none";
-  ledger_.put("why no passthrough", why_off_);
+  if (!why_off_.empty()) ledger_.put(kWhyOffKey, why_off_);
 }
 
 Passthrough::Wants Passthrough::wants(const ServedFile& file) {

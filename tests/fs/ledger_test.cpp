@@ -13,8 +13,8 @@ namespace {
 
 struct SharedPages {
   explicit SharedPages(size_t size)
-      : bytes(static_cast<std::byte*>(::mmap(nullptr, size, PROT_READ | PROT_WRITE,
-                                             MAP_SHARED | MAP_ANONYMOUS, -1, 0)),
+      : bytes(static_cast<std::byte*>(
+                  ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)),
               size) {}
   ~SharedPages() { ::munmap(bytes.data(), bytes.size()); }
 
@@ -23,7 +23,9 @@ struct SharedPages {
 
 constexpr uint64_t kLedgerKeys = 8;
 
-std::string filler_of(uint64_t step) { return std::string(step * 7919 % 9000, 'a' + step % 26); }
+std::string filler_of(uint64_t step) {
+  return std::string(step * 7919 % 9000, static_cast<char>('a' + step % 26));
+}
 
 // Step N puts "row/N", and then erases the row that is `kLedgerKeys` older.
 [[noreturn]] void write_rows_for_ever(Bytes memory) {
