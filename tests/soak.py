@@ -216,7 +216,12 @@ class Soak:
             self.sleep(0.03)
             os.kill(first[0], signal.SIGKILL)
             self.counts["kills of a first server"] += 1
-            wait_until(lambda: keeper.poll() == 2 or set(children_of(keeper.pid)) - set(first))
+            wait_until(
+                lambda: (
+                    keeper.poll() == 2
+                    or (set(children_of(keeper.pid)) - set(first) and is_mounted(other))
+                )
+            )
             if keeper.poll() is None:
                 assert (other / "whole" / "config.json").read_bytes() == self.config
                 keeper.terminate()

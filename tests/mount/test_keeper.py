@@ -184,7 +184,9 @@ def test_without_a_server_the_mount_ends(model, mnt, number):
         print(file=reader.stdin, flush=True)
         os.kill(first, signal.SIGKILL)
         while keeper.poll() is None:
-            for child in set(children_of(keeper.pid)) - {first}:
+            children = set(children_of(keeper.pid)) - {first}
+            # After the unmount, a child is LeakSanitizer's.
+            for child in children if is_mounted(mnt) else ():
                 with contextlib.suppress(ProcessLookupError, FileNotFoundError):
                     os.kill(child, number)
                     # One that got through its start meanwhile would never be missed.
@@ -307,7 +309,9 @@ KILL_SERVER = """kill -9 $(sed -n 's/.*"server_pid": \\(.*\\),/\\1/p' {}/.graftf
 
 
 def test_runs_command_outlives_a_server(model, quantized):
-    command = f'exec 3<{{}}/config.json; {KILL_SERVER}; "$0" restart {{}}; cat <&3; exit 7'
+    command = (
+        f'exec 3<{{}}/config.json; {KILL_SERVER}; LD_PRELOAD= "$0" restart {{}}; cat <&3; exit 7'
+    )
     done = graftfs("run", model, *Q4, "--", "sh", "-ec", command, PROGRAM, status=7)
     assert done.stdout.encode() == quantized["config.json"]
 
