@@ -16,6 +16,7 @@
 #include "base/text.h"
 #include "base/threads.h"
 #include "fs/fuse/mount_table.h"
+#include "fs/handover/socket.h"
 
 namespace graftfs {
 namespace {
@@ -35,19 +36,12 @@ std::string advice_for_device(int error) {
   return kContainerAdvice;
 }
 
-std::pair<File, File> socket_pair() {
-  std::array<int, 2> ends{};
-  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
-    fail_errno(kHelper, "make a socket for");
-  return {File::adopt(ends[0], kHelper), File::adopt(ends[1], kHelper)};
-}
-
 // A run of the setuid helper, which sends the open /dev/fuse over a socket.
 class Helper {
  public:
   explicit Helper(std::vector<std::string> arguments) {
-    auto [our_socket, its_socket] = socket_pair();
-    auto [our_errors, its_errors] = socket_pair();
+    auto [our_socket, its_socket] = socket_pair(SOCK_STREAM, kHelper);
+    auto [our_errors, its_errors] = socket_pair(SOCK_STREAM, kHelper);
     socket = std::move(our_socket);
     errors_ = std::move(our_errors);
     arguments.insert(arguments.begin(), "fusermount3");
@@ -88,20 +82,6 @@ class Helper {
   pid_t pid_ = 0;
   int start_error_;
 };
-
-int receive_descriptor(const File& socket) {
-  char byte = 0;
-  iovec data{&byte, 1};
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control{};
-  msghdr message{.msg_iov = &data,
-                 .msg_iovlen = 1,
-                 .msg_control = control.data(),
-                 .msg_controllen = control.size()};
-  int fd = -1;
-  if (::recvmsg(socket.fd(), &message, MSG_CMSG_CLOEXEC) > 0 && CMSG_FIRSTHDR(&message) != nullptr)
-    std::memcpy(&fd, CMSG_DATA(CMSG_FIRSTHDR(&message)), sizeof fd);
-  return fd;
-}
 
 std::string access_options(const MountOptions& options) {
   std::string list = std::string(options.admits_others() ? ",allow_other" : "") +
@@ -170,14 +150,14 @@ void KernelMount::mount_through_helper(const MountOptions& options) {
           (options.nosymfollow ? ",nosymfollow" : "") +
           (options.auto_unmount ? ",auto_unmount" : "");
   Helper helper({"-o", list, "--", folder_});
-  const int fd = receive_descriptor(helper.socket);
-  if (fd < 0)
+  std::array<std::byte, 1> unused{};
+  channel_ = receive_with_file(helper.socket, unused, kDevice).file;
+  if (!channel_)
     throw CannotMount(
         folder_, helper.failure().value_or("fusermount3 failed"),
         ::geteuid() == 0
             ? "root in a container needs --cap-add SYS_ADMIN"
             : "a user mounts through the setuid fusermount3, on a folder of their own");
-  channel_ = File::adopt(fd, kDevice);
   if (options.auto_unmount) {
     helper_socket_ = std::move(helper.socket);
   } else {

@@ -1,15 +1,13 @@
 #include "fs/handover/message.h"
 
-#include <sys/socket.h>
-
 #include <array>
 #include <cstring>
 #include <thread>
 
+#include "fs/handover/socket.h"
+
 namespace graftfs {
 namespace {
-
-constexpr const char* kSocketName = "the keeper's socket";
 
 struct MessagePacket {
   static constexpr uint64_t kMark = 0x7366'7466'6172'67;
@@ -19,16 +17,9 @@ struct MessagePacket {
 };
 constexpr size_t kPacketHeadBytes = offsetof(MessagePacket, text);
 
-using DescriptorRoom = std::array<char, CMSG_SPACE(sizeof(int))>;
-
 }  // namespace
 
-std::pair<File, File> message_sockets() {
-  std::array<int, 2> ends{};
-  if (::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0)
-    fail_errno(kSocketName, "create");
-  return {File::adopt(ends[0], kSocketName), File::adopt(ends[1], kSocketName)};
-}
+std::pair<File, File> message_sockets() { return socket_pair(SOCK_SEQPACKET, "the server"); }
 
 bool send_message(const File& socket, const Message& message, const File* file) {
   MessagePacket packet;
@@ -54,21 +45,12 @@ bool send_message(const File& socket, const Message& message, const File* file) 
 
 std::optional<Message> receive_message(const File& socket) {
   MessagePacket packet;
-  iovec data{&packet, sizeof packet};
-  alignas(cmsghdr) DescriptorRoom room{};
-  msghdr header{
-      .msg_iov = &data, .msg_iovlen = 1, .msg_control = room.data(), .msg_controllen = room.size()};
-  const ssize_t size = TEMP_FAILURE_RETRY(::recvmsg(socket.fd(), &header, MSG_CMSG_CLOEXEC));
+  auto [size, file] =
+      receive_with_file(socket, std::as_writable_bytes(std::span(&packet, 1)), "a kept file");
   if (size < static_cast<ssize_t>(kPacketHeadBytes) || packet.mark != MessagePacket::kMark)
     return std::nullopt;
-  Message message{static_cast<Message::Kind>(packet.kind), packet.id,
-                  std::string(packet.text.data(), size - kPacketHeadBytes)};
-  if (const cmsghdr* passed = CMSG_FIRSTHDR(&header)) {
-    int fd = -1;
-    std::memcpy(&fd, CMSG_DATA(passed), sizeof fd);
-    message.file = File::adopt(fd, "a kept file");
-  }
-  return message;
+  return Message{static_cast<Message::Kind>(packet.kind), packet.id,
+                 std::string(packet.text.data(), size - kPacketHeadBytes), std::move(file)};
 }
 
 }  // namespace graftfs
