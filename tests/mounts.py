@@ -28,6 +28,8 @@ from harness import (
 
 MIB = 1 << 20
 Q4 = ("--quantize", "mlx-q4")
+RENAME = ("--rename", "model.*=m.*")
+QUICK = ("-o", "settle=1")
 Q4_IN_SHARDS = {"steps": [{"quantize": "mlx-q4"}], "output": {"shard_size": "3MiB"}}
 
 

@@ -27,6 +27,12 @@ def sharded(model, tmp_path_factory):
 
 
 @pytest.fixture
+def source(tmp_path):
+    """A small model for a test to change."""
+    return layered_model(tmp_path / "source", layers=2, rows=64)
+
+
+@pytest.fixture
 def hub(model, tmp_path, monkeypatch):
     """A server of ours that has the model as org/model."""
     for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:

@@ -9,6 +9,8 @@ import pytest
 from harness import PROGRAM, graftfs, is_mounted, mounted, read_tree, write_recipe, write_shard
 from mounts import (
     Q4,
+    QUICK,
+    RENAME,
     differing,
     exported,
     layered_model,
@@ -21,8 +23,6 @@ from mounts import (
 
 pytestmark = pytest.mark.concurrent
 
-QUICK = ("-o", "settle=1")
-RENAME = ("--rename", "model.*=m.*")
 
 # Takes the first shard, and on a word from the test the last, twice.
 LOADER = """
@@ -43,11 +43,6 @@ for _ in range(2):
     except OSError as error:
         print(error.strerror)
 """
-
-
-@pytest.fixture
-def source(tmp_path):
-    return layered_model(tmp_path / "source", layers=2, rows=64)
 
 
 def overwrite(folder, tmp_path):

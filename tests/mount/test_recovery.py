@@ -30,6 +30,8 @@ from hub_server import silence
 from mounts import (
     MIB,
     Q4,
+    QUICK,
+    RENAME,
     bindfs,
     children_of,
     crash,
@@ -51,14 +53,7 @@ from mounts import (
 
 pytestmark = pytest.mark.concurrent
 
-RENAME = ("--rename", "model.*=m.*")
-QUICK = ("-o", "settle=1")
 NO_PASSTHROUGH = ("-o", "nopassthrough")
-
-
-@pytest.fixture
-def source(tmp_path):
-    return layered_model(tmp_path / "source", layers=2, rows=64)
 
 
 def statuses(folder):

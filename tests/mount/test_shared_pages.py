@@ -22,6 +22,7 @@ from harness import (
 from mounts import (
     MIB,
     Q4,
+    RENAME,
     as_user,
     exported,
     largest_shard,
@@ -35,7 +36,6 @@ from mounts import (
 pytestmark = pytest.mark.concurrent
 
 NOBODY = 65534
-RENAME = ("--rename", "model.*=m.*")
 PRELOADED = {"LD_PRELOAD": str(PRELOAD)}
 
 # For each line that it is given, it maps or reads the file, and prints whether it equals another.
