@@ -42,6 +42,25 @@ def merge(method: str, *names: str, base: str | None = "model", **parameters: An
     return {"views": {to: {"from": config | {"dtype": to}, "steps": []} for to in FLOATS}}
 
 
+def merged(method: str, *steps: dict[str, Any], **config: Any) -> Recipe:
+    return {"from": {"merge_method": method, **config}, "steps": list(steps)}
+
+
+def merged_experts(method: str, *steps: dict[str, Any], **config: Any) -> Recipe:
+    models = [{"model": pinned("moe-other"), "parameters": {"weight": 0.7}}]
+    common = {"base_model": pinned("moe"), "parameters": {"t": 0.3, "density": 0.6}}
+    return merged(method, *steps, models=models, tokenizer_source="base", **common, **config)
+
+
+def layers_of(name: str, *layer_range: int, **parameters: Any) -> dict[str, Any]:
+    return {"model": pinned(name), "layer_range": list(layer_range), "parameters": parameters}
+
+
+def checkpoint(pointer: str, *steps: dict[str, Any]) -> Recipe:
+    source = pinned("ckpt") | {"path": f"./sources/ckpt/last.ckpt{pointer}"}
+    return {"from": source, "steps": list(steps)}
+
+
 SPARSE = ("task_arithmetic", "ties", "dare_linear", "dare_ties", "breadcrumbs", "breadcrumbs_ties",
           "della", "della_linear")  # fmt: skip
 STACK = {"stack": {"model.layers.0.{i}.weight": "stacked"}}
@@ -134,14 +153,66 @@ CASES: dict[str, Recipe] = {
     "merge-passthrough": merge("passthrough", "other", base=None, scale=0.7),
     **{f"gguf-{mix}": view("llama", {"quantize": f"gguf-{mix}"}) for mix in MIXES},
     **{f"gguf-{name}": view(name, {"quantize": "gguf-bf16"}) for name in ("qwen3_5", "gpt_oss")},
+    "merge-slices": merged(
+        "linear",
+        slices=[
+            {"sources": [layers_of("model", 0, 2, weight=[0, 1]), layers_of("other", 0, 2)]},
+            {"sources": [layers_of("third", 1, 3)]},
+        ],
+        parameters={"weight": 0.4},
+    ),
+    "merge-filters": merged(
+        "slerp",
+        base_model=pinned("model"),
+        models=[{"model": pinned("other")}],
+        parameters={"t": [{"filter": "q_proj", "value": [0, 0.5, 1]}, {"value": 0.2}]},
+        out_dtype="float16",
+    ),
+    "merge-with-adapter": merged(
+        "task_arithmetic",
+        base_model=pinned("model"),
+        models=[{"model": {"model": pinned("other"), "lora": pinned("lora")}}],
+        parameters={"weight": 0.5},
+    ),
+    **{f"merge-experts-{name}": merged_experts(name) for name in ("slerp", "ties", "della")},
+    "merge-seed": merged_experts("dare_ties", seed=7),
+    "merge-chat-template": merged_experts("slerp", chat_template="chatml"),
+    **{
+        f"merge-to-{name}": merged_experts("ties", {"quantize": name})
+        for name in ("fp8", "mlx-q4", "gguf-q4_k_m")
+    },
+    "gguf-experts": view("moe", {"quantize": "gguf-q8_0"}),
+    "gguf-container": view("moe", container="gguf"),
+    "gguf-unchanged": view("q8"),
+    "gguf-joined": view("split"),
+    "gguf-strip": view("q8", {"strip": "blk.2.*"}),
+    "gguf-layers": view("q8", {"layers": "2,0-1,0"}),
+    "gguf-graft": view("q8", {"graft": {"from": pinned("f16"), "tensors": "blk.3.*"}}),
+    "gguf-keys": view("q8", metadata={"general.name": "pinned", "llama.context_length": 64}),
+    "gguf-scale": view("q8", {"scale": {"tensors": "blk.0.attn_norm.*", "value": 0.3}}),
+    "gguf-of-floats": view("f16", {"quantize": "gguf-q4_k_m"}),
+    **{f"torch-{name}": view(name) for name in ("bin", "bin-shards", "bin-pages")},
+    "torch-fp8": view("bin-shards", {"quantize": "fp8"}),
+    "torch-lora": view("bin", lora("bin-lora")),
+    "torch-state-dict": checkpoint("#/state_dict"),
+    "torch-strided": checkpoint("#/ema/shadow"),
     "large-nvfp4": view("large", {"quantize": "nvfp4"}),
     "large-dora": view("large", lora("large-dora")),
     # Its chunks are limited by what they read, and the others' by what they write.
     "large-mlx-q2": view("large", {"cast": "f32"}, {"quantize": "mlx-q2"}),
 }
 
-# The cases in the released cache: from pinned sources, from the disk without pins, and half done.
-FINISHED = ("chain", "rename", "dora-conv1d")
+# The cases in the cache of each release, from pinned sources.
+FINISHED = {
+    "a192ccf": ("chain", "rename", "dora-conv1d"),
+    "877492f": (
+        *("merge-filters", "merge-experts-ties", "merge-seed", "merge-to-gguf-q4_k_m"),
+        *("gguf-q4_k_m", "gguf-container", "gguf-joined", "gguf-scale"),
+        *("torch-bin-shards", "torch-fp8", "torch-strided"),
+    ),
+}
+# The first release's cache also has these: from the disk without pins, and half done.
+FIRST = "a192ccf"
 UNPINNED = ("chain", "rename")
 PARTIAL = ("large-nvfp4", "large-dora", "large-mlx-q2")
 ON_DISK = ("model", "lora")

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from released.files import Tensor, gguf_bytes, torch_bytes, whole
 
-Tensor = tuple[str, list[int], bytes]
-Model = dict[str, Any]  # By file name: the tensors of a shard, or a JSON value.
+Model = dict[str, Any]  # By file name: the tensors of a shard, a JSON value, or bytes.
 
 FLOATS = ("BF16", "F16", "F32")
 LAYER = "model.layers.0"
@@ -312,6 +312,99 @@ def gguf_models() -> dict[str, Model]:
     }
 
 
+def mixture(seed: str, words: str) -> Model:
+    """A whole model with three experts, and a token for each letter of `words`."""
+    shapes: dict[str, tuple[int, ...]] = {"lm_head": (16, 256), "model.embed_tokens": (16, 256)}
+    parts: dict[str, tuple[int, ...]] = {"mlp.gate": (3, 256), "self_attn.o_proj": (256, 64)}
+    parts |= {f"self_attn.{p}_proj": (64, 256) for p in "qkv"}
+    parts |= {f"self_attn.{p}_norm": (32,) for p in "qk"}
+    parts |= {f"{p}_layernorm": (256,) for p in ("input", "post_attention")}
+    for expert in (f"mlp.experts.{number}" for number in range(3)):
+        parts |= {f"{expert}.{p}_proj": (64, 256) for p in ("gate", "up")}
+        parts[f"{expert}.down_proj"] = (256, 64)
+    shapes |= {f"{LAYER}.{name}": shape for name, shape in parts.items()}
+    config = {"num_hidden_layers": 1, "num_experts": 3, "num_experts_per_tok": 2, "head_dim": 32}
+    files = convertible("qwen3_moe", {}, **config, moe_intermediate_size=64, norm_topk_prob=True)
+    for name, shape in shapes.items():
+        # They repeat, to compress well.
+        values = np.resize(spread(seed + name, 67), shape)
+        files["model.safetensors"][f"{name}.weight"] = floats("BF16", values)
+    vocabulary = files["tokenizer.json"]["model"]["vocab"]
+    vocabulary |= {word: 3 + number for number, word in enumerate(words)}
+    return files
+
+
+def gguf_files() -> dict[str, Model]:
+    def tensors(seed: str, blocks: int, quantized: bool) -> dict[str, Tensor]:
+        made = {"token_embd.weight": floats("F16", spread(seed, 16, 256))}
+        for block in (f"blk.{number}" for number in range(blocks)):
+            made[f"{block}.attn_norm.weight"] = floats("F32", spread(seed + block, 256))
+            codes = noise(seed + block, "u1", 8 * 8 * 34) & 0x3F
+            packed: Tensor = "Q8_0", [8, 256], codes.tobytes()
+            plain = floats("F16", spread(block + seed, 8, 256))
+            made[f"{block}.ffn_down.weight"] = packed if quantized else plain
+        return made
+
+    def keys(blocks: int) -> dict[str, Any]:
+        sizes = {"block_count": blocks, "embedding_length": 256, "attention.head_count": 2}
+        return {"general.architecture": "llama"} | {f"llama.{k}": v for k, v in sizes.items()}
+
+    items = list(tensors("split", 3, True).items())
+    split = {
+        f"part-0000{number + 1}-of-00002.gguf": gguf_bytes(
+            (keys(3) if number == 0 else {})
+            | {"split.no": number, "split.count": 2, "split.tensors.count": len(items)},
+            dict(part),
+        )
+        for number, part in enumerate([items[:3], items[3:]])
+    }
+    return {
+        "q8": {"q8.gguf": gguf_bytes(keys(3), tensors("q8", 3, True))},
+        "f16": {"f16.gguf": gguf_bytes(keys(4), tensors("f16", 4, False))},
+        "split": split,
+    }
+
+
+def torch_shards(*shards: dict[str, Tensor]) -> Model:
+    names = [f"pytorch_model-0000{n + 1}-of-0000{len(shards)}.bin" for n in range(len(shards))]
+    homes = {tensor: name for name, shard in zip(names, shards, strict=True) for tensor in shard}
+    files: Model = dict(zip(names, map(torch_bytes, shards), strict=True))
+    return files | {"pytorch_model.bin.index.json": {"weight_map": homes}}
+
+
+def torch_files() -> dict[str, Model]:
+    files, lora = decoder("model"), adapters()["lora"]
+    tensors = files.pop("model.safetensors")
+    items = list(tensors.items())
+    storage = {"s": floats("F16", spread("strided", 24, 32))}
+    views = {
+        "transposed": ("s", 0, [32, 24], [1, 32]),
+        "columns": ("s", 3, [24, 8], [32, 1]),
+        "rows": ("s", 64, [4, 32], [32, 1]),
+        "repeated": ("s", 0, [3, 32], [0, 1]),
+    }
+    trained = {"epoch": 3, "state_dict": whole(tensors), "ema": {"shadow": views}}
+    return {
+        "bin": files | {"pytorch_model.bin": torch_bytes(tensors)},
+        "bin-shards": files | torch_shards(dict(items[:7]), dict(items[7:])),
+        "ckpt": {"last.ckpt": torch_bytes(tensors | storage, trained)},
+        "bin-lora": {
+            "adapter_model.bin": torch_bytes(lora["adapter_model.safetensors"]),
+            "adapter_config.json": lora["adapter_config.json"],
+        },
+    }
+
+
+def paged_torch_shards() -> Model:
+    """Large enough for a view to have a shard for each offset within a page."""
+
+    def shard(number: int) -> dict[str, Tensor]:
+        names = (f"model.layers.{number}.{part}.weight" for part in "abc")
+        return {n: ("BF16", [2816, 4096], noise(n, "u1", 8192).tobytes() * 2816) for n in names}
+
+    return torch_shards(shard(0), shard(1))
+
+
 def all_models() -> dict[str, Model]:
     return {
         "model": decoder("model"),
@@ -324,6 +417,10 @@ def all_models() -> dict[str, Model]:
         **adapters(),
         **stored_formats(),
         **gguf_models(),
+        "moe": mixture("moe", "cd"),
+        "moe-other": mixture("other", "dec"),
+        **gguf_files(),
+        **torch_files(),
     }
 
 
@@ -341,12 +438,13 @@ def shard_bytes(tensors: dict[str, Tensor]) -> bytes:
 
 def write_models(folder: Path, *names: str) -> None:
     """Writes these models, or else all, each with its pins in NAME.sha256 beside it."""
-    models = all_models()
+    models = all_models() | ({} if names else {"bin-pages": paged_torch_shards()})
     for name in names or models:
         (folder / name).mkdir(parents=True)
         pins = ""
-        for file, content in models[name].items():
-            data = json.dumps(content).encode() if file.endswith(".json") else shard_bytes(content)
+        for file, data in models[name].items():
+            if not isinstance(data, bytes):
+                data = json.dumps(data).encode() if file.endswith(".json") else shard_bytes(data)
             (folder / name / file).write_bytes(data)
             pins += f"{hashlib.sha256(data).hexdigest()}  {file}\n"
         (folder / f"{name}.sha256").write_text(pins)

@@ -5,7 +5,8 @@ Run it as root, in tests/, with the program of the release:
     GRAFTFS_PROGRAM=PROGRAM python -m released.record
 
 It only adds what is missing: rows for cases that have none, and files that are not in data/. To
-record something again, delete it first. Commit a192ccf (0.1.0) made the first of each.
+record something again, delete it first. A cache is named for the commit that filled it. Commit
+a192ccf made the disk and the manifest, and 877492f gives every row of the table.
 """
 
 import contextlib
@@ -28,12 +29,18 @@ from released.models import write_models
 DATA = Path(__file__).parent / "data"
 TABLE = DATA / "outputs.tsv"
 DISK = DATA / "disk.ext4.xz"
-CACHE = DATA / "cache.tar.xz"
-CACHE_FACTS = DATA / "cache.json"
 MANIFEST = DATA / "graftfs-manifest.json"
 NO_KEY = "-"
 
 Rows = dict[str, tuple[str, str]]  # The key and SHA-256 of each file of a case.
+
+
+def cache_archive(release: str) -> Path:
+    return DATA / f"cache-{release}.tar.xz"
+
+
+def cache_facts(release: str) -> Path:
+    return DATA / f"cache-{release}.json"
 
 
 def read_table() -> dict[str, Rows]:
@@ -125,19 +132,21 @@ def without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
     return member
 
 
-def record_cache(root: Path) -> None:
-    cache = root / "cache"
-    for case in cases.FINISHED:
+def record_cache(root: Path, release: str) -> None:
+    cache = root / release
+    for case in cases.FINISHED[release]:
         graftfs("warm", recipe(root, case), "--copies", "--cache", cache)
-    stored = {c: fill_one_chunk(recipe(root, c), root / "mnt", cache) for c in cases.PARTIAL}
-    with released_disk(root / "disk") as on_disk:
-        for case in cases.UNPINNED:
-            # With pins, it leaves notes that hold wherever the disk is mounted.
-            for pins in (False, True):
-                graftfs("warm", recipe(on_disk, case, pins), "--copies", "--cache", cache)
+    stored = {}
+    if release == cases.FIRST:
+        stored = {c: fill_one_chunk(recipe(root, c), root / "mnt", cache) for c in cases.PARTIAL}
+        with released_disk(root / "disk") as on_disk:
+            for case in cases.UNPINNED:
+                # With pins, it leaves notes that hold wherever the disk is mounted.
+                for pins in (False, True):
+                    graftfs("warm", recipe(on_disk, case, pins), "--copies", "--cache", cache)
     facts = {"entries": entries(cache), "partial_bytes": stored}
-    CACHE_FACTS.write_text(json.dumps(facts, indent=2, sort_keys=True) + "\n")
-    with tarfile.open(CACHE, "w:xz", format=tarfile.GNU_FORMAT) as archive:
+    cache_facts(release).write_text(json.dumps(facts, indent=2, sort_keys=True) + "\n")
+    with tarfile.open(cache_archive(release), "w:xz", format=tarfile.GNU_FORMAT) as archive:
         archive.add(cache, ".", filter=without_owner)
 
 
@@ -149,9 +158,10 @@ def main() -> None:
         record_table(root)
         if not DISK.exists():
             record_disk(root)
-            CACHE.unlink(missing_ok=True)  # Its keys were those of another disk.
-        if not (CACHE.exists() and CACHE_FACTS.exists()):
-            record_cache(root)
+            cache_archive(cases.FIRST).unlink(missing_ok=True)  # Its keys were another disk's.
+        for release in cases.FINISHED:
+            if not (cache_archive(release).exists() and cache_facts(release).exists()):
+                record_cache(root, release)
         if not MANIFEST.exists():
             shutil.copyfile(export_with_manifest(root, root / "out"), MANIFEST)
 

@@ -12,12 +12,12 @@ import pytest
 from harness import graftfs, mount_status, mounted, refusal, report, write_recipe
 from mounts import view_status
 from released import record
-from released.cases import CASES, FINISHED, PARTIAL, UNPINNED
+from released.cases import CASES, FINISHED, FIRST, PARTIAL, UNPINNED
 from released.models import write_models
 from released.record import NO_KEY, entries, hashes, recipe
 
 TABLE = record.read_table()
-FACTS = json.loads(record.CACHE_FACTS.read_text())
+FACTS = {release: json.loads(record.cache_facts(release).read_text()) for release in FINISHED}
 AGAIN = "delete the case's rows and run tests/released/record.py"
 
 
@@ -36,9 +36,14 @@ def on_disk(tmp_path):
 
 
 @pytest.fixture
-def old_cache(cache):
+def release():
+    return FIRST
+
+
+@pytest.fixture
+def old_cache(cache, release):
     """The test's cache, as the release left it."""
-    with tarfile.open(record.CACHE) as archive:
+    with tarfile.open(record.cache_archive(release)) as archive:
         for member in archive.getmembers():
             member.uid, member.gid = os.geteuid(), os.getegid()
         archive.extractall(cache)
@@ -104,19 +109,19 @@ def test_every_step_and_scheme_has_a_row(root):
     assert not missing, "add cases to tests/released/cases.py, and run record.py"
 
 
-def assert_served_from_cache(target, case, mnt, cache):
+def assert_served_from_cache(target, case, mnt, cache, release=FIRST):
     with mounted(target, mnt):
         assert hashes(mnt) == released_hashes(case)
         assert view_status(mnt)["bytes_computed"] == 0
     warmed = report("warm", target, "--copies")["files"]
     assert warmed and all(file["was_cached"] for file in warmed)
     assert report("verify", target)["faults"] == []
-    assert entries(cache) == FACTS["entries"]
+    assert entries(cache) == FACTS[release]["entries"]
 
 
-@pytest.mark.parametrize("case", FINISHED)
-def test_shards_of_pinned_sources_are_used(root, old_cache, mnt, case):
-    assert_served_from_cache(recipe(root, case), case, mnt, old_cache)
+@pytest.mark.parametrize(("release", "case"), [(r, c) for r in FINISHED for c in FINISHED[r]])
+def test_shards_of_pinned_sources_are_used(root, old_cache, mnt, release, case):
+    assert_served_from_cache(recipe(root, case), case, mnt, old_cache, release)
 
 
 @pytest.mark.parametrize("case", UNPINNED)
@@ -135,7 +140,7 @@ def test_remembered_hashes_are_used(on_disk, old_cache):
 
 @pytest.mark.parametrize("case", PARTIAL)
 def test_only_the_rest_of_a_partial_shard_is_computed(root, old_cache, mnt, case):
-    target, stored = recipe(root, case), FACTS["partial_bytes"][case]
+    target, stored = recipe(root, case), FACTS[FIRST]["partial_bytes"][case]
     with mounted(target, mnt):
         assert view_status(mnt)["cache"]["stored_bytes"] == stored
         assert hashes(mnt) == released_hashes(case)
@@ -164,9 +169,11 @@ def test_the_reductions_in_a_released_partial_shard_are_used(root, old_cache, mn
     assert reductions_computed(old_cache) < reductions_computed(tmp_path / "empty")
 
 
-def test_entries_are_listed_and_pruned(old_cache):
-    assert entries(old_cache) == FACTS["entries"]
-    assert {entry["key"] for entry in report("cache", "prune")["removed"]} == set(FACTS["entries"])
+@pytest.mark.parametrize("release", FINISHED)
+def test_entries_are_listed_and_pruned(old_cache, release):
+    listed = FACTS[release]["entries"]
+    assert entries(old_cache) == listed
+    assert {entry["key"] for entry in report("cache", "prune")["removed"]} == set(listed)
     assert [path.name for path in (old_cache / "v1").iterdir() if path.is_dir()] == []
 
 
