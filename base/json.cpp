@@ -17,12 +17,12 @@ constexpr size_t kMaxJsonValues = 4'000'000;
 // Python's NaN and Infinity are not JSON. Each is overwritten with a padded `0`, which leaves
 // error positions as they are, and remembered by its place among the numbers.
 struct NonFinite {
-  std::string text;
+  std::string text;  // Empty if there is none of them.
   std::unordered_map<size_t, double> by_number;
 };
 
 NonFinite mask_non_finite(std::string_view source) {
-  NonFinite masked{std::string(source), {}};
+  NonFinite masked;
   size_t numbers = 0;
   for (size_t i = 0; i < source.size();) {
     if (source[i] == '"') {
@@ -34,6 +34,7 @@ NonFinite mask_non_finite(std::string_view source) {
     const size_t end = std::min(source.find_first_of(" \t\r\n,:[]{}\"", i), source.size());
     const std::string_view word = source.substr(i, end - i);
     if (word == "NaN" || word == "Infinity" || word == "-Infinity") {
+      if (masked.text.empty()) masked.text = source;
       masked.by_number[numbers++] = word == "NaN" ? NAN : word[0] == '-' ? -INFINITY : INFINITY;
       masked.text.replace(i, word.size(), word.size(), ' ')[i] = '0';
     } else if (word.find_first_of("-0123456789") == 0) {
@@ -44,10 +45,11 @@ NonFinite mask_non_finite(std::string_view source) {
   return masked;
 }
 
-// The library's own builder takes quadratic time on ordered objects.
+// The library's own builders take quadratic time: one on ordered objects, and the one with a
+// callback on lists of objects.
 class JsonBuilder final : public nlohmann::json_sax<Json> {
  public:
-  explicit JsonBuilder(const NonFinite& masked) : masked_(masked) {}
+  JsonBuilder(const NonFinite& masked, const JsonSieve& sieve) : masked_(masked), sieve_(sieve) {}
   Json take() { return std::move(root_); }
 
  private:
@@ -58,10 +60,12 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
   };
 
   bool put(Json value) {
+    if (sieve_ && sieve_(path_, value)) return true;
     if (++values_ > kMaxJsonValues) fail("it holds over {} values", kMaxJsonValues);
     if (open_.empty()) {
       root_ = std::move(value);
     } else {
+      if (open_.back().is_object) open_.back().keys.push_back(path_.back());
       open_.back().values.push_back(std::move(value));
     }
     return true;
@@ -73,7 +77,14 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
   bool begin(bool is_object) {
     if (open_.size() == kMaxNesting) fail("it is nested over {} deep", kMaxNesting);
     open_.push_back({is_object, {}, {}});
+    path_.emplace_back();
     return true;
+  }
+  Open end() {
+    Open done = std::move(open_.back());
+    open_.pop_back();
+    path_.pop_back();
+    return done;
   }
 
   bool null() override { return put(nullptr); }
@@ -88,19 +99,14 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
   bool string(std::string& value) override { return put(std::move(value)); }
   bool binary(binary_t& /*value*/) override { return false; }
   bool key(std::string& value) override {
-    open_.back().keys.push_back(value);
+    path_.back() = value;
     return true;
   }
   bool start_object(size_t /*size*/) override { return begin(true); }
   bool start_array(size_t /*size*/) override { return begin(false); }
-  bool end_array() override {
-    Json list(std::move(open_.back().values));
-    open_.pop_back();
-    return put(std::move(list));
-  }
+  bool end_array() override { return put(end().values); }
   bool end_object() override {
-    Open done = std::move(open_.back());
-    open_.pop_back();
+    Open done = end();
     Json object = Json::object();
     Json::object_t::Container& members = object.get_ref<Json::object_t&>();
     members.reserve(done.keys.size());
@@ -120,7 +126,9 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
   }
 
   const NonFinite& masked_;
+  const JsonSieve& sieve_;
   std::vector<Open> open_;
+  std::vector<std::string> path_;  // The last key of each.
   Json root_;
   size_t numbers_ = 0, values_ = 0;
 };
@@ -161,13 +169,14 @@ std::pair<std::string, std::optional<std::string_view>> first_key(const Json& ho
 
 }  // namespace
 
-Json parse_json(std::string_view text, std::string_view where) {
+Json parse_json(std::string_view text, std::string_view where, const JsonSieve& sieve) {
   return with_context(where, [&] {
     if (text.size() > kMaxJsonBytes) fail("larger than the limit of {} bytes", kMaxJsonBytes);
     if (text.find('\0') != std::string_view::npos) fail("not UTF-8 text; save it as UTF-8");
     const NonFinite masked = mask_non_finite(text);
-    JsonBuilder builder(masked);
-    Json::sax_parse(masked.text, static_cast<nlohmann::json_sax<Json>*>(&builder));
+    JsonBuilder builder(masked, sieve);
+    Json::sax_parse(masked.text.empty() ? text : std::string_view(masked.text),
+                    static_cast<nlohmann::json_sax<Json>*>(&builder));
     return builder.take();
   });
 }

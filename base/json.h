@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <nlohmann/json.hpp>
+#include <span>
 #include <string>
 
 namespace graftfs {
@@ -11,9 +13,13 @@ using Json = nlohmann::ordered_json;
 inline constexpr uint64_t kMaxJsonBytes = uint64_t{64} << 20;
 inline constexpr size_t kMaxNesting = 100;
 
+// Is shown each value once that is complete, with the keys that lead to it; a list's key is empty.
+// If it returns true, it has taken the value, which the document then lacks.
+using JsonSieve = std::function<bool(std::span<const std::string> keys, const Json& value)>;
+
 // Reads JSON as Python does, so with NaN, Infinity and integers of any size. Errors start with
 // `where`.
-Json parse_json(std::string_view text, std::string_view where);
+Json parse_json(std::string_view text, std::string_view where, const JsonSieve& sieve = nullptr);
 
 // Writes what parse_json reads, with an indent of two and a final newline.
 std::string dump_json(const Json& value);

@@ -15,6 +15,8 @@ namespace {
 
 constexpr uint32_t kMaxExpressionDepth = 256;
 constexpr uint32_t kMaxExpressionTerms = 1'000'000;
+// So few are not worth counting again for a part.
+constexpr uint32_t kFewTerms = 16;
 
 struct OwnedSourceData {
   OwnedSourceData(std::shared_ptr<const SourceFile> source, uint64_t offset, uint64_t length,
@@ -65,6 +67,11 @@ void Data::Traits::inherit(const Traits& input) {
     fail("a tensor passes through more than {} operations", kMaxExpressionDepth);
   if (terms > kMaxExpressionTerms)
     fail("a tensor is made from more than {} pieces", kMaxExpressionTerms);
+}
+
+uint32_t Data::terms_in(ByteRange range) const {
+  if (range.length == size() || traits_.terms <= kFewTerms) return traits_.terms;
+  return std::min<uint64_t>(traits_.terms, terms_in_part(range));
 }
 
 SourceData::SourceData(const SourceFile& file, uint64_t offset, uint64_t length,

@@ -33,7 +33,7 @@ class Data {
     mode_t mode = 0444;     // No wider than that of any input.
     uint64_t grain = 0;     // Reads smaller than this waste work.
     uint32_t depth = 1;
-    uint32_t terms = 1;
+    uint32_t terms = 1;  // How many expressions a read of all of it reaches, counting repeats.
 
     // Takes on what an input passes to its results. Throws past the limits on depth and terms.
     void inherit(const Traits& input);
@@ -51,8 +51,12 @@ class Data {
   virtual std::string origin() const = 0;
   // Set if the data is one run of one source file.
   virtual std::optional<SourceSpan> as_span() const { return std::nullopt; }
+  // The terms that a read of the range reaches. One expert of a stack reaches only its own.
+  uint32_t terms_in(ByteRange range) const;
 
  private:
+  virtual uint64_t terms_in_part(ByteRange /*range*/) const { return traits_.terms; }
+
   Traits traits_;
 };
 

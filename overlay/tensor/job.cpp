@@ -121,11 +121,14 @@ void Job::run(uint64_t first, uint64_t count, std::span<const Bytes> out) const 
   }
 }
 
+ByteRange Job::input_range(const JobInput& input, uint64_t first, uint64_t count) const {
+  return input.unit_bytes == 0 ? input.range_beside(output_range(0, first, count))
+                               : units_range(input.data->size(), input.unit_bytes, first, count);
+}
+
 void Job::collect(uint64_t first, uint64_t count, Needs& needs) const {
   for (const JobInput& input : inputs_) {
-    const ByteRange range = input.unit_bytes == 0
-                                ? input.range_beside(output_range(0, first, count))
-                                : units_range(input.data->size(), input.unit_bytes, first, count);
+    const ByteRange range = input_range(input, first, count);
     input.data->collect(range.offset, range.length, needs);
   }
   for (const ReductionPtr& reduction : reductions_) needs.reductions.push_back(reduction.get());
@@ -165,11 +168,24 @@ void JobData::read(uint64_t offset, Bytes out) const {
   }
 }
 
+ByteRange JobData::units_of(ByteRange range) const {
+  const uint64_t unit_bytes = job_.outputs()[output()].unit_bytes;
+  const uint64_t first = range.offset / unit_bytes;
+  return {first, ceil_div(end_of(range), unit_bytes) - first};
+}
+
 void JobData::collect(uint64_t offset, uint64_t length, Needs& needs) const {
   if (length == 0) return;
-  const uint64_t unit_bytes = job_.outputs()[output()].unit_bytes;
-  const uint64_t first = offset / unit_bytes;
-  job_.collect(first, ceil_div(offset + length, unit_bytes) - first, needs);
+  const auto [first, count] = units_of({offset, length});
+  job_.collect(first, count, needs);
+}
+
+uint64_t JobData::terms_in_part(ByteRange range) const {
+  const auto [first, count] = units_of(range);
+  uint64_t terms = 1 + job_.reductions_.size();
+  for (const JobInput& input : job_.inputs_)
+    terms += input.data->terms_in(job_.input_range(input, first, count));
+  return terms;
 }
 
 std::string JobData::origin() const { return job_.origin(); }

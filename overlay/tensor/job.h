@@ -70,6 +70,10 @@ class JobData final : public Data {
   std::string origin() const override;
 
  private:
+  uint64_t terms_in_part(ByteRange range) const override;
+  // The job's units that hold these bytes.
+  ByteRange units_of(ByteRange range) const;
+
   const Job& job_;
 };
 
@@ -103,6 +107,9 @@ class Job {
   friend std::vector<DataPtr> make_job(std::shared_ptr<const Method> method,
                                        std::vector<JobInput> inputs,
                                        std::vector<ReductionPtr> reductions);
+
+  // What these units may read of an input.
+  ByteRange input_range(const JobInput& input, uint64_t first, uint64_t count) const;
 
   std::shared_ptr<const Method> method_;
   std::vector<JobInput> inputs_;

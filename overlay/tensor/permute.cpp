@@ -66,6 +66,15 @@ class ReorderedCells final : public Data {
  private:
   static constexpr uint64_t kMaxListedCells = 16384;
 
+  uint64_t terms_in_part(ByteRange range) const override {
+    uint64_t terms = 1;
+    if (range.length / order_.cell_bytes > kMaxListedCells) return traits().terms;
+    for_each_run(range.offset, range.length, [&](uint64_t from, uint64_t, uint64_t run) {
+      terms += input_->terms_in({from, run});
+    });
+    return terms;
+  }
+
   static Traits describe(const Data& input, const CellOrder& order) {
     Traits traits;
     traits.inherit(input.traits());

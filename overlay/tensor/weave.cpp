@@ -14,6 +14,10 @@ namespace {
 constexpr uint64_t kCheapGap = 8 * kKiB;
 constexpr uint64_t kWeaveBandBytes = 256 * kKiB;
 
+ByteRange range_of(const Strand& strand, uint64_t rows) {
+  return {strand.start, (rows - 1) * strand.stride + strand.length};
+}
+
 Data::Traits weave_traits(uint64_t rows, const std::vector<Strand>& strands) {
   Data::Traits traits;
   Hasher hasher;
@@ -24,7 +28,9 @@ Data::Traits weave_traits(uint64_t rows, const std::vector<Strand>& strands) {
     if (static_cast<__uint128_t>(rows) * strand.length + traits.size > kMaxBytes)
       fail("a tensor would be over the limit of 1 PiB");
     traits.size += rows * strand.length;
-    traits.inherit(strand.data->traits());
+    Data::Traits part = strand.data->traits();
+    part.terms = strand.data->terms_in(range_of(strand, rows));
+    traits.inherit(part);
     hasher.add(strand.data->traits().digest)
         .add(strand.start)
         .add(strand.length)
@@ -51,7 +57,7 @@ class Weave final : public Data {
 
   void collect(uint64_t offset, uint64_t length, Needs& needs) const override {
     each_block(offset, length, [&](const Strand& block, uint64_t rows, uint64_t /*position*/) {
-      block.data->collect(block.start, (rows - 1) * block.stride + block.length, needs);
+      block.data->collect(block.start, range_of(block, rows).length, needs);
     });
   }
 
@@ -69,6 +75,15 @@ class Weave final : public Data {
   }
 
  private:
+  uint64_t terms_in_part(ByteRange range) const override {
+    uint64_t terms = 1;
+    each_block(range.offset, range.length,
+               [&](const Strand& block, uint64_t rows, uint64_t /*position*/) {
+                 terms += block.data->terms_in(range_of(block, rows));
+               });
+    return terms;
+  }
+
   // Cuts a range into blocks, each the same columns of one strand over some rows, and calls
   // `visit(block, rows, position of its first byte)`.
   void each_block(uint64_t offset, uint64_t length, const auto& visit) const {

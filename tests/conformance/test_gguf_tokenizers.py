@@ -232,7 +232,7 @@ def test_chat_templates_come_from_each_place_that_holds_them(with_tokenizer):
             "qwen2",
             "tokenizer.json",
             b'{"model": {"vocab": {"a": 0',
-            "tokenizer.json: invalid JSON at byte",
+            "tokenizer.json: invalid JSON",
         ),
         ("qwen2", "tokenizer.json", b'{"model": {"type": "WordPiece"}}', "neither byte-level BPE"),
         (

@@ -74,20 +74,20 @@ class TokenReader {
   }
 
  private:
-  bool read_file(const std::string& name, void (TokenReader::*parse)(const std::string&)) {
+  using Parse = void (TokenReader::*)(const std::string& text, const std::string& origin);
+
+  bool read_file(const std::string& name, Parse parse) {
     const auto file = model_.files.find(name);
     if (file == model_.files.end()) return false;
     const DataPtr data = file->second.open(name);
     const std::string text = read_small_file(*data, data->origin());
-    with_context(data->origin(), [&] {
-      if (text.starts_with(kLfsPointerStart))
-        fail("this is a Git LFS pointer; fetch the file with `git lfs pull`");
-      (this->*parse)(text);
-    });
+    if (text.starts_with(kLfsPointerStart))
+      fail("{}: this is a Git LFS pointer; fetch the file with `git lfs pull`", data->origin());
+    (this->*parse)(text, data->origin());
     return true;
   }
 
-  void put_plain(const auto& id, const std::string& text) {
+  void put_plain(const Json& id, const std::string& text) {
     if (!id.is_number_unsigned()) fail("the id of the token '{:.100}' is not a whole number", text);
     if (id < list_.tokens.size())
       list_.tokens[id] = {text};
@@ -103,27 +103,22 @@ class TokenReader {
 
   // The vocabulary and merges are taken as they go by. As a document, they would fill ten times the
   // file's size.
-  void parse_document(const std::string& text) try {
-    using Event = Document::parse_event_t;
-    std::array<std::string, 3> path;
+  void parse_document(const std::string& text, const std::string& origin) {
     size_t parts = 0;
-    list_.structure = Document::parse(text, [&](int depth, Event event, Document& value) {
-      if (depth > static_cast<int>(kMaxNesting)) fail("it is nested over {} deep", kMaxNesting);
-      if (event == Event::key && depth <= 3) path.at(depth - 1) = value;
-      if (depth < 3 || path[0] != "model") return true;
-      if (path[1] == "vocab" && depth == 3 && event == Event::value) put_plain(value, path[2]);
-      if (path[1] != "merges") return false;
-      if (event == Event::value && depth == 3) list_.merges.push_back(value);
-      if (event == Event::value && depth == 4) add_merge_part(value, parts++ % 2 == 0);
-      return event == Event::array_start;
+    list_.structure = parse_json(text, origin, [&](auto keys, const Json& value) {
+      if (keys.size() < 3 || keys[0] != "model") return false;
+      if (keys[1] == "vocab" && keys.size() == 3 && !value.is_structured())
+        put_plain(value, keys[2]);
+      if (keys[1] == "merges" && keys.size() == 3 && !value.is_structured())
+        list_.merges.push_back(value);
+      if (keys[1] == "merges" && keys.size() == 4) add_merge_part(value, parts++ % 2 == 0);
+      return true;
     });
-  } catch (const Document::parse_error& error) {
-    fail("invalid JSON at byte {}", error.byte);
   }
 
-  void parse_pieces(const std::string& bytes) {
+  void parse_pieces(const std::string& bytes, const std::string& origin) {
     sentencepiece::SentencePieceProcessor pieces;
-    if (!pieces.LoadFromSerializedProto(bytes).ok()) fail("not a SentencePiece model");
+    if (!pieces.LoadFromSerializedProto(bytes).ok()) fail("{}: not a SentencePiece model", origin);
     for (int id = 0; id < pieces.GetPieceSize(); ++id) {
       const TokenType type = pieces.IsUnknown(id)   ? TokenType::Unknown
                              : pieces.IsControl(id) ? TokenType::Control
@@ -144,13 +139,15 @@ class TokenReader {
     return true;
   }
 
-  void parse_vocabulary(const std::string& text) {
-    const Json vocabulary = parse_json(text, "the vocabulary");
-    for (const auto& [token, id] : vocabulary.items()) put_plain(id, token);
+  void parse_vocabulary(const std::string& text, const std::string& origin) {
+    parse_json(text, origin, [&](auto keys, const Json& id) {
+      if (keys.size() == 1) put_plain(id, keys[0]);
+      return true;
+    });
   }
 
-  void parse_merges(const std::string& bytes) {
-    const std::string text = as_text_file(bytes);
+  void parse_merges(const std::string& bytes, const std::string& origin) {
+    const std::string text = with_context(origin, [&] { return as_text_file(bytes); });
     for (const std::string_view line : split_at(text, "\n"))
       if (contains(line, " ") && !line.starts_with("#version")) list_.merges.emplace_back(line);
   }
