@@ -236,6 +236,21 @@ def test_token_opens_a_gate_and_stays_with_the_hub(hub, graft, tmp_path, monkeyp
     assert hub.ports_given_a_token == {hub.api.server_port}
 
 
+def test_a_token_that_has_been_renewed_is_read_again(hub, graft, tmp_path):
+    file = tmp_path / "hf" / "token"
+    file.parent.mkdir()
+    file.write_text("expiring")
+
+    def expire(request, reply):
+        if request.kind == "resolve" and request.authorization != f"Bearer {TOKEN}":
+            file.write_text(TOKEN)
+            return Reply(401)
+
+    hub.fault = expire
+    graft.check()
+    assert hub.ports_given_a_token == {hub.api.server_port}
+
+
 def test_token_with_a_line_break_is_refused_unseen(hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", f"{TOKEN}\nX-Other: 1")
     message = refusal("plan", REPO)

@@ -41,14 +41,14 @@ Url HubClient::url(const std::string& path) const {
 void HubClient::refuse(const Url& url, const HttpResponse& response) const {
   const int status = response.status;
   const std::string code = response.header("x-error-code");
-  const char* advice = settings_.token.empty() ? "set HF_TOKEN or run 'hf auth login'"
-                                               : "check that your token may read it";
+  const char* advice = token().text.empty() ? "set HF_TOKEN or run 'hf auth login'"
+                                            : "check that your token may read it";
   // With a token that it knows, the Hub refuses by 403 or 404.
   if (status == 401 && gets_token(url)) {
     fail(
         "the Hub does not accept the token from {} (HTTP 401); log in again with 'hf auth login', "
         "or set HF_TOKEN to a new token",
-        settings_.token_origin);
+        token().origin);
   }
   if (code == "GatedRepo") {
     fail("the repository is gated; ask for access on its page, and {}", advice);
@@ -65,16 +65,35 @@ void HubClient::refuse(const Url& url, const HttpResponse& response) const {
   fail("{} answered HTTP {}", url.origin, status);
 }
 
-HttpResponse HubClient::ask(const Url& url, std::vector<std::string> headers, Deadline deadline,
-                            const Receiver& receiver) {
+HttpResponse HubClient::ask(const Url& url, const std::vector<std::string>& headers,
+                            Deadline deadline, const Receiver& receiver) {
   if (settings_.offline) throw HubUnavailable("not in the cache, and HF_HUB_OFFLINE is set");
-  headers.emplace_back("Accept-Encoding: identity");
-  if (gets_token(url)) headers.push_back("Authorization: Bearer " + settings_.token);
-  return http_.get(url, headers, deadline, receiver);
+  const auto ask_with = [&](const std::string& secret) {
+    std::vector<std::string> all = headers;
+    all.emplace_back("Accept-Encoding: identity");
+    if (!secret.empty() && url.origin == origin_) all.push_back("Authorization: Bearer " + secret);
+    return http_.get(url, all, deadline, receiver);
+  };
+  const std::string sent = token().text;
+  HttpResponse response = ask_with(sent);
+  if (response.status != 401 || url.origin != origin_) return response;
+  // huggingface_hub replaces a token that is about to expire, and a mount may outlive many.
+  const HubToken renewed = HubToken::from_environment();
+  if (renewed.text.empty() || renewed.text == sent) return response;
+  {
+    const std::lock_guard lock(mutex_);
+    token_ = renewed;
+  }
+  return ask_with(renewed.text);
+}
+
+HubToken HubClient::token() const {
+  const std::lock_guard lock(mutex_);
+  return token_;
 }
 
 bool HubClient::gets_token(const Url& url) const {
-  return !settings_.token.empty() && url.origin == origin_;
+  return url.origin == origin_ && !token().text.empty();
 }
 
 Url HubClient::follow_redirects(const Url& url,

@@ -45,10 +45,12 @@ class HubClient {
     const Receiver& receiver;
   };
 
-  // One request: the only place that adds the token.
-  HttpResponse ask(const Url& url, std::vector<std::string> headers, Deadline deadline,
+  // One request: the only place that adds the token. If that is refused and has been renewed since
+  // it was read, the request is made again.
+  HttpResponse ask(const Url& url, const std::vector<std::string>& headers, Deadline deadline,
                    const Receiver& receiver);
   HttpResponse ask_for_range(const Url& url, const RangeRequest& request);
+  HubToken token() const;
   bool gets_token(const Url& url) const;
   // Both follow redirects and return the URL that answered. get_file remembers it.
   Url follow_redirects(const Url& url, const std::function<HttpResponse(const Url&)>& request);
@@ -60,7 +62,8 @@ class HubClient {
   Http http_{settings_};
   std::string origin_;
   std::atomic<bool> ignores_ranges_ = false;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
+  HubToken token_ = HubToken::from_environment();
   // Where each file was last found. Asking the Hub again for each range would use up its quota.
   std::map<std::string, Url> addresses_;
   // Why a request without a deadline failed. A hundred shards must not each wait to learn it.

@@ -55,12 +55,17 @@ std::chrono::seconds seconds_variable(const char* name, const char* fallback) {
   return std::chrono::seconds(std::lround(std::ceil(std::min(count, kDay))));
 }
 
-// The token, and where it was found.
-std::pair<std::string, std::string> find_hub_token(const Path& home) {
+Path hub_home() {
+  return path_variable({"HF_HOME"}, path_variable({"XDG_CACHE_HOME"}, "~/.cache") / "huggingface");
+}
+
+}  // namespace
+
+HubToken HubToken::from_environment() {
   if (flag_variable({"HF_HUB_DISABLE_IMPLICIT_TOKEN"})) return {};
   std::string origin = first_variable({"HF_TOKEN"}).empty() ? "HUGGING_FACE_HUB_TOKEN" : "HF_TOKEN";
   std::string text = first_variable({origin.c_str()});
-  const Path file = path_variable({"HF_TOKEN_PATH"}, home / "token");
+  const Path file = path_variable({"HF_TOKEN_PATH"}, hub_home() / "token");
   if (text.empty() && ::access(file.c_str(), F_OK) == 0) {
     text = read_file(file, 64 * kKiB);
     origin = file;
@@ -73,17 +78,10 @@ std::pair<std::string, std::string> find_hub_token(const Path& home) {
   return {token, origin};
 }
 
-}  // namespace
-
 HubSettings HubSettings::from_environment() {
-  const Path home =
-      path_variable({"HF_HOME"}, path_variable({"XDG_CACHE_HOME"}, "~/.cache") / "huggingface");
-  const auto [token, token_origin] = find_hub_token(home);
   HubSettings settings{
       .endpoint = first_variable({"HF_ENDPOINT"}, "https://huggingface.co"),
-      .token = token,
-      .token_origin = token_origin,
-      .user_cache = path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub"),
+      .user_cache = path_variable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, hub_home() / "hub"),
       .offline = flag_variable({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"}),
       .ca_file = first_variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}),
       .ca_folder = first_variable({"SSL_CERT_DIR"}),

@@ -7,11 +7,16 @@
 
 namespace graftfs {
 
+struct HubToken {
+  std::string text;    // Empty without one.
+  std::string origin;  // The variable or file that holds it.
+
+  static HubToken from_environment();
+};
+
 // What the environment says about the Hub, read as huggingface_hub reads it.
 struct HubSettings {
   std::string endpoint;
-  std::string token;         // Empty without one.
-  std::string token_origin;  // The variable or file that holds it.
   Path user_cache;
   bool offline = false;
   std::string ca_file, ca_folder;        // Empty for the system's.
