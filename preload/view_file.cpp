@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <sys/syscall.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -21,8 +22,9 @@ bool is_on_fuse(int fd) {
 // This much costs one system call, which asks no server or daemon. A view's file never changes.
 std::optional<OpenViewFile> OpenViewFile::of(int fd) {
   struct statx status {};
-  if (::statx(fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_TYPE | STATX_INO | STATX_SIZE,
-              &status) != 0 ||
+  // musl before 1.2.5 has no such function, and starts no program with a library that needs one.
+  if (::syscall(__NR_statx, fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC,
+                STATX_TYPE | STATX_INO | STATX_SIZE, &status) != 0 ||
       !S_ISREG(status.stx_mode) || status.stx_dev_major != 0 || status.stx_ino / kViewInodeBit != 1)
     return std::nullopt;
   return OpenViewFile{fd, status.stx_dev_minor, status.stx_ino, status.stx_size};

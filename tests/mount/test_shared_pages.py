@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from harness import (
@@ -258,3 +259,24 @@ def test_it_needs_only_libc():
         line for line in shell("readelf", "-d", PRELOAD).stdout.splitlines() if "NEEDED" in line
     ]
     assert [line.split()[-1] for line in needed] == ["[libc.so.6]"]
+
+
+MUSL_PROGRAM = """
+int open(const char*, int), read(int, void*, long), write(int, const void*, long);
+void exit(int);
+static char bytes[1 << 20];
+__attribute__((force_align_arg_pointer)) void _start(void) {
+  exit(write(1, bytes, read(0, bytes, sizeof bytes)) != sizeof bytes);
+}
+"""
+
+
+def test_a_program_of_musl_runs_and_reads_the_right_bytes(model, tmp_path):
+    [musl] = Path("/lib").glob("*-linux-musl/libc.so")
+    program = tmp_path / "head"
+    linking = ["-nostdlib", "-fPIE", "-pie", musl, f"-Wl,--dynamic-linker={musl}"]
+    shell("gcc", "-x", "c", "-", "-x", "none", *linking, "-o", program, input=MUSL_PROGRAM)
+    script = f"{program} < {{}}/model.safetensors > {tmp_path}/start"
+    graftfs("run", model, *RENAME, "--shard-size", "1GB", "--", "sh", "-c", script)
+    expected = exported(model, *RENAME, "--shard-size", "1GB")["model.safetensors"]
+    assert (tmp_path / "start").read_bytes() == expected[: 1 << 20]
