@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import logging
 import os
 import re
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Union
+
+from ._flags import as_json, flags_of
 
 Target = Union[Mapping[str, Any], str, "os.PathLike[str]"]
 
@@ -39,29 +40,6 @@ def _installed_program() -> str:
     return next(filter(os.path.isfile, places), "graftfs")
 
 
-def _as_json(value: Mapping[str, Any]) -> str:
-    # YAML has no escapes for surrogate pairs.
-    return json.dumps(dict(value), default=os.fspath, ensure_ascii=False)
-
-
-def _flags(name: str, value: Any) -> Iterator[str]:
-    flag = "--" + name.rstrip("_").replace("_", "-")
-    if value is True:
-        yield flag
-    elif isinstance(value, (list, tuple)):
-        for item in value:
-            yield from _flags(name, item)
-    elif isinstance(value, Mapping) and name == "step":
-        yield from (flag, _as_json(value))
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from (flag, f"{key}={item}")
-    elif isinstance(value, int) and value is not False and name == "umask":
-        yield from (flag, f"{value:o}")
-    elif value is not None and value is not False:
-        yield from (flag, str(value))
-
-
 class Command:
     def __init__(
         self,
@@ -77,7 +55,7 @@ class Command:
             for target in targets:
                 if isinstance(target, Mapping):
                     file = files.enter_context(tempfile.TemporaryFile(buffering=0))
-                    file.write(_as_json(target).encode())
+                    file.write(as_json(target).encode())
                     file.seek(0)
                     recipes.append(file.fileno())
                     words.append(f"/dev/fd/{file.fileno()}")
@@ -85,7 +63,7 @@ class Command:
                     path = os.fspath(target)
                     words.append(f"./{path}" if path.startswith("-") else path)
             for option in options.items():
-                words += _flags(*option)
+                words += flags_of(*option)
             # In a session of its own, a Ctrl-C that Python catches does not end the mount.
             self.process = subprocess.Popen(
                 [*words, *last_words],

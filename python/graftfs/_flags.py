@@ -1,0 +1,61 @@
+"""Python's values as the program's flags."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+# A list is one value of these steps. For any other keyword, it repeats the flag.
+_TAKES_A_LIST = ("keep", "layers")
+# A map gives these flags once for each of its items. For any other keyword, it is a step's keys.
+_TAKES_PAIRS = ("graft", "rename")
+
+
+def _plain(value: Any) -> Any:
+    """The same value, made of the types that JSON has."""
+    if isinstance(value, (str, bytes, os.PathLike)):
+        return os.fsdecode(value)
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if hasattr(value, "tolist"):  # An array or a scalar of numpy or torch.
+        return _plain(value.tolist())
+    if isinstance(value, (set, frozenset)):
+        value = sorted(value)
+    return [_plain(item) for item in value] if isinstance(value, Iterable) else value
+
+
+def as_json(value: Any) -> str:
+    # YAML has no escapes for surrogate pairs.
+    return json.dumps(_plain(value), ensure_ascii=False)
+
+
+def flags_of(keyword: str, value: Any) -> Iterator[str]:
+    name, value = keyword.rstrip("_").replace("_", "-"), _plain(value)
+    if value is None or value is False:
+        return
+    if value is True:
+        yield f"--{name}"
+    elif isinstance(value, list) and name not in _TAKES_A_LIST:
+        for item in value:
+            yield from flags_of(name, item)
+    elif isinstance(value, dict) and name == "set":
+        yield from (f"--set={key}={as_json(item)}" for key, item in value.items())
+    elif isinstance(value, dict) and name in _TAKES_PAIRS and _has_only_pairs(value):
+        yield from (f"--{name}={key}={item}" for key, item in value.items())
+    elif isinstance(value, (dict, list)):
+        yield f"--step={as_json(value if name == 'step' else {name: value})}"
+    elif isinstance(value, int) and name == "umask":
+        yield f"--umask={value:o}"
+    elif name == "o" or value == "":
+        yield from ("-o" if name == "o" else f"--{name}", value)
+    else:
+        yield f"--{name}={value}"
+
+
+def _has_only_pairs(value: Mapping[Any, Any]) -> bool:
+    return all(
+        key != "from" and "=" not in str(key) and isinstance(item, str)
+        for key, item in value.items()
+    )
