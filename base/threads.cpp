@@ -4,6 +4,7 @@
 #include <spdlog/spdlog.h>
 
 #include <condition_variable>
+#include <utility>
 
 #include "base/error.h"
 
@@ -39,6 +40,22 @@ std::jthread keep_calling(const char* name, std::chrono::milliseconds pause,
       }
     }
   });
+}
+
+// One costly run, which had something to do, does not delay the next.
+void Pace::run(const std::function<void()>& task) {
+  constexpr int kPausePerCost = 150;
+  const auto used = [] {
+    timespec time{};
+    ::clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+  };
+  hurry();
+  const auto before = used();
+  task();
+  const auto cost = used() - before;
+  const auto pause = kPausePerCost * std::min(cost, std::exchange(last_cost_, cost));
+  due_ = std::chrono::steady_clock::now() + std::max<std::chrono::nanoseconds>(least_pause_, pause);
 }
 
 }  // namespace graftfs

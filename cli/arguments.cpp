@@ -185,14 +185,14 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
   command("run", run_run, "Mount while `-- CMD...` runs; {} is the folder")
       .targets()
       .serving()
-      .flag("--no-mount", arguments.no_mount, "Use links and the cache, as without FUSE")
+      .flag("--no-mount", arguments.no_mount, "Use real files, as without FUSE")
       .flag("--linger", arguments.linger, "After CMD, serve open files until they close");
   command("export", run_export, "Write the same bytes as real files")
       .targets()
       .folder("A new or empty folder, or NAME.gguf")
       .symlinks()
       .flag("--manifest", arguments.write_manifest, "Add graftfs-manifest.json")
-      .flag("--force", arguments.force, "Replace what DIR holds, once all is written")
+      .flag("--force", arguments.force, "Replace the one model that DIR holds")
       .option("--umask", "MASK", "As 022. Default: the modes of the inputs",
               [&](const std::string& text) {
                 if (!RE2::FullMatch(text, "(?:0o|0)?(0?[0-7]{1,2})",

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "cli/commands.h"
+#include "cli/run_folder.h"
 #include "cli/target.h"
 #include "overlay/report/table.h"
 
@@ -65,7 +66,9 @@ int run_cache_ls(const Arguments& arguments) {
 }
 
 int run_cache_prune(const Arguments& arguments) {
-  const std::vector<CacheItem> removed = open_cache(arguments)->prune();
+  const std::shared_ptr<Cache> cache = open_cache(arguments);
+  RunFolder::remove_abandoned(cache->run_folders());
+  const std::vector<CacheItem> removed = cache->prune();
   print(arguments.json
             ? dump_json({{"bytes", disk_bytes(removed)}, {"removed", items_json(removed)}})
             : fmt::format("Removed {}, {}.\n", count_of_entries(removed.size()),

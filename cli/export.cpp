@@ -5,6 +5,7 @@
 #include "cli/process.h"
 #include "cli/target.h"
 #include "fs/engine/manifest.h"
+#include "fs/engine/replaceable.h"
 #include "fs/engine/staging.h"
 #include "overlay/source/file_names.h"
 
@@ -13,17 +14,19 @@ namespace {
 
 bool has_gguf_ending(const Path& path) { return lower_case(path.native()).ends_with(kGgufEnding); }
 
-bool names_gguf_file(const Path& target, const Plan& plan, const Arguments& arguments) {
-  const auto is_gguf = [](const View& view) { return view.checkpoint.gguf.has_value(); };
-  if (!has_gguf_ending(arguments.folder) || std::filesystem::is_directory(target) ||
-      std::ranges::none_of(plan.views, is_gguf))
-    return false;
+void require_one_file(const Path& target, const Plan& plan, const Arguments& arguments) {
   if (all_files(plan).size() > 1 || !plan.views.front().folder.empty() || arguments.write_manifest)
     fail(
         "{}: one file cannot hold a recipe's `views`, further files or a manifest; export to a "
         "folder, or choose with --view",
         target.native());
-  return true;
+}
+
+// An export would make the damage permanent, in a format that has no checksums.
+void require_sound_zips(const Plan& plan, unsigned threads) {
+  for (const SourceUse& use : source_uses(all_files(plan)))
+    if (const auto damage = find_zip_damage(use, threads))
+      fail("{}: {}", use.file->facts().label, *damage);
 }
 
 }  // namespace
@@ -31,12 +34,21 @@ bool names_gguf_file(const Path& target, const Plan& plan, const Arguments& argu
 int run_export(const Arguments& arguments) {
   Path folder = std::filesystem::weakly_canonical(std::filesystem::absolute(arguments.folder));
   if (!folder.has_filename()) folder = folder.parent_path();
-  check_export_folder(folder, arguments.force, has_gguf_ending(folder));
+  const bool as_one_file =
+      has_gguf_ending(arguments.folder) && !std::filesystem::is_directory(folder);
+  Staging::tidy(folder);
+  check_export_place(folder, arguments.force, as_one_file && has_gguf_ending(folder));
   const std::shared_ptr<Cache> cache = open_cache(arguments);
-  const Plan plan = plan_target(arguments, arguments.targets.front(), cache, Reads::Data, folder);
+  PlanOptions wanted = plan_options(arguments, cache, Reads::Data, folder);
+  if (as_one_file) wanted.gguf_file = arguments.folder;
+  wanted.finds_all_inputs = is_occupied(folder);
+  const Plan plan = plan_target(arguments, arguments.targets.front(), wanted);
+  if (as_one_file) require_one_file(folder, plan, arguments);
+  check_export_place(folder, arguments.force, as_one_file, plan);
+  require_sound_zips(plan, arguments.threads);
 
-  ExportOptions options{arguments.symlinks, names_gguf_file(folder, plan, arguments),
-                        arguments.force, arguments.umask.has_value()};
+  ExportOptions options{arguments.symlinks, as_one_file, arguments.force,
+                        arguments.umask.has_value()};
   if (arguments.umask) ::umask(*arguments.umask);
   if (arguments.write_manifest)
     options.finish = [&](const Path& staging) {

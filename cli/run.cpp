@@ -5,9 +5,9 @@
 #include "cli/commands.h"
 #include "cli/process.h"
 #include "cli/program.h"
+#include "cli/run_folder.h"
 #include "cli/server.h"
 #include "cli/target.h"
-#include "cli/temporary_folder.h"
 #include "fs/engine/real_files.h"
 #include "fs/fuse/kernel_mount.h"
 #include "overlay/source/remote/download.h"
@@ -25,63 +25,87 @@ const char* need_for_mount(const Arguments& arguments) {
   return arguments.mount.admits_others() ? "access for other users" : nullptr;
 }
 
-int run_on_real_files(const Arguments& arguments, const TemporaryFolder& temporary) {
-  const Path& folder = temporary.path();
+// A hard link into the cache must lie on the cache's disk.
+Path parent_for_links(Cache& cache) {
+  if (!cache.is_writable() || (::mkdir(cache.run_folders().c_str(), 0700) != 0 && errno != EEXIST))
+    return std::filesystem::temp_directory_path();
+  RunFolder::remove_abandoned(cache.run_folders());
+  return cache.run_folders();
+}
+
+int run_on_real_files(const Arguments& arguments, const std::string& name) {
   const std::shared_ptr<Cache> cache = open_cache(arguments);
-  const Plan plan = [&] {
+  FilesByPath files = [&] {
     const DefaultSignals interruptible({SIGTERM, SIGINT, SIGHUP, SIGQUIT});
-    return plan_target(arguments, arguments.targets.front(), cache, Reads::Data, folder);
+    const Plan plan =
+        plan_target(arguments, arguments.targets.front(), serving_options(arguments, cache, {}));
+    if (arguments.lazy) prepare_hub_files(source_uses(all_files(plan)), false);
+    return files_by_path(plan);
   }();
-  FilesByPath files = files_by_path(plan);
+  // With --linger the readers are other processes, which no namespace of the command's would bind.
+  const bool binds = !arguments.linger && ReadOnlyBinds::are_possible();
   catch_forwarded_signals();
-  temporary.create();
+  const RunFolder folder(binds ? std::filesystem::temp_directory_path() : parent_for_links(*cache),
+                         name);
   std::atomic<int> ending = 0;
+  std::atomic<bool> must_stop = false;
   const auto poll = [&] {
     if (const int signal = caught_signal(); is_ending_signal(signal)) ending = signal;
     if (ending != 0) fail("interrupted");
   };
+  const auto stop = [&] {
+    must_stop = true;
+    wake_program();
+  };
   std::optional<RealFiles> real;
+  folder.begin_filling();
   try {
-    if (arguments.lazy) {
-      std::vector<ViewFilePtr> all;
-      for (const auto& [path, file] : files) all.push_back(file);
-      const DefaultSignals interruptible({SIGTERM, SIGINT, SIGHUP, SIGQUIT});
-      poll();
-      prepare_hub_files(source_uses(all), false);
-    }
-    real.emplace(std::move(files), folder, cache, arguments.threads, poll);
+    real.emplace(std::move(files), folder.path(), cache,
+                 RealFilesOptions{arguments.threads, binds, arguments.symlinks,
+                                  arguments.mount.settle, poll, stop});
     poll();
   } catch (const Error&) {
     if (ending == 0) throw;
     return exit_status_of(ending);
   }
-  return run_program(arguments.program, folder, false);
+  folder.hand_over();
+  std::optional<ReadOnlyBinds> read_only;
+  if (binds) read_only.emplace(folder.path(), real->links());
+  real->start();
+  const int status = run_program(arguments.program, folder.path(),
+                                 {false, binds ? &*read_only : nullptr, must_stop});
+  return real->finish() ? kExitFailure : status;
 }
 
-int run_on_mount(const Arguments& arguments, const TemporaryFolder& folder) {
+int run_on_mount(const Arguments& arguments, const std::string& name) {
   // Where this fails, nothing has been planned in vain.
-  open_fuse_device(folder.path());
-  std::atomic<bool> has_ended = false;
+  open_fuse_device(name);
+  RunFolder folder(std::filesystem::temp_directory_path(), name);
+  std::atomic<bool> has_ended = false, must_stop = false;
   KeeperOptions options = keeper_options(arguments, folder.path());
   options.on_unmount = [&] {
     has_ended = true;
-    ::kill(::getpid(), SIGCHLD);  // It wakes this thread, and is never forwarded.
+    wake_program();
   };
   options.on_giving_up = [wake = options.on_unmount] {
     wake();
     ::kill(::getpid(), SIGTERM);
   };
+  options.on_wrong_reader = [&] {
+    must_stop = true;
+    wake_program();
+  };
   Keeper keeper(std::move(options));
   catch_forwarded_signals();
-  folder.create();
   keeper.mount();
-  const int status = run_program(arguments.program, folder.path(), arguments.mount.passthrough);
+  const int status = run_program(arguments.program, folder.path(),
+                                 {arguments.mount.passthrough, nullptr, must_stop});
   if (arguments.linger) {
-    detach_own_mount(folder.path());
-    ::rmdir(folder.path().c_str());
+    folder.remove();
     while (!has_ended && !is_ending_signal(next_signal().si_signo)) continue;
   }
-  return keeper.has_given_up() ? kExitFailure : status;
+  keeper.end();
+  return keeper.has_given_up() || keeper.has_changed_under_reader() ? kExitFailure : status;
 }
 
 }  // namespace
@@ -91,15 +115,14 @@ int run_run(const Arguments& arguments) {
     fail("run needs a command after `--`, as in: graftfs run MODEL -- ls -l {{}}");
   const char* need = need_for_mount(arguments);
   if (arguments.no_mount && need != nullptr) fail("--no-mount: {} needs a mount", need);
-  const TemporaryFolder folder;
+  const std::string name = run_folder_name(arguments);
   try {
-    if (!arguments.no_mount) return run_on_mount(arguments, folder);
+    if (!arguments.no_mount) return run_on_mount(arguments, name);
   } catch (const CannotMount& error) {
     if (need != nullptr) fail("{} needs a mount, but {}; {}", need, error.cause, error.advice);
     spdlog::warn("cannot mount ({}), so the view is made of real files", error.cause);
-    ::rmdir(folder.path().c_str());
   }
-  return run_on_real_files(arguments, folder);
+  return run_on_real_files(arguments, name);
 }
 
 }  // namespace graftfs

@@ -32,9 +32,8 @@ std::shared_ptr<Cache> open_cache(const Arguments& arguments) {
   return std::make_shared<Cache>(folder, arguments.cache_size);
 }
 
-Plan plan_target(const Arguments& arguments, const Target& target,
-                 const std::shared_ptr<Cache>& cache, Reads reads, const Path& destination,
-                 const PlanRequest& request) {
+PlanOptions plan_options(const Arguments& arguments, const std::shared_ptr<Cache>& cache,
+                         Reads reads, const Path& destination) {
   if (!cache->is_off() && !destination.empty() && is_within(cache->root(), destination)) {
     fail("the cache {} lies under the mount point or export folder {}; choose another with --cache",
          cache->root().native(), destination.native());
@@ -45,21 +44,38 @@ Plan plan_target(const Arguments& arguments, const Target& target,
       .reads_data = reads != Reads::Headers,
       .destination = destination,
       .cache_folder = cache->is_off() ? Path() : cache->root(),
-      .confine_links = arguments.mount.admits_others(),
-      .journal = request.journal};
-  Plan plan = make_plan(target, {sources, arguments.view, arguments.strict, request.views,
-                                 reads == Reads::DataByName, arguments.watch});
+      .confine_links = arguments.mount.admits_others()};
+  return {sources, arguments.view, arguments.strict, {}, reads == Reads::DataByName};
+}
+
+PlanOptions serving_options(const Arguments& arguments, const std::shared_ptr<Cache>& cache,
+                            const Path& folder, const PlanRequest& request) {
+  PlanOptions options = plan_options(arguments, cache, Reads::Data, folder);
+  options.sources.journal = request.journal;
+  options.only = request.views;
+  options.allows_no_views = arguments.watch;
+  options.leaves_out_folders = !request.views && (arguments.watch || !arguments.strict);
+  options.is_recipe_proven = request.is_recipe_proven && !arguments.view;
+  options.watched = request.watched;
+  return options;
+}
+
+Plan plan_target(const Arguments& arguments, const Target& target, const PlanOptions& options,
+                 bool is_replay) {
+  Plan plan = make_plan(target, options);
   const bool has_remote = std::ranges::any_of(plan.folders, &Folder::is_remote);
-  if (request.is_replay) {
+  if (is_replay) {
     if (has_remote) resume_hub_files(source_uses(all_files(plan)), arguments.lazy);
     return plan;
   }
-  if (!request.views)
+  if (!options.only)
     for (const std::string& pattern : plan.basis.watched.patterns_without_folders())
       spdlog::warn("no folder that matches '{}' holds a whole model yet", pattern);
+  for (const auto& [view, error] : plan.left_out)
+    spdlog::warn("view '{}' is left out: {}", view, error);
   for (const View& view : plan.views)
     for (const Warning& warning : view.warnings) spdlog::warn("{}", warning.text);
-  if (sources.reads_data && has_remote)
+  if (options.sources.reads_data && has_remote)
     prepare_hub_files(source_uses(all_files(plan)), arguments.lazy);
   return plan;
 }

@@ -44,7 +44,9 @@ Keeper::Keeper(KeeperOptions /*options*/) { refuse_without_fuse(); }
 // NOLINTEND(performance-unnecessary-value-param)
 Keeper::~Keeper() = default;
 void Keeper::mount() { refuse_without_fuse(); }
+void Keeper::end() { refuse_without_fuse(); }
 bool Keeper::has_given_up() const { refuse_without_fuse(); }
+bool Keeper::has_changed_under_reader() const { refuse_without_fuse(); }
 
 std::optional<int> serve_as_successor(const std::vector<std::string>& /*words*/) {
   return std::nullopt;

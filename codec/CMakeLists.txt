@@ -1,12 +1,14 @@
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 pkg_check_modules(hwy REQUIRED IMPORTED_TARGET GLOBAL libhwy)
+pkg_check_modules(deflate REQUIRED IMPORTED_TARGET GLOBAL libdeflate)
 
 graftfs_sources(sources)
 list(FILTER sources EXCLUDE REGEX "/highway_runtime.cpp$")
 add_library(graftfs_codec STATIC ${sources})
 target_include_directories(graftfs_codec PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(graftfs_codec PUBLIC fmt::fmt nlohmann_json::nlohmann_json PkgConfig::hwy)
+target_link_libraries(graftfs_codec PUBLIC fmt::fmt nlohmann_json::nlohmann_json PkgConfig::hwy
+                      PRIVATE PkgConfig::deflate)
 
 # Highway compiles a kernel by including its file once per target, which a unity build would
 # break. Unoptimised intrinsics are too slow even for tests. A short loop that crosses a cache

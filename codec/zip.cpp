@@ -1,7 +1,10 @@
 #include "codec/zip.h"
 
+#include <libdeflate.h>
+
 #include <algorithm>
 #include <cstring>
+#include <vector>
 
 #include "base/error.h"
 
@@ -70,7 +73,8 @@ void ZipArchive::parse_directory(std::string_view directory, uint64_t count) {
     const uint64_t length = kZipEntryBytes + name.size() + extra.size();
     const bool is_encrypted = (zip_field(directory, 8, 2) & 1U) != 0;
     Member member{zip_field(directory, 42, 4), zip_field(directory, 24, 4),
-                  zip_field(directory, 10, 2) == 0 && !is_encrypted};
+                  zip_field(directory, 10, 2) == 0 && !is_encrypted,
+                  static_cast<uint32_t>(zip_field(directory, 16, 4))};
     uint64_t stored_size = zip_field(directory, 20, 4);
     widen_zip64(extra, {&member.size, &stored_size, &member.header_offset});
     if (member.is_stored && stored_size != member.size) refuse_damaged_zip();
@@ -89,6 +93,19 @@ uint64_t ZipArchive::data_offset(const Member& member) const {
       member.size > directory_offset_ - offset)
     refuse_damaged_zip();
   return offset;
+}
+
+bool ZipArchive::is_sound(const Member& member) const {
+  if (member.crc == 0) return true;
+  const uint64_t start = data_offset(member);
+  std::vector<std::byte> block(std::min(member.size, 256 * kKiB));
+  uint32_t crc = 0;
+  for (uint64_t done = 0; done < member.size; done += block.size()) {
+    block.resize(std::min(block.size(), member.size - done));
+    read_(start + done, block);
+    crc = libdeflate_crc32(crc, block.data(), block.size());
+  }
+  return crc == member.crc;
 }
 
 std::string ZipArchive::read(uint64_t offset, uint64_t length) const {

@@ -19,6 +19,7 @@ class ZipArchive {
   struct Member {
     uint64_t header_offset, size;
     bool is_stored;  // Neither compressed nor encrypted.
+    uint32_t crc;    // 0 if its writer computed none, as torch.save can be told.
   };
 
   ZipArchive(uint64_t file_size, Read read);
@@ -30,6 +31,8 @@ class ZipArchive {
   // Where a stored member's bytes start. Only its own header tells, so each call costs a read.
   uint64_t data_offset(const Member& member) const;
   std::string read(uint64_t offset, uint64_t length) const;
+  // Reads all of a stored member, and compares it with its CRC-32. Thread-safe if `read` is.
+  bool is_sound(const Member& member) const;
 
  private:
   void parse_directory(std::string_view directory, uint64_t count);

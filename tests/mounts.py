@@ -30,6 +30,8 @@ MIB = 1 << 20
 Q4 = ("--quantize", "mlx-q4")
 RENAME = ("--rename", "model.*=m.*")
 QUICK = ("-o", "settle=1")
+# Starts a command as root in a container, which can neither mount nor make a mount namespace.
+POD = ["setpriv", "--bounding-set=-sys_admin"]
 Q4_IN_SHARDS = {"steps": [{"quantize": "mlx-q4"}], "output": {"shard_size": "3MiB"}}
 
 

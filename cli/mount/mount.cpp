@@ -5,13 +5,13 @@
 #include <sys/un.h>
 #include <sys/wait.h>
 
+#include "base/mount_table.h"
 #include "base/threads.h"
 #include "cli/commands.h"
 #include "cli/process.h"
 #include "cli/server.h"
 #include "cli/target.h"
 #include "fs/fuse/control.h"
-#include "fs/fuse/mount_table.h"
 
 namespace graftfs {
 namespace {

@@ -1,8 +1,8 @@
+#include "base/mount_table.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/target.h"
 #include "fs/fuse/control.h"
-#include "fs/fuse/mount_table.h"
 
 namespace graftfs {
 namespace {

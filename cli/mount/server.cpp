@@ -19,7 +19,8 @@ ServerOptions server_options(const Arguments& arguments, const Path& folder,
   const std::shared_ptr<Cache> cache = open_cache(arguments);
   cache->share_locks_with(keeper);
   const auto plan = [arguments, cache, folder](const PlanRequest& request) {
-    return plan_target(arguments, arguments.targets.front(), cache, Reads::Data, folder, request);
+    return plan_target(arguments, arguments.targets.front(),
+                       serving_options(arguments, cache, folder, request), request.is_replay);
   };
   return {folder, arguments.mount, cache, arguments.threads, arguments.symlinks, arguments.watch,
           plan};

@@ -1,10 +1,10 @@
 #include <fmt/chrono.h>
 
+#include "base/mount_table.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/target.h"
 #include "fs/fuse/control.h"
-#include "fs/fuse/mount_table.h"
 #include "overlay/report/table.h"
 
 namespace graftfs {
@@ -70,6 +70,16 @@ std::string status_text(const Json& status, const Terminal& terminal) {
       sharing_text(status, terminal);
   if (!reload["error"].is_null())
     text += terminal.wrap("reload       ", "refused: " + text_or(reload["error"], ""), Colour::Red);
+  for (const Json& view : reload.value("left_out", Json::array()))
+    text += terminal.wrap(
+        "left out     ",
+        fmt::format("view '{}': {}", text_or(view["view"], ""), text_or(view["error"], "")),
+        Colour::Yellow);
+  if (const uint64_t changed = status.value("changed_under_readers", 0U); changed > 0)
+    text += terminal.wrap(
+        "changed      ",
+        count_of(changed, "file") + " while a reader had the file itself; load the model again",
+        Colour::Red);
 
   constexpr auto kNumber = Column::Kind::Number;
   Table table({{"view"},

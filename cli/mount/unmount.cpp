@@ -5,11 +5,11 @@
 #include <csignal>
 #include <thread>
 
+#include "base/mount_table.h"
 #include "cli/commands.h"
 #include "cli/target.h"
 #include "fs/fuse/control.h"
 #include "fs/fuse/kernel_mount.h"
-#include "fs/fuse/mount_table.h"
 #include "fs/fuse/processes.h"
 
 namespace graftfs {

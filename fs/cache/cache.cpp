@@ -187,6 +187,11 @@ std::shared_ptr<CacheEntry> Cache::existing_entry(const Digest& key) {
   return !is_off() && holds(key, "") ? entry(key, "", "") : nullptr;
 }
 
+bool Cache::is_used_elsewhere(const Digest& key) {
+  const std::lock_guard lock(mutex_);
+  return !open_locks() || locks_->is_locked_elsewhere(LockFile::use_of(key));
+}
+
 bool Cache::holds(const Digest& key, std::string_view name) const {
   return ::access((folder_ / to_hex(key) / name).c_str(), F_OK) == 0;
 }

@@ -19,6 +19,8 @@ class Cache final : public CacheStore, public std::enable_shared_from_this<Cache
   Cache(Path root, std::optional<uint64_t> limit);
 
   const Path& root() const { return root_; }
+  // Where `run` has the folders that hold links to entries, which must be on the same disk.
+  Path run_folders() const { return root_ / "run"; }
   bool is_off() const { return limit_ == 0; }
   bool is_writable();
   // Has the keeper hold our locks too, so that nothing in use is evicted before a successor has
@@ -31,6 +33,7 @@ class Cache final : public CacheStore, public std::enable_shared_from_this<Cache
                                     std::string_view label) override;
   // Like entry(), but null unless it exists, so that nothing is created.
   std::shared_ptr<CacheEntry> existing_entry(const Digest& key);
+  bool is_used_elsewhere(const Digest& key);
   // Whether the entry has a file of that name.
   bool holds(const Digest& key, std::string_view name) const;
 

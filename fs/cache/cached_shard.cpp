@@ -11,6 +11,8 @@
 namespace graftfs {
 namespace {
 
+using Trust = FinishedShard::Trust;
+
 constexpr auto kWriterIdleTime = std::chrono::seconds(1);
 constexpr auto kRetryAfterFailure = std::chrono::seconds(10);
 
@@ -41,14 +43,17 @@ Digest key_in(const Cache* cache, const ViewFile& file) {
 }  // namespace
 
 CachedShard::CachedShard(Cache* cache, const ViewFilePtr& file, std::string_view label)
-    : chunks_(file),
+    : chunks_(std::make_shared<ChunkMap>(file)),
       key_(key_in(cache, *file)),
       entry_(cache == nullptr ? nullptr
                               : cache->entry(key_, file->computed() ? "computed" : "copy", label)) {
 }
 
 CachedShard::CachedShard(Cache& cache, const ViewFilePtr& file)
-    : chunks_(file), key_(key_in(&cache, *file)), entry_(cache.existing_entry(key_)) {}
+    : chunks_(std::make_shared<ChunkMap>(file)),
+      needs_checksums_(true),
+      key_(key_in(&cache, *file)),
+      entry_(cache.existing_entry(key_)) {}
 
 CachedShard::State CachedShard::state() const {
   const std::lock_guard lock(mutex_);
@@ -56,18 +61,24 @@ CachedShard::State CachedShard::state() const {
 }
 
 bool CachedShard::may_add() {
-  return key_ != chunks_.file().digest || are_downloads_checked(chunks_.file().sources());
+  return key_ != chunks_->file().digest || are_downloads_checked(chunks_->file().sources());
 }
 
 std::shared_ptr<const FinishedShard> CachedShard::finished() const {
   const std::lock_guard lock(mutex_);
-  return finished_;
+  return finished_ && finished_->trust() != Trust::Damaged ? finished_ : nullptr;
 }
 
 std::shared_ptr<const FinishedShard> CachedShard::find_finished() {
-  std::shared_ptr<const FinishedShard> found = finished();
-  if (!entry_ || (found && found->is_intact() && is_still_linked(found->file()))) return found;
-  found = FinishedShard::open(entry_->folder(), chunks_.file().size);
+  if (!entry_) return nullptr;
+  std::shared_ptr<const FinishedShard> found = [&] {
+    const std::lock_guard lock(mutex_);
+    return finished_;
+  }();
+  if (found && found->look() == Trust::Damaged) found->drop();
+  // A read-only cache keeps a damaged file, which must not be trusted anew.
+  if (found && is_still_linked(found->file())) return finished();
+  found = FinishedShard::open(entry_->folder(), chunks_, vouched_time_);
   std::shared_ptr<const FinishedShard> replaced;
   std::shared_ptr<PartialShard> outdated;
   const std::lock_guard lock(mutex_);
@@ -79,16 +90,21 @@ std::shared_ptr<const FinishedShard> CachedShard::find_finished() {
   return found;
 }
 
-void CachedShard::drop_finished(const std::shared_ptr<const FinishedShard>& damaged) {
-  damaged->drop();
-  const std::lock_guard lock(mutex_);
-  if (finished_ == damaged) finished_ = nullptr;
+std::shared_ptr<const FinishedShard> CachedShard::check_finished(unsigned threads) {
+  const std::shared_ptr<const FinishedShard> found = find_finished();
+  return found && found->check(threads) == Trust::Vouched ? found : nullptr;
 }
 
 void CachedShard::close_finished() {
   std::shared_ptr<const FinishedShard> closed;
   const std::lock_guard lock(mutex_);
   closed.swap(finished_);
+  if (closed) vouched_time_ = closed->vouched_time();
+}
+
+std::shared_ptr<const FinishedShard> CachedShard::adopt_finished(File file) const {
+  return std::make_shared<FinishedShard>(std::move(file), entry_ ? entry_->folder() : Path(),
+                                         chunks_);
 }
 
 std::shared_ptr<PartialShard> CachedShard::partial() {
@@ -96,7 +112,7 @@ std::shared_ptr<PartialShard> CachedShard::partial() {
     const std::lock_guard lock(mutex_);
     if (partial_ || !entry_) return partial_;
   }
-  auto opened = PartialShard::open(entry_->folder(), chunks_);
+  auto opened = PartialShard::open(entry_->folder(), *chunks_);
   std::vector<bool> listed = opened ? opened->listed_chunks() : std::vector<bool>();
   const std::lock_guard lock(mutex_);
   if (!partial_) {
@@ -107,8 +123,9 @@ std::shared_ptr<PartialShard> CachedShard::partial() {
 }
 
 bool CachedShard::has(size_t index) const {
+  if (finished()) return true;
   const std::lock_guard lock(mutex_);
-  return finished_ || (!present_.empty() && present_[index]);
+  return !present_.empty() && present_[index];
 }
 
 bool CachedShard::may_have(size_t index) const {
@@ -116,7 +133,7 @@ bool CachedShard::may_have(size_t index) const {
 }
 
 Piece CachedShard::load(size_t index, size_t slot) {
-  const ChunkMap::Chunk chunk = chunks_.chunk(index);
+  const ChunkMap::Chunk chunk = chunks_->chunk(index);
   std::shared_ptr<const FinishedShard> whole = finished();
   if (!whole) {
     if (const auto files = partial()) {
@@ -127,16 +144,9 @@ Piece CachedShard::load(size_t index, size_t slot) {
     }
     if (!(whole = find_finished())) return nullptr;
   }
-  // Its seal does not show silent corruption, which an export would make permanent.
-  const uint64_t sum = PartialShard::stored_checksum(entry_->folder(), chunk.first_piece + slot);
-  if (sum == 0) return nullptr;
-  const ByteRange range = chunks_.piece_range(chunk, slot);
-  const auto piece = std::make_shared<Buffer>(range.length);
-  if (whole->read(range.offset, piece->bytes()) &&
-      placed_checksum(chunks_.file().digest, range.offset, piece->bytes()) == sum)
-    return piece;
-  drop_finished(whole);
-  return nullptr;
+  Piece piece = whole->load(chunk, slot, needs_checksums_);
+  if (whole->trust() == Trust::Damaged) whole->drop();
+  return piece;
 }
 
 CachedShard::Claim CachedShard::claim() {
@@ -153,9 +163,9 @@ CachedShard::Claim CachedShard::claim() {
   try {
     if (!may_add())
       fail("its cached copy is gone, and its download has not yet passed its hash check");
-    const uint64_t bytes = PartialShard::disk_bound(chunks_);
+    const uint64_t bytes = PartialShard::disk_bound(*chunks_);
     if (!entry_->reserve(bytes)) fail("the cache cannot take {} more", human_size(bytes));
-    auto files = PartialShard::create(entry_->folder(), chunks_);
+    auto files = PartialShard::create(entry_->folder(), *chunks_);
     std::vector<bool> listed = files->listed_chunks();
     const std::lock_guard lock(mutex_);
     partial_.swap(files);
@@ -174,7 +184,7 @@ void CachedShard::stop_writing(std::string_view failure) {
   if (!failure.empty()) {
     retry_after_ = Clock::now() + kRetryAfterFailure;
     if (!std::exchange(warned_, true))
-      spdlog::warn("{} is not cached: {}", chunks_.file().path, failure);
+      spdlog::warn("{} is not cached: {}", chunks_->file().path, failure);
   }
   // Whoever writes next may replace the files.
   std::shared_ptr<PartialShard> closed;
@@ -200,7 +210,7 @@ bool CachedShard::store(size_t index, const std::vector<Piece>& pieces) {
   }
   std::string failure;
   try {
-    files->store(chunks_.chunk(index), pieces);
+    files->store(chunks_->chunk(index), pieces);
   } catch (const std::exception& error) {
     failure = error.what();
   }
@@ -216,16 +226,22 @@ bool CachedShard::store(size_t index, const std::vector<Piece>& pieces) {
 }
 
 uint64_t CachedShard::stored_bytes() {
-  if (find_finished()) return counted_bytes_ = chunks_.file().cached_size();
-  const auto files = entry_ ? PartialShard::open(entry_->folder(), chunks_) : nullptr;
+  if (find_finished()) return counted_bytes_ = chunks_->file().cached_size();
+  const auto files = entry_ ? PartialShard::open(entry_->folder(), *chunks_) : nullptr;
   const std::vector<bool> listed = files ? files->listed_chunks() : std::vector<bool>();
   uint64_t bytes = 0;
   for (size_t index = 0; index < listed.size(); ++index)
-    if (listed[index]) bytes += chunks_.chunk_bytes(index);
+    if (listed[index]) bytes += chunks_->chunk_bytes(index);
   return counted_bytes_ = bytes;
 }
 
 bool CachedShard::publish_or_release(bool closing, unsigned threads) {
+  // A copy is compared with its sources, which is not worth a download.
+  if (finished() && (chunks_->file().computed() ||
+                     std::ranges::none_of(chunks_->file().sources(), [](const SourceFile* source) {
+                       return source->lazy_deadline().has_value();
+                     })))
+    check_finished(threads);
   // The disk decides: a process that was killed may have left every chunk but no finished file,
   // and a load that misses just before a store clears that chunk's bit in `present_`.
   const auto files = finished() ? nullptr : partial();
@@ -253,14 +269,14 @@ bool CachedShard::publish_or_release(bool closing, unsigned threads) {
   std::string failure;
   try {
     unsound = full->publish(threads);
-    for (const size_t index : unsound) full->forget(chunks_.chunk(index));
+    for (const size_t index : unsound) full->forget(chunks_->chunk(index));
   } catch (const std::exception& error) {
     failure = error.what();
     full->discard();
   }
   if (!unsound.empty()) {
     spdlog::warn("{}: {} in the cache had been damaged, and will be computed again",
-                 chunks_.file().path, count_of(unsound.size(), "chunk"));
+                 chunks_->file().path, count_of(unsound.size(), "chunk"));
   }
   find_finished();
   const std::lock_guard role(role_mutex_);

@@ -29,11 +29,12 @@ class CachedShard {
 
   // With a null cache it holds nothing.
   CachedShard(Cache* cache, const ViewFilePtr& file, std::string_view label);
-  // For a caller that only reads, and creates nothing in the cache.
+  // For a caller that only reads, and creates no entry. It takes no piece without a checksum, since
+  // an export would make damage permanent.
   CachedShard(Cache& cache, const ViewFilePtr& file);
 
   State state() const;
-  const ChunkMap& chunks() const { return chunks_; }
+  const ChunkMap& chunks() const { return *chunks_; }
   const Digest& key() const { return key_; }
   CacheEntry* entry() const { return entry_.get(); }
   // False if the key was only borrowed, to read a finished file beside an unchecked download.
@@ -43,8 +44,12 @@ class CachedShard {
   std::shared_ptr<const FinishedShard> find_finished();
   // What was found last.
   std::shared_ptr<const FinishedShard> finished() const;
-  void drop_finished(const std::shared_ptr<const FinishedShard>& damaged);
+  // The same as find_finished(), but null unless its bytes are known to be right, which may take
+  // reading them all. It throws if that needs a source which has changed.
+  std::shared_ptr<const FinishedShard> check_finished(unsigned threads);
   void close_finished();
+  // For a finished file that a predecessor had open. It touches no disk.
+  std::shared_ptr<const FinishedShard> adopt_finished(File file) const;
 
   bool has(size_t index) const;
   // False if a look at the disk is sure to find nothing.
@@ -61,8 +66,9 @@ class CachedShard {
   enum class Claim : uint8_t { Writing, Finished, Busy, NoRoom };
   // Tries to become the one process that writes this file.
   Claim claim();
-  // Publishes a full shard, and lets other processes write an idle one. Returns whether there
-  // may be more to do later. Not to be called by two threads at once.
+  // Publishes a full shard, checks a finished one if need be, and lets other processes write an
+  // idle one. Returns whether there may be more to do later. Not to be called by two threads at
+  // once.
   bool publish_or_release(bool closing, unsigned threads = 1);
 
  private:
@@ -71,10 +77,12 @@ class CachedShard {
   std::shared_ptr<PartialShard> partial();
   void stop_writing(std::string_view failure);
 
-  ChunkMap chunks_;
+  const std::shared_ptr<const ChunkMap> chunks_;
+  const bool needs_checksums_ = false;
   Digest key_;
   std::shared_ptr<CacheEntry> entry_;
   std::atomic<uint64_t> counted_bytes_ = 0;
+  std::atomic<int64_t> vouched_time_ = 0;  // Of the finished file that was closed last.
 
   // Held to change state, which may wait for the disk. Taken before `mutex_`.
   std::mutex role_mutex_;

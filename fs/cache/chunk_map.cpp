@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "fs/cache/records.h"
+
 namespace graftfs {
 
 ChunkMap::ChunkMap(ViewFilePtr file) : file_(std::move(file)), starts_{{0, 0}} {
@@ -45,6 +47,23 @@ ChunkMap::Place ChunkMap::place_of(uint64_t offset) const {
   const size_t slot =
       std::ranges::lower_bound(source.extents, extent_index) - source.extents.begin();
   return {index, slot, piece_range(chunk(index), slot)};
+}
+
+uint64_t ChunkMap::checksum(uint64_t offset, ConstBytes bytes) const {
+  return placed_checksum(file_->digest, offset, bytes);
+}
+
+Piece ChunkMap::load_piece(const File& data, const File& sums, const Chunk& chunk,
+                           size_t slot) const try {
+  uint64_t sum = 0;
+  sums.read((chunk.first_piece + slot) * sizeof sum, std::as_writable_bytes(std::span(&sum, 1)));
+  if (sum == 0) return nullptr;
+  const ByteRange range = piece_range(chunk, slot);
+  const auto piece = std::make_shared<Buffer>(range.length);
+  data.read(range.offset, piece->bytes());
+  return checksum(range.offset, piece->bytes()) == sum ? piece : nullptr;
+} catch (const Error&) {
+  return nullptr;
 }
 
 std::string ChunkMap::describe(size_t index, std::string_view error) const {

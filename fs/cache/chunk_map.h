@@ -39,6 +39,11 @@ class ChunkMap {
   // The piece that holds a byte of a computed extent.
   Place place_of(uint64_t offset) const;
 
+  // Of a piece that lies at `offset`, as an entry's `sums` have it.
+  uint64_t checksum(uint64_t offset, ConstBytes bytes) const;
+  // Null unless `data` has the piece, and it matches its checksum in `sums`.
+  Piece load_piece(const File& data, const File& sums, const Chunk& chunk, size_t slot) const;
+
   // `error` with the file and tensor of the chunk in front.
   std::string describe(size_t index, std::string_view error) const;
 

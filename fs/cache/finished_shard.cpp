@@ -7,29 +7,56 @@
 #include <array>
 
 #include "base/error.h"
+#include "base/parallel.h"
 #include "fs/cache/inventory.h"
 
 namespace graftfs {
 namespace {
 
 constexpr timespec kSealTime{.tv_sec = 1'000'000'000, .tv_nsec = 0};
+constexpr std::string_view kStampFile = "stamp";
 
-bool bears_seal(const File& file, uint64_t size) {
-  struct stat status {};
-  return ::fstat(file.fd(), &status) == 0 && static_cast<uint64_t>(status.st_size) == size &&
+bool bears_seal(const struct stat& status, uint64_t size) {
+  return static_cast<uint64_t>(status.st_size) == size &&
          nanoseconds(status.st_mtim) == nanoseconds(kSealTime);
+}
+
+int64_t change_time(const File& file) { return nanoseconds(file.status().st_ctim); }
+
+// Null if the entry has none.
+std::optional<std::string> read_stamp(const Path& entry) try {
+  return read_file(entry / kStampFile, kKiB);
+} catch (const Error&) {
+  return std::nullopt;
+}
+
+// Without the stamp, the next process only checks the file again.
+void write_stamp(const Path& entry, int64_t time) try {
+  replace_file(entry / kStampFile, std::to_string(time));
+} catch (const Error& error) {
+  spdlog::debug("{}", error.what());
 }
 
 }  // namespace
 
-std::shared_ptr<const FinishedShard> FinishedShard::open(const Path& entry, uint64_t size) {
+std::shared_ptr<const FinishedShard> FinishedShard::open(const Path& entry,
+                                                         std::shared_ptr<const ChunkMap> chunks,
+                                                         int64_t vouched) {
   const Path path = entry / kFinishedShardFile;
   const int fd = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   if (fd < 0) return nullptr;
-  auto shard = std::make_shared<FinishedShard>(File::adopt(fd, path), size);
-  if (shard->is_intact()) return shard;
-  shard->drop();
-  return nullptr;
+  auto shard =
+      std::make_shared<FinishedShard>(File::adopt(fd, path), entry, std::move(chunks), vouched);
+  const Trust trust = shard->look();
+  if (trust == Trust::Damaged) {
+    shard->drop();
+    return nullptr;
+  }
+  // An entry without checksums or a stamp has only its seal to go by, this once.
+  if (shard->chunks_->file().computed() && !shard->sums() && trust == Trust::Unchecked &&
+      !std::filesystem::exists(entry / "sums") && !read_stamp(entry))
+    shard->vouch_for(change_time(shard->file_));
+  return shard;
 }
 
 void FinishedShard::seal(const File& complete) {
@@ -41,35 +68,112 @@ void FinishedShard::seal(const File& complete) {
 void FinishedShard::publish(const File& sealed, const Path& entry, uint64_t size) {
   // Passthrough skips checksums, so the bytes must be on disk before the name is.
   sealed.sync();
-  if (!bears_seal(sealed, size) || !is_still_linked(sealed))
+  if (!bears_seal(sealed.status(), size) || !is_still_linked(sealed))
     fail("{}: changed while it was being finished", sealed.path().native());
   if (::rename(sealed.path().c_str(), (entry / kFinishedShardFile).c_str()) != 0)
     fail_errno(sealed.path(), "rename");
+  write_stamp(entry, change_time(sealed));
 }
 
-bool FinishedShard::is_intact() const {
-  if (!bears_seal(file_, size_)) was_damaged_ = true;
-  return !was_damaged_;
+FinishedShard::Trust FinishedShard::look() const {
+  struct stat status {};
+  if (::fstat(file_.fd(), &status) != 0 || !bears_seal(status, chunks_->file().size))
+    is_damaged_ = true;
+  const int64_t time = nanoseconds(status.st_ctim);
+  if (time != vouched_ && read_stamp(entry_) == std::to_string(time)) vouched_ = time;
+  has_other_names_ = status.st_nlink > 1;
+  is_vouched_ = time == vouched_;
+  return trust();
+}
+
+FinishedShard::Trust FinishedShard::check(unsigned threads) const {
+  const int64_t time = change_time(file_);
+  if (look() == Trust::Unchecked) {
+    if (has_right_bytes(threads))
+      vouch_for(time);
+    else
+      is_damaged_ = true;
+  }
+  if (is_damaged_) drop();
+  return trust();
+}
+
+void FinishedShard::vouch_for(int64_t time) const {
+  vouched_ = time;
+  if (look() == Trust::Vouched && leads_to(entry_ / kFinishedShardFile, file_))
+    write_stamp(entry_, time);
+}
+
+void FinishedShard::change_metadata(const std::function<void()>& change) const {
+  const bool was_vouched = look() == Trust::Vouched;
+  change();
+  if (was_vouched) vouch_for(change_time(file_));
+}
+
+// What a job has computed has checksums. All else is compared with its sources.
+bool FinishedShard::has_right_bytes(unsigned threads) const {
+  const ViewFile& shown = chunks_->file();
+  std::atomic<bool> is_right = true;
+  parallel_for(chunks_->chunk_count(), threads, [&](size_t index) {
+    const ChunkMap::Chunk chunk = chunks_->chunk(index);
+    for (size_t slot = 0; is_right && slot < chunk.piece_count(); ++slot)
+      if (!load(chunk, slot, true)) is_right = false;
+  });
+  if (shown.is_mixed()) return is_right;
+  const ByteRange all{0, shown.size};
+  for (const ByteRange& range : shown.computed() ? shown.copied_ranges(all) : Ranges{all}) {
+    parallel_for(ceil_div(range.length, kMiB), threads, [&](size_t block) {
+      if (!is_right) return;
+      const uint64_t offset = range.offset + block * kMiB;
+      Buffer held(std::min(kMiB, end_of(range) - offset)), fresh(held.size());
+      shown.read(offset, fresh.bytes());
+      if (!read(offset, held.bytes()) || text_of(held.bytes()) != text_of(fresh.bytes()))
+        is_right = false;
+    });
+  }
+  return is_right;
+}
+
+const File& FinishedShard::sums() const {
+  std::call_once(sums_opened_, [&] {
+    const Path path = entry_ / "sums";
+    if (const int fd = ::open(path.c_str(), O_RDONLY | O_CLOEXEC); fd >= 0)
+      sums_ = File::adopt(fd, path);
+  });
+  return sums_;
+}
+
+Piece FinishedShard::load(const ChunkMap::Chunk& chunk, size_t slot, bool needs_checksum) const {
+  if (sums()) {
+    Piece piece = chunks_->load_piece(file_, sums(), chunk, slot);
+    if (!piece) is_damaged_ = true;
+    return piece;
+  }
+  if (needs_checksum) return nullptr;
+  const ByteRange range = chunks_->piece_range(chunk, slot);
+  const auto piece = std::make_shared<Buffer>(range.length);
+  return read(range.offset, piece->bytes()) && trust() == Trust::Vouched ? piece : nullptr;
 }
 
 bool FinishedShard::read(uint64_t offset, Bytes out) const {
   try {
     file_.read(offset, out);
-    return is_intact();
+    return look() != Trust::Damaged;
   } catch (const Error&) {
     return false;
   }
 }
 
 void FinishedShard::drop() const {
-  if (is_still_linked(file_) && ::unlink(file_.path().c_str()) == 0)
-    spdlog::warn("{} was damaged, and has been dropped from the cache", file_.path().native());
+  const Path path = entry_ / kFinishedShardFile;
+  if (leads_to(path, file_) && ::unlink(path.c_str()) == 0)
+    spdlog::warn("{} was damaged, and has been dropped from the cache", path.native());
 }
 
-bool is_still_linked(const File& file) {
+bool leads_to(const Path& path, const File& file) {
   struct stat named {};
   struct stat held {};
-  return ::stat(file.path().c_str(), &named) == 0 && ::fstat(file.fd(), &held) == 0 &&
+  return ::stat(path.c_str(), &named) == 0 && ::fstat(file.fd(), &held) == 0 &&
          named.st_ino == held.st_ino;
 }
 

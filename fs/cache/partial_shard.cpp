@@ -59,10 +59,6 @@ std::shared_ptr<PartialShard> PartialShard::create(const Path& entry, const Chun
   return partial;
 }
 
-uint64_t PartialShard::checksum(uint64_t offset, ConstBytes bytes) const {
-  return placed_checksum(chunks_.file().digest, offset, bytes);
-}
-
 std::vector<bool> PartialShard::listed_chunks() const {
   std::vector<uint64_t> sums(chunks_.piece_count());
   std::vector<bool> listed(chunks_.chunk_count());
@@ -80,23 +76,14 @@ std::vector<bool> PartialShard::listed_chunks() const {
 }
 
 Piece PartialShard::load(const ChunkMap::Chunk& chunk, size_t slot) const {
-  try {
-    const uint64_t sum = read_sum(sums_, (chunk.first_piece + slot) * kSumBytes);
-    if (sum == 0) return nullptr;
-    const ByteRange range = chunks_.piece_range(chunk, slot);
-    const auto piece = std::make_shared<Buffer>(range.length);
-    part_.read(range.offset, piece->bytes());
-    return checksum(range.offset, piece->bytes()) == sum ? piece : nullptr;
-  } catch (const Error&) {
-    return nullptr;
-  }
+  return chunks_.load_piece(part_, sums_, chunk, slot);
 }
 
 void PartialShard::store(const ChunkMap::Chunk& chunk, const std::vector<Piece>& pieces) const {
   std::vector<uint64_t> sums;
   for (size_t slot = 0; slot < pieces.size(); ++slot) {
     const uint64_t offset = chunks_.piece_range(chunk, slot).offset;
-    sums.push_back(checksum(offset, pieces[slot]->bytes()));
+    sums.push_back(chunks_.checksum(offset, pieces[slot]->bytes()));
     part_.write(offset, pieces[slot]->bytes());
   }
   sums_.write(chunk.first_piece * kSumBytes, std::as_bytes(std::span(sums)));
@@ -143,12 +130,6 @@ std::vector<size_t> PartialShard::publish(unsigned threads) const {
   });
   if (unsound.empty()) FinishedShard::publish(part_, part_.path().parent_path(), file.size);
   return unsound;
-}
-
-uint64_t PartialShard::stored_checksum(const Path& entry, size_t piece) try {
-  return read_sum(File(entry / "sums", O_RDONLY), piece * kSumBytes);
-} catch (const Error&) {
-  return 0;
 }
 
 void PartialShard::discard() const {

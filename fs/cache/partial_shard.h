@@ -29,12 +29,8 @@ class PartialShard {
   std::vector<size_t> publish(unsigned threads) const;
   void discard() const;
 
-  // The sums stay beside a finished shard, unless release 0.1.0 finished it. 0 if there is none.
-  static uint64_t stored_checksum(const Path& entry, size_t piece);
-
  private:
   void restore_reductions() const;
-  uint64_t checksum(uint64_t offset, ConstBytes bytes) const;
 
   const ChunkMap& chunks_;
   File part_, sums_;

@@ -75,7 +75,7 @@ CacheJob::CacheJob(Cache& cache, std::string label, ViewFilePtr of, Holds holds)
 
 // The file is closed again, since there may be more shards than descriptors.
 bool CacheJob::is_done() const {
-  const bool is_finished = shard->find_finished() != nullptr;
+  const bool is_finished = shard->check_finished(Budget::own().threads) != nullptr;
   shard->close_finished();
   return is_finished;
 }

@@ -8,6 +8,7 @@
 #include "base/parallel.h"
 #include "base/progress.h"
 #include "fs/engine/materialize.h"
+#include "fs/engine/replaceable.h"
 #include "fs/engine/staging.h"
 
 namespace graftfs {
@@ -54,15 +55,11 @@ void warn_of_unlike_modes(const Path& folder) {
 
 void export_plan(Engine& engine, const Plan& plan, const Path& folder,
                  const ExportOptions& options) {
-  check_export_folder(folder, options.replaces, options.as_one_file);
-  for (const Path& input : plan.inputs) {
-    if (is_within(folder, input) || is_within(input, folder))
-      fail("{}: it overlaps the input {}", folder.native(), input.native());
-  }
   uint64_t total = 0;
   for (const ViewFilePtr& file : all_files(plan)) total += file->size;
 
-  Staging staging(folder);
+  const bool replaces = options.replaces && is_occupied(folder);
+  Staging staging(folder, replaces);
   Progress progress("exporting", total);
   const Advance advance = [&](uint64_t bytes) {
     options.poll();
@@ -91,7 +88,9 @@ void export_plan(Engine& engine, const Plan& plan, const Path& folder,
   parallel_for(written.size(), kSyncThreads, [&](size_t i) { File(written[i], O_RDONLY).sync(); });
   options.poll();
   warn_of_unlike_modes(staging.path());
-  staging.publish(options.replaces, options.as_one_file);
+  // Something may have been saved there meanwhile.
+  check_export_place(folder, replaces, options.as_one_file, plan);
+  staging.publish(options.as_one_file);
 }
 
 }  // namespace graftfs

@@ -20,7 +20,8 @@ struct ExportOptions {
   std::function<void()> poll = [] {};
 };
 
-// Writes the plan's files into `folder`, which is canonical: all of them, or nothing.
+// Writes the plan's files into `folder`, which has passed check_export_place: all of them, or
+// nothing.
 void export_plan(Engine& engine, const Plan& plan, const Path& folder,
                  const ExportOptions& options);
 

@@ -68,7 +68,8 @@ const FileReader::Inputs& FileReader::inputs() {
 bool FileReader::is_local() { return std::ranges::all_of(sources(), &SourceFile::local); }
 
 std::shared_ptr<const FinishedShard> FileReader::whole_in_cache() const {
-  return file().is_mixed() ? nullptr : cached_->finished();
+  const auto shard = cached_->finished();
+  return shard && !file().is_mixed() && shard->may_be_shared() ? shard : nullptr;
 }
 
 void FileReader::check_sources() {
@@ -98,23 +99,29 @@ void FileReader::open(bool wants_backing, const std::shared_ptr<const FinishedSh
 void FileReader::find_backing(bool wants_backing,
                               const std::shared_ptr<const FinishedShard>& in_use,
                               const Opened& then) {
-  if (const SourceFile* source = file().whole_source()) return then("", {source->local(), nullptr});
+  if (const SourceFile* source = file().whole_source()) return then("", {source});
   if (cached_->entry() == nullptr) return then("", {});
   const auto self = shared_from_this();
-  const auto answer = [self, then] {
-    const auto shard = self->whole_in_cache();
-    then("", {shard ? &shard->file() : nullptr, shard});
-  };
+  const auto answer = [self, then] { then("", {.shard = self->whole_in_cache()}); };
   setup_.engine.cache_reads.run(
       Urgency::Demand,
       [self, in_use] {
-        if (in_use) in_use->is_intact();
+        if (in_use) in_use->look();
         self->cached_->find_finished();
       },
       [=](const std::string& error) {
         // The kernel would wait for a stalled disk, where we can do without it.
         if (!error.empty()) return then("", {});
-        self->cached_->finished() ? answer() : self->try_to_finish(wants_backing, answer);
+        Engine& engine = self->setup_.engine;
+        // The kernel gives this open the same file, so it has to wait for the check.
+        if (in_use && in_use->trust() == FinishedShard::Trust::Unchecked)
+          return engine.disks({}).run(
+              Urgency::Demand, [in_use, &engine] { in_use->check(engine.budget.threads); },
+              [then](const std::string& failure) { then(failure, {}); });
+        const auto shard = self->cached_->finished();
+        if (!shard) return self->try_to_finish(wants_backing, answer);
+        if (shard->trust() != FinishedShard::Trust::Vouched) engine.janitor.watch(self->cached_);
+        answer();
       });
 }
 
@@ -133,33 +140,12 @@ void FileReader::try_to_finish(bool wants_backing, const Workers::Task& then) {
       [then](const std::string& /*error*/) { then(); });
 }
 
+// A finished file of the cache is read piece by piece too, since each has its checksum.
+// Looking at a header, or at one small tensor, must not set off much work. So the kernel's
+// readahead from the header does not count, and the window only grows with what has been read.
 void FileReader::read(uint64_t offset, uint64_t length, const std::shared_ptr<Reply>& reply) {
   if (offset >= file().size || length == 0) return reply->send({});
   const Read read{{offset, std::min(length, file().size - offset)}, reply, Moment::clock::now()};
-  const auto shard = whole_in_cache();
-  shard ? read_finished(shard, read) : read_extents(read);
-}
-
-void FileReader::read_finished(const std::shared_ptr<const FinishedShard>& shard,
-                               const Read& read) {
-  const auto self = shared_from_this();
-  // This thread's scratch, since after a task that returns, `then` runs on the same thread.
-  setup_.engine.cache_reads.run(
-      Urgency::Demand,
-      [self, shard, range = read.range] {
-        if (shard->read(range.offset, scratch(range.length))) return;
-        self->cached_->drop_finished(shard);
-        fail("damaged");
-      },
-      [self, read](const std::string& error) {
-        if (!error.empty()) return self->read_extents(read);
-        self->succeed(*read.reply, std::array<ConstBytes, 1>{scratch(read.range.length)});
-      });
-}
-
-// Looking at a header, or at one small tensor, must not set off much work. So the kernel's
-// readahead from the header does not count, and the window only grows with what has been read.
-void FileReader::read_extents(const Read& read) {
   const bool is_copy =
       !computed_ || total_length(file().copied_ranges(read.range)) == read.range.length;
   is_copy ? read_copy(read) : gather(read);

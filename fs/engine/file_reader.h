@@ -1,5 +1,6 @@
 #pragma once
 
+#include "fs/engine/backing.h"
 #include "fs/engine/computed_reader.h"
 #include "fs/engine/copy_reader.h"
 
@@ -15,12 +16,6 @@ class Reply {
   // The same, from a pipe that holds them all.
   virtual void send_piped(const File& pipe, uint64_t length) = 0;
   virtual void fail() = 0;
-};
-
-// A file on disk with the same bytes as a view's file, for the kernel to read directly.
-struct Backing {
-  const File* file = nullptr;
-  std::shared_ptr<const FinishedShard> shard;  // Null for a source.
 };
 
 // Reads one file of a view for any number of readers, giving each extent to the reader of its kind.
@@ -46,7 +41,7 @@ class FileReader : public std::enable_shared_from_this<FileReader> {
   // The file that loaders read next, for prefetch to go on into.
   void set_successor(const std::shared_ptr<FileReader>& next) { successor_ = next; }
 
-  // The cache's finished file, if that has every byte.
+  // The cache's finished file, if that has every byte and a reader may have it directly.
   std::shared_ptr<const FinishedShard> whole_in_cache() const;
   // Whether no read has to wait for the network.
   bool is_local();
@@ -89,8 +84,6 @@ class FileReader : public std::enable_shared_from_this<FileReader> {
   // The cache has no finished file. Calls `then`, perhaps after making one.
   void try_to_finish(bool wants_backing, const Workers::Task& then);
 
-  void read_finished(const std::shared_ptr<const FinishedShard>& shard, const Read& read);
-  void read_extents(const Read& read);
   void read_copy(const Read& read);
   void gather(const Read& read);
   uint64_t prefetch_window() const;

@@ -1,27 +1,39 @@
 #include "fs/engine/real_files.h"
 
 #include <fcntl.h>
+#include <linux/fs.h>
 #include <spdlog/spdlog.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
 
 #include "base/progress.h"
+#include "base/text.h"
+#include "base/threads.h"
 
 namespace graftfs {
 namespace {
 
-// A program that saves a config or tokenizer into the folder would write through a link.
-std::optional<Path> source_to_link(const ViewFile& file) {
-  const SourceFile* source = file.whole_source();
-  const bool may_be_saved =
-      file.tensors.empty() && file.size <= kMaxJsonBytes && file.path.find('/') == file.path.npos;
-  if (source == nullptr || may_be_saved || source->local() == nullptr ||
-      !is_still_linked(*source->local()))
-    return std::nullopt;
-  source->check_unchanged();
-  return std::filesystem::canonical(source->local()->path());
+// A config, a tokenizer or a small module, at any depth. Loaders want these inside the folder.
+bool is_small(const ViewFile& file) { return file.tensors.empty() && file.size <= kMaxJsonBytes; }
+
+// An owner could change the mode, and root ignores it.
+bool is_beyond_writing(const Path& path) {
+  if (::access(path.c_str(), W_OK) == 0) return false;
+  return errno == EROFS || (errno == EACCES && File(path, O_PATH).status().st_uid != ::geteuid());
 }
 
-// Writing a small file takes less time than finding it in the cache.
-bool is_worth_caching(const ViewFile& file) { return !file.tensors.empty() || file.size > kMiB; }
+bool clone_file(const File& from, const Path& place, mode_t mode) {
+  if (::ioctl(File(place, O_WRONLY | O_CREAT | O_EXCL, mode).fd(), FICLONE, from.fd()) == 0)
+    return true;
+  ::unlink(place.c_str());
+  return false;
+}
+
+// A save in the same tick of the clock would otherwise leave the time as it is.
+void backdate(const Path& file) {
+  std::filesystem::last_write_time(
+      file, std::filesystem::last_write_time(file) - std::chrono::seconds(2));
+}
 
 void make_read_only(const Path& folder) {
   namespace stdfs = std::filesystem;
@@ -33,79 +45,171 @@ void make_read_only(const Path& folder) {
 
 }  // namespace
 
-FilesByPath files_by_path(const Plan& plan) {
-  FilesByPath files;
-  for (const View& view : plan.views)
-    for (const ViewFilePtr& file : view.files) files.emplace(view.path_of(*file), file);
-  return files;
-}
-
-RealFiles::RealFiles(FilesByPath files, const Path& folder, std::shared_ptr<Cache> cache,
-                     unsigned threads, const std::function<void()>& poll)
-    : files_(std::move(files)), cache_(std::move(cache)) {
+RealFiles::RealFiles(FilesByPath files, Path folder, std::shared_ptr<Cache> cache,
+                     RealFilesOptions options)
+    : files_(std::move(files)),
+      folder_(std::move(folder)),
+      cache_(std::move(cache)),
+      options_(std::move(options)) {
+  FilesByPath missing;
   for (const auto& [path, file] : files_) {
-    if (const std::optional<Path> source = source_to_link(*file))
-      sources_.emplace(path, *source);
-    else if (!cache_->is_off() && is_worth_caching(*file))
+    std::filesystem::create_directories((folder_ / path).parent_path());
+    if (const std::optional<Path> source = source_to_link(*file)) {
+      std::filesystem::create_symlink(*source, folder_ / path);
+      // A bind holds on to its file, whatever becomes of the name.
+      shared_.push_back(
+          {path, {file->whole_source(), nullptr, options_.binds ? std::nullopt : source}, source});
+      continue;
+    }
+    missing.emplace(path, file);
+    if (!cache_->is_off() && !is_small(*file))
       cached_.try_emplace(file->digest, *cache_, path, file, CacheJob::Holds::EveryByte);
   }
   try {
-    fill_cache(threads, poll);
+    fill_cache();
   } catch (...) {
     discard_unfinished();
     throw;
   }
   discard_unfinished();
-  fill_folder(folder, threads, poll);
-  make_read_only(folder);
+  std::erase_if(missing, [&](const auto& entry) {
+    const auto job = cached_.find(entry.second->digest);
+    return job != cached_.end() && share_from_cache(entry.first, job->second);
+  });
+  write_files(missing);
+  make_read_only(folder_);
 }
 
-void RealFiles::fill_cache(unsigned threads, const std::function<void()>& poll) {
+std::optional<Path> RealFiles::source_to_link(const ViewFile& file) const {
+  const SourceFile* source = file.whole_source();
+  if (source == nullptr || is_small(file) || source->local() == nullptr ||
+      !is_still_linked(*source->local()))
+    return std::nullopt;
+  source->check_unchanged();
+  Path place = std::filesystem::canonical(source->local()->path());
+  if (options_.binds) return place;
+  // A copy of the folder has the links, and these must outlast the cache.
+  if (source->is_download()) return std::nullopt;
+  const bool is_safe = is_beyond_writing(place) && is_beyond_writing(place.parent_path());
+  return is_safe || options_.symlinks ? std::optional(std::move(place)) : std::nullopt;
+}
+
+void RealFiles::fill_cache() {
   std::vector<CacheJob*> jobs;
-  for (auto& [digest, job] : cached_) jobs.push_back(&job);
+  uint64_t unchanged = 0;
+  for (auto& [digest, job] : cached_) {
+    jobs.push_back(&job);
+    const SourceFile* source = job.file->whole_source();
+    if (source != nullptr && !source->is_download() && !job.is_done()) unchanged += job.file->size;
+  }
+  if (unchanged >= kGiB)
+    spdlog::info(
+        "the cache takes a copy of {} of unchanged files, once, since the command could write to "
+        "them through links; --symlinks takes that risk",
+        human_size(unchanged));
   warn_of_passing_identity(jobs);
-  Engine engine(cache_, threads, Purpose::Warm);
-  finish_jobs(engine, jobs, Refusals::Record, poll);
+  Engine engine(cache_, options_.threads, Purpose::Warm);
+  finish_jobs(engine, jobs, Refusals::Record, options_.poll);
   for (const CacheJob* job : jobs)
     if (!job->refusal.empty())
-      return spdlog::warn("{}; until then, each run writes it anew, in $TMPDIR", job->refusal);
+      return spdlog::warn("{}; until then, each run writes it anew, in {}", job->refusal,
+                          folder_.parent_path().native());
 }
 
 void RealFiles::discard_unfinished() {
   std::vector<Digest> keys;
   std::erase_if(cached_, [&](const auto& entry) {
     const CacheJob& job = entry.second;
-    if (job.is_done()) return false;
-    keys.push_back(job.shard->key());
-    return true;
+    const bool is_finished = job.shard->find_finished() != nullptr;
+    job.shard->close_finished();
+    if (!is_finished) keys.push_back(job.shard->key());
+    return !is_finished;
   });
   for (const Digest& key : keys) cache_->discard(key);
 }
 
-void RealFiles::fill_folder(const Path& folder, unsigned threads,
-                            const std::function<void()>& poll) const {
-  FilesByPath unwritten;
-  uint64_t total = 0;
-  for (const auto& [path, file] : files_) {
-    std::filesystem::create_directories((folder / path).parent_path());
-    if (const auto source = sources_.find(path); source != sources_.end()) {
-      std::filesystem::create_symlink(source->second, folder / path);
-    } else if (const auto job = cached_.find(file->digest); job != cached_.end()) {
-      std::filesystem::create_symlink(job->second.shard->entry()->folder() / kFinishedShardFile,
-                                      folder / path);
-    } else {
-      unwritten.emplace(path, file);
-      total += file->size;
-    }
+// False if this run needs a copy of its own.
+bool RealFiles::share_from_cache(const std::string& path, const CacheJob& job) {
+  const Path place = folder_ / path;
+  if (const auto lent = lent_.find(job.file->digest); lent != lent_.end()) {
+    lent->second->add_name(place);
+    return true;
   }
-  Engine engine(cache_, threads, Purpose::Read);
+  const auto shard = job.shard->check_finished(options_.threads);
+  if (!shard) return false;
+  if (options_.binds && shard->may_be_shared()) {
+    std::filesystem::create_symlink(shard->file().path(), place);
+    shared_.push_back({path, {.shard = shard}, shard->file().path()});
+    return true;
+  }
+  if (clone_file(shard->file(), place, job.file->mode)) {
+    backdate(place);
+    if (shard->look() == FinishedShard::Trust::Vouched) return true;
+    ::unlink(place.c_str());
+    return false;
+  }
+  auto lent = options_.binds ? nullptr : LentShard::lend(*cache_, job, shard, place);
+  if (!lent) return false;
+  lent_.emplace(job.file->digest, std::move(lent));
+  shared_.push_back({path, {.shard = shard}});
+  return true;
+}
+
+void RealFiles::write_files(const FilesByPath& files) const {
+  uint64_t total = 0;
+  for (const auto& [path, file] : files) total += file->size;
+  Engine engine(cache_, options_.threads, Purpose::Read);
   Progress progress("writing", total);
-  for (const auto& [path, file] : unwritten) {
-    const File out(folder / path, O_WRONLY | O_CREAT | O_EXCL, file->mode);
-    write_whole(engine, file, out, [&](uint64_t bytes) {
-      poll();
-      progress.advance(bytes);
-    });
+  for (const auto& [path, file] : files) {
+    write_whole(engine, file, File(folder_ / path, O_WRONLY | O_CREAT | O_EXCL, file->mode),
+                [&](uint64_t bytes) {
+                  options_.poll();
+                  progress.advance(bytes);
+                });
+    backdate(folder_ / path);
+  }
+}
+
+std::map<std::string, const File*> RealFiles::links() const {
+  std::map<std::string, const File*> links;
+  for (const Shared& file : shared_)
+    if (file.link) links.emplace(file.path, file.backing.file());
+  return links;
+}
+
+void RealFiles::start() {
+  // Making the other files may have taken long.
+  for (const Shared& file : shared_)
+    if (const auto change = file.backing.find_change()) fail("{}: {}", file.path, *change);
+  if (!shared_.empty())
+    watcher_ = keep_calling("graftfs-direct", std::chrono::milliseconds(200), [this] { look(); });
+}
+
+bool RealFiles::finish() {
+  watcher_ = {};
+  look();
+  return std::ranges::any_of(shared_, &Shared::has_changed);
+}
+
+// Nothing tells whether the command is still reading a file, so any change counts.
+void RealFiles::look() {
+  for (const auto& [digest, lent] : lent_) lent->serve_writer(cache_, options_.threads);
+  for (Shared& file : shared_) {
+    if (!file.has_changed) {
+      const std::optional<std::string> change = file.backing.find_change();
+      if (change) spdlog::error("{}", changed_under_reader(file.path, *change));
+      file.has_changed = change.has_value();
+    } else if (file.settling.is_over(file.backing, options_.settle) &&
+               !std::exchange(has_told_, true)) {
+      options_.on_wrong_reader();
+    }
+    // A process outside the command's namespace has only the link, and must not get the new file.
+    if (options_.binds && Backing{file.backing.source, nullptr, file.link}.is_replaced()) {
+      const Path place = folder_ / file.path;
+      ::chmod(place.parent_path().c_str(), 0700);
+      ::unlink(place.c_str());
+      file.link.reset();
+    }
   }
 }
 

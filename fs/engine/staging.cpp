@@ -1,104 +1,220 @@
 #include "fs/engine/staging.h"
 
 #include <fcntl.h>
+#include <linux/fs.h>
+#include <spdlog/spdlog.h>
 #include <sys/file.h>
+#include <sys/syscall.h>
+#include <sys/xattr.h>
 #include <unistd.h>
+
+#include <array>
+#include <set>
+
+#include "base/digest.h"
+#include "base/mount_table.h"
 
 namespace graftfs {
 namespace {
 
-constexpr std::string_view kStagingName = ".graftfs-export", kReplacedName = ".graftfs-replaced";
+namespace stdfs = std::filesystem;
+
+// In the staging folder, a link to "old" or "new".
+constexpr std::string_view kCurrent = "current";
 
 std::vector<Path> entries_of(const Path& folder) {
-  return {std::filesystem::directory_iterator(folder), std::filesystem::directory_iterator()};
+  return {stdfs::directory_iterator(folder), stdfs::directory_iterator()};
 }
 
-// A slip of the hand must not cost more than an old export.
-void check_replaceable(const Path& folder) {
-  const char* home = std::getenv("HOME");
-  for (const Path& kept : {std::filesystem::current_path(), Path(home != nullptr ? home : ".")})
-    if (std::error_code ignored;
-        is_within(std::filesystem::weakly_canonical(kept, ignored), folder))
-      fail("{}: --force does not replace a folder that holds {}", folder.native(), kept.native());
-  const dev_t device = File(folder, O_PATH).status().st_dev;
-  for (const auto& entry : std::filesystem::recursive_directory_iterator(folder))
-    if (!entry.is_symlink() && entry.is_directory() &&
-        File(entry, O_PATH).status().st_dev != device)
-      fail("{}: --force does not replace a folder with a mount in it", entry.path().native());
+// Relative to the folder, and each before what it holds. The staging folder is left out.
+std::vector<Path> tree_of(const Path& folder) {
+  std::vector<Path> paths;
+  for (stdfs::recursive_directory_iterator entry(folder), end; entry != end; ++entry) {
+    if (Path path = entry->path().lexically_relative(folder); path != kStagingName)
+      paths.push_back(std::move(path));
+    else
+      entry.disable_recursion_pending();
+  }
+  return paths;
+}
+
+bool is_real_folder(const Path& path) { return stdfs::is_directory(stdfs::symlink_status(path)); }
+
+bool exchange_paths(const Path& one, const Path& other) {
+  return ::syscall(__NR_renameat2, AT_FDCWD, one.c_str(), AT_FDCWD, other.c_str(),
+                   RENAME_EXCHANGE) == 0;
+}
+
+// So that the new folder is open to the same people, and passes the same on to its files.
+void copy_access(const Path& from, const Path& to) {
+  const struct stat status = File(from, O_PATH).status();
+  if (::chown(to.c_str(), status.st_uid, status.st_gid) != 0)
+    std::ignore = ::chown(to.c_str(), -1, status.st_gid);
+  ::chmod(to.c_str(), status.st_mode | S_IRWXU);
+  for (const char* name : {"system.posix_acl_access", "system.posix_acl_default"}) {
+    std::array<char, 4 * kKiB> list{};
+    if (const ssize_t size = ::getxattr(from.c_str(), name, list.data(), list.size()); size > 0)
+      ::setxattr(to.c_str(), name, list.data(), size, 0);
+  }
+}
+
+File lock_staging(const Path& root, const Path& target) {
+  File lock(root, O_RDONLY | O_DIRECTORY | O_NOFOLLOW);
+  if (::flock(lock.fd(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+    fail("{}: another export is writing to it", target.native());
+  return lock;
+}
+
+// The text of the link that stands for `path` while the exports are switched.
+Path switch_link(const Path& path) {
+  return (Path(kStagingName) / kCurrent / path).lexically_relative(Path(".") / path.parent_path());
+}
+
+// Puts the files of the side that is current in place of their links.
+void end_switch(const Path& target) {
+  const Path current = target / kStagingName / kCurrent;
+  if (!stdfs::is_symlink(current)) return;
+  const std::vector<Path> paths = tree_of(target);
+  for (auto path = paths.rbegin(); path != paths.rend(); ++path) {
+    std::error_code ignored;
+    const bool is_kept = stdfs::exists(stdfs::symlink_status(current / *path, ignored));
+    if (stdfs::read_symlink(target / *path, ignored) == switch_link(*path))
+      is_kept ? stdfs::rename(current / *path, target / *path)
+              : void(stdfs::remove(target / *path));
+    else if (!is_kept)
+      ::rmdir((target / *path).c_str());
+  }
+  stdfs::remove(current);
 }
 
 }  // namespace
 
-void check_export_folder(const Path& target, bool replaces, bool as_one_file) {
-  if (!std::filesystem::exists(std::filesystem::symlink_status(target))) return;
-  if (!std::filesystem::is_directory(target)) {
-    if (replaces && as_one_file) return;
-    fail("{}: it exists and is not a folder; {}", target.native(),
-         as_one_file ? "--force replaces it" : "choose another name");
+void Staging::tidy(const Path& target) {
+  if (std::error_code ignored; !stdfs::is_symlink(target / kStagingName / kCurrent, ignored))
+    return;
+  const File lock = lock_staging(target / kStagingName, target);
+  end_switch(target);
+}
+
+Staging::Staging(const Path& target, bool replaces)
+    : target_(target), is_folder_(stdfs::is_directory(target)), replaces_(replaces && is_folder_) {
+  const Path above = target.parent_path();
+  const bool may_exchange = replaces_ && !find_mount(target) && ::access(above.c_str(), W_OK) == 0;
+  for (Path missing = above; !stdfs::exists(missing); missing = missing.parent_path())
+    created_.push_back(missing);
+  if (std::error_code ignored; may_exchange && stdfs::exists(target / kStagingName, ignored)) {
+    take(target / kStagingName);  // Another export may be at work there.
+    remove_root();
   }
-  for (const Path& entry : entries_of(target)) {
-    if (entry.filename() == kStagingName) continue;
-    if (replaces) return check_replaceable(target);
-    fail(
-        "{}: the folder is not empty; choose a new or empty one, or replace all that it holds with "
-        "--force",
-        target.native());
+  take(is_folder_ && !may_exchange
+           ? target / kStagingName
+           : above / fmt::format(".{:.200}{}", target.filename().native(), kStagingName));
+  try {
+    if (may_exchange) copy_access(target, path());
+    if (replaces_) require_safe_swap();
+  } catch (...) {
+    remove_root();
+    throw;
   }
 }
 
-Staging::Staging(const Path& target)
-    : target_(target),
-      inside_(std::filesystem::is_directory(target)),
-      path_(inside_ ? target / kStagingName
-                    : target.parent_path() /
-                          fmt::format(".{:.200}{}", target.filename().native(), kStagingName)) {
-  for (Path above = path_.parent_path(); !std::filesystem::exists(above);
-       above = above.parent_path())
-    created_.push_back(above);
+void Staging::take(const Path& root) {
   std::error_code error;
-  std::filesystem::create_directories(path_, error);
-  if (error) fail("{}: cannot create: {}", target.native(), error.message());
-  lock_ = File(path_, O_RDONLY | O_DIRECTORY | O_NOFOLLOW);
-  if (::flock(lock_.fd(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-    fail("{}: another export is writing to it", target.native());
+  stdfs::create_directories(root_ = root, error);
+  if (error) fail("{}: cannot create: {}", target_.native(), error.message());
+  lock_ = lock_staging(root_, target_);
   // What an export that was killed has left.
-  for (const Path& stale : entries_of(path_)) std::filesystem::remove_all(stale);
+  for (const Path& stale : entries_of(root_)) stdfs::remove_all(stale);
+  stdfs::create_directory(path());
+}
+
+void Staging::require_safe_swap() const {
+  const Path one = root_ / "one", other = root_ / "other", link = root_ / "link";
+  const File first(one, O_WRONLY | O_CREAT), second(other, O_WRONLY | O_CREAT);
+  if (!(root_.parent_path() != target_ && exchange_paths(one, other)) &&
+      (::symlink("one", link.c_str()) != 0 || ::link(one.c_str(), (root_ / "hard").c_str()) != 0))
+    fail(
+        "{}: on this file system, --force cannot replace all files at once; export to a new folder",
+        target_.native());
 }
 
 Staging::~Staging() {
+  try {
+    if (root_.parent_path() == target_) end_switch(target_);
+    remove_root();
+  } catch (const std::exception& error) {
+    spdlog::warn("{}: some of its files are links into {}, which the next export mends: {}",
+                 target_.native(), root_.native(), error.what());
+  }
   std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
-  for (const Path& folder : created_) std::filesystem::remove(folder, ignored);
+  for (const Path& folder : created_) stdfs::remove(folder, ignored);
 }
 
-void Staging::publish(bool replaces, bool as_one_file) {
-  check_export_folder(target_, replaces, as_one_file);
-  if (inside_)
-    move_into_target();
-  else
-    std::filesystem::rename(as_one_file ? entries_of(path_).at(0) : path_, target_);
+// What cannot be removed gets out of the next export's way.
+void Staging::remove_root() const {
+  std::error_code error, ignored;
+  stdfs::remove_all(root_, error);
+  if (!error) return;
+  const Path rest = fmt::format("{}-{:.8}", root_.native(), to_hex(random_digest()));
+  stdfs::rename(root_, rest, ignored);
+  spdlog::warn("some old files could not be removed ({}), and are in {}", error.message(),
+               (ignored ? root_ : rest).native());
+}
+
+void Staging::publish(bool as_one_file) {
+  if (!is_folder_)
+    stdfs::rename(as_one_file ? entries_of(path()).at(0) : path(), target_);
+  else if (!replaces_)
+    move_into_empty();
+  else if (root_.parent_path() == target_ || !exchange_paths(path(), target_))
+    switch_by_links();
   created_.clear();
 }
 
-// What was there is only put aside until all is in place, so that a failure can put it back.
-void Staging::move_into_target() {
-  const Path aside = target_ / kReplacedName;
-  std::filesystem::remove_all(aside);
-  std::vector<std::pair<Path, Path>> moves;
-  for (const Path& entry : entries_of(target_))
-    if (entry != path_) moves.emplace_back(entry, aside / entry.filename());
-  if (!moves.empty()) std::filesystem::create_directory(aside);
-  for (const Path& entry : entries_of(path_)) moves.emplace_back(entry, target_ / entry.filename());
-  for (size_t done = 0; done < moves.size(); ++done) {
-    if (::rename(moves[done].first.c_str(), moves[done].second.c_str()) == 0) continue;
-    const int error = errno;
-    for (size_t undone = done; undone-- > 0;)
-      std::filesystem::rename(moves[undone].second, moves[undone].first);
-    ::rmdir(aside.c_str());
-    errno = error;
-    fail_errno(moves[done].first, "move");
+// For a mount point or NFS. Each old and each new name first becomes a link through one further
+// link, which leads to the old files. One rename then turns that to the new ones. The destructor
+// ends the switch, on whichever side it has got to.
+void Staging::switch_by_links() {
+  if (root_ != target_ / kStagingName) {
+    stdfs::rename(root_, target_ / kStagingName);
+    root_ = target_ / kStagingName;
   }
-  std::filesystem::remove_all(aside);
+  const auto put_link = [&](const Path& text, const Path& place) {
+    stdfs::create_symlink(text, root_ / "next");
+    stdfs::rename(root_ / "next", place);
+  };
+  std::set<Path> files;
+  stdfs::create_directory(root_ / "old");
+  for (const Path& old : tree_of(target_)) {
+    if (is_real_folder(target_ / old)) {
+      stdfs::create_directory(root_ / "old" / old);
+    } else {
+      stdfs::create_hard_link(target_ / old, root_ / "old" / old);
+      files.insert(old);
+    }
+  }
+  put_link("old", root_ / kCurrent);
+  for (const Path& fresh : tree_of(path())) {
+    if (!is_real_folder(path() / fresh))
+      files.insert(fresh);
+    else if (!is_real_folder(target_ / fresh) && ::mkdir((target_ / fresh).c_str(), 0777) != 0)
+      fail_errno(target_ / fresh, "make a folder of");
+  }
+  for (const Path& file : files) put_link(switch_link(file), target_ / file);
+  put_link("new", root_ / kCurrent);
+}
+
+void Staging::move_into_empty() const {
+  const std::vector<Path> entries = entries_of(path());
+  for (size_t done = 0; done < entries.size(); ++done) {
+    if (::rename(entries[done].c_str(), (target_ / entries[done].filename()).c_str()) == 0)
+      continue;
+    const int error = errno;
+    for (size_t undone = 0; undone < done; ++undone)
+      stdfs::remove_all(target_ / entries[undone].filename());
+    errno = error;
+    fail_errno(entries[done], "move");
+  }
 }
 
 }  // namespace graftfs

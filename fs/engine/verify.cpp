@@ -9,6 +9,7 @@
 #include "codec/arithmetic.h"
 #include "codec/ggml.h"
 #include "fs/engine/scan.h"
+#include "overlay/container/container.h"
 
 namespace graftfs {
 namespace {
@@ -142,6 +143,16 @@ Verdict verify_plan(const Plan& plan, Cache& cache, unsigned threads, bool with_
     }
   }
   verdict.files = files.size();
+
+  for (const SourceUse& use : source_uses(all_files(plan))) {
+    std::optional<std::string> damage;
+    try {
+      damage = find_zip_damage(use, threads);
+    } catch (const Error& error) {
+      damage = error.what();
+    }
+    if (damage) verdict.faults.push_back({Fault::Kind::Read, use.file->facts().label, {}, *damage});
+  }
 
   Progress progress("verifying", verdict.bytes);
   const auto verify = [&](FileToVerify& item, unsigned own_threads) {

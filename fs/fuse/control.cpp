@@ -7,15 +7,16 @@
 #include <future>
 
 #include "base/error.h"
+#include "base/mount_table.h"
 #include "base/threads.h"
 #include "fs/fuse/kernel_mount.h"
-#include "fs/fuse/mount_table.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
 namespace {
 
-constexpr auto kAnswerTimeout = std::chrono::seconds(5);
+// Longer than the keeper takes to replace a server that has stopped answering.
+constexpr auto kAnswerTimeout = std::chrono::seconds(8);
 
 // A stopped daemon would block the caller, so a thread that can be left behind asks.
 template <typename Ask>

@@ -13,9 +13,9 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "base/mount_table.h"
 #include "base/text.h"
 #include "base/threads.h"
-#include "fs/fuse/mount_table.h"
 #include "fs/handover/socket.h"
 
 namespace graftfs {

@@ -84,6 +84,7 @@ void Operations::resume(const std::map<uint64_t, ServedViewPtr>& views) {
     opened->inode.view->loaders().note_inherited(opened->process);
   }
   passthrough.resume(files);
+  direct_readers.resume(views);
 }
 
 void Operations::init(fuse_conn_info& connection) {
@@ -169,7 +170,10 @@ bool Operations::admit(fuse_req_t request, const Inode& inode, pid_t process) {
     refuse(request, ESTALE);
     return false;
   }
-  if (!inode.view->loaders().take_interruption(process)) return true;
+  if (!inode.view->loaders().take_interruption(process) &&
+      (adviser.is_helper(process) || loads_.admit(inode, process)))
+    return true;
+  loads_.forget(inode, process);
   inode.view->loaders().note_refusal(process);
   spdlog::warn(
       "{}: cannot be opened by process {}, which was loading the view when it was replaced",
@@ -185,8 +189,22 @@ void Operations::readlink(fuse_req_t request, fuse_ino_t number) {
   // The open that follows goes elsewhere, so this is the only sign of a loader at work.
   const pid_t process = process_of(fuse_req_ctx(request)->pid);
   if (!admit(request, *inode, process)) return;
-  inode->view->loaders().note_close(process);
-  fuse_reply_readlink(request, inode->file->link->c_str());
+  const Backing backing{inode->file->reader->file().whole_source(), nullptr, inode->file->link};
+  const auto check = [backing] {
+    if (const auto change = backing.find_change()) throw Error(*change);
+  };
+  const auto answer = [=, this, reply = defer(request)](const std::string& error) {
+    if (!error.empty()) {
+      inode->view->loaders().note_refusal(process);
+      loads_.forget(*inode, process);
+      inode->view->stats().record_error(error);
+      return reply->fail();
+    }
+    direct_readers.note(*inode, process, backing);
+    inode->view->loaders().note_close(process);
+    reply->answer(fuse_reply_readlink, backing.link->c_str());
+  };
+  setup_.engine.disks({backing.source}).run(Urgency::Demand, check, answer);
 }
 
 void Operations::statfs(fuse_req_t request, fuse_ino_t /*number*/) {
@@ -202,10 +220,11 @@ void Operations::statfs(fuse_req_t request, fuse_ino_t /*number*/) {
 }
 
 std::string Operations::report(const Inode& inode) const {
-  const Json status = mount_status(
-      {setup_.folder, passthrough.why_off(), setup_.options.passthrough, preload_library_,
-       setup_.reloader.state(), setup_.keeper.facts(), setup_.options.recovery},
-      setup_.engine, setup_.generations, inode.view.get());
+  const Json status =
+      mount_status({setup_.folder, passthrough.why_off(), setup_.options.passthrough,
+                    preload_library_, setup_.reloader.state(), setup_.keeper.facts(),
+                    setup_.keeper.header().recovery_time(setup_.options.recovery)},
+                   setup_.engine, setup_.generations, inode.view.get());
   return inode.kind == Inode::Kind::Status ? dump_json(status) : metrics_text(status);
 }
 
@@ -229,14 +248,16 @@ void Operations::open_file(fuse_req_t request, Handle opened, const fuse_file_in
     Handle result = opened;
     try {
       if (!error.empty()) throw Error(error);
-      result.mode.is_passed_through = passthrough.open(inode, backing, chosen);
-      if (result.mode.is_passed_through) {
+      if (const Backing passed = passthrough.open(inode, backing, chosen); passed.file()) {
+        result.mode.is_passed_through = true;
+        direct_readers.note(inode, opened.process, passed);
         ++inode.view->stats().passthrough_opens;
         inode.view->loaders().note_passthrough();
       }
     } catch (const Error& failure) {
       // An error here reaches the loader as an error; one in a read would reach it as SIGBUS.
       inode.view->loaders().note_refusal(opened.process);
+      loads_.forget(inode, opened.process);
       inode.view->stats().record_error(failure.what());
       return reply->fail();
     }
@@ -250,16 +271,17 @@ void Operations::open_file(fuse_req_t request, Handle opened, const fuse_file_in
 }
 
 void Operations::open_report(fuse_req_t request, const Handle& opened, const fuse_file_info& info) {
+  const auto answer = [this, inode = opened.inode, info, reply = defer(request)] {
+    fuse_file_info chosen = info;
+    chosen.direct_io = 1;  // Its size is not known beforehand.
+    answer_open(*reply, {.inode = inode, .text = report(inode)}, chosen);
+  };
   setup_.engine.cache_upkeep.run(
       Urgency::Demand,
       [tree = setup_.generations.tree(), view = opened.inode.view] {
         count_cached_bytes(*tree, view.get());
       },
-      [this, inode = opened.inode, info, reply = defer(request)](const std::string& /*error*/) {
-        fuse_file_info chosen = info;
-        chosen.direct_io = 1;  // Its size is not known beforehand.
-        answer_open(*reply, {.inode = inode, .text = report(inode)}, chosen);
-      });
+      [this, answer](const std::string& /*error*/) { direct_readers.look(answer); });
 }
 
 void Operations::open(fuse_req_t request, fuse_ino_t number, fuse_file_info* info) {
@@ -356,10 +378,14 @@ void Operations::share(fuse_req_t request, unsigned command, const Handle& opene
     fuse_reply_ioctl(request, 0, nullptr, 0);
     return;
   }
-  find_shared_run(setup_.engine, opened.inode.file->reader, opened.mode, copy_of<RunQuery>(message),
-                  [reply = defer(request)](const SharedRun& run) {
-                    reply->answer(fuse_reply_ioctl, 0, &run, sizeof run);
-                  });
+  const auto query = copy_of<RunQuery>(message);
+  const auto answer = [this, query, inode = opened.inode, process = opened.process,
+                       reply = defer(request)](const SharedRun& run, const Backing& backing) {
+    // The library checks each of its reads, but nothing can check a mapping's.
+    if (run.length > 0 && query.alignment > 1) direct_readers.note(inode, process, backing);
+    reply->answer(fuse_reply_ioctl, 0, &run, sizeof run);
+  };
+  find_shared_run(setup_.engine, opened.inode.file->reader, opened.mode, query, answer);
 }
 
 void Operations::control(fuse_req_t request, unsigned command) {

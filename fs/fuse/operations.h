@@ -1,9 +1,11 @@
 #pragma once
 
 #include "fs/fuse/adviser.h"
+#include "fs/fuse/direct_readers.h"
 #include "fs/fuse/handles.h"
 #include "fs/fuse/passthrough.h"
 #include "fs/fuse/pending_reply.h"
+#include "fs/fuse/unfinished_loads.h"
 #include "fs/handover/keeper_link.h"
 #include "fs/tree/mount_options.h"
 #include "fs/tree/reloader.h"
@@ -31,6 +33,7 @@ class Operations {
   explicit Operations(const Setup& setup)
       : handles(setup.keeper.ledger()),
         passthrough(setup.keeper.ledger(), setup.keeper),
+        direct_readers(setup.keeper, passthrough, setup.options.settle),
         adviser(setup.folder, setup.engine),
         setup_(setup) {}
 
@@ -47,6 +50,7 @@ class Operations {
   Handles handles;
   Passthrough passthrough;
   PendingReplies pending;
+  DirectReaders direct_readers;
   Adviser adviser;
 
  private:
@@ -81,6 +85,7 @@ class Operations {
   void close(uint64_t id);
 
   Setup setup_;
+  UnfinishedLoads loads_;
   bool pins_direct_reads_ = false;  // Set by INIT, before any other request.
   const Path preload_library_ = find_preload_library();
 };

@@ -78,9 +78,9 @@ Passthrough::Wants Passthrough::wants(const ServedFile& file) {
 
 // Needs `mutex_`.
 void Passthrough::begin_passing(const Inode& inode, const Backing& backing, Opens& opens) {
-  opens.backing_id = std::max(0, register_backing(channel_, backing.file->fd()));
+  opens.backing_id = std::max(0, register_backing(channel_, backing.file()->fd()));
   if (opens.backing_id == 0)
-    return spdlog::debug("{}: no passthrough: {}", backing.file->path().native(),
+    return spdlog::debug("{}: no passthrough: {}", backing.file()->path().native(),
                          std::strerror(errno));
   ledger_.put("last backing id", opens.backing_id);
   opens.shard = backing.shard;
@@ -88,13 +88,13 @@ void Passthrough::begin_passing(const Inode& inode, const Backing& backing, Open
   ledger_.put(backing_key(inode.number), Json::array({opens.backing_id, opens.kept_shard}));
 }
 
-bool Passthrough::open(const Inode& inode, const Backing& backing, fuse_file_info& info) {
+Backing Passthrough::open(const Inode& inode, const Backing& backing, fuse_file_info& info) {
   const ServedFile& file = *inode.file;
   const std::lock_guard lock(mutex_);
   Opens& opens = opens_[&file];
-  if (opens.count == 0 && why_off_.empty() && backing.file != nullptr) {
+  if (opens.count == 0 && why_off_.empty() && backing.file() != nullptr) {
     begin_passing(inode, backing, opens);
-  } else if (opens.shard && opens.shard->was_damaged()) {
+  } else if (opens.shard && opens.shard->trust() == FinishedShard::Trust::Damaged) {
     fail("{}: its copy in the cache was damaged while open; close it everywhere and open it again",
          file.reader->file().path);
   }
@@ -104,7 +104,8 @@ bool Passthrough::open(const Inode& inode, const Backing& backing, fuse_file_inf
 #endif
   // The kernel refuses the two together.
   info.keep_cache = opens.backing_id == 0;
-  return opens.backing_id > 0;
+  if (opens.backing_id == 0) return {};
+  return {file.reader->file().whole_source(), opens.shard};
 }
 
 bool Passthrough::close(const Inode& inode) {
@@ -130,8 +131,7 @@ void Passthrough::resume(const std::vector<Inode>& opened) {
     in_use.insert(opens.backing_id);
     if (File shard =
             opens.kept_shard == 0 ? File() : keeper_.fetch(opens.kept_shard, "a cached shard"))
-      opens.shard =
-          std::make_shared<FinishedShard>(std::move(shard), inode.file->reader->file().size);
+      opens.shard = inode.file->reader->cached().adopt_finished(std::move(shard));
   }
   for (const uint64_t number : ledger_.numbers(kBackingPrefix)) {
     const int id = ledger_.get(backing_key(number)).at(0);

@@ -28,8 +28,8 @@ class Passthrough {
   };
   Wants wants(const ServedFile& file);
 
-  // Counts an open and sets its mode in `info`. Returns whether it is passed through.
-  bool open(const Inode& inode, const Backing& backing, fuse_file_info& info);
+  // Counts an open and sets its mode in `info`. Returns what it is passed through to, if anything.
+  Backing open(const Inode& inode, const Backing& backing, fuse_file_info& info);
   // Returns whether that was the file's last open.
   bool close(const Inode& inode);
   // Counts a predecessor's opens, one for each of `opened`, and closes the ids that none of them

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
+#include <algorithm>
 #include <csignal>
 #include <filesystem>
 #include <fstream>
@@ -11,19 +12,6 @@
 
 namespace graftfs {
 namespace {
-
-bool maps_file(const std::filesystem::path& process, std::string_view device,
-               const std::set<uint64_t>& inodes) {
-  std::ifstream maps(process / "maps");
-  for (std::string line; std::getline(maps, line);) {
-    if (line.find(device) == std::string::npos) continue;
-    std::string skipped, mapped_device;
-    uint64_t inode = 0;
-    std::istringstream(line) >> skipped >> skipped >> skipped >> mapped_device >> inode;
-    if (mapped_device == device && inodes.contains(inode)) return true;
-  }
-  return false;
-}
 
 uint64_t status_field(pid_t thread, std::string_view name, int base) {
   std::ifstream status(fmt::format("/proc/{}/status", thread));
@@ -51,13 +39,30 @@ bool is_exiting(pid_t process) {
 
 pid_t process_of(pid_t thread) { return static_cast<pid_t>(status_field(thread, "Tgid:", 10)); }
 
+bool is_running(pid_t process) { return status_field(process, "VmSize:", 10) != 0; }
+
+std::set<uint64_t> mapped_inodes(pid_t process, dev_t device) {
+  const std::string listed = fmt::format("{:02x}:{:02x}", major(device), minor(device));
+  std::set<uint64_t> inodes;
+  std::ifstream maps(fmt::format("/proc/{}/maps", process));
+  for (std::string line; std::getline(maps, line);) {
+    if (line.find(listed) == std::string::npos) continue;
+    std::string skipped, mapped_device;
+    uint64_t inode = 0;
+    std::istringstream(line) >> skipped >> skipped >> skipped >> mapped_device >> inode;
+    if (mapped_device == listed) inodes.insert(inode);
+  }
+  return inodes;
+}
+
 // Not only those that opened a file, since a mapping passes to children.
 std::set<pid_t> processes_mapping(dev_t device, const std::set<uint64_t>& inodes) {
-  const std::string listed = fmt::format("{:02x}:{:02x}", major(device), minor(device));
+  const auto is_wanted = [&](uint64_t inode) { return inodes.contains(inode); };
   std::set<pid_t> found;
   for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
     const std::string name = entry.path().filename();
-    if (std::isdigit(name.front()) != 0 && maps_file(entry.path(), listed, inodes))
+    if (std::isdigit(name.front()) != 0 &&
+        std::ranges::any_of(mapped_inodes(std::stoi(name), device), is_wanted))
       found.insert(std::stoi(name));
   }
   return found;

@@ -14,6 +14,9 @@ bool is_being_killed(pid_t thread);
 // Whether its first thread has begun to exit.
 bool is_exiting(pid_t process);
 pid_t process_of(pid_t thread);
+bool is_running(pid_t process);
+// The inode numbers of the files of `device` that it maps.
+std::set<uint64_t> mapped_inodes(pid_t process, dev_t device);
 // Those that map a file of `device` with one of these inode numbers.
 std::set<pid_t> processes_mapping(dev_t device, const std::set<uint64_t>& inodes);
 // Identifies this process's PID namespace.

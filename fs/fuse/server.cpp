@@ -55,7 +55,7 @@ struct Server::State {
     if (plan) {
       readahead = readahead_for(*plan);
       generations.offer(std::move(plan->views), plan->basis, Generations::Others::Remove);
-      reloader.start_from(std::move(plan->basis));
+      reloader.start_from(std::move(plan->basis), std::move(plan->left_out));
       swap_due();
     } else {
       restored = generations.restore(options.make_plan, operations.handles.recorded_generations());
@@ -99,6 +99,7 @@ struct Server::State {
   }
 
   void note_serving() const {
+    keeper->header().planning_time = generations.planning_time().count();
     keeper->header().served_until =
         std::chrono::nanoseconds(Moment::clock::now().time_since_epoch()).count();
   }
@@ -117,8 +118,9 @@ struct Server::State {
 
   // Nothing here waits, since deadlines and killed readers depend on it.
   void tick() {
-    note_serving();
+    if (session->is_answering()) note_serving();
     operations.pending.release_interrupted();
+    operations.direct_readers.tick();
     engine.tick();
     reloader.tick();
     if (!has_recovered && !operations.pending.has_resent()) {
@@ -143,11 +145,12 @@ struct Server::State {
     clock = {};
     // Before anything that may take long, so that no reader waits for it.
     if (session) session->end();
+    const bool has_looked = operations.direct_readers.stop();
     reloader.workers().stop();
     swapper.stop();
     const bool has_engine_stopped = engine.stop(kFlushTimeout);
     const Moment deadline = Moment::clock::now() + kThreadTimeout;
-    return has_engine_stopped && reloader.workers().wait_until_idle(deadline) &&
+    return has_looked && has_engine_stopped && reloader.workers().wait_until_idle(deadline) &&
            swapper.wait_until_idle(deadline);
   }
 

@@ -1,6 +1,7 @@
 #include "fs/fuse/session.h"
 
 #include <linux/fuse.h>
+#include <poll.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -157,8 +158,16 @@ void Session::serve(const RequestBuffer& buffer, const std::stop_token& stop) {
   while (!stop.stop_requested()) {
     const std::optional<Bytes> request = receive(buffer.bytes());
     if (!request) return on_unmount_();
-    if (!request->empty()) process(*request);
+    if (request->empty()) continue;
+    has_taken_request_.store(true, std::memory_order_relaxed);
+    process(*request);
   }
+}
+
+bool Session::is_answering() {
+  pollfd waiting{channel(), POLLIN};
+  return has_taken_request_.exchange(false) || ::poll(&waiting, 1, 0) <= 0 ||
+         (waiting.revents & POLLIN) == 0;
 }
 
 void Session::stop_receivers() {

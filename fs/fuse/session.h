@@ -23,6 +23,8 @@ class Session {
   void start_receivers();
   // Also has the kernel queue again all that a predecessor took and did not answer.
   void begin();
+  // False if requests are waiting, and none was taken since the last call. For one thread.
+  bool is_answering();
   void stop_receivers();
   // Fails every request that was taken, and takes no more. It uses `operations` for the last time.
   void end();
@@ -47,6 +49,7 @@ class Session {
   File placeholder_{"/", O_PATH};  // Always there, and no reply can be written to it.
   std::unique_ptr<fuse_session, void (*)(fuse_session*)> session_;
   bool can_resend_ = false;
+  std::atomic<bool> has_taken_request_ = false;
   std::latch has_begun_{1};
   std::vector<Receiver> receivers_;
 };

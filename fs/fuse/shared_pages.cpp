@@ -8,8 +8,9 @@ namespace graftfs {
 namespace {
 
 // The stamp is taken before `check`, which so vouches for it.
-void vouch_for(IoQueue& queue, const File& file, SharedRun run, const Workers::Task& check,
-               const std::function<void(const SharedRun&)>& then) {
+void vouch_for(IoQueue& queue, const Backing& backing, SharedRun run, const Workers::Task& check,
+               const FoundRun& then) {
+  const File& file = *backing.file();
   const auto vouched = std::make_shared<SharedRun>(run);
   const auto examine = [&file, vouched, check] {
     vouched->stamp = FileStamp::of(file.status());
@@ -20,10 +21,9 @@ void vouch_for(IoQueue& queue, const File& file, SharedRun run, const Workers::T
     if (path.size() >= vouched->path.size()) fail("the path is too long");
     path.copy(vouched->path.data(), path.size());
   };
-  queue.run(Urgency::Demand, examine,
-            [vouched, then, none = SharedRun{run.offset + run.length}](const std::string& error) {
-              then(error.empty() ? *vouched : none);
-            });
+  queue.run(Urgency::Demand, examine, [=](const std::string& error) {
+    error.empty() ? then(*vouched, backing) : then({run.offset + run.length}, {});
+  });
 }
 
 }  // namespace
@@ -39,38 +39,38 @@ Path find_preload_library() {
 }
 
 void find_shared_run(Engine& engine, const std::shared_ptr<FileReader>& reader, OpenMode mode,
-                     const RunQuery& query, const std::function<void(const SharedRun&)>& then) {
+                     const RunQuery& query, const FoundRun& then) {
   const ViewFile& file = reader->file();
   // A passed-through copy is still worth asking about, since a clone has pages of its own.
   const bool is_native = mode.is_passed_through &&
                          (mode.is_direct || file.computed() || file.whole_source() != nullptr);
-  if (is_native || query.offset >= file.size || query.alignment == 0) return then({file.size});
+  if (is_native || query.offset >= file.size || query.alignment == 0) return then({file.size}, {});
 
   if (const auto shard = mode.is_passed_through ? nullptr : reader->whole_in_cache()) {
     const auto check = [reader, shard] {
       reader->check_downloads();
-      if (!shard->is_intact()) fail("damaged");
+      shard->look();
+      if (!shard->may_be_shared()) fail("it may be damaged");
     };
-    return vouch_for(engine.cache_reads, shard->file(), {0, file.size}, check, then);
+    return vouch_for(engine.cache_reads, {.shard = shard}, {0, file.size}, check, then);
   }
   if (file.computed() && !file.is_mixed()) {
     // With a cache, a second reader finds there what the page cache would have kept.
     const bool prefers_direct = mode.is_direct_safe && reader->cached().entry() != nullptr;
-    return then({.offset = file.size, .prefers_direct = prefers_direct ? 1U : 0U});
+    return then({.offset = file.size, .prefers_direct = prefers_direct ? 1U : 0U}, {});
   }
   for (size_t index = file.extent_at(query.offset); index < file.extents.size(); ++index) {
     const Extent& extent = file.extents[index];
-    if (extent.offset >= query.end) return then({extent.offset});
+    if (extent.offset >= query.end) return then({extent.offset}, {});
     const auto span = extent.data->as_span();
     if (!span || span->file->local() == nullptr || span->length < query.least_length ||
         span->offset % query.alignment != extent.offset % query.alignment)
       continue;
     return vouch_for(
-        engine.disks({span->file}), *span->file->local(),
-        {extent.offset, span->length, span->offset},
+        engine.disks({span->file}), {span->file}, {extent.offset, span->length, span->offset},
         [reader, source = span->file] { source->check_unchanged(); }, then);
   }
-  then({file.size});
+  then({file.size}, {});
 }
 
 void count_sharing(const SharingReport& report, ReadStats& stats) {

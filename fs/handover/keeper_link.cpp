@@ -33,6 +33,7 @@ KeeperFacts KeeperLink::facts() const {
   const SharedHeader& shared = header();
   KeeperFacts facts{static_cast<pid_t>(shared.keeper_pid), shared.restarts, shared.can_resend,
                     shared.restarts_requested, shared.restarts_finished};
+  facts.changed_under_readers = shared.changed_under_readers;
   const auto& error = shared.restart_error;
   facts.restart_error.assign(error.data(), ::strnlen(error.data(), error.size()));
   return facts;

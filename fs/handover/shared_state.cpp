@@ -41,7 +41,7 @@ SharedState::SharedState() try
   ipc::xsi_shared_memory::remove(id());
   new (segment_->region.get_address()) SharedHeader{.keeper_pid = ::getpid()};
 } catch (const ipc::interprocess_exception& error) {
-  fail("cannot make shared memory: {}; see kernel.shmmax and kernel.shmmni", error.what());
+  fail("cannot make shared memory: {}", error.what());
 }
 
 SharedState::SharedState(int id) try : segment_(new Segment{{ipc::open_only, id}}) {

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <memory>
 
 #include "base/bytes.h"
@@ -12,7 +13,8 @@ namespace graftfs {
 // records. A keeper is never upgraded, so a program must know every version that it takes over.
 inline constexpr uint64_t kHandoverVersion = 1;
 
-// Each field has one writer, or is only ever raised by an atomic addition.
+// Each field has one writer, or is only ever raised by an atomic addition. A field that starts at
+// zero may be added at the end without a new version.
 struct SharedHeader {
   const uint64_t version = kHandoverVersion;  // First, in every version.
 
@@ -26,9 +28,21 @@ struct SharedHeader {
   // The server's.
   std::atomic<bool> can_resend = false;
   std::atomic<uint64_t> restarts = 0, restarts_requested = 0;
-  std::atomic<int64_t> served_until = 0;  // At least. In nanoseconds of the monotonic clock.
+  // At least, in nanoseconds of the monotonic clock. It stands still if the server does not answer.
+  std::atomic<int64_t> served_until = 0;
 
   std::atomic<uint64_t> reloads_requested = 0;
+
+  // The server's too.
+  std::atomic<int64_t> planning_time = 0;  // Of the views that it has, in nanoseconds.
+  std::atomic<uint64_t> changed_under_readers = 0;
+  std::atomic<bool> has_wrong_reader = false;  // And nothing is writing to that reader's file now.
+
+  // How long readers may wait for a new server, which has to plan every view again.
+  std::chrono::seconds recovery_time(std::chrono::seconds least) const {
+    const std::chrono::nanoseconds planning(planning_time);
+    return std::max(least, std::chrono::floor<std::chrono::seconds>(4 * planning));
+  }
 };
 
 // The memory that a keeper shares with its servers. It has no name, and ends with the last process

@@ -25,6 +25,7 @@ constexpr auto kEndingTime = std::chrono::seconds(25);
 // Beyond the time that a server waits for its last answers.
 constexpr auto kLeavingTime = std::chrono::seconds(2);
 constexpr int kKillsWithoutPause = 10;
+constexpr int64_t kMostSilentSeconds = 5;
 
 Moment from_now(milliseconds time) { return Moment::clock::now() + time; }
 
@@ -33,6 +34,10 @@ Moment from_now(milliseconds time) { return Moment::clock::now() + time; }
 Path installed_program() {
   // NOLINTNEXTLINE(performance-no-int-to-ptr): as the kernel gives it.
   return std::filesystem::absolute(reinterpret_cast<const char*>(::getauxval(AT_EXECFN)));
+}
+
+SharedState shared_state_for(const Path& folder) try { return {}; } catch (const Error& error) {
+  throw CannotMount(folder, error.what(), "see kernel.shmmax and kernel.shmmni");
 }
 
 }  // namespace
@@ -48,8 +53,11 @@ class Keeper::State {
     await_first(&ServerProcess::has_planned);
   }
 
-  ~State() {
+  ~State() { end(); }
+
+  void end() {
     if (stop_) stop_->input = File();
+    thread_ = {};
   }
 
   void mount() {
@@ -109,7 +117,7 @@ class Keeper::State {
   void recover() {
     spdlog::warn("the server {}", server_->fate());
     require_no_lost_request();
-    if (server_->has_recovered) deadline_ = from_now(options_.mount.recovery);
+    if (server_->has_recovered) deadline_ = from_now(recovery_time());
     bool takes_installed = false;
     int kills = 0;
     for (milliseconds pause{}; Moment::clock::now() < deadline_;) {
@@ -123,7 +131,7 @@ class Keeper::State {
       pause = std::min(2 * pause + milliseconds(10), milliseconds(1000));
       attend([] { return false; }, std::min(deadline_, from_now(pause)));
     }
-    fail("no server has recovered within {} s", options_.mount.recovery.count());
+    fail("no server has recovered within {} s", recovery_time().count());
   }
 
   void require_no_lost_request() const {
@@ -155,6 +163,31 @@ class Keeper::State {
     process.end();
   }
 
+  std::chrono::seconds recovery_time() const {
+    return header().recovery_time(options_.mount.recovery);
+  }
+
+  // Called about once a second. It counts its own calls, not the clock, so that a machine or a
+  // container that was suspended as a whole keeps its server.
+  void watch_server() {
+    server_->end_if_stuck();
+    if (header().has_wrong_reader && !std::exchange(has_told_of_reader_, true))
+      options_.on_wrong_reader();
+    const int64_t beat = header().served_until;
+    const bool is_silent =
+        std::exchange(last_beat_, beat) == beat && server_->is_ready && !server_->is_leaving;
+    silent_seconds_ = is_silent ? silent_seconds_ + 1 : 0;
+    // Where the kernel cannot resend, this ends the mount, so the server gets all the time there
+    // is.
+    const int64_t most =
+        header().can_resend
+            ? std::clamp<int64_t>(options_.mount.recovery.count() / 3, 1, kMostSilentSeconds)
+            : recovery_time().count();
+    if (silent_seconds_ < most || server_->has_ended()) return;
+    server_->failure = fmt::format("it has not answered for {} s", silent_seconds_);
+    server_->end();
+  }
+
   bool wants_restart() const { return header().restarts_requested != header().restarts_finished; }
 
   void restart() {
@@ -172,14 +205,14 @@ class Keeper::State {
       return fmt::format("{} cannot take over: it {}", installed_.native(), process.fate());
     };
     trial_ = spawn(installed_, kTrialRole);
-    await_ready(*trial_, from_now(options_.mount.recovery));
+    await_ready(*trial_, from_now(recovery_time()));
     if (const auto tried = std::move(trial_); !tried->is_ready) return refusal(*tried);
 
     server_->ask_to_end();
-    attend([&] { return server_->has_ended(); }, from_now(options_.mount.recovery + kLeavingTime));
+    attend([&] { return server_->has_ended(); }, from_now(recovery_time() + kLeavingTime));
     server_->end();
     require_no_lost_request();
-    deadline_ = from_now(options_.mount.recovery);
+    deadline_ = from_now(recovery_time());
     if (start(installed_)) return "";
     std::string error = refusal(*server_);
     server_->has_recovered = true;  // The program that was running gets the whole time.
@@ -190,15 +223,23 @@ class Keeper::State {
   // Hears the children until `is_reached`, which it returns, or the deadline.
   bool attend(const std::function<bool()>& is_reached, Moment deadline = Moment::max()) {
     while (!is_reached()) {
-      const auto left = std::chrono::ceil<milliseconds>(deadline - Moment::clock::now()).count();
+      const auto until = [](Moment time) {
+        return std::chrono::ceil<milliseconds>(time - Moment::clock::now()).count();
+      };
+      const int64_t left = until(deadline);
       std::array<pollfd, 3> watched{
           {{server_->socket().fd(), POLLIN},
            {trial_ ? trial_->socket().fd() : -1, POLLIN},
            {stop_ && !header().is_ending ? stop_->output.fd() : -1, POLLIN}}};
-      const int count = ::poll(watched.data(), watched.size(),
-                               static_cast<int>(std::clamp<int64_t>(left, 0, 1000)));
+      const int count =
+          ::poll(watched.data(), watched.size(),
+                 static_cast<int>(std::max<int64_t>(0, std::min(left, until(next_watch_)))));
       if (count == 0 && left <= 0) return false;
-      if (count == 0) server_->end_if_stuck();
+      if (Moment::clock::now() >= next_watch_) {
+        next_watch_ = from_now(std::chrono::seconds(1));
+        watch_server();
+        if (server_->has_ended()) watched[0].revents = 0;
+      }
       if (watched[2].revents != 0) throw Stopped();
       // The server comes first, so that a trial finds every file that the ledger names.
       if (watched[0].revents != 0) {
@@ -265,13 +306,15 @@ class Keeper::State {
 
   const KeeperOptions options_;
   const Path installed_ = installed_program();
-  const SharedState shared_;
+  const SharedState shared_ = shared_state_for(options_.folder);
   std::optional<KernelMount> mount_;
   bool wants_channel_ = false;  // The first server has asked before the mount was made.
   std::map<uint64_t, KeptDescriptor> kept_;
   File program_;  // That of the last server that was ready, whatever has been installed since.
   std::unique_ptr<ServerProcess> server_, trial_;
-  Moment deadline_;
+  Moment deadline_, next_watch_ = from_now(std::chrono::seconds(1));
+  int64_t last_beat_ = 0, silent_seconds_ = 0;
+  bool has_told_of_reader_ = false;
   std::optional<Pipe> stop_;  // Its input closes to end the mount.
   std::jthread thread_;
 };
@@ -284,6 +327,10 @@ void Keeper::mount() { state_->mount(); }
 
 void Keeper::request_reload() { ++state_->header().reloads_requested; }
 
+void Keeper::end() { state_->end(); }
+
 bool Keeper::has_given_up() const { return state_->has_given_up; }
+
+bool Keeper::has_changed_under_reader() const { return state_->header().changed_under_readers > 0; }
 
 }  // namespace graftfs

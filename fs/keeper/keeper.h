@@ -15,6 +15,8 @@ struct KeeperOptions {
   std::function<int(File socket, int shared_id)> serve;
   // Called from another thread: if someone else unmounts, and if no server can be had.
   std::function<void()> on_unmount = [] {}, on_giving_up = [] {};
+  // Called once, from another thread, if a file has changed under a reader that had it directly.
+  std::function<void()> on_wrong_reader = [] {};
 };
 
 // Owns a mount, and keeps a server running for it. It holds /dev/fuse and whatever files the server
@@ -30,8 +32,12 @@ class Keeper {
   // Returns once the mount answers.
   void mount();
   void request_reload();
+  // Ends the mount, as the destructor does.
+  void end();
   // Whether it has ended the mount for want of a server.
   bool has_given_up() const;
+  // Whether a file has changed under a reader. It is final only after end().
+  bool has_changed_under_reader() const;
 
  private:
   class State;

@@ -47,7 +47,8 @@ ServerProcess::ServerProcess(const Path& program, std::vector<std::string> words
   }
 }
 
-void ServerProcess::ask_to_end() const {
+void ServerProcess::ask_to_end() {
+  is_leaving = true;
   if (!has_ended()) ::kill(pid_, is_ready ? SIGTERM : SIGKILL);
 }
 

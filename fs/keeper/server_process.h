@@ -21,7 +21,7 @@ class ServerProcess {
   // Not open once it has ended.
   const File& socket() const { return socket_; }
   bool has_ended() const { return !socket_; }
-  void ask_to_end() const;
+  void ask_to_end();
   // Kills it if need be, and waits for it. One whose exit waits for a stalled disk is left behind,
   // since it runs no more code.
   void end();
@@ -34,7 +34,7 @@ class ServerProcess {
   // As in "was ended by signal 9".
   std::string fate() const;
 
-  bool has_planned = false, is_ready = false, has_recovered = false;
+  bool has_planned = false, is_ready = false, has_recovered = false, is_leaving = false;
   std::string failure;
 
  private:

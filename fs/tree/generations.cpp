@@ -24,6 +24,7 @@ std::set<uint64_t> serials_of(ServedView& view) {
 ViewRecords::Restored Generations::restore(const MakePlan& make_plan,
                                            const std::set<uint64_t>& open) {
   ViewRecords::Restored restored = records_.restore(make_plan, open, engine_);
+  planning_time_ = records_.planning_time();
   generations_ = restored.lineup.last_generation;
   tree_ = std::make_shared<Tree>(restored.lineup.shown, restored.lineup.created);
   wanted_ = restored.lineup.wanted;
@@ -58,7 +59,8 @@ std::vector<std::string> Generations::pending() const {
   return {folders.begin(), folders.end()};
 }
 
-void Generations::offer(std::vector<View> views, const PlanBasis& basis, Others others) {
+void Generations::offer(std::vector<View> views, PlanBasis basis, Others others) {
+  const Moment start = Clock::now();
   const auto shown = tree();
   ServedViews offered = others == Others::Keep ? wanted() : ServedViews();
   std::vector<ServedViewPtr> unchanged, planned;
@@ -77,7 +79,9 @@ void Generations::offer(std::vector<View> views, const PlanBasis& basis, Others 
     if (view_at(tree_->views(), old->view().folder) == old) offered[old->view().folder] = old;
   // An unchanged view moves to the new plan too, so that the old plan's sources can be closed.
   for (ServedViewPtr& view : planned) view = offered.at(view->view().folder);
+  basis.planning_time += Clock::now() - start;
   records_.add(basis, planned);
+  planning_time_ = records_.planning_time();
   if (others == Others::Remove) records_.set_basis(basis);
   records_.commit({generations_, tree_->created(), tree_->views(), offered});
   const std::lock_guard lock(mutex_);
@@ -115,6 +119,7 @@ bool Generations::switch_to(const std::shared_ptr<const Tree>& next,
 void Generations::swap_due(const FindMappers& find_mappers) {
   const std::lock_guard change(change_mutex_);
   records_.forget_ended();
+  planning_time_ = records_.planning_time();
   const auto shown = tree();
   const Moment long_ago = Clock::now() - settle_;
   for (const auto& [folder, view] : shown->views()) view->loaders().forget_before(long_ago);
@@ -146,6 +151,7 @@ void Generations::swap_due(const FindMappers& find_mappers) {
   }
   if (!switch_to(built, retiring)) return;
   for (const Retirement& old : retiring) {
+    old.view->retire();
     searches_.erase(old.view->generation());
     spdlog::info("view '{}' was rebuilt from {}", old.view->view().name,
                  old.view->is_stale() ? "its changed sources" : "the new recipe");

@@ -28,12 +28,14 @@ class Generations {
   ServedViews wanted() const;
   // Counts an open of one of its files. False if the view is no longer shown.
   bool hold(const ServedViewPtr& view, pid_t process);
+  // About how long a successor would take to make all its views again.
+  std::chrono::nanoseconds planning_time() const { return planning_time_; }
   // The folders where what is shown is not yet what was last offered.
   std::vector<std::string> pending() const;
 
   enum class Others : uint8_t { Remove, Keep };
   // Makes these the views to show. Unchanged ones keep their inodes. Only one thread may call it.
-  void offer(std::vector<View> views, const PlanBasis& basis, Others others);
+  void offer(std::vector<View> views, PlanBasis basis, Others others);
   // Replaces each outdated view that nothing has used for the settling time. One that is failing,
   // or has been stale that long, is replaced at once, since a loader that retries would never leave
   // it idle.
@@ -65,6 +67,7 @@ class Generations {
   std::chrono::milliseconds settle_;
 
   std::atomic<uint64_t> generations_ = 0;
+  std::atomic<std::chrono::nanoseconds> planning_time_{};
 
   std::mutex change_mutex_;  // Held to change `wanted_` or `tree_`. Taken before `mutex_`.
   std::map<uint64_t, MappingSearch> searches_;  // By generation.

@@ -5,21 +5,35 @@
 namespace graftfs {
 namespace {
 
-constexpr auto kPauseBetweenLooks = std::chrono::seconds(1);
 constexpr auto kPauseAfterFailure = std::chrono::minutes(1);
 // A recipe whose planning kills the server must not take the old views with it.
 constexpr unsigned kMostReloadAttempts = 3;
+// A writer may pause between two shards, and the half that it has saved is no model.
+constexpr int kSettlesForSomeShards = 10;
+
+// Planning is to take only a small share of the time, even if it fails again and again.
+Moment after_pause(std::chrono::nanoseconds planning_time) {
+  return Moment::clock::now() +
+         std::max<std::chrono::nanoseconds>(kPauseAfterFailure, 200 * planning_time);
+}
 
 }  // namespace
 
 Reloader::Reloader(Setup setup) : setup_(std::move(setup)) {
   if (const Json record = setup_.ledger.get("reload"); !record.is_null())
     from_list(record, state_.finished, state_.failures, state_.error, attempts_);
+  if (const Json record = setup_.ledger.get("left out"); !record.is_null())
+    record.get_to(state_.left_out);
 }
 
-void Reloader::start_from(PlanBasis basis) {
+void Reloader::start_from(PlanBasis basis, std::optional<LeftOutViews> left_out) {
   basis_ = std::move(basis);
   seen_ = tried_ = basis_.watched;
+  next_retry_ = after_pause(basis_.planning_time);
+  if (!left_out) return;
+  const std::lock_guard lock(mutex_);
+  state_.left_out = std::move(*left_out);
+  save(state_, attempts_);
 }
 
 uint64_t Reloader::request() {
@@ -39,11 +53,17 @@ void Reloader::tick() {
   if (!worker_.is_idle()) return;
   if (const ReloadState now = state(); now.finished != now.requested)
     return worker_.submit(Urgency::Demand, [this] { reload(); });
-  if (Moment::clock::now() < next_look_) return;
-  next_look_ = Moment::clock::now() + kPauseBetweenLooks;
+  if (!looks_.is_due()) return;
   worker_.submit(Urgency::Prefetch, [this] {
-    if (setup_.watches) watch();
-    heal();
+    looks_.run([this] {
+      if (setup_.watches) watch();
+      // A reload may be about to remove a view whose folder is half saved.
+      if (seen_ == tried_ && state().finished == setup_.requests) heal();
+    });
+    const auto is_near = [&](const auto& entry) {
+      return entry.second.due < Moment::clock::now() + kPauseAfterFailure / 2;
+    };
+    if (seen_ != tried_ || std::ranges::any_of(healing_, is_near)) looks_.hurry();
   });
 }
 
@@ -59,9 +79,13 @@ void Reloader::reload() {
       fail("the server died {} times while it planned the new recipe", attempts_);
     }
     save(before, ++attempts_);
-    Plan plan = setup_.make_plan({std::make_shared<Journal>(setup_.keeper)});
+    // Whoever asks for a reload takes the folders as they are.
+    Plan plan = setup_.make_plan(
+        {.journal = std::make_shared<Journal>(setup_.keeper),
+         .watched = before.requested == own_request_ ? seen_.successor() : Watched(),
+         .is_recipe_proven = !basis_.watched.has_any_file_changed()});
     setup_.generations.offer(std::move(plan.views), plan.basis, Generations::Others::Remove);
-    start_from(std::move(plan.basis));
+    start_from(std::move(plan.basis), std::move(plan.left_out));
     setup_.on_offer();
   } catch (const std::exception& failure) {
     error = failure.what();
@@ -77,6 +101,7 @@ void Reloader::reload() {
 // Without the record, a successor only plans once more.
 void Reloader::save(const ReloadState& state, unsigned attempts) const try {
   setup_.ledger.put("reload", Json::array({state.finished, state.failures, state.error, attempts}));
+  setup_.ledger.put("left out", state.left_out);
 } catch (const Error& failure) {
   spdlog::warn("{}", failure.what());
 }
@@ -85,11 +110,13 @@ void Reloader::save(const ReloadState& state, unsigned attempts) const try {
 void Reloader::watch() try {
   const Watched before = std::exchange(seen_, seen_.again());
   // What made a reload fail may be mended in a file that is not watched.
-  const bool retries = !state().error.empty() && Moment::clock::now() >= next_retry_;
+  const ReloadState now = state();
+  const bool retries =
+      (!now.error.empty() || !now.left_out.empty()) && Moment::clock::now() >= next_retry_;
   if (seen_ != before || (seen_ == tried_ && !retries)) return;
   tried_ = seen_;
-  next_retry_ = Moment::clock::now() + kPauseAfterFailure;
-  request();
+  next_retry_ = after_pause(basis_.planning_time);
+  if (const uint64_t own = request(); own == now.finished + 1) own_request_ = own;
 } catch (const std::exception& failure) {
   spdlog::error("cannot look for changes: {}", failure.what());
 }
@@ -102,7 +129,9 @@ void Reloader::heal() {
     Healing& healing = stale[view->generation()] = healing_[view->generation()];
     const std::optional<Digest> stamp = view->write_stamp();
     const Moment now = Moment::clock::now();
-    if (!stamp || stamp != healing.stamp) healing = {stamp, now + setup_.settle};
+    if (!stamp || stamp != healing.stamp)
+      healing = {stamp,
+                 now + setup_.settle * (view->is_partly_stale() ? kSettlesForSomeShards : 1)};
     if (now < healing.due) continue;
     healing.due = now + kPauseAfterFailure;
     due.insert(view->view().name);

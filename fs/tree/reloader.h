@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/threads.h"
 #include "fs/tree/status.h"
 
 namespace graftfs {
@@ -22,7 +23,7 @@ class Reloader {
   // It goes on where the ledger says that a predecessor stopped.
   explicit Reloader(Setup setup);
   // That of the views that were offered last. Call it before any other.
-  void start_from(PlanBasis basis);
+  void start_from(PlanBasis basis, std::optional<LeftOutViews> left_out = {});
 
   // The request is done once ReloadState::finished reaches the number returned. Thread-safe.
   uint64_t request();
@@ -46,13 +47,14 @@ class Reloader {
   bool try_to_heal(const std::set<std::string>& views);
 
   const Setup setup_;
-  Moment next_look_;
+  Pace looks_{std::chrono::seconds(1)};
 
   // Only the worker uses these.
   PlanBasis basis_;
   // At the last look, and at the last reload, even if that was refused.
   Watched seen_, tried_;
   Moment next_retry_ = Moment::max();
+  uint64_t own_request_ = 0;  // The last that watch() made, unless another was waiting too.
   std::map<uint64_t, Healing> healing_;  // By generation.
   unsigned attempts_ =
       0;  // At the reload that is not yet finished, by this server and earlier ones.

@@ -124,13 +124,37 @@ const std::set<const SourceFile*>& ServedView::sources() {
   return sources_;
 }
 
+// A source that is replaced serves on from its descriptor, but a link would lead to the new file.
+std::set<const SourceFile*> ServedView::stale_sources() {
+  std::set<const SourceFile*> stale;
+  std::ranges::copy_if(sources(), std::inserter(stale, stale.end()), &SourceFile::is_stale);
+  for (const auto& file : files_)
+    if (const Backing linked{file->reader->file().whole_source(), nullptr, file->link};
+        linked.is_replaced())
+      stale.insert(linked.source);
+  return stale;
+}
+
 bool ServedView::find_staleness() {
-  if (!is_stale() && std::ranges::any_of(sources(), &SourceFile::is_stale))
-    found_stale_ = Moment::clock::now();
+  if (!is_stale() && !stale_sources().empty()) found_stale_ = Moment::clock::now();
   return is_stale();
 }
 
+bool ServedView::is_partly_stale() {
+  const std::set<const SourceFile*> stale = stale_sources();
+  std::map<Path, std::set<bool>> by_folder;
+  for (const SourceFile* source : sources())
+    if (source->local() != nullptr && is_shard_name(source->facts().name))
+      by_folder[source->local()->path().parent_path()].insert(stale.contains(source));
+  return std::ranges::any_of(by_folder,
+                             [](const auto& folder) { return folder.second.size() > 1; });
+}
+
 std::optional<Digest> ServedView::write_stamp() {
+  std::set<Path> folders;
+  for (const SourceFile* source : stale_sources())
+    if (source->local() != nullptr) folders.insert(source->local()->path().parent_path());
+  if (std::ranges::any_of(folders, is_being_saved)) return std::nullopt;
   Hasher hasher;
   for (const SourceFile* source : sources()) {
     const std::optional<int64_t> stamp = source->write_stamp();

@@ -56,13 +56,20 @@ class ServedView {
   // takes other bytes for the same file, whichever mount shows them.
   uint64_t serial_of(uint64_t number);
 
-  // These three wait for the sources' disks.
+  // These four wait for the sources' disks.
   // Whether it shows the same files as `other`, and can still read them.
   bool can_stand_for(const ServedView& other) const;
   // Whether a source has changed under it. True is final.
   bool find_staleness();
-  // Changes with every write to a source. Null while a stale one is open for writing.
+  // Changes with every write to a source. Null while a stale one is open for writing, or a file is
+  // being saved beside it.
   std::optional<Digest> write_stamp();
+  // Whether a folder has both shards that have changed and shards that have not.
+  bool is_partly_stale();
+
+  // False once another generation has taken its place.
+  bool is_shown() const { return is_shown_; }
+  void retire() { is_shown_ = false; }
 
   bool is_stale() const { return was_stale_before(Moment::max()); }
   bool was_stale_before(Moment time) const { return found_stale_.load() < time; }
@@ -71,6 +78,7 @@ class ServedView {
   std::shared_ptr<ServedFile> serve(ViewFilePtr file, bool may_cache);
   ViewFilePtr text_file(std::string path, std::string text) const;
   const std::set<const SourceFile*>& sources();
+  std::set<const SourceFile*> stale_sources();
 
   View view_;
   uint64_t generation_;
@@ -82,6 +90,7 @@ class ServedView {
   Digest digest_;  // Of all its files and their paths.
   Loaders loaders_;
   std::atomic<Moment> found_stale_ = Moment::max();
+  std::atomic<bool> is_shown_ = true;
 
   // Made at first use, since they are large for a large model and seldom read.
   std::once_flag plan_made_, table_made_, tensors_listed_, sources_listed_;

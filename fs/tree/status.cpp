@@ -82,6 +82,8 @@ constexpr Metric kMountMetrics[] = {
     {"computed_reductions_total", "reductions_computed",
      "Values that took a pass over whole tensors."},
     {"restarts_total", "restarts", "Times another server took over, after a crash or on request."},
+    {"changed_under_readers_total", "changed_under_readers",
+     "Files that changed while a reader had them directly."},
     {"reloads_total", "reload.finished", "Times the recipe was read again."},
     {"reload_failures_total", "reload.failures", "Reloads that left the old views serving."}};
 
@@ -133,12 +135,16 @@ Json mount_status(const MountFacts& facts, const Engine& engine, const Generatio
       views.push_back(view_status(*view, std::ranges::binary_search(pending, folder)));
   }
   const ReloadState& reloads = facts.reloads;
+  Json left_out = Json::array();
+  for (const auto& [view, error] : reloads.left_out)
+    left_out.push_back({{"view", view}, {"error", printable(error)}});
   const KeeperFacts& keeper = facts.keeper;
   return {
       {"version", GRAFTFS_VERSION},
       {"pid", keeper.pid},
       {"server_pid", ::getpid()},
       {"restarts", keeper.restarts},
+      {"changed_under_readers", keeper.changed_under_readers},
       {"recovery",
        {{"enabled", keeper.can_resend},
         {"reason", printable_or_null(keeper.can_resend ? "" : kWhyNoRecovery)},
@@ -161,6 +167,7 @@ Json mount_status(const MountFacts& facts, const Engine& engine, const Generatio
         {"finished", reloads.finished},
         {"failures", reloads.failures},
         {"error", printable_or_null(reloads.error)},
+        {"left_out", left_out},
         {"pending", pending}}},
       {"restart",
        {{"requested", keeper.restarts_requested},

@@ -9,6 +9,7 @@ namespace graftfs {
 struct ReloadState {
   uint64_t requested = 0, finished = 0, failures = 0;
   std::string error;  // Of the last reload.
+  LeftOutViews left_out;
 };
 
 struct KeeperFacts {
@@ -17,6 +18,7 @@ struct KeeperFacts {
   bool can_resend = false;
   uint64_t restarts_requested = 0, restarts_finished = 0;
   std::string restart_error;  // Of the last one.
+  uint64_t changed_under_readers = 0;
 };
 
 struct MountFacts {

@@ -21,7 +21,7 @@ void ViewRecords::add(const PlanBasis& basis, const std::vector<ServedViewPtr>& 
   std::set<std::string> names;
   for (const ServedViewPtr& view : views) names.insert(view->view().name);
   ledger_.put(plan_key(plan), Json::array({names, basis.journal->answers()}));
-  plans_[plan] = basis.journal->close();
+  plans_[plan] = {basis.journal->close(), basis.planning_time};
   for (const ServedViewPtr& view : views) {
     ledger_.put(view_key(view->generation()), Json::array({plan, outline_of(*view)}));
     views_[view->generation()] = {view, plan};
@@ -57,6 +57,12 @@ void ViewRecords::forget_ended() {
   });
 }
 
+std::chrono::nanoseconds ViewRecords::planning_time() const {
+  std::chrono::nanoseconds total{};
+  for (const auto& [id, plan] : plans_) total += plan.planning_time;
+  return total;
+}
+
 ViewRecords::Restored ViewRecords::restore(const MakePlan& make_plan, std::set<uint64_t> open,
                                            Engine& engine) {
   Restored restored;
@@ -73,6 +79,7 @@ ViewRecords::Restored ViewRecords::restore(const MakePlan& make_plan, std::set<u
     outlines[record.at(0)][generation] = record.at(1);
   }
   for (const auto& [plan, of_plan] : outlines) {
+    const Moment start = Moment::clock::now();
     const Json record = ledger_.get(plan_key(plan));
     const auto journal = std::make_shared<Journal>(keeper_, record.at(1));
     Replay replay(make_plan, journal, record.at(0));
@@ -85,7 +92,7 @@ ViewRecords::Restored ViewRecords::restore(const MakePlan& make_plan, std::set<u
       if (!loss.empty() && (shown.contains(generation) || wanted.contains(generation)))
         restored.loss = loss;
     }
-    plans_[plan] = journal->close();
+    plans_[plan] = {journal->close(), Moment::clock::now() - start};
   }
   return restored;
 }

@@ -29,6 +29,8 @@ class ViewRecords {
   void commit(const Lineup& lineup);
   // Lets go of the views that have ended, and of the plans and sources that only they needed.
   void forget_ended();
+  // Of all the plans that a successor would make again.
+  std::chrono::nanoseconds planning_time() const;
 
   struct Restored {
     Lineup lineup;
@@ -50,13 +52,18 @@ class ViewRecords {
     uint64_t plan;
   };
 
+  struct KeptPlan {
+    Journal::KeptFiles files;
+    std::chrono::nanoseconds planning_time;
+  };
+
   void erase_view(uint64_t generation);
 
   Ledger& ledger_;
   const std::shared_ptr<FileKeeper> keeper_;
   Json basis_;
   std::map<uint64_t, KeptView> views_;  // By generation.
-  std::map<uint64_t, Journal::KeptFiles> plans_;
+  std::map<uint64_t, KeptPlan> plans_;
 };
 
 }  // namespace graftfs

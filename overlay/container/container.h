@@ -43,6 +43,9 @@ extern const Container kSafetensors, kNpy, kGguf, kTorch;
 // Those that a view can have.
 inline constexpr const Container* kContainers[] = {&kSafetensors, &kNpy, &kGguf};
 
+// For a PyTorch file, reads each storage that is used, and says so if one fails its checksum.
+std::optional<std::string> find_zip_damage(const SourceUse& use, unsigned threads);
+
 // True for the keys of GGUF that speak of one file's layout, and not of the model.
 bool describes_gguf_file(std::string_view key);
 

@@ -14,6 +14,17 @@
 namespace graftfs {
 namespace {
 
+std::string damage_of(std::string_view member) {
+  return fmt::format("damaged: '{:.200}' does not match its CRC-32; download or save it again",
+                     member);
+}
+
+bool starts_as_zip(const SourceFile& file) {
+  std::string start(std::min<uint64_t>(file.facts().size, kZipMagic.size()), '\0');
+  file.read(0, std::as_writable_bytes(std::span(start)));
+  return start == kZipMagic;
+}
+
 class TorchReader {
  public:
   TorchReader(const Folder& folder, std::shared_ptr<const SourceFile> file)
@@ -90,6 +101,7 @@ class TorchReader {
     const ZipArchive::Member& member = *find(name);
     if (member.size > kMaxPickleBytes)
       fail("its {} is over the limit of {} bytes", name, kMaxPickleBytes);
+    if (!zip_.is_sound(member)) fail("{}", damage_of(root_ + std::string(name)));
     return zip_.read(zip_.data_offset(member), member.size);
   }
 
@@ -136,6 +148,29 @@ ShardContents read_torch(const Folder& folder, const std::shared_ptr<const Sourc
 }
 
 }  // namespace
+
+std::optional<std::string> find_zip_damage(const SourceUse& use, unsigned threads) {
+  const SourceFile& file = *use.file;
+  // A file that a view only passes on, such as an optimizer's, is not read as a zip.
+  if (!has_torch_ending(file.facts().name) || total_length(use.ranges) == file.facts().size ||
+      !starts_as_zip(file))
+    return std::nullopt;
+  const ZipArchive zip(file.facts().size, [&](uint64_t at, Bytes out) { file.read(at, out); });
+  std::map<uint64_t, std::string_view> by_offset;
+  for (const auto& [name, member] : zip.members()) by_offset[member.header_offset] = name;
+  std::vector<std::string_view> used;
+  for (const ByteRange& range : use.ranges)
+    if (const auto next = by_offset.upper_bound(range.offset); next != by_offset.begin())
+      if (const auto name = std::prev(next)->second; used.empty() || used.back() != name)
+        used.push_back(name);
+  std::vector<uint8_t> is_damaged(used.size());
+  parallel_for(used.size(), threads, [&](size_t i) {
+    is_damaged[i] = zip.is_sound(zip.members().find(used[i])->second) ? 0 : 1;
+  });
+  const auto first = std::ranges::find(is_damaged, 1);
+  if (first == is_damaged.end()) return std::nullopt;
+  return damage_of(used[first - is_damaged.begin()]);
+}
 
 const Container kTorch{"pytorch", read_torch, nullptr};
 

@@ -98,6 +98,81 @@ void finish_view(View& view, const ViewRecipe& recipe, const PlanOptions& option
   view.hidden = std::move(layout.hidden);
 }
 
+// Its files are opened some time after the folder was found to be whole.
+void require_same_folders(const ViewRecipe& view, const Watched& watched) {
+  for (const auto& [name, value] : view.variables)
+    if (view.is_of_folders && value.is_scalar() && watched.has_folder_changed(value.text()))
+      fail("the folder '{}' changed while it was being read", value.text());
+}
+
+// Returns the error of each view that is to be left out, and else an empty one.
+std::vector<std::string> make_views(Plan& plan, Planner& planner,
+                                    const std::vector<const ViewRecipe*>& shown,
+                                    const PlanOptions& options) {
+  std::vector<std::string> errors(shown.size());
+  const auto attempt = [&](size_t index, const std::function<void()>& work) {
+    try {
+      if (errors[index].empty()) work();
+    } catch (const OutOfDescriptors&) {
+      throw;
+    } catch (const std::runtime_error& error) {
+      if (!options.leaves_out_folders || !shown[index]->is_of_folders) throw;
+      errors[index] = error.what();
+    }
+  };
+  // A view takes far more memory before it has its files than after. So only two are under way: one
+  // is finished, with the pool, while the next is built, with the planner.
+  TensorPool pool(shown.size() > 1);
+  plan.views.resize(shown.size());
+  for (size_t next = 0; next <= shown.size(); ++next) {
+    const bool overlaps = next > 0 && next < shown.size() && !planner.may_pin();
+    parallel_for(2, overlaps ? options.sources.threads : 1, [&](size_t task) {
+      if (task == 0 && next > 0)
+        attempt(next - 1, [&] {
+          finish_view(plan.views[next - 1], *shown[next - 1], options, pool);
+          require_same_folders(*shown[next - 1], plan.basis.recipe->watched);
+        });
+      if (task == 1 && next < shown.size())
+        attempt(next, [&] { plan.views[next] = planner.take(*shown[next], shown); });
+    });
+  }
+  return errors;
+}
+
+void leave_out_refused(Plan& plan, const std::vector<const ViewRecipe*>& shown,
+                       const std::vector<std::string>& errors, bool is_recipe_proven) {
+  std::vector<View> views = std::exchange(plan.views, {});
+  for (size_t index = 0; index < shown.size(); ++index) {
+    if (errors[index].empty())
+      plan.views.push_back(std::move(views[index]));
+    else
+      plan.left_out[shown[index]->name] = errors[index];
+  }
+  const auto swept = std::ranges::count(shown, true, &ViewRecipe::is_of_folders);
+  if (swept > 0 && std::ssize(plan.left_out) == swept && !is_recipe_proven)
+    throw LocatedError(plan.left_out.begin()->second);
+}
+
+// A view that is refused halfway has not reached its later inputs, so there every word that leads
+// to a file counts.
+void add_inputs_of_other_views(const Recipe& recipe, Planner& planner, Sources& sources,
+                               std::string_view shown) {
+  sources.read_only_headers();
+  for (const ViewRecipe& view : recipe.views) {
+    try {
+      if (view.name != shown) planner.take(view, {});
+    } catch (const InputInDestination&) {
+      throw;
+    } catch (const Error&) {
+      view.body.each_scalar([&](const Node& word) {
+        if (const auto path = existing_path(word, recipe.base))
+          if (const Path real = std::filesystem::canonical(*path); !is_within(recipe.base, real))
+            sources.add_input(word, real);
+      });
+    }
+  }
+}
+
 void fill_plan(Plan& plan, const Target& target, const PlanOptions& options) {
   const Recipe& recipe = *plan.basis.recipe;
   plan.basis.watched = recipe.watched;
@@ -113,24 +188,29 @@ void fill_plan(Plan& plan, const Target& target, const PlanOptions& options) {
     for (const ViewRecipe& view : recipe.views)
       if (!options.only || options.only->contains(view.name)) shown.push_back(&view);
   }
-  // A view takes far more memory before it has its files than after. So only two are under way: one
-  // is finished, with the pool, while the next is built, with the planner.
-  TensorPool pool(shown.size() > 1);
-  plan.views.resize(shown.size());
-  for (size_t next = 0; next <= shown.size(); ++next) {
-    const bool overlaps = next > 0 && next < shown.size() && !planner.may_pin();
-    parallel_for(2, overlaps ? options.sources.threads : 1, [&](size_t task) {
-      if (task == 0 && next > 0) finish_view(plan.views[next - 1], *shown[next - 1], options, pool);
-      if (task == 1 && next < shown.size()) plan.views[next] = planner.take(*shown[next], shown);
-    });
-  }
+  leave_out_refused(plan, shown, make_views(plan, planner, shown, options),
+                    options.is_recipe_proven);
   // A view that was not built may be the one that uses a name.
-  if (!options.view && !options.only && recipe.watched.patterns_without_folders().empty())
+  if (!options.view && !options.only && plan.left_out.empty() &&
+      recipe.watched.patterns_without_folders().empty())
     planner.check_settings();
   check_paths(plan);
   plan.folders = sources.folders();
+  if (options.view && options.finds_all_inputs)
+    add_inputs_of_other_views(recipe, planner, sources, *options.view);
   plan.inputs = sources.inputs();
   if (recipe.file) plan.inputs.push_back(plan.basis.journal->real_path(*recipe.file));
+}
+
+// The view that is to be one file.
+void show_as_gguf(Recipe& recipe, const PlanOptions& options) {
+  for (ViewRecipe& view : recipe.views) {
+    if (view.name != options.view.value_or(".")) continue;
+    if (view.output.container != nullptr && view.output.container != &kGguf)
+      fail("{}: that is the name of a GGUF file, but the recipe asks for {}; choose another name",
+           *options.gguf_file, view.output.container->name);
+    view.output.container = &kGguf;
+  }
 }
 
 }  // namespace
@@ -146,15 +226,17 @@ std::string View::path_of(const ViewFile& file) const {
 }
 
 Plan make_plan(const Target& target, const PlanOptions& options) {
+  const auto start = std::chrono::steady_clock::now();
   const std::shared_ptr<Journal>& journal = options.sources.journal;
-  Plan plan{.basis = {std::make_shared<Recipe>(read_recipe(target, *journal)), journal}};
-  if (!plan.basis.recipe->is_of_flags) {
-    fill_plan(plan, target, options);
-    return plan;
-  }
+  const auto recipe = std::make_shared<Recipe>(read_recipe(target, *journal, options.watched));
+  if (options.gguf_file) show_as_gguf(*recipe, options);
+  Plan plan{.basis = {recipe, journal}};
   try {
     fill_plan(plan, target, options);
+    plan.basis.planning_time = std::chrono::steady_clock::now() - start;
+    if (!recipe->is_of_flags) return plan;
   } catch (const Error& error) {
+    if (!recipe->is_of_flags) throw;
     if (const std::string advised = with_advice_for_flags(error.what()); advised != error.what())
       throw LocatedError(advised);
     throw;
@@ -178,6 +260,13 @@ std::vector<SourceUse> source_uses(const std::vector<ViewFilePtr>& files) {
   std::ranges::sort(
       uses, {}, [](const SourceUse& use) -> auto& { return use.file->facts().label; });
   return uses;
+}
+
+FilesByPath files_by_path(const Plan& plan) {
+  FilesByPath files;
+  for (const View& view : plan.views)
+    for (const ViewFilePtr& file : view.files) files.emplace(view.path_of(*file), file);
+  return files;
 }
 
 std::vector<ViewFilePtr> all_files(const Plan& plan) {

@@ -38,13 +38,19 @@ struct PlanBasis {
   std::shared_ptr<Journal> journal = std::make_shared<Journal>();
   std::map<Path, Node> merge_configs;  // Those in files, as they were read.
   Watched watched;                     // Those files, and what the recipe has.
+  std::chrono::nanoseconds planning_time{};
 };
+
+// The views of `folders` that were refused, by name, each with its error.
+using LeftOutViews = std::map<std::string, std::string>;
 
 // What a mount wants planned.
 struct PlanRequest {
   std::shared_ptr<Journal> journal = std::make_shared<Journal>();
   std::optional<std::set<std::string>> views = {};  // Some of an earlier plan's, or else all.
-  bool is_replay = false;  // The journal is a predecessor's, and readers are waiting.
+  bool is_replay = false;         // The journal is a predecessor's, and readers are waiting.
+  Watched watched = {};           // It knows the earlier saves of the folders.
+  bool is_recipe_proven = false;  // It has been planned before, just as it is.
 };
 
 // Every name, size and offset of a mount, made from headers and configs alone.
@@ -53,6 +59,7 @@ struct Plan {
   PlanBasis basis;
   std::vector<FolderPtr> folders;  // Every source.
   std::vector<Path> inputs;        // Canonical paths of the local ones, and of the recipe.
+  LeftOutViews left_out;
 };
 
 struct PlanOptions {
@@ -62,6 +69,15 @@ struct PlanOptions {
   std::optional<std::set<std::string>> only = {};  // Views that an earlier plan had.
   bool keeps_tensors = false;
   bool allows_no_views = false;
+  // Whether a view of `folders` that is refused is left out. If all are, the recipe is taken to be
+  // at fault, unless it is proven.
+  bool leaves_out_folders = false, is_recipe_proven = false;
+  Watched watched = {};
+  // The file that is to hold the one view, which is then shown as GGUF.
+  std::optional<std::string> gguf_file = {};
+  // Also finds the inputs of the views that `view` leaves out, since one may lie in the
+  // destination.
+  bool finds_all_inputs = false;
 };
 
 Plan make_plan(const Target& target, const PlanOptions& options);
@@ -69,5 +85,8 @@ Plan make_plan(const Target& target, const PlanOptions& options);
 // In order of label.
 std::vector<SourceUse> source_uses(const std::vector<ViewFilePtr>& files);
 std::vector<ViewFilePtr> all_files(const Plan& plan);
+// Each file by its path in a mount.
+using FilesByPath = std::map<std::string, ViewFilePtr>;
+FilesByPath files_by_path(const Plan& plan);
 
 }  // namespace graftfs

@@ -160,8 +160,10 @@ const View& Planner::build(const ViewRecipe& recipe) {
   if (recipe.loader) view.checkpoint.loader = recipe.loader;
   if (recipe.architecture) view.checkpoint.architecture = compile_overrides(*recipe.architecture);
   for (const StepCall& call : recipe.steps) run_step(call, context);
-  if (recipe.output.container == &kGguf && !view.checkpoint.gguf)
-    run_step(conversion_of(view.checkpoint, recipe.body.at("output")), context);
+  if (recipe.output.container == &kGguf && !view.checkpoint.gguf) {
+    const Node* output = recipe.body.find("output");
+    run_step(conversion_of(view.checkpoint, output != nullptr ? *output : recipe.body), context);
+  }
   context.report.step = "metadata";
   if (recipe.metadata && view.checkpoint.gguf)
     edit_gguf_keys(*recipe.metadata, *view.checkpoint.gguf, context);
@@ -170,6 +172,9 @@ const View& Planner::build(const ViewRecipe& recipe) {
 }
 
 View Planner::take(const ViewRecipe& recipe, const std::vector<const ViewRecipe*>& shown) {
+  // An earlier view may have been refused halfway.
+  building_.clear();
+  merges_under_way_ = 0;
   const View& built = build(recipe);
   View view = mentioned_.contains(recipe.name)
                   ? built

@@ -277,10 +277,11 @@ std::optional<std::string> read_piped_recipe(const std::string& name) {
   return read_rest(file, kMaxRecipeBytes);
 }
 
-Recipe read_recipe(const Target& target, Journal& journal) {
+Recipe read_recipe(const Target& target, Journal& journal, Watched watched) {
   Recipe recipe{.base = target.working_folder,
                 .working_folder = target.working_folder,
-                .settings = parse_assignments(target.assignments)};
+                .settings = parse_assignments(target.assignments),
+                .watched = std::move(watched)};
   std::optional<Node> given;
   const Path path = target.working_folder / target.name;
   const std::string label = target.piped_recipe ? "recipe" : target.name;

@@ -73,7 +73,8 @@ Node read_yaml(const Path& path, const std::string& label, Journal& journal);
 // Null unless the name is `-` or that of a descriptor, as a shell's <(...) gives.
 std::optional<std::string> read_piped_recipe(const std::string& name);
 
-Recipe read_recipe(const Target& target, Journal& journal);
+// What it reads is added to `watched`.
+Recipe read_recipe(const Target& target, Journal& journal, Watched watched = {});
 // Fills in the views of a parsed document. Checks its keys, and the names of its views and steps.
 void parse_views(Recipe& recipe, Journal& journal);
 

@@ -80,6 +80,14 @@ std::optional<Path> find_yaml_source(const Node& source, const Bases& bases) {
   return path;
 }
 
+std::optional<Path> existing_path(const Node& word, const Path& base) try {
+  const std::string text = local_path(word, word.text());
+  const Path path = base / text.substr(0, text.find("#/"));
+  return std::filesystem::exists(path) ? std::optional(path) : std::nullopt;
+} catch (const std::runtime_error&) {
+  return std::nullopt;
+}
+
 FolderPtr Sources::open(const Node& source, const Bases& bases) {
   if (source.is_map()) bind_keys(source, document_keys().source);
   const Node& location = source.is_map() ? source.at("path") : source;
@@ -150,6 +158,9 @@ FolderPtr Sources::open_location(const Node& location, const std::string& text,
     folder = open_local_folder(
         path, label, {options_.destination, options_.confine_links, file_options()}, warnings_);
     folders_.push_back(folder);
+    if (!options_.journal->is_directory(path))
+      for (const std::string& part : folder->names())
+        add_input(location, options_.journal->real_path(path.parent_path() / part));
   }
   return folder;
 }
@@ -176,8 +187,9 @@ FolderPtr Sources::open_hub(const Node& where, const std::string& text,
 
 void Sources::add_input(const Node& where, const Path& canonical) {
   if (!options_.destination.empty() && is_within(canonical, options_.destination)) {
-    where.refuse("the input {} lies under the mount point or export folder {}", canonical.native(),
-                 options_.destination.native());
+    throw InputInDestination(
+        fmt::format("{}: the input {} lies under the mount point or export folder {}",
+                    where.place(), canonical.native(), options_.destination.native()));
   }
   if (!options_.cache_folder.empty() && is_within(options_.cache_folder, canonical)) {
     where.refuse("the cache {} lies inside the source {}, which is never written; use --cache",

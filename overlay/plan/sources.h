@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "overlay/source/folder.h"
-#include "overlay/source/local/local_file.h"
+#include "overlay/source/local/local_folder.h"
 #include "overlay/source/remote/location.h"
 #include "overlay/steps/node.h"
 
@@ -42,6 +42,9 @@ Path resolve_path(const Node& where, std::string_view text, const Bases& bases);
 // The file that a source names, if that is a local one with the ending of a recipe.
 std::optional<Path> find_yaml_source(const Node& source, const Bases& bases);
 
+// The absolute path that a word of a recipe leads to, if there is a file or a folder.
+std::optional<Path> existing_path(const Node& word, const Path& base);
+
 // Opens each source of a plan once.
 class Sources {
  public:
@@ -49,6 +52,8 @@ class Sources {
 
   const SourceOptions& options() const { return options_; }
 
+  // For the sources that are opened from now on.
+  void read_only_headers() { options_.reads_data = false; }
   // Opens a source in short form, or in long form with its pins checked. Not for `view:`.
   FolderPtr open(const Node& source, const Bases& bases);
   // Reads a small file that the recipe names, and counts it among the inputs.

@@ -70,6 +70,18 @@ bool is_reserved_path(std::string_view path) {
          std::string::npos;
 }
 
+bool is_shard_name(std::string_view name) {
+  static const RE2 form(R"([^./][^/]*\d+-of-\d+\.(safetensors|bin|gguf))");
+  return path_matches(name, form);
+}
+
+bool is_temporary_name(std::string_view name) {
+  static const RE2 form(
+      R"(\.tmp\w+|\..*\.(safetensors|bin|gguf)\.\w{6})"
+      R"(|.*\.(safetensors|bin|gguf)\.(\w+\.)?(tmp|temp|part|partial|incomplete))");
+  return path_matches(name, form);
+}
+
 bool has_torch_ending(std::string_view path) {
   constexpr std::string_view kEndings[] = {".bin", ".pt", ".pth", ".ckpt", ".pth.tar"};
   return std::ranges::any_of(kEndings, [&](auto ending) { return path.ends_with(ending); });
@@ -98,6 +110,15 @@ bool stands_for_weights(std::string_view path) {
 bool holds_weights_of_a_part(std::string_view path) {
   return path.find('/') != std::string_view::npos && !stands_for_weights(path) &&
          (path.ends_with(kShardEnding) || has_weights_extension(path));
+}
+
+bool is_training_state(std::string_view path) {
+  static const RE2 form(
+      R"((.*/)?(trainer_state\.json|latest_checkpointed_iteration\.txt|\.metadata|[^/]*\.distcp)"
+      R"(|[^/]*(optim|scheduler|scaler|rng_state|random_states|extra_state)[^/]*\.(pt|pth|bin|pkl|safetensors))"
+      R"(|(global_step_?|optimizer_|checkpoint-|iter_)\d+/.*))",
+      RE2::Latin1);
+  return path_matches(path, form);
 }
 
 bool describes_training(std::string_view path) {

@@ -28,6 +28,10 @@ std::string npy_name(std::string_view tensor);
 
 // Whether a part of the path is the name that a mount keeps for itself.
 bool is_reserved_path(std::string_view path);
+// Whether it is named as one of several files that hold a model, as in model-00001-of-00002.bin.
+bool is_shard_name(std::string_view name);
+// Whether it is named as safetensors, rsync and the like name a file until it is written.
+bool is_temporary_name(std::string_view name);
 bool has_torch_ending(std::string_view path);
 // Whether it has the ending of a format that graftfs reads.
 bool has_source_ending(std::string_view path);
@@ -37,6 +41,8 @@ bool has_weights_extension(std::string_view path);
 bool stands_for_weights(std::string_view path);
 // Whether it has the weights of a further part of the model, in a subfolder.
 bool holds_weights_of_a_part(std::string_view path);
+// Whether a trainer needs it to go on, at any depth.
+bool is_training_state(std::string_view path);
 // Whether it tells how these very weights were made: a trainer's state, or the model card.
 bool describes_training(std::string_view path);
 

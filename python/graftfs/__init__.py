@@ -50,13 +50,42 @@ def mount(target: Target, **options: Any) -> Iterator[Path]:
             raise
         command.is_serving = True
         folder = Path(os.fsdecode(said[:-1]))
+        owner, is_mounted = os.getpid(), os.path.ismount(folder)
+        has_failed = False
         try:
             yield folder
         finally:
-            # A forked worker may hold the socket too, so closing it would not be enough.
-            ours.shutdown(socket.SHUT_WR)
-            while os.path.lexists(folder) and command.process.poll() is None:
-                time.sleep(0.002)
+            # A forked child that leaves the block leaves the mount to its parent.
+            if os.getpid() == owner:
+                has_failed = is_mounted and _has_changed_under_reader(folder)
+                # A forked worker may hold the socket too, so closing it would not be enough.
+                ours.shutdown(socket.SHUT_WR)
+                if is_mounted:
+                    _wait_until_gone(folder, command)
+                else:
+                    has_failed = command.wait() != 0
+        if has_failed:
+            raise Error(
+                "the view's files changed or went away during the block, so a model that was loaded"
+                ' from them may be wrong; the logger "graftfs" has the cause'
+            )
+
+
+def _has_changed_under_reader(folder: Path) -> bool:
+    try:
+        status = json.loads((folder / ".graftfs" / "status.json").read_bytes())
+    except OSError:
+        return True  # graftfs has ended the mount.
+    return bool(status["changed_under_readers"])
+
+
+def _wait_until_gone(folder: Path, command: Command) -> None:
+    # Another run of the same view may take the name at once, so the wait needs an end.
+    deadline = time.monotonic() + 5
+    while (
+        os.path.lexists(folder) and command.process.poll() is None and time.monotonic() < deadline
+    ):
+        time.sleep(0.002)
 
 
 def _report(

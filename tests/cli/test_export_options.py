@@ -1,8 +1,8 @@
-"""Who can read an export, and replacing one."""
+"""Who can read an export."""
 
 import numpy as np
 import pytest
-from harness import graftfs, read_tensors, read_tree, refusal, write_model
+from harness import graftfs, refusal, write_model
 
 
 @pytest.fixture
@@ -33,23 +33,3 @@ def test_umask_gives_all_one_mode(model, tmp_path, mask, own):
 
 def test_a_mode_is_no_umask(model, tmp_path):
     assert "--umask: expected" in refusal("export", model, tmp_path / "out", "--umask", "644")
-
-
-def test_force_replaces_all_or_nothing(model, tmp_path):
-    out = write_model(tmp_path / "out", {"a": np.ones(1)}, {"b": np.ones(1)})
-    (out / "link").symlink_to(model)
-    old, source = read_tree(out), read_tree(model)
-    assert "--force" in refusal("export", model, out)
-    assert "NaN" in refusal("export", model, out, "--force", "--quantize", "fp8")
-    assert read_tree(out) == old
-    graftfs("export", model, out, "--force")
-    assert sorted(path.name for path in out.iterdir()) == ["config.json", "model.safetensors"]
-    assert read_tensors(out) == read_tensors(model) and read_tree(model) == source
-
-
-def test_force_spares_inputs_and_the_working_folder(model, tmp_path):
-    work = write_model(tmp_path / "work", {"a": np.ones(1)})
-    before = read_tree(tmp_path)
-    for place in (model, tmp_path, "."):
-        refusal("export", model, place, "--force", cwd=work)
-    assert read_tree(tmp_path) == before

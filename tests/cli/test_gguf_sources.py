@@ -372,5 +372,6 @@ def test_export_to_a_file_replaces_nothing_and_leaves_nothing_else(source, tmp_p
     assert source.read_bytes() == before and set(source.parent.iterdir()) == {source, out}
 
     plain = write_model(tmp_path / "plain", {"weight": random_bf16(0, 4)})
-    graftfs("export", plain, tmp_path / "folder.gguf")
-    assert (tmp_path / "folder.gguf" / "model.safetensors").exists()
+    assert "GGUF needs" in refusal("export", plain, tmp_path / "plain.gguf")
+    graftfs("export", plain, f"{tmp_path}/plain.gguf/")
+    assert (tmp_path / "plain.gguf" / "model.safetensors").exists()

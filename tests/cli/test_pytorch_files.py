@@ -329,3 +329,32 @@ def test_damage_is_named(save, cause):
     DAMAGE[cause](path)
     message = refusal("ls", path)
     assert f"{path}: " in message and cause in message
+
+
+def test_verify_and_export_compare_the_checksums_of_what_they_use(save, tmp_path):
+    path = save({"a": torch.ones(300_000), "b": torch.full((9,), 7.0), "c": torch.ones(2, 3).T})
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    [fault] = report("verify", path, status=1)["faults"]
+    assert (
+        fault["file"] == str(path) and "model/data/0' does not match its CRC-32" in fault["message"]
+    )
+    assert "CRC-32" in refusal("export", path, tmp_path / "out", "--cast", "f16")
+    assert not (tmp_path / "out").exists()
+    graftfs("export", path, tmp_path / "out", "--strip", "a")
+
+
+def test_a_damaged_pickle_is_refused_at_once(save):
+    path = save(weights())
+    path.write_bytes(path.read_bytes().replace(b"a.weight", b"a.wfight"))
+    assert "data.pkl' does not match its CRC-32" in refusal("plan", path)
+
+
+def test_a_file_that_was_saved_without_checksums(save, check):
+    torch.serialization.set_crc32_options(False)
+    try:
+        path = save(weights())
+    finally:
+        torch.serialization.set_crc32_options(True)
+    check(path, weights())

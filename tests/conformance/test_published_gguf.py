@@ -1,7 +1,8 @@
-"""SmolLM2 with an adapter merged in, served from a mount by llama-server and by Ollama."""
+"""SmolLM2 with an adapter merged in, served by transformers, llama-server and Ollama."""
 
 import filecmp
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import llama_cpp
@@ -12,7 +13,7 @@ import transformers
 from gguf_models import MARKS, PROSE, assert_answers_like, exported
 from harness import PROGRAM, graftfs, mount_status, mounted
 from llama_cpp import differing
-from mounts import MIB, crash, drop_mapped_pages, view_status, wait_until
+from mounts import MIB, POD, crash, drop_mapped_pages, shell, view_status, wait_until
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ANSWER = "Graftville."
@@ -43,6 +44,25 @@ def adapter(smollm, tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapter")
     model.save_pretrained(folder)
     return folder
+
+
+CHAT = f"""
+import sys, transformers
+chat = transformers.pipeline("text-generation", sys.argv[1])
+print(chat({QUESTION}, max_new_tokens=12, do_sample=False)[0]["generated_text"][-1]["content"])
+"""
+
+
+@pytest.mark.parametrize(
+    ("enter", "way"),
+    [([], []), ([], ["--no-mount"]), pytest.param(POD, [], marks=pytest.mark.root)],
+    ids=["mount", "no mount", "pod"],
+)
+def test_transformers_gives_the_adapters_answer_in_fp8(smollm, adapter, enter, way):
+    words = [PROGRAM, "run", smollm, "--lora", adapter, "--quantize", "fp8", *way]
+    done = shell(*enter, *words, "--", sys.executable, "-c", CHAT, "{}")
+    assert done.stdout.strip() == ANSWER
+    assert ("cannot mount" in done.stderr) == bool(enter)
 
 
 def test_it_equals_the_converter_and_answers_as_transformers_does(smollm, tmp_path, mnt):

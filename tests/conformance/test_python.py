@@ -6,14 +6,16 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import graftfs
 import harness
+import numpy as np
 import peft
 import pytest
 import tiny_models
 import torch
-from mounts import children_of, has_ended, layered_model, wait_until
+from mounts import children_of, differing, exported, has_ended, layered_model, shell, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -109,6 +111,66 @@ def test_each_function_returns_its_commands_json(model, tmp_path):
     assert (tmp_path / "-out" / "config.json").stat().st_mode & 0o777 == 0o640
     assert graftfs.diff("-out", model, **steps)["same"]
     assert not graftfs.diff({"from": model}, {"from": "./-out"})["same"]
+
+
+KEYWORDS = [
+    ({"dequantize": "f16"}, ["--dequantize=f16"]),
+    ({"layers": [1, 0, 1]}, ["--layers", "1,0,1"]),
+    ({"layers": range(1, 2)}, ["--layers", "1"]),
+    ({"layers": {"drop": np.int64(0)}}, ["--layers", "1"]),
+    ({"keep": ["*.0.*", "*.norm.*"]}, ["--step", "keep: ['*.0.*', '*.norm.*']"]),
+    (
+        {"cast": {"to": "f32", "tensors": {"*.0.*"}}},
+        ["--step", "cast: {to: f32, tensors: '*.0.*'}"],
+    ),
+    ({"rename": {"*.norm.weight": "-o=*"}}, ["--step", "rename: {'*.norm.weight': '-o=*'}"]),
+    ({"blend": {"with": {Path("other"): 1e-05}}}, ["--step", "blend: {with: {other: 0.00001}}"]),
+    (
+        {"graft": {"from": Path("other"), "replace": True}},
+        ["--step", "graft: {from: other, replace: true}"],
+    ),
+]
+
+
+@pytest.mark.parametrize(("keywords", "flags"), KEYWORDS)
+def test_keywords_keep_their_meaning(model, tmp_path, keywords, flags):
+    layered_model(tmp_path / "other", layers=2, rows=64, seed=5)
+    first = {"quantize": "fp8"} if "dequantize" in keywords else {}
+    graftfs.export(model, "out", **first, **keywords)
+    expected = exported(model, *(["--quantize", "fp8"] if first else []), *flags)
+    assert differing(tmp_path / "out", expected) == []
+
+
+def test_the_values_of_set_keep_their_types(model, tmp_path):
+    given = {"a": "1.10", "b": "007", "c": None, "d": True, "e": 1e-5, "f": "[x", "g": {"h": ""}}
+    given |= {"i": "null", "j": "a=b,c", "k": [1, "2"]}
+    step = {"config": {"set": {"all": {name: f"${{{name}}}" for name in [*given, "l", "m"]}}}}
+    recipe = {"from": model, "steps": [step]}
+    graftfs.export(recipe, "out", set=given | {"l": range(2), "m": Path("1")})
+    assert harness.read_config(tmp_path / "out")["all"] == given | {"l": [0, 1], "m": "1"}
+
+
+FORKS = """if True:
+    import graftfs, os, sys
+    with graftfs.mount(sys.argv[1], no_mount=sys.argv[2] == "True") as folder:
+        if os.fork() == 0:
+            sys.exit()
+        os.wait()
+        os.system("sleep 0.3")
+        print((folder / "config.json").exists())"""
+
+
+@pytest.mark.parametrize("no_mount", [False, True])
+def test_a_forked_childs_exit_leaves_the_mount(model, no_mount):
+    assert shell(sys.executable, "-S", "-c", FORKS, model, no_mount).stdout == "True\n"
+
+
+def test_a_source_that_changes_under_the_block_raises(model):
+    shard = min(model.glob("*.safetensors"))
+    for no_mount in (False, True):
+        block = graftfs.mount(model, symlinks=True, no_mount=no_mount)
+        with pytest.raises(graftfs.Error, match="may be wrong"), block as folder:
+            shard.write_bytes((folder / shard.name).read_bytes())
 
 
 def test_a_refusal_raises_and_a_warning_is_logged(model, caplog):

@@ -45,8 +45,8 @@ class PaddedFile : public testing::TestWithParam<bool> {
     const auto reader = reader_of(engine, file);
     Answer opened;
     reader->open(true, nullptr, [&](const std::string& error, const Backing& backing) {
-      opened.give(backing.file != nullptr ? read_file(backing.file->path(), kGiB)
-                                          : expected + error);
+      opened.give(backing.file() != nullptr ? read_file(backing.file()->path(), kGiB)
+                                            : expected + error);
     });
     EXPECT_TRUE(soon(opened) == expected) << "the kernel would be given other bytes";
     std::mt19937_64 random(1);

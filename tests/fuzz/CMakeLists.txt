@@ -1,7 +1,8 @@
 # Only the parsers are built here, with coverage for libFuzzer. It needs clang; see scripts/fuzz.
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
-pkg_check_modules(parser_libraries REQUIRED IMPORTED_TARGET re2 yaml-cpp libxxhash libcrypto)
+pkg_check_modules(parser_libraries REQUIRED IMPORTED_TARGET re2 yaml-cpp libxxhash libcrypto
+                  libdeflate)
 
 set(parsers
   codec/gguf_read.cpp codec/gguf_value.cpp codec/gguf_write.cpp

@@ -147,3 +147,18 @@ def test_a_tensor_name_stays_inside_the_view(tmp_path, mnt):
     assert len(made) == len(names) and {path.parent for path in made} == {tmp_path / "deep" / "out"}
     with mounted(recipe, mnt):
         assert read_tree(mnt) == read_tree(tmp_path / "deep" / "out")
+
+
+def test_a_snapshot_keeps_the_files_that_lie_in_the_hubs_shared_blobs(source, mnt, tmp_path):
+    snapshot = tmp_path / "hub" / "models--org--m" / "snapshots" / "commit"
+    shared = tmp_path / "hub" / "blobs" / "ab"
+    for folder in (snapshot.parent, shared):
+        folder.mkdir(parents=True)
+    source.rename(snapshot)
+    (snapshot / "config.json").rename(shared / "abcd")
+    (snapshot / "config.json").symlink_to(shared / "abcd")
+    for is_marked in (False, True):
+        if is_marked:
+            (shared.parent / ".huggingface-shared-blobs").write_text("1\n")
+        with mounted(snapshot, mnt, "-o", "allow_other"):
+            assert (mnt / "config.json").exists() == is_marked

@@ -3,10 +3,12 @@
 import contextlib
 import ctypes
 import errno
+import itertools
 import os
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -323,3 +325,41 @@ def test_run_ends_its_command_with_the_mount(old_kernel, model, flags):
     assert "cannot resend" in refusal(
         "run", model, *flags, "--", "sh", "-c", command, env=old_kernel
     )
+
+
+def test_a_frozen_server_is_replaced(model, quantized, mnt):
+    with in_foreground(PROGRAM, model, mnt, "-o", "recovery=3"):
+        os.kill(frozen := server_of(mnt), signal.SIGSTOP)
+        assert report("status", mnt)["restarts"] == 1 and has_ended(frozen)
+        assert differing(mnt, quantized) == []
+
+
+@pytest.mark.root
+def test_so_is_one_whose_clock_goes_on_while_it_takes_no_request(model, quantized, mnt):
+    seize, interrupt, all_children = 0x4206, 0x4207, 0x40000000
+    with in_foreground(PROGRAM, model, mnt, "-o", "recovery=6"):
+        tasks = Path(f"/proc/{server_of(mnt)}/task").iterdir()
+        receivers = [int(t.name) for t in tasks if (t / "comm").read_text() == "graftfs-fuse\n"]
+        for thread, request in itertools.product(receivers, (seize, interrupt)):
+            assert ctypes.CDLL(None).ptrace(request, thread, 0, 0) == 0
+        for thread in receivers:
+            os.waitpid(thread, all_children)
+        assert differing(mnt, quantized) == [] and mount_status(mnt)["restarts"] == 1
+        for thread in receivers:
+            os.waitpid(thread, all_children)
+
+
+def test_a_mount_that_was_suspended_as_a_whole_keeps_its_server(model, mnt):
+    with in_foreground(PROGRAM, model, mnt, "-o", "recovery=6") as keeper:
+        with stopped(server_of(mnt)), stopped(keeper.pid):
+            shell("sleep", 3)
+        assert mount_status(mnt)["restarts"] == 0
+
+
+def test_the_time_for_a_new_server_follows_the_time_of_the_plan(installed, hub, mnt):
+    """A slow Hub and a slow start stand in for a large plan."""
+    hub.fault = lambda request, reply: time.sleep(1.5) if request.kind == "tree" else None
+    with in_foreground(installed, "hf://org/model", mnt, "-o", "recovery=1"):
+        assert mount_status(mnt)["recovery"]["seconds"] >= 6
+        install(installed, script(f'sleep 1.5; exec {PROGRAM} "$@"'))
+        assert report("restart", mnt)["restarts"] == 1

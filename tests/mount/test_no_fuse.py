@@ -3,12 +3,11 @@
 import os
 
 import pytest
-from harness import SMOLLM, graftfs, published_model
-from mounts import Q4, as_user, disk, layered_model, shared_host, shell
+from harness import PROGRAM, SMOLLM, graftfs, published_model
+from mounts import POD, Q4, as_user, disk, layered_model, shared_host, shell
 
 SUMS = ["--", "sh", "-c", "cd {} && find -L . -type f | sort | xargs sha256sum"]
 USER = as_user(65534)
-NO_ADMIN = ["setpriv", "--bounding-set=-sys_admin"]
 PLACES = {
     "no device": (
         "mount -t tmpfs tmpfs /dev; mknod -m 666 /dev/null c 1 3",
@@ -17,7 +16,7 @@ PLACES = {
     ),
     "closed device": ("chmod 600 /dev/fuse", USER, "chmod 666 /dev/fuse"),
     "no helper": ("mount --bind /dev/null /usr/bin/fusermount3", USER, "fuse3 package"),
-    "no capability": ("true", NO_ADMIN, "--cap-add SYS_ADMIN"),
+    "no capability": ("true", POD, "--cap-add SYS_ADMIN"),
 }
 
 
@@ -68,3 +67,14 @@ def test_copies_are_clones_where_the_disk_can_share_blocks(tmp_path):
         assert found == graftfs("run", *target[:3], *SUMS).stdout
         assert list((xfs / "cache").rglob("shard"))
         assert (free - os.statvfs(xfs).f_bfree) * 4096 < 4 << 20
+
+
+@pytest.mark.root
+@pytest.mark.parametrize(
+    "limit", ["echo 1048576 > /proc/sys/kernel/shmmax", "echo 0 > /proc/sys/kernel/shmmni"]
+)
+def test_run_goes_on_without_shared_memory(source, mnt, limit):
+    limited = ["unshare", "--ipc", "sh", "-c", f'{limit} && exec "$@"', "sh", PROGRAM]
+    done = shell(*limited, "run", source, *SUMS)
+    assert done.stdout == graftfs("run", source, *SUMS).stdout and "shared memory" in done.stderr
+    assert "kernel.shmmax" in shell(*limited, "mount", source, mnt, status=2).stderr

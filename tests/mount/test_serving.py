@@ -244,3 +244,14 @@ def test_views_of_one_recipe_are_folders(model, mnt, tmp_path):
         assert sorted(os.listdir(mnt)) == ["a", "q"]
         assert differing(mnt, exported(recipe)) == []
         assert view_status(mnt / "q")["name"] == "q"
+
+
+@pytest.mark.parametrize("name", ["mnt\r", "a\vb\fc", "a b\tc\nd\\e", "-"])
+def test_a_mount_point_with_any_white_space_is_found(source, tmp_path, name):
+    (tmp_path / name).mkdir()
+    graftfs("mount", source, tmp_path / name)
+    try:
+        graftfs("reload", tmp_path / name)
+    finally:
+        graftfs("unmount", tmp_path / name)
+    assert os.listdir(tmp_path / name) == []

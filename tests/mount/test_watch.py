@@ -1,10 +1,21 @@
 """Sweeps in a mount: what their views share, and `--watch`."""
 
 import shutil
+from pathlib import Path
 
 import pytest
-from harness import mount_status, mounted, random_bf16, read_tree, write_model, write_recipe
-from mounts import exported, wait_until
+from harness import (
+    graftfs,
+    mount_status,
+    mounted,
+    random_bf16,
+    read_tree,
+    refusal,
+    write_model,
+    write_recipe,
+)
+from mounts import crash, exported, server_of, view_status, wait_until
+from shards import FIRST, SECOND
 
 WATCH = ("--watch", "-o", "settle=1")
 
@@ -71,3 +82,96 @@ def test_views_that_differ_in_a_weight_share_their_reductions(tmp_path, mnt, met
     with mounted(recipe, mnt, "--set", "w=0.9"):
         assert read_tree(mnt) == exported(recipe, "--set", "w=0.9")
         assert mount_status(mnt)["reductions_computed"] == 0
+
+
+def watched_runs(tmp_path, *steps):
+    view = {"each": {"run": {"folders": "./out/*"}}, "from": "./out/${run}", "steps": steps}
+    return write_recipe(tmp_path / "runs.json", {"views": {"${run}": view}})
+
+
+def write_halves(folder, seed):
+    halves = [{name: random_bf16(seed, 64, 64)} for name in "ab"]
+    return write_model(folder, *halves, config={"model_type": "test"})
+
+
+@pytest.mark.parametrize("way", ["renamed", "in place", "across a crash"])
+def test_a_folder_that_is_saved_again_never_shows_two_saves(tmp_path, mnt, way):
+    best, new = write_halves(tmp_path / "out" / "best", 1), write_halves(tmp_path / "new", 2)
+    save = shutil.copy if way == "in place" else shutil.move
+    with mounted(watched_runs(tmp_path), mnt, *WATCH):
+        save(new / FIRST, best / FIRST)
+        wait_until(lambda: listing(mnt) == [])
+        if way == "across a crash":
+            crash(mnt)
+        # Another folder causes a reload meanwhile.
+        write_run(tmp_path / "out" / "other", 3)
+        wait_until(lambda: listing(mnt))
+        assert listing(mnt) == ["other"]
+        save(new / SECOND, best / SECOND)
+        wait_until(lambda: "best" in listing(mnt))
+        assert read_tree(mnt / "best") == read_tree(best)
+
+
+def test_a_save_under_way_is_seen_at_once_and_a_reload_accepts_one_new_shard(tmp_path, mnt):
+    best, new = write_halves(tmp_path / "out" / "best", 1), write_halves(tmp_path / "new", 2)
+    (best / ".tmpAb12Cd").write_bytes(b"half of a shard")
+    with mounted(watched_runs(tmp_path), mnt, *WATCH):
+        assert listing(mnt) == []
+        (best / ".tmpAb12Cd").unlink()
+        wait_until(lambda: listing(mnt))
+        (new / FIRST).rename(best / FIRST)
+        wait_until(lambda: listing(mnt) == [])
+        graftfs("reload", mnt)
+        assert read_tree(mnt / "best") == read_tree(best)
+
+
+def test_a_loader_that_pauses_between_shards_does_not_go_on_with_another_save(tmp_path, mnt):
+    best = write_halves(tmp_path / "best", 1)
+    with mounted(best, mnt, "-o", "settle=1"):
+        (mnt / FIRST).read_bytes()
+        shutil.rmtree(best)
+        write_halves(best, 2)
+        graftfs("reload", mnt)
+        wait_until(lambda: view_status(mnt)["generation"] > 1)
+        with pytest.raises(OSError, match="Input/output"):
+            (mnt / SECOND).read_bytes()
+        assert read_tree(mnt) == read_tree(best)
+
+
+@pytest.mark.concurrent
+def test_a_refused_checkpoint_leaves_out_only_its_own_view(tmp_path, mnt):
+    def left_out():
+        return [view["view"] for view in mount_status(mnt)["reload"]["left_out"]]
+
+    out = tmp_path / "out"
+    write_run(out / "1", 1)
+    write_halves(out / "2", 2)
+    recipe = watched_runs(tmp_path, {"rename": {"w": "v"}})
+    assert "'w'" in refusal("export", recipe, tmp_path / "export")
+    with mounted(recipe, mnt, *WATCH, "--log-file", tmp_path / "log"):
+        assert listing(mnt) == ["1"] and left_out() == ["2"]
+        assert "view '2' is left out" in (tmp_path / "log").read_text()
+        crash(mnt)
+        assert "view '2'" in graftfs("status", mnt).stdout
+        shutil.rmtree(out / "1")
+        wait_until(lambda: listing(mnt) == [])
+        write_run(out / "3", 3)
+        wait_until(lambda: listing(mnt) == ["3"])
+        # An edit that suits no folder is the recipe's fault.
+        watched_runs(tmp_path, {"rename": {"typo": "v"}})
+        wait_until(lambda: mount_status(mnt)["reload"]["failures"] == 1)
+        assert listing(mnt) == ["3"]
+
+
+def test_an_idle_watch_reads_no_header_again(tmp_path, mnt):
+    def bytes_read():
+        return int(Path(f"/proc/{server}/io").read_text().split()[1])
+
+    names = {f"layer.{number}": random_bf16(0, 1) for number in range(20_000)}
+    write_model(tmp_path / "out" / "without-config", names)
+    with mounted(watched_runs(tmp_path), mnt, *WATCH):
+        server = server_of(mnt)
+        before = bytes_read()
+        write_run(tmp_path / "out" / "whole", 1)
+        wait_until(lambda: listing(mnt))
+        assert bytes_read() - before < 500_000

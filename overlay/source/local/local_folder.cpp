@@ -56,8 +56,9 @@ class FolderLister {
     // A broken link is listed, so that it is an error only for a view that needs it.
     if (broken) return names_.push_back(name);
     if (!options_.destination.empty() && is_within(real, options_.destination))
-      fail("{}/{}: it points into the mount point or export folder {}", label_, name,
-           options_.destination.native());
+      throw InputInDestination(
+          fmt::format("{}/{}: it points into the mount point or export folder {}", label_, name,
+                      options_.destination.native()));
     if (is_link && options_.confine_links && !stays_inside(real) && !is_weights(real, name))
       return leave_out(name,
                        "a link that leads out of the source, on a mount that others can read");
@@ -68,10 +69,15 @@ class FolderLister {
     visit_folder(real, name + "/");
   }
 
+  // A snapshot's files lie in the blobs of its repository, or in those that the whole cache shares.
   bool stays_inside(const Path& real) const {
-    for (Path above = root_; above.has_relative_path(); above = above.parent_path())
-      if (above.filename() == "snapshots" && is_within(real, above.parent_path() / "blobs"))
+    for (Path above = root_; above.has_relative_path(); above = above.parent_path()) {
+      if (above.filename() != "snapshots") continue;
+      const Path repository = above.parent_path(), shared = repository.parent_path() / "blobs";
+      if (is_within(real, repository / "blobs") ||
+          (is_within(real, shared) && stdfs::exists(shared / ".huggingface-shared-blobs")))
         return true;
+    }
     return is_within(real, root_);
   }
 

@@ -5,6 +5,12 @@
 
 namespace graftfs {
 
+// An input lies in the mount point or the export folder.
+class InputInDestination : public LocatedError {
+ public:
+  using LocatedError::LocatedError;
+};
+
 struct LocalFolderOptions {
   // The mount point or export folder, canonical: it is not listed, and no link may lead into it.
   Path destination;

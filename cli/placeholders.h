@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace graftfs {
+
+struct CommandLine {
+  std::vector<std::string> words;
+  bool names_folder = false;
+};
+
+// Replaces each {} by the folder, and each {{}} by {}. In a word that is JSON, or a flag with such
+// a value, it does so only inside strings.
+CommandLine with_folder(const std::vector<std::string>& words, const std::string& folder);
+
+}  // namespace graftfs

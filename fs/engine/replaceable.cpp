@@ -1,0 +1,256 @@
+#include "fs/engine/replaceable.h"
+
+#include <fcntl.h>
+#include <re2/re2.h>
+
+#include <algorithm>
+
+#include "base/buffer.h"
+#include "base/mount_table.h"
+#include "base/text.h"
+#include "fs/engine/staging.h"
+#include "overlay/source/file_names.h"
+
+namespace graftfs {
+namespace {
+
+namespace stdfs = std::filesystem;
+
+constexpr size_t kMaxReplacedFiles = 1'000'000;
+
+using FileId = std::pair<dev_t, ino_t>;
+
+std::optional<FileId> id_of(const Path& path) {
+  struct stat status {};
+  if (::stat(path.c_str(), &status) != 0) return std::nullopt;
+  return FileId(status.st_dev, status.st_ino);
+}
+
+// By identity, since a bind mount gives a folder a second path.
+bool lies_in(const Path& path, const std::set<FileId>& places) {
+  const auto id = id_of(path);
+  return (id && places.contains(*id)) ||
+         (path.has_relative_path() && lies_in(path.parent_path(), places));
+}
+
+// Links are never followed.
+struct OldContent {
+  explicit OldContent(const Path& target) {
+    if (const auto id = id_of(target)) places.insert(*id);
+    if (!stdfs::is_directory(target)) return;
+    for (stdfs::recursive_directory_iterator entry(target), end; entry != end; ++entry) {
+      const std::string name = entry->path().lexically_relative(target);
+      if (name == kStagingName) {
+        entry.disable_recursion_pending();
+        continue;
+      }
+      if (entry->is_symlink() || !entry->is_directory()) {
+        files.insert(name);
+      } else {
+        places.insert(id_of(entry->path()).value());
+        if (stdfs::is_empty(*entry)) empty_folders.insert(name + '/');
+      }
+      if (files.size() > kMaxReplacedFiles)
+        fail("{}: --force does not replace over {}", target.native(),
+             count_of(kMaxReplacedFiles, "file"));
+    }
+  }
+
+  std::set<std::string> files, empty_folders;
+  std::set<FileId> places;  // Of the target and its folders.
+};
+
+bool has_same_bytes(const Path& path, const ViewFile& file) {
+  if (!stdfs::is_regular_file(path) || stdfs::file_size(path) != file.size) return false;
+  const File old(path, O_RDONLY);
+  for (uint64_t offset = 0; offset < file.size; offset += kMiB) {
+    Buffer held(std::min(kMiB, file.size - offset)), fresh(held.size());
+    old.read(offset, held.bytes());
+    file.read(offset, fresh.bytes());
+    if (text_of(held.bytes()) != text_of(fresh.bytes())) return false;
+  }
+  return true;
+}
+
+// Accepts each old file that it knows to be part of what the export stands in for, and no other.
+class OldExport {
+ public:
+  OldExport(const Path& target, const OldContent& old, const Plan& plan)
+      : target_(target), old_(old), new_(files_by_path(plan)) {
+    for (const auto& [path, file] : new_) {
+      if (!file->tensors.empty() || is_weights(path)) new_model_folders_.insert(folder_of(path));
+      has_npy_ |= path.ends_with(".npy");
+    }
+  }
+
+  void check() {
+    for (const std::string& path : old_.empty_folders) check_own_work(path);
+    for (const std::string& path : old_.files) check_own_work(path);
+    // Parts come last, since they need their model.
+    for (const bool is_part : {false, true})
+      for (const std::string& path : old_.files)
+        if (is_weights(path) && is_part == model_of_part(path).has_value()) check_weights(path);
+    for (const std::string& path : old_.files)
+      if (!is_weights(path) && !new_.contains(path)) check_other(path);
+  }
+
+ private:
+  static std::string folder_of(const std::string& path) { return Path(path).parent_path(); }
+
+  [[noreturn]] void refuse(std::string_view what, std::string_view path) const {
+    fail(
+        "{}: --force replaces only one model or an earlier export, but this folder holds {}: {}; "
+        "choose another folder, or move that away",
+        target_.native(), what, path);
+  }
+
+  bool is_weights(const std::string& path) const {
+    const std::string name = Path(path).filename();
+    return (name.ends_with(kShardEnding) || has_weights_extension(name) ||
+            (has_npy_ && name.ends_with(".npy"))) &&
+           !describes_training(name) && !name.starts_with('.');
+  }
+
+  // Nothing can make these again, unless the export has the very same bytes.
+  void check_own_work(const std::string& path) const {
+    static const RE2 repository(R"((.*/)?\.(git|hg|svn|dvc)(/.*)?)", RE2::Latin1);
+    const bool is_repository = RE2::FullMatch(path, repository);
+    // A view may well be called checkpoint-500.
+    const auto view = std::ranges::find_if(new_model_folders_, [&](const std::string& folder) {
+      return !folder.empty() && path.starts_with(folder + '/');
+    });
+    const size_t start = view == new_model_folders_.end() ? 0 : view->size() + 1;
+    if (!is_repository && !is_training_state(std::string_view(path).substr(start))) return;
+    if (const auto same = new_.find(path);
+        same == new_.end() || !has_same_bytes(target_ / path, *same->second))
+      refuse(is_repository ? "a repository" : "the state of a training run", path);
+  }
+
+  // For a file in a subfolder that published models have, that model's folder.
+  static std::optional<std::string> model_of_part(const std::string& path) {
+    static const RE2 form(
+        R"((?:(.*?)/)??(?:onnx|original|openvino|coreml|metal|\d+_(?:Dense|LayerNorm|Transformer))/.*)",
+        RE2::Latin1);
+    std::string model;
+    return RE2::FullMatch(path, form, &model) ? std::optional(model) : std::nullopt;
+  }
+
+  // Files of one model share this name. Those that loaders look for are all called "model".
+  std::string model_name(const std::string& path) const {
+    static const RE2 numbers(R"(-\d+-of-\d+)"), ending(R"(\.\w+$)");
+    static const RE2 usual(
+        R"(((diffusion_)?pytorch_|tf_|flax_|rust_)?model(\.\w+)?|consolidated(\.\d+)?|weights)");
+    std::string name = Path(path).filename();
+    if (name.ends_with(".npy") || is_indexed(path)) return "model";
+    RE2::Replace(&name, numbers, "");
+    if (name.ends_with(kGgufEnding)) return name;
+    RE2::Replace(&name, ending, "");
+    return RE2::FullMatch(name, usual) ? "model" : name;
+  }
+
+  bool is_indexed(const std::string& path) const {
+    const auto [index, is_new] = indexes_.try_emplace(folder_of(path));
+    const Path file = target_ / index->first / index_name("model");
+    if (is_new && stdfs::is_regular_file(file)) {
+      const std::string text = read_file(file, 512 * kMiB);
+      for (const std::string_view part : split_at(text, "\""))
+        if (part.ends_with(kShardEnding)) index->second.emplace(part);
+    }
+    return index->second.contains(Path(path).filename());
+  }
+
+  void check_weights(const std::string& path) {
+    // A further part of the model, which a view passes on.
+    if (const auto same = new_.find(path); same != new_.end() && same->second->tensors.empty() &&
+                                           has_same_bytes(target_ / path, *same->second))
+      return;
+    const std::string folder = folder_of(path), name = model_name(path);
+    if (const auto model = model_of_part(path); model && models_.contains(*model)) return;
+    if (!folder.empty() && !new_model_folders_.contains(folder)) refuse("another model", path);
+    // No export is a PyTorch file, and one with a name of its own is a trainer's as a rule.
+    if (has_torch_ending(path) && name != "model" && name != kAdapterStem && !new_.contains(path))
+      refuse("a PyTorch file", path);
+    if (models_.try_emplace(folder, name).first->second != name) refuse("another model", path);
+  }
+
+  // A GGUF file or a lone shard is often kept among other things.
+  void check_other(const std::string& path) const {
+    static const RE2 beside_any(R"((?i)readme.*|licen[cs]e.*|modelfile|\.gitattributes|\.ds_store|)"
+                                R"(config\.json|.*\.index\.json|graftfs-manifest\.json)");
+    if (RE2::FullMatch(Path(path).filename().native(), beside_any) &&
+        (models_.contains(folder_of(path)) || (path == kManifestFile && !models_.empty())))
+      return;
+    for (Path folder = path; !folder.empty();) {
+      folder = folder.parent_path();
+      const auto model = models_.find(folder);
+      if (model == models_.end() || model->second.ends_with(kGgufEnding)) continue;
+      if (model->second == "model" || model->second == kAdapterStem ||
+          old_.files.contains(folder / kConfigFile))
+        return;
+    }
+    refuse("a file that is part of no model", path);
+  }
+
+  const Path& target_;
+  const OldContent& old_;
+  const FilesByPath new_;
+  std::set<std::string> new_model_folders_;
+  bool has_npy_ = false;
+  std::map<std::string, std::string> models_;  // The name of each folder's one model.
+  mutable std::map<std::string, std::set<std::string>> indexes_;  // Their shards, by folder.
+};
+
+// Those of its sources' files too, which may be links or lie in the Hub's cache.
+std::vector<Path> all_inputs(const Plan& plan) {
+  std::vector<Path> inputs = plan.inputs;
+  for (const SourceUse& use : source_uses(all_files(plan)))
+    if (const File* file = use.file->local(); file != nullptr && !use.file->is_download())
+      inputs.push_back(stdfs::weakly_canonical(file->path()));
+  return inputs;
+}
+
+}  // namespace
+
+bool is_occupied(const Path& target) {
+  if (!stdfs::is_directory(target)) return stdfs::exists(stdfs::symlink_status(target));
+  const stdfs::directory_iterator entries(target);
+  return std::any_of(begin(entries), end(entries),
+                     [](const Path& entry) { return entry.filename() != kStagingName; });
+}
+
+void check_export_place(const Path& target, bool replaces, bool as_one_file) {
+  if (!is_occupied(target)) return;
+  const std::string& name = target.native();
+  if (!stdfs::is_directory(target) && !(replaces && as_one_file))
+    fail("{}: it exists and is not a folder; {}", name,
+         as_one_file ? "--force replaces it" : "choose another name");
+  if (!replaces)
+    fail(
+        "{}: the folder is not empty; choose a new or empty one, or replace the model in it with "
+        "--force",
+        name);
+  const char* home = std::getenv("HOME");
+  for (const Path& kept : {stdfs::current_path(), Path(home != nullptr ? home : ".")})
+    if (std::error_code ignored; is_within(stdfs::weakly_canonical(kept, ignored), target))
+      fail("{}: --force does not replace a folder that holds {}", name, kept.native());
+  if (const auto mount = find_mount_below(target))
+    fail("{}: --force does not replace a folder with a mount in it", *mount);
+  for (Path above = target; above.has_relative_path(); above = above.parent_path())
+    if (above.filename().native().starts_with("models--") && stdfs::exists(above / "snapshots"))
+      fail("{}: --force does not replace anything in the Hub's cache", name);
+  if (const std::vector<std::string> parts = parts_of_split(target.filename()); parts.size() > 1)
+    fail("{}: --force does not replace one part of a split GGUF; choose another name", name);
+}
+
+void check_export_place(const Path& target, bool replaces, bool as_one_file, const Plan& plan) {
+  check_export_place(target, replaces, as_one_file);
+  const OldContent old(target);
+  for (const Path& input : all_inputs(plan)) {
+    const auto id = id_of(input);
+    if (lies_in(input, old.places) || (id && lies_in(target, {*id})))
+      fail("{}: it overlaps the input {}", target.native(), input.native());
+  }
+  OldExport(target, old, plan).check();
+}
+
+}  // namespace graftfs
