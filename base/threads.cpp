@@ -44,7 +44,7 @@ std::jthread keep_calling(const char* name, std::chrono::milliseconds pause,
 
 // One costly run, which had something to do, does not delay the next.
 void Pace::run(const std::function<void()>& task) {
-  constexpr int kPausePerCost = 150;
+  constexpr int kPausePerCost = 200;
   const auto used = [] {
     timespec time{};
     ::clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);

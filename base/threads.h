@@ -26,7 +26,7 @@ class Pace {
   // Thread-safe.
   bool is_due() const { return std::chrono::steady_clock::now() >= due_.load(); }
   void run(const std::function<void()>& task);
-  // The next run comes after the least pause, whatever it costs.
+  // The next run comes after the least pause, whatever it costs. Thread-safe.
   void hurry() { due_ = std::chrono::steady_clock::now() + least_pause_; }
 
  private:

@@ -32,12 +32,15 @@ void require_sound_zips(const Plan& plan, unsigned threads) {
 }  // namespace
 
 int run_export(const Arguments& arguments) {
-  Path folder = std::filesystem::weakly_canonical(std::filesystem::absolute(arguments.folder));
+  const Path given = std::filesystem::absolute(arguments.folder);
+  const bool as_one_file = has_gguf_ending(given) && !std::filesystem::is_directory(given);
+  // A link to a folder is followed, but one to a file is itself what gets replaced.
+  Path folder = as_one_file
+                    ? std::filesystem::weakly_canonical(given.parent_path()) / given.filename()
+                    : std::filesystem::weakly_canonical(given);
   if (!folder.has_filename()) folder = folder.parent_path();
-  const bool as_one_file =
-      has_gguf_ending(arguments.folder) && !std::filesystem::is_directory(folder);
   Staging::tidy(folder);
-  check_export_place(folder, arguments.force, as_one_file && has_gguf_ending(folder));
+  check_export_place(folder, arguments.force, as_one_file);
   const std::shared_ptr<Cache> cache = open_cache(arguments);
   PlanOptions wanted = plan_options(arguments, cache, Reads::Data, folder);
   if (as_one_file) wanted.gguf_file = arguments.folder;

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_string.h"
+#include "base/text.h"
 
 namespace graftfs {
 namespace {
@@ -15,11 +16,21 @@ bool is_filled_json(std::string_view text) try {
   return false;
 }
 
-// Where the word's JSON starts, or else its size.
-size_t start_of_json(std::string_view word) {
-  if (is_filled_json(word)) return 0;
-  const size_t equals = word.find('=');
-  return equals != word.npos && is_filled_json(word.substr(equals + 1)) ? equals + 1 : word.size();
+// How much of the text is an object or list that starts it, or 0.
+size_t length_of_json(std::string_view text) {
+  if (!text.starts_with('{') && !text.starts_with('[')) return 0;
+  size_t end = 0, depth = 0;
+  for (bool is_in_string = false; end < text.size() && (end == 0 || depth > 0); ++end) {
+    if (is_in_string && text[end] == '\\')
+      ++end;
+    else if (text[end] == '"')
+      is_in_string = !is_in_string;
+    else if (!is_in_string && contains("{[", text.substr(end, 1)))
+      ++depth;
+    else if (!is_in_string && contains("}]", text.substr(end, 1)))
+      --depth;
+  }
+  return is_filled_json(text.substr(0, end)) ? end : 0;
 }
 
 }  // namespace
@@ -31,22 +42,24 @@ CommandLine with_folder(const std::vector<std::string>& words, const std::string
   CommandLine line;
   for (const std::string_view word : words) {
     std::string& result = line.words.emplace_back();
-    const size_t json = start_of_json(word);
     bool is_in_string = false;
-    for (size_t at = 0, taken = 0; at < word.size(); at += taken) {
+    for (size_t at = 0, taken = 0, json_end = 0; at < word.size(); at += taken) {
       const std::string_view rest = word.substr(at);
-      const bool is_text = at < json || is_in_string;
-      if (is_text && rest.starts_with("{{}}")) {
+      // In the middle of other text, [{}] is the folder in brackets.
+      if (at >= json_end && (!rest.starts_with("[{}]") || at == 0 || word[at - 1] == '='))
+        json_end = at + length_of_json(rest);
+      const bool is_json = at < json_end;
+      if ((!is_json || is_in_string) && rest.starts_with("{{}}")) {
         taken = 4;
         result += "{}";
-      } else if (is_text && rest.starts_with("{}")) {
+      } else if ((!is_json || is_in_string) && rest.starts_with("{}")) {
         taken = 2;
-        result += at < json ? folder : escaped;
+        result += is_json ? escaped : folder;
         line.names_folder = true;
       } else {
         taken = is_in_string && rest[0] == '\\' ? 2 : 1;
         result += rest.substr(0, taken);
-        if (at >= json && rest[0] == '"') is_in_string = !is_in_string;
+        if (is_json && rest[0] == '"') is_in_string = !is_in_string;
       }
     }
   }

@@ -10,8 +10,7 @@ struct CommandLine {
   bool names_folder = false;
 };
 
-// Replaces each {} by the folder, and each {{}} by {}. In a word that is JSON, or a flag with such
-// a value, it does so only inside strings.
+// Replaces each {} by the folder, and each {{}} by {}. In JSON it does so only inside strings.
 CommandLine with_folder(const std::vector<std::string>& words, const std::string& folder);
 
 }  // namespace graftfs

@@ -101,8 +101,7 @@ int run_program(const std::vector<std::string>& words, const std::string& folder
                 const ProgramOptions& options) {
   CommandLine line = with_folder(words, folder);
   if (!line.names_folder)
-    spdlog::warn(
-        "the command has no {{}}, so it finds the view only by the variable GRAFTFS_FOLDER");
+    spdlog::warn("the command has no {}, so it finds the view only by the variable GRAFTFS_FOLDER");
   return wait_forwarding_signals(
       start_program(std::move(line.words), program_environment(folder, options.shares_pages),
                     options.binds),

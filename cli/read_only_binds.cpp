@@ -31,9 +31,9 @@ bool remount_read_only(const char* path) {
 
 }  // namespace
 
-// The trial covers the folder of temporary files, and binds a file that every host has.
-bool ReadOnlyBinds::are_possible() {
-  ReadOnlyBinds trial(std::filesystem::temp_directory_path());
+// In a child, the trial covers that folder, and binds a file that every host has.
+bool ReadOnlyBinds::are_possible(const Path& any_folder) {
+  ReadOnlyBinds trial(any_folder);
   const std::string bound = trial.folder_ / "trial";
   trial.entries_ = {{Entry::Kind::BoundFile, "/dev/null", bound}};
   std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, no exit status could be had.

@@ -13,7 +13,7 @@ namespace graftfs {
 class ReadOnlyBinds {
  public:
   // Whether the host allows that, without taking a privilege from the command.
-  static bool are_possible();
+  static bool are_possible(const Path& any_folder);
 
   // `links` are all that the folder has, by their paths in it, each with the file that it must lead
   // to.

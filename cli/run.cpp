@@ -28,7 +28,7 @@ const char* need_for_mount(const Arguments& arguments) {
 // A hard link into the cache must lie on the cache's disk.
 Path parent_for_links(Cache& cache) {
   if (!cache.is_writable() || (::mkdir(cache.run_folders().c_str(), 0700) != 0 && errno != EEXIST))
-    return std::filesystem::temp_directory_path();
+    return temporary_folder();
   RunFolder::remove_abandoned(cache.run_folders());
   return cache.run_folders();
 }
@@ -43,10 +43,9 @@ int run_on_real_files(const Arguments& arguments, const std::string& name) {
     return files_by_path(plan);
   }();
   // With --linger the readers are other processes, which no namespace of the command's would bind.
-  const bool binds = !arguments.linger && ReadOnlyBinds::are_possible();
+  const bool binds = !arguments.linger && ReadOnlyBinds::are_possible(temporary_folder());
   catch_forwarded_signals();
-  const RunFolder folder(binds ? std::filesystem::temp_directory_path() : parent_for_links(*cache),
-                         name);
+  const RunFolder folder(binds ? temporary_folder() : parent_for_links(*cache), name);
   std::atomic<int> ending = 0;
   std::atomic<bool> must_stop = false;
   const auto poll = [&] {
@@ -80,7 +79,7 @@ int run_on_real_files(const Arguments& arguments, const std::string& name) {
 int run_on_mount(const Arguments& arguments, const std::string& name) {
   // Where this fails, nothing has been planned in vain.
   open_fuse_device(name);
-  RunFolder folder(std::filesystem::temp_directory_path(), name);
+  RunFolder folder(temporary_folder(), name);
   std::atomic<bool> has_ended = false, must_stop = false;
   KeeperOptions options = keeper_options(arguments, folder.path());
   options.on_unmount = [&] {

@@ -141,6 +141,13 @@ std::string plain_name(const std::string& source) {
 
 }  // namespace
 
+Path temporary_folder() {
+  const char* given = std::getenv("TMPDIR");
+  Path folder = given != nullptr && *given != '\0' ? given : "/tmp";
+  if (!stdfs::is_directory(folder)) fail("{}: not a folder; set TMPDIR to one", folder.native());
+  return folder;
+}
+
 // From the words of the recipe and not from its bytes, so that a served model keeps its name when
 // it is trained further or fetched again.
 std::string run_folder_name(const Arguments& arguments) {

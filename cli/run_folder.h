@@ -4,6 +4,8 @@
 
 namespace graftfs {
 
+// $TMPDIR, or else /tmp.
+Path temporary_folder();
 // The name of the folder of `run`: the same for the same user and recipe, with the source's name.
 std::string run_folder_name(const Arguments& arguments);
 

@@ -145,7 +145,7 @@ Piece CachedShard::load(size_t index, size_t slot) {
     if (!(whole = find_finished())) return nullptr;
   }
   Piece piece = whole->load(chunk, slot, needs_checksums_);
-  if (whole->trust() == Trust::Damaged) whole->drop();
+  if (!piece) find_finished();  // It may have been dropped, which makes room for a new one.
   return piece;
 }
 

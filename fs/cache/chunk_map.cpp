@@ -53,17 +53,17 @@ uint64_t ChunkMap::checksum(uint64_t offset, ConstBytes bytes) const {
   return placed_checksum(file_->digest, offset, bytes);
 }
 
-Piece ChunkMap::load_piece(const File& data, const File& sums, const Chunk& chunk,
-                           size_t slot) const try {
+ChunkMap::Loaded ChunkMap::load_piece(const File& data, const File& sums, const Chunk& chunk,
+                                      size_t slot) const try {
   uint64_t sum = 0;
   sums.read((chunk.first_piece + slot) * sizeof sum, std::as_writable_bytes(std::span(&sum, 1)));
-  if (sum == 0) return nullptr;
+  if (sum == 0) return {};
   const ByteRange range = piece_range(chunk, slot);
   const auto piece = std::make_shared<Buffer>(range.length);
   data.read(range.offset, piece->bytes());
-  return checksum(range.offset, piece->bytes()) == sum ? piece : nullptr;
+  return checksum(range.offset, piece->bytes()) == sum ? Loaded{piece} : Loaded{nullptr, true};
 } catch (const Error&) {
-  return nullptr;
+  return {};
 }
 
 std::string ChunkMap::describe(size_t index, std::string_view error) const {

@@ -41,8 +41,11 @@ class ChunkMap {
 
   // Of a piece that lies at `offset`, as an entry's `sums` have it.
   uint64_t checksum(uint64_t offset, ConstBytes bytes) const;
-  // Null unless `data` has the piece, and it matches its checksum in `sums`.
-  Piece load_piece(const File& data, const File& sums, const Chunk& chunk, size_t slot) const;
+  struct Loaded {
+    Piece piece = nullptr;  // Null unless it could be read, and matches its checksum.
+    bool is_wrong = false;  // Both could be read, and they differ.
+  };
+  Loaded load_piece(const File& data, const File& sums, const Chunk& chunk, size_t slot) const;
 
   // `error` with the file and tensor of the chunk in front.
   std::string describe(size_t index, std::string_view error) const;

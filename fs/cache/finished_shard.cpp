@@ -77,7 +77,7 @@ void FinishedShard::publish(const File& sealed, const Path& entry, uint64_t size
 
 FinishedShard::Trust FinishedShard::look() const {
   struct stat status {};
-  if (::fstat(file_.fd(), &status) != 0 || !bears_seal(status, chunks_->file().size))
+  if (::fstat(file_.fd(), &status) == 0 && !bears_seal(status, chunks_->file().size))
     is_damaged_ = true;
   const int64_t time = nanoseconds(status.st_ctim);
   if (time != vouched_ && read_stamp(entry_) == std::to_string(time)) vouched_ = time;
@@ -86,15 +86,15 @@ FinishedShard::Trust FinishedShard::look() const {
   return trust();
 }
 
+// One that cannot be checked is of no use either, though nothing says that it was written.
 FinishedShard::Trust FinishedShard::check(unsigned threads) const {
+  if (look() == Trust::Vouched) return Trust::Vouched;
+  const std::lock_guard lock(checking_);
   const int64_t time = change_time(file_);
-  if (look() == Trust::Unchecked) {
-    if (has_right_bytes(threads))
-      vouch_for(time);
-    else
-      is_damaged_ = true;
-  }
-  if (is_damaged_) drop();
+  if (look() == Trust::Unchecked && has_right_bytes(threads))
+    vouch_for(time);
+  else if (trust() != Trust::Vouched)
+    drop();
   return trust();
 }
 
@@ -123,15 +123,17 @@ bool FinishedShard::has_right_bytes(unsigned threads) const {
   const ByteRange all{0, shown.size};
   for (const ByteRange& range : shown.computed() ? shown.copied_ranges(all) : Ranges{all}) {
     parallel_for(ceil_div(range.length, kMiB), threads, [&](size_t block) {
-      if (!is_right) return;
+      if (!is_right || is_damaged_) return;
       const uint64_t offset = range.offset + block * kMiB;
       Buffer held(std::min(kMiB, end_of(range) - offset)), fresh(held.size());
       shown.read(offset, fresh.bytes());
-      if (!read(offset, held.bytes()) || text_of(held.bytes()) != text_of(fresh.bytes()))
+      if (!read(offset, held.bytes()))
         is_right = false;
+      else if (text_of(held.bytes()) != text_of(fresh.bytes()))
+        is_damaged_ = true;
     });
   }
-  return is_right;
+  return is_right && !is_damaged_;
 }
 
 const File& FinishedShard::sums() const {
@@ -145,8 +147,9 @@ const File& FinishedShard::sums() const {
 
 Piece FinishedShard::load(const ChunkMap::Chunk& chunk, size_t slot, bool needs_checksum) const {
   if (sums()) {
-    Piece piece = chunks_->load_piece(file_, sums(), chunk, slot);
-    if (!piece) is_damaged_ = true;
+    const auto [piece, is_wrong] = chunks_->load_piece(file_, sums(), chunk, slot);
+    if (is_wrong) is_damaged_ = true;
+    if (!piece) drop();
     return piece;
   }
   if (needs_checksum) return nullptr;
@@ -167,7 +170,8 @@ bool FinishedShard::read(uint64_t offset, Bytes out) const {
 void FinishedShard::drop() const {
   const Path path = entry_ / kFinishedShardFile;
   if (leads_to(path, file_) && ::unlink(path.c_str()) == 0)
-    spdlog::warn("{} was damaged, and has been dropped from the cache", path.native());
+    spdlog::warn("{} was damaged or cannot be checked, and has been dropped from the cache",
+                 path.native());
 }
 
 bool leads_to(const Path& path, const File& file) {

@@ -40,7 +40,7 @@ class FinishedShard {
   const File& file() const { return file_; }
   // Compares the file's size and times.
   Trust look() const;
-  // The same, but reads all of a file that is unchecked, and drops one that is damaged.
+  // The same, but reads all of a file that is unchecked, and drops one that is not right.
   Trust check(unsigned threads) const;
   // These three tell what was seen last, and touch no disk.
   Trust trust() const {
@@ -67,6 +67,7 @@ class FinishedShard {
   const File file_;
   const Path entry_;
   const std::shared_ptr<const ChunkMap> chunks_;
+  mutable std::mutex checking_;  // So that several threads do not each read the whole file.
   mutable std::once_flag sums_opened_;
   mutable File sums_;  // Held open, so that the file can be checked after the entry is deleted.
   mutable std::atomic<int64_t> vouched_;

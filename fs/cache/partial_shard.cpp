@@ -76,7 +76,7 @@ std::vector<bool> PartialShard::listed_chunks() const {
 }
 
 Piece PartialShard::load(const ChunkMap::Chunk& chunk, size_t slot) const {
-  return chunks_.load_piece(part_, sums_, chunk, slot);
+  return chunks_.load_piece(part_, sums_, chunk, slot).piece;
 }
 
 void PartialShard::store(const ChunkMap::Chunk& chunk, const std::vector<Piece>& pieces) const {

@@ -15,16 +15,21 @@ bool Backing::is_replaced() const {
          ::access(link->c_str(), F_OK) == 0;
 }
 
+// A disk that fails is no change: its reader gets errors of its own.
 std::optional<std::string> Backing::find_change() const try {
   if (shard && shard->check(1) == FinishedShard::Trust::Damaged)
     return "its copy in the cache was written to";
   if (shard) return std::nullopt;
   if (is_replaced()) return fmt::format("{}: replaced by another file", source->facts().label);
-  source->is_stale();  // It also learns of writes that leave the times alone.
-  source->check_unchanged();
+  try {
+    source->is_stale();  // It also learns of writes that leave the times alone.
+    source->check_unchanged();
+  } catch (const Error& error) {
+    if (source->is_stale()) return error.what();
+  }
   return std::nullopt;
-} catch (const Error& error) {
-  return error.what();
+} catch (const Error&) {
+  return std::nullopt;
 }
 
 std::string changed_under_reader(std::string_view path, std::string_view change) {
@@ -33,13 +38,10 @@ std::string changed_under_reader(std::string_view path, std::string_view change)
 }
 
 bool Settling::is_over(const Backing& changed, std::chrono::milliseconds settle) {
-  const File* file = changed.file();
-  std::optional<int64_t> stamp = 0;
-  if (changed.shard)
-    stamp = nanoseconds(file->status().st_ctim);
-  else if (file != nullptr)
-    stamp =
-        is_being_saved(file->path().parent_path()) ? std::nullopt : changed.source->write_stamp();
+  const File& file = *changed.file();
+  std::optional<int64_t> stamp =
+      changed.shard ? nanoseconds(file.status().st_ctim) : changed.source->write_stamp();
+  if (changed.is_replaced() && is_being_saved(file.path().parent_path())) stamp.reset();
   if (!stamp || stamp != stamp_) since_ = Moment::clock::now();
   stamp_ = stamp;
   return Moment::clock::now() - since_ >= settle;

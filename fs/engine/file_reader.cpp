@@ -99,6 +99,7 @@ void FileReader::open(bool wants_backing, const std::shared_ptr<const FinishedSh
 void FileReader::find_backing(bool wants_backing,
                               const std::shared_ptr<const FinishedShard>& in_use,
                               const Opened& then) {
+  if (file().is_small()) return then("", {});
   if (const SourceFile* source = file().whole_source()) return then("", {source});
   if (cached_->entry() == nullptr) return then("", {});
   const auto self = shared_from_this();

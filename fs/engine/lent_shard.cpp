@@ -3,6 +3,8 @@
 #include <spdlog/spdlog.h>
 #include <unistd.h>
 
+#include "overlay/source/local/file_system.h"
+
 namespace graftfs {
 
 // Whoever comes later finds the second name, and so does not share the file.
@@ -10,6 +12,10 @@ std::unique_ptr<LentShard> LentShard::lend(Cache& cache, const CacheJob& job,
                                            std::shared_ptr<const FinishedShard> shard,
                                            const Path& place) try {
   if (!shard->may_be_shared() || cache.is_used_elsewhere(job.shard->key())) return nullptr;
+  // The reader of an earlier run may still have it mapped. NFS refuses a lease for reasons of its
+  // own.
+  if (FileSystem::of(shard->file()).is_local && ReadLease(shard->file()).has_other_users())
+    return nullptr;
   auto lent = std::make_unique<LentShard>(job, std::move(shard), place);
   const bool is_alone =
       lent->shard_->file().status().st_nlink == 2 && !cache.is_used_elsewhere(job.shard->key());

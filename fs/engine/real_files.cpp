@@ -13,9 +13,6 @@
 namespace graftfs {
 namespace {
 
-// A config, a tokenizer or a small module, at any depth. Loaders want these inside the folder.
-bool is_small(const ViewFile& file) { return file.tensors.empty() && file.size <= kMaxJsonBytes; }
-
 // An owner could change the mode, and root ignores it.
 bool is_beyond_writing(const Path& path) {
   if (::access(path.c_str(), W_OK) == 0) return false;
@@ -62,7 +59,7 @@ RealFiles::RealFiles(FilesByPath files, Path folder, std::shared_ptr<Cache> cach
       continue;
     }
     missing.emplace(path, file);
-    if (!cache_->is_off() && !is_small(*file))
+    if (!cache_->is_off() && !file->is_small())
       cached_.try_emplace(file->digest, *cache_, path, file, CacheJob::Holds::EveryByte);
   }
   try {
@@ -82,7 +79,7 @@ RealFiles::RealFiles(FilesByPath files, Path folder, std::shared_ptr<Cache> cach
 
 std::optional<Path> RealFiles::source_to_link(const ViewFile& file) const {
   const SourceFile* source = file.whole_source();
-  if (source == nullptr || is_small(file) || source->local() == nullptr ||
+  if (source == nullptr || file.is_small() || source->local() == nullptr ||
       !is_still_linked(*source->local()))
     return std::nullopt;
   source->check_unchanged();

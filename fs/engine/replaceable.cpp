@@ -9,6 +9,7 @@
 #include "base/mount_table.h"
 #include "base/text.h"
 #include "fs/engine/staging.h"
+#include "overlay/model/tokenizer.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
@@ -22,7 +23,7 @@ using FileId = std::pair<dev_t, ino_t>;
 
 std::optional<FileId> id_of(const Path& path) {
   struct stat status {};
-  if (::stat(path.c_str(), &status) != 0) return std::nullopt;
+  if (::lstat(path.c_str(), &status) != 0) return std::nullopt;
   return FileId(status.st_dev, status.st_ino);
 }
 
@@ -126,10 +127,11 @@ class OldExport {
       refuse(is_repository ? "a repository" : "the state of a training run", path);
   }
 
-  // For a file in a subfolder that published models have, that model's folder.
+  // For weights in a subfolder that published models have, that model's folder.
   static std::optional<std::string> model_of_part(const std::string& path) {
     static const RE2 form(
-        R"((?:(.*?)/)??(?:onnx|original|openvino|coreml|metal|\d+_(?:Dense|LayerNorm|Transformer))/.*)",
+        R"((?:(.*?)/)??(?:(?:onnx|openvino|coreml|metal|\d+_(?:Dense|LayerNorm))/.*)"
+        R"(|original/consolidated\.\d+\.pth))",
         RE2::Latin1);
     std::string model;
     return RE2::FullMatch(path, form, &model) ? std::optional(model) : std::nullopt;
@@ -137,26 +139,28 @@ class OldExport {
 
   // Files of one model share this name. Those that loaders look for are all called "model".
   std::string model_name(const std::string& path) const {
-    static const RE2 numbers(R"(-\d+-of-\d+)"), ending(R"(\.\w+$)");
+    static const RE2 numbers(R"((\.safetensors)?-\d+-of-\d+)");
     static const RE2 usual(
-        R"(((diffusion_)?pytorch_|tf_|flax_|rust_)?model(\.\w+)?|consolidated(\.\d+)?|weights)");
+        R"(((diffusion_pytorch_)?model|consolidated|weights)(\.(fp|bf)\d+)?\.safetensors)"
+        R"(|(diffusion_)?pytorch_model(\.(fp|bf)\d+)?\.bin|model\.onnx|tf_model\.h5)"
+        R"(|flax_model\.msgpack|rust_model\.ot|.*\.npy)");
     std::string name = Path(path).filename();
-    if (name.ends_with(".npy") || is_indexed(path)) return "model";
     RE2::Replace(&name, numbers, "");
-    if (name.ends_with(kGgufEnding)) return name;
-    RE2::Replace(&name, ending, "");
-    return RE2::FullMatch(name, usual) ? "model" : name;
+    const std::set<std::string>& indexed = indexed_shards(folder_of(path));
+    if (indexed.contains(Path(path).filename())) return "model";
+    const bool is_second = !indexed.empty() && name == single_shard_name("model");
+    return RE2::FullMatch(name, usual) && !is_second ? "model" : name;
   }
 
-  bool is_indexed(const std::string& path) const {
-    const auto [index, is_new] = indexes_.try_emplace(folder_of(path));
+  const std::set<std::string>& indexed_shards(const std::string& folder) const {
+    const auto [index, is_new] = indexes_.try_emplace(folder);
     const Path file = target_ / index->first / index_name("model");
     if (is_new && stdfs::is_regular_file(file)) {
       const std::string text = read_file(file, 512 * kMiB);
       for (const std::string_view part : split_at(text, "\""))
         if (part.ends_with(kShardEnding)) index->second.emplace(part);
     }
-    return index->second.contains(Path(path).filename());
+    return index->second;
   }
 
   void check_weights(const std::string& path) {
@@ -168,24 +172,38 @@ class OldExport {
     if (const auto model = model_of_part(path); model && models_.contains(*model)) return;
     if (!folder.empty() && !new_model_folders_.contains(folder)) refuse("another model", path);
     // No export is a PyTorch file, and one with a name of its own is a trainer's as a rule.
-    if (has_torch_ending(path) && name != "model" && name != kAdapterStem && !new_.contains(path))
+    if (has_torch_ending(path) && name != "model" && !name.starts_with(kAdapterStem) &&
+        !new_.contains(path))
       refuse("a PyTorch file", path);
     if (models_.try_emplace(folder, name).first->second != name) refuse("another model", path);
   }
 
-  // A GGUF file or a lone shard is often kept among other things.
+  // Weights without a config are often kept among other things, and so is a subfolder that models
+  // do not have.
   void check_other(const std::string& path) const {
     static const RE2 beside_any(R"((?i)readme.*|licen[cs]e.*|modelfile|\.gitattributes|\.ds_store|)"
-                                R"(config\.json|.*\.index\.json|graftfs-manifest\.json)");
-    if (RE2::FullMatch(Path(path).filename().native(), beside_any) &&
-        (models_.contains(folder_of(path)) || (path == kManifestFile && !models_.empty())))
+                                R"(.*config\.json|.*\.index\.json|graftfs-manifest\.json)");
+    static const RE2 usual_folder(
+        R"(\d+_\w+|\.cache|additional_chat_templates|assets|figures|images)"
+        R"(|onnx|openvino|coreml|metal|original)");
+    // To remove a link loses nothing.
+    if (stdfs::is_symlink(target_ / path) || path == kManifestFile) return;
+    const std::string name = Path(path).filename();
+    if (models_.contains(folder_of(path)) &&
+        (RE2::FullMatch(name, beside_any) || is_tokenizer_file(name)))
       return;
-    for (Path folder = path; !folder.empty();) {
-      folder = folder.parent_path();
+    const bool is_small =
+        stdfs::is_regular_file(target_ / path) && stdfs::file_size(target_ / path) <= kMaxJsonBytes;
+    for (Path folder = path, below; !folder.empty() && is_small;) {
+      below = std::exchange(folder, folder.parent_path());
       const auto model = models_.find(folder);
-      if (model == models_.end() || model->second.ends_with(kGgufEnding)) continue;
-      if (model->second == "model" || model->second == kAdapterStem ||
-          old_.files.contains(folder / kConfigFile))
+      if (model == models_.end() || model->second.ends_with(kGgufEnding) ||
+          !(old_.files.contains(folder / kConfigFile) ||
+            old_.files.contains(folder / kAdapterConfigFile)))
+        continue;
+      const auto fresh = new_.lower_bound(below / "");
+      if (below == path || RE2::FullMatch(below.filename().native(), usual_folder) ||
+          (fresh != new_.end() && fresh->first.starts_with((below / "").native())))
         return;
     }
     refuse("a file that is part of no model", path);
@@ -222,8 +240,8 @@ void check_export_place(const Path& target, bool replaces, bool as_one_file) {
   if (!is_occupied(target)) return;
   const std::string& name = target.native();
   if (!stdfs::is_directory(target) && !(replaces && as_one_file))
-    fail("{}: it exists and is not a folder; {}", name,
-         as_one_file ? "--force replaces it" : "choose another name");
+    fail("{}: it exists{}", name,
+         as_one_file ? "; --force replaces it" : " and is not a folder; choose another name");
   if (!replaces)
     fail(
         "{}: the folder is not empty; choose a new or empty one, or replace the model in it with "

@@ -14,7 +14,10 @@ constexpr const char* kDirectPrefix = "direct/";
 
 std::string direct_key(uint64_t number) { return kDirectPrefix + std::to_string(number); }
 
-bool is_of_cache(const Backing& backing) { return backing.shard != nullptr; }
+uint64_t mark_of(const SourceFile& source) { return leading_bits(source.facts().identity); }
+
+// Nobody can write to it any more, and its room on the disk must not stay taken.
+bool is_deleted(const Backing& backing) { return backing.file()->status().st_nlink == 0; }
 
 }  // namespace
 
@@ -25,10 +28,13 @@ void DirectReaders::note(const Inode& inode, pid_t process, const Backing& backi
   ++use.notes;
   const bool is_new = std::ranges::count(use.backings, backing) == 0;
   if (is_new) use.backings.push_back(backing);
+  if (is_new && backing.shard) use.kept_shards.push_back(keeper_.keep(backing.shard->file()));
   if (!use.processes.insert(process).second && !is_new) return;
-  keeper_.ledger().put(
-      direct_key(inode.number),
-      Json::array({use.processes, std::ranges::any_of(use.backings, is_of_cache)}));
+  std::set<uint64_t> sources;
+  for (const Backing& each : use.backings)
+    if (!each.shard) sources.insert(mark_of(*each.source));
+  keeper_.ledger().put(direct_key(inode.number),
+                       Json::array({use.processes, use.kept_shards, sources}));
 } catch (const Error& error) {
   spdlog::warn("{}", error.what());  // Only a successor needs the record.
 }
@@ -43,9 +49,14 @@ void DirectReaders::resume(const std::map<uint64_t, ServedViewPtr>& views) {
       continue;
     }
     Use& use = uses_[number] = {Inode::of_file(view->second, number)};
-    from_list(ledger.get(direct_key(number)), use.processes, use.lacks_shard);
-    if (!use.lacks_shard || !use.inode.file->reader->file().computed())
-      for (const SourceFile* source : use.inode.file->reader->sources())
+    std::set<uint64_t> sources;
+    from_list(ledger.get(direct_key(number)), use.processes, use.kept_shards, sources);
+    FileReader& reader = *use.inode.file->reader;
+    for (const uint64_t id : use.kept_shards)
+      if (File shard = keeper_.fetch(id, "a cached shard"))
+        use.backings.push_back({.shard = reader.cached().adopt_finished(std::move(shard))});
+    for (const SourceFile* source : reader.sources())
+      if (source->local() != nullptr && sources.contains(mark_of(*source)))
         use.backings.push_back({source, nullptr, use.inode.file->link});
     has_work_ = true;
   }
@@ -89,6 +100,7 @@ std::set<uint64_t> DirectReaders::find_held(Uses& uses) const {
   const auto find_holders = [&] {
     for (auto& [number, use] : uses) {
       const Inode& inode = use.inode;
+      if (!inode.view->is_shown() && std::ranges::all_of(use.backings, is_deleted)) continue;
       if (passthrough_.wants(*inode.file).is_first)
         std::erase_if(use.processes, [&](pid_t process) { return !holds(process, inode); });
       use.processes.empty() ? unseen.insert(inode.serial()) : held.insert(number);
@@ -112,42 +124,38 @@ void DirectReaders::look_now() {
   }();
   const std::set<uint64_t> held = find_held(seen);
   for (auto& [number, use] : seen) {
-    std::optional<std::string> change;
-    if (std::exchange(use.lacks_shard, false)) {
-      if (const auto shard = use.inode.file->reader->cached().find_finished()) {
-        use.backings.push_back({.shard = shard});
-      } else {
-        change = "its copy in the cache is damaged or gone";
-        changed_.emplace_back(use.inode, Backing(), Settling());
-      }
-    }
-    for (const Backing& backing : use.backings) {
-      if (change || !(change = backing.find_change())) continue;
-      changed_.emplace_back(use.inode, backing, Settling());
-    }
-    if (change) report(use, *change);
+    const bool is_watched = !report_change(use);
     const std::lock_guard lock(mutex_);
     Use& now = uses_.at(number);
-    if (!change && now.notes != use.notes) continue;
-    if (!change && held.contains(number)) {
-      now = use;
+    if (is_watched && now.notes != use.notes) continue;
+    if (is_watched && held.contains(number)) {
+      now.processes = use.processes;
       continue;
     }
     keeper_.ledger().erase(direct_key(number));
+    for (const uint64_t id : now.kept_shards) keeper_.drop(id);
     uses_.erase(number);
   }
-  std::erase_if(changed_, [&](auto& entry) {
-    if (!std::get<Settling>(entry).is_over(std::get<Backing>(entry), settle_)) return false;
-    return keeper_.header().has_wrong_reader = true;
+  std::erase_if(changed_, [&](Changed& file) {
+    if (!file.settling.is_over(file.backing, settle_)) return false;
+    keeper_.header().has_wrong_reader = true;
+    return true;
   });
   const std::lock_guard lock(mutex_);
   has_work_ = !uses_.empty() || !changed_.empty();
 }
 
-void DirectReaders::report(const Use& use, const std::string& change) {
-  ++keeper_.header().changed_under_readers;
-  use.inode.view->stats().record_error(
-      changed_under_reader(use.inode.file->reader->label(), change));
+bool DirectReaders::report_change(const Use& use) {
+  for (const Backing& backing : use.backings) {
+    const std::optional<std::string> change = backing.find_change();
+    if (!change) continue;
+    changed_.push_back({use.inode, backing});
+    ++keeper_.header().changed_under_readers;
+    use.inode.view->stats().record_error(
+        changed_under_reader(use.inode.file->reader->label(), *change));
+    return true;
+  }
+  return false;
 }
 
 }  // namespace graftfs

@@ -32,24 +32,31 @@ class DirectReaders {
     std::vector<Backing> backings;
     std::set<pid_t> processes;
     uint64_t notes = 0;
-    bool lacks_shard = false;  // A predecessor gave out the cache's file, which is yet to be found.
+    std::vector<uint64_t> kept_shards;  // Their ids in the keeper.
   };
   using Uses = std::map<uint64_t, Use>;  // By inode number.
 
+  struct Changed {
+    Inode inode;  // Its view owns the source.
+    Backing backing;
+    Settling settling = {};
+  };
+
   void look_now();
   std::set<uint64_t> find_held(Uses& uses) const;
-  void report(const Use& use, const std::string& change);
+  // Returns whether it has changed.
+  bool report_change(const Use& use);
 
   KeeperLink& keeper_;
   Passthrough& passthrough_;
   const std::chrono::milliseconds settle_;
 
-  std::mutex mutex_;  // Only for `uses_`. Taken before the ledger's.
+  std::mutex mutex_;  // Only for `uses_`. Taken before the ledger's and the keeper's.
   Uses uses_;
   std::atomic<bool> has_work_ = false;
 
   // Only the queue's thread uses these two.
-  std::vector<std::tuple<Inode, Backing, Settling>> changed_;
+  std::vector<Changed> changed_;
   Pace pace_{std::chrono::milliseconds(50)};
   IoQueue queue_{"graftfs-direct", 1, Engine::kCacheTimeout};
 };

@@ -200,7 +200,7 @@ void Operations::readlink(fuse_req_t request, fuse_ino_t number) {
       inode->view->stats().record_error(error);
       return reply->fail();
     }
-    direct_readers.note(*inode, process, backing);
+    if (backing.file() != nullptr) direct_readers.note(*inode, process, backing);
     inode->view->loaders().note_close(process);
     reply->answer(fuse_reply_readlink, backing.link->c_str());
   };

@@ -130,7 +130,9 @@ struct Server::State {
     if (!swapper.is_idle()) return;
     swapper.submit(Urgency::Demand, [this] {
       operations.adviser.keep_helper();
-      swap_due();
+      if (!swaps.is_due()) return;
+      swaps.run([this] { swap_due(); });
+      if (!generations.pending().empty()) swaps.hurry();
     });
   }
 
@@ -164,10 +166,15 @@ struct Server::State {
   Generations generations{engine, keeper->ledger(), keeper, options.symlinks, options.mount.settle};
   ViewRecords::Restored restored;  // Until the takeover.
   Reloader reloader{{generations, keeper->ledger(), keeper, keeper->header().reloads_requested,
-                     options.make_plan, [this] { swap_due(); }, options.mount.settle,
-                     options.watch}};
+                     options.make_plan,
+                     [this] {
+                       swap_due();
+                       swaps.hurry();
+                     },
+                     options.mount.settle, options.watch}};
   Operations operations;
   // Reading a process's mappings can wait for the very read that it is stuck in.
+  Pace swaps{std::chrono::milliseconds(50)};
   Workers swapper{"graftfs-swap", 1, 1};
   std::jthread clock;
 };

@@ -44,7 +44,8 @@ void find_shared_run(Engine& engine, const std::shared_ptr<FileReader>& reader, 
   // A passed-through copy is still worth asking about, since a clone has pages of its own.
   const bool is_native = mode.is_passed_through &&
                          (mode.is_direct || file.computed() || file.whole_source() != nullptr);
-  if (is_native || query.offset >= file.size || query.alignment == 0) return then({file.size}, {});
+  if (is_native || file.is_small() || query.offset >= file.size || query.alignment == 0)
+    return then({file.size}, {});
 
   if (const auto shard = mode.is_passed_through ? nullptr : reader->whole_in_cache()) {
     const auto check = [reader, shard] {

@@ -18,26 +18,21 @@ bool UnfinishedLoads::admit(const Inode& inode, pid_t process) {
     });
     next_sweep_ = 2 * loads_.size() + 16;
   }
-  const auto place = loads_.try_emplace({process, view.folder}).first;
-  Load& load = place->second;
+  Load& load = loads_[{process, view.folder}];
   if (load.generation != inode.view->generation()) {
     const auto is_as_opened = [&](const auto& shard) {
       const auto now = std::ranges::lower_bound(view.files, shard.first, {}, &ViewFile::path);
       return now != view.files.end() && (*now)->digest == shard.second;
     };
-    const auto is_shard = [](const ViewFilePtr& each) { return !each->tensors.empty(); };
-    if (!std::ranges::all_of(load.opened, is_as_opened)) {
-      // A load that starts again begins with the first shard, or with one that it has had.
-      if ((*std::ranges::find_if(view.files, is_shard))->path != file.path &&
-          !load.opened.contains(file.path))
-        return false;
-      load.opened.clear();
-    }
+    if (load.opened.size() >= load.shards) load.opened.clear();
+    if (file.path != load.first && !std::ranges::all_of(load.opened, is_as_opened)) return false;
     load.generation = inode.view->generation();
-    load.shards = std::ranges::count_if(view.files, is_shard);
+    load.shards = std::ranges::count_if(
+        view.files, [](const ViewFilePtr& each) { return !each->tensors.empty(); });
   }
+  if (file.path == load.first) load.opened.clear();
+  if (load.opened.empty()) load.first = file.path;
   load.opened[file.path] = file.digest;
-  if (load.opened.size() >= load.shards) loads_.erase(place);
   return true;
 }
 

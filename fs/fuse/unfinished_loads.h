@@ -4,7 +4,7 @@
 
 namespace graftfs {
 
-// Remembers which shards a process has opened until it has had them all. However long it pauses
+// Remembers which shards a process has opened in its last load. However long it pauses
 // between two, it cannot then finish with those of a view that has replaced the first. Thread-safe.
 class UnfinishedLoads {
  public:
@@ -17,6 +17,7 @@ class UnfinishedLoads {
   struct Load {
     uint64_t generation = 0;
     size_t shards = 0;                     // How many that generation has.
+    std::string first;                     // To open this shard again starts another load.
     std::map<std::string, Digest> opened;  // By path.
   };
 

@@ -49,7 +49,9 @@ ServerProcess::ServerProcess(const Path& program, std::vector<std::string> words
 
 void ServerProcess::ask_to_end() {
   is_leaving = true;
-  if (!has_ended()) ::kill(pid_, is_ready ? SIGTERM : SIGKILL);
+  if (has_ended()) return;
+  ::kill(pid_, is_ready ? SIGTERM : SIGKILL);
+  ::kill(pid_, SIGCONT);  // One that was stopped could not see the other signal.
 }
 
 // Its socket closes only as it exits, so the signal changes the status of none that has ended.

@@ -59,10 +59,11 @@ std::vector<std::string> Generations::pending() const {
   return {folders.begin(), folders.end()};
 }
 
-void Generations::offer(std::vector<View> views, PlanBasis basis, Others others) {
+void Generations::offer(std::vector<View> views, PlanBasis basis, Others others,
+                        ServedViews spared) {
   const Moment start = Clock::now();
   const auto shown = tree();
-  ServedViews offered = others == Others::Keep ? wanted() : ServedViews();
+  ServedViews offered = others == Others::Keep ? wanted() : std::move(spared);
   std::vector<ServedViewPtr> unchanged, planned;
   const auto link_of = [&](const ViewFile& file) {
     return symlinks_ ? file.link_target() : std::nullopt;
@@ -153,8 +154,10 @@ void Generations::swap_due(const FindMappers& find_mappers) {
   for (const Retirement& old : retiring) {
     old.view->retire();
     searches_.erase(old.view->generation());
-    spdlog::info("view '{}' was rebuilt from {}", old.view->view().name,
-                 old.view->is_stale() ? "its changed sources" : "the new recipe");
+    spdlog::info("view '{}' was {}", old.view->view().name,
+                 !old.successor         ? "removed"
+                 : old.view->is_stale() ? "rebuilt from its changed sources"
+                                        : "rebuilt from the new recipe");
   }
 }
 

@@ -34,8 +34,9 @@ class Generations {
   std::vector<std::string> pending() const;
 
   enum class Others : uint8_t { Remove, Keep };
-  // Makes these the views to show. Unchanged ones keep their inodes. Only one thread may call it.
-  void offer(std::vector<View> views, PlanBasis basis, Others others);
+  // Makes these the views to show. Unchanged ones keep their inodes, and those that are `spared`
+  // stay in any case. Only one thread may call it.
+  void offer(std::vector<View> views, PlanBasis basis, Others others, ServedViews spared = {});
   // Replaces each outdated view that nothing has used for the settling time. One that is failing,
   // or has been stale that long, is replaced at once, since a loader that retries would never leave
   // it idle.

@@ -33,6 +33,7 @@ void Reloader::start_from(PlanBasis basis, std::optional<LeftOutViews> left_out)
   if (!left_out) return;
   const std::lock_guard lock(mutex_);
   state_.left_out = std::move(*left_out);
+  state_.half_saved = seen_.half_saved();
   save(state_, attempts_);
 }
 
@@ -80,11 +81,14 @@ void Reloader::reload() {
     }
     save(before, ++attempts_);
     // Whoever asks for a reload takes the folders as they are.
+    const bool is_proven = !basis_.watched.has_any_file_changed();
     Plan plan = setup_.make_plan(
         {.journal = std::make_shared<Journal>(setup_.keeper),
          .watched = before.requested == own_request_ ? seen_.successor() : Watched(),
-         .is_recipe_proven = !basis_.watched.has_any_file_changed()});
-    setup_.generations.offer(std::move(plan.views), plan.basis, Generations::Others::Remove);
+         .is_recipe_proven = is_proven});
+    ServedViews spared = is_proven ? spare_unchanged(plan) : ServedViews();
+    setup_.generations.offer(std::move(plan.views), plan.basis, Generations::Others::Remove,
+                             std::move(spared));
     start_from(std::move(plan.basis), std::move(plan.left_out));
     setup_.on_offer();
   } catch (const std::exception& failure) {
@@ -98,6 +102,27 @@ void Reloader::reload() {
   save(state_, attempts_ = 0);
 }
 
+// If neither the recipe nor a view's folder has changed, it was refused for something else, such as
+// a base that is out of reach. The view that was made earlier is then still the right one.
+ServedViews Reloader::spare_unchanged(Plan& plan) const {
+  ServedViews spared;
+  const ServedViews wanted = setup_.generations.wanted();
+  for (const ViewRecipe& view : plan.basis.recipe->views) {
+    const auto error = plan.left_out.find(view.name);
+    const auto old = wanted.find(view.name);
+    const auto is_same = [&](const auto& variable) {
+      const Node& value = variable.second;
+      return !value.is_scalar() || basis_.watched.has_same_folder(plan.basis.watched, value.text());
+    };
+    if (error == plan.left_out.end() || old == wanted.end() ||
+        !std::ranges::all_of(view.variables, is_same))
+      continue;
+    spared.insert(*old);
+    error->second += " (the earlier view is still being served)";
+  }
+  return spared;
+}
+
 // Without the record, a successor only plans once more.
 void Reloader::save(const ReloadState& state, unsigned attempts) const try {
   setup_.ledger.put("reload", Json::array({state.finished, state.failures, state.error, attempts}));
@@ -109,6 +134,10 @@ void Reloader::save(const ReloadState& state, unsigned attempts) const try {
 // A change must be the same at two looks, so that a file which is being saved is not read.
 void Reloader::watch() try {
   const Watched before = std::exchange(seen_, seen_.again());
+  {
+    const std::lock_guard lock(mutex_);
+    state_.half_saved = seen_.half_saved();
+  }
   // What made a reload fail may be mended in a file that is not watched.
   const ReloadState now = state();
   const bool retries =

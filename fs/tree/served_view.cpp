@@ -153,7 +153,8 @@ bool ServedView::is_partly_stale() {
 std::optional<Digest> ServedView::write_stamp() {
   std::set<Path> folders;
   for (const SourceFile* source : stale_sources())
-    if (source->local() != nullptr) folders.insert(source->local()->path().parent_path());
+    if (source->local() != nullptr && is_shard_name(source->facts().name))
+      folders.insert(source->local()->path().parent_path());
   if (std::ranges::any_of(folders, is_being_saved)) return std::nullopt;
   Hasher hasher;
   for (const SourceFile* source : sources()) {

@@ -136,8 +136,9 @@ Json mount_status(const MountFacts& facts, const Engine& engine, const Generatio
   }
   const ReloadState& reloads = facts.reloads;
   Json left_out = Json::array();
-  for (const auto& [view, error] : reloads.left_out)
-    left_out.push_back({{"view", view}, {"error", printable(error)}});
+  for (const LeftOutViews* list : {&reloads.left_out, &reloads.half_saved})
+    for (const auto& [view, error] : *list)
+      left_out.push_back({{"view", view}, {"error", printable(error)}});
   const KeeperFacts& keeper = facts.keeper;
   return {
       {"version", GRAFTFS_VERSION},

@@ -9,7 +9,7 @@ namespace graftfs {
 struct ReloadState {
   uint64_t requested = 0, finished = 0, failures = 0;
   std::string error;  // Of the last reload.
-  LeftOutViews left_out;
+  LeftOutViews left_out, half_saved;
 };
 
 struct KeeperFacts {

@@ -6,11 +6,13 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <set>
 
 #include "base/text.h"
 #include "overlay/container/checkpoint_reader.h"
 #include "overlay/model/tokenizer.h"
 #include "overlay/source/file_names.h"
+#include "overlay/source/local/file_system.h"
 #include "overlay/source/local/local_folder.h"
 #include "overlay/source/local/read_lease.h"
 
@@ -30,23 +32,49 @@ Digest stamp_of(const Path& file) {
       .finish();
 }
 
+// A writer on another host leaves only its times.
+bool is_being_written(const Path& path) {
+  constexpr time_t kRecentSeconds = 60;
+  const File file(path, O_RDONLY);
+  const ReadLease::Writers writers = ReadLease(file).writers();
+  if (writers == ReadLease::Writers::None && FileSystem::of(file).is_local) return false;
+  return writers == ReadLease::Writers::Some ||
+         std::time(nullptr) - file.status().st_ctime < kRecentSeconds;
+}
+
 // The files that a loader reads. A log beside them may be written for ever.
 struct ModelFiles {
   explicit ModelFiles(const Path& folder) {
-    int64_t last_weights = 0, last_temporary = -1;
     for (const auto& entry : std::filesystem::directory_iterator(folder)) {
       const std::string name = entry.path().filename();
-      const bool is_temporary = is_temporary_name(name), is_weights = has_source_ending(name);
+      const bool is_temporary = is_temporary_name(name);
       struct stat status {};
-      if (!(is_temporary || is_weights || name.ends_with(".json") || is_tokenizer_file(name)) ||
-          describes_training(name) || ::stat(entry.path().c_str(), &status) != 0 ||
-          !S_ISREG(status.st_mode))
-        continue;
-      if (is_temporary) last_temporary = std::max(last_temporary, nanoseconds(status.st_ctim));
-      if (is_weights) last_weights = std::max(last_weights, nanoseconds(status.st_ctim));
-      if (!is_temporary) by_name.emplace(name, status);
+      if ((is_temporary || has_source_ending(name) || name.ends_with(".json") ||
+           is_tokenizer_file(name)) &&
+          !describes_training(name) && ::stat(entry.path().c_str(), &status) == 0 &&
+          S_ISREG(status.st_mode)) {
+        by_name.emplace(name, status);
+        if (is_temporary) temporary.push_back(entry.path());
+      }
     }
-    is_being_saved = last_temporary >= last_weights;
+  }
+
+  // How the shards' times lie to that of the index, which a save writes last.
+  struct Order {
+    std::vector<std::string> newer;
+    bool has_older = false;
+  };
+  Order order() const {
+    Order order;
+    const auto index = by_name.find(index_name("model"));
+    for (const auto& [name, status] : by_name) {
+      if (index == by_name.end() || !is_shard_name(name)) continue;
+      if (nanoseconds(status.st_mtim) > nanoseconds(index->second.st_mtim))
+        order.newer.push_back(name);
+      else
+        order.has_older = true;
+    }
+    return order;
   }
 
   Digest stamp() const {
@@ -57,8 +85,36 @@ struct ModelFiles {
   }
 
   std::map<std::string, struct stat> by_name;
-  bool is_being_saved;
+  std::vector<Path> temporary;  // Those among them that a save has not yet renamed.
 };
+
+// From a file's creation to its last write. It starts at 0 where the disk does not keep that time.
+std::pair<int64_t, int64_t> time_of_writing(const Path& path) {
+  struct statx status {};
+  ::statx(AT_FDCWD, path.c_str(), 0, STATX_BTIME | STATX_CTIME, &status);
+  const auto ticks = [](const statx_timestamp& time) {
+    return nanoseconds({time.tv_sec, time.tv_nsec});
+  };
+  return {(status.stx_mask & STATX_BTIME) != 0 ? ticks(status.stx_btime) : 0,
+          ticks(status.stx_ctime)};
+}
+
+// Half a save has shards on both sides of its index, and so may a copy or a download. But those
+// went on at once, while a second save began after a time in which nothing was written.
+bool has_half_a_save(const Path& folder, const ModelFiles& files) {
+  constexpr int64_t kLeastPause = 1'000'000'000;
+  const auto [newer, has_older] = files.order();
+  if (newer.empty() || !has_older) return false;
+  if (!files.temporary.empty()) return true;
+  const int64_t saved = time_of_writing(folder / index_name("model")).second;
+  int64_t resumed = INT64_MAX, busy = 0;
+  for (const std::string& name : newer)
+    resumed = std::min(resumed, time_of_writing(folder / name).first);
+  for (const Path& file : std::filesystem::recursive_directory_iterator(folder))
+    if (const auto [start, end] = time_of_writing(file); start >= saved && start < resumed)
+      busy += end - start;
+  return resumed - saved - busy > kLeastPause;
+}
 
 // A writer may give a shard its full size first, so that only its open descriptor tells.
 bool has_writer(const Path& folder, const ModelFiles& files) {
@@ -112,31 +168,35 @@ std::string name_of(const Path& folder, const FolderPattern& pattern) {
 }  // namespace
 
 bool is_being_saved(const Path& folder) try {
-  return ModelFiles(folder).is_being_saved;
-} catch (const std::filesystem::filesystem_error&) {
+  return std::ranges::any_of(ModelFiles(folder).temporary, is_being_written);
+} catch (const std::runtime_error&) {
   return false;
 }
 
 // Headers are read only when a file has changed. A trainer that saves into a folder again replaces
-// one shard at a time, and each is sound by itself, so only the earlier save tells a mix.
+// one shard at a time, and each is sound by itself, so only the earlier save or the times tell a
+// mix.
 Watched::Folder Watched::look_at(const Path& path, const Folder& known) {
   Folder now{path, std::nullopt, false, known.last_save};
   try {
     const ModelFiles files(path);
-    if (files.is_being_saved) return now;
+    if (std::ranges::any_of(files.temporary, is_being_written)) return now;
     const Digest stamp = files.stamp();
-    if (stamp == known.stamp) return {path, stamp, known.is_whole, known.last_save};
+    if (stamp == known.stamp) return {path, stamp, known.is_whole, known.last_save, known.why_half};
     if (has_writer(path, files)) return now;
     now.stamp = stamp;
     const Shards shards = whole_shards(path, files);
     size_t kept = 0;
     for (const auto& [name, mark] : shards)
       kept += known.last_save.contains(name) && known.last_save.at(name) == mark ? 1 : 0;
-    if (kept == 0 || kept == shards.size()) return {path, stamp, true, shards};
-    spdlog::info(
-        "{}: {} of its {} are new, so it is left out until the others are too, or until `graftfs "
-        "reload`",
-        path.lexically_normal().native(), shards.size() - kept, count_of(shards.size(), "shard"));
+    const ModelFiles::Order order = files.order();
+    const bool ends_with_index = order.has_older && order.newer.empty();
+    if (!has_half_a_save(path, files) && (kept == 0 || kept == shards.size() || ends_with_index))
+      return {path, stamp, true, shards};
+    now.why_half = fmt::format(
+        "only some of its shards have been saved again; if they do belong together, {}",
+        files.by_name.contains(index_name("model")) ? "`touch` its index" : "run `graftfs reload`");
+    spdlog::warn("{} is left out: {}", path.lexically_normal().native(), now.why_half);
   } catch (const OutOfDescriptors&) {
     throw;
   } catch (const std::runtime_error&) {
@@ -209,6 +269,23 @@ bool Watched::has_folder_changed(const std::string& name) const {
     return found != pattern.second.end() && found->second.is_whole &&
            ModelFiles(found->second.path).stamp() != found->second.stamp;
   });
+}
+
+bool Watched::has_same_folder(const Watched& other, const std::string& name) const {
+  const auto stamp = [&](const Folders& folders) {
+    return folders.contains(name) ? folders.at(name).stamp : std::nullopt;
+  };
+  return std::ranges::equal(folders_, other.folders_, [&](const auto& left, const auto& right) {
+    return stamp(left.second) == stamp(right.second);
+  });
+}
+
+std::map<std::string, std::string> Watched::half_saved() const {
+  std::map<std::string, std::string> reasons;
+  for (const auto& [pattern, folders] : folders_)
+    for (const auto& [name, folder] : folders)
+      if (!folder.why_half.empty()) reasons[name] = folder.why_half;
+  return reasons;
 }
 
 std::vector<std::string> Watched::patterns_without_folders() const {

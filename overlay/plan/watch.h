@@ -22,7 +22,7 @@ struct FolderPattern {
   bool operator==(const FolderPattern&) const = default;
 };
 
-// Whether a file is being saved into the folder under a temporary name, or such a save was cut off.
+// Whether a file is being saved into the folder under a temporary name.
 bool is_being_saved(const Path& folder);
 
 class Watched {
@@ -42,7 +42,11 @@ class Watched {
   bool has_any_file_changed() const;
   // False unless that is the name of a whole folder.
   bool has_folder_changed(const std::string& name) const;
+  // True also if neither has a folder of that name.
+  bool has_same_folder(const Watched& other, const std::string& name) const;
 
+  // Why each folder that holds parts of two saves is left out, by its name.
+  std::map<std::string, std::string> half_saved() const;
   std::vector<std::string> patterns_without_folders() const;
 
   Json saved() const;
@@ -56,6 +60,7 @@ class Watched {
     std::optional<Digest> stamp;  // Null while it is being written, so that it is looked at anew.
     bool is_whole = false;
     Shards last_save = {};  // As it was when the folder was last whole.
+    std::string why_half = {};
   };
   using Folders = std::map<std::string, Folder>;
 

@@ -60,7 +60,7 @@ class Command:
                     recipes.append(file.fileno())
                     words.append(f"/dev/fd/{file.fileno()}")
                 else:
-                    path = os.fspath(target)
+                    path = os.fsdecode(target)
                     words.append(f"./{path}" if path.startswith("-") else path)
             for option in options.items():
                 words += flags_of(*option)

@@ -59,9 +59,11 @@ def test_it_replaces_all_or_nothing(model):
         "model.safetensors-00001-of-00002.safetensors model.safetensors-00002-of-00002.safetensors",
         "part-00001-of-00002.safetensors part-00002-of-00002.safetensors config.json vocab.txt",
         "layers-0.safetensors mtp.safetensors model.safetensors.index.json",
-        "model.safetensors pytorch_model.bin tf_model.h5 onnx/model.onnx original/model.pth",
-        "model.safetensors 1_Pooling/config.json 2_Dense/model.safetensors assets/logo.png",
-        "model.safetensors training_args.bin modeling_own.py .cache/huggingface/download/a.lock",
+        "model.safetensors pytorch_model.bin tf_model.h5 onnx/model.onnx"
+        " original/consolidated.00.pth",
+        "model.safetensors config.json 1_Pooling/config.json 2_Dense/model.safetensors"
+        " assets/logo.png",
+        "model.safetensors config.json training_args.bin modeling_own.py .cache/download/a.lock",
         "adapter_model.safetensors adapter_config.json",
     ],
 )
@@ -77,6 +79,12 @@ def test_one_model_is_replaced(model, names):
         ("model.safetensors config.json org/two/pytorch_model.bin", "another model"),
         ("model.safetensors config.json final/adapter_model.safetensors", "another model"),
         ("original/model.safetensors", "another model"),
+        ("model.safetensors config.json original/model.safetensors", "another model"),
+        ("model.v1.safetensors model.v2.safetensors", "another model"),
+        ("model.pt train.py", "a PyTorch file"),
+        ("model.safetensors train.py", "part of no model"),
+        ("model.safetensors config.json data/train.jsonl", "part of no model"),
+        ("mtp.safetensors model.safetensors model.safetensors.index.json", "another model"),
         ("a.gguf b.gguf", "another model"),
         ("model.safetensors model.gguf", "another model"),
         ("model.safetensors style-lora.safetensors", "another model"),
@@ -166,11 +174,21 @@ def test_no_part_of_a_split_gguf_is_replaced(tmp_path):
     assert "input" in spared(first, "split")
 
 
+def test_a_link_to_a_gguf_is_replaced_and_not_followed(tmp_path):
+    write_models(tmp_path, "q8", "f16")
+    before = read_tree(Path("q8"))
+    for source in ("q8", "f16"):
+        graftfs("export", "q8", "linked.gguf", "--symlinks", "--force")
+        graftfs("export", source, "linked.gguf", "--force")
+        assert not Path("linked.gguf").is_symlink() and read_tree(Path("q8")) == before
+
+
 def test_a_name_that_ends_in_gguf_gives_that(tmp_path):
     write_models(tmp_path, "moe")
     graftfs("export", "moe", "plain.GGUF")
     graftfs("export", "moe", "asked.gguf", "--quantize", "gguf-bf16")
     assert Path("plain.GGUF").read_bytes() == Path("asked.gguf").read_bytes()
+    assert "gguf-q8_0" in refusal("export", "moe", "other.gguf", "--quantize", "fp8")
     recipe = write_recipe(Path("r.json"), {"from": "moe", "output": {"container": "npy"}})
     assert "the recipe asks for npy" in refusal("export", recipe, "other.gguf")
 
@@ -207,8 +225,8 @@ def test_an_input_is_known_under_a_second_path(model, tmp_path):
 def test_old_files_that_cannot_be_removed_are_named():
     with shared_host() as (folder, enter):
         source = write_model(folder / "model", {"a": np.ones(1)})
-        out = folder_with("model.safetensors logs/root/x", folder / "out")
-        for path in (folder, out, out / "logs"):
+        out = folder_with("model.safetensors config.json assets/root/x", folder / "out")
+        for path in (folder, out, out / "assets"):
             os.chown(path, 65534, 65534)
         export = [
             *enter,
@@ -231,7 +249,7 @@ def test_a_kill_at_any_step_leaves_the_old_export_or_the_new(model, tmp_path, pl
         return {name: data for name, data in read_tree(out).items() if not name.startswith(".")}
 
     folder_with("1_Pooling/config.json", model)
-    first = folder_with("model-00001-of-00002.safetensors config.json notes/old", "first")
+    first = folder_with("model-00001-of-00002.safetensors config.json assets/old", "first")
     old, new, seen = read_tree(first), read_tree(model), set()
     with contextlib.ExitStack() as mounts:
         out = tmp_path / "volume" / "out"

@@ -114,6 +114,9 @@ WORDS = {
     ' [{}, {"a": {"b": {}}}] ': ' [{}, {"a": {"b": {}}}] ',
     '{"path": "{}/x", "q\\"": {}, "{{}}": 1}': '{"path": "F/x", "q\\"": {}, "{}": 1}',
     '--hf-overrides={"a": {}, "b": "{}"}': '--hf-overrides={"a": {}, "b": "F"}',
+    '-O{"a":{}}': '-O{"a":{}}',
+    """serve {} --x '{"a": {}}' [{}]""": """serve F --x '{"a": {}}' [F]""",
+    "[{}]": "[{}]",
     "{a: {}}": "{a: F}",
     "": "",
 }
@@ -137,4 +140,5 @@ def test_the_folder_is_escaped_in_json(tmp_path, monkeypatch):
 def test_a_command_without_a_placeholder_is_warned_and_has_the_variable(way, monkeypatch):
     monkeypatch.setenv("GRAFTFS_FOLDER", "that of an outer run")
     done = graftfs("run", "./base", *way, "--", "printenv", "GRAFTFS_FOLDER")
-    assert "GRAFTFS_FOLDER" in done.stderr and Path(done.stdout[:-1]) == folder_of("./base", *way)
+    assert "no {}, " in done.stderr and "GRAFTFS_FOLDER" in done.stderr
+    assert Path(done.stdout[:-1]) == folder_of("./base", *way)

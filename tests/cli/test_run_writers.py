@@ -20,6 +20,7 @@ from mounts import (
     exported,
     has_ended,
     layered_model,
+    mapped,
     shared_host,
     shell,
     wait_until,
@@ -194,6 +195,15 @@ def test_a_write_to_the_cache_fails_the_run_that_has_the_file(model, cache, ente
     assert "its copy in the cache was written to" in done.stderr
     shell(*words, "cp", "-r", "{}", "out")
     assert differing(Path("out"), exported(model, "--cast", "f16")) == []
+
+
+def test_a_file_that_an_earlier_runs_reader_still_has_is_not_lent(model, cache):
+    in_pod(model, "--cast", "f16", "--", "true", "{}")
+    [shard] = cache.glob("v1/*/shard")
+    right = shard.read_bytes()
+    with mapped(shard) as earlier:
+        in_pod(model, "--cast", "f16", "--", "sh", "-c", WRITERS["in place"])
+        assert bool(earlier[:] == right)
 
 
 def test_prune_tidies_up_after_a_pod_that_was_killed(model, cache):

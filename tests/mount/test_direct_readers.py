@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -144,6 +145,19 @@ def test_what_changes_no_byte_is_harmless(source, route):
     folder = behind.parent
     lines = f"os.system('chmod 400 {behind}; ln {behind} {folder}/other; rm -r {folder}')\n"
     assert run_reader(source, flags, lines, status=0) == ""
+
+
+def test_a_config_that_has_been_read_may_be_saved_again(source):
+    script = f"cat {{}}/config.json; echo '[]' > {source}/config.json"
+    assert graftfs("run", source, *RENAME, "--", "sh", "-c", script).stderr == ""
+
+
+def test_a_cache_that_is_deleted_is_no_change_to_a_new_server_either(source, cache, mnt):
+    graftfs("warm", source, *Q4)
+    with mounted(source, mnt, *Q4), start_reader(mnt):
+        shutil.rmtree(cache)
+        crash(mnt)
+        assert changes(mnt) == 0
 
 
 def test_links_never_lead_to_shards_of_two_saves(source, mnt, tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import needs
 import pytest
-from harness import graftfs, mounted
+from harness import graftfs, mounted, read_tree
 from mounts import (
     MIB,
     Q4,
@@ -210,7 +210,7 @@ def test_the_cache_of_a_rewritten_source_is_not_used(source, mnt):
 @pytest.mark.parametrize("pause", [0, 1.5], ids=["at once", "once the daemon has noticed"])
 def test_a_reload_takes_up_the_rewritten_source(source, mnt, pause):
     with mounted(source.parent, mnt, *Q4):
-        largest_shard(mnt).read_bytes()
+        read_tree(mnt)
         rewrite(source)
         time.sleep(pause)
         graftfs("reload", mnt)

@@ -1,6 +1,8 @@
 """Sweeps in a mount: what their views share, and `--watch`."""
 
+import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -14,8 +16,8 @@ from harness import (
     write_model,
     write_recipe,
 )
-from mounts import crash, exported, server_of, view_status, wait_until
-from shards import FIRST, SECOND
+from mounts import crash, exported, server_of, shell, view_status, wait_until
+from shards import FIRST, INDEX, SECOND
 
 WATCH = ("--watch", "-o", "settle=1")
 
@@ -94,11 +96,16 @@ def write_halves(folder, seed):
     return write_model(folder, *halves, config={"model_type": "test"})
 
 
-@pytest.mark.parametrize("way", ["renamed", "in place", "across a crash"])
+@pytest.mark.parametrize("way", ["renamed", "in place", "across a crash", "before the mount"])
 def test_a_folder_that_is_saved_again_never_shows_two_saves(tmp_path, mnt, way):
-    best, new = write_halves(tmp_path / "out" / "best", 1), write_halves(tmp_path / "new", 2)
+    best = write_halves(tmp_path / "out" / "best", 1)
+    time.sleep(1.2 if way == "before the mount" else 0.02)
+    new = write_halves(tmp_path / "new", 2)
     save = shutil.copy if way == "in place" else shutil.move
+    if way == "before the mount":
+        os.replace(shutil.copy(new / FIRST, best / "first"), best / FIRST)
     with mounted(watched_runs(tmp_path), mnt, *WATCH):
+        assert listing(mnt) == ([] if way == "before the mount" else ["best"])
         save(new / FIRST, best / FIRST)
         wait_until(lambda: listing(mnt) == [])
         if way == "across a crash":
@@ -112,30 +119,82 @@ def test_a_folder_that_is_saved_again_never_shows_two_saves(tmp_path, mnt, way):
         assert read_tree(mnt / "best") == read_tree(best)
 
 
-def test_a_save_under_way_is_seen_at_once_and_a_reload_accepts_one_new_shard(tmp_path, mnt):
-    best, new = write_halves(tmp_path / "out" / "best", 1), write_halves(tmp_path / "new", 2)
-    (best / ".tmpAb12Cd").write_bytes(b"half of a shard")
-    with mounted(watched_runs(tmp_path), mnt, *WATCH):
+def test_a_save_under_way_is_seen_at_once_and_a_new_index_accepts_one_new_shard(tmp_path, mnt):
+    best = write_halves(tmp_path / "out" / "best", 1)
+    time.sleep(0.02)
+    new = write_halves(tmp_path / "new", 2)
+    with open(best / ".tmpAb12Cd", "wb") as saving, mounted(watched_runs(tmp_path), mnt, *WATCH):
         assert listing(mnt) == []
-        (best / ".tmpAb12Cd").unlink()
+        saving.close()
         wait_until(lambda: listing(mnt))
+        (best / ".tmpAb12Cd").unlink()
         (new / FIRST).rename(best / FIRST)
         wait_until(lambda: listing(mnt) == [])
-        graftfs("reload", mnt)
+        assert "`touch` its index" in graftfs("status", mnt).stdout
+        (best / INDEX).touch()
+        wait_until(lambda: listing(mnt))
         assert read_tree(mnt / "best") == read_tree(best)
 
 
-def test_a_loader_that_pauses_between_shards_does_not_go_on_with_another_save(tmp_path, mnt):
+def test_a_copy_that_took_the_index_before_the_last_shard_is_whole(tmp_path):
+    first, copy = write_halves(tmp_path / "first", 1), tmp_path / "out" / "copy"
+    copy.mkdir(parents=True)
+    for name in (FIRST, INDEX, "config.json"):
+        shutil.copy(first / name, copy)
+    with open(copy / "optimizer.pt", "w") as slow:
+        time.sleep(1.2)
+        slow.write("state")
+    shutil.copy(first / SECOND, copy)
+    assert graftfs("run", watched_runs(tmp_path), "--", "ls", "{}").stdout == "copy\n"
+
+
+def test_a_save_that_was_cut_off_between_two_shards_is_left_out(tmp_path):
+    best = write_halves(tmp_path / "out" / "best", 1)
+    write_run(tmp_path / "out" / "other", 1)
+    os.utime(best / FIRST, (0, time.time() + 5))
+    (best / ".tmpAb12Cd").touch()
+    done = graftfs("run", watched_runs(tmp_path), "--", "ls", "{}")
+    assert done.stdout == "other\n" and "only some of its shards" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [([FIRST], SECOND), ([SECOND], FIRST), ([FIRST, FIRST, SECOND, SECOND, FIRST], SECOND)],
+)
+def test_a_loader_that_pauses_does_not_go_on_with_another_save(tmp_path, mnt, before, after):
     best = write_halves(tmp_path / "best", 1)
     with mounted(best, mnt, "-o", "settle=1"):
-        (mnt / FIRST).read_bytes()
+        for name in before:
+            (mnt / name).read_bytes()
         shutil.rmtree(best)
         write_halves(best, 2)
         graftfs("reload", mnt)
         wait_until(lambda: view_status(mnt)["generation"] > 1)
         with pytest.raises(OSError, match="Input/output"):
-            (mnt / SECOND).read_bytes()
+            (mnt / after).read_bytes()
         assert read_tree(mnt) == read_tree(best)
+
+
+def test_views_that_are_served_outlast_a_fault_that_all_would_have(tmp_path, mnt):
+    base = write_run(tmp_path / "base", 0)
+    write_run(tmp_path / "out" / "1", 1)
+    with mounted(watched_runs(tmp_path, {"blend": {"with": {"./base": 0.5}}}), mnt, *WATCH):
+        before = read_tree(mnt)
+        base.rename(tmp_path / "away")
+        write_run(tmp_path / "out" / "2", 2)
+        wait_until(lambda: mount_status(mnt)["reload"]["left_out"])
+        assert mount_status(mnt)["reload"]["pending"] == [] and read_tree(mnt) == before
+
+
+def test_links_do_not_keep_a_deleted_checkpoint_on_the_disk(tmp_path, mnt):
+    first = write_run(tmp_path / "out" / "1", 1)
+    with mounted(watched_runs(tmp_path), mnt, *WATCH, "--symlinks"):
+        read_tree(mnt)
+        shutil.rmtree(first)
+        server = server_of(mnt)
+        wait_until(
+            lambda: str(first) not in shell("ls", "-l", f"/proc/{server}/fd", status=None).stdout
+        )
 
 
 @pytest.mark.concurrent

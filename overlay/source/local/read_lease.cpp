@@ -23,6 +23,14 @@ ReadLease::Writers ReadLease::writers() {
   return found;
 }
 
+bool ReadLease::has_other_users() {
+  const std::lock_guard lock(mutex_);
+  if (::fcntl(fd_, F_SETSIG, SIGURG) != 0 || ::fcntl(fd_, F_SETLEASE, F_WRLCK) != 0)
+    return errno == EAGAIN;
+  ::fcntl(fd_, F_SETLEASE, F_UNLCK);
+  return false;
+}
+
 ReadLease::Hold ReadLease::hold() {
   {
     const std::lock_guard lock(mutex_);

@@ -23,6 +23,8 @@ class ReadLease {
   enum class Writers : uint8_t { None, Some, Unknown };
   // Whether anyone has the file open for writing, or mapped from such an open.
   Writers writers();
+  // Whether anyone else is known to have it open or mapped. Call it while there is no hold.
+  bool has_other_users();
 
  private:
   Writers take();
