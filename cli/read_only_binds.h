@@ -38,8 +38,8 @@ class ReadOnlyBinds {
   static bool place(const Entry& entry);
 
   const Path folder_;
-  const File
-      beneath_;  // Its number leads to the folder as it was before anything was mounted on it.
+  // Its number leads to the folder as it was before anything was mounted on it.
+  const File beneath_;
   const std::string users_, groups_;
   std::vector<Entry> entries_;  // Each folder before what it holds.
 };

@@ -126,8 +126,7 @@ bool try_to_make(const Path& folder, const File& claim) {
   ::_exit(0);
 }
 
-// The last part of a path or a Hub id. It ends up in shell commands, so it keeps only plain
-// letters.
+// The last part of a path or a Hub id. It ends up in shell commands, so only plain letters stay.
 std::string plain_name(const std::string& source) {
   static const RE2 last_part(
       R"((?s)([^/]*?)(?i:\.(?:gguf|safetensors|bin|pth?|ckpt|ya?ml|json))?(?:@[^/]*)?(?:#/.*|/*)$)");

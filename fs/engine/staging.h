@@ -28,7 +28,6 @@ class Staging {
  private:
   void take(const Path& root);
   void require_safe_swap() const;
-  bool exchange();
   void switch_by_links();
   void move_into_empty() const;
   void remove_root() const;

@@ -173,8 +173,8 @@ struct Server::State {
                      },
                      options.mount.settle, options.watch}};
   Operations operations;
-  // Reading a process's mappings can wait for the very read that it is stuck in.
   Pace swaps{std::chrono::milliseconds(50)};
+  // Reading a process's mappings can wait for the very read that it is stuck in.
   Workers swapper{"graftfs-swap", 1, 1};
   std::jthread clock;
 };

@@ -177,8 +177,7 @@ class Keeper::State {
     const bool is_silent =
         std::exchange(last_beat_, beat) == beat && server_->is_ready && !server_->is_leaving;
     silent_seconds_ = is_silent ? silent_seconds_ + 1 : 0;
-    // Where the kernel cannot resend, this ends the mount, so the server gets all the time there
-    // is.
+    // Where the kernel cannot resend, this ends the mount, so the server gets all its time.
     const int64_t most =
         header().can_resend
             ? std::clamp<int64_t>(options_.mount.recovery.count() / 3, 1, kMostSilentSeconds)

@@ -53,8 +53,7 @@ struct ViewFile {
   // Whether the cache lacks some of its bytes even when it is finished.
   bool is_mixed() const { return copied_bytes > 0; }
   uint64_t cached_size() const { return size - copied_bytes; }
-  // A config, a tokenizer or a small module. Nothing is gained by sharing such a file with a
-  // reader.
+  // A config, a tokenizer or a small module. Sharing such a file with a reader gains nothing.
   bool is_small() const { return tensors.empty() && size <= 64 * kMiB; }
   // Whether graftfs puts it together from a header and tensors.
   bool is_composed() const { return extents.size() > 1; }
