@@ -91,10 +91,12 @@ FinishedShard::Trust FinishedShard::check(unsigned threads) const {
   if (look() == Trust::Vouched) return Trust::Vouched;
   const std::lock_guard lock(checking_);
   const int64_t time = change_time(file_);
-  if (look() == Trust::Unchecked && has_right_bytes(threads))
+  if (look() == Trust::Unchecked && has_right_bytes(threads)) {
+    is_doubted_ = false;
     vouch_for(time);
-  else if (trust() != Trust::Vouched)
+  } else if (trust() != Trust::Vouched) {
     drop();
+  }
   return trust();
 }
 
@@ -110,6 +112,24 @@ void FinishedShard::change_metadata(const std::function<void()>& change) const {
   if (was_vouched) vouch_for(change_time(file_));
 }
 
+bool FinishedShard::matches_sources(ByteRange range) const {
+  Buffer held(range.length), fresh(range.length);
+  chunks_->file().read(range.offset, fresh.bytes());
+  if (!read(range.offset, held.bytes())) return false;
+  if (text_of(held.bytes()) != text_of(fresh.bytes())) is_damaged_ = true;
+  return !is_damaged_;
+}
+
+// Where a piece and its checksum differ, either may be the damaged one.
+bool FinishedShard::has_right_piece(const ChunkMap::Chunk& chunk, size_t slot) const try {
+  if (!sums()) return false;
+  const auto [piece, is_wrong] = chunks_->load_piece(file_, sums(), chunk, slot);
+  return piece || (is_wrong && matches_sources(chunks_->piece_range(chunk, slot)));
+} catch (const Error&) {
+  is_damaged_ = true;
+  return false;
+}
+
 // What a job has computed has checksums. All else is compared with its sources.
 bool FinishedShard::has_right_bytes(unsigned threads) const {
   const ViewFile& shown = chunks_->file();
@@ -117,20 +137,15 @@ bool FinishedShard::has_right_bytes(unsigned threads) const {
   parallel_for(chunks_->chunk_count(), threads, [&](size_t index) {
     const ChunkMap::Chunk chunk = chunks_->chunk(index);
     for (size_t slot = 0; is_right && slot < chunk.piece_count(); ++slot)
-      if (!load(chunk, slot, true)) is_right = false;
+      if (!has_right_piece(chunk, slot)) is_right = false;
   });
   if (shown.is_mixed()) return is_right;
   const ByteRange all{0, shown.size};
   for (const ByteRange& range : shown.computed() ? shown.copied_ranges(all) : Ranges{all}) {
     parallel_for(ceil_div(range.length, kMiB), threads, [&](size_t block) {
-      if (!is_right || is_damaged_) return;
       const uint64_t offset = range.offset + block * kMiB;
-      Buffer held(std::min(kMiB, end_of(range) - offset)), fresh(held.size());
-      shown.read(offset, fresh.bytes());
-      if (!read(offset, held.bytes()))
+      if (is_right && !matches_sources({offset, std::min(kMiB, end_of(range) - offset)}))
         is_right = false;
-      else if (text_of(held.bytes()) != text_of(fresh.bytes()))
-        is_damaged_ = true;
     });
   }
   return is_right && !is_damaged_;
@@ -148,7 +163,7 @@ const File& FinishedShard::sums() const {
 Piece FinishedShard::load(const ChunkMap::Chunk& chunk, size_t slot, bool needs_checksum) const {
   if (sums()) {
     const auto [piece, is_wrong] = chunks_->load_piece(file_, sums(), chunk, slot);
-    if (is_wrong) is_damaged_ = true;
+    if (is_wrong) is_doubted_ = true;
     if (!piece) drop();
     return piece;
   }

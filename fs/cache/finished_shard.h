@@ -17,8 +17,10 @@ class FinishedShard {
  public:
   enum class Trust : uint8_t {
     Vouched,
-    Unchecked,  // It has another change time, as after a write, a chmod or a copy of the cache.
-    Damaged     // This is final.
+    // It has another change time, as after a write, a chmod or a copy of the cache. Or a piece has
+    // failed its checksum.
+    Unchecked,
+    Damaged  // This is final.
   };
 
   // Null if the entry has none. A damaged one is dropped. `vouched` is a change time that this
@@ -44,7 +46,9 @@ class FinishedShard {
   Trust check(unsigned threads) const;
   // These three tell what was seen last, and touch no disk.
   Trust trust() const {
-    return is_damaged_ ? Trust::Damaged : is_vouched_ ? Trust::Vouched : Trust::Unchecked;
+    return is_damaged_                   ? Trust::Damaged
+           : is_vouched_ && !is_doubted_ ? Trust::Vouched
+                                         : Trust::Unchecked;
   }
   int64_t vouched_time() const { return vouched_; }
   // Whether a reader may have the file itself. Through a second name, a command could write to it.
@@ -61,6 +65,8 @@ class FinishedShard {
 
  private:
   const File& sums() const;
+  bool matches_sources(ByteRange range) const;
+  bool has_right_piece(const ChunkMap::Chunk& chunk, size_t slot) const;
   bool has_right_bytes(unsigned threads) const;
   void vouch_for(int64_t time) const;
 
@@ -71,7 +77,8 @@ class FinishedShard {
   mutable std::once_flag sums_opened_;
   mutable File sums_;  // Held open, so that the file can be checked after the entry is deleted.
   mutable std::atomic<int64_t> vouched_;
-  mutable std::atomic<bool> is_vouched_ = false, is_damaged_ = false, has_other_names_ = false;
+  mutable std::atomic<bool> is_vouched_ = false, is_doubted_ = false, is_damaged_ = false;
+  mutable std::atomic<bool> has_other_names_ = false;
 };
 
 // Whether `path` leads to the open file.

@@ -160,6 +160,21 @@ def test_a_cache_that_is_deleted_is_no_change_to_a_new_server_either(source, cac
         assert changes(mnt) == 0
 
 
+def test_damaged_checksums_are_not_blamed_on_a_sound_shard(source, cache, mnt):
+    graftfs("warm", source, *Q4)
+    expected = exported(source, *Q4)
+    with mounted(source, mnt, *Q4), start_reader(mnt):
+        shards = list(cache.glob("v1/*/shard"))
+        for shard in shards:
+            sums = shard.with_name("sums")
+            sums.write_bytes(b"x" * sums.stat().st_size)
+            shard.chmod(0o600)
+        assert changes(mnt) == 0 and differing(mnt, expected) == []
+        for shard in filter(Path.exists, shards):
+            flip_keeping_the_time(shard, shard.stat().st_size // 2)
+        assert changes(mnt) == 1
+
+
 def test_links_never_lead_to_shards_of_two_saves(source, mnt, tmp_path):
     new = layered_model(tmp_path / "new", layers=2, rows=512, seed=7)
     first, second = sorted(path.name for path in source.glob("*.safetensors"))
