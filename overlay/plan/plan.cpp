@@ -209,14 +209,7 @@ void show_as_gguf(Recipe& recipe, const PlanOptions& options) {
     if (view.output.container != nullptr && view.output.container != &kGguf)
       fail("{}: that is the name of a GGUF file, but the recipe asks for {}; choose another name",
            *options.gguf_file, view.output.container->name);
-    // Its codes would be decoded again, for all of the loss and none of the gain.
-    if (!view.steps.empty() && view.steps.back().name.text() == "quantize" &&
-        view.output.container == nullptr &&
-        !contains(dump_json(view.steps.back().arguments.json()), "gguf-"))
-      fail(
-          "{}: GGUF has schemes of its own, such as gguf-q8_0; choose one of those, or another "
-          "name",
-          *options.gguf_file);
+    view.is_gguf_by_name = view.output.container == nullptr;
     view.output.container = &kGguf;
   }
 }

@@ -161,6 +161,12 @@ const View& Planner::build(const ViewRecipe& recipe) {
   if (recipe.architecture) view.checkpoint.architecture = compile_overrides(*recipe.architecture);
   for (const StepCall& call : recipe.steps) run_step(call, context);
   if (recipe.output.container == &kGguf && !view.checkpoint.gguf) {
+    // Its codes would be decoded again, for all of the loss and none of the gain.
+    if (recipe.is_gguf_by_name && !recipe.steps.empty() &&
+        recipe.steps.back().name.text() == "quantize")
+      recipe.steps.back().name.refuse(
+          "a GGUF file has schemes of its own, such as gguf-q8_0; choose one of those, or a name "
+          "that does not end in .gguf");
     const Node* output = recipe.body.find("output");
     run_step(conversion_of(view.checkpoint, output != nullptr ? *output : recipe.body), context);
   }

@@ -44,8 +44,9 @@ struct ViewRecipe {
   std::optional<Node> metadata;
   std::optional<Loader> loader;
   std::optional<Node> architecture;
-  Variables variables;         // They expand in the mergekit configs that it names too.
-  bool is_of_folders = false;  // One of a sweep over `folders`.
+  Variables variables;           // They expand in the mergekit configs that it names too.
+  bool is_of_folders = false;    // One of a sweep over `folders`.
+  bool is_gguf_by_name = false;  // Only the name of an export's file asks for GGUF.
 };
 
 struct Recipe {
