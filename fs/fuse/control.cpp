@@ -18,17 +18,20 @@ namespace {
 // Longer than the keeper takes to replace a server that has stopped answering.
 constexpr auto kAnswerTimeout = std::chrono::seconds(8);
 
-// A stopped daemon would block the caller, so a thread that can be left behind asks.
+// A stopped daemon would block the caller, so a thread that can be left behind asks. One that has
+// its answer is joined, since the caller may fork next.
 template <typename Ask>
 auto with_timeout(const Path& folder, Ask ask, std::chrono::seconds timeout = kAnswerTimeout) {
   const auto task = std::make_shared<std::packaged_task<decltype(ask())()>>(std::move(ask));
   auto answer = task->get_future();
-  start_thread("graftfs-ask", [task](const std::stop_token&) { (*task)(); }).detach();
-  if (answer.wait_for(timeout) != std::future_status::ready)
+  std::jthread asker = start_thread("graftfs-ask", [task](const std::stop_token&) { (*task)(); });
+  if (answer.wait_for(timeout) != std::future_status::ready) {
+    asker.detach();
     fail(
         "{}: the daemon does not answer; unless a new server is starting, `graftfs unmount "
         "--force` removes the mount",
         folder.native());
+  }
   return answer.get();
 }
 

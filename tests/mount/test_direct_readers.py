@@ -163,15 +163,15 @@ def test_a_cache_that_is_deleted_is_no_change_to_a_new_server_either(source, cac
 def test_damaged_checksums_are_not_blamed_on_a_sound_shard(source, cache, mnt):
     graftfs("warm", source, *Q4)
     expected = exported(source, *Q4)
-    with mounted(source, mnt, *Q4), start_reader(mnt):
-        shards = list(cache.glob("v1/*/shard"))
-        for shard in shards:
-            sums = shard.with_name("sums")
-            sums.write_bytes(b"x" * sums.stat().st_size)
-            shard.chmod(0o600)
+    shard = next(cache.glob("v1/*/shard"))
+    with mounted(source, mnt, *Q4), start_reader(mnt), open(shard, "rb") as held:
+        # The daemon may drop its name from the cache at any time.
+        behind, sums = Path(f"/proc/self/fd/{held.fileno()}"), shard.with_name("sums")
+        with open(sums, "r+b") as file:
+            file.write(b"x" * sums.stat().st_size)
+        behind.chmod(0o600)
         assert changes(mnt) == 0 and differing(mnt, expected) == []
-        for shard in filter(Path.exists, shards):
-            flip_keeping_the_time(shard, shard.stat().st_size // 2)
+        flip_keeping_the_time(behind, behind.stat().st_size // 2)
         assert changes(mnt) == 1
 
 
