@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 
 import pytest
 from harness import graftfs, report, write_recipe
@@ -49,7 +48,6 @@ def test_a_merge_of_many_experts_converts_as_each_model_does(tmp_path, method, s
 
 def test_very_many_added_tokens(tmp_path):
     """If each of them cost a look at all the others, this would take many minutes."""
-    added = 20_000 if "GRAFTFS_SANITIZED" in os.environ else 500_000
-    model = write_mixture(tmp_path / "model", added_tokens=added)
+    model = write_mixture(tmp_path / "model", added_tokens=500_000)
     done = graftfs("ls", model, "token_embd.*", "--quantize", "gguf-q8_0", "--json")
-    assert json.loads(done.stdout)["views"][0]["tensors"][0]["shape"] == [added + 16, 256]
+    assert json.loads(done.stdout)["views"][0]["tensors"][0]["shape"] == [500_016, 256]

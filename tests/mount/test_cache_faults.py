@@ -29,9 +29,7 @@ from mounts import (
     wait_until_cached,
 )
 
-KILL_ROUNDS = int(
-    os.environ.get("GRAFTFS_KILL_ROUNDS", 6 if "GRAFTFS_SANITIZED" in os.environ else 20)
-)
+KILL_ROUNDS = int(os.environ.get("GRAFTFS_KILL_ROUNDS", 20))
 
 
 def read_until_it_fails(folder, expected, seed, killed):
