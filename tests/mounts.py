@@ -139,9 +139,17 @@ def wait_until_cached(folder):
     wait_until(is_cached)
 
 
-def has_ended(pid):
+def is_ending(pid):
+    """Its main thread has ended. Another may still hold its files and locks."""
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].startswith("Z")
+    except OSError:
+        return True
+
+
+def has_ended(pid):
+    try:
+        return is_ending(pid) and len(os.listdir(f"/proc/{pid}/task")) <= 1
     except OSError:
         return True
 

@@ -22,6 +22,7 @@ from mounts import (
     crash,
     differing,
     has_ended,
+    is_ending,
     largest_shard,
     python,
     read_afresh,
@@ -227,7 +228,7 @@ def test_a_crash_while_a_sources_disk_stalls(model, quantized, mnt, tmp_path, re
             reader = python(code, shard)
             wait_until(lambda: view_status(mnt)["open_files"] == 1)
             os.kill(server, signal.SIGKILL)
-            wait_until(lambda: has_ended(server))
+            wait_until(lambda: is_ending(server))
             assert returns or (reader.wait(30) == 1 and not is_mounted(mnt))
         if returns:
             assert reader.wait(30) == 0 and differing(mnt, quantized) == []
