@@ -120,14 +120,17 @@ bool FinishedShard::matches_sources(ByteRange range) const {
   return !is_damaged_;
 }
 
-// Where a piece and its checksum differ, either may be the damaged one.
-bool FinishedShard::has_right_piece(const ChunkMap::Chunk& chunk, size_t slot) const try {
-  if (!sums()) return false;
-  const auto [piece, is_wrong] = chunks_->load_piece(file_, sums(), chunk, slot);
-  return piece || (is_wrong && matches_sources(chunks_->piece_range(chunk, slot)));
-} catch (const Error&) {
-  is_damaged_ = true;
-  return false;
+// Where a piece and its checksum differ, either may be the damaged one. And a reader may still have
+// the file when its checksums are gone, since the entry was deleted or is being filled anew.
+bool FinishedShard::has_right_piece(const ChunkMap::Chunk& chunk, size_t slot) const {
+  const auto [piece, is_wrong] =
+      sums() ? chunks_->load_piece(file_, sums(), chunk, slot) : ChunkMap::Loaded{};
+  try {
+    return piece || matches_sources(chunks_->piece_range(chunk, slot));
+  } catch (const Error&) {
+    if (is_wrong) is_damaged_ = true;
+    return false;
+  }
 }
 
 // What a job has computed has checksums. All else is compared with its sources.

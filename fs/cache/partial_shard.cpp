@@ -48,12 +48,13 @@ std::shared_ptr<PartialShard> PartialShard::open(const Path& entry, const ChunkM
 }
 
 std::shared_ptr<PartialShard> PartialShard::create(const Path& entry, const ChunkMap& chunks) {
+  // Checksums that outlived their bytes would only promise chunks that are not there. They are not
+  // erased in place, since whoever still has the finished file checks it by them.
+  std::error_code missing;
+  if (std::filesystem::file_size(entry / "part", missing) != chunks.file().size)
+    ::unlink((entry / "sums").c_str());
   auto partial = std::make_shared<PartialShard>(entry, chunks, O_RDWR | O_CREAT);
-  // Checksums that outlived their bytes would only promise chunks that are not there.
-  if (static_cast<uint64_t>(partial->part_.status().st_size) != chunks.file().size) {
-    partial->sums_.resize(0);
-    partial->part_.resize(chunks.file().size);
-  }
+  partial->part_.resize(chunks.file().size);
   const auto sums_size = static_cast<uint64_t>(partial->sums_.status().st_size);
   partial->sums_.resize(std::max(sums_size, chunks.piece_count() * kSumBytes));
   return partial;

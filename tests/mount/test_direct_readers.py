@@ -175,6 +175,18 @@ def test_damaged_checksums_are_not_blamed_on_a_sound_shard(source, cache, mnt):
         assert changes(mnt) == 1
 
 
+@pytest.mark.parametrize("fate", ["erased", "deleted"])
+def test_a_write_is_noticed_when_the_checksums_are_gone(source, cache, mnt, fate):
+    graftfs("warm", source, *Q4)
+    shard = next(cache.glob("v1/*/shard"))
+    sums = shard.with_name("sums")
+    with mounted(source, mnt, *Q4), start_reader(mnt):
+        with without_server(mnt):
+            flip_keeping_the_time(shard, -1001)
+            sums.unlink() if fate == "deleted" else sums.write_bytes(bytes(sums.stat().st_size))
+        assert changes(mnt) == 1
+
+
 def test_links_never_lead_to_shards_of_two_saves(source, mnt, tmp_path):
     new = layered_model(tmp_path / "new", layers=2, rows=512, seed=7)
     first, second = sorted(path.name for path in source.glob("*.safetensors"))
