@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import struct
 import subprocess
 from pathlib import Path
@@ -48,8 +49,10 @@ def refusal(*args, **options):
 
 
 def is_mounted(folder):
-    mounts = Path("/proc/self/mountinfo").read_text().splitlines()
-    return any(line.split()[4] == str(folder).replace(" ", "\\040") for line in mounts)
+    """The kernel escapes these four characters. Any other, such as a return, it lists as it is."""
+    listed = re.sub(rb"[ \t\n\\]", lambda found: b"\\%03o" % found[0][0], os.fsencode(folder))
+    with open("/proc/self/mountinfo", "rb") as mounts:
+        return any(line.split(b" ")[4] == listed for line in mounts)
 
 
 def watchdog(folder):

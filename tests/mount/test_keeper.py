@@ -339,7 +339,9 @@ def test_a_frozen_server_is_replaced(model, quantized, mnt):
 def test_so_is_one_whose_clock_goes_on_while_it_takes_no_request(model, quantized, mnt):
     seize, interrupt, all_children = 0x4206, 0x4207, 0x40000000
     with in_foreground(PROGRAM, model, mnt, "-o", "recovery=6"):
-        tasks = Path(f"/proc/{server_of(mnt)}/task").iterdir()
+        tasks = list(Path(f"/proc/{server_of(mnt)}/task").iterdir())
+        # A thread names itself when it first runs.
+        wait_until(lambda: not any(") R" in (t / "stat").read_text() for t in tasks))
         receivers = [int(t.name) for t in tasks if (t / "comm").read_text() == "graftfs-fuse\n"]
         for thread, request in itertools.product(receivers, (seize, interrupt)):
             assert ctypes.CDLL(None).ptrace(request, thread, 0, 0) == 0

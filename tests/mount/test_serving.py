@@ -251,6 +251,7 @@ def test_a_mount_point_with_any_white_space_is_found(source, tmp_path, name):
     (tmp_path / name).mkdir()
     graftfs("mount", source, tmp_path / name)
     try:
+        assert is_mounted(tmp_path / name)
         graftfs("reload", tmp_path / name)
     finally:
         graftfs("unmount", tmp_path / name)
