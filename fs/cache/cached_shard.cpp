@@ -92,6 +92,10 @@ std::shared_ptr<const FinishedShard> CachedShard::find_finished() {
 
 std::shared_ptr<const FinishedShard> CachedShard::check_finished(unsigned threads) {
   const std::shared_ptr<const FinishedShard> found = find_finished();
+  if (found && found->trust() == Trust::Unchecked && found->lacks_checksums()) {
+    found->drop();  // To make it anew costs no more than to check it, and gives it checksums.
+    return nullptr;
+  }
   return found && found->check(threads) == Trust::Vouched ? found : nullptr;
 }
 

@@ -52,9 +52,11 @@ std::shared_ptr<const FinishedShard> FinishedShard::open(const Path& entry,
     shard->drop();
     return nullptr;
   }
-  // An entry without checksums or a stamp has only its seal to go by, this once.
-  if (shard->chunks_->file().computed() && !shard->sums() && trust == Trust::Unchecked &&
-      !std::filesystem::exists(entry / "sums") && !read_stamp(entry))
+  // An entry without checksums or a stamp has only its seal to go by, this once. The link is looked
+  // at last, since another process may have dropped the file and then replaced the checksums.
+  if (shard->lacks_checksums() && trust == Trust::Unchecked &&
+      !std::filesystem::exists(entry / "sums") && !read_stamp(entry) &&
+      is_still_linked(shard->file_))
     shard->vouch_for(change_time(shard->file_));
   return shard;
 }
@@ -82,22 +84,24 @@ FinishedShard::Trust FinishedShard::look() const {
   const int64_t time = nanoseconds(status.st_ctim);
   if (time != vouched_ && read_stamp(entry_) == std::to_string(time)) vouched_ = time;
   has_other_names_ = status.st_nlink > 1;
-  is_vouched_ = time == vouched_;
-  return trust();
+  const bool is_vouched = time == vouched_;
+  is_vouched_ = is_vouched;
+  // Another thread may have stored the result of an earlier look by now.
+  return trust_if(is_vouched);
 }
 
-// One that cannot be checked is of no use either, though nothing says that it was written.
 FinishedShard::Trust FinishedShard::check(unsigned threads) const {
   if (look() == Trust::Vouched) return Trust::Vouched;
   const std::lock_guard lock(checking_);
   const int64_t time = change_time(file_);
-  if (look() == Trust::Unchecked && has_right_bytes(threads)) {
+  if (look() == Trust::Vouched) return Trust::Vouched;
+  if (!is_damaged_ && has_right_bytes(threads)) {
     is_doubted_ = false;
     vouch_for(time);
-  } else if (trust() != Trust::Vouched) {
+  } else {
     drop();
   }
-  return trust();
+  return look();
 }
 
 void FinishedShard::vouch_for(int64_t time) const {
@@ -122,15 +126,12 @@ bool FinishedShard::matches_sources(ByteRange range) const {
 
 // Where a piece and its checksum differ, either may be the damaged one. And a reader may still have
 // the file when its checksums are gone, since the entry was deleted or is being filled anew.
-bool FinishedShard::has_right_piece(const ChunkMap::Chunk& chunk, size_t slot) const {
-  const auto [piece, is_wrong] =
-      sums() ? chunks_->load_piece(file_, sums(), chunk, slot) : ChunkMap::Loaded{};
-  try {
-    return piece || matches_sources(chunks_->piece_range(chunk, slot));
-  } catch (const Error&) {
-    if (is_wrong) is_damaged_ = true;
-    return false;
-  }
+bool FinishedShard::has_right_piece(const ChunkMap::Chunk& chunk, size_t slot) const try {
+  return (sums() && chunks_->load_piece(file_, sums(), chunk, slot).piece) ||
+         matches_sources(chunks_->piece_range(chunk, slot));
+} catch (const Error&) {
+  is_damaged_ = true;
+  return false;
 }
 
 // What a job has computed has checksums. All else is compared with its sources.

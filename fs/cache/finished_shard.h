@@ -20,7 +20,7 @@ class FinishedShard {
     // It has another change time, as after a write, a chmod or a copy of the cache. Or a piece has
     // failed its checksum.
     Unchecked,
-    Damaged  // This is final.
+    Damaged  // Or it has proved impossible to check. This is final.
   };
 
   // Null if the entry has none. A damaged one is dropped. `vouched` is a change time that this
@@ -44,12 +44,10 @@ class FinishedShard {
   Trust look() const;
   // The same, but reads all of a file that is unchecked, and drops one that is not right.
   Trust check(unsigned threads) const;
+  // If so, a check has to compute the file again.
+  bool lacks_checksums() const { return chunks_->file().computed() && !sums(); }
   // These three tell what was seen last, and touch no disk.
-  Trust trust() const {
-    return is_damaged_                   ? Trust::Damaged
-           : is_vouched_ && !is_doubted_ ? Trust::Vouched
-                                         : Trust::Unchecked;
-  }
+  Trust trust() const { return trust_if(is_vouched_); }
   int64_t vouched_time() const { return vouched_; }
   // Whether a reader may have the file itself. Through a second name, a command could write to it.
   bool may_be_shared() const { return trust() == Trust::Vouched && !has_other_names_; }
@@ -64,6 +62,11 @@ class FinishedShard {
   void drop() const;
 
  private:
+  Trust trust_if(bool is_vouched) const {
+    return is_damaged_                  ? Trust::Damaged
+           : is_vouched && !is_doubted_ ? Trust::Vouched
+                                        : Trust::Unchecked;
+  }
   const File& sums() const;
   bool matches_sources(ByteRange range) const;
   bool has_right_piece(const ChunkMap::Chunk& chunk, size_t slot) const;

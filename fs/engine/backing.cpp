@@ -18,7 +18,7 @@ bool Backing::is_replaced() const {
 // A disk that fails is no change: its reader gets errors of its own.
 std::optional<std::string> Backing::find_change() const try {
   if (shard && shard->check(1) == FinishedShard::Trust::Damaged)
-    return "its copy in the cache was written to";
+    return "its copy in the cache was written to, or cannot be checked";
   if (shard) return std::nullopt;
   if (is_replaced()) return fmt::format("{}: replaced by another file", source->facts().label);
   try {

@@ -19,6 +19,10 @@ uint64_t mark_of(const SourceFile& source) { return leading_bits(source.facts().
 // Nobody can write to it any more, and its room on the disk must not stay taken.
 bool is_deleted(const Backing& backing) { return backing.file()->status().st_nlink == 0; }
 
+bool is_in_doubt(const Backing& backing) {
+  return backing.shard && backing.shard->trust() != FinishedShard::Trust::Vouched;
+}
+
 }  // namespace
 
 void DirectReaders::note(const Inode& inode, pid_t process, const Backing& backing) try {
@@ -78,7 +82,12 @@ bool DirectReaders::stop() {
   if (has_work_) queue_.workers().submit(Urgency::Demand, [this] { look_now(); });
   const bool has_ended = queue_.workers().wait_until_idle(Moment::clock::now() + kLastLookTimeout);
   queue_.workers().stop();
-  return has_ended;
+  if (has_ended) return true;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [number, use] : uses_)
+    if (std::ranges::any_of(use.backings, is_in_doubt))
+      report(use, "its copy in the cache was touched, and could not be checked in time");
+  return false;
 }
 
 // The files that a reader may still have. The kernel reports a file as closed while a passthrough
@@ -145,14 +154,18 @@ void DirectReaders::look_now() {
   has_work_ = !uses_.empty() || !changed_.empty();
 }
 
+void DirectReaders::report(const Use& use, std::string_view change) {
+  ++keeper_.header().changed_under_readers;
+  use.inode.view->stats().record_error(
+      changed_under_reader(use.inode.file->reader->label(), change));
+}
+
 bool DirectReaders::report_change(const Use& use) {
   for (const Backing& backing : use.backings) {
     const std::optional<std::string> change = backing.find_change();
     if (!change) continue;
     changed_.push_back({use.inode, backing});
-    ++keeper_.header().changed_under_readers;
-    use.inode.view->stats().record_error(
-        changed_under_reader(use.inode.file->reader->label(), *change));
+    report(use, *change);
     return true;
   }
   return false;

@@ -44,6 +44,7 @@ class DirectReaders {
 
   void look_now();
   std::set<uint64_t> find_held(Uses& uses) const;
+  void report(const Use& use, std::string_view change);
   // Returns whether it has changed.
   bool report_change(const Use& use);
 

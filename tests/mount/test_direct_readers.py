@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from mounts import (
     Q4,
     QUICK,
     RENAME,
+    bindfs,
     crash,
     differing,
     exported,
@@ -185,6 +187,30 @@ def test_a_write_is_noticed_when_the_checksums_are_gone(source, cache, mnt, fate
             flip_keeping_the_time(shard, -1001)
             sums.unlink() if fate == "deleted" else sums.write_bytes(bytes(sums.stat().st_size))
         assert changes(mnt) == 1
+
+
+def shard_without_checksums(source, cache):
+    graftfs("warm", source, *Q4)
+    shard = next(cache.glob("v1/*/shard"))
+    shard.with_name("sums").unlink()
+    return shard
+
+
+@pytest.mark.parametrize("source_changes", [False, True])
+def test_a_shard_without_checksums_is_compared_with_its_sources(source, cache, source_changes):
+    shard = shard_without_checksums(source, cache)
+    lines = f"scribble('{min(source.glob('*.safetensors'))}')\n" if source_changes else ""
+    said = run_reader(source, Q4, f"{lines}os.chmod('{shard}', 0o400)\n", 2 * source_changes)
+    assert ("or cannot be checked" in said) == source_changes
+
+
+def test_run_fails_if_the_last_check_does_not_end(source, cache, tmp_path):
+    with bindfs(source, tmp_path / "slow", "-o", "attr_timeout=0") as disk:
+        shard = shard_without_checksums(tmp_path / "slow", cache)
+        lines = f"""os.kill({disk}, {signal.SIGSTOP:d})
+while any(") T" not in open(t).read() for t in glob.glob("/proc/{disk}/task/*/stat")): pass
+os.chmod("{shard}", 0o400)\n"""
+        assert "could not be checked in time" in run_reader(tmp_path / "slow", Q4, lines, status=2)
 
 
 def test_links_never_lead_to_shards_of_two_saves(source, mnt, tmp_path):
