@@ -80,4 +80,28 @@ void run_chunks(Engine& engine, const std::shared_ptr<CachedShard>& shard,
       });
 }
 
+void write_whole(Engine& engine, const ViewFilePtr& file, const File& out, const Advance& advance) {
+  write_copies(*file, out, engine.budget.threads, advance);
+  if (!file->computed()) return;
+  const auto shard = std::make_shared<CachedShard>(*engine.cache, file);
+  const ChunkMap& chunks = shard->chunks();
+  run_chunks(
+      engine, shard, [](size_t) { return true; },
+      [&](size_t index, const Pieces& pieces) {
+        const ChunkMap::Chunk chunk = chunks.chunk(index);
+        for (size_t slot = 0; slot < pieces.size(); ++slot)
+          out.write(chunks.piece_range(chunk, slot).offset, pieces[slot]->bytes());
+        constexpr size_t kWritebackChunks = 64;
+        if (index % kWritebackChunks == 0)
+          start_writeback(out, 0, chunks.piece_range(chunk, 0).offset);
+        advance(chunks.chunk_bytes(index));
+      });
+}
+
+void copy_into_cache(Engine& engine, CacheEntry& entry, const ViewFilePtr& file,
+                     const Advance& advance) {
+  finish_in_cache(entry, file->size,
+                  [&](const File& out) { write_whole(engine, file, out, advance); });
+}
+
 }  // namespace graftfs

@@ -3,6 +3,7 @@
 // Running many pieces of work from a command, which waits for them.
 
 #include "fs/cache/cached_shard.h"
+#include "fs/engine/copy_writer.h"
 #include "fs/engine/engine.h"
 
 namespace graftfs {
@@ -22,5 +23,12 @@ void run_batch(Engine& engine, size_t count, size_t window,
 void run_chunks(Engine& engine, const std::shared_ptr<CachedShard>& shard,
                 const std::function<bool(size_t index)>& is_wanted,
                 const std::function<void(size_t index, const Pieces& pieces)>& take);
+
+// Writes the whole file to `out`. Chunks come from the cache if it has them.
+void write_whole(Engine& engine, const ViewFilePtr& file, const File& out, const Advance& advance);
+
+// Finishes a copy file in the cache, at its full size. The caller is the entry's writer.
+void copy_into_cache(Engine& engine, CacheEntry& entry, const ViewFilePtr& file,
+                     const Advance& advance);
 
 }  // namespace graftfs

@@ -7,7 +7,6 @@
 #include "base/parallel.h"
 #include "base/progress.h"
 #include "base/text.h"
-#include "fs/engine/batch.h"
 
 namespace graftfs {
 namespace {

@@ -2,7 +2,7 @@
 
 // Finishing whole files in the cache, beside other processes that may do the same.
 
-#include "fs/engine/materialize.h"
+#include "fs/engine/batch.h"
 
 namespace graftfs {
 

@@ -7,7 +7,7 @@
 
 #include "base/parallel.h"
 #include "base/progress.h"
-#include "fs/engine/materialize.h"
+#include "fs/engine/batch.h"
 #include "fs/engine/replaceable.h"
 #include "fs/engine/staging.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <deque>
 
-#include "fs/engine/materialize.h"
+#include "fs/engine/copy_writer.h"
 
 namespace graftfs {
 namespace {

@@ -1,4 +1,4 @@
-#include "fs/engine/materialize.h"
+#include "fs/engine/copy_writer.h"
 
 #include <fcntl.h>
 #include <linux/fs.h>
@@ -12,7 +12,6 @@
 
 #include "base/error.h"
 #include "base/parallel.h"
-#include "fs/engine/batch.h"
 
 namespace graftfs {
 namespace {
@@ -75,7 +74,17 @@ void copy_run(const ViewFile& file, const CopyRun& run, const File& out) {
   }
 }
 
-// So that the final sync has little left to wait for. O_DIRECT is no faster.
+bool lies_on(const Path& place, std::initializer_list<int64_t> file_systems) {
+  struct statfs facts {};
+  return ::statfs(place.c_str(), &facts) == 0 && std::ranges::count(file_systems, facts.f_type) > 0;
+}
+
+bool can_share_blocks(const Path& place) {
+  return lies_on(place, {XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC});
+}
+
+}  // namespace
+
 void start_writeback(const File& out, uint64_t offset, uint64_t length) {
   if (length == 0) return;
   ::sync_file_range(out.fd(), static_cast<off_t>(offset), static_cast<off_t>(length),
@@ -98,44 +107,19 @@ void finish_in_cache(CacheEntry& entry, uint64_t size,
   }
 }
 
-bool lies_on(const Path& place, std::initializer_list<int64_t> file_systems) {
-  struct statfs facts {};
-  return ::statfs(place.c_str(), &facts) == 0 && std::ranges::count(file_systems, facts.f_type) > 0;
-}
-
-bool can_share_blocks(const Path& place) {
-  return lies_on(place, {XFS_SUPER_MAGIC, BTRFS_SUPER_MAGIC});
-}
-
-}  // namespace
-
-void write_whole(Engine& engine, const ViewFilePtr& file, const File& out, const Advance& advance) {
-  out.resize(file->size);
+void write_copies(const ViewFile& file, const File& out, unsigned threads, const Advance& advance) {
+  out.resize(file.size);
   // Writes into blocks that are there already hold the inode's lock for less time. In memory,
   // that would be half the work, with nothing computed meanwhile.
   if (!can_share_blocks(out.path()) && !lies_on(out.path(), {TMPFS_MAGIC}) &&
-      ::fallocate(out.fd(), 0, 0, static_cast<off_t>(file->size)) != 0 && errno == ENOSPC)
+      ::fallocate(out.fd(), 0, 0, static_cast<off_t>(file.size)) != 0 && errno == ENOSPC)
     fail_errno(out.path(), "write");
-  const std::vector<CopyRun> runs = plan_runs(*file, 16 * kMiB);
-  parallel_for(runs.size(), engine.budget.threads, [&](size_t i) {
-    copy_run(*file, runs[i], out);
+  const std::vector<CopyRun> runs = plan_runs(file, 16 * kMiB);
+  parallel_for(runs.size(), threads, [&](size_t i) {
+    copy_run(file, runs[i], out);
     start_writeback(out, runs[i].offset, runs[i].length);
     advance(runs[i].length);
   });
-  if (!file->computed()) return;
-  const auto shard = std::make_shared<CachedShard>(*engine.cache, file);
-  const ChunkMap& chunks = shard->chunks();
-  run_chunks(
-      engine, shard, [](size_t) { return true; },
-      [&](size_t index, const Pieces& pieces) {
-        const ChunkMap::Chunk chunk = chunks.chunk(index);
-        for (size_t slot = 0; slot < pieces.size(); ++slot)
-          out.write(chunks.piece_range(chunk, slot).offset, pieces[slot]->bytes());
-        constexpr size_t kWritebackChunks = 64;
-        if (index % kWritebackChunks == 0)
-          start_writeback(out, 0, chunks.piece_range(chunk, 0).offset);
-        advance(chunks.chunk_bytes(index));
-      });
 }
 
 void clone_into_cache(Cache& cache, CachedShard& shard, std::string_view label) {
@@ -160,12 +144,6 @@ void clone_into_cache(Cache& cache, CachedShard& shard, std::string_view label) 
     std::error_code ignored;
     std::filesystem::remove_all(entry->folder(), ignored);
   }
-}
-
-void copy_into_cache(Engine& engine, CacheEntry& entry, const ViewFilePtr& file,
-                     const Advance& advance) {
-  finish_in_cache(entry, file->size,
-                  [&](const File& out) { write_whole(engine, file, out, advance); });
 }
 
 }  // namespace graftfs
