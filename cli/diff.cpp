@@ -1,4 +1,4 @@
-#include "fs/engine/diff.h"
+#include "fs/batch/diff.h"
 
 #include <algorithm>
 #include <array>

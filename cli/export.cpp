@@ -1,12 +1,12 @@
-#include "fs/engine/export.h"
+#include "fs/batch/export.h"
 
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/process.h"
 #include "cli/target.h"
-#include "fs/engine/manifest.h"
-#include "fs/engine/replaceable.h"
-#include "fs/engine/staging.h"
+#include "fs/batch/manifest.h"
+#include "fs/batch/replaceable.h"
+#include "fs/batch/staging.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {

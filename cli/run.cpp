@@ -8,7 +8,7 @@
 #include "cli/run_folder.h"
 #include "cli/server.h"
 #include "cli/target.h"
-#include "fs/engine/real_files.h"
+#include "fs/batch/real_files.h"
 #include "fs/fuse/kernel_mount.h"
 #include "overlay/source/remote/download.h"
 

@@ -1,8 +1,8 @@
-#include "fs/engine/verify.h"
+#include "fs/batch/verify.h"
 
 #include "cli/commands.h"
 #include "cli/target.h"
-#include "fs/engine/manifest.h"
+#include "fs/batch/manifest.h"
 #include "overlay/source/pins.h"
 
 namespace graftfs {

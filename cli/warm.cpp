@@ -1,4 +1,4 @@
-#include "fs/engine/warm.h"
+#include "fs/batch/warm.h"
 
 #include "base/text.h"
 #include "cli/commands.h"

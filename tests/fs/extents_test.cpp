@@ -3,9 +3,9 @@
 
 #include <random>
 
-#include "fs/engine/export.h"
-#include "fs/engine/verify.h"
-#include "fs/engine/warm.h"
+#include "fs/batch/export.h"
+#include "fs/batch/verify.h"
+#include "fs/batch/warm.h"
 #include "overlay/tensor/reshape.h"
 #include "tests/fs/fixtures.h"
 

@@ -1,7 +1,7 @@
 #include <latch>
 #include <numeric>
 
-#include "fs/engine/batch.h"
+#include "fs/batch/batch.h"
 #include "fs/engine/reduction_work.h"
 #include "tests/fs/fixtures.h"
 

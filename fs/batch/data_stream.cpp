@@ -1,10 +1,10 @@
-#include "fs/engine/data_stream.h"
+#include "fs/batch/data_stream.h"
 
 #include <algorithm>
 
 #include "base/error.h"
 #include "base/progress.h"
-#include "fs/engine/batch.h"
+#include "fs/batch/batch.h"
 #include "overlay/tensor/job.h"
 
 namespace graftfs {

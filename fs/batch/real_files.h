@@ -1,7 +1,7 @@
 #pragma once
 
+#include "fs/batch/lent_shard.h"
 #include "fs/engine/backing.h"
-#include "fs/engine/lent_shard.h"
 #include "overlay/plan/plan.h"
 
 namespace graftfs {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "fs/engine/cache_job.h"
+#include "fs/batch/cache_job.h"
 #include "overlay/source/local/read_lease.h"
 
 namespace graftfs {

@@ -1,4 +1,4 @@
-#include "fs/engine/verify.h"
+#include "fs/batch/verify.h"
 
 #include <algorithm>
 #include <optional>
@@ -8,7 +8,7 @@
 #include "base/progress.h"
 #include "codec/arithmetic.h"
 #include "codec/ggml.h"
-#include "fs/engine/scan.h"
+#include "fs/batch/scan.h"
 #include "overlay/container/container.h"
 
 namespace graftfs {

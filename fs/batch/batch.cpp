@@ -1,4 +1,4 @@
-#include "fs/engine/batch.h"
+#include "fs/batch/batch.h"
 
 #include <deque>
 

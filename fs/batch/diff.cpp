@@ -1,4 +1,4 @@
-#include "fs/engine/diff.h"
+#include "fs/batch/diff.h"
 
 #include <algorithm>
 #include <map>
@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "fs/engine/compare.h"
+#include "fs/batch/compare.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {

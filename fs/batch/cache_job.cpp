@@ -1,4 +1,4 @@
-#include "fs/engine/cache_job.h"
+#include "fs/batch/cache_job.h"
 
 #include <spdlog/spdlog.h>
 

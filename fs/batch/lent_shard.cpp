@@ -1,4 +1,4 @@
-#include "fs/engine/lent_shard.h"
+#include "fs/batch/lent_shard.h"
 
 #include <spdlog/spdlog.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-#include "fs/engine/replaceable.h"
+#include "fs/batch/replaceable.h"
 
 #include <fcntl.h>
 #include <re2/re2.h>
@@ -8,7 +8,7 @@
 #include "base/buffer.h"
 #include "base/mount_table.h"
 #include "base/text.h"
-#include "fs/engine/staging.h"
+#include "fs/batch/staging.h"
 #include "overlay/model/tokenizer.h"
 #include "overlay/source/file_names.h"
 

@@ -1,4 +1,4 @@
-#include "fs/engine/scan.h"
+#include "fs/batch/scan.h"
 
 #include <utility>
 

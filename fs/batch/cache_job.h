@@ -2,7 +2,7 @@
 
 // Finishing whole files in the cache, beside other processes that may do the same.
 
-#include "fs/engine/batch.h"
+#include "fs/batch/batch.h"
 
 namespace graftfs {
 

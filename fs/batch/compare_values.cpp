@@ -6,8 +6,8 @@
 
 #include "codec/arithmetic.h"
 #include "codec/ggml.h"
-#include "fs/engine/compare.h"
-#include "fs/engine/data_stream.h"
+#include "fs/batch/compare.h"
+#include "fs/batch/data_stream.h"
 #include "overlay/model/gguf/blocks.h"
 #include "overlay/model/quant/decoded.h"
 #include "overlay/model/quant/format.h"

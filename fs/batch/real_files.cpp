@@ -1,4 +1,4 @@
-#include "fs/engine/real_files.h"
+#include "fs/batch/real_files.h"
 
 #include <fcntl.h>
 #include <linux/fs.h>

@@ -2,8 +2,8 @@
 #include <atomic>
 #include <cstring>
 
-#include "fs/engine/compare.h"
-#include "fs/engine/data_stream.h"
+#include "fs/batch/compare.h"
+#include "fs/batch/data_stream.h"
 
 namespace graftfs {
 namespace {

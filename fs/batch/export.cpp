@@ -1,4 +1,4 @@
-#include "fs/engine/export.h"
+#include "fs/batch/export.h"
 
 #include <fcntl.h>
 #include <spdlog/spdlog.h>
@@ -7,9 +7,9 @@
 
 #include "base/parallel.h"
 #include "base/progress.h"
-#include "fs/engine/batch.h"
-#include "fs/engine/replaceable.h"
-#include "fs/engine/staging.h"
+#include "fs/batch/batch.h"
+#include "fs/batch/replaceable.h"
+#include "fs/batch/staging.h"
 
 namespace graftfs {
 namespace {

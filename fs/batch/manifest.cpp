@@ -1,4 +1,4 @@
-#include "fs/engine/manifest.h"
+#include "fs/batch/manifest.h"
 
 #include <fcntl.h>
 #include <unistd.h>

@@ -1,8 +1,8 @@
-#include "fs/engine/warm.h"
+#include "fs/batch/warm.h"
 
 #include <algorithm>
 
-#include "fs/engine/cache_job.h"
+#include "fs/batch/cache_job.h"
 
 namespace graftfs {
 namespace {

@@ -1,4 +1,4 @@
-#include "fs/engine/staging.h"
+#include "fs/batch/staging.h"
 
 #include <fcntl.h>
 #include <linux/fs.h>
