@@ -11,7 +11,6 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/near_misses.h"
-#include "cli/target.h"
 
 namespace graftfs {
 namespace {

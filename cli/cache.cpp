@@ -3,7 +3,6 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/run_folder.h"
-#include "cli/target.h"
 #include "overlay/report/table.h"
 
 namespace graftfs {
@@ -39,10 +38,10 @@ std::string count_of_entries(size_t count) {
 }  // namespace
 
 int run_cache_ls(const Arguments& arguments) {
-  const std::shared_ptr<Cache> cache = open_cache(arguments);
-  const auto [items, limit] = cache->list();
+  const Cache cache(cache_folder(arguments.cache), arguments.cache_size);
+  const auto [items, limit] = cache.list();
   if (arguments.json) {
-    print(dump_json({{"folder", cache->root().native()},
+    print(dump_json({{"folder", cache.root().native()},
                      {"limit", limit ? Json(*limit) : Json()},
                      {"bytes", disk_bytes(items)},
                      {"entries", items_json(items)}}));
@@ -59,16 +58,16 @@ int run_cache_ls(const Arguments& arguments) {
                item.in_use ? "in use" : fmt::format("{:%F %R}", fmt::localtime(last_used(item)))});
   }
   if (!table.empty()) print(table.render(Terminal::of_stdout()) + "\n");
-  print(fmt::format("{}: {}, {}{}\n", printable(cache->root().native()),
+  print(fmt::format("{}: {}, {}{}\n", printable(cache.root().native()),
                     count_of_entries(items.size()), human_size(disk_bytes(items)),
                     limit ? " of at most " + human_size(*limit) : ""));
   return kExitSuccess;
 }
 
 int run_cache_prune(const Arguments& arguments) {
-  const std::shared_ptr<Cache> cache = open_cache(arguments);
-  RunFolder::remove_abandoned(cache->run_folders());
-  const std::vector<CacheItem> removed = cache->prune();
+  const Cache cache(cache_folder(arguments.cache), arguments.cache_size);
+  RunFolder::remove_abandoned(cache.run_folders());
+  const std::vector<CacheItem> removed = cache.prune();
   print(arguments.json
             ? dump_json({{"bytes", disk_bytes(removed)}, {"removed", items_json(removed)}})
             : fmt::format("Removed {}, {}.\n", count_of_entries(removed.size()),

@@ -1,12 +1,51 @@
 #pragma once
 
+#include <spdlog/spdlog.h>
+
 #include "cli/arguments.h"
+#include "fs/target/open_target.h"
 
 namespace graftfs {
+
+inline constexpr int kExitSuccess = 0;
+inline constexpr int kExitFound = 1;  // diff found differences, or verify a fault.
+inline constexpr int kExitFailure = 2;
 
 // Each returns the exit status, or throws.
 Command run_mount, run_unmount, run_run, run_export, run_plan, run_ls, run_diff, run_verify,
     run_warm, run_status, run_reload, run_restart, run_cache_ls, run_cache_prune, run_steps,
     run_schema;
+
+// What the flags ask of OpenTarget. Its warnings go to the log.
+inline OpenOptions open_options(const Arguments& arguments, Reads reads = Reads::Data) {
+  return {.reads = reads,
+          .threads = arguments.threads,
+          .view = arguments.view,
+          .strict = arguments.strict,
+          .lazy = arguments.lazy,
+          .confine_links = arguments.mount.admits_others(),
+          .watch = arguments.watch,
+          .warn = [](const std::string& text) { spdlog::warn("{}", text); }};
+}
+
+inline OpenTarget open_target(const Arguments& arguments, Reads reads) {
+  return {arguments.targets.front(), open_cache(arguments.cache, arguments.cache_size),
+          open_options(arguments, reads)};
+}
+
+// Plans the target of `mount` or `run`, which will be shown in `folder`.
+inline Plan plan_to_serve(const Arguments& arguments, std::shared_ptr<Cache> cache,
+                          const Path& folder = {}, const PlanRequest& request = {}) {
+  OpenOptions options = open_options(arguments);
+  options.destination = folder;
+  options.serving = request;
+  return OpenTarget(arguments.targets.front(), std::move(cache), options).take_plan();
+}
+
+// Writes to stdout, and throws if that fails.
+inline void print(std::string_view text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0)
+    fail_errno("standard output", "write to");
+}
 
 }  // namespace graftfs

@@ -1,7 +1,6 @@
 // The commands that only describe, and read no tensor data.
 
 #include "cli/commands.h"
-#include "cli/target.h"
 #include "overlay/report/listing.h"
 #include "overlay/report/plan_report.h"
 #include "overlay/report/recipe_help.h"
@@ -9,8 +8,7 @@
 namespace graftfs {
 
 int run_ls(const Arguments& arguments) {
-  const Plan plan =
-      plan_target(arguments, arguments.targets.front(), open_cache(arguments), Reads::Headers);
+  const Plan plan = open_target(arguments, Reads::Headers).take_plan();
   const std::vector<Listing> listings = list_views(plan, arguments.pattern);
   if (arguments.json)
     write_listing_json(listings, print);
@@ -20,8 +18,7 @@ int run_ls(const Arguments& arguments) {
 }
 
 int run_plan(const Arguments& arguments) {
-  const Plan plan =
-      plan_target(arguments, arguments.targets.front(), open_cache(arguments), Reads::Headers);
+  const Plan plan = open_target(arguments, Reads::Headers).take_plan();
   if (arguments.json)
     write_plan_json(plan, print);
   else

@@ -4,7 +4,6 @@
 #include <array>
 
 #include "cli/commands.h"
-#include "cli/target.h"
 
 namespace graftfs {
 namespace {
@@ -30,18 +29,18 @@ ViewChoice chosen_views(const Arguments& arguments) {
 }  // namespace
 
 int run_diff(const Arguments& arguments) {
-  const std::shared_ptr<Cache> cache = open_cache(arguments);
+  const std::shared_ptr<Cache> cache = open_cache(arguments.cache, arguments.cache_size);
   const ViewChoice views = chosen_views(arguments);
-  const auto plan_side = [&](size_t side) {
-    Arguments own = arguments;
-    own.view = views[side];
-    own.lazy = true;  // Much is never read: what one side lacks, and what both take from one place.
-    return plan_target(own, arguments.targets[side], cache, Reads::DataByName);
+  const auto open_side = [&](size_t side) {
+    OpenOptions options = open_options(arguments, Reads::DataByName);
+    options.view = views[side];
+    options.lazy = true;  // Tensors that one side lacks, or that both share, are never read.
+    return OpenTarget(arguments.targets[side], cache, options);
   };
-  const Plan before = plan_side(0), after = plan_side(1);
-  Engine engine(cache, arguments.threads, Purpose::Read);
-  std::vector<ViewDiff> diffs =
-      diff_plans(before, after, {engine, arguments.values || arguments.sorts_by_change});
+  const OpenTarget before = open_side(0);
+  OpenTarget after = open_side(1);
+  std::vector<ViewDiff> diffs = diff_plans(
+      before.plan(), after.plan(), {after.engine(), arguments.values || arguments.sorts_by_change});
   if (arguments.sorts_by_change) std::ranges::for_each(diffs, &ViewDiff::sort_by_change);
   if (arguments.json)
     write_diff_json(diffs, print);

@@ -3,7 +3,6 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/process.h"
-#include "cli/target.h"
 #include "fs/batch/manifest.h"
 #include "fs/batch/replaceable.h"
 #include "fs/batch/staging.h"
@@ -41,11 +40,13 @@ int run_export(const Arguments& arguments) {
   if (!folder.has_filename()) folder = folder.parent_path();
   Staging::tidy(folder);
   check_export_place(folder, arguments.force, as_one_file);
-  const std::shared_ptr<Cache> cache = open_cache(arguments);
-  PlanOptions wanted = plan_options(arguments, cache, Reads::Data, folder);
+  OpenOptions wanted = open_options(arguments);
+  wanted.destination = folder;
   if (as_one_file) wanted.gguf_file = arguments.folder;
   wanted.finds_all_inputs = is_occupied(folder);
-  const Plan plan = plan_target(arguments, arguments.targets.front(), wanted);
+  OpenTarget target(arguments.targets.front(), open_cache(arguments.cache, arguments.cache_size),
+                    wanted);
+  const Plan& plan = target.plan();
   if (as_one_file) require_one_file(folder, plan, arguments);
   check_export_place(folder, arguments.force, as_one_file, plan);
   require_sound_zips(plan, arguments.threads);
@@ -55,7 +56,7 @@ int run_export(const Arguments& arguments) {
   if (arguments.umask) ::umask(*arguments.umask);
   if (arguments.write_manifest)
     options.finish = [&](const Path& staging) {
-      add_manifest(plan, staging, cache.get(), arguments.threads);
+      add_manifest(plan, staging, &target.cache(), arguments.threads);
       if (arguments.umask)
         std::filesystem::permissions(staging / kManifestFile,
                                      std::filesystem::perms(0666 & ~*arguments.umask));
@@ -64,8 +65,7 @@ int run_export(const Arguments& arguments) {
   options.poll = [&] {
     if (caught_signal() != 0) fail("{}: interrupted, so nothing was written", folder.native());
   };
-  Engine engine(cache, arguments.threads, Purpose::Read);
-  export_plan(engine, plan, folder, options);
+  export_plan(target.engine(), plan, folder, options);
 
   if (arguments.json) {
     Json files = Json::array();

@@ -7,7 +7,6 @@
 #include "cli/program.h"
 #include "cli/run_folder.h"
 #include "cli/server.h"
-#include "cli/target.h"
 #include "fs/batch/real_files.h"
 #include "fs/fuse/kernel_mount.h"
 #include "overlay/source/remote/download.h"
@@ -34,11 +33,10 @@ Path parent_for_links(Cache& cache) {
 }
 
 int run_on_real_files(const Arguments& arguments, const std::string& name) {
-  const std::shared_ptr<Cache> cache = open_cache(arguments);
+  const std::shared_ptr<Cache> cache = open_cache(arguments.cache, arguments.cache_size);
   FilesByPath files = [&] {
     const DefaultSignals interruptible({SIGTERM, SIGINT, SIGHUP, SIGQUIT});
-    const Plan plan =
-        plan_target(arguments, arguments.targets.front(), serving_options(arguments, cache, {}));
+    const Plan plan = plan_to_serve(arguments, cache);
     if (arguments.lazy) prepare_hub_files(source_uses(all_files(plan)), false);
     return files_by_path(plan);
   }();

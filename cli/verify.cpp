@@ -1,7 +1,6 @@
 #include "fs/batch/verify.h"
 
 #include "cli/commands.h"
-#include "cli/target.h"
 #include "fs/batch/manifest.h"
 #include "overlay/source/pins.h"
 
@@ -9,10 +8,11 @@ namespace graftfs {
 namespace {
 
 Verdict verify_target(const Arguments& arguments) try {
-  const std::shared_ptr<Cache> cache = open_cache(arguments);
-  const Plan plan = plan_target(arguments, arguments.targets.front(), cache, Reads::DataAndPins);
+  const OpenTarget target = open_target(arguments, Reads::DataAndPins);
+  const Plan& plan = target.plan();
   if (arguments.manifest) check_manifest_path(plan, *arguments.manifest);
-  Verdict verdict = verify_plan(plan, *cache, arguments.threads, arguments.manifest.has_value());
+  Verdict verdict =
+      verify_plan(plan, target.cache(), arguments.threads, arguments.manifest.has_value());
   if (arguments.manifest && verdict.faults.empty())
     write_manifest(plan, verdict.hashes, *arguments.manifest, nullptr, arguments.threads);
   return verdict;

@@ -2,16 +2,14 @@
 
 #include "base/text.h"
 #include "cli/commands.h"
-#include "cli/target.h"
 
 namespace graftfs {
 
 int run_warm(const Arguments& arguments) {
-  const std::shared_ptr<Cache> cache = open_cache(arguments);
-  const Plan plan = plan_target(arguments, arguments.targets.front(), cache, Reads::Data);
-  Engine engine(cache, arguments.threads, Purpose::Warm);
+  OpenTarget target = open_target(arguments, Reads::Data);
   const std::vector<WarmedFile> warmed =
-      warm_cache(engine, plan, {arguments.part, arguments.parts, arguments.copies});
+      warm_cache(target.engine(Purpose::Warm), target.plan(),
+                 {arguments.part, arguments.parts, arguments.copies});
   Json files = Json::array();
   uint64_t bytes = 0, cached_before = 0;
   for (const WarmedFile& file : warmed) {

@@ -10,7 +10,6 @@
 #include "cli/commands.h"
 #include "cli/process.h"
 #include "cli/server.h"
-#include "cli/target.h"
 #include "fs/fuse/control.h"
 
 namespace graftfs {

@@ -1,7 +1,6 @@
 #include "base/mount_table.h"
 #include "base/text.h"
 #include "cli/commands.h"
-#include "cli/target.h"
 #include "fs/fuse/control.h"
 
 namespace graftfs {

@@ -4,9 +4,9 @@
 #include <spdlog/spdlog.h>
 #include <sys/prctl.h>
 
+#include "cli/commands.h"
 #include "cli/log.h"
 #include "cli/process.h"
-#include "cli/target.h"
 #include "fs/fuse/server.h"
 
 namespace graftfs {
@@ -16,11 +16,10 @@ using Role = KeeperLink::Role;
 
 ServerOptions server_options(const Arguments& arguments, const Path& folder,
                              const std::shared_ptr<KeeperLink>& keeper) {
-  const std::shared_ptr<Cache> cache = open_cache(arguments);
+  const std::shared_ptr<Cache> cache = open_cache(arguments.cache, arguments.cache_size);
   cache->share_locks_with(keeper);
   const auto plan = [arguments, cache, folder](const PlanRequest& request) {
-    return plan_target(arguments, arguments.targets.front(),
-                       serving_options(arguments, cache, folder, request), request.is_replay);
+    return plan_to_serve(arguments, cache, folder, request);
   };
   return {folder, arguments.mount, cache, arguments.threads, arguments.symlinks, arguments.watch,
           plan};

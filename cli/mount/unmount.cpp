@@ -7,7 +7,6 @@
 
 #include "base/mount_table.h"
 #include "cli/commands.h"
-#include "cli/target.h"
 #include "fs/fuse/control.h"
 #include "fs/fuse/kernel_mount.h"
 #include "fs/fuse/processes.h"
