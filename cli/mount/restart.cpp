@@ -7,9 +7,6 @@ namespace graftfs {
 
 int run_restart(const Arguments& arguments) {
   const Path folder = resolve_mount_point(arguments.folder);
-  if (!read_status(folder).contains("server_pid"))
-    fail("{}: a graftfs without `restart` has mounted it; unmount it and mount it again",
-         folder.native());
   const uint64_t request = command_daemon(folder, kRestartCommand).request;
   const auto asked = std::chrono::steady_clock::now();
   const Json status = await_status(folder, [&](const Json& now) {

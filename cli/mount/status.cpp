@@ -14,20 +14,18 @@ std::string cache_fill(const Json& cache) {
   return needed == 0 ? "-" : fmt::format("{}% of {}", stored * 100 / needed, human_size(needed));
 }
 
-// A daemon of an earlier release reports nothing for these two.
 std::string sharing_text(const Json& status, const Terminal& terminal) {
-  if (!status.contains("shared_pages")) return "";
   uint64_t mapped = 0, read = 0;
   std::string refusals;
   for (const Json& view : status["views"]) {
-    const Json& shared = view["shared_pages"];
+    const Json& shared = view.at("shared_pages");
     mapped += shared["mapped_bytes"].get<uint64_t>();
     read += shared["read_bytes"].get<uint64_t>();
     if (!shared["last_refusal"].is_null())
       refusals =
           terminal.wrap("not shared   ", shared["last_refusal"].get<std::string>(), Colour::Yellow);
   }
-  const Json &library = status["shared_pages"]["library"], &budget = status["budget"];
+  const Json &library = status.at("shared_pages")["library"], &budget = status.at("budget");
   std::string state = fmt::format("{} mapped, {} read", human_size(mapped), human_size(read));
   if (mapped + read == 0)
     state = library.is_null() ? "none yet"
@@ -41,8 +39,7 @@ std::string sharing_text(const Json& status, const Terminal& terminal) {
 }
 
 std::string server_text(const Json& status, const Terminal& terminal) {
-  if (!status.contains("server_pid")) return "";
-  const Json &why = status["recovery"]["reason"], &refusal = status["restart"]["error"];
+  const Json &why = status.at("recovery")["reason"], &refusal = status["restart"]["error"];
   return terminal.wrap("server       ",
                        fmt::format("process {}, after {}", status["server_pid"].dump(),
                                    count_of(status["restarts"], "restart"))) +
@@ -69,12 +66,12 @@ std::string status_text(const Json& status, const Terminal& terminal) {
       sharing_text(status, terminal);
   if (!reload["error"].is_null())
     text += terminal.wrap("reload       ", "refused: " + text_or(reload["error"], ""), Colour::Red);
-  for (const Json& view : reload.value("left_out", Json::array()))
+  for (const Json& view : reload.at("left_out"))
     text += terminal.wrap(
         "left out     ",
         fmt::format("view '{}': {}", text_or(view["view"], ""), text_or(view["error"], "")),
         Colour::Yellow);
-  if (const uint64_t changed = status.value("changed_under_readers", 0U); changed > 0)
+  if (const uint64_t changed = status.at("changed_under_readers"); changed > 0)
     text += terminal.wrap(
         "changed      ",
         count_of(changed, "file") + " while a reader had the file itself; load the model again",

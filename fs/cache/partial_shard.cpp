@@ -5,24 +5,15 @@
 
 #include <algorithm>
 #include <mutex>
-#include <set>
 
 #include "base/error.h"
 #include "base/parallel.h"
 #include "fs/cache/finished_shard.h"
-#include "fs/cache/records.h"
-#include "overlay/tensor/reduction.h"
 
 namespace graftfs {
 namespace {
 
 constexpr uint64_t kSumBytes = sizeof(uint64_t);
-
-uint64_t read_sum(const File& sums, uint64_t offset) {
-  uint64_t sum = 0;
-  sums.read(offset, std::as_writable_bytes(std::span(&sum, 1)));
-  return sum;
-}
 
 }  // namespace
 
@@ -34,9 +25,7 @@ uint64_t PartialShard::disk_bound(const ChunkMap& chunks) {
 }
 
 PartialShard::PartialShard(const Path& entry, const ChunkMap& chunks, int flags)
-    : chunks_(chunks), part_(entry / "part", flags), sums_(entry / "sums", flags) {
-  restore_reductions();
-}
+    : chunks_(chunks), part_(entry / "part", flags), sums_(entry / "sums", flags) {}
 
 std::shared_ptr<PartialShard> PartialShard::open(const Path& entry, const ChunkMap& chunks) {
   if (::access((entry / "part").c_str(), R_OK) != 0) return nullptr;
@@ -55,8 +44,7 @@ std::shared_ptr<PartialShard> PartialShard::create(const Path& entry, const Chun
     ::unlink((entry / "sums").c_str());
   auto partial = std::make_shared<PartialShard>(entry, chunks, O_RDWR | O_CREAT);
   partial->part_.resize(chunks.file().size);
-  const auto sums_size = static_cast<uint64_t>(partial->sums_.status().st_size);
-  partial->sums_.resize(std::max(sums_size, chunks.piece_count() * kSumBytes));
+  partial->sums_.resize(chunks.piece_count() * kSumBytes);
   return partial;
 }
 
@@ -93,23 +81,6 @@ void PartialShard::store(const ChunkMap::Chunk& chunk, const std::vector<Piece>&
 void PartialShard::forget(const ChunkMap::Chunk& chunk) const {
   const std::vector<uint64_t> missing(chunk.piece_count());
   sums_.write(chunk.first_piece * kSumBytes, std::as_bytes(std::span(missing)));
-}
-
-// Caches of release 0.1.0 have a checksum and a value for each reduction after the pieces' sums.
-void PartialShard::restore_reductions() const try {
-  uint64_t place = chunks_.piece_count() * kSumBytes;
-  if (static_cast<uint64_t>(sums_.status().st_size) <= place) return;
-  std::set<const Reduction*> seen;
-  for (const Reduction* reduction : chunks_.file().needs().reductions) {
-    if (!seen.insert(reduction).second) continue;
-    Buffer value(reduction->traits().size);
-    sums_.read(place + kSumBytes, value.bytes());
-    if (read_sum(sums_, place) == placed_checksum(reduction->traits().digest, 0, value.bytes()))
-      reduction->set_value(value.bytes());
-    place += kSumBytes + value.size();
-  }
-} catch (const Error&) {
-  // The rest will be computed.
 }
 
 std::vector<size_t> PartialShard::publish(unsigned threads) const {

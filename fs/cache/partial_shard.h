@@ -30,8 +30,6 @@ class PartialShard {
   void discard() const;
 
  private:
-  void restore_reductions() const;
-
   const ChunkMap& chunks_;
   File part_, sums_;
 };

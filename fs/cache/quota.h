@@ -9,8 +9,8 @@
 namespace graftfs {
 
 // Keeps a cache within its limit without counting every entry each time. Processes share a running
-// total in the lock file. It may drift, by a crash, a prune or an older release, so each process
-// counts afresh at first and from time to time. Thread-safe.
+// total in the lock file. A crash or a prune can make it drift, so each process counts afresh at
+// first and from time to time. Thread-safe.
 class Quota {
  public:
   Quota(Path folder, std::optional<uint64_t> limit)

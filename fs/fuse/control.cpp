@@ -106,8 +106,7 @@ Json await_status(const Path& folder, const std::function<bool(const Json&)>& is
   for (auto pause = milliseconds(5);; pause = std::min(pause * 2, milliseconds(200))) {
     Json status = status_within(folder, patience);
     if (is_reached(status)) return status;
-    if (const Json* seconds = find_path(status, "recovery.seconds"))
-      patience = kAnswerTimeout + 3 * std::chrono::seconds(seconds->get<int64_t>());
+    patience = kAnswerTimeout + 3 * std::chrono::seconds(status.at("recovery").at("seconds"));
     std::this_thread::sleep_for(pause);
   }
 }

@@ -10,7 +10,7 @@
 namespace graftfs {
 
 // A successor is started as `graftfs ROLE ID DIR`, with the id of the shared memory, and its socket
-// as standard input. To a release without a keeper, these are unknown flags.
+// as standard input.
 inline constexpr std::string_view kTakeOverRole = "--take-over", kTrialRole = "--try-to-take-over";
 
 struct Message {

@@ -9,7 +9,7 @@ import tarfile
 
 import numpy as np
 import pytest
-from harness import graftfs, mount_status, mounted, refusal, report, write_recipe
+from harness import graftfs, mounted, refusal, report, write_recipe
 from mounts import view_status
 from released import record
 from released.cases import CASES, FINISHED, FIRST, PARTIAL, UNPINNED
@@ -157,16 +157,6 @@ def test_checksums_are_stored_as_released(root, old_cache, mnt, tmp_path, case):
     old, new = (np.fromfile(c / "v1" / key / "sums", "u1") for c in (old_cache, tmp_path / "new"))
     old = old[: len(new)]  # The release kept reductions after the checksums.
     assert old.any() and (new == old)[old != 0].all()
-
-
-@pytest.mark.parametrize("case", ["large-nvfp4", "large-dora"])
-def test_the_reductions_in_a_released_partial_shard_are_used(root, old_cache, mnt, tmp_path, case):
-    def reductions_computed(cache):
-        with mounted(recipe(root, case), mnt, "--cache", cache):
-            assert hashes(mnt) == released_hashes(case)
-            return mount_status(mnt)["reductions_computed"]
-
-    assert reductions_computed(old_cache) < reductions_computed(tmp_path / "empty")
 
 
 @pytest.mark.parametrize("release", FINISHED)
