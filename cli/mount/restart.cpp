@@ -11,9 +11,7 @@ int run_restart(const Arguments& arguments) {
   const auto asked = std::chrono::steady_clock::now();
   const Json status = await_status(folder, [&](const Json& now) {
     if (now["restart"]["finished"] >= request) return true;
-    // The keeper allows that long for the trial, the leaving, the start and the way back.
-    const std::chrono::seconds most(4 * now["recovery"]["seconds"].get<int64_t>() + 5);
-    if (std::chrono::steady_clock::now() - asked > most)
+    if (std::chrono::steady_clock::now() - asked > longest_restart(now["recovery"]["seconds"]))
       fail("{}: its keeper, process {}, does not answer; it may be stopped", folder.native(),
            now["pid"].dump());
     return false;

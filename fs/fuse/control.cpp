@@ -101,12 +101,11 @@ Json read_status(const Path& folder) {
 
 Json await_status(const Path& folder, const std::function<bool(const Json&)>& is_reached) {
   using std::chrono::milliseconds;
-  // A restart may wait for the old server to leave, for the new one, and for the old program again.
-  std::chrono::seconds patience = kAnswerTimeout + 3 * MountOptions().recovery;
+  std::chrono::seconds patience = longest_restart(MountOptions().recovery.count());
   for (auto pause = milliseconds(5);; pause = std::min(pause * 2, milliseconds(200))) {
     Json status = status_within(folder, patience);
     if (is_reached(status)) return status;
-    patience = kAnswerTimeout + 3 * std::chrono::seconds(status.at("recovery").at("seconds"));
+    patience = longest_restart(status.at("recovery").at("seconds"));
     std::this_thread::sleep_for(pause);
   }
 }

@@ -33,6 +33,11 @@ void prepare_mount_point(const Path& folder);
 ControlAnswer command_daemon(const Path& folder, unsigned command);
 // `folder` may also be that of one view.
 Json read_status(const Path& folder);
+// The keeper allows its recovery time for each of the trial, the old server's leaving, the new
+// one's start, and the return to the old program.
+inline std::chrono::seconds longest_restart(int64_t recovery_seconds) {
+  return std::chrono::seconds(4 * recovery_seconds + 5);
+}
 // Reads it until `is_reached`, and waits out the pause of a new server.
 Json await_status(const Path& folder, const std::function<bool(const Json&)>& is_reached);
 

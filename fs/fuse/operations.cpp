@@ -81,7 +81,7 @@ void Operations::resume(const std::map<uint64_t, ServedViewPtr>& views) {
   for (const Handles::Ptr& opened : handles.resume(views, *setup_.generations.tree())) {
     if (!opened->inode.file) continue;
     files.push_back(opened->inode);
-    opened->inode.view->loaders().note_inherited(opened->process);
+    opened->inode.view->loaders().note_open(opened->process);
   }
   passthrough.resume(files);
   direct_readers.resume(views);

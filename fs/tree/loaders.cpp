@@ -57,12 +57,6 @@ void Loaders::leave_out(std::chrono::nanoseconds outage) {
     ledger_.put(key("interrupted", process), ticks_of(since = std::min(now, since + outage)));
 }
 
-void Loaders::note_inherited(pid_t process) {
-  const std::lock_guard lock(mutex_);
-  for (Use* use : {&use_, &by_process_[process]})
-    *use = {use->open_files + 1, Moment::clock::now()};
-}
-
 void Loaders::note_refusal(pid_t process) {
   const std::lock_guard lock(mutex_);
   --use_.open_files;

@@ -28,8 +28,6 @@ class Loaders {
   void note_close(pid_t process) { note_use(process, -1); }
   // A loader that had to wait for a server was not idle meanwhile.
   void leave_out(std::chrono::nanoseconds outage);
-  // Counts a file that a predecessor opened.
-  void note_inherited(pid_t process);
   // Ends an open with an error, which tells the process that its load is over.
   void note_refusal(pid_t process);
   Use use() const;

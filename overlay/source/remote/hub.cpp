@@ -105,6 +105,17 @@ class HubFolder final : public Folder {
 
 }  // namespace
 
+// A journal records only the files, since its question names the commit.
+void to_json(Json& list, const RepositoryListing& listing) {
+  list = Json::array();
+  for (const auto& [name, file] : listing.files)
+    list.push_back(Json::array({name, file.size, file.hash}));
+}
+
+void from_json(const Json& list, RepositoryListing& listing) {
+  for (const Json& file : list) listing.files[file.at(0)] = {file.at(1), file.at(2)};
+}
+
 Hub::Hub(LocalFileOptions files)
     : files_(std::move(files)),
       client_(std::make_shared<HubClient>(HubSettings::from_environment())) {}
@@ -115,16 +126,12 @@ RepositoryListing Hub::list(const std::string& repository, const std::string& re
     if (!found) found = list_repository(*client_, files_.cache.get(), repository, wanted);
     return *found;
   };
-  RepositoryListing listing{files_.journal->recall(
+  const std::string commit = files_.journal->recall(
       {"commit", repository, revision}, [&] { return find(revision).commit; },
-      Journal::Holds::UntilReload)};
-  const Json files = files_.journal->recall({"repository", repository, listing.commit}, [&] {
-    Json list = Json::array();
-    for (const auto& [name, file] : find(listing.commit).files)
-      list.push_back(Json::array({name, file.size, file.hash}));
-    return list;
-  });
-  for (const Json& file : files) listing.files[file.at(0)] = {file.at(1), file.at(2)};
+      Journal::Holds::UntilReload);
+  RepositoryListing listing = files_.journal->recall({"repository", repository, commit},
+                                                     [&] { return std::move(find(commit)); });
+  listing.commit = commit;
   return listing;
 }
 
