@@ -4,6 +4,7 @@
 #include <re2/re2.h>
 #include <sys/resource.h>
 #include <sys/sendfile.h>
+#include <sys/socket.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
@@ -41,6 +42,11 @@ File File::adopt(int fd, Path path) {
   return file;
 }
 
+File File::try_open(Path path, int flags) {
+  const int fd = ::open(path.c_str(), flags | O_CLOEXEC, 0600);
+  return fd < 0 ? File() : adopt(fd, std::move(path));
+}
+
 File::File(File&& other) noexcept { *this = std::move(other); }
 
 File& File::operator=(File&& other) noexcept {
@@ -60,6 +66,8 @@ struct stat File::status() const {
   if (::fstat(fd_, &result) != 0) fail_errno(path_, "stat");
   return result;
 }
+
+int64_t File::change_time() const { return nanoseconds(status().st_ctim); }
 
 void File::read(uint64_t offset, Bytes out) const {
   for (size_t done = 0; done < out.size();) {
@@ -105,6 +113,13 @@ Pipe::Pipe() {
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) fail_errno("pipe", "create");
   output = File::adopt(ends[0], "pipe");
   input = File::adopt(ends[1], "pipe");
+}
+
+std::pair<File, File> socket_pair(int type, const Path& peer) {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, type | SOCK_CLOEXEC, 0, ends.data()) != 0)
+    fail_errno(peer, "make a socket for");
+  return {File::adopt(ends[0], peer), File::adopt(ends[1], peer)};
 }
 
 std::string read_file(const Path& path, uint64_t limit) {

@@ -28,6 +28,8 @@ class File {
   File(Path path, int flags, mode_t mode = 0600);
   // Takes over a descriptor that is already open.
   static File adopt(int fd, Path path);
+  // The result is not open if that fails.
+  static File try_open(Path path, int flags);
   File(File&& other) noexcept;
   File& operator=(File&& other) noexcept;
   ~File();
@@ -36,6 +38,9 @@ class File {
   int fd() const { return fd_; }
   const Path& path() const { return path_; }
   struct stat status() const;
+  int64_t change_time() const;
+  // A path that leads to the open file, even after a rename.
+  Path proc_path() const { return "/proc/self/fd/" + std::to_string(fd_); }
 
   // Fills all of `out`: a file that shrank must never read as zeros.
   void read(uint64_t offset, Bytes out) const;
@@ -54,6 +59,9 @@ struct Pipe {
   Pipe();
   File output, input;  // What is written to `input` comes out of `output`.
 };
+
+// Both ends of a local socket. `peer` names whoever has the other end.
+std::pair<File, File> socket_pair(int type, const Path& peer);
 
 // Reads to the end, also from a pipe. Refuses more than `limit` bytes.
 std::string read_file(const Path& path, uint64_t limit);

@@ -203,6 +203,14 @@ std::string suggestion(std::string_view text, const std::vector<std::string_view
   return fmt::format("; expected one of {}", fmt::join(candidates, ", "));
 }
 
+std::string first_variable(std::initializer_list<const char*> names, std::string fallback) {
+  for (const char* name : names) {
+    const char* value = std::getenv(name);
+    if (value != nullptr && *value != '\0') return value;
+  }
+  return fallback;
+}
+
 std::vector<char*> pointers_to(std::vector<std::string>& words) {
   std::vector<char*> pointers;
   pointers.reserve(words.size() + 1);

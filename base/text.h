@@ -57,6 +57,9 @@ std::vector<std::string_view> closest_keys(std::string_view text, const auto& ma
 // "; did you mean 'x'?" if a candidate is near, else a list of them all.
 std::string suggestion(std::string_view text, const std::vector<std::string_view>& candidates);
 
+// The first of these environment variables that is set and not empty.
+std::string first_variable(std::initializer_list<const char*> names, std::string fallback = {});
+
 // As exec takes its arguments, with a null pointer last.
 std::vector<char*> pointers_to(std::vector<std::string>& words);
 

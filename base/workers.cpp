@@ -26,7 +26,6 @@ void Workers::add_thread() {
   threads_.push_back(start_thread(name_, [this](const std::stop_token&) { run(); }));
 }
 
-// Needs `mutex_`.
 size_t Workers::startable() const {
   if (paused_) return 0;
   return queues_[0].size() + std::min<size_t>(queues_[1].size(), most_prefetching_ - running_[1]);
@@ -50,7 +49,7 @@ void Workers::submit(Urgency urgency, Task task) {
 
 bool Workers::is_idle() const {
   const std::lock_guard lock(mutex_);
-  return running_[0] + running_[1] + queues_[0].size() + queues_[1].size() == 0;
+  return task_count() == 0;
 }
 
 void Workers::set_paused(bool paused) {
@@ -69,9 +68,7 @@ void Workers::stop() {
 
 bool Workers::wait_until_idle(Moment deadline) {
   std::unique_lock lock(mutex_);
-  return idled_.wait_until(lock, deadline, [&] {
-    return running_[0] + running_[1] + queues_[0].size() + queues_[1].size() == 0;
-  });
+  return idled_.wait_until(lock, deadline, [&] { return task_count() == 0; });
 }
 
 void Workers::join() {

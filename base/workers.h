@@ -40,6 +40,10 @@ class Workers {
 
  private:
   void add_thread();
+  // These two need `mutex_`.
+  size_t task_count() const {
+    return running_[0] + running_[1] + queues_[0].size() + queues_[1].size();
+  }
   size_t startable() const;
   void run();
   void join();

@@ -39,8 +39,8 @@ int run_diff(const Arguments& arguments) {
   };
   const OpenTarget before = open_side(0);
   OpenTarget after = open_side(1);
-  std::vector<ViewDiff> diffs = diff_plans(
-      before.plan(), after.plan(), {after.engine(), arguments.values || arguments.sorts_by_change});
+  std::vector<ViewDiff> diffs = diff_plans(before.plan(), after.plan(), after.engine(),
+                                           arguments.values || arguments.sorts_by_change);
   if (arguments.sorts_by_change) std::ranges::for_each(diffs, &ViewDiff::sort_by_change);
   if (arguments.json)
     write_diff_json(diffs, print);

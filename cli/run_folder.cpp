@@ -141,8 +141,7 @@ std::string plain_name(const std::string& source) {
 }  // namespace
 
 Path temporary_folder() {
-  const char* given = std::getenv("TMPDIR");
-  Path folder = given != nullptr && *given != '\0' ? given : "/tmp";
+  Path folder = first_variable({"TMPDIR"}, "/tmp");
   if (!stdfs::is_directory(folder)) fail("{}: not a folder; set TMPDIR to one", folder.native());
   return folder;
 }
@@ -192,11 +191,8 @@ RunFolder::RunFolder(const Path& parent, const std::string& name) {
     if (File claim = try_to_claim(path_); claim && try_to_make(path_, claim))
       claim_ = std::move(claim);
   }
-  std::array<int, 2> ends{};
-  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0)
-    fail_errno("socket", "create");
-  const File its = File::adopt(ends[0], "socket");
-  lifeline_ = File::adopt(ends[1], "socket");
+  File its;
+  std::tie(its, lifeline_) = socket_pair(SOCK_STREAM, "the sweeper");
   sweeper_ = ::fork();
   if (sweeper_ == 0) {
     lifeline_ = File();

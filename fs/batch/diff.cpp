@@ -144,13 +144,13 @@ const Tensor* tensor_called(const View& view, const std::string& name) {
   return found != view.tensors.end() && (*found)->name == name ? &(*found)->tensor : nullptr;
 }
 
-ViewDiff diff_views(const View* before, const View* after, const DiffOptions& options) {
+ViewDiff diff_views(const View* before, const View* after, Engine& engine, bool with_values) {
   static const View nothing;
   const View& one = before != nullptr ? *before : nothing;
   const View& other = after != nullptr ? *after : nothing;
   ViewDiff diff{before, after};
   diff.config = config_changes(one.checkpoint, other.checkpoint);
-  diff.files = file_changes(one.checkpoint, other.checkpoint, options.engine);
+  diff.files = file_changes(one.checkpoint, other.checkpoint, engine);
 
   std::vector<TensorPair> alike;
   for (const SharedTensor& entry : one.tensors) {
@@ -164,20 +164,20 @@ ViewDiff diff_views(const View* before, const View* after, const DiffOptions& op
   for (const SharedTensor& entry : other.tensors)
     if (tensor_called(one, entry->name) == nullptr) diff.added.push_back(*entry);
 
-  const std::vector<bool> same = have_same_bytes(alike, options.engine);
+  const std::vector<bool> same = have_same_bytes(alike, engine);
   for (size_t i = 0; i < alike.size(); ++i) {
     if (same[i])
       ++diff.unchanged;
     else
       diff.changed.push_back(alike[i]);
   }
-  RenameFinder(diff, options.engine).run();
+  RenameFinder(diff, engine).run();
 
   std::ranges::stable_sort(diff.added, natural_less, &NamedTensor::name);
   std::ranges::stable_sort(diff.removed, natural_less, &NamedTensor::name);
   std::ranges::stable_sort(diff.renamed, natural_less, &Renaming::from);
   std::ranges::stable_sort(diff.changed, natural_less, &TensorPair::name);
-  if (options.values) diff.values = compare_values(diff.changed, options.engine);
+  if (with_values) diff.values = compare_values(diff.changed, engine);
   return diff;
 }
 
@@ -188,10 +188,10 @@ const View* view_called(const Plan& plan, const std::string& name) {
 
 }  // namespace
 
-std::vector<ViewDiff> diff_plans(const Plan& before, const Plan& after,
-                                 const DiffOptions& options) {
+std::vector<ViewDiff> diff_plans(const Plan& before, const Plan& after, Engine& engine,
+                                 bool with_values) {
   if (before.views.size() == 1 && after.views.size() == 1)
-    return {diff_views(&before.views.front(), &after.views.front(), options)};
+    return {diff_views(&before.views.front(), &after.views.front(), engine, with_values)};
   if (std::ranges::none_of(
           before.views, [&](const View& view) { return view_called(after, view.name) != nullptr; }))
     fail("the targets have {} and {}, and no name in common; choose with --view NAME",
@@ -199,10 +199,10 @@ std::vector<ViewDiff> diff_plans(const Plan& before, const Plan& after,
   std::vector<ViewDiff> diffs;
   diffs.reserve(before.views.size());
   for (const View& view : before.views)
-    diffs.push_back(diff_views(&view, view_called(after, view.name), options));
+    diffs.push_back(diff_views(&view, view_called(after, view.name), engine, with_values));
   for (const View& view : after.views)
     if (view_called(before, view.name) == nullptr)
-      diffs.push_back(diff_views(nullptr, &view, options));
+      diffs.push_back(diff_views(nullptr, &view, engine, with_values));
   return diffs;
 }
 

@@ -9,13 +9,9 @@
 
 namespace graftfs {
 
-struct DiffOptions {
-  Engine& engine;
-  bool values = false;
-};
-
 // Two single views are compared whatever their names. Otherwise views are paired by name. The
 // plans must have kept their tensors.
-std::vector<ViewDiff> diff_plans(const Plan& before, const Plan& after, const DiffOptions& options);
+std::vector<ViewDiff> diff_plans(const Plan& before, const Plan& after, Engine& engine,
+                                 bool with_values);
 
 }  // namespace graftfs

@@ -21,8 +21,6 @@ bool bears_seal(const struct stat& status, uint64_t size) {
          nanoseconds(status.st_mtim) == nanoseconds(kSealTime);
 }
 
-int64_t change_time(const File& file) { return nanoseconds(file.status().st_ctim); }
-
 // Null if the entry has none.
 std::optional<std::string> read_stamp(const Path& entry) try {
   return read_file(entry / kStampFile, kKiB);
@@ -42,11 +40,9 @@ void write_stamp(const Path& entry, int64_t time) try {
 std::shared_ptr<const FinishedShard> FinishedShard::open(const Path& entry,
                                                          std::shared_ptr<const ChunkMap> chunks,
                                                          int64_t vouched) {
-  const Path path = entry / kFinishedShardFile;
-  const int fd = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (fd < 0) return nullptr;
-  auto shard =
-      std::make_shared<FinishedShard>(File::adopt(fd, path), entry, std::move(chunks), vouched);
+  File file = File::try_open(entry / kFinishedShardFile, O_RDONLY | O_NONBLOCK);
+  if (!file) return nullptr;
+  auto shard = std::make_shared<FinishedShard>(std::move(file), entry, std::move(chunks), vouched);
   const Trust trust = shard->look();
   if (trust == Trust::Damaged) {
     shard->drop();
@@ -57,7 +53,7 @@ std::shared_ptr<const FinishedShard> FinishedShard::open(const Path& entry,
   if (shard->lacks_checksums() && trust == Trust::Unchecked &&
       !std::filesystem::exists(entry / "sums") && !read_stamp(entry) &&
       is_still_linked(shard->file_))
-    shard->vouch_for(change_time(shard->file_));
+    shard->vouch_for(shard->file_.change_time());
   return shard;
 }
 
@@ -74,7 +70,7 @@ void FinishedShard::publish(const File& sealed, const Path& entry, uint64_t size
     fail("{}: changed while it was being finished", sealed.path().native());
   if (::rename(sealed.path().c_str(), (entry / kFinishedShardFile).c_str()) != 0)
     fail_errno(sealed.path(), "rename");
-  write_stamp(entry, change_time(sealed));
+  write_stamp(entry, sealed.change_time());
 }
 
 FinishedShard::Trust FinishedShard::look() const {
@@ -93,7 +89,7 @@ FinishedShard::Trust FinishedShard::look() const {
 FinishedShard::Trust FinishedShard::check(unsigned threads) const {
   if (look() == Trust::Vouched) return Trust::Vouched;
   const std::lock_guard lock(checking_);
-  const int64_t time = change_time(file_);
+  const int64_t time = file_.change_time();
   if (look() == Trust::Vouched) return Trust::Vouched;
   if (!is_damaged_ && has_right_bytes(threads)) {
     is_doubted_ = false;
@@ -113,7 +109,7 @@ void FinishedShard::vouch_for(int64_t time) const {
 void FinishedShard::change_metadata(const std::function<void()>& change) const {
   const bool was_vouched = look() == Trust::Vouched;
   change();
-  if (was_vouched) vouch_for(change_time(file_));
+  if (was_vouched) vouch_for(file_.change_time());
 }
 
 bool FinishedShard::matches_sources(ByteRange range) const {
@@ -156,11 +152,7 @@ bool FinishedShard::has_right_bytes(unsigned threads) const {
 }
 
 const File& FinishedShard::sums() const {
-  std::call_once(sums_opened_, [&] {
-    const Path path = entry_ / "sums";
-    if (const int fd = ::open(path.c_str(), O_RDONLY | O_CLOEXEC); fd >= 0)
-      sums_ = File::adopt(fd, path);
-  });
+  std::call_once(sums_opened_, [&] { sums_ = File::try_open(entry_ / "sums", O_RDONLY); });
   return sums_;
 }
 

@@ -15,8 +15,8 @@ struct flock one_byte(uint64_t place, int type) {
 }
 
 File open_lock_file(const Path& path) {
-  const int fd = ::open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
-  return fd >= 0 ? File::adopt(fd, path) : File(path, O_RDONLY);
+  File file = File::try_open(path, O_RDWR | O_CREAT);
+  return file ? std::move(file) : File(path, O_RDONLY);
 }
 
 }  // namespace

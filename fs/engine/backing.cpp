@@ -39,8 +39,7 @@ std::string changed_under_reader(std::string_view path, std::string_view change)
 
 bool Settling::is_over(const Backing& changed, std::chrono::milliseconds settle) {
   const File& file = *changed.file();
-  std::optional<int64_t> stamp =
-      changed.shard ? nanoseconds(file.status().st_ctim) : changed.source->write_stamp();
+  std::optional<int64_t> stamp = changed.shard ? file.change_time() : changed.source->write_stamp();
   if (changed.is_replaced() && is_being_saved(file.path().parent_path())) stamp.reset();
   if (!stamp || stamp != stamp_) since_ = Moment::clock::now();
   stamp_ = stamp;

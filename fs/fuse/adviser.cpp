@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <spawn.h>
+#include <spdlog/spdlog.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -48,10 +49,11 @@ void pass_advice_on() {
 
 // Without a helper, loads are only slower, so nothing here fails.
 Adviser::Adviser(const Path& folder, Engine& engine) : folder_(folder), engine_(engine) {
-  std::array<int, 2> ends{};
-  if (::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) return;
-  socket_ = File::adopt(ends[0], kAdviserName);
-  helper_socket_ = File::adopt(ends[1], kAdviserName);
+  try {
+    std::tie(socket_, helper_socket_) = socket_pair(SOCK_SEQPACKET, kAdviserName);
+  } catch (const Error& error) {
+    spdlog::debug("{}", error.what());
+  }
 }
 
 Adviser::~Adviser() {

@@ -16,8 +16,7 @@ void vouch_for(IoQueue& queue, const Backing& backing, SharedRun run, const Work
     vouched->stamp = FileStamp::of(file.status());
     check();
     // The kernel's name for the open file, which follows renames.
-    const std::string path =
-        std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", file.fd()));
+    const std::string path = std::filesystem::read_symlink(file.proc_path());
     if (path.size() >= vouched->path.size()) fail("the path is too long");
     path.copy(vouched->path.data(), path.size());
   };

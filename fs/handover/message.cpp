@@ -19,8 +19,6 @@ constexpr size_t kPacketHeadBytes = offsetof(MessagePacket, text);
 
 }  // namespace
 
-std::pair<File, File> message_sockets() { return socket_pair(SOCK_SEQPACKET, "the server"); }
-
 bool send_message(const File& socket, const Message& message, const File* file) {
   MessagePacket packet;
   packet.kind = static_cast<uint64_t>(message.kind);

@@ -35,8 +35,6 @@ struct Message {
   File file = {};
 };
 
-// Both ends of a socket for messages.
-std::pair<File, File> message_sockets();
 // `file` goes in place of the message's own. False if the other end has gone.
 bool send_message(const File& socket, const Message& message, const File* file = nullptr);
 // Null if the other end has gone, or sends something else.

@@ -6,13 +6,6 @@
 
 namespace graftfs {
 
-std::pair<File, File> socket_pair(int type, const Path& name) {
-  std::array<int, 2> ends{};
-  if (::socketpair(AF_UNIX, type | SOCK_CLOEXEC, 0, ends.data()) != 0)
-    fail_errno(name, "make a socket for");
-  return {File::adopt(ends[0], name), File::adopt(ends[1], name)};
-}
-
 Received receive_with_file(const File& socket, Bytes out, const Path& file_name) {
   iovec data{out.data(), out.size()};
   alignas(cmsghdr) DescriptorRoom room{};

@@ -12,9 +12,6 @@ namespace graftfs {
 
 using DescriptorRoom = std::array<char, CMSG_SPACE(sizeof(int))>;
 
-// `name` is that of whoever has the other end.
-std::pair<File, File> socket_pair(int type, const Path& name);
-
 struct Received {
   ssize_t size;  // As recvmsg gives it.
   File file;     // Not open if no descriptor came.

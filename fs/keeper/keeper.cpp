@@ -121,9 +121,7 @@ class Keeper::State {
     bool takes_installed = false;
     int kills = 0;
     for (milliseconds pause{}; Moment::clock::now() < deadline_;) {
-      if (start(takes_installed ? installed_
-                                : Path(fmt::format("/proc/self/fd/{}", program_.fd()))))
-        return;
+      if (start(takes_installed ? installed_ : program_.proc_path())) return;
       spdlog::warn("a new server {}", server_->fate());
       if (server_->was_killed() && ++kills < kKillsWithoutPause) continue;
       // An upgrade may have removed the libraries of the program that was running.

@@ -1,6 +1,7 @@
 #include "fs/keeper/server_process.h"
 
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -15,7 +16,7 @@
 namespace graftfs {
 
 ServerProcess::ServerProcess(const std::function<int(File)>& serve) {
-  auto [ours, its] = message_sockets();
+  auto [ours, its] = socket_pair(SOCK_SEQPACKET, "the server");
   pid_ = ::fork();
   if (pid_ < 0) fail_to_start("the server", errno);
   if (pid_ == 0) {
@@ -28,7 +29,7 @@ ServerProcess::ServerProcess(const std::function<int(File)>& serve) {
 
 // Not posix_spawn, which would keep the keeper waiting for the program's disk.
 ServerProcess::ServerProcess(const Path& program, std::vector<std::string> words) {
-  auto [ours, its] = message_sockets();
+  auto [ours, its] = socket_pair(SOCK_SEQPACKET, "the server");
   const std::vector<char*> argv = pointers_to(words);
   pid_ = ::fork();
   if (pid_ == 0) {

@@ -1,5 +1,6 @@
 #include "fs/target/open_target.h"
 
+#include "base/text.h"
 #include "overlay/source/file_hash.h"
 #include "overlay/source/remote/download.h"
 
@@ -10,7 +11,7 @@ Path default_cache_folder() {
   for (const auto& [variable, below] : {std::pair{"GRAFTFS_CACHE", "."},
                                         {"XDG_CACHE_HOME", "graftfs"},
                                         {"HOME", ".cache/graftfs"}}) {
-    if (const char* value = std::getenv(variable); value != nullptr && *value != '\0')
+    if (const std::string value = first_variable({variable}); !value.empty())
       return Path(value) / below;
   }
   fail("HOME is not set, so there is no default cache; give --cache or GRAFTFS_CACHE");

@@ -117,7 +117,7 @@ bool ChangeDetector::is_explained(const struct stat& now) {
 // The kernel's name for the open file, which follows renames and shows deletion.
 Path ChangeDetector::place() const {
   std::error_code ignored;
-  return std::filesystem::read_symlink(fmt::format("/proc/self/fd/{}", file_.fd()), ignored);
+  return std::filesystem::read_symlink(file_.proc_path(), ignored);
 }
 
 }  // namespace graftfs

@@ -21,18 +21,16 @@ KeptWatches& kept_watches() {
   return watches;
 }
 
-std::string path_to(const File& file) { return fmt::format("/proc/self/fd/{}", file.fd()); }
-
 // Gives the number of the watch that the file has, if it has one.
 int watch_for_first_write(const FileKeeper& keeper, const File& file) {
-  return ::inotify_add_watch(keeper.inotify().fd(), path_to(file).c_str(),
+  return ::inotify_add_watch(keeper.inotify().fd(), file.proc_path().c_str(),
                              IN_MODIFY | IN_CLOSE_WRITE | IN_ONESHOT | IN_MASK_ADD);
 }
 
 // A lease belongs to the open file, so one on the keeper's would outlive a server that dies. Only
 // a file that this user may no longer open is shared with it.
 File open_anew(const File& file) {
-  const int fd = ::open(path_to(file).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  const int fd = ::open(file.proc_path().c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
   return File::adopt(fd >= 0 ? fd : ::fcntl(file.fd(), F_DUPFD_CLOEXEC, 0), file.path());
 }
 

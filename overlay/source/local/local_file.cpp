@@ -92,7 +92,7 @@ class HeldFile final : public SourceFile {
   bool is_stale() const override { return noted(watched_->changes.poll()); }
   std::optional<int64_t> write_stamp() const override {
     if (is_stale() && watched_->changes.has_writer()) return std::nullopt;
-    return nanoseconds(watched_->file.status().st_ctim);
+    return watched_->file.change_time();
   }
 
   const File* local() const override { return &watched_->file; }

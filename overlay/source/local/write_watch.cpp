@@ -51,7 +51,7 @@ Watches& process_watches() {
 WriteWatch::WriteWatch(const File& file, bool with_attributes) {
   Watches& watches = process_watches();
   const std::lock_guard lock(watches.mutex);
-  watch_ = ::inotify_add_watch(watches.fd, fmt::format("/proc/self/fd/{}", file.fd()).c_str(),
+  watch_ = ::inotify_add_watch(watches.fd, file.proc_path().c_str(),
                                IN_MODIFY | IN_CLOSE_WRITE | (with_attributes ? IN_ATTRIB : 0));
   const bool is_first = ++watches.by_watch[watch_].holders == 1;
   if (!is_active() && is_first && (watches.fd < 0 || errno == ENOSPC)) {

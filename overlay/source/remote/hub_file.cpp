@@ -298,7 +298,7 @@ void HubFile::check_unchanged() const {
   // The rest is only for those who read local() directly: read() checks its own bytes.
   const File* file = checked_file_;
   if (file == nullptr) return;
-  const int64_t change_time = nanoseconds(file->status().st_ctim);
+  const int64_t change_time = file->change_time();
   if (change_time == checked_at_) return;
   store_.drop_damaged(whole());
   damaged_ = store_.whole_file() == nullptr;

@@ -5,10 +5,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "base/buffer.h"
 #include "base/error.h"
+#include "base/text.h"
 
 namespace graftfs {
 namespace {
@@ -37,10 +37,7 @@ uint64_t disk_taken(const File& file) {
 }  // namespace
 
 // Not /tmp, which is often memory.
-Path overflow_folder() {
-  const char* chosen = std::getenv("TMPDIR");
-  return chosen != nullptr && *chosen != '\0' ? chosen : "/var/tmp";
-}
+Path overflow_folder() { return first_variable({"TMPDIR"}, "/var/tmp"); }
 
 RangeStore::RangeStore(std::shared_ptr<CacheEntry> entry, const Digest& identity,
                        uint64_t file_size)
@@ -51,10 +48,8 @@ RangeStore::RangeStore(std::shared_ptr<CacheEntry> entry, const Digest& identity
 
 void RangeStore::open_existing() {
   const auto open = [&](const char* name, int flags) {
-    const Path path = entry_->folder() / name;
-    int fd = ::open(path.c_str(), O_RDWR | O_CLOEXEC | flags);
-    if (fd < 0) fd = ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    return fd < 0 ? File() : File::adopt(fd, path);
+    File file = File::try_open(entry_->folder() / name, O_RDWR | flags);
+    return file ? std::move(file) : File::try_open(entry_->folder() / name, O_RDONLY | O_NONBLOCK);
   };
   if (!data_) data_ = open(kRangeDataName, 0);
   if (data_ && !log_file_) log_file_ = open(kRangeLogName, O_APPEND);
@@ -97,7 +92,7 @@ const File& RangeStore::file_of(const StoredBlock& block) const {
 // Reads a whole block, and forgets it if it is damaged.
 bool RangeStore::load(const StoredBlock& block, Bytes out) {
   const File& file = file_of(block);
-  const int64_t change_time = nanoseconds(file.status().st_ctim);
+  const int64_t change_time = file.change_time();
   bool sound = false;
   try {
     file.read(block.offset, out);
@@ -120,7 +115,7 @@ size_t RangeStore::read(uint64_t offset, Bytes out) {
   while (const auto block = block_at(offset)) {
     const Bytes part = out.first(std::min<uint64_t>(out.size(), block->end() - offset));
     const File& file = file_of(*block);
-    const auto unchanged = [&] { return nanoseconds(file.status().st_ctim) == block->checked_at; };
+    const auto unchanged = [&] { return file.change_time() == block->checked_at; };
     if (unchanged()) {
       file.read(offset, part);
       if (unchanged()) return part.size();

@@ -14,15 +14,6 @@
 namespace graftfs {
 namespace {
 
-// The first of the variables that is set and not empty.
-std::string first_variable(std::initializer_list<const char*> names, std::string fallback = {}) {
-  for (const char* name : names) {
-    const char* value = std::getenv(name);
-    if (value != nullptr && *value != '\0') return value;
-  }
-  return fallback;
-}
-
 // As Python's expanduser and expandvars: a variable that is not set stays as it is written.
 Path path_variable(std::initializer_list<const char*> names, const Path& fallback) {
   static const RE2 variable(R"(((?s:.*?))(\$(?:(\w+)|\{([^}]*)\})))", RE2::Latin1);
