@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(graftfs VERSION 0.1.0 LANGUAGES CXX
+project(graftfs VERSION 0.2.0 LANGUAGES CXX
         DESCRIPTION "Mount a changed model as real files without copying it")
 
 set(CMAKE_CXX_STANDARD 20)

@@ -1,4 +1,4 @@
-# From the project's root: docker build -f packaging/Dockerfile -t graftfs:0.1.0 .
+# From the project's root: docker build -f packaging/Dockerfile -t graftfs:0.2.0 .
 # Debian 13 has libfuse 3.17, which kernel passthrough needs.
 FROM debian:13-slim AS build
 COPY . /src

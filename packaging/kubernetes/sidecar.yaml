@@ -19,7 +19,7 @@ spec:
   initContainers:
     - name: graftfs
       # Without a tag, Kubernetes would pull at every start and ignore an image built on the node.
-      image: graftfs:0.1.0
+      image: graftfs:0.2.0
       restartPolicy: Always
       command: [sh, -c]
       args:

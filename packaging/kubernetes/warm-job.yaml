@@ -12,7 +12,7 @@ spec:
       restartPolicy: OnFailure
       containers:
         - name: warm
-          image: graftfs:0.1.0
+          image: graftfs:0.2.0
           command: [sh, -c, 'exec graftfs warm /recipe/recipe.yaml --part "$JOB_COMPLETION_INDEX/8"']
           volumeMounts:
             - {name: recipe, mountPath: /recipe}
