@@ -3,6 +3,7 @@
 #include <spdlog/spdlog.h>
 
 #include "cli/arguments.h"
+#include "fs/keeper/keeper.h"
 #include "fs/target/open_target.h"
 
 namespace graftfs {
@@ -47,5 +48,16 @@ inline void print(std::string_view text) {
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0)
     fail_errno("standard output", "write to");
 }
+
+// For mounting the target on `folder`, which is canonical. If the mount is to go into the
+// background, `inherited` are the descriptors that the caller left open.
+KeeperOptions keeper_options(const Arguments& arguments, const Path& folder,
+                             std::optional<std::vector<int>> inherited = {});
+
+// Null unless a keeper has started this process. Otherwise it serves, and gives the exit status.
+std::optional<int> serve_as_successor(const std::vector<std::string>& words);
+
+// Sends the log to the journal, and lets go of all that the caller might wait for.
+void leave_terminal(const std::vector<int>& inherited);
 
 }  // namespace graftfs

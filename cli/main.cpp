@@ -1,9 +1,7 @@
 #include <spdlog/spdlog.h>
 
 #include "cli/commands.h"
-#include "cli/log.h"
 #include "cli/process.h"
-#include "cli/server.h"
 #include "fs/fuse/adviser.h"
 
 int main(int argc, char** argv) {

@@ -1,10 +1,13 @@
 #pragma once
 
+// The state of the whole process: its limits, its signals and its log.
+
 #include <csignal>
 #include <initializer_list>
 #include <vector>
 
 #include "base/file.h"
+#include "cli/arguments.h"
 
 namespace graftfs {
 
@@ -33,5 +36,10 @@ class DefaultSignals {
 
 // As a shell reports it: 128 + N for a process that signal N ended.
 int exit_status_of(int wait_status);
+
+// Sends the log to stderr, and to --log-file as well.
+void start_log(const Arguments& arguments);
+// For a daemon that is about to lose its stderr: the journal takes its place.
+void log_to_journal();
 
 }  // namespace graftfs

@@ -2,7 +2,6 @@
 // -DGRAFTFS_MOUNT=OFF.
 
 #include "cli/commands.h"
-#include "cli/server.h"
 #include "fs/fuse/adviser.h"
 #include "fs/fuse/kernel_mount.h"
 #include "fs/fuse/shared_pages.h"

@@ -9,7 +9,6 @@
 #include "base/threads.h"
 #include "cli/commands.h"
 #include "cli/process.h"
-#include "cli/server.h"
 #include "fs/fuse/control.h"
 
 namespace graftfs {

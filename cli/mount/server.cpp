@@ -1,11 +1,9 @@
-#include "cli/server.h"
 
 #include <fcntl.h>
 #include <spdlog/spdlog.h>
 #include <sys/prctl.h>
 
 #include "cli/commands.h"
-#include "cli/log.h"
 #include "cli/process.h"
 #include "fs/fuse/server.h"
 
