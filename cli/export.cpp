@@ -4,8 +4,6 @@
 #include "cli/commands.h"
 #include "cli/process.h"
 #include "fs/batch/manifest.h"
-#include "fs/batch/replaceable.h"
-#include "fs/batch/staging.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
@@ -38,7 +36,7 @@ int run_export(const Arguments& arguments) {
                     ? std::filesystem::weakly_canonical(given.parent_path()) / given.filename()
                     : std::filesystem::weakly_canonical(given);
   if (!folder.has_filename()) folder = folder.parent_path();
-  Staging::tidy(folder);
+  mend_killed_export(folder);
   check_export_place(folder, arguments.force, as_one_file);
   OpenOptions wanted = open_options(arguments);
   wanted.destination = folder;

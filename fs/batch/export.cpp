@@ -1,18 +1,241 @@
 #include "fs/batch/export.h"
 
 #include <fcntl.h>
+#include <linux/fs.h>
 #include <spdlog/spdlog.h>
+#include <sys/file.h>
+#include <sys/syscall.h>
+#include <sys/xattr.h>
+#include <unistd.h>
 
+#include <array>
 #include <future>
+#include <set>
+#include <vector>
 
+#include "base/digest.h"
+#include "base/file.h"
+#include "base/mount_table.h"
 #include "base/parallel.h"
 #include "base/progress.h"
 #include "fs/batch/batch.h"
-#include "fs/batch/replaceable.h"
-#include "fs/batch/staging.h"
 
 namespace graftfs {
 namespace {
+
+namespace stdfs = std::filesystem;
+
+// In the staging folder, a link to "old" or "new".
+constexpr std::string_view kCurrent = "current";
+
+std::vector<Path> entries_of(const Path& folder) {
+  return {stdfs::directory_iterator(folder), stdfs::directory_iterator()};
+}
+
+// Relative to the folder, and each before what it holds. The staging folder is left out.
+std::vector<Path> tree_of(const Path& folder) {
+  std::vector<Path> paths;
+  for (stdfs::recursive_directory_iterator entry(folder), end; entry != end; ++entry) {
+    if (Path path = entry->path().lexically_relative(folder); path != kStagingName)
+      paths.push_back(std::move(path));
+    else
+      entry.disable_recursion_pending();
+  }
+  return paths;
+}
+
+bool is_real_folder(const Path& path) { return stdfs::is_directory(stdfs::symlink_status(path)); }
+
+bool exchange_paths(const Path& one, const Path& other) {
+  return ::syscall(__NR_renameat2, AT_FDCWD, one.c_str(), AT_FDCWD, other.c_str(),
+                   RENAME_EXCHANGE) == 0;
+}
+
+// So that the new folder is open to the same people, and passes the same on to its files.
+void copy_access(const Path& from, const Path& to) {
+  const struct stat status = File(from, O_PATH).status();
+  if (::chown(to.c_str(), status.st_uid, status.st_gid) != 0)
+    std::ignore = ::chown(to.c_str(), -1, status.st_gid);
+  ::chmod(to.c_str(), status.st_mode | S_IRWXU);
+  for (const char* name : {"system.posix_acl_access", "system.posix_acl_default"}) {
+    std::array<char, 4 * kKiB> list{};
+    if (const ssize_t size = ::getxattr(from.c_str(), name, list.data(), list.size()); size > 0)
+      ::setxattr(to.c_str(), name, list.data(), size, 0);
+  }
+}
+
+File lock_staging(const Path& root, const Path& target) {
+  File lock(root, O_RDONLY | O_DIRECTORY | O_NOFOLLOW);
+  if (::flock(lock.fd(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
+    fail("{}: another export is writing to it", target.native());
+  return lock;
+}
+
+// The text of the link that stands for `path` while the exports are switched.
+Path switch_link(const Path& path) {
+  return (Path(kStagingName) / kCurrent / path).lexically_relative(Path(".") / path.parent_path());
+}
+
+// Puts the files of the side that is current in place of their links.
+void end_switch(const Path& target) {
+  const Path current = target / kStagingName / kCurrent;
+  if (!stdfs::is_symlink(current)) return;
+  const std::vector<Path> paths = tree_of(target);
+  for (auto path = paths.rbegin(); path != paths.rend(); ++path) {
+    std::error_code ignored;
+    const bool is_kept = stdfs::exists(stdfs::symlink_status(current / *path, ignored));
+    if (stdfs::read_symlink(target / *path, ignored) == switch_link(*path))
+      is_kept ? stdfs::rename(current / *path, target / *path)
+              : void(stdfs::remove(target / *path));
+    else if (!is_kept)
+      ::rmdir((target / *path).c_str());
+  }
+  stdfs::remove(current);
+}
+
+// Where an export's files gather until all are written. Unless published, it leaves nothing behind.
+// Wherever the process is killed, a target that is being replaced reads as the old export or the
+// new.
+class Staging {
+ public:
+  // It `replaces` if the target has content that may go.
+  Staging(const Path& target, bool replaces)
+      : target_(target),
+        is_folder_(stdfs::is_directory(target)),
+        replaces_(replaces && is_folder_) {
+    const Path above = target.parent_path();
+    const bool may_exchange =
+        replaces_ && !find_mount(target) && ::access(above.c_str(), W_OK) == 0;
+    for (Path missing = above; !stdfs::exists(missing); missing = missing.parent_path())
+      created_.push_back(missing);
+    if (std::error_code ignored; may_exchange && stdfs::exists(target / kStagingName, ignored)) {
+      take(target / kStagingName);  // Another export may be at work there.
+      remove_root();
+    }
+    take(is_folder_ && !may_exchange
+             ? target / kStagingName
+             : above / fmt::format(".{:.200}{}", target.filename().native(), kStagingName));
+    try {
+      if (may_exchange) copy_access(target, path());
+      if (replaces_) require_safe_swap();
+    } catch (...) {
+      remove_root();
+      throw;
+    }
+  }
+
+  Staging(const Staging&) = delete;
+  Staging& operator=(const Staging&) = delete;
+
+  ~Staging() {
+    try {
+      if (root_.parent_path() == target_) end_switch(target_);
+      remove_root();
+    } catch (const std::exception& error) {
+      spdlog::warn("{}: some of its files are links into {}, which the next export mends: {}",
+                   target_.native(), root_.native(), error.what());
+    }
+    std::error_code ignored;
+    for (const Path& folder : created_) stdfs::remove(folder, ignored);
+  }
+
+  Path path() const { return root_ / "new"; }
+
+  void publish(bool as_one_file) {
+    if (!is_folder_)
+      stdfs::rename(as_one_file ? entries_of(path()).at(0) : path(), target_);
+    else if (!replaces_)
+      move_into_empty();
+    else if (root_.parent_path() == target_ || !exchange_paths(path(), target_))
+      switch_by_links();
+    created_.clear();
+  }
+
+ private:
+  void take(const Path& root) {
+    std::error_code error;
+    stdfs::create_directories(root_ = root, error);
+    if (error) fail("{}: cannot create: {}", target_.native(), error.message());
+    lock_ = lock_staging(root_, target_);
+    // What an export that was killed has left.
+    for (const Path& stale : entries_of(root_)) stdfs::remove_all(stale);
+    stdfs::create_directory(path());
+  }
+
+  void require_safe_swap() const {
+    const Path one = root_ / "one", other = root_ / "other", link = root_ / "link";
+    const File first(one, O_WRONLY | O_CREAT), second(other, O_WRONLY | O_CREAT);
+    if (!(root_.parent_path() != target_ && exchange_paths(one, other)) &&
+        (::symlink("one", link.c_str()) != 0 || ::link(one.c_str(), (root_ / "hard").c_str()) != 0))
+      fail(
+          "{}: on this file system, --force cannot replace all files at once; export to a new "
+          "folder",
+          target_.native());
+  }
+
+  // For a mount point or NFS. Each old and each new name first becomes a link through one further
+  // link, which leads to the old files. One rename then turns that to the new ones. The destructor
+  // ends the switch, on whichever side it has got to.
+  void switch_by_links() {
+    if (root_ != target_ / kStagingName) {
+      stdfs::rename(root_, target_ / kStagingName);
+      root_ = target_ / kStagingName;
+    }
+    const auto put_link = [&](const Path& text, const Path& place) {
+      stdfs::create_symlink(text, root_ / "next");
+      stdfs::rename(root_ / "next", place);
+    };
+    std::set<Path> files;
+    stdfs::create_directory(root_ / "old");
+    for (const Path& old : tree_of(target_)) {
+      if (is_real_folder(target_ / old)) {
+        stdfs::create_directory(root_ / "old" / old);
+      } else {
+        stdfs::create_hard_link(target_ / old, root_ / "old" / old);
+        files.insert(old);
+      }
+    }
+    put_link("old", root_ / kCurrent);
+    for (const Path& fresh : tree_of(path())) {
+      if (!is_real_folder(path() / fresh))
+        files.insert(fresh);
+      else if (!is_real_folder(target_ / fresh) && ::mkdir((target_ / fresh).c_str(), 0777) != 0)
+        fail_errno(target_ / fresh, "make a folder of");
+    }
+    for (const Path& file : files) put_link(switch_link(file), target_ / file);
+    put_link("new", root_ / kCurrent);
+  }
+
+  void move_into_empty() const {
+    const std::vector<Path> entries = entries_of(path());
+    for (size_t done = 0; done < entries.size(); ++done) {
+      if (::rename(entries[done].c_str(), (target_ / entries[done].filename()).c_str()) == 0)
+        continue;
+      const int error = errno;
+      for (size_t undone = 0; undone < done; ++undone)
+        stdfs::remove_all(target_ / entries[undone].filename());
+      errno = error;
+      fail_errno(entries[done], "move");
+    }
+  }
+
+  // What cannot be removed gets out of the next export's way.
+  void remove_root() const {
+    std::error_code error, ignored;
+    stdfs::remove_all(root_, error);
+    if (!error) return;
+    const Path rest = fmt::format("{}-{:.8}", root_.native(), to_hex(random_digest()));
+    stdfs::rename(root_, rest, ignored);
+    spdlog::warn("some old files could not be removed ({}), and are in {}", error.message(),
+                 (ignored ? root_ : rest).native());
+  }
+
+  const Path target_;
+  const bool is_folder_, replaces_;
+  Path root_;  // Beside the target or, if no rename can replace that, inside it.
+  File lock_;
+  std::vector<Path> created_;
+};
 
 // Runs `write` while another thread keeps syncing. A disk with a cache of its own, as virtual ones
 // have, would otherwise start to flush only once all is computed.
@@ -52,6 +275,13 @@ void warn_of_unlike_modes(const Path& folder) {
 }
 
 }  // namespace
+
+void mend_killed_export(const Path& target) {
+  if (std::error_code ignored; !stdfs::is_symlink(target / kStagingName / kCurrent, ignored))
+    return;
+  const File lock = lock_staging(target / kStagingName, target);
+  end_switch(target);
+}
 
 void export_plan(Engine& engine, const Plan& plan, const Path& folder,
                  const ExportOptions& options) {

@@ -1,10 +1,12 @@
 #pragma once
 
-#include "fs/batch/lent_shard.h"
+#include "fs/batch/warm.h"
 #include "fs/engine/backing.h"
 #include "overlay/plan/plan.h"
 
 namespace graftfs {
+
+class LentShard;
 
 struct RealFilesOptions {
   unsigned threads = 1;
@@ -25,6 +27,7 @@ struct RealFilesOptions {
 class RealFiles {
  public:
   RealFiles(FilesByPath files, Path folder, std::shared_ptr<Cache> cache, RealFilesOptions options);
+  ~RealFiles();
 
   // The file that each link of the folder is meant to lead to, by the link's path in it.
   std::map<std::string, const File*> links() const;

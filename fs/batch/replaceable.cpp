@@ -1,4 +1,4 @@
-#include "fs/batch/replaceable.h"
+// Decides which places an export may take. A slip of the hand must cost no more than one old model.
 
 #include <fcntl.h>
 #include <re2/re2.h>
@@ -8,7 +8,7 @@
 #include "base/buffer.h"
 #include "base/mount_table.h"
 #include "base/text.h"
-#include "fs/batch/staging.h"
+#include "fs/batch/export.h"
 #include "overlay/model/tokenizer.h"
 #include "overlay/source/file_names.h"
 

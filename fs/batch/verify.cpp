@@ -1,18 +1,95 @@
 #include "fs/batch/verify.h"
 
 #include <algorithm>
+#include <functional>
 #include <optional>
+#include <utility>
 
 #include "base/error.h"
 #include "base/parallel.h"
 #include "base/progress.h"
 #include "codec/arithmetic.h"
 #include "codec/ggml.h"
-#include "fs/batch/scan.h"
+#include "fs/cache/cached_shard.h"
+#include "fs/cache/finished_shard.h"
 #include "overlay/container/container.h"
+#include "overlay/container/view_file.h"
 
 namespace graftfs {
 namespace {
+
+constexpr uint64_t kScanBatchBytes = 32 * kMiB;
+
+struct ScanBlock {
+  uint64_t offset;
+  Buffer bytes;
+  std::string_view tensor;
+};
+
+// A whole number of elements of any dtype, and no less than the data can compute at once.
+uint64_t scan_step(const Data& data) {
+  constexpr uint64_t kCommonMultiple = 24;
+  uint64_t step = std::max(2 * kMiB, data.traits().grain);
+  if (const auto* output = dynamic_cast<const JobData*>(&data))
+    step = std::max(step, output->job().outputs()[output->output()].unit_bytes);
+  return round_up(step, kCommonMultiple);
+}
+
+// Calls `visit(offset, bytes)` for all of `file` in order, computing afresh on `threads` threads
+// within a fixed memory budget. No block spans two tensors or cuts an element.
+void scan_file(const ViewFilePtr& file, unsigned threads,
+               const std::function<void(uint64_t offset, ConstBytes bytes)>& visit) {
+  std::vector<ScanBlock> batch;
+  const auto flush = [&] {
+    parallel_for(batch.size(), threads, [&](size_t i) {
+      try {
+        file->read(batch[i].offset, batch[i].bytes.bytes());
+      } catch (const Error& error) {
+        if (batch[i].tensor.empty()) throw;
+        fail("tensor '{}': {}", batch[i].tensor, error.what());
+      }
+    });
+    for (const ScanBlock& block : batch) visit(block.offset, block.bytes.bytes());
+    batch.clear();
+  };
+  uint64_t offset = 0;
+  const auto add = [&](uint64_t length, uint64_t step, std::string_view tensor) {
+    for (const uint64_t end = offset + length; offset < end;) {
+      batch.push_back({offset, Buffer(std::min(step, end - offset)), tensor});
+      offset += batch.back().bytes.size();
+      if (offset - batch.front().offset >= kScanBatchBytes) flush();
+    }
+  };
+  for (const PlacedTensor& entry : file->tensors) {
+    add(entry.offset - offset, 2 * kMiB, {});
+    add(entry.end() - offset, scan_step(*entry.tensor().data()), entry.name());
+  }
+  add(file->size - offset, 2 * kMiB, {});
+  flush();
+}
+
+// Compares what the cache would serve for a file with bytes computed afresh.
+class CacheAudit {
+ public:
+  // Only a finished file can hold wrong bytes: a partial one is checked on every read.
+  CacheAudit(Cache& cache, const ViewFilePtr& file)
+      : file_(file),
+        shard_(file->is_composed() ? CachedShard(cache, file).find_finished() : nullptr) {}
+
+  // False if the cache holds other bytes here. The damaged entry is then dropped.
+  bool agrees(uint64_t offset, ConstBytes fresh) {
+    if (!shard_ || (file_->is_mixed() && !file_->extents[file_->extent_at(offset)].is_computed()))
+      return true;
+    Buffer held(fresh.size());
+    if (shard_->read(offset, held.bytes()) && text_of(held.bytes()) == text_of(fresh)) return true;
+    std::exchange(shard_, nullptr)->drop();
+    return false;
+  }
+
+ private:
+  ViewFilePtr file_;
+  std::shared_ptr<const FinishedShard> shard_;
+};
 
 // Each scan has a memory budget of its own.
 constexpr unsigned kMaxScansAtOnce = 4;

@@ -1,11 +1,68 @@
 #include "fs/batch/warm.h"
 
-#include <algorithm>
+#include <spdlog/spdlog.h>
 
-#include "fs/batch/cache_job.h"
+#include <algorithm>
+#include <thread>
+
+#include "base/parallel.h"
+#include "base/progress.h"
+#include "base/text.h"
 
 namespace graftfs {
 namespace {
+
+class CacheRefusal : public Error {
+ public:
+  using Error::Error;
+};
+
+// The entry of a mixed file lacks its copies, so all its bytes need a copy entry of their own.
+ViewFilePtr as_one_copy(const ViewFile& mixed) {
+  const auto whole = std::make_shared<ViewFile>(mixed);
+  whole->digest = Hasher().add("whole").add(mixed.digest).finish();
+  whole->jobs.clear();
+  whole->copied_bytes = 0;
+  return whole;
+}
+
+[[noreturn]] void refuse_for_room(const CacheJob& job, const Cache& cache) {
+  throw CacheRefusal(
+      fmt::format("{}: cannot store its {} in the cache {}; raise --cache-size or free some disk",
+                  job.path, human_size(job.file->size), cache.root().native()));
+}
+
+// Does nothing while another process is writing the file.
+void try_to_finish(Engine& engine, const CacheJob& job, const Advance& advance) {
+  Cache& cache = *engine.cache;
+  CachedShard& shard = *job.shard;
+  if (!cache.is_writable())
+    throw CacheRefusal(fmt::format("{}: the cache cannot be written; choose another with --cache",
+                                   cache.root().native()));
+  if (shard.entry() == nullptr) refuse_for_room(job, cache);
+  if (!shard.chunks().file().computed()) {
+    if (!job.file->computed()) clone_into_cache(cache, shard, job.path);
+    if (!shard.entry()->try_lock()) return;
+    if (!shard.find_finished()) {
+      if (!shard.may_add()) fail("{}: its copy has just left the cache; try again", job.path);
+      if (!shard.entry()->reserve(job.file->size)) {
+        shard.entry()->unlock();
+        refuse_for_room(job, cache);
+      }
+      copy_into_cache(engine, *shard.entry(), job.file, advance);
+    }
+    return shard.entry()->unlock();
+  }
+  const CachedShard::Claim claim = shard.claim();
+  if (claim == CachedShard::Claim::NoRoom) refuse_for_room(job, cache);
+  if (claim != CachedShard::Claim::Writing) return;
+  const auto is_missing = [&](size_t index) { return !shard.has(index); };
+  run_chunks(engine, job.shard, is_missing, [&](size_t index, const Pieces& pieces) {
+    if (!shard.store(index, pieces)) refuse_for_room(job, cache);
+    advance(shard.chunks().chunk_bytes(index));
+  });
+  shard.publish_or_release(true, engine.budget.threads);
+}
 
 // Largest first, each to the part with least so far. It depends on the plan alone, so every
 // host agrees.
@@ -24,6 +81,64 @@ std::vector<CacheJob*> share_of(std::vector<CacheJob>& jobs, const WarmOptions& 
 }
 
 }  // namespace
+
+CacheJob::CacheJob(Cache& cache, std::string label, ViewFilePtr of, Holds holds)
+    : path(std::move(label)),
+      file(std::move(of)),
+      shard(std::make_shared<CachedShard>(
+          &cache, holds == Holds::EveryByte && file->is_mixed() ? as_one_copy(*file) : file,
+          path)) {}
+
+// The file is closed again, since there may be more shards than descriptors.
+bool CacheJob::is_done() const {
+  const bool is_finished = shard->check_finished(Budget::own().threads) != nullptr;
+  shard->close_finished();
+  return is_finished;
+}
+
+void warn_of_passing_identity(const std::vector<CacheJob*>& jobs) {
+  for (const CacheJob* job : jobs) {
+    for (const SourceFile* source : job->file->sources()) {
+      if (!source->facts().ends_with_mount) continue;
+      return spdlog::warn(
+          "{}: on this file system a file's identity lasts only until the next remount, so other "
+          "hosts, containers and later mounts will not use what is warmed; pin the source",
+          source->facts().label);
+    }
+  }
+}
+
+void finish_jobs(Engine& engine, std::vector<CacheJob*> waiting, Refusals refusals,
+                 const std::function<void()>& poll) {
+  const auto is_over = [](const CacheJob* job) { return !job->refusal.empty() || job->is_done(); };
+  std::erase_if(waiting, is_over);
+  uint64_t total = 0;
+  for (const CacheJob* job : waiting)
+    total += job->shard->chunks().file().cached_size() - job->shard->stored_bytes();
+  Progress progress("warming", total);
+  const Advance advance = [&](uint64_t bytes) {
+    poll();
+    progress.advance(bytes);
+  };
+  constexpr uint64_t kRoundsBeforeNotice = 50;
+  for (uint64_t round = 0; !waiting.empty(); ++round, std::erase_if(waiting, is_over)) {
+    poll();
+    if (round == kRoundsBeforeNotice)
+      spdlog::info("waiting for another process that is writing {}", waiting.front()->path);
+    if (round > 0) std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    // One file takes one writer at a time, and ends with a sync that needs no core.
+    parallel_for(waiting.size(), engine.budget.shards_at_once, [&](size_t i) {
+      try {
+        try_to_finish(engine, *waiting[i], advance);
+      } catch (const CacheRefusal& refusal) {
+        if (refusals == Refusals::Throw) throw;
+        waiting[i]->refusal = refusal.what();
+      }
+      waiting[i]->shard->close_finished();
+    });
+  }
+  engine.stop(std::chrono::seconds(20));  // The last reductions are still to be written.
+}
 
 std::vector<WarmedFile> warm_cache(Engine& engine, const Plan& plan, const WarmOptions& options) {
   Cache& cache = *engine.cache;
