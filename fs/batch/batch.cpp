@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "fs/engine/chunk_work.h"
+#include "fs/engine/work.h"
 
 namespace graftfs {
 

@@ -6,9 +6,10 @@
 
 #include "fs/cache/cache.h"
 #include "fs/cache/finished_shard.h"
-#include "fs/cache/partial_shard.h"
 
 namespace graftfs {
+
+class PartialShard;
 
 // What the cache holds of one composed file: nothing, some chunks, or all of it. No call throws
 // for a fault of the cache, which only makes it hold less. Thread-safe. Only the const methods

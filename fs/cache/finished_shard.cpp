@@ -8,7 +8,7 @@
 
 #include "base/error.h"
 #include "base/parallel.h"
-#include "fs/cache/inventory.h"
+#include "fs/cache/quota.h"
 
 namespace graftfs {
 namespace {

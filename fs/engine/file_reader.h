@@ -1,8 +1,7 @@
 #pragma once
 
 #include "fs/engine/backing.h"
-#include "fs/engine/computed_reader.h"
-#include "fs/engine/copy_reader.h"
+#include "fs/engine/extent_readers.h"
 
 namespace graftfs {
 

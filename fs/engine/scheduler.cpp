@@ -3,7 +3,6 @@
 #include <spdlog/spdlog.h>
 
 #include "fs/engine/engine.h"
-#include "fs/engine/reduction_work.h"
 #include "overlay/tensor/reduction.h"
 
 namespace graftfs {

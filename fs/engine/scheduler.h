@@ -6,8 +6,6 @@
 
 namespace graftfs {
 
-class Engine;
-
 // Takes work through the engine's threads, each key once however many wait for it. All computation
 // for mount, export, warm and diff starts here. Thread-safe, and no call waits.
 class Scheduler {

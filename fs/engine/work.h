@@ -1,10 +1,12 @@
 #pragma once
 
 #include "base/workers.h"
+#include "fs/cache/cached_shard.h"
 #include "fs/cache/chunk_map.h"
 
 namespace graftfs {
 
+class Engine;
 class Work;
 using WorkPtr = std::shared_ptr<Work>;
 using Pieces = std::vector<Piece>;
@@ -45,5 +47,30 @@ class Work {
 
   const Key key;
 };
+
+// Gives the pieces of one chunk of a file, from the cache or by running its job. It stores nothing.
+class ChunkWork : public Work {
+ public:
+  ChunkWork(std::shared_ptr<CachedShard> shard, size_t index)
+      : Work({shard.get(), index}), shard_(std::move(shard)), index_(index) {}
+
+  bool may_be_cached() const override { return shard_->may_have(index_); }
+  std::optional<Pieces> load() override;
+  Needs needs() const override;
+  Pieces compute() override;
+
+ protected:
+  // All of the chunk's pieces, or nothing.
+  std::optional<Pieces> gather(const std::function<Piece(size_t slot)>& find) const;
+
+  const std::shared_ptr<CachedShard> shard_;
+  const size_t index_;
+};
+
+// A reduction over less input is computed about as quickly as it is stored.
+inline constexpr uint64_t kLeastStoredReductionBytes = 8 * kMiB;
+
+// Makes a reduction ready: from the cache, or from parts that all compute threads share.
+WorkPtr reduction_work(Engine& engine, const Reduction& reduction);
 
 }  // namespace graftfs

@@ -16,7 +16,7 @@
 #include "base/mount_table.h"
 #include "base/text.h"
 #include "base/threads.h"
-#include "fs/handover/socket.h"
+#include "fs/handover/message.h"
 
 namespace graftfs {
 namespace {

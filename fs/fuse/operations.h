@@ -5,7 +5,6 @@
 #include "fs/fuse/handles.h"
 #include "fs/fuse/passthrough.h"
 #include "fs/fuse/pending_reply.h"
-#include "fs/fuse/unfinished_loads.h"
 #include "fs/handover/keeper_link.h"
 #include "fs/tree/mount_options.h"
 #include "fs/tree/reloader.h"

@@ -3,11 +3,22 @@
 // What a server tells its keeper. The keeper only answers Fetch, and gives its one order by
 // SIGTERM: to end the mount if the shared header says so, and otherwise to leave it to a successor.
 
+#include <sys/socket.h>
+
+#include <array>
 #include <optional>
 
 #include "base/file.h"
 
 namespace graftfs {
+
+using DescriptorRoom = std::array<char, CMSG_SPACE(sizeof(int))>;
+
+struct Received {
+  ssize_t size;  // As recvmsg gives it.
+  File file;     // Not open if no descriptor came.
+};
+Received receive_with_file(const File& socket, Bytes out, const Path& file_name);
 
 // A successor is started as `graftfs ROLE ID DIR`, with the id of the shared memory, and its socket
 // as standard input.

@@ -5,9 +5,7 @@
 #include <csignal>
 
 #include "base/lru.h"
-#include "fs/cache/stored_reduction.h"
-#include "fs/engine/chunk_work.h"
-#include "fs/engine/reduction_work.h"
+#include "fs/engine/work.h"
 #include "tests/fs/fixtures.h"
 
 namespace graftfs {
@@ -145,7 +143,7 @@ TEST_F(CacheTest, AReaderCreatesNothing) {
 class UncheckedDownload final : public SourceFile {
  public:
   explicit UncheckedDownload(uint8_t id)
-      : SourceFile({.size = StoredReduction::kLeastInputBytes}), id_{id} {}
+      : SourceFile({.size = kLeastStoredReductionBytes}), id_{id} {}
 
   void read(uint64_t /*offset*/, Bytes /*out*/) const override {}
   std::optional<Download> download() const override { return Download{id_, false}; }

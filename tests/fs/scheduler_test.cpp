@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "fs/batch/batch.h"
-#include "fs/engine/reduction_work.h"
+#include "fs/engine/work.h"
 #include "tests/fs/fixtures.h"
 
 namespace graftfs {
