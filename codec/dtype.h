@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -90,5 +91,10 @@ uint64_t byte_size(Dtype dtype, const Shape& shape);
 
 // As "[4096, 128]".
 std::string shape_text(const Shape& shape);
+
+using Float8Values = std::array<float, 256>;
+
+// The value of each code of an F8 dtype. Null for any other dtype.
+const Float8Values* float8_values(Dtype dtype);
 
 }  // namespace graftfs

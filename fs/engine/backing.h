@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "base/workers.h"
+#include "base/threads.h"
 #include "fs/cache/finished_shard.h"
 
 namespace graftfs {

@@ -5,7 +5,7 @@
 
 #include "base/budget.h"
 #include "base/lru.h"
-#include "base/workers.h"
+#include "base/threads.h"
 #include "fs/cache/chunk_map.h"
 #include "fs/engine/io_queue.h"
 #include "fs/engine/scheduler.h"

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "base/workers.h"
+#include "base/threads.h"
 
 namespace graftfs {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/workers.h"
+#include "base/threads.h"
 #include "fs/cache/cached_shard.h"
 #include "fs/cache/chunk_map.h"
 

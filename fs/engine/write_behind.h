@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "base/budget.h"
-#include "base/workers.h"
+#include "base/threads.h"
 #include "fs/cache/cached_shard.h"
 
 namespace graftfs {

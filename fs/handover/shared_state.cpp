@@ -6,8 +6,8 @@
 #include <boost/interprocess/mapped_region.hpp>
 #include <boost/interprocess/xsi_shared_memory.hpp>
 
+#include "base/budget.h"
 #include "base/error.h"
-#include "base/machine.h"
 
 namespace graftfs {
 namespace {

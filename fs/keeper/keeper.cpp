@@ -10,7 +10,6 @@
 #include <map>
 
 #include "base/threads.h"
-#include "base/workers.h"
 #include "fs/fuse/kernel_mount.h"
 #include "fs/handover/shared_state.h"
 #include "fs/keeper/server_process.h"

@@ -10,7 +10,6 @@
 
 #include "base/text.h"
 #include "base/threads.h"
-#include "base/workers.h"
 #include "fs/fuse/processes.h"
 
 namespace graftfs {

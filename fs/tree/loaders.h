@@ -5,7 +5,7 @@
 #include <optional>
 #include <set>
 
-#include "base/workers.h"
+#include "base/threads.h"
 #include "fs/tree/ledger.h"
 
 namespace graftfs {

@@ -5,9 +5,9 @@ pkg_check_modules(parser_libraries REQUIRED IMPORTED_TARGET re2 yaml-cpp libxxha
                   libdeflate)
 
 set(parsers
-  codec/gguf_read.cpp codec/gguf_value.cpp codec/gguf_write.cpp
+  codec/gguf.cpp codec/gguf_value.cpp
   codec/pickle.cpp codec/state_dict.cpp codec/torch_tensor.cpp codec/zip.cpp
-  codec/dtype.cpp codec/safetensors_read.cpp codec/safetensors_write.cpp
+  codec/dtype.cpp codec/safetensors.cpp
   fs/cache/records.cpp
   overlay/source/remote/block_index.cpp overlay/source/remote/block_log.cpp base/ranges.cpp
   overlay/source/file_names.cpp overlay/source/journal.cpp base/digest.cpp
