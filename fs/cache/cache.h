@@ -6,7 +6,7 @@
 
 #include "fs/cache/quota.h"
 #include "overlay/source/cache_store.h"
-#include "overlay/source/file_keeper.h"
+#include "overlay/source/journal.h"
 #include "overlay/source/source_file.h"
 
 namespace graftfs {

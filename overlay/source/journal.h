@@ -3,13 +3,30 @@
 #include <atomic>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 
+#include "base/file.h"
 #include "base/json.h"
-#include "overlay/source/file_keeper.h"
 #include "overlay/source/source_file.h"
 
 namespace graftfs {
+
+// Another process, which holds open files for this one and for its successors. Thread-safe.
+class FileKeeper {
+ public:
+  virtual ~FileKeeper() = default;
+
+  // Returns the id to fetch it by. The keeper shares the open file, with its locks and leases.
+  virtual uint64_t keep(const File& file) = 0;
+  // Not open if the keeper has none of that id. What a successor does not fetch is dropped.
+  virtual File fetch(uint64_t id, const Path& name) = 0;
+  // Does nothing until this process serves the mount, so that a failed start loses nothing.
+  virtual void drop(uint64_t id) = 0;
+  virtual bool may_drop() const = 0;
+  // An inotify instance that the keeper holds too, if there was one to be had.
+  virtual const File& inotify() const = 0;
+};
 
 // All that one plan learned from the disk and the Hub. Given the same journal, another process
 // makes the same plan, whatever has become of the recipe and the sources. Without a keeper, or once

@@ -1,11 +1,26 @@
 #pragma once
 
+#include <map>
+#include <optional>
+#include <string>
+
+#include "base/digest.h"
 #include "overlay/source/cache_store.h"
 #include "overlay/source/folder.h"
 #include "overlay/source/journal.h"
-#include "overlay/source/pin_file.h"
 
 namespace graftfs {
+
+struct Pin {
+  Digest sha256;
+  std::optional<uint64_t> size;
+};
+
+// By the file's name.
+using Pins = std::map<std::string, Pin>;
+
+// Reads `sha256sum` output, or the JSON object at `pointer`. Errors start with `where`.
+Pins parse_pins(std::string_view text, const std::string& pointer, const std::string& where);
 
 struct WrongFile {
   std::string label, cause;

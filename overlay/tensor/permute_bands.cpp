@@ -1,13 +1,113 @@
 #include "overlay/tensor/permute_bands.h"
 
 #include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <optional>
 
 #include "base/budget.h"
-#include "overlay/tensor/held_blocks.h"
+#include "base/buffer.h"
+#include "base/lru.h"
 #include "overlay/tensor/job.h"
 
 namespace graftfs {
 namespace {
+
+// Numbered blocks of computed bytes that are read in many parts. Each is made once, by all the
+// threads that need it together, and stays in memory until it is spent or its budget is full.
+//
+// Thread-safe. A thread waits only for shares that others are making, and those need only blocks of
+// earlier steps, so no wait is circular.
+class HeldBlocks {
+ public:
+  // Each kind has one budget for the whole process.
+  enum class Kind : uint8_t { Bands, PermuteInputs };
+  // Fills its own bytes of the block.
+  using MakeShare = std::function<void(size_t share, Bytes block)>;
+
+  explicit HeldBlocks(Kind kind) : kind_(kind) {}
+
+  ~HeldBlocks() {
+    for (const auto& [number, held] : blocks_)
+      if (const auto block = held.lock()) made_blocks(kind_).erase(block.get());
+  }
+
+  std::shared_ptr<const Buffer> get(uint64_t number, uint64_t size, size_t shares,
+                                    const MakeShare& make) {
+    std::shared_ptr<Block> block;
+    {
+      const std::lock_guard lock(mutex_);
+      if (!(block = blocks_[number].lock()))
+        blocks_[number] = block = std::make_shared<Block>(size);
+    }
+    for (size_t share = 0; (share = block->started_shares++) < shares;) {
+      std::optional<std::string> failure;
+      try {
+        make(share, block->buffer.bytes());
+      } catch (const std::exception& error) {
+        failure = error.what();
+        block->started_shares = shares;
+        forget(number, block);
+      }
+      const std::lock_guard lock(block->mutex);
+      if (failure) block->failure = failure;
+      if (!failure && ++block->made_shares == shares)
+        made_blocks(kind_).insert(block.get(), block, size);
+      block->ended.notify_all();
+    }
+    std::unique_lock lock(block->mutex);
+    block->ended.wait(lock, [&] { return block->made_shares == shares || block->failure; });
+    if (block->failure) throw Error(*block->failure);
+    made_blocks(kind_).find(block.get());
+    return {block, &block->buffer};
+  }
+
+  // The block is let go once as many bytes have been spent as it has.
+  void spend(uint64_t number, uint64_t bytes) {
+    std::unique_lock lock(mutex_);
+    const auto found = blocks_.find(number);
+    const std::shared_ptr<Block> block = found == blocks_.end() ? nullptr : found->second.lock();
+    lock.unlock();
+    if (block && (block->spent_bytes += bytes) >= block->buffer.size()) forget(number, block);
+  }
+
+ private:
+  struct Block {
+    explicit Block(uint64_t size) : buffer(size) {}
+
+    Buffer buffer;
+    std::atomic<size_t> started_shares = 0;
+    std::atomic<uint64_t> spent_bytes = 0;
+
+    std::mutex mutex;
+    std::condition_variable ended;
+    size_t made_shares = 0;
+    std::optional<std::string> failure;
+  };
+
+  // It owns the blocks that are made. Those that are still being made belong to their makers.
+  static Lru<const void*, Block>& made_blocks(Kind kind) {
+    using Blocks = Lru<const void*, Block>;
+    static Blocks &bands = *new Blocks(Budget::own().band_bytes),
+                  &inputs = *new Blocks(Budget::own().permute_input_bytes);
+    return kind == Kind::Bands ? bands : inputs;
+  }
+
+  void forget(uint64_t number, const std::shared_ptr<Block>& block) {
+    made_blocks(kind_).erase(block.get());
+    const std::lock_guard lock(mutex_);
+    if (const auto found = blocks_.find(number);
+        found != blocks_.end() && found->second.lock() == block)
+      blocks_.erase(found);
+  }
+
+  const Kind kind_;
+  std::mutex mutex_;  // Only for `blocks_`.
+  std::map<uint64_t, std::weak_ptr<Block>> blocks_;
+};
 
 // The output is made in bands of this size. Each may need a piece of every input row.
 constexpr uint64_t kPermuteBandBytes = 8 * kMiB;

@@ -9,7 +9,7 @@ set(parsers
   codec/pickle.cpp codec/state_dict.cpp codec/torch_tensor.cpp codec/zip.cpp
   codec/dtype.cpp codec/safetensors.cpp
   fs/cache/records.cpp
-  overlay/source/remote/block_index.cpp overlay/source/remote/block_log.cpp base/ranges.cpp
+  overlay/source/remote/block_log.cpp base/ranges.cpp
   overlay/source/file_names.cpp overlay/source/journal.cpp base/digest.cpp
   overlay/steps/keys.cpp overlay/steps/node.cpp overlay/model/pattern.cpp overlay/plan/recipe.cpp
   overlay/plan/paths.cpp overlay/plan/sweep.cpp overlay/plan/variables.cpp

@@ -1,4 +1,4 @@
-#include "overlay/source/local/local_identity.h"
+#include "overlay/source/local/file_system.h"
 
 #include <gtest/gtest.h>
 #include <linux/magic.h>

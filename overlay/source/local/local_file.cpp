@@ -1,15 +1,103 @@
 #include "overlay/source/local/local_file.h"
 
 #include <fcntl.h>
+#include <sys/inotify.h>
 #include <unistd.h>
+
+#include <mutex>
+#include <set>
 
 #include "overlay/source/file_hash.h"
 #include "overlay/source/local/change_detector.h"
-#include "overlay/source/local/kept_file.h"
-#include "overlay/source/local/local_identity.h"
+#include "overlay/source/local/file_system.h"
+#include "overlay/source/local/read_lease.h"
 
 namespace graftfs {
 namespace {
+
+// The kernel has one watch for a file, however many plans have opened it.
+struct KeptWatches {
+  std::mutex mutex;
+  std::multiset<int> held;
+};
+
+KeptWatches& kept_watches() {
+  // Never destroyed, since a file may be let go as the process ends.
+  static KeptWatches& watches = *new KeptWatches;
+  return watches;
+}
+
+// Gives the number of the watch that the file has, if it has one.
+int watch_for_first_write(const FileKeeper& keeper, const File& file) {
+  return ::inotify_add_watch(keeper.inotify().fd(), file.proc_path().c_str(),
+                             IN_MODIFY | IN_CLOSE_WRITE | IN_ONESHOT | IN_MASK_ADD);
+}
+
+// A lease belongs to the open file, so one on the keeper's would outlive a server that dies. Only
+// a file that this user may no longer open is shared with it.
+File open_anew(const File& file) {
+  const int fd = ::open(file.proc_path().c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  return File::adopt(fd >= 0 ? fd : ::fcntl(file.fd(), F_DUPFD_CLOEXEC, 0), file.path());
+}
+
+// A source as the keeper holds it while this lives: open, and watched for a first write. The watch
+// ends with that write, so whether it is still there tells a successor what happened while no
+// server ran, and nobody has to read an event.
+class KeptFile {
+ public:
+  struct Ticket {
+    uint64_t id;
+    int watch;  // Negative if there is none.
+  };
+  using Writers = ReadLease::Writers;
+
+  // Call it before the file's status is first taken.
+  KeptFile(std::shared_ptr<FileKeeper> keeper, const File& file)
+      : keeper_(std::move(keeper)), ticket_{keeper_->keep(open_anew(file)), -1} {
+    const std::lock_guard lock(kept_watches().mutex);
+    kept_watches().held.insert(ticket_.watch = watch_for_first_write(*keeper_, file));
+  }
+
+  // Takes over what a predecessor kept.
+  KeptFile(std::shared_ptr<FileKeeper> keeper, Ticket ticket)
+      : keeper_(std::move(keeper)), ticket_(ticket) {
+    const std::lock_guard lock(kept_watches().mutex);
+    kept_watches().held.insert(ticket_.watch);
+  }
+
+  KeptFile(const KeptFile&) = delete;
+  KeptFile& operator=(const KeptFile&) = delete;
+
+  ~KeptFile() {
+    keeper_->drop(ticket_.id);
+    KeptWatches& watches = kept_watches();
+    const std::lock_guard lock(watches.mutex);
+    watches.held.erase(watches.held.find(ticket_.watch));
+    if (keeper_->may_drop() && !watches.held.contains(ticket_.watch))
+      ::inotify_rm_watch(keeper_->inotify().fd(), ticket_.watch);
+  }
+
+  Ticket ticket() const { return ticket_; }
+
+  // Throws if the keeper does not have it.
+  static File open(FileKeeper& keeper, Ticket ticket, const Path& path) {
+    const File kept = keeper.fetch(ticket.id, path);
+    if (!kept) fail("{}: the keeper no longer has it open", path.native());
+    return open_anew(kept);
+  }
+
+  // Whether this host has written the file, or closed it after opening it for that, since it was
+  // kept.
+  static Writers writers(const FileKeeper& keeper, Ticket ticket, const File& file) {
+    const int watch = ticket.watch < 0 ? -1 : watch_for_first_write(keeper, file);
+    if (watch < 0) return Writers::Unknown;
+    return watch == ticket.watch ? Writers::None : Writers::Some;
+  }
+
+ private:
+  std::shared_ptr<FileKeeper> keeper_;
+  Ticket ticket_;
+};
 
 File open_regular_file(const Path& path, const std::string& label) {
   // Without O_NONBLOCK, a pipe in place of a file would hang here.

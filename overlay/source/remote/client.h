@@ -12,6 +12,12 @@
 
 namespace graftfs {
 
+// The Hub gave no answer, as opposed to a refusal.
+class HubUnavailable : public Error {
+ public:
+  using Error::Error;
+};
+
 // Speaks to the Hub: the token, redirects, retries and what each refusal means. Thread-safe.
 // Errors give the cause; the caller adds what was asked for.
 class HubClient {

@@ -1,6 +1,9 @@
 #include "overlay/source/remote/http.h"
 
+#include <curl/curl.h>
+#include <dlfcn.h>
 #include <re2/re2.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cctype>
@@ -9,10 +12,39 @@
 #include <utility>
 
 #include "base/text.h"
-#include "overlay/source/remote/libcurl.h"
 
 namespace graftfs {
 namespace {
+
+// Loads libcurl at its first use. With its thirty libraries it would take most of the time that the
+// program needs to start, and a local source needs none of them. Thread-safe.
+void* find_in_libcurl(const char* name) {
+  static void* const library = [] {
+    void* opened = ::dlopen("libcurl.so.4", RTLD_LAZY);
+    if (opened == nullptr) fail("a source on the Hub needs libcurl: {}", ::dlerror());
+    return opened;
+  }();
+  void* function = ::dlsym(library, name);
+  if (function == nullptr) fail("libcurl is too old: {}", ::dlerror());
+  return function;
+}
+
+// As in GRAFTFS_CURL(easy_init)().
+#define GRAFTFS_CURL(name) reinterpret_cast<decltype(&curl_##name)>(find_in_libcurl("curl_" #name))
+
+// What replaces libcurl's own file of trusted certificates where that is missing, as the wheel's
+// is: the host's file, or null if it has none.
+std::optional<const char*> certificates_unknown_to_libcurl() {
+  const char* own = GRAFTFS_CURL(version_info)(CURLVERSION_NOW)->cainfo;
+  if (own == nullptr || ::access(own, F_OK) == 0) return std::nullopt;
+  for (const char* file : {"/etc/ssl/certs/ca-certificates.crt",                 // Debian, Arch
+                           "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",  // RHEL, Fedora
+                           "/etc/pki/tls/certs/ca-bundle.crt",                   // Amazon Linux
+                           "/etc/ssl/ca-bundle.pem",                             // SUSE
+                           "/etc/ssl/cert.pem"})
+    if (::access(file, R_OK) == 0) return file;
+  return nullptr;
+}
 
 constexpr long kConnectSeconds = 10;
 constexpr long kReceiveBufferBytes = 256 * kKiB;
@@ -101,6 +133,25 @@ std::optional<Url> Url::parse(const std::string& reference, const Url* base) {
   return Url{url_part(url.get(), CURLUPART_URL),
              fmt::format("{}://{}:{}", scheme, lower_case(url_part(url.get(), CURLUPART_HOST)),
                          url_part(url.get(), CURLUPART_PORT, CURLU_DEFAULT_PORT))};
+}
+
+std::string url_encode(std::string_view text, std::string_view keep) {
+  constexpr std::string_view unreserved = "-._~";
+  std::string encoded;
+  for (const char letter : text) {
+    const auto byte = static_cast<unsigned char>(letter);
+    const bool plain = std::isalnum(byte) != 0 || unreserved.find(letter) != unreserved.npos ||
+                       keep.find(letter) != keep.npos;
+    encoded += plain ? std::string(1, letter) : fmt::format("%{:02X}", byte);
+  }
+  return encoded;
+}
+
+std::string url_decode(const std::string& text) {
+  int length = 0;
+  const std::unique_ptr<char, void (*)(void*)> decoded(
+      GRAFTFS_CURL(easy_unescape)(nullptr, text.c_str(), 0, &length), GRAFTFS_CURL(free));
+  return {decoded.get(), static_cast<size_t>(length)};
 }
 
 std::string HttpResponse::header(std::string_view name) const {

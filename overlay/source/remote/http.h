@@ -28,6 +28,10 @@ struct Url {
   static std::optional<Url> parse(const std::string& reference, const Url* base = nullptr);
 };
 
+// Percent-encodes all but unreserved characters and those in `keep`.
+std::string url_encode(std::string_view text, std::string_view keep = {});
+std::string url_decode(const std::string& text);
+
 struct HttpResponse {
   int status = 0;
   std::map<std::string, std::string, std::less<>> headers;  // Names in lower case.

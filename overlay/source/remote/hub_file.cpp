@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "base/buffer.h"
-#include "overlay/source/remote/retry.h"
 
 namespace graftfs {
 namespace {

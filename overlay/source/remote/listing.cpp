@@ -7,7 +7,6 @@
 #include "base/json.h"
 #include "base/text.h"
 #include "overlay/source/remote/location.h"
-#include "overlay/source/remote/retry.h"
 
 namespace graftfs {
 namespace {

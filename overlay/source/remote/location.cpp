@@ -7,19 +7,12 @@
 #include <memory>
 
 #include "base/file.h"
-#include "overlay/source/remote/libcurl.h"
+#include "overlay/source/remote/http.h"
 
 namespace graftfs {
 namespace {
 
 constexpr std::string_view kHubScheme = "hf://";
-
-std::string url_decode(const std::string& text) {
-  int length = 0;
-  const std::unique_ptr<char, void (*)(void*)> decoded(
-      GRAFTFS_CURL(easy_unescape)(nullptr, text.c_str(), 0, &length), GRAFTFS_CURL(free));
-  return {decoded.get(), static_cast<size_t>(length)};
-}
 
 // What follows hf:// for the same model, or nothing for any other URL.
 std::string without_scheme(const std::string& url) {
@@ -74,18 +67,6 @@ std::string HubLocation::text() const {
 
 bool is_git_hash(std::string_view text) {
   return text.size() == 40 && text.find_first_not_of("0123456789abcdef") == text.npos;
-}
-
-std::string url_encode(std::string_view text, std::string_view keep) {
-  constexpr std::string_view unreserved = "-._~";
-  std::string encoded;
-  for (const char letter : text) {
-    const auto byte = static_cast<unsigned char>(letter);
-    const bool plain = std::isalnum(byte) != 0 || unreserved.find(letter) != unreserved.npos ||
-                       keep.find(letter) != keep.npos;
-    encoded += plain ? std::string(1, letter) : fmt::format("%{:02X}", byte);
-  }
-  return encoded;
 }
 
 }  // namespace graftfs

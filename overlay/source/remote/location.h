@@ -20,7 +20,4 @@ struct HubLocation {
 
 bool is_git_hash(std::string_view text);
 
-// Percent-encodes all but unreserved characters and those in `keep`.
-std::string url_encode(std::string_view text, std::string_view keep = {});
-
 }  // namespace graftfs
