@@ -26,6 +26,6 @@ constexpr uint64_t ceil_div(uint64_t value, uint64_t divisor) {
   return value / divisor + (value % divisor != 0 ? 1 : 0);
 }
 
-constexpr uint64_t round_up(uint64_t value, uint64_t unit) { return ceil_div(value, unit) * unit; }
+constexpr uint64_t round_up(uint64_t value, uint64_t step) { return ceil_div(value, step) * step; }
 
 }  // namespace graftfs

@@ -124,19 +124,19 @@ struct SixBitScales {
     float largest = 0;
     for (size_t i = 0; i < 8; ++i) largest = std::max(largest, numbers[i]);
     const float inverse = largest > 0 ? 63 / largest : 0;
-    unit = nearest_half(largest / 63);
+    step = nearest_half(largest / 63);
     for (size_t i = 0; i < 8; ++i) {
       // A negative number wraps around, as it does in ggml.
       const uint32_t multiple = std::min(63, nearest_integer(inverse * numbers[i]) & 0xFF);
       (i < 4 ? early : late) |= multiple << i % 4 * 8;
-      numbers[i] = unit.value * static_cast<float>(multiple);
+      numbers[i] = step.value * static_cast<float>(multiple);
     }
   }
 
   HWY_INLINE uint32_t first_word() const { return early | (late & 0x30303030) << 2; }
   HWY_INLINE uint32_t late_nibbles() const { return late & 0x0F0F0F0F; }
 
-  Half unit;
+  Half step;
   uint32_t early = 0, late = 0;  // Four each, a byte apart.
 };
 
@@ -190,7 +190,7 @@ inline HWY_NOINLINE void encode_offset_blocks(Dtype dtype, const float* values, 
   }
   for (size_t block = 0; block < kSubBlocks / 8; ++block) {
     const SixBitScales &scale = stored_scales[block], &minimum = stored_minima[block];
-    out.put(std::array{scale.unit.bits, minimum.unit.bits});
+    out.put(std::array{scale.step.bits, minimum.step.bits});
     out.put(std::array{scale.first_word(), minimum.first_word(),
                        scale.late_nibbles() | minimum.late_nibbles() << 4});
     put_offset_codes(codes, 8 * block, dtype == Dtype::Q5_K, out);
@@ -206,15 +206,15 @@ struct ByteMultiples {
     is_negligible = std::abs(extreme) < kNegligible;
     if (is_negligible) return;
     const float inverse = -128 / extreme;
-    unit = nearest_half(1 / inverse);
+    step = nearest_half(1 / inverse);
     for (size_t i = 0; i < 16; ++i) {
       multiples[i] = static_cast<int8_t>(std::min(127, nearest_integer(inverse * numbers[i])));
-      numbers[i] = unit.value * static_cast<float>(multiples[i]);
+      numbers[i] = step.value * static_cast<float>(multiples[i]);
     }
   }
 
   bool is_negligible = false;
-  Half unit;
+  Half step;
   std::array<int8_t, 16> multiples{};
 };
 
@@ -261,7 +261,7 @@ inline HWY_NOINLINE void encode_q6_k_blocks(Dtype /*dtype*/, const float* values
     else
       put_six_bit_codes(codes, 16 * block, out);
     out.put(stored[block].multiples);
-    out.put(stored[block].unit.bits);
+    out.put(stored[block].step.bits);
   }
 }
 

@@ -92,7 +92,7 @@ FinishedShard::Trust FinishedShard::check(unsigned threads) const {
   const int64_t time = file_.change_time();
   if (look() == Trust::Vouched) return Trust::Vouched;
   if (!is_damaged_ && has_right_bytes(threads)) {
-    is_doubted_ = false;
+    has_bad_piece_ = false;
     vouch_for(time);
   } else {
     drop();
@@ -159,7 +159,7 @@ const File& FinishedShard::sums() const {
 Piece FinishedShard::load(const ChunkMap::Chunk& chunk, size_t slot, bool needs_checksum) const {
   if (sums()) {
     const auto [piece, is_wrong] = chunks_->load_piece(file_, sums(), chunk, slot);
-    if (is_wrong) is_doubted_ = true;
+    if (is_wrong) has_bad_piece_ = true;
     if (!piece) drop();
     return piece;
   }

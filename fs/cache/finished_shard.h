@@ -63,9 +63,9 @@ class FinishedShard {
 
  private:
   Trust trust_if(bool is_vouched) const {
-    return is_damaged_                  ? Trust::Damaged
-           : is_vouched && !is_doubted_ ? Trust::Vouched
-                                        : Trust::Unchecked;
+    return is_damaged_                     ? Trust::Damaged
+           : is_vouched && !has_bad_piece_ ? Trust::Vouched
+                                           : Trust::Unchecked;
   }
   const File& sums() const;
   bool matches_sources(ByteRange range) const;
@@ -80,7 +80,7 @@ class FinishedShard {
   mutable std::once_flag sums_opened_;
   mutable File sums_;  // Held open, so that the file can be checked after the entry is deleted.
   mutable std::atomic<int64_t> vouched_;
-  mutable std::atomic<bool> is_vouched_ = false, is_doubted_ = false, is_damaged_ = false;
+  mutable std::atomic<bool> is_vouched_ = false, has_bad_piece_ = false, is_damaged_ = false;
   mutable std::atomic<bool> has_other_names_ = false;
 };
 

@@ -19,7 +19,7 @@ uint64_t mark_of(const SourceFile& source) { return leading_bits(source.facts().
 // Nobody can write to it any more, and its room on the disk must not stay taken.
 bool is_deleted(const Backing& backing) { return backing.file()->status().st_nlink == 0; }
 
-bool is_in_doubt(const Backing& backing) {
+bool is_unchecked_shard(const Backing& backing) {
   return backing.shard && backing.shard->trust() != FinishedShard::Trust::Vouched;
 }
 
@@ -85,7 +85,7 @@ bool DirectReaders::stop() {
   if (has_ended) return true;
   const std::lock_guard lock(mutex_);
   for (const auto& [number, use] : uses_)
-    if (std::ranges::any_of(use.backings, is_in_doubt))
+    if (std::ranges::any_of(use.backings, is_unchecked_shard))
       report(use, "its copy in the cache was touched, and could not be checked in time");
   return false;
 }

@@ -59,11 +59,10 @@ std::vector<std::string> Generations::pending() const {
   return {folders.begin(), folders.end()};
 }
 
-void Generations::offer(std::vector<View> views, PlanBasis basis, Others others,
-                        ServedViews spared) {
+void Generations::offer(std::vector<View> views, PlanBasis basis, Others others, ServedViews kept) {
   const Moment start = Clock::now();
   const auto shown = tree();
-  ServedViews offered = others == Others::Keep ? wanted() : std::move(spared);
+  ServedViews offered = others == Others::Keep ? wanted() : std::move(kept);
   std::vector<ServedViewPtr> unchanged, planned;
   const auto link_of = [&](const ViewFile& file) {
     return symlinks_ ? file.link_target() : std::nullopt;

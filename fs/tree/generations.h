@@ -36,7 +36,7 @@ class Generations {
   enum class Others : uint8_t { Remove, Keep };
   // Makes these the views to show. Unchanged ones keep their inodes, and those that are `spared`
   // stay in any case. Only one thread may call it.
-  void offer(std::vector<View> views, PlanBasis basis, Others others, ServedViews spared = {});
+  void offer(std::vector<View> views, PlanBasis basis, Others others, ServedViews kept = {});
   // Replaces each outdated view that nothing has used for the settling time. One that is failing,
   // or has been stale that long, is replaced at once, since a loader that retries would never leave
   // it idle.

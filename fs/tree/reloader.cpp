@@ -86,9 +86,9 @@ void Reloader::reload() {
         {.journal = std::make_shared<Journal>(setup_.keeper),
          .watched = before.requested == own_request_ ? seen_.successor() : Watched(),
          .is_recipe_proven = is_proven});
-    ServedViews spared = is_proven ? spare_unchanged(plan) : ServedViews();
+    ServedViews kept = is_proven ? keep_unchanged(plan) : ServedViews();
     setup_.generations.offer(std::move(plan.views), plan.basis, Generations::Others::Remove,
-                             std::move(spared));
+                             std::move(kept));
     start_from(std::move(plan.basis), std::move(plan.left_out));
     setup_.on_offer();
   } catch (const std::exception& failure) {
@@ -104,8 +104,8 @@ void Reloader::reload() {
 
 // If neither the recipe nor a view's folder has changed, it was refused for something else, such as
 // a base that is out of reach. The view that was made earlier is then still the right one.
-ServedViews Reloader::spare_unchanged(Plan& plan) const {
-  ServedViews spared;
+ServedViews Reloader::keep_unchanged(Plan& plan) const {
+  ServedViews kept;
   const ServedViews wanted = setup_.generations.wanted();
   for (const ViewRecipe& view : plan.basis.recipe->views) {
     const auto error = plan.left_out.find(view.name);
@@ -117,10 +117,10 @@ ServedViews Reloader::spare_unchanged(Plan& plan) const {
     if (error == plan.left_out.end() || old == wanted.end() ||
         !std::ranges::all_of(view.variables, is_same))
       continue;
-    spared.insert(*old);
+    kept.insert(*old);
     error->second += " (the earlier view is still being served)";
   }
-  return spared;
+  return kept;
 }
 
 // Without the record, a successor only plans once more.

@@ -41,7 +41,7 @@ class Reloader {
   };
 
   void reload();
-  ServedViews spare_unchanged(Plan& plan) const;
+  ServedViews keep_unchanged(Plan& plan) const;
   void save(const ReloadState& state, unsigned attempts) const;
   void watch();
   void heal();

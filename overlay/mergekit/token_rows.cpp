@@ -65,18 +65,18 @@ std::optional<uint64_t> other_id_of(const std::vector<TokenRun>& runs, uint64_t 
 
 uint64_t row_bytes_of(const Tensor& table) { return table.data()->size() / table.shape()[0]; }
 
-Strand rows_of(const Tensor& table, uint64_t first, uint64_t count) {
+Segment rows_of(const Tensor& table, uint64_t first, uint64_t count) {
   return {table.data(), first * row_bytes_of(table), count * row_bytes_of(table), 0};
 }
 
-Strand strand_of(const DataPtr& data) { return {data, 0, data->size(), 0}; }
+Segment segment_of(const DataPtr& data) { return {data, 0, data->size(), 0}; }
 
-Strand mean_of(Dtype dtype, const std::vector<Strand>& strands) {
-  if (strands.size() == 1) return strands.front();
+Segment mean_of(Dtype dtype, const std::vector<Segment>& segments) {
+  if (segments.size() == 1) return segments.front();
   TensorOperands operands{dtype};
-  for (const Strand& strand : strands) operands.models.push_back(weave(1, {strand}));
-  return strand_of(with_offsets(
-      "mean", operands, std::vector(strands.size(), 1 / static_cast<double>(strands.size()))));
+  for (const Segment& segment : segments) operands.models.push_back(weave(1, {segment}));
+  return segment_of(with_offsets(
+      "mean", operands, std::vector(segments.size(), 1 / static_cast<double>(segments.size()))));
 }
 
 }  // namespace
@@ -170,9 +170,9 @@ const Vocabulary& TokenRows::vocabulary_of(size_t member) const {
   return required_vocabulary(owner.model, owner.reference.label, pool_.tokenizers);
 }
 
-Strand TokenRows::chosen_row(const TokenSource& token, const std::string& name,
-                             const Tensor& like) const {
-  if (!token.model) return strand_of(zero_data(row_bytes_of(like)));
+Segment TokenRows::chosen_row(const TokenSource& token, const std::string& name,
+                              const Tensor& like) const {
+  if (!token.model) return segment_of(zero_data(row_bytes_of(like)));
   const Member& member = members_[*token.model];
   const Node& wanted = token.own_id.value_or(token.own_token.value_or(token.token));
   const Tensor* table = member.find(name);
@@ -202,25 +202,25 @@ void TokenRows::align(const TensorPlace& place, std::vector<Tensor>& tables) con
   const uint64_t row_bytes = row_bytes_of(tables[0]);
   const size_t lead = std::ranges::find(sources, 0, &SliceSource::model) - sources.begin();
   const size_t base = place.slice->base.value_or(choice_.has_base ? lead : sources.size());
-  std::vector<std::vector<Strand>> parts(tables.size());
+  std::vector<std::vector<Segment>> parts(tables.size());
   uint64_t unknown = 0;
   for (auto edge = edges.begin(); *edge != tokens_; ++edge) {
     const uint64_t id = *edge, count = *std::next(edge) - id;
-    std::vector<Strand> own(tables.size()), present;
+    std::vector<Segment> own(tables.size()), present;
     for (size_t i = 0; i < tables.size(); ++i)
       if (const auto row = other_id_of(*runs[i], id))
         present.push_back(own[i] = rows_of(tables[i], *row, count));
     const auto chosen = chosen_.find(id);
-    if (chosen != chosen_.end() && chosen->second->force) std::ranges::fill(own, Strand());
+    if (chosen != chosen_.end() && chosen->second->force) std::ranges::fill(own, Segment());
     const auto stand_in = [&] {
       if (chosen != chosen_.end()) return chosen_row(*chosen->second, place.names[0], tables[0]);
       if (base < own.size() && own[base].data) return own[base];
       if (!present.empty()) return mean_of(dtype, present);
       unknown += count;
-      return strand_of(zero_data(count * row_bytes));
+      return segment_of(zero_data(count * row_bytes));
     };
-    if (std::ranges::count(own, nullptr, &Strand::data) > 0)
-      std::ranges::replace(own, nullptr, stand_in(), &Strand::data);
+    if (std::ranges::count(own, nullptr, &Segment::data) > 0)
+      std::ranges::replace(own, nullptr, stand_in(), &Segment::data);
     for (size_t i = 0; i < tables.size(); ++i) parts[i].push_back(own[i]);
   }
   if (unknown > 0)

@@ -11,7 +11,7 @@ namespace graftfs {
 struct MergePool {
   ReductionPool reductions;
   Tokenizers tokenizers;
-  std::map<Digest, DataPtr> tables;  // In a new order, which may take a strand for each token.
+  std::map<Digest, DataPtr> tables;  // In a new order, which may take a segment for each token.
 };
 
 // Whether the tensor has a row for each token of the model.
@@ -35,7 +35,7 @@ class TokenRows {
 
  private:
   const Vocabulary& vocabulary_of(size_t member) const;
-  Strand chosen_row(const TokenSource& token, const std::string& name, const Tensor& like) const;
+  Segment chosen_row(const TokenSource& token, const std::string& name, const Tensor& like) const;
 
   const TokenizerChoice& choice_;
   const Members& members_;

@@ -89,15 +89,15 @@ DataPtr inline_data(std::shared_ptr<const std::string> bytes, mode_t mode);
 Data::Traits inline_traits(std::string_view bytes, mode_t mode = 0444);
 DataPtr zero_data(uint64_t size);
 
-// In row r of a weave, a strand gives `length` bytes of `data` from `start + r * stride`.
-struct Strand {
+// In row r of a weave, a segment gives `length` bytes of `data` from `start + r * stride`.
+struct Segment {
   DataPtr data;
   uint64_t start, length, stride;
 };
 
-// `rows` rows, each made of a piece of every strand in turn. This cuts, joins and pads along
-// any axis, and is a copy if the strands are.
-DataPtr weave(uint64_t rows, std::vector<Strand> strands);
+// `rows` rows, each made of a piece of every segment in turn. This cuts, joins and pads along
+// any axis, and is a copy if the segments are.
+DataPtr weave(uint64_t rows, std::vector<Segment> segments);
 DataPtr slice(DataPtr data, uint64_t offset, uint64_t length);
 DataPtr join(const std::vector<DataPtr>& parts);
 

@@ -94,14 +94,14 @@ Shape concatenated_shape(const std::vector<Tensor>& parts, size_t axis) {
 Tensor concatenate(const std::vector<Tensor>& parts, size_t axis) {
   Shape shape = concatenated_shape(parts, axis);
   const Dtype dtype = parts.front().dtype();
-  std::vector<Strand> strands;
+  std::vector<Segment> segments;
   for (const Tensor& part : parts) {
     if (part.data()->size() == 0) continue;
     const uint64_t length = bytes_along_axis(part, axis, part.shape()[axis]);
-    strands.push_back({part.data(), 0, length, length});
+    segments.push_back({part.data(), 0, length, length});
   }
   if (byte_size(dtype, shape) == 0) return zeros(dtype, std::move(shape));
-  DataPtr data = weave(rows_before_axis(shape, axis), std::move(strands));
+  DataPtr data = weave(rows_before_axis(shape, axis), std::move(segments));
   return {dtype, std::move(shape), std::move(data)};
 }
 

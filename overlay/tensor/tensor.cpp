@@ -129,8 +129,8 @@ Tensors::iterator add_tensor(
     Tensor tensor) {  // NOLINT(performance-unnecessary-value-param): moved.
   check_tensor_name(name);
   if (tensors.size() >= kMaxTensors) fail("more than {}", count_of(kMaxTensors, "tensor"));
-  const Quantized* unit = tensor.quantized();
-  if (unit != nullptr && unit->parts.front().suffix.starts_with('.') && module_of(name) == name)
+  const Quantized* weight = tensor.quantized();
+  if (weight != nullptr && weight->parts.front().suffix.starts_with('.') && module_of(name) == name)
     fail("'{}' is a quantized weight, so its name must end in '.weight'", name);
   const size_t count = tensors.size();
   const auto place = tensors.try_emplace(next, std::move(name), std::move(tensor));

@@ -107,7 +107,7 @@ void ChangeDetector::continue_from(const Sighting& earlier,
   const bool sees_all = system_.is_local && past == Writers::None;
   changed_ = present == Writers::Some || past == Writers::Some ||
              (!sees_all && now.metadata == earlier.metadata);
-  in_doubt_ = present == Writers::Unknown;
+  may_have_writer_ = present == Writers::Unknown;
 }
 
 bool ChangeDetector::shows_write(const struct stat& now) const {
@@ -145,7 +145,7 @@ bool ChangeDetector::examine() {
   const WriteWatch::Events before = watch_.events();
   const struct stat now = file_.status();
   if (shows_write(now) || before.writes != accepted_events_.writes ||
-      (in_doubt_ && before.closes != accepted_events_.closes))
+      (may_have_writer_ && before.closes != accepted_events_.closes))
     return changed_ = true;
   if (nanoseconds(now.st_ctim) != accepted_time_) return changed_ = !is_harmless(now);
   // Writers that left the times alone wrote nothing. On a stacked file system, though, the close
@@ -164,7 +164,7 @@ bool ChangeDetector::is_harmless(const struct stat& now) {
   const WriteWatch::Events events = watch_.events();
   if (events.writes != accepted_events_.writes || events.closes != accepted_events_.closes)
     return false;
-  in_doubt_ = found == ReadLease::Writers::Unknown;
+  may_have_writer_ = found == ReadLease::Writers::Unknown;
   accepted_ = now;
   accepted_place_ = place();
   accepted_events_ = events;

@@ -90,7 +90,7 @@ class ChangeDetector {
   struct stat accepted_;
   Path accepted_place_;
   // Whether a new time was let pass when a mapping's writer could not be ruled out.
-  bool in_doubt_ = false;
+  bool may_have_writer_ = false;
 };
 
 }  // namespace graftfs
