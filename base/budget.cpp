@@ -72,7 +72,7 @@ Machine Machine::within_cgroups(const Path& root) const {
 
 Budget::Budget(const Machine& given, unsigned compute_threads)
     : machine(given), threads(compute_threads) {
-  // So much for each thread and for no fewer than two, within a share of the memory.
+  // Gives `bytes` for each thread, counting at least two, but at most 1/`share` of the memory.
   const auto per_thread = [&](uint64_t bytes, uint64_t share) {
     return std::min(bytes * std::max(threads, 2U), std::max(bytes, machine.memory / share));
   };

@@ -15,7 +15,7 @@ using Digest = std::array<uint8_t, 32>;
 std::string to_hex(const Digest& digest);
 std::optional<Digest> parse_digest(std::string_view hex);
 
-// One that no other call gives, in any process.
+// No other call gives the same digest, in any process.
 Digest random_digest();
 // Its first 64 bits.
 uint64_t leading_bits(const Digest& digest);

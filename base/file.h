@@ -12,7 +12,7 @@ namespace graftfs {
 
 using Path = std::filesystem::path;
 
-// It says nothing about the file, so no caller may take the file for absent.
+// This error says nothing about the file, so no caller may conclude that the file is absent.
 class OutOfDescriptors : public Error {
  public:
   using Error::Error;

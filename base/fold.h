@@ -20,7 +20,7 @@ struct Fold {
 
 // In natural order of their first members.
 std::vector<Fold> fold_names(const std::vector<FoldItem>& items);
-// The same rows, with nothing folded.
+// Like fold_names, but gives each name a row of its own.
 std::vector<Fold> unfolded_names(const std::vector<FoldItem>& items);
 
 // The numbers that a fold's "0-3,7" or "0,2,...,8" stands for. Empty for any other text.

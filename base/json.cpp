@@ -128,7 +128,7 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
   const NonFinite& masked_;
   const JsonSieve& sieve_;
   std::vector<Open> open_;
-  std::vector<std::string> path_;  // The last key of each.
+  std::vector<std::string> path_;  // The last key of each open value.
   Json root_;
   size_t numbers_ = 0, values_ = 0;
 };

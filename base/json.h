@@ -13,8 +13,8 @@ using Json = nlohmann::ordered_json;
 inline constexpr uint64_t kMaxJsonBytes = uint64_t{64} << 20;
 inline constexpr size_t kMaxNesting = 100;
 
-// Is shown each value once that is complete, with the keys that lead to it; a list's key is empty.
-// If it returns true, it has taken the value, which the document then lacks.
+// Called with each complete value and the keys that lead to it; a list's key is empty. If it
+// returns true, the value is left out of the document.
 using JsonSieve = std::function<bool(std::span<const std::string> keys, const Json& value)>;
 
 // Reads JSON as Python does, so with NaN, Infinity and integers of any size. Errors start with
@@ -33,7 +33,7 @@ void from_list(const Json& list, Values&... values) {
 
 // The value at a dotted path such as "text_config.hidden_size", or null if there is none.
 const Json* find_path(const Json& root, std::string_view path);
-// The same place for writing, with any objects on the way created.
+// Like find_path, but creates the value and any objects on the way.
 Json& make_path(Json& root, std::string_view path);
 // Does nothing if there is no such key.
 void drop_path(Json& root, std::string_view path);

@@ -18,7 +18,7 @@ struct MountEntry {
 // The topmost mount on `folder`, which is canonical.
 std::optional<MountEntry> find_mount(const Path& folder);
 
-// The point of a mount of any kind that lies below it, as the kernel writes it.
+// Any mount point that lies below `folder`, as the kernel writes it.
 std::optional<std::string> find_mount_below(const Path& folder);
 
 // The canonical path of a folder that may be a mount point.

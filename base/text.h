@@ -46,7 +46,7 @@ bool natural_less(std::string_view left, std::string_view right);
 std::vector<std::string_view> closest(std::string_view text,
                                       const std::vector<std::string_view>& candidates,
                                       size_t count);
-// The same among the keys of a map.
+// Like closest, with the keys of a map as the candidates.
 std::vector<std::string_view> closest_keys(std::string_view text, const auto& map, size_t count) {
   std::vector<std::string_view> keys;
   keys.reserve(map.size());
@@ -60,7 +60,7 @@ std::string suggestion(std::string_view text, const std::vector<std::string_view
 // The first of these environment variables that is set and not empty.
 std::string first_variable(std::initializer_list<const char*> names, std::string fallback = {});
 
-// As exec takes its arguments, with a null pointer last.
+// Lists the words as exec takes them, with a null pointer last.
 std::vector<char*> pointers_to(std::vector<std::string>& words);
 
 }  // namespace graftfs

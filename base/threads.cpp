@@ -90,7 +90,7 @@ void Workers::submit(Urgency urgency, Task task) {
       try {
         add_thread();
       } catch (const Error&) {
-        // The task waits for a thread that there is.
+        // The task waits for one of the existing threads.
       }
     }
   }

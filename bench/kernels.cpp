@@ -197,7 +197,7 @@ void time_blocks(benchmark::State& state, Dtype dtype, ConstBytes weight) {
   measure(state, weight.size(), [&] { return encode_blocks(kDtype, weight, dtype, out); });
 }
 
-// ggml is spared the widening.
+// ggml's time leaves out the widening.
 void time_libggml(benchmark::State& state, Dtype dtype, ConstBytes weight) {
   const Libggml ggml;
   if (!ggml.is_there()) return state.SkipWithError(::dlerror());

@@ -17,7 +17,7 @@
 namespace graftfs {
 namespace {
 
-// `help`, `help COMMAND` and `help STEP`, as the words that print that help.
+// Turns `help`, `help COMMAND` or `help STEP` into the command line that prints that help.
 std::vector<std::string> words_for_help(const CLI::App& app, std::vector<std::string> topics) {
   if (topics.empty() || topics[0].starts_with('-') || topics[0] == "help") return {"--help"};
   std::vector<std::string_view> names;
@@ -294,7 +294,8 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
       .json();
 }
 
-// Step flags and --set bind to the target before them; those before any, to the first.
+// Step flags and --set apply to the target before them, or to the first target if none precedes
+// them.
 std::vector<Target> targets_in_order(const CLI::App& command, const Target* origin) {
   std::vector<Target> targets;
   Target leading;

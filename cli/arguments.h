@@ -56,8 +56,8 @@ struct Arguments {
   bool copies = false;
 };
 
-// Null if the command line only asked for help or the version, which has been printed. `origin`
-// has the working folder and piped recipe of a command line that another process was given.
+// Null if the command line only asked for help or the version, which has been printed. If another
+// process was given this command line, `origin` has its working folder and piped recipe.
 std::optional<Arguments> parse_arguments(std::vector<std::string> words,
                                          const Target* origin = nullptr);
 

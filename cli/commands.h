@@ -49,7 +49,7 @@ inline void print(std::string_view text) {
     fail_errno("standard output", "write to");
 }
 
-// For mounting the target on `folder`, which is canonical. If the mount is to go into the
+// The options that mount the target on `folder`, which is canonical. If the mount is to go into the
 // background, `inherited` are the descriptors that the caller left open.
 KeeperOptions keeper_options(const Arguments& arguments, const Path& folder,
                              std::optional<std::vector<int>> inherited = {});

@@ -17,7 +17,7 @@ namespace {
 
 using ViewChoice = std::array<std::optional<std::string>, 2>;
 
-// `--view A..B` names one for each target. A plain name spares a target that has only one view,
+// `--view A..B` names a view for each target. A single name skips a target that has only one view,
 // so that a model can be compared with a view of a recipe.
 ViewChoice chosen_views(const Arguments& arguments) {
   if (!arguments.view) return {};

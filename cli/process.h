@@ -22,7 +22,7 @@ siginfo_t next_signal();
 // The last signal that was caught, or 0.
 int caught_signal();
 
-// While it lives, those of the signals that are caught end the process again.
+// While this lives, the given signals end the process again, even if they were being caught.
 class DefaultSignals {
  public:
   explicit DefaultSignals(std::initializer_list<int> signals);

@@ -31,7 +31,7 @@ bool remount_read_only(const char* path) {
 
 }  // namespace
 
-// In a child, the trial covers that folder, and binds a file that every host has.
+// A child process tries it: it mounts over that folder, and binds a file that every host has.
 bool ReadOnlyBinds::are_possible(const Path& any_folder) {
   ReadOnlyBinds trial(any_folder);
   const std::string bound = trial.folder_ / "trial";

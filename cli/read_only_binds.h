@@ -15,8 +15,7 @@ class ReadOnlyBinds {
   // Whether the host allows that, without taking a privilege from the command.
   static bool are_possible(const Path& any_folder);
 
-  // `links` are all that the folder has, by their paths in it, each with the file that it must lead
-  // to.
+  // `links` maps the path of every link in the folder to the file that the link must lead to.
   ReadOnlyBinds(const Path& folder, const std::map<std::string, const File*>& links);
 
   // For a child that is about to run the command; it is safe after fork. Returns 0 or an errno.
@@ -38,7 +37,7 @@ class ReadOnlyBinds {
   static bool place(const Entry& entry);
 
   const Path folder_;
-  // Its number leads to the folder as it was before anything was mounted on it.
+  // This descriptor still reaches the folder after something has been mounted over it.
   const File beneath_;
   const std::string users_, groups_;
   std::vector<Entry> entries_;  // Each folder before what it holds.

@@ -33,7 +33,7 @@ bool is_filled_json(std::string_view text) try {
   return false;
 }
 
-// How much of the text is an object or list that starts it, or 0.
+// The length of the JSON object or list that starts the text, or 0 if there is none.
 size_t length_of_json(std::string_view text) {
   if (!text.starts_with('{') && !text.starts_with('[')) return 0;
   size_t end = 0, depth = 0;
@@ -89,7 +89,7 @@ CommandLine with_folder(const std::vector<std::string>& words, const std::string
 
 constexpr int kExitCannotRun = 126, kExitNotFound = 127;
 
-// Ours comes last, since a sanitizer or an allocator may insist on being first.
+// Our library is preloaded last, since a sanitizer or an allocator may insist on being first.
 std::vector<std::string> program_environment(const std::string& folder, bool shares_pages) {
   std::vector<std::string> variables{"GRAFTFS_FOLDER=" + folder};
   for (char** variable = environ; *variable != nullptr; ++variable)
@@ -117,7 +117,7 @@ pid_t start_program(std::vector<std::string> words, std::vector<std::string> var
   if (child < 0) fail_to_start(words[0], errno);
   int error = 0;
   if (child == 0) {
-    // A negative number stands for the binds.
+    // The error is negative if it comes from the binds.
     if (binds == nullptr || (error = -binds->enter()) == 0) {
       ::prctl(PR_SET_PDEATHSIG, SIGTERM);
       restore_open_file_limit();
@@ -244,7 +244,7 @@ int run_on_real_files(const Arguments& arguments, const std::string& name) {
 }
 
 int run_on_mount(const Arguments& arguments, const std::string& name) {
-  // Where this fails, nothing has been planned in vain.
+  // The device is tried first, so that no planning is wasted on a host without FUSE.
   open_fuse_device(name);
   RunFolder folder(temporary_folder(), name);
   std::atomic<bool> has_ended = false, must_stop = false;

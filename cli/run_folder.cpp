@@ -54,7 +54,7 @@ void write_claim(const File& claim, std::string_view text) {
   claim.write(0, bytes_of(text));
 }
 
-// A save changes it, and a chmod does not.
+// A file's mark changes when the file is saved, but not after a chmod.
 std::string mark_of(const Path& folder, const Path& file) {
   struct stat status {};
   if (::lstat(file.c_str(), &status) != 0) fail_errno(file, "stat");
@@ -146,8 +146,8 @@ Path temporary_folder() {
   return folder;
 }
 
-// From the words of the recipe and not from its bytes, so that a served model keeps its name when
-// it is trained further or fetched again.
+// The name comes from the recipe's words and not from the weights, so that a served model keeps its
+// name when it is trained further or fetched again.
 std::string run_folder_name(const Arguments& arguments) {
   const Target& target = arguments.targets.front();
   Journal journal;
@@ -182,7 +182,7 @@ std::string run_folder_name(const Arguments& arguments) {
 
 RunFolder::RunFolder(const Path& parent, const std::string& name) {
   for (int number = 1; !claim_; ++number) {
-    // Nobody can take all the names beforehand.
+    // Later suffixes are random, so that nobody can take all the names beforehand.
     const std::string suffix =
         number > kNumberedNames ? to_hex(random_digest()).substr(0, 12) : std::to_string(number);
     path_ = stdfs::canonical(parent) / (number == 1 ? name : fmt::format("{}-{}", name, suffix));

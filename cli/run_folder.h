@@ -6,7 +6,7 @@ namespace graftfs {
 
 // $TMPDIR, or else /tmp.
 Path temporary_folder();
-// The name of the folder of `run`: the same for the same user and recipe, with the source's name.
+// The folder's name contains the source's name, and is the same for the same user and recipe.
 std::string run_folder_name(const Arguments& arguments);
 
 // A folder that does not outlive this process, even if that is killed: a second process waits for

@@ -24,7 +24,7 @@ int run_reload(const Arguments& /*arguments*/) { refuse_without_fuse(); }
 int run_restart(const Arguments& /*arguments*/) { refuse_without_fuse(); }
 int give_advice() { refuse_without_fuse(); }
 
-// What `run` needs to go on without a mount.
+// `run` calls these three, and then goes on without a mount.
 File open_fuse_device(const Path& folder) {
   throw CannotMount(folder, "this graftfs was built without FUSE",
                     "build it with -DGRAFTFS_MOUNT=ON");

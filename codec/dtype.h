@@ -73,9 +73,9 @@ std::string_view dtype_name(Dtype dtype);
 std::optional<Dtype> parse_dtype(std::string_view name);
 // The elements of a row that are stored as one, which is 1 unless it is a block type.
 unsigned dtype_block(Dtype dtype);
-// The size of one of those.
+// The bits of one element, or of one block of a block type.
 unsigned dtype_bits(Dtype dtype);
-// The same in bytes, rounded up. In safetensors it is also the alignment.
+// That size in bytes, rounded up. In safetensors it is also the alignment.
 unsigned dtype_width(Dtype dtype);
 
 constexpr bool is_block_type(Dtype dtype) { return dtype > Dtype::U64; }

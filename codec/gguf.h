@@ -48,7 +48,7 @@ GgufHeader parse_gguf(uint64_t file_size,
 // A header, in parts, so that the tokenizers of many views stay one copy.
 using GgufHeaderParts = std::vector<std::shared_ptr<const std::string>>;
 
-// Without the padding before the data. Throws for what the format cannot hold.
+// The result lacks the padding before the data. Throws for what the format cannot hold.
 GgufHeaderParts write_gguf(const GgufKeys& keys, const std::vector<HeaderEntry>& entries);
 
 }  // namespace graftfs

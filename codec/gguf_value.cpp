@@ -54,7 +54,7 @@ constexpr GgufTypeFacts number_type(std::string_view name) {
           [](std::string_view& rest) { return Json(take_number<Number>(rest)); }};
 }
 
-// By its shortest digits, so that 1e-5 does not show as 9.999999747378752e-06.
+// A float is printed with its shortest digits, so that 1e-5 does not show as 9.999999747378752e-06.
 Json take_f32(std::string_view& rest) {
   return std::strtod(fmt::format("{}", take_number<float>(rest)).c_str(), nullptr);
 }

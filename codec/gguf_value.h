@@ -42,7 +42,7 @@ class GgufValue {
   // A list makes an array. Throws if a value does not fit the type.
   GgufValue(GgufType type, const Json& value);
 
-  // That of the elements, for an array.
+  // For an array, this is the type of its elements.
   GgufType type() const { return type_; }
   // Set for an array.
   std::optional<uint64_t> count() const { return count_; }

@@ -41,7 +41,8 @@ struct LowRankUpdate {
 [[nodiscard]] bool add_low_rank(const LowRankUpdate& update, Dtype dtype, ConstBytes weight,
                                 Dtype out_dtype, Bytes out, size_t stride);
 
-// For DoRA. Squares are summed in double, in an order that does not depend on the CPU.
+// DoRA needs these norms. Squares are summed in double, in an order that does not depend on the
+// CPU.
 double sum_of_squares(std::span<const float> values);
 void add_squares(std::span<const float> values, std::span<double> sums);
 void multiply_each(std::span<float> values, std::span<const float> factors);

@@ -43,8 +43,8 @@ void count_lower_digits(const Tile& tile, uint32_t upper, std::span<uint32_t, 1U
 size_t count_magnitude(const Tile& tile, uint32_t magnitude);
 double sum_magnitudes(const Tile& tile);
 
-// A place in an order of elements by magnitude. Of those that equal `magnitude`, the ones whose
-// index in the tile is below `index` are on its first side.
+// A place in an order of elements by magnitude. An element that equals `magnitude` is on its first
+// side if its index in the tile is below `index`.
 struct TileCut {
   uint32_t magnitude;
   int32_t index;

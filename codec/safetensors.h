@@ -29,7 +29,7 @@ struct Header {
 
 inline constexpr std::string_view kLfsPointerStart = "version https://git-lfs";
 
-// What people get in place of weights and how to get the real ones, by a file's first bytes.
+// Tells from a file's first bytes what it holds in place of weights, and how to get the real ones.
 std::optional<std::string_view> impostor(std::string_view start);
 
 // The length of a file's JSON header, given its first bytes (64 are enough). If the file is not

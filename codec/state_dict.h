@@ -1,6 +1,6 @@
 #pragma once
 
-// Finding a model among all that a PyTorch checkpoint holds.
+// Finds a model among all that a PyTorch checkpoint holds.
 
 #include <map>
 

@@ -11,10 +11,10 @@ namespace graftfs {
 struct TorchTensor {
   // Why it cannot be a tensor of safetensors, and what to do. If set, the rest means nothing.
   std::string problem;
-  Dtype dtype = Dtype::U8;  // Of F4, PyTorch counts each pair as one element.
+  Dtype dtype = Dtype::U8;  // PyTorch counts each pair of F4 as one element.
   Shape shape, strides;
   uint64_t offset = 0;       // Like the strides, in elements.
-  std::string_view storage;  // Its key.
+  std::string_view storage;  // The storage's key.
 
   // How many bytes of the storage it needs. Throws past kMaxBytes.
   uint64_t reach() const;

@@ -25,7 +25,7 @@ class ZipArchive {
   ZipArchive(uint64_t file_size, Read read);
 
   const std::map<std::string, Member, std::less<>>& members() const { return members_; }
-  // Of the member that the directory lists first.
+  // The name of the member that the directory lists first.
   const std::string& first_name() const { return first_name_; }
 
   // Where a stored member's bytes start. Only its own header tells, so each call costs a read.

@@ -172,8 +172,8 @@ void* map_in_step(const Mapping& wanted, int fd, const SharedRun& run) {
   return room + lead;
 }
 
-// Mapped elsewhere and then moved, since a MAP_FIXED that fails may leave a hole. Returns 0, or why
-// the mapping is as it was.
+// The pages are mapped elsewhere and then moved, since a MAP_FIXED that fails may leave a hole.
+// Returns 0, or why the mapping is as it was.
 int overlay(const Mapping& mapping, const SharedRun& run, uint64_t start, uint64_t end) {
   const RunFile file(run);
   if (!file) return errno;

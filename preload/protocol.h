@@ -16,7 +16,7 @@ inline constexpr uint64_t kViewInodeBit = uint64_t{1} << 52;
 
 using SharedPath = std::array<char, 1024>;
 
-// It differs for any other file, and after any write.
+// A stamp differs for any other file, and after any write.
 struct FileStamp {
   static FileStamp of(const struct stat& status) {
     return {status.st_dev,         status.st_ino,          status.st_size,
@@ -30,7 +30,7 @@ struct FileStamp {
   int64_t size, modified, modified_nanoseconds, changed, changed_nanoseconds;
 };
 
-// Which is the first run from `offset` on that lies in a file on disk?
+// Asks for the first run from `offset` on that lies in a file on disk.
 struct RunQuery {
   uint64_t offset, end;
   uint64_t alignment;  // The run must have the same offset in both files, modulo this.
@@ -41,7 +41,7 @@ struct RunQuery {
 // as long as that has `stamp`. With a length of 0, no run starts before `offset`.
 struct SharedRun {
   uint64_t offset, length, file_offset;
-  uint64_t prefers_direct;  // Large reads of the bytes before it had better skip the page cache.
+  uint64_t prefers_direct;  // Large reads before the run should skip the page cache.
   FileStamp stamp;
   SharedPath path;
 };

@@ -27,7 +27,7 @@ constinit Next<ssize_t(int, const iovec*, int)> libc_readv("readv");
 constinit Next<ssize_t(int, const iovec*, int, off_t)> libc_preadv("preadv");
 constinit Next<ssize_t(int, const iovec*, int, off_t, int)> libc_preadv2("preadv2");
 
-// So that a signal handler's read never has to call dlsym.
+// They are found at the start, so that a signal handler's read never has to call dlsym.
 [[gnu::constructor]] void find_read_calls() {
   libc_read.find();
   libc_pread.find();
@@ -42,7 +42,7 @@ std::span<const iovec> parts_of(const iovec* parts, int count) {
           parts != nullptr && count > 0 && count <= IOV_MAX ? static_cast<size_t>(count) : 0};
 }
 
-// As an offset, the descriptor's own position, which the read then moves.
+// This offset stands for the descriptor's own position, which the read then moves.
 constexpr off_t kAtPosition = -1;
 
 // pread as it would be without this library.
@@ -63,7 +63,7 @@ struct LastAnswer {
   time_t second;
   SharedRun run;
   uint64_t unreported_bytes;
-  bool is_in_use;  // By a read that a signal handler has interrupted.
+  bool is_in_use;  // A signal handler must not use it during another read.
 };
 constinit thread_local LastAnswer last_answer{};
 
@@ -102,7 +102,8 @@ bool read_run(const OpenViewFile& file, SharedRun& run, char* out, uint64_t offs
   return true;
 }
 
-// Through a second descriptor, since the program's other threads may be using the flags of its own.
+// This uses a second descriptor, since the program's other threads may be using the flags of its
+// own.
 ssize_t read_direct(const OpenViewFile& file, char* out, uint64_t offset, uint64_t length) {
   std::array<char, 48> path{"/proc/thread-self/fd/"};
   std::to_chars(std::ranges::find(path, '\0'), path.end() - 1, file.fd);

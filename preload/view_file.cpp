@@ -11,7 +11,7 @@
 namespace graftfs {
 namespace {
 
-// So that no other kind of driver is ever sent our ioctl.
+// Our ioctl must never be sent to another kind of driver.
 bool is_on_fuse(int fd) {
   struct statfs facts {};
   return ::fstatfs(fd, &facts) == 0 && facts.f_type == FUSE_SUPER_MAGIC;

@@ -25,7 +25,7 @@ Json await_reload_state(const Path& folder, const std::function<bool(const Json&
                       [&](const Json& status) { return is_reached(status["reload"]); })["reload"];
 }
 
-// A pidfd, or nothing if the daemon is dead, stuck, another user's or in another container.
+// Returns a pidfd, or nothing if the daemon is dead, stuck, another user's or in another container.
 File find_daemon(const Path& folder) {
   try {
     const ControlAnswer answer = command_daemon(folder, kIdentifyCommand);

@@ -14,7 +14,7 @@
 namespace graftfs {
 namespace {
 
-// What a Type=notify unit waits for.
+// systemd waits for this message from a Type=notify service.
 void tell_systemd_ready() {
   const char* path = std::getenv("NOTIFY_SOCKET");
   if (path == nullptr) return;

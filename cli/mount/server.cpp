@@ -23,8 +23,8 @@ ServerOptions server_options(const Arguments& arguments, const Path& folder,
           plan};
 }
 
-// A command line stays valid in every release, so a successor parses it again. With it goes all
-// that it took from the working folder or a pipe.
+// A command line stays valid in every release, so a successor parses it again. The record also has
+// what came from the working folder or a pipe.
 void record_launch(Ledger& ledger, const Arguments& arguments, const ServerOptions& options,
                    bool is_in_background) {
   const Target& target = arguments.targets.front();
@@ -68,7 +68,7 @@ void serve_until_told(Server& server, const KeeperLink& keeper) {
 
 void catch_server_signals() { catch_signals({SIGTERM, SIGINT, SIGHUP}); }
 
-// The keeper reports the error.
+// An error is sent to the keeper, which reports it.
 int run_server(File socket, const std::function<void(const File&)>& body) {
   ::prctl(PR_SET_NAME, "graftfs-server");
   // It may log to a pipe that is closed, or to a terminal whose foreground is another group.
@@ -86,7 +86,8 @@ int run_server(File socket, const std::function<void(const File&)>& body) {
   return kExitFailure;
 }
 
-// What is unwound would fail the requests that the next server can answer.
+// It exits without unwinding, since destructors would fail requests that the next server can
+// answer.
 void start_or_exit(Server& server, const File& socket,
                    const std::optional<std::vector<int>>& inherited = {}) try {
   server.connect();

@@ -38,7 +38,7 @@ HWY_INLINE Words e2m1_code(Floats values, float negative_below = 0) {
 
 // The nearest integer plus an even `offset`. Does not saturate.
 HWY_INLINE Words integer_code(Floats values, float offset = 0) {
-  // A sum of this size has units in its last place.
+  // The last place of a sum of this size is worth 1.
   return bits_of(values + floats(0x1.8p23F + offset));
 }
 
@@ -136,7 +136,8 @@ inline HWY_NOINLINE void pack_codes(CodeTile& tile, unsigned bits, Bytes out) {
 // The inverse, for any number of codes of 1 to 8 bits that fits the tile.
 inline HWY_NOINLINE void unpack_codes(ConstBytes packed, unsigned bits, CodeTile& tile) {
   std::byte* codes = tile.bytes;
-  // Put at the tile's end, the input is not overtaken by the output that grows from its start.
+  // The input is put at the tile's end, so that the output, which grows from the start, never
+  // overtakes it.
   std::byte* input = codes + kTileCodes + 64 - packed.size();
   std::memcpy(bits == 8 ? codes : input, packed.data(), packed.size());
   if (bits == 4) {

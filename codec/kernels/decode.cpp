@@ -133,7 +133,7 @@ class Decoder {
     with_plain_float(rounding, [&]<Dtype R>(DtypeTag<R>)
                                    HWY_ATTR { decode_tile<R>(encoding_, tile_, rounded.data()); });
     if (rounding != dtype_) return convert(rounding, rounded, dtype_, out);
-    // Ordinary weights are far from overflow, and are spared a second look.
+    // Ordinary weights are far from overflow, and need no second look.
     return bound < (dtype_ == Dtype::F16 ? 0x1p15F : 0x1p127F) || all_finite(dtype_, out);
   }
 

@@ -118,7 +118,7 @@ HWY_INLINE Half nearest_half(float exact) {
   return half;
 }
 
-// Eight numbers as six-bit multiples of one F16, to which it rounds them.
+// Rounds eight numbers to six-bit multiples of one F16.
 struct SixBitScales {
   HWY_INLINE void round(float* numbers) {
     float largest = 0;
@@ -197,7 +197,7 @@ inline HWY_NOINLINE void encode_offset_blocks(Dtype dtype, const float* values, 
   }
 }
 
-// Sixteen numbers as signed bytes times one F16, to which it rounds them.
+// Rounds sixteen numbers to signed-byte multiples of one F16.
 struct ByteMultiples {
   HWY_INLINE void round(float* numbers) {
     float extreme = 0;

@@ -32,7 +32,8 @@ HWY_INLINE void visit_group(const std::byte* group, size_t group_size, const Vis
   } while (start < group_size);
 }
 
-// The first stage waits for memory and the last for arithmetic, so the last fetches for the first.
+// The first stage waits for memory and the last for arithmetic, so the last prefetches the next
+// tile.
 template <Dtype T>
 HWY_INLINE void prefetch_next_tile(const std::byte* group, size_t group_size) {
   constexpr size_t kLineBytes = 64;

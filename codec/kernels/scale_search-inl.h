@@ -156,7 +156,7 @@ class SymmetricFitter {
     for (size_t i = 0; i < 16; ++i) {
 #pragma GCC unroll 8
       for (size_t n = 0; n < kCount; ++n) {
-        // No product exceeds 32 + tenths / 10 by more than rounding, so most can spare a bound.
+        // No product exceeds 32 + tenths / 10 by more than rounding, so most need no bound.
         Floats level = inverses[n] * x_[i];
         if (kAll[n] >= -5) level = hn::Min(level, floats(31));
         if (kAll[n] >= 5) level = hn::Max(level, floats(-32));

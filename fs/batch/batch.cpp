@@ -12,7 +12,7 @@ void run_batch(Engine& engine, size_t count, size_t window,
   // Waking for every result would take a core from a compute thread each time.
   const size_t refill_at = std::max<size_t>(window / 2, engine.budget.threads + 1);
 
-  std::mutex mutex;  // For all of these. Never held while `work_of` or `take` runs.
+  std::mutex mutex;  // Guards the variables below. Never held while `work_of` or `take` runs.
   std::condition_variable taken;
   std::deque<std::pair<size_t, WorkResult>> results;  // The front one stays while it is taken.
   size_t under_way = 0, failed_at = count;
@@ -63,7 +63,7 @@ void run_batch(Engine& engine, size_t count, size_t window,
 void run_chunks(Engine& engine, const std::shared_ptr<CachedShard>& shard,
                 const std::function<bool(size_t)>& is_wanted,
                 const std::function<void(size_t, const Pieces&)>& take) {
-  // What may wait in memory for a slow disk, beside the chunks that are being computed.
+  // This many bytes may wait in memory for a slow disk, beside the chunks that are being computed.
   constexpr uint64_t kBacklogBytes = 16 * kMiB;
   const ChunkMap& chunks = shard->chunks();
   std::vector<size_t> wanted;

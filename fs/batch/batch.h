@@ -1,6 +1,6 @@
 #pragma once
 
-// Running many pieces of work from a command, which waits for them.
+// Runs many pieces of work for a command, which waits for them.
 
 #include "fs/cache/cached_shard.h"
 #include "fs/engine/copy_writer.h"
@@ -12,14 +12,14 @@ namespace graftfs {
 // to `take`, which may throw. After that nothing more starts, and the error of the lowest index is
 // thrown.
 //
-// `take` is called for one result at a time, from any thread. A thread that finds another one in it
-// leaves its result to that one and goes back to computing, where it would have spun on the lock of
-// the inode that both write.
+// `take` is called for one result at a time, from any thread. If another thread is already in
+// `take`, a thread hands its result to that one and goes back to computing. Otherwise both would
+// spin on the lock of the inode that they write.
 void run_batch(Engine& engine, size_t count, size_t window,
                const std::function<WorkPtr(size_t index)>& work_of,
                const std::function<void(size_t index, const WorkResult& result)>& take);
 
-// The same for some chunks of a file. A failure is thrown, with the file and the tensor.
+// Runs the wanted chunks of a file as a batch. An error names the file and the tensor.
 void run_chunks(Engine& engine, const std::shared_ptr<CachedShard>& shard,
                 const std::function<bool(size_t index)>& is_wanted,
                 const std::function<void(size_t index, const Pieces& pieces)>& take);

@@ -116,7 +116,7 @@ void run_stream_work(const std::string& label, const std::vector<StreamWork>& wo
       });
 }
 
-// Cuts `count` bytes or elements into runs for threads to share. They depend on nothing else.
+// Cuts `count` bytes or elements into runs for threads to share. The cuts depend only on `count`.
 std::vector<ByteRange> stream_segments(uint64_t count) {
   const uint64_t length = ceil_div(count, kMaxSegments * kSegmentLength) * kSegmentLength;
   std::vector<ByteRange> segments;
@@ -279,7 +279,7 @@ std::vector<Digest> content_digests(const std::vector<NamedTensor>& tensors, uin
 std::vector<std::optional<ValueSums>> compare_values(const std::vector<TensorPair>& pairs,
                                                      Engine& engine) {
   std::vector<std::optional<ValueSums>> totals(pairs.size());
-  std::vector<std::pair<size_t, ValueSums>> segments;  // With the place of their pair.
+  std::vector<std::pair<size_t, ValueSums>> segments;  // Each has the index of its pair.
   std::vector<StreamWork> work;
   for (size_t i = 0; i < pairs.size(); ++i) {
     const TensorPair& pair = pairs[i];

@@ -1,6 +1,6 @@
 #pragma once
 
-// Comparing the contents of tensors, in parallel and within a fixed memory budget.
+// Compares the contents of tensors, in parallel and within a fixed memory budget.
 
 #include <optional>
 #include <string>
@@ -11,8 +11,8 @@
 
 namespace graftfs {
 
-// For pairs of one storage form. Reads only as far as the first difference, and not at all where
-// the expressions are the same.
+// Both tensors of a pair must have the same storage form. It reads only as far as the first
+// difference, and not at all where the expressions are the same.
 std::vector<bool> have_same_bytes(const std::vector<TensorPair>& pairs, Engine& engine);
 
 // Equal for tensors whose bytes are known to be equal without reading them.

@@ -51,7 +51,7 @@ bool exchange_paths(const Path& one, const Path& other) {
                    RENAME_EXCHANGE) == 0;
 }
 
-// So that the new folder is open to the same people, and passes the same on to its files.
+// The new folder must be open to the same people as the old, and pass the same rights to its files.
 void copy_access(const Path& from, const Path& to) {
   const struct stat status = File(from, O_PATH).status();
   if (::chown(to.c_str(), status.st_uid, status.st_gid) != 0)
@@ -98,7 +98,7 @@ void end_switch(const Path& target) {
 // new.
 class Staging {
  public:
-  // It `replaces` if the target has content that may go.
+  // `replaces` says that the target has content, which may be replaced.
   Staging(const Path& target, bool replaces)
       : target_(target),
         is_folder_(stdfs::is_directory(target)),
@@ -157,7 +157,7 @@ class Staging {
     stdfs::create_directories(root_ = root, error);
     if (error) fail("{}: cannot create: {}", target_.native(), error.message());
     lock_ = lock_staging(root_, target_);
-    // What an export that was killed has left.
+    // A killed export may have left files here.
     for (const Path& stale : entries_of(root_)) stdfs::remove_all(stale);
     stdfs::create_directory(path());
   }
@@ -173,9 +173,9 @@ class Staging {
           target_.native());
   }
 
-  // For a mount point or NFS. Each old and each new name first becomes a link through one further
-  // link, which leads to the old files. One rename then turns that to the new ones. The destructor
-  // ends the switch, on whichever side it has got to.
+  // A mount point or a folder on NFS cannot be exchanged. So each old and each new name first
+  // becomes a link through one further link, which leads to the old files. One rename then turns
+  // that to the new ones. The destructor ends the switch, on whichever side it has got to.
   void switch_by_links() {
     if (root_ != target_ / kStagingName) {
       stdfs::rename(root_, target_ / kStagingName);
@@ -219,7 +219,7 @@ class Staging {
     }
   }
 
-  // What cannot be removed gets out of the next export's way.
+  // Whatever cannot be removed is renamed, so that it does not block the next export.
   void remove_root() const {
     std::error_code error, ignored;
     stdfs::remove_all(root_, error);
@@ -232,7 +232,7 @@ class Staging {
 
   const Path target_;
   const bool is_folder_, replaces_;
-  Path root_;  // Beside the target or, if no rename can replace that, inside it.
+  Path root_;  // Lies beside the target, or inside it if no rename can replace the target.
   File lock_;
   std::vector<Path> created_;
 };

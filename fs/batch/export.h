@@ -15,15 +15,15 @@ bool is_occupied(const Path& target);
 // Throws unless the place is free or, if it `replaces`, may be replaced as far as can be told
 // without a plan. `target` is canonical.
 void check_export_place(const Path& target, bool replaces, bool as_one_file);
-// The same, and throws if it overlaps an input, or holds anything but one model or an earlier
-// export of the same views.
+// Also throws if the place overlaps an input, or holds anything but one model or an earlier export
+// of the same views.
 void check_export_place(const Path& target, bool replaces, bool as_one_file, const Plan& plan);
 
 struct ExportOptions {
   bool symlinks = false;
   // The plan has one file, which takes the place of the folder.
   bool as_one_file = false;
-  bool replaces = false;  // Whatever is there already.
+  bool replaces = false;  // An old export or model there may be replaced.
   // Gives every file the mode that the process's umask leaves, whatever its inputs have.
   bool ignores_modes = false;
   // Runs on the finished staging folder, before it is published.

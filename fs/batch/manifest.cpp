@@ -27,7 +27,7 @@ struct SourceRecord {
   std::optional<Digest> sha256;
 };
 
-// These decide what a view holds, even when none of their bytes is served.
+// Configs and indexes decide what a view holds, even when none of their bytes is served.
 bool steers_planning(std::string_view name, const Folder& folder) {
   const bool is_torch =
       name.ends_with(".bin.index.json") && top_level_files(folder, kShardEnding).empty();
@@ -35,14 +35,15 @@ bool steers_planning(std::string_view name, const Folder& folder) {
          ((name.ends_with(kIndexEnding) || is_torch) && name.find('/') == std::string_view::npos);
 }
 
-// By label. The commit in a Hub folder's label already fixes the files that steer planning.
+// The result is keyed by label. The commit in a Hub folder's label already fixes the files that
+// steer planning.
 std::map<std::string_view, SourceRecord> used_sources(const Plan& plan) {
   std::map<std::string_view, SourceRecord> sources;
   const auto add = [&](const SourceFile* file) {
     sources.emplace(file->facts().label, SourceRecord{file, file->facts().sha256});
   };
   for (const SourceUse& use : source_uses(all_files(plan))) add(use.file);
-  // The header of GGUF is made of them.
+  // A GGUF header is made from the tokenizer's files, or from the first part of a split file.
   const bool has_gguf = std::ranges::any_of(
       plan.views, [](const View& view) { return view.checkpoint.gguf.has_value(); });
   const auto fills_header = [&](const std::string& name) {
@@ -145,7 +146,7 @@ void add_manifest(const Plan& plan, const Path& folder, CacheStore* cache, unsig
   uint64_t total = 0;
   for (const View& view : plan.views) {
     for (const ViewFilePtr& file : view.files) {
-      // That of an earlier export, which the new one replaces.
+      // The new manifest replaces one that an earlier export left.
       if (view.path_of(*file) == kManifestFile) continue;
       files.emplace_back(file.get(), folder / view.path_of(*file));
       total += file->size;

@@ -50,7 +50,7 @@ void make_read_only(const Path& folder) {
 class LentShard {
  public:
   // Null if another process uses the file, or it cannot be linked to `place`.
-  // Whoever comes later finds the second name, and so does not share the file.
+  // A later process sees that the file has a second name, and so does not share it.
   static std::unique_ptr<LentShard> lend(Cache& cache, const CacheJob& job,
                                          std::shared_ptr<const FinishedShard> shard,
                                          const Path& place) try {
@@ -73,7 +73,7 @@ class LentShard {
     add_name(place);
   }
 
-  // Removes those of its names that nobody has written through.
+  // Removes the names that it added, unless someone has written through them.
   ~LentShard() {
     try {
       if (shard_->look() == FinishedShard::Trust::Damaged) return;

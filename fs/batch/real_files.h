@@ -13,7 +13,7 @@ struct RealFilesOptions {
   // Whether the command gets a read-only bind in place of each link. If not, a link must not lead
   // to anything that the command could write.
   bool binds = false;
-  bool symlinks = false;  // The user wants links to the sources all the same.
+  bool symlinks = false;  // Links to the sources even if they can be written.
   std::chrono::milliseconds settle{};
   // Called often while the files are made, from any thread. If that or anything else throws, the
   // cache keeps only what was finished.
@@ -53,12 +53,12 @@ class RealFiles {
   void write_files(const FilesByPath& files) const;
   void look();
 
-  const FilesByPath files_;  // They hold the downloads.
+  const FilesByPath files_;  // They keep their downloads in the cache.
   const Path folder_;
   const std::shared_ptr<Cache> cache_;
   const RealFilesOptions options_;
   std::map<Digest, CacheJob> cached_;
-  // While the thread runs, only that uses these.
+  // While `watcher_` runs, no other thread uses these.
   std::map<Digest, std::unique_ptr<LentShard>> lent_;
   std::vector<Shared> shared_;
   bool has_told_ = false;

@@ -27,7 +27,7 @@ std::optional<FileId> id_of(const Path& path) {
   return FileId(status.st_dev, status.st_ino);
 }
 
-// By identity, since a bind mount gives a folder a second path.
+// Folders are compared by inode, since a bind mount gives a folder a second path.
 bool lies_in(const Path& path, const std::set<FileId>& places) {
   const auto id = id_of(path);
   return (id && places.contains(*id)) ||
@@ -58,7 +58,7 @@ struct OldContent {
   }
 
   std::set<std::string> files, empty_folders;
-  std::set<FileId> places;  // Of the target and its folders.
+  std::set<FileId> places;  // The target and the folders in it.
 };
 
 bool has_same_bytes(const Path& path, const ViewFile& file) {
@@ -112,7 +112,8 @@ class OldExport {
            !describes_training(name) && !name.starts_with('.');
   }
 
-  // Nothing can make these again, unless the export has the very same bytes.
+  // A repository or a trainer's state cannot be made again, so it goes only if the export has the
+  // very same bytes.
   void check_own_work(const std::string& path) const {
     static const RE2 repository(R"((.*/)?\.(git|hg|svn|dvc)(/.*)?)", RE2::Latin1);
     const bool is_repository = RE2::FullMatch(path, repository);
@@ -127,7 +128,7 @@ class OldExport {
       refuse(is_repository ? "a repository" : "the state of a training run", path);
   }
 
-  // For weights in a subfolder that published models have, that model's folder.
+  // If the weights lie in a subfolder that published models have, returns that model's folder.
   static std::optional<std::string> model_of_part(const std::string& path) {
     static const RE2 form(
         R"((?:(.*?)/)??(?:(?:onnx|openvino|coreml|metal|\d+_(?:Dense|LayerNorm))/.*)"
@@ -178,8 +179,8 @@ class OldExport {
     if (models_.try_emplace(folder, name).first->second != name) refuse("another model", path);
   }
 
-  // Weights without a config are often kept among other things, and so is a subfolder that models
-  // do not have.
+  // Other files count as part of a model only beside its config, or in a subfolder that models
+  // usually have. Weights without a config are often kept among unrelated files.
   void check_other(const std::string& path) const {
     static const RE2 beside_any(R"((?i)readme.*|licen[cs]e.*|modelfile|\.gitattributes|\.ds_store|)"
                                 R"(.*config\.json|.*\.index\.json|graftfs-manifest\.json)");
@@ -218,7 +219,7 @@ class OldExport {
   mutable std::map<std::string, std::set<std::string>> indexes_;  // Their shards, by folder.
 };
 
-// Those of its sources' files too, which may be links or lie in the Hub's cache.
+// This includes each source file, since it may be a link or lie in the Hub's cache.
 std::vector<Path> all_inputs(const Plan& plan) {
   std::vector<Path> inputs = plan.inputs;
   for (const SourceUse& use : source_uses(all_files(plan)))

@@ -26,7 +26,7 @@ struct ScanBlock {
   std::string_view tensor;
 };
 
-// A whole number of elements of any dtype, and no less than the data can compute at once.
+// The step is a whole number of elements of any dtype, and no less than the data computes at once.
 uint64_t scan_step(const Data& data) {
   constexpr uint64_t kCommonMultiple = 24;
   uint64_t step = std::max(2 * kMiB, data.traits().grain);
@@ -237,7 +237,7 @@ Verdict verify_plan(const Plan& plan, Cache& cache, unsigned threads, bool with_
     item.faults = verifier.run(own_threads);
     item.sha256 = verifier.sha256();
   };
-  // Copies share the threads file by file, since a hash cannot be split; the others chunk by chunk.
+  // Copied files run one to a thread, since a hash cannot be split. Computed files use all threads.
   parallel_for(files.size(), std::min(threads, kMaxScansAtOnce), [&](size_t i) {
     if (!files[i].file->computed()) verify(files[i], 1);
   });

@@ -64,8 +64,8 @@ void try_to_finish(Engine& engine, const CacheJob& job, const Advance& advance) 
   shard.publish_or_release(true, engine.budget.threads);
 }
 
-// Largest first, each to the part with least so far. It depends on the plan alone, so every
-// host agrees.
+// Gives each file, largest first, to the part that has least so far. This depends on the plan
+// alone, so every host agrees.
 std::vector<CacheJob*> share_of(std::vector<CacheJob>& jobs, const WarmOptions& options) {
   std::ranges::stable_sort(jobs, std::greater(),
                            [](const CacheJob& job) { return job.file->size; });

@@ -1,6 +1,6 @@
 #pragma once
 
-// Finishing whole files in the cache, beside other processes that may do the same.
+// Finishes whole files in the cache, beside other processes that may do the same.
 
 #include "fs/batch/batch.h"
 #include "fs/engine/engine.h"
@@ -22,7 +22,7 @@ struct CacheJob {
   std::string refusal = {};  // Why the cache has not taken it.
 };
 
-// Warns if the cache will not know a source of theirs again after a remount.
+// Warns if the cache will not recognise one of the jobs' sources after a remount.
 void warn_of_passing_identity(const std::vector<CacheJob*>& jobs);
 
 enum class Refusals : uint8_t { Throw, Record };

@@ -127,7 +127,8 @@ class PartialShard {
   // returns them instead.
   std::vector<size_t> publish(unsigned threads) const {
     const ViewFile& file = chunks_.file();
-    // The header and the padding, which have no checksums. Nobody reads those of a mixed file here.
+    // The header and the padding are written last, since they have no checksums. A mixed file
+    // serves them from its plan.
     for (const Extent& extent : file.extents)
       if (!extent.is_computed() && !file.is_mixed())
         part_.write(extent.offset, bytes_of(read_all(*extent.data)));

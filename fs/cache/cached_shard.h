@@ -30,8 +30,8 @@ class CachedShard {
 
   // With a null cache it holds nothing.
   CachedShard(Cache* cache, const ViewFilePtr& file, std::string_view label);
-  // For a caller that only reads, and creates no entry. It takes no piece without a checksum, since
-  // an export would make damage permanent.
+  // This form only reads, and creates no entry. It takes no piece without a checksum, since an
+  // export would make damage permanent.
   CachedShard(Cache& cache, const ViewFilePtr& file);
 
   State state() const;
@@ -43,13 +43,13 @@ class CachedShard {
 
   // Looks again at the disk, where another process may have finished or removed the file.
   std::shared_ptr<const FinishedShard> find_finished();
-  // What was found last.
+  // The result of the last find_finished().
   std::shared_ptr<const FinishedShard> finished() const;
-  // The same as find_finished(), but null unless its bytes are known to be right, which may take
+  // Like find_finished(), but returns null unless its bytes are known to be right, which may take
   // reading them all. It throws if that needs a source which has changed.
   std::shared_ptr<const FinishedShard> check_finished(unsigned threads);
   void close_finished();
-  // For a finished file that a predecessor had open. It touches no disk.
+  // Wraps a finished file that a predecessor had open. It touches no disk.
   std::shared_ptr<const FinishedShard> adopt_finished(File file) const;
 
   bool has(size_t index) const;
@@ -83,7 +83,7 @@ class CachedShard {
   Digest key_;
   std::shared_ptr<CacheEntry> entry_;
   std::atomic<uint64_t> counted_bytes_ = 0;
-  std::atomic<int64_t> vouched_time_ = 0;  // Of the finished file that was closed last.
+  std::atomic<int64_t> vouched_time_ = 0;  // The checked change time of the last closed file.
 
   // Held to change state, which may wait for the disk. Taken before `mutex_`.
   std::mutex role_mutex_;

@@ -24,7 +24,7 @@ class ChunkMap {
 
   struct Place {
     size_t chunk, slot;  // `slot` counts among the chunk's pieces.
-    ByteRange range;     // Of the piece, in the file.
+    ByteRange range;     // Where the piece lies in the file.
   };
 
   explicit ChunkMap(ViewFilePtr file);
@@ -39,7 +39,7 @@ class ChunkMap {
   // The piece that holds a byte of a computed extent.
   Place place_of(uint64_t offset) const;
 
-  // Of a piece that lies at `offset`, as an entry's `sums` have it.
+  // The checksum that an entry's `sums` hold for a piece at `offset`.
   uint64_t checksum(uint64_t offset, ConstBytes bytes) const;
   struct Loaded {
     Piece piece = nullptr;  // Null unless it could be read, and matches its checksum.
@@ -56,7 +56,7 @@ class ChunkMap {
   };
 
   ViewFilePtr file_;
-  std::vector<Start> starts_;  // Of each job, then the totals.
+  std::vector<Start> starts_;  // One for each job, and then the totals.
 };
 
 }  // namespace graftfs

@@ -48,8 +48,9 @@ std::shared_ptr<const FinishedShard> FinishedShard::open(const Path& entry,
     shard->drop();
     return nullptr;
   }
-  // An entry without checksums or a stamp has only its seal to go by, this once. The link is looked
-  // at last, since another process may have dropped the file and then replaced the checksums.
+  // An entry with neither checksums nor a stamp is trusted by its seal, and then gets a stamp. The
+  // link is looked at last, since another process may have dropped the file and then replaced the
+  // checksums.
   if (shard->lacks_checksums() && trust == Trust::Unchecked &&
       !std::filesystem::exists(entry / "sums") && !read_stamp(entry) &&
       is_still_linked(shard->file_))

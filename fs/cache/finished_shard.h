@@ -20,7 +20,7 @@ class FinishedShard {
     // It has another change time, as after a write, a chmod or a copy of the cache. Or a piece has
     // failed its checksum.
     Unchecked,
-    Damaged  // Or it has proved impossible to check. This is final.
+    Damaged  // Also if it cannot be checked. This is final.
   };
 
   // Null if the entry has none. A damaged one is dropped. `vouched` is a change time that this
@@ -42,9 +42,9 @@ class FinishedShard {
   const File& file() const { return file_; }
   // Compares the file's size and times.
   Trust look() const;
-  // The same, but reads all of a file that is unchecked, and drops one that is not right.
+  // Like look(), but reads all of a file that is unchecked, and drops one that is not right.
   Trust check(unsigned threads) const;
-  // If so, a check has to compute the file again.
+  // Without checksums, a check has to compute the file again.
   bool lacks_checksums() const { return chunks_->file().computed() && !sums(); }
   // These three tell what was seen last, and touch no disk.
   Trust trust() const { return trust_if(is_vouched_); }
@@ -52,10 +52,11 @@ class FinishedShard {
   // Whether a reader may have the file itself. Through a second name, a command could write to it.
   bool may_be_shared() const { return trust() == Trust::Vouched && !has_other_names_; }
 
-  // Null unless the piece matches its checksum. If the entry has no checksums, as those of the
-  // first release have not, the stamp alone vouches for it, unless the caller `needs_checksum`.
+  // Null unless the piece matches its checksum. Entries of the first release have no checksums, so
+  // the stamp alone vouches for them, unless the caller `needs_checksum`.
   Piece load(const ChunkMap::Chunk& chunk, size_t slot, bool needs_checksum) const;
-  // Without any checksum. False if the file is damaged; `out` then means nothing.
+  // Reads without checking any checksum. Returns false if the file is damaged; `out` then means
+  // nothing.
   bool read(uint64_t offset, Bytes out) const;
   // Runs `change`, which gives the file a new change time but no new bytes.
   void change_metadata(const std::function<void()>& change) const;

@@ -144,7 +144,7 @@ bool Quota::reserve(const Digest& key, uint64_t bytes, const std::function<void(
   if (growth <= limit_ && *total + growth <= limit_ + unused_bytes_)
     total = evict_down_to(limit_ - growth, *total, locks);
   const bool fits = *total + growth <= limit_;
-  // The total first, so that a crash in between leaves it too high rather than too low.
+  // The total is written first, so that a crash in between leaves it too high rather than too low.
   write_total(locks.file(), *total + (fits ? growth : 0));
   if (fits) record();
   return fits;

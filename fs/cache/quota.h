@@ -24,7 +24,7 @@ struct CacheItem {
   int64_t last_used = 0;  // Nanoseconds since 1970.
   bool in_use = false, finished = false;
 
-  // What it counts for against the limit: a sparse file may still fill.
+  // Its reservation counts against the limit too, since a sparse file may still fill.
   uint64_t charge() const { return std::max(disk_bytes, record.reserved); }
 };
 
@@ -35,7 +35,7 @@ class Inventory {
 
   // Least recently used first.
   const std::vector<CacheItem>& items() const { return items_; }
-  // What all of it counts for against the limit.
+  // The bytes that the whole cache counts against the limit.
   uint64_t total() const;
   // `wanted`, or by default half of the space that the cache could grow to.
   uint64_t limit(std::optional<uint64_t> wanted) const {
@@ -48,7 +48,7 @@ class Inventory {
   uint64_t reach_;
 };
 
-// What an entry counts for now; 0 if there is none.
+// The bytes that an entry now counts against the limit, or 0 if it does not exist.
 uint64_t charge_of(const Path& folder, const Digest& key);
 // Removes an entry unless it is in use.
 bool evict(const Path& folder, const LockFile& locks, const Digest& key);

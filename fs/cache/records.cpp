@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 #include <xxhash.h>
-// The same hashes, with the widest vectors that the CPU has.
+// This gives the same hashes, with the widest vectors that the CPU has.
 #if __has_include(<xxh_x86dispatch.h>)
 #include <xxh_x86dispatch.h>
 #endif

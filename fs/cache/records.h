@@ -9,7 +9,8 @@
 
 namespace graftfs {
 
-// Covers the bytes and where they belong. Never 0, which stands for a missing checksum.
+// The checksum covers the bytes and where they belong. It is never 0, which stands for a missing
+// checksum.
 uint64_t placed_checksum(const Digest& key, uint64_t offset, ConstBytes bytes);
 
 struct EntryRecord {

@@ -15,7 +15,7 @@ bool Backing::is_replaced() const {
          ::access(link->c_str(), F_OK) == 0;
 }
 
-// A disk that fails is no change: its reader gets errors of its own.
+// A disk error does not count as a change, since the reader gets that error itself.
 std::optional<std::string> Backing::find_change() const try {
   if (shard && shard->check(1) == FinishedShard::Trust::Damaged)
     return "its copy in the cache was written to, or cannot be checked";

@@ -18,8 +18,8 @@ struct Backing {
 
   // Null if there is none.
   const File* file() const;
-  // These wait for the disk.
-  // What has happened to it, if the reader may now get other bytes.
+  // Says what has happened to the file, if the reader may now get other bytes. This and
+  // is_replaced() wait for the disk.
   std::optional<std::string> find_change() const;
   // Whether another file has taken the place that `link` names.
   bool is_replaced() const;

@@ -93,7 +93,7 @@ void start_writeback(const File& out, uint64_t offset, uint64_t length) {
 
 void finish_in_cache(CacheEntry& entry, uint64_t size,
                      const std::function<void(const File&)>& fill) {
-  // A file of its own, since no checksum would show that another writer had truncated it.
+  // The file is made anew, since no checksum would show that another writer had truncated it.
   ::unlink((entry.folder() / "part").c_str());
   const File part(entry.folder() / "part", O_RDWR | O_CREAT | O_EXCL);
   try {
@@ -109,8 +109,8 @@ void finish_in_cache(CacheEntry& entry, uint64_t size,
 
 void write_copies(const ViewFile& file, const File& out, unsigned threads, const Advance& advance) {
   out.resize(file.size);
-  // Writes into blocks that are there already hold the inode's lock for less time. In memory,
-  // that would be half the work, with nothing computed meanwhile.
+  // Writes into allocated blocks hold the inode's lock for less time. On tmpfs, though, allocating
+  // is half the work, and nothing would be computed meanwhile.
   if (!can_share_blocks(out.path()) && !lies_on(out.path(), {TMPFS_MAGIC}) &&
       ::fallocate(out.fd(), 0, 0, static_cast<off_t>(file.size)) != 0 && errno == ENOSPC)
     fail_errno(out.path(), "write");

@@ -4,7 +4,7 @@
 
 namespace graftfs {
 
-// A piece that moves is in the second before it leaves the first, so this order cannot miss it.
+// A piece enters `read_` before it leaves `unread_`, so looking in this order cannot miss it.
 Piece PieceMemory::find(const Key& key) {
   const auto unread = unread_.find(key);
   return unread ? unread->piece : read_.find(key);
@@ -130,7 +130,7 @@ bool Engine::stop(std::chrono::milliseconds timeout) {
   const Moment start = Moment::clock::now();
   writes.catch_up(start + timeout / 2);
   const std::vector<Workers*> pools = stop_reading();
-  // What these are still doing after a moment, they may be doing for ever.
+  // A task that is still running after a second may be stuck for ever, so it gets no longer.
   const Moment soon = std::min(start + timeout, Moment::clock::now() + std::chrono::seconds(1));
   const bool have_ended =
       std::ranges::all_of(pools, [&](Workers* pool) { return pool->wait_until_idle(soon); });

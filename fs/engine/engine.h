@@ -13,7 +13,7 @@
 
 namespace graftfs {
 
-// The computed pieces that a mount has in memory. Those that have been read cannot push out those
+// The computed pieces that a mount has in memory. Pieces that have been read cannot evict pieces
 // that wait for their reader, and the readers share one allowance for prefetch, so a fast reader
 // takes nothing from a slow one. Thread-safe.
 class PieceMemory {
@@ -28,12 +28,12 @@ class PieceMemory {
 
   Piece find(const Key& key);
   void add(const Key& key, const Piece& piece);
-  // It counts as read once as many bytes of it have been served as it has.
+  // A piece counts as read once the bytes served from it add up to its size.
   void note_served(const Key& key, uint64_t bytes);
 
-  // Counts `reader` as at work for the next moment.
+  // Counts `reader` as active for the next second.
   void note_reader(uint64_t reader, Moment now);
-  // How far to compute ahead of each.
+  // How many bytes to compute ahead of each active reader.
   uint64_t prefetch_share();
 
  private:
@@ -51,12 +51,12 @@ class PieceMemory {
 };
 
 enum class Purpose : uint8_t {
-  Mount,  // Fails unless it can start its first compute threads. The others make do with one.
+  Mount,  // Must be able to start up to 16 compute threads. Other purposes need only one.
   Warm,
   Read  // Stores nothing in the cache.
 };
 
-// Set while reading the spans may have to download: how long a reader may wait for that.
+// How long a reader may wait for a download of the spans. Null if they need none.
 std::optional<std::chrono::seconds> lazy_deadline(const std::vector<SourceSpan>& spans);
 
 // The threads and memory that all files of a mount or command share. Whatever may wait for a disk,
@@ -104,7 +104,7 @@ class Engine {
   Workers compute;
   WriteBehind writes{budget, compute};
   IoQueue cache_reads{"graftfs-cache", budget.io_threads, kCacheTimeout};
-  // For what writes or may take long, so that it does not count against reads.
+  // Tasks that write or may take long run here, so that they do not make reads time out.
   IoQueue cache_upkeep{"graftfs-upkeep", 4, kCacheTimeout};
   IoQueue network{"graftfs-network", 32};
   Scheduler scheduler{*this};

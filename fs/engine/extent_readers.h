@@ -19,7 +19,8 @@ class CopyReader {
   // Runs `read`, which reads the range, on a thread that may wait for its disks, after any
   // download.
   void run(ByteRange range, Moment arrival, const Workers::Task& read, const IoQueue::Then& then);
-  // For `read`: the checked range in this thread's pipe, if it is large and one run of a source.
+  // Puts the range into this thread's pipe and checks its source, if it is large and one run of a
+  // source. Call it from `read`.
   std::optional<Spliced> splice(ByteRange range) const;
 
   // Pages in the range, and returns how much of it lies past the end of the file.
@@ -32,7 +33,7 @@ class CopyReader {
   const ViewFilePtr file_;
 
   std::mutex mutex_;              // Only for `prefetched_`. Taken before the engine's.
-  std::vector<bool> prefetched_;  // Each block, since restart().
+  std::vector<bool> prefetched_;  // By block. restart() clears it.
 };
 
 // Reads the computed extents of a mounted file. Scheduler has the states that each chunk goes
@@ -46,8 +47,8 @@ class ComputedReader : public std::enable_shared_from_this<ComputedReader> {
   // `then` gets the piece, or null and an error. It will serve `bytes` of it.
   void read(const ChunkMap::Place& place, uint64_t bytes, Moment arrival,
             std::function<void(const Piece& piece, const std::string& error)> then);
-  // Starts about `range.length` bytes of chunks from there on, and returns what is left of that
-  // length at the end of the file.
+  // Schedules about `range.length` bytes of chunks from `range.offset` on. Returns how much of that
+  // length is left over at the end of the file.
   uint64_t prefetch(ByteRange range);
   // A loader has opened the file, and may read all of it again.
   void restart();
@@ -57,7 +58,7 @@ class ComputedReader : public std::enable_shared_from_this<ComputedReader> {
 
   PieceMemory::Key piece_key(size_t index, size_t slot) const;
   void schedule(size_t index, Urgency urgency, Moment arrival, Scheduler::Then then);
-  // Whether it is the first time since restart().
+  // Returns true the first time that a chunk is marked after restart().
   bool mark_wanted(size_t index);
   void write_behind(size_t index, const Pieces& pieces, const Workers::Task& done);
   void write_again(size_t index, const Workers::Task& done);

@@ -44,7 +44,7 @@ class FileReader : public std::enable_shared_from_this<FileReader> {
   std::shared_ptr<const FinishedShard> whole_in_cache() const;
   // Whether no read has to wait for the network.
   bool is_local();
-  // Whether a read there is more than the kernel's readahead from the header.
+  // Whether a read at `offset` lies beyond what the kernel reads ahead from the header.
   bool is_past_header(uint64_t offset) const {
     return offset >= file().data_start + 2 * setup_.engine.readahead;
   }

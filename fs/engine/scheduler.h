@@ -13,7 +13,7 @@ class Scheduler {
   // Called once, from any thread, unless the engine stops first. It must not wait.
   using Then = std::function<void(const WorkResult&)>;
 
-  // As an arrival, for callers that will wait for any download.
+  // Callers that will wait for any download give this as their arrival.
   static constexpr Moment kNoDeadline = Moment::max();
 
   explicit Scheduler(Engine& engine) : engine_(engine) {}
@@ -39,7 +39,7 @@ class Scheduler {
   struct Attempt {
     WorkPtr work;
     State state;
-    uint64_t transition;  // Of all that the scheduler has made, the one that entered this state.
+    uint64_t transition;  // The number of the transition that entered this state.
     Urgency urgency;
     Moment arrival;
   };

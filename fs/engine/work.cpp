@@ -9,8 +9,8 @@ namespace graftfs {
 namespace {
 
 // Where the cache keeps a reduction: in a file named by its own digest, so that every shard and
-// view that needs it finds it. Those of one source file are one entry, and are evicted together.
-// Every call may wait for the cache's disk.
+// view that needs it finds it. The reductions of one source file share an entry, and are evicted
+// together. Every call may wait for the cache's disk.
 class StoredReduction {
  public:
   // Make it before the inputs are read, since its key names the downloads that they come from.
@@ -82,7 +82,8 @@ class ReductionWork final : public Work, public std::enable_shared_from_this<Red
     return done_if(stored->restore());
   }
 
-  // A window of them, since a summary is held until all before it have been combined.
+  // Only a window of parts is started, since a summary is held until all before it have been
+  // combined.
   std::vector<WorkPtr> next_parts() override {
     constexpr size_t kPartsPerThread = 3;
     std::vector<WorkPtr> parts;

@@ -15,7 +15,7 @@ struct WorkResult {
   Pieces pieces;
   std::string error;      // Empty on success.
   bool is_fresh = false;  // Computed, and not found.
-  // If a download missed its deadline, those who came after this moment still have time.
+  // If a download missed its deadline, waiters that came after this moment still have time.
   Moment retry_after = Moment::max();
 };
 
@@ -24,7 +24,8 @@ struct WorkResult {
 // may be called more than once, even at the same time.
 class Work {
  public:
-  // What it belongs to, which it keeps alive, and its number there. Equal keys are done once.
+  // The object that the work belongs to and keeps alive, and the work's number in it. Work with
+  // equal keys is done once.
   using Key = std::pair<const void*, size_t>;
 
   explicit Work(Key own_key) : key(std::move(own_key)) {}

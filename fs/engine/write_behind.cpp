@@ -46,7 +46,8 @@ void WriteBehind::drain(const void* file) {
   if (--own.drainers == 0) backlog_.erase(file);
 }
 
-// As much as the backlog has room for, so that none of it is put off again. It releases the lock.
+// Resumes only as many writes as the backlog has room for, so that none is put off again. It
+// releases the lock.
 void WriteBehind::resume(std::unique_lock<std::mutex>& lock) {
   std::vector<Redo> resumed;
   for (uint64_t bytes = backlog_bytes_; !put_off_.empty(); put_off_.pop_front()) {

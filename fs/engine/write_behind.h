@@ -22,7 +22,7 @@ class WriteBehind {
   using Redo = std::function<void(const Workers::Task& done)>;
 
   struct Write {
-    uint64_t bytes;  // Of memory that `run` holds.
+    uint64_t bytes;  // The memory that `run` holds.
     Workers::Task run;
     Redo redo;  // Null if it is never put off.
   };

@@ -62,7 +62,7 @@ Adviser::~Adviser() {
   ::waitpid(helper_, nullptr, 0);
 }
 
-// One that keeps dying is started less and less often.
+// A helper that keeps dying is started less and less often.
 void Adviser::keep_helper() {
   using std::chrono::milliseconds;
   const std::lock_guard lock(mutex_);

@@ -15,7 +15,7 @@
 namespace graftfs {
 namespace {
 
-// Longer than the keeper takes to replace a server that has stopped answering.
+// This is longer than the keeper takes to replace a server that has stopped answering.
 constexpr auto kAnswerTimeout = std::chrono::seconds(8);
 
 // A stopped daemon would block the caller, so a thread that can be left behind asks. One that has

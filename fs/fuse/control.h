@@ -14,8 +14,8 @@
 namespace graftfs {
 
 struct ControlAnswer {
-  uint64_t pid, pid_namespace;  // Of the keeper.
-  uint64_t request;             // It is done once the status has that many finished.
+  uint64_t pid, pid_namespace;  // They identify the keeper.
+  uint64_t request;             // It is done once the status counts this many as finished.
 };
 
 inline constexpr unsigned kIdentifyCommand = _IOR('g', 1, ControlAnswer);
@@ -38,7 +38,7 @@ Json read_status(const Path& folder);
 inline std::chrono::seconds longest_restart(int64_t recovery_seconds) {
   return std::chrono::seconds(4 * recovery_seconds + 5);
 }
-// Reads it until `is_reached`, and waits out the pause of a new server.
+// Polls the status until `is_reached`, and waits while a new server starts.
 Json await_status(const Path& folder, const std::function<bool(const Json&)>& is_reached);
 
 }  // namespace graftfs

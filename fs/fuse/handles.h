@@ -25,9 +25,10 @@ class Handles {
 
   explicit Handles(Ledger& ledger) : ledger_(ledger) {}
 
-  // Those of the files that the ledger has open.
+  // The generations of the files that the ledger lists as open.
   std::set<uint64_t> recorded_generations() const;
-  // Takes them over, and returns them. One whose file has come out differently is left out.
+  // Takes over a predecessor's handles, and returns them. A handle whose file has come out
+  // differently is left out.
   std::vector<Ptr> resume(const std::map<uint64_t, ServedViewPtr>& views, const Tree& tree);
 
   void add(uint64_t id, Handle handle);

@@ -49,7 +49,7 @@ class KernelMount {
 
 // Throws CannotMount if the device cannot be opened.
 File open_fuse_device(const Path& folder);
-// Only root may. Call it after INIT, whose reply would lower the value again.
+// Only root may set it. Call it after INIT, whose reply would lower the value again.
 bool set_readahead(dev_t device, uint64_t bytes);
 
 enum class Unmounting : uint8_t {

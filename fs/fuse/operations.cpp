@@ -30,7 +30,7 @@ Message copy_of(ConstBytes bytes) {
   return message;
 }
 
-// Of the request that this thread is serving.
+// These describe the request that this thread is serving.
 thread_local uint64_t request_number = 0;
 thread_local bool is_deferred = false;
 

@@ -36,7 +36,7 @@ class Operations {
         adviser(setup.folder, setup.engine),
         setup_(setup) {}
 
-  // For a session whose user data is an Operations.
+  // The callbacks for a session whose user data is an Operations.
   static const fuse_lowlevel_ops& table();
   // Tells the kernel's number for the request that this thread is about to serve.
   static void begin_request(uint64_t unique);

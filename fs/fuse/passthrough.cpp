@@ -139,7 +139,7 @@ void Passthrough::resume(const std::vector<Inode>& opened) {
     close_backing(channel_, id);
     ledger_.erase(backing_key(number));
   }
-  // The kernel counts them up, so these are all that may have been made and not yet recorded.
+  // The kernel gives out ids in order, so only these two may have been made and not yet recorded.
   const Json recorded = ledger_.get("last backing id");
   const int last = recorded.is_null() ? 0 : recorded.get<int>();
   for (const int id : {last, last + 1})

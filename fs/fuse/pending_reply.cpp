@@ -46,7 +46,7 @@ std::shared_ptr<PendingReply> PendingReplies::add(fuse_req_t request, bool is_di
   return replies_.emplace_back(std::make_shared<PendingReply>(request, is_direct, is_resent));
 }
 
-// Sifted outside the lock, since a reply that is being sent holds its own for a while.
+// The list is filtered outside the lock, since a reply holds its own mutex while it is sent.
 std::vector<std::shared_ptr<PendingReply>> PendingReplies::waiting() {
   std::unique_lock lock(mutex_);
   auto replies = std::exchange(replies_, {});

@@ -49,7 +49,7 @@ class PendingReplies {
   // A caller cannot even be killed until its request is answered.
   void release_interrupted();
   bool has_any() { return !waiting().empty(); }
-  // Whether one that a predecessor left is among them.
+  // Whether a request that a predecessor left unanswered is still waiting.
   bool has_resent();
   // No reply reaches libfuse after this.
   void fail_all();
@@ -58,7 +58,7 @@ class PendingReplies {
   std::vector<std::shared_ptr<PendingReply>> waiting();
 
   std::mutex mutex_;
-  // One that is dropped unanswered fails when it is found to be held only here.
+  // A reply that its worker drops unanswered fails once only this list holds it.
   std::vector<std::shared_ptr<PendingReply>> replies_;
 };
 

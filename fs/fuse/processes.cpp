@@ -55,7 +55,7 @@ std::set<uint64_t> mapped_inodes(pid_t process, dev_t device) {
   return inodes;
 }
 
-// Not only those that opened a file, since a mapping passes to children.
+// Every process is searched, since children inherit a mapping without opening the file.
 std::set<pid_t> processes_mapping(dev_t device, const std::set<uint64_t>& inodes) {
   const auto is_wanted = [&](uint64_t inode) { return inodes.contains(inode); };
   std::set<pid_t> found;

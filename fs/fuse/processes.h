@@ -17,7 +17,7 @@ pid_t process_of(pid_t thread);
 bool is_running(pid_t process);
 // The inode numbers of the files of `device` that it maps.
 std::set<uint64_t> mapped_inodes(pid_t process, dev_t device);
-// Those that map a file of `device` with one of these inode numbers.
+// The processes that map a file of `device` with one of these inode numbers.
 std::set<pid_t> processes_mapping(dev_t device, const std::set<uint64_t>& inodes);
 // Identifies this process's PID namespace.
 uint64_t own_pid_namespace();

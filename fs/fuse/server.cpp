@@ -145,7 +145,7 @@ struct Server::State {
   // False if a thread is still at work, and so may use any of this.
   bool stop() {
     clock = {};
-    // Before anything that may take long, so that no reader waits for it.
+    // The session ends first, so that no reader waits for the slow steps below.
     if (session) session->end();
     const bool has_looked = operations.direct_readers.stop();
     reloader.workers().stop();

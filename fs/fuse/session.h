@@ -46,7 +46,7 @@ class Session {
 
   Operations& operations_;
   std::function<void()> on_unmount_;
-  File placeholder_{"/", O_PATH};  // Always there, and no reply can be written to it.
+  File placeholder_{"/", O_PATH};  // "/" always exists, and takes no reply.
   std::unique_ptr<fuse_session, void (*)(fuse_session*)> session_;
   bool can_resend_ = false;
   std::atomic<bool> has_taken_request_ = false;

@@ -7,7 +7,7 @@
 namespace graftfs {
 namespace {
 
-// The stamp is taken before `check`, which so vouches for it.
+// The stamp is taken before `check` runs, so a check that passes vouches for the stamp.
 void vouch_for(IoQueue& queue, const Backing& backing, SharedRun run, const Workers::Task& check,
                const FoundRun& then) {
   const File& file = *backing.file();

@@ -18,7 +18,7 @@ struct OpenMode {
 };
 
 // Never waits, and calls `then` once, from any thread. A run is offered only if its file is
-// unchanged since planning; in any doubt the answer has none, and the reader stays with the mount.
+// unchanged since planning; otherwise the answer has none, and the reader stays with the mount.
 using FoundRun = std::function<void(const SharedRun& run, const Backing& backing)>;
 void find_shared_run(Engine& engine, const std::shared_ptr<FileReader>& reader, OpenMode mode,
                      const RunQuery& query, const FoundRun& then);

@@ -21,7 +21,7 @@ class KeeperLink final : public FileKeeper {
 
   Role role() const { return role_; }
   SharedHeader& header() const { return shared_.header(); }
-  // On trial, a copy.
+  // A server on trial gets a copy.
   Ledger& ledger() const { return *ledger_; }
   // Whether views have been offered or replaced since that copy was made.
   bool is_copy_outdated() const;

@@ -19,9 +19,9 @@ namespace {
 
 using std::chrono::milliseconds;
 
-// Longer than a server takes to store what it has computed.
+// This is longer than a server takes to store what it has computed.
 constexpr auto kEndingTime = std::chrono::seconds(25);
-// Beyond the time that a server waits for its last answers.
+// A leaving server gets this on top of the time that it waits for its last answers.
 constexpr auto kLeavingTime = std::chrono::seconds(2);
 constexpr int kKillsWithoutPause = 10;
 constexpr int64_t kMostSilentSeconds = 5;
@@ -88,7 +88,7 @@ class Keeper::State {
     fail("the server {} before it mounted", server_->fate());
   }
 
-  // A server is killed when the thread that started it ends, so this one sees it out.
+  // A server is killed when the thread that started it ends, so this thread outlives every server.
   void supervise() {
     try {
       for (;;) {
@@ -136,7 +136,7 @@ class Keeper::State {
       fail("the server {}, and this kernel cannot resend its requests", server_->fate());
   }
 
-  // False if it has ended before it was ready.
+  // Returns false if the new server ended before it was ready.
   bool start(const Path& program) {
     server_ = spawn(program, kTakeOverRole);
     await_ready(*server_, deadline_);
@@ -216,7 +216,7 @@ class Keeper::State {
     return error;
   }
 
-  // Hears the children until `is_reached`, which it returns, or the deadline.
+  // Handles the children's messages until `is_reached`. Returns false if the deadline comes first.
   bool attend(const std::function<bool()>& is_reached, Moment deadline = Moment::max()) {
     while (!is_reached()) {
       const auto until = [](Moment time) {
@@ -306,7 +306,7 @@ class Keeper::State {
   std::optional<KernelMount> mount_;
   bool wants_channel_ = false;  // The first server has asked before the mount was made.
   std::map<uint64_t, KeptDescriptor> kept_;
-  File program_;  // That of the last server that was ready, whatever has been installed since.
+  File program_;  // What the last ready server ran, whatever has been installed since.
   std::unique_ptr<ServerProcess> server_, trial_;
   Moment deadline_, next_watch_ = from_now(std::chrono::seconds(1));
   int64_t last_beat_ = 0, silent_seconds_ = 0;

@@ -20,13 +20,13 @@ ServerProcess::ServerProcess(const std::function<int(File)>& serve) {
   if (pid_ < 0) fail_to_start("the server", errno);
   if (pid_ == 0) {
     ours = File();
-    // Not by returning, which would tidy up what is the keeper's.
+    // Returning would run the destructors of the keeper's objects.
     std::exit(serve(std::move(its)));
   }
   socket_ = std::move(ours);
 }
 
-// Not posix_spawn, which would keep the keeper waiting for the program's disk.
+// This forks, since posix_spawn would keep the keeper waiting for the program's disk.
 ServerProcess::ServerProcess(const Path& program, std::vector<std::string> words) {
   auto [ours, its] = socket_pair(SOCK_SEQPACKET, "the server");
   const std::vector<char*> argv = pointers_to(words);
@@ -54,7 +54,8 @@ void ServerProcess::ask_to_end() {
   ::kill(pid_, SIGCONT);  // One that was stopped could not see the other signal.
 }
 
-// Its socket closes only as it exits, so the signal changes the status of none that has ended.
+// A server's socket closes only as it exits, so this signal cannot change the exit status of one
+// that has closed it.
 void ServerProcess::end() {
   if (has_ended()) return;
   ::kill(pid_, SIGKILL);

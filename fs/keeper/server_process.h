@@ -28,7 +28,7 @@ class ServerProcess {
   // Call it about once a second, to notice such an exit.
   void end_if_stuck();
 
-  // These are for one that has ended.
+  // Call these only once it has ended.
   bool has_left_in_order() const { return status_ == 0; }
   bool was_killed() const;
   // As in "was ended by signal 9".

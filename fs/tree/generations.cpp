@@ -103,7 +103,8 @@ bool Generations::is_settled(ServedView& view, uint64_t opens, Moment long_ago,
   return !search.found && search.opens == opens && Clock::now() - search.time >= settle_;
 }
 
-// Under one lock with hold(), so that every open of an old view is either seen here or refused.
+// This takes the same lock as hold(), so that every open of an old view is either seen here or
+// refused.
 bool Generations::switch_to(const std::shared_ptr<const Tree>& next,
                             const std::vector<Retirement>& retiring) {
   const std::lock_guard lock(mutex_);
@@ -131,7 +132,7 @@ void Generations::swap_due(const FindMappers& find_mappers) {
   for (const std::string& folder : outdated) {
     const ServedViewPtr fresh = view_at(wanted_, folder);
     if (const ServedViewPtr old = view_at(next, folder)) {
-      // The wait spares a process whose load had ended before the source changed.
+      // The wait protects a process whose load had ended before the source changed.
       const bool is_forced =
           old->was_stale_before(long_ago) || old->stats().has_failed_within(settle_);
       const Retirement retirement{old, fresh, old->stats().opens, is_forced};

@@ -19,14 +19,14 @@ class Generations {
         settle_(settle),
         records_(ledger, std::move(keeper)) {}
 
-  // Call these before any other. They are those of ViewRecords.
+  // Call these before any other method. ViewRecords explains them.
   ViewRecords::Restored restore(const MakePlan& make_plan, const std::set<uint64_t>& open);
   void erase_leftovers() { records_.erase_leftovers(); }
 
   std::shared_ptr<const Tree> tree() const;
   // The views that were offered last.
   ServedViews wanted() const;
-  // Counts an open of one of its files. False if the view is no longer shown.
+  // Counts an open of one of the view's files. Returns false if the view is no longer shown.
   bool hold(const ServedViewPtr& view, pid_t process);
   // About how long a successor would take to make all its views again.
   std::chrono::nanoseconds planning_time() const { return planning_time_; }
@@ -34,8 +34,8 @@ class Generations {
   std::vector<std::string> pending() const;
 
   enum class Others : uint8_t { Remove, Keep };
-  // Makes these the views to show. Unchanged ones keep their inodes, and those that are `spared`
-  // stay in any case. Only one thread may call it.
+  // Makes these the views to show. Unchanged views keep their inodes, and the `kept` ones stay in
+  // any case. Only one thread may call it.
   void offer(std::vector<View> views, PlanBasis basis, Others others, ServedViews kept = {});
   // Replaces each outdated view that nothing has used for the settling time. One that is failing,
   // or has been stale that long, is replaced at once, since a loader that retries would never leave

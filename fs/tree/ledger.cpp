@@ -94,7 +94,7 @@ void Ledger::compact() {
 void Ledger::append(const std::string& key, ConstBytes value) {
   const EntryHead head{static_cast<uint32_t>(key.size()), static_cast<uint32_t>(value.size())};
   const uint64_t size = sizeof head + key.size() + value.size(), room = half_of(memory_, 0).size();
-  // A large record leaves room for small ones, and those for an entry that erases.
+  // A large record must leave room for small ones, and a small one for an entry that erases.
   const uint64_t limit = size > kLedgerGrain ? room / 4 * 3 : room - kLedgerGrain;
   if (!value.empty() && live_bytes_ + size > limit)
     fail("the mount's state would take over {} of shared memory; mount fewer views or files",

@@ -21,9 +21,9 @@ class Ledger {
  public:
   // `memory` starts at a page, and is zeros or what an earlier ledger left.
   explicit Ledger(Bytes memory);
-  // An empty one that is private to this process.
+  // Makes an empty ledger that is private to this process.
   explicit Ledger(size_t size);
-  // A private copy of one that another process is writing.
+  // Makes a private copy of a ledger that another process is writing.
   static std::unique_ptr<Ledger> copy_of(Bytes memory);
 
   // Throws if there is no room, and then changes nothing.
@@ -32,7 +32,7 @@ class Ledger {
   void erase_below(const std::string& prefix);
   // Null if there is none.
   Json get(const std::string& key) const;
-  // Of the keys that are `prefix` and a number.
+  // The number of each key that consists of `prefix` and a number.
   std::vector<uint64_t> numbers(const std::string& prefix) const;
 
  private:

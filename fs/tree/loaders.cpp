@@ -60,7 +60,7 @@ void Loaders::leave_out(std::chrono::nanoseconds outage) {
 void Loaders::note_refusal(pid_t process) {
   const std::lock_guard lock(mutex_);
   --use_.open_files;
-  // Of 0, another may have been loading until a moment ago.
+  // The id 0 is kept, since another process behind it may have been loading a moment ago.
   if (--by_process_.at(process).open_files > 0 || process == 0) return;
   by_process_.erase(process);
   ledger_.erase(key("used", process));

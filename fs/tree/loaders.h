@@ -10,8 +10,8 @@
 
 namespace graftfs {
 
-// The processes that use one generation of a view. All those of other PID namespaces count as one,
-// with the id 0. All but the counts of open files are in the ledger too. Thread-safe.
+// The processes that use one generation of a view. Processes of other PID namespaces count as one,
+// with the id 0. The ledger has all of this but the counts of open files. Thread-safe.
 class Loaders {
  public:
   struct Use {
@@ -21,7 +21,7 @@ class Loaders {
 
   // Starts with what the ledger has.
   Loaders(Ledger& ledger, uint64_t generation);
-  // Of its keys in the ledger.
+  // The prefix of a generation's keys in the ledger.
   static std::string prefix_of(uint64_t generation);
 
   void note_open(pid_t process) { note_use(process, 1); }
@@ -36,12 +36,13 @@ class Loaders {
 
   // Forgets the processes that have had nothing open since `time`, and interruptions that are over.
   void forget_before(Moment time);
-  // Those that are not forgotten, and those still to be told of an earlier interruption.
+  // The processes that are not forgotten, or are still to be told of an earlier interruption.
   std::set<pid_t> processes() const;
 
-  // These were loading the generation before this one when it was taken from them.
+  // Notes the processes that were loading the previous generation when it was replaced.
   void interrupt(const std::set<pid_t>& processes);
-  // True once for each of them. Since 0 may be many processes, for it this is true until forgotten.
+  // Returns true once for each interrupted process. The id 0 may be many processes, so for 0 it
+  // stays true until that is forgotten.
   bool take_interruption(pid_t process);
   // Until the process has had its error, a successor would give it again.
   void note_told(pid_t process);

@@ -166,8 +166,8 @@ void Reloader::heal() {
     due.insert(view->view().name);
   }
   healing_ = std::move(stale);
-  // Together they share their open sources, but one that cannot be planned must not hold back the
-  // others.
+  // Views that are planned together share their open sources, but one that cannot be planned must
+  // not hold back the others.
   if (due.empty() || try_to_heal(due) || due.size() == 1) return;
   for (const std::string& view : due) try_to_heal({view});
 }

@@ -13,7 +13,7 @@ class Reloader {
     Generations& generations;
     Ledger& ledger;
     std::shared_ptr<FileKeeper> keeper;
-    std::atomic<uint64_t>& requests;  // The keeper counts its own there too.
+    std::atomic<uint64_t>& requests;  // The keeper adds its requests too.
     MakePlan make_plan;
     std::function<void()> on_offer;  // Called after new views have been offered.
     std::chrono::milliseconds settle;
@@ -22,7 +22,7 @@ class Reloader {
 
   // It goes on where the ledger says that a predecessor stopped.
   explicit Reloader(Setup setup);
-  // That of the views that were offered last. Call it before any other.
+  // `basis` belongs to the views that were offered last. Call this before any other method.
   void start_from(PlanBasis basis, std::optional<LeftOutViews> left_out = {});
 
   // The request is done once ReloadState::finished reaches the number returned. Thread-safe.
@@ -52,13 +52,13 @@ class Reloader {
 
   // Only the worker uses these.
   PlanBasis basis_;
-  // At the last look, and at the last reload, even if that was refused.
+  // What the watched files were at the last look, and at the last reload, even a refused one.
   Watched seen_, tried_;
   Moment next_retry_ = Moment::max();
-  uint64_t own_request_ = 0;  // The last that watch() made, unless another was waiting too.
+  uint64_t own_request_ = 0;             // watch()'s last request, if no other was waiting.
   std::map<uint64_t, Healing> healing_;  // By generation.
-  unsigned attempts_ =
-      0;  // At the reload that is not yet finished, by this server and earlier ones.
+  // How often this server and earlier ones have tried the unfinished reload.
+  unsigned attempts_ = 0;
 
   mutable std::mutex mutex_;
   ReloadState state_;

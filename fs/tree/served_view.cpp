@@ -20,8 +20,8 @@ NamedTensor as_numpy_can_hold(const NamedTensor& named) {
   return {named.name, Tensor(Dtype::U8, {data->size()}, data)};
 }
 
-// Apart from the numbers of folders, exact in a double, and with the high bits that overlayfs
-// takes left free.
+// A serial number differs from every folder's, is exact in a double, and leaves free the high bits
+// that overlayfs takes.
 uint64_t serial_for(std::string_view path, const Digest& digest) {
   return leading_bits(Hasher().add(path).add(digest).finish()) >> 12 | kViewInodeBit;
 }

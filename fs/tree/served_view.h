@@ -44,7 +44,7 @@ class ServedView {
   uint64_t tensor_number(size_t index) const { return table_number() + 1 + index; }
   // The names in `.graftfs/tensors`, sorted.
   const std::vector<std::pair<std::string, const NamedTensor*>>& tensor_files();
-  // For a view that has lost a file, whose other tensors would come under new numbers.
+  // Call it if the view has lost a file, since the other tensors would get new numbers.
   void hide_tensors() {
     std::call_once(tensors_listed_, [] {});
   }
@@ -87,7 +87,7 @@ class ServedView {
   std::shared_ptr<ReadStats> stats_ = std::make_shared<ReadStats>();
   std::vector<std::shared_ptr<ServedFile>> files_;
   uint64_t blocks_ = 0;
-  Digest digest_;  // Of all its files and their paths.
+  Digest digest_;  // Covers all its files and their paths.
   Loaders loaders_;
   std::atomic<Moment> found_stale_ = Moment::max();
   std::atomic<bool> is_shown_ = true;

@@ -16,7 +16,8 @@ Json printable_or_null(const std::string& text) {
   return text.empty() ? Json() : Json(printable(text));
 }
 
-// By folder, since the view may be replaced while its report waits for the cache's disk.
+// Views are compared by folder, since one may be replaced while its report waits for the cache's
+// disk.
 bool is_asked_for(const std::string& folder, const ServedView* only) {
   return only == nullptr || only->view().folder == folder;
 }

@@ -8,7 +8,7 @@ namespace graftfs {
 
 struct ReloadState {
   uint64_t requested = 0, finished = 0, failures = 0;
-  std::string error;  // Of the last reload.
+  std::string error;  // Why the last reload failed.
   LeftOutViews left_out, half_saved;
 };
 
@@ -17,7 +17,7 @@ struct KeeperFacts {
   uint64_t restarts = 0;  // How often another server has taken over.
   bool can_resend = false;
   uint64_t restarts_requested = 0, restarts_finished = 0;
-  std::string restart_error;  // Of the last one.
+  std::string restart_error;  // Why the last restart failed.
   uint64_t changed_under_readers = 0;
 };
 
@@ -31,8 +31,8 @@ struct MountFacts {
   std::chrono::seconds recovery;
 };
 
-// These two are about one view, or all of them if `only` is null. The first waits for the cache's
-// disk, and the second reports what was counted last.
+// These two cover one view, or all views if `only` is null. The first waits for the cache's disk,
+// and the second reports what was counted last.
 void count_cached_bytes(const Tree& tree, const ServedView* only);
 Json mount_status(const MountFacts& facts, const Engine& engine, const Generations& generations,
                   const ServedView* only);

@@ -11,7 +11,7 @@ Inode::Kind kind_of(const ServedFile& file) {
   return file.link ? Inode::Kind::Link : Inode::Kind::File;
 }
 
-// It keeps a number that comes from a path apart from those of every generation.
+// This bit keeps the numbers that come from paths apart from the numbers of generations' files.
 constexpr uint64_t kPathNumberBit = uint64_t{1} << 63;
 
 uint64_t number_of(const Path& path, Inode::Kind kind) {

@@ -6,7 +6,7 @@
 
 namespace graftfs {
 
-// By the folder that each has in the mount.
+// Views are keyed by their folder in the mount.
 using ServedViews = std::map<std::string, ServedViewPtr>;
 
 struct Inode {
@@ -14,7 +14,7 @@ struct Inode {
 
   uint64_t number;
   Kind kind;
-  // For a status or metrics file, the view that it is about; null at the root, for all of them.
+  // A status or metrics file reports on this view. At the root it is null, and covers all views.
   ServedViewPtr view = nullptr;
   std::shared_ptr<ServedFile> file = nullptr;
 
@@ -23,7 +23,7 @@ struct Inode {
   // Tells the kernel when a number has come to stand for other bytes, as plan.txt's may under a new
   // server.
   uint64_t content_mark() const { return file ? leading_bits(file->reader->file().digest) : 0; }
-  // Of a number that `view` has.
+  // `view` must have a file of that number.
   static Inode of_file(const ServedViewPtr& view, uint64_t number);
 };
 

@@ -42,8 +42,8 @@ Json outline_of(const ServedView& view) {
 // their outline has them.
 class Replay {
  public:
-  // `views` are all that the plan had.
-  // All together if they can be, since one view's pins may give another's sources their identity.
+  // `views` names every view that the plan had. The views are planned together if they can be,
+  // since one view's pins may give another's sources their identity.
   Replay(const MakePlan& make_plan, std::shared_ptr<Journal> journal,
          const std::set<std::string>& views)
       : make_plan_(make_plan), journal_(std::move(journal)) {

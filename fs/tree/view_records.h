@@ -4,13 +4,13 @@
 
 namespace graftfs {
 
-// It throws to refuse.
+// Throws if the plan is refused.
 using MakePlan = std::function<Plan(const PlanRequest&)>;
 
 // The generations that a mount has.
 struct Lineup {
   uint64_t last_generation = 0;
-  time_t created = 0;  // Of the tree.
+  time_t created = 0;  // When the tree was made.
   ServedViews shown, wanted;
 };
 
@@ -24,12 +24,12 @@ class ViewRecords {
 
   // Closes the journal. From now on, these views are made again from this plan.
   void add(const PlanBasis& basis, const std::vector<ServedViewPtr>& views);
-  // What views heal with, and what --watch compares with. The next commit() records it.
+  // Views heal with this basis, and --watch compares with it. The next commit() records it.
   void set_basis(const PlanBasis& basis);
   void commit(const Lineup& lineup);
   // Lets go of the views that have ended, and of the plans and sources that only they needed.
   void forget_ended();
-  // Of all the plans that a successor would make again.
+  // The total over all the plans that a successor would make again.
   std::chrono::nanoseconds planning_time() const;
 
   struct Restored {

@@ -12,14 +12,14 @@ namespace graftfs {
 // null, knows the hash.
 Digest file_sha256(const SourceFile& file, CacheStore* cache);
 
-// The same for many files, in their order: read in parallel, under one progress bar.
+// Hashes many files in parallel, under one progress bar. The results are in the files' order.
 std::vector<Digest> file_sha256s(const std::vector<const SourceFile*>& files, CacheStore* cache,
                                  unsigned threads);
 
 // Reads the whole file, whatever is remembered.
 Digest hash_content(const SourceFile& file, Progress& progress);
 
-// The same cache, except that every file is hashed again. Rot leaves a file's identity as it was.
+// Wraps the cache so that every file is hashed again, since bit rot leaves a file's identity alone.
 std::shared_ptr<CacheStore> without_remembered_hashes(std::shared_ptr<CacheStore> cache);
 
 }  // namespace graftfs

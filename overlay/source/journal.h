@@ -64,8 +64,8 @@ class Journal {
   // As std::filesystem::weakly_canonical.
   Path real_path(const Path& path);
   std::string read_file(const Path& path, uint64_t limit, Holds holds = Holds::ForThisPlan);
-  // Has `read` fill `out`, unless the bytes are recorded. Those of an ordinary model's headers and
-  // configs all are; for the rest, the file must still be as it was.
+  // Has `read` fill `out`, unless the bytes are recorded. An ordinary model's headers and configs
+  // are all recorded. For any other read, the file must still be as it was.
   void read(const SourceFile& file, uint64_t offset, Bytes out, const std::function<void()>& read);
 
   // Calls `make` unless the journal has that file already.

@@ -23,8 +23,8 @@ class SourceFile {
     uint64_t size;
     mode_t mode;                   // The read bits that a file made from this one may have.
     Digest identity;               // Changes whenever the content may have.
-    std::optional<Digest> sha256;  // Of the content, where it is known.
-    dev_t device = 0;              // Of a local file.
+    std::optional<Digest> sha256;  // The content's hash, where it is known.
+    dev_t device = 0;              // Set for a local file.
     bool ends_with_mount = false;  // Whether the identity changes when its disk is mounted anew.
   };
 
@@ -51,7 +51,7 @@ class SourceFile {
   virtual void page_in(ByteRange /*range*/) const {}
   // Throws if the content has changed since it was opened, or has proved wrong.
   virtual void check_unchanged() const {}
-  // The same as a question, cheap enough to ask of every file each second.
+  // Whether check_unchanged() would throw. It is cheap enough to ask of every file each second.
   virtual bool is_stale() const { return false; }
   // A number that every write changes. Null while a stale file is open for writing.
   virtual std::optional<int64_t> write_stamp() const { return 0; }
@@ -65,7 +65,7 @@ class SourceFile {
   virtual std::optional<Download> download() const { return std::nullopt; }
   // Throws if the download has failed its hash. It touches no disk.
   virtual void check_download() const {}
-  // Set if reads are expected to download: how long one may wait for that.
+  // How long a read may wait for a download. Null if reads are not expected to download.
   virtual std::optional<std::chrono::seconds> lazy_deadline() const { return std::nullopt; }
   // Downloads what a read of the range would lack.
   virtual void fetch(ByteRange /*range*/) const {}

@@ -15,7 +15,7 @@ namespace {
 
 constexpr uint32_t kMaxExpressionDepth = 256;
 constexpr uint32_t kMaxExpressionTerms = 1'000'000;
-// So few are not worth counting again for a part.
+// Data with this few terms is not worth counting again for a part of it.
 constexpr uint32_t kFewTerms = 16;
 
 struct OwnedSourceData {

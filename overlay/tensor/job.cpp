@@ -45,7 +45,7 @@ Job::Job(std::shared_ptr<const Method> method, std::vector<JobInput> inputs,
   Data::Traits traits{.computed = true};
   Hasher hasher;
   hasher.add("job").add(method_->label).add(method_->definition).add(units());
-  uint64_t read = 1, written = 1;  // By one unit, in the largest input and output.
+  uint64_t read = 1, written = 1;  // Bytes of one unit in the largest input and output.
   hasher.add(inputs_.size());
   for (const JobInput& input : inputs_) {
     traits.inherit(input.data->traits());

@@ -14,10 +14,11 @@ inline constexpr uint64_t kMaxUnitBytes = 32 * kMiB;
 struct JobInput {
   DataPtr data;
   uint64_t unit_bytes;  // 0 if the kernel reads what it needs of this input itself.
-  // If set, that is no more than the slabs of this size that lie where its first output does.
+  // If set, the kernel reads only the slabs of this size that lie at the offsets of its first
+  // output.
   uint64_t slab_bytes = 0;
 
-  // What may be read of an input without units, to make these bytes.
+  // The range of an input without units that may be read to make the output bytes `made`.
   ByteRange range_beside(ByteRange made) const;
 };
 

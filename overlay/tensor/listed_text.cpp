@@ -47,7 +47,7 @@ class ListedText final : public Data {
   const std::function<TextItems()> list_;
   mutable std::mutex mutex_;  // Held to set these two, which then never change.
   mutable TextItems items_;
-  mutable std::vector<uint64_t> starts_;  // Of each group of items.
+  mutable std::vector<uint64_t> starts_;  // Where each group of items starts.
 };
 
 }  // namespace

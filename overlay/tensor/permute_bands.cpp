@@ -65,7 +65,7 @@ class HeldBlocks {
     return {block, &block->buffer};
   }
 
-  // The block is let go once as many bytes have been spent as it has.
+  // The block is released once the bytes spent add up to its size.
   void spend(uint64_t number, uint64_t bytes) {
     std::unique_lock lock(mutex_);
     const auto found = blocks_.find(number);
@@ -88,7 +88,7 @@ class HeldBlocks {
     std::optional<std::string> failure;
   };
 
-  // It owns the blocks that are made. Those that are still being made belong to their makers.
+  // This owns the finished blocks. An unfinished block belongs to the threads that are making it.
   static Lru<const void*, Block>& made_blocks(Kind kind) {
     using Blocks = Lru<const void*, Block>;
     static Blocks &bands = *new Blocks(Budget::own().band_bytes),
@@ -157,7 +157,7 @@ struct Permutation {
 // Fills runs of the output, reading the input a tile at a time.
 class BandGatherer {
  public:
-  // Of each `shares` tiles it does only one, so that threads can fill a run together.
+  // It fills only one tile in every `shares`, so that threads can fill a run together.
   explicit BandGatherer(Permutation& permutation, size_t share = 0, size_t shares = 1)
       : permutation_(permutation),
         input_(*permutation.input),

@@ -32,7 +32,7 @@ struct CellOrder {
   }
 };
 
-// For cells too short to be read one by one: a job that makes the output band by band.
+// Makes the output band by band, in a job. Use it for cells too short to be read one by one.
 DataPtr permute_in_bands(const DataPtr& input, const CellOrder& order);
 
 }  // namespace graftfs

@@ -17,8 +17,8 @@ class Reduction : public std::enable_shared_from_this<Reduction> {
   using Totals = std::vector<double>;  // Empty at first.
 
   // `definition` names the algorithm, its version and every parameter that affects the value. Each
-  // unit of each input is a part. Of an input without units, a part reads all, or the slabs that
-  // lie where it does. The values of `earlier` are ready before any part is summarized.
+  // unit of each input is a part. A part may also read an input without units: all of it, or the
+  // slabs at the part's offsets. The values of `earlier` are ready before any part is summarized.
   Reduction(std::string_view definition, std::vector<JobInput> inputs, uint64_t size,
             std::vector<ReductionPtr> earlier = {});
   virtual ~Reduction() = default;

@@ -41,7 +41,7 @@ class Tensor {
   DataPtr data() const;
   // Null unless it is a quantized weight.
   const Quantized* quantized() const;
-  // For one that stored() gave, its name in its shard.
+  // The name that the tensor has in its shard. It must have come from stored().
   std::string_view stored_name() const;
   // The shard that holds this very tensor under `name`, or null.
   const Shard* shard_holding(std::string_view name) const;
@@ -92,7 +92,7 @@ using SharedTensor = std::shared_ptr<const NamedTensor>;
 void check_tensor_name(std::string_view name);
 // Throws if the name is taken or cannot be stored.
 void add_tensor(Tensors& tensors, std::string name, Tensor tensor);
-// The same, and quicker if the name belongs just before `next`.
+// This form is quicker if the name belongs just before `next`.
 Tensors::iterator add_tensor(Tensors& tensors, Tensors::const_iterator next, std::string name,
                              Tensor tensor);
 

@@ -96,7 +96,7 @@ ChangeDetector::Sighting ChangeDetector::first_sighting() const {
           metadata.add(accepted_place_.native()).finish()};
 }
 
-// The rules of is_harmless(), in its order.
+// This applies the rules of is_harmless(), in the same order.
 void ChangeDetector::continue_from(const Sighting& earlier,
                                    const std::function<ReadLease::Writers()>& past_writers) {
   using Writers = ReadLease::Writers;

@@ -15,11 +15,11 @@ namespace graftfs {
 // file that was given its old modification time after a write from one that only changed owner.
 class WriteWatch {
  public:
-  // Counts that only rise. Like events that follow each other may count as one.
+  // Counts that only rise. Consecutive events of one kind may count as one.
   struct Events {
     uint64_t writes = 0;
-    // Of the file opened for writing, once its mappings have ended too. A write through a mapping
-    // makes no other event.
+    // Counts the closes of opens for writing, each once its mappings have ended too. A write
+    // through a mapping makes no other event.
     uint64_t closes = 0;
     uint64_t attribute_changes = 0;
 
@@ -46,14 +46,15 @@ class ChangeDetector {
   // What the detector of a successor needs.
   struct Sighting {
     int64_t size, modified, changed;
-    Digest metadata;  // Of its links, mode, owners and name.
+    Digest metadata;  // Covers its links, mode, owners and name.
   };
 
   ChangeDetector(const File& file, ReadLease& lease);
 
   // Call these before any other thread has the detector.
   Sighting first_sighting() const;
-  // Counts what has happened since then too. `past_writers` says who has had the file since.
+  // Also counts what has happened since a predecessor's sighting. `past_writers` says who has had
+  // the file since.
   void continue_from(const Sighting& earlier,
                      const std::function<ReadLease::Writers()>& past_writers);
 
@@ -63,7 +64,8 @@ class ChangeDetector {
 
   // False means that all that was read before the call is as it was at first. True is final.
   bool has_changed();
-  // The same for a caller that has read nothing. It asks no server unless this host gave cause.
+  // Like has_changed(), for a caller that has read nothing. It asks no server unless this host gave
+  // cause.
   bool poll();
   // Whether the file is known to be open for writing.
   bool has_writer();

@@ -17,9 +17,9 @@ struct FileSystem {
     InOneInstance,
     // Anywhere, unless the time is a whole second, as the tools that build images write it.
     OnDisk,
-    // The same, if the layer beneath keeps birth times, which image formats do not.
+    // As OnDisk, if the layer beneath keeps birth times, which image formats do not.
     InLayer,
-    // The same, and hosts that share the file must agree on its identity in any case.
+    // As OnDisk, and hosts that share the file must agree on its identity in any case.
     OnServer,
     // Anywhere: it cannot be an image, and may well count in whole seconds.
     InCluster
@@ -34,14 +34,14 @@ struct FileSystem {
   // `type` is statfs's.
   static FileSystem of_type(uint32_t type);
   static FileSystem of(const File& file);
-  // That of the nearest folder that exists.
+  // The file system of `path`, or of its nearest ancestor that exists.
   static FileSystem at(const Path& path);
 };
 
 // What a local file's status can be trusted for.
 enum class IdentityScope : uint8_t {
   Anywhere,      // On any host and at any time.
-  ThisInstance,  // Of the file system, however often it is bound or mounted.
+  ThisInstance,  // In one instance of the file system, however often it is mounted.
   ThisMount,
   Nowhere  // Only the content can tell.
 };

@@ -153,7 +153,8 @@ class HeldFile final : public SourceFile {
       : SourceFile(std::move(facts)), watched_(std::move(watched)), journal_(std::move(journal)) {}
 
   const ChangeDetector& changes() const { return watched_->changes; }
-  // A successor cannot always tell that another host has written it, so then it gets no file.
+  // A successor cannot always tell that another host has written the file, so the keeper drops it
+  // once it has changed.
   void withhold_once_changed(std::shared_ptr<FileKeeper> keeper, uint64_t id) {
     if (!changes().file_system().is_local)
       withhold_ = [keeper = std::move(keeper), id] { keeper->drop(id); };

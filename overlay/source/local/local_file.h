@@ -9,8 +9,8 @@ struct LocalFileOptions {
   // Holds the file open, so that it serves on if it is deleted or replaced by a rename, and gives
   // it an identity that is fit for the cache. Otherwise each read opens it anew.
   bool holds_open = false;
-  std::shared_ptr<CacheStore> cache =
-      nullptr;  // For the hash of a file that has no other identity.
+  // Remembers the hash of a file that has no other identity.
+  std::shared_ptr<CacheStore> cache = nullptr;
   std::shared_ptr<Journal> journal = std::make_shared<Journal>();
 };
 

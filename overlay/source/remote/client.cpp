@@ -317,7 +317,7 @@ void HubClient::get_range(const Url& url, uint64_t file_size, ByteRange range, D
                           const Sink& sink) {
   const uint64_t end = range.offset + range.length;
   uint64_t next = range.offset;  // The first byte that the sink still lacks.
-  uint64_t position = 0;         // Of the next byte of the body.
+  uint64_t position = 0;         // The offset of the body's next byte.
   Retries retries(Retries::kUsual, deadline);
   const Receiver receiver{[&](const HttpResponse& response) {
                             position = body_offset(response, file_size, {next, end - next});

@@ -26,7 +26,7 @@ class HubClient {
     std::string body;
     std::optional<Url> next;
   };
-  // Is given consecutive bytes, each once, with their offset in the file.
+  // Receives consecutive bytes, each once, with their offset in the file.
   using Sink = std::function<void(uint64_t offset, ConstBytes bytes)>;
 
   explicit HubClient(HubSettings settings);

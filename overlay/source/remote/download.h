@@ -7,10 +7,10 @@ namespace graftfs {
 // Downloads what `uses` need of Hub files and the cache lacks, and checks every file that is then
 // whole. With `lazy`, reads download instead. Either way, a read from now on has a deadline.
 void prepare_hub_files(const std::vector<SourceUse>& uses, bool lazy);
-// The same without a wait, for readers that are waiting already. What the cache has lost is
-// downloaded on read.
+// Like prepare_hub_files, but never waits, since readers are waiting already. What the cache has
+// lost is downloaded on read.
 void resume_hub_files(const std::vector<SourceUse>& uses, bool lazy);
-// Hashes those that are whole and not known to be sound.
+// Hashes the Hub files that are complete and have not been checked yet.
 void check_hub_files(const std::vector<const SourceFile*>& files);
 
 }  // namespace graftfs

@@ -13,8 +13,8 @@ namespace graftfs {
 // The Hub as one plan sees it: a revision stays at the commit it had when it was first named.
 class Hub {
  public:
-  // `files` is for those in the user's Hub cache, and its cache, which may be null, for downloads
-  // too.
+  // `files` says how to open the files in the user's Hub cache. Its cache, which may be null, also
+  // takes the downloads.
   explicit Hub(LocalFileOptions files);
 
   // The same object for the same commit and subfolder. Errors give only the cause.

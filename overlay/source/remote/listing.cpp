@@ -73,7 +73,7 @@ void check_no_file_is_a_folder(const RepositoryListing& listing) {
   }
 }
 
-// The form that the Hub sends, so that one parser reads both.
+// The note has the form that the Hub sends, so that one parser reads both.
 std::string listing_note(const RepositoryListing& listing) {
   Json items = Json::array();
   for (const auto& [name, file] : listing.files) {

@@ -13,7 +13,8 @@ struct ListedFile {
   // In hex: the SHA-256 of a large (LFS) file, git's SHA-1 of any other, or empty if unknown.
   std::string hash;
 
-  // To be given the file's bytes, and then to has_hash(), which is true too if `hash` is empty.
+  // Give the hasher the file's bytes, and then pass it to has_hash(). That accepts any bytes if
+  // `hash` is empty.
   Hasher start_hash() const;
   bool has_hash(Hasher& content) const { return to_hex(content.finish()).starts_with(hash); }
 };

@@ -36,7 +36,7 @@ uint64_t disk_taken(const File& file) {
 
 }  // namespace
 
-// Not /tmp, which is often memory.
+// The default is not /tmp, which is often in memory.
 Path overflow_folder() { return first_variable({"TMPDIR"}, "/var/tmp"); }
 
 RangeStore::RangeStore(std::shared_ptr<CacheEntry> entry, const Digest& identity,

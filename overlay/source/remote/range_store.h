@@ -32,9 +32,10 @@ class RangeStore {
   // Whether `ranges` will go to the cache.
   bool make_room(const Ranges& ranges);
   void write(uint64_t offset, ConstBytes bytes);
-  // The same number for every process that shares these very bytes, and for no other.
+  // Every process that shares these very bytes gets the same number, and no other process does.
   uint64_t download_id();
-  // For when the download has proved wrong: tells those who share it, and removes its files.
+  // Call it if the download has proved wrong. It tells the processes that share it, and removes its
+  // files.
   void discard();
   bool is_discarded();
 
