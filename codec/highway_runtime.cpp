@@ -1,5 +1,9 @@
 // The three functions that the kernels call in libhwy. Version 1.0.3 of that library calibrates a
-// timer as it is loaded, which takes longer than the rest of the program's start.
+// timer as it is loaded, which adds about 4 ms to a start of 6 ms.
+//
+// Debian has no static libhwy, from which the linker would take only these functions. Loading it at
+// the first kernel would still need these three definitions, and every command that computes would
+// pay for the timer. Any other version of the library is linked as usual.
 
 #include <cstdarg>
 #include <cstdio>
