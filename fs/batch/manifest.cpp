@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/parallel.h"
 #include "base/progress.h"
+#include "base/text.h"
 #include "overlay/model/tokenizer.h"
 #include "overlay/report/json_writer.h"
 #include "overlay/report/listing.h"

@@ -1,5 +1,7 @@
 #include "fs/tree/loaders.h"
 
+#include <fmt/format.h>
+
 #include <cerrno>
 #include <csignal>
 
