@@ -51,7 +51,7 @@ void ServerProcess::ask_to_end() {
   is_leaving = true;
   if (has_ended()) return;
   ::kill(pid_, is_ready ? SIGTERM : SIGKILL);
-  ::kill(pid_, SIGCONT);  // One that was stopped could not see the other signal.
+  ::kill(pid_, SIGCONT);  // A stopped server could not see the other signal.
 }
 
 // A server's socket closes only as it exits, so this signal cannot change the exit status of one

@@ -37,7 +37,7 @@ void count_cached_bytes(const Tree& tree, const ServedView* only);
 Json mount_status(const MountFacts& facts, const Engine& engine, const Generations& generations,
                   const ServedView* only);
 
-// The same numbers in Prometheus's text format.
+// Writes the numbers of a status in Prometheus's text format.
 std::string metrics_text(const Json& status);
 
 }  // namespace graftfs

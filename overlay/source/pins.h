@@ -16,7 +16,7 @@ struct Pin {
   std::optional<uint64_t> size;
 };
 
-// By the file's name.
+// Pins are keyed by the file's name.
 using Pins = std::map<std::string, Pin>;
 
 // Reads `sha256sum` output, or the JSON object at `pointer`. Errors start with `where`.

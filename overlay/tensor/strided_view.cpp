@@ -75,7 +75,7 @@ class GatheredCells final : public Data {
   CellOrder order_;
 };
 
-// The same elements without gaps, in the order given.
+// Gathers the elements without gaps, in the order given.
 DataPtr packed(Dtype dtype, const Shape& shape, const Shape& strides, DataPtr data) {
   const uint64_t width = dtype_width(dtype);
   CellOrder order{width, {}};

@@ -75,7 +75,7 @@ struct Quantized {
 // By name. A quantized weight is one entry, under `P.weight`.
 using Tensors = std::map<std::string, Tensor, std::less<>>;
 
-// The same entries in less memory, for a copy that is only read.
+// Holds the entries of Tensors in less memory, for a copy that is only read.
 using TensorSnapshot = std::vector<Tensors::value_type>;
 
 // `name` without a final ".weight".

@@ -17,7 +17,7 @@ class Hub {
   // takes the downloads.
   explicit Hub(LocalFileOptions files);
 
-  // The same object for the same commit and subfolder. Errors give only the cause.
+  // Returns the same object for the same commit and subfolder. Errors give only the cause.
   FolderPtr open(HubLocation location);
 
  private:
