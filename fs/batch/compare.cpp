@@ -15,7 +15,7 @@
 #include "codec/arithmetic.h"
 #include "codec/ggml.h"
 #include "fs/batch/batch.h"
-#include "overlay/model/gguf/blocks.h"
+#include "overlay/model/quant/blocks.h"
 #include "overlay/model/quant/decoded.h"
 #include "overlay/model/quant/format.h"
 #include "overlay/tensor/job.h"

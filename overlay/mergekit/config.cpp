@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "overlay/recipe/numbers.h"
 #include "overlay/steps/floats.h"
-#include "overlay/steps/numbers.h"
 
 namespace graftfs {
 namespace {

@@ -3,8 +3,8 @@
 #include <unordered_set>
 
 #include "overlay/mergekit/config.h"
-#include "overlay/model/layer_stacks.h"
-#include "overlay/model/ties.h"
+#include "overlay/model/layout/stacks.h"
+#include "overlay/model/layout/ties.h"
 
 namespace graftfs {
 

@@ -4,8 +4,8 @@
 #include <set>
 #include <unordered_set>
 
-#include "overlay/mergekit/bundles.h"
 #include "overlay/mergekit/chat_template.h"
+#include "overlay/mergekit/groups.h"
 #include "overlay/source/file_names.h"
 #include "overlay/steps/floats.h"
 

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "overlay/steps/numbers.h"
+#include "overlay/recipe/numbers.h"
 
 namespace graftfs {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "overlay/steps/numbers.h"
+#include "overlay/recipe/numbers.h"
 
 namespace graftfs {
 namespace {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <set>
 
+#include "overlay/model/layout/vocabulary.h"
 #include "overlay/model/merge/mean_rows.h"
-#include "overlay/model/vocabulary.h"
+#include "overlay/recipe/numbers.h"
 #include "overlay/steps/floats.h"
-#include "overlay/steps/numbers.h"
 
 namespace graftfs {
 namespace {

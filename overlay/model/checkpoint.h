@@ -6,7 +6,7 @@
 #include <string>
 
 #include "base/json.h"
-#include "overlay/model/gguf_model.h"
+#include "overlay/dialect/gguf/gguf_model.h"
 #include "overlay/model/loader.h"
 #include "overlay/model/warning.h"
 #include "overlay/source/folder.h"

@@ -1,6 +1,6 @@
 #include "overlay/plan/overrides.h"
 
-#include "overlay/steps/selection.h"
+#include "overlay/recipe/selection.h"
 
 namespace graftfs {
 

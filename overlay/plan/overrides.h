@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "overlay/model/family.h"
-#include "overlay/steps/node.h"
+#include "overlay/model/layout/family.h"
+#include "overlay/recipe/node.h"
 
 namespace graftfs {
 

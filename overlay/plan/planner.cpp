@@ -6,13 +6,13 @@
 #include <utility>
 
 #include "base/text.h"
-#include "overlay/model/gguf/stack.h"
-#include "overlay/model/quant/units.h"
+#include "overlay/dialect/gguf/metadata.h"
+#include "overlay/dialect/gguf/stack.h"
+#include "overlay/model/quant/stored_weights.h"
 #include "overlay/plan/flag_advice.h"
 #include "overlay/plan/overrides.h"
+#include "overlay/recipe/selection.h"
 #include "overlay/source/file_names.h"
-#include "overlay/steps/gguf_metadata.h"
-#include "overlay/steps/selection.h"
 
 namespace graftfs {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "overlay/container/checkpoint_reader.h"
+#include "overlay/format/checkpoint_reader.h"
 #include "overlay/mergekit/merge.h"
 #include "overlay/plan/plan.h"
 

@@ -7,10 +7,10 @@
 #include "base/file.h"
 #include "codec/safetensors.h"
 #include "overlay/container/container.h"
-#include "overlay/plan/variables.h"
 #include "overlay/plan/watch.h"
+#include "overlay/recipe/keys.h"
+#include "overlay/recipe/variables.h"
 #include "overlay/source/journal.h"
-#include "overlay/steps/keys.h"
 
 namespace graftfs {
 

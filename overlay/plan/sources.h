@@ -5,10 +5,10 @@
 #include <utility>
 #include <vector>
 
+#include "overlay/recipe/node.h"
 #include "overlay/source/folder.h"
 #include "overlay/source/local/local_folder.h"
 #include "overlay/source/remote/location.h"
-#include "overlay/steps/node.h"
 
 namespace graftfs {
 

@@ -2,8 +2,8 @@
 
 #include <re2/re2.h>
 
-#include "overlay/plan/paths.h"
-#include "overlay/steps/numbers.h"
+#include "overlay/recipe/numbers.h"
+#include "overlay/recipe/paths.h"
 
 namespace graftfs {
 namespace {

@@ -2,8 +2,8 @@
 
 // Turns the `each` of a view into the variables of its views.
 
-#include "overlay/plan/variables.h"
 #include "overlay/plan/watch.h"
+#include "overlay/recipe/variables.h"
 #include "overlay/source/journal.h"
 
 namespace graftfs {

@@ -9,7 +9,7 @@
 #include <set>
 
 #include "base/text.h"
-#include "overlay/container/checkpoint_reader.h"
+#include "overlay/format/checkpoint_reader.h"
 #include "overlay/model/tokenizer.h"
 #include "overlay/source/file_names.h"
 #include "overlay/source/local/file_system.h"

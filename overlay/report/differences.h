@@ -3,10 +3,10 @@
 // What `diff` finds. A quantized weight and its scales count as one tensor.
 
 #include "overlay/plan/plan.h"
+#include "overlay/recipe/selection.h"
 #include "overlay/report/config_diff.h"
 #include "overlay/report/json_writer.h"
 #include "overlay/report/terminal.h"
-#include "overlay/steps/selection.h"
 
 namespace graftfs {
 

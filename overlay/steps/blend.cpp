@@ -3,10 +3,10 @@
 #include <vector>
 
 #include "codec/arithmetic.h"
+#include "overlay/recipe/numbers.h"
+#include "overlay/recipe/selection.h"
 #include "overlay/steps/blend_partners.h"
 #include "overlay/steps/floats.h"
-#include "overlay/steps/numbers.h"
-#include "overlay/steps/selection.h"
 #include "overlay/tensor/job.h"
 
 namespace graftfs {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "overlay/model/ties.h"
+#include "overlay/model/layout/ties.h"
+#include "overlay/recipe/selection.h"
 #include "overlay/source/file_names.h"
-#include "overlay/steps/selection.h"
 
 namespace graftfs {
 namespace {

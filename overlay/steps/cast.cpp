@@ -4,9 +4,9 @@
 
 #include "overlay/model/quant/changes.h"
 #include "overlay/model/quant/loose_scales.h"
-#include "overlay/model/quant/units.h"
+#include "overlay/model/quant/stored_weights.h"
+#include "overlay/recipe/selection.h"
 #include "overlay/steps/floats.h"
-#include "overlay/steps/selection.h"
 
 namespace graftfs {
 namespace {

@@ -1,5 +1,5 @@
+#include "overlay/recipe/values.h"
 #include "overlay/source/file_names.h"
-#include "overlay/steps/values.h"
 
 namespace graftfs {
 namespace {

@@ -1,5 +1,5 @@
-#include "overlay/model/ties.h"
-#include "overlay/steps/selection.h"
+#include "overlay/model/layout/ties.h"
+#include "overlay/recipe/selection.h"
 
 namespace graftfs {
 namespace {

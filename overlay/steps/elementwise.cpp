@@ -2,9 +2,9 @@
 
 #include <utility>
 
+#include "overlay/recipe/numbers.h"
+#include "overlay/recipe/selection.h"
 #include "overlay/steps/floats.h"
-#include "overlay/steps/numbers.h"
-#include "overlay/steps/selection.h"
 
 namespace graftfs {
 namespace {

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "base/text.h"
-#include "overlay/steps/selection.h"
-#include "overlay/steps/values.h"
+#include "overlay/recipe/selection.h"
+#include "overlay/recipe/values.h"
 
 namespace graftfs {
 namespace {

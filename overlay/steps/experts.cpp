@@ -2,12 +2,12 @@
 #include <map>
 #include <set>
 
-#include "overlay/model/architecture.h"
-#include "overlay/model/expert_config.h"
+#include "overlay/model/layout/experts.h"
+#include "overlay/model/layout/model_layout.h"
+#include "overlay/model/layout/roles.h"
 #include "overlay/model/quant/reshape_weights.h"
-#include "overlay/model/quant/roles.h"
-#include "overlay/steps/numbers.h"
-#include "overlay/steps/selection.h"
+#include "overlay/recipe/numbers.h"
+#include "overlay/recipe/selection.h"
 
 namespace graftfs {
 namespace {

@@ -2,8 +2,8 @@
 
 #include "base/text.h"
 #include "overlay/model/tokenizer.h"
+#include "overlay/recipe/selection.h"
 #include "overlay/source/file_names.h"
-#include "overlay/steps/selection.h"
 
 namespace graftfs {
 namespace {

@@ -1,6 +1,6 @@
-#include "overlay/model/architecture.h"
+#include "overlay/model/layout/model_layout.h"
 #include "overlay/model/norm_convention.h"
-#include "overlay/steps/selection.h"
+#include "overlay/recipe/selection.h"
 
 namespace graftfs {
 namespace {

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <set>
 
-#include "overlay/model/gguf/stack.h"
+#include "overlay/dialect/gguf/stack.h"
+#include "overlay/recipe/numbers.h"
 #include "overlay/steps/layers_tensors.h"
-#include "overlay/steps/numbers.h"
 #include "overlay/steps/step.h"
 
 namespace graftfs {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "overlay/model/layer_config.h"
+#include "overlay/model/layout/layer_settings.h"
 
 namespace graftfs {
 

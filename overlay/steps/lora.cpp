@@ -4,9 +4,9 @@
 
 #include "base/text.h"
 #include "overlay/model/lora/merge_target.h"
+#include "overlay/recipe/numbers.h"
+#include "overlay/recipe/selection.h"
 #include "overlay/steps/lora_saved.h"
-#include "overlay/steps/numbers.h"
-#include "overlay/steps/selection.h"
 
 namespace graftfs {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "overlay/model/layout/vocabulary.h"
 #include "overlay/model/lora/targets.h"
 #include "overlay/model/tokenizer.h"
-#include "overlay/model/vocabulary.h"
 #include "overlay/steps/floats.h"
 #include "overlay/tensor/reshape.h"
 

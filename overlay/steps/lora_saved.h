@@ -2,7 +2,7 @@
 
 // What an adapter brings whole, for the `lora` step: tensors, rows of an embedding, a tokenizer.
 
-#include "overlay/model/lora/sites.h"
+#include "overlay/model/layout/name_map.h"
 #include "overlay/model/lora/ties.h"
 #include "overlay/steps/step.h"
 

@@ -1,6 +1,6 @@
 #include <vector>
 
-#include "overlay/steps/selection.h"
+#include "overlay/recipe/selection.h"
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {

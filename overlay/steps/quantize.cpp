@@ -2,14 +2,14 @@
 #include <map>
 
 #include "base/text.h"
+#include "overlay/dialect/expert_layout.h"
+#include "overlay/dialect/gguf/llama_cpp.h"
+#include "overlay/dialect/mlx.h"
+#include "overlay/dialect/weight_choice.h"
+#include "overlay/model/layout/roles.h"
 #include "overlay/model/quant/changes.h"
 #include "overlay/model/quant/encoder.h"
-#include "overlay/model/quant/experts.h"
-#include "overlay/model/quant/roles.h"
-#include "overlay/model/quant/units.h"
-#include "overlay/steps/quantize_choice.h"
-#include "overlay/steps/quantize_gguf.h"
-#include "overlay/steps/quantize_mlx.h"
+#include "overlay/model/quant/stored_weights.h"
 #include "overlay/steps/step.h"
 
 namespace graftfs {

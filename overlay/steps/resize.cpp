@@ -2,9 +2,9 @@
 #include <string>
 #include <utility>
 
-#include "overlay/model/vocabulary.h"
-#include "overlay/steps/numbers.h"
-#include "overlay/steps/selection.h"
+#include "overlay/model/layout/vocabulary.h"
+#include "overlay/recipe/numbers.h"
+#include "overlay/recipe/selection.h"
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {

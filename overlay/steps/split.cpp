@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "overlay/model/quant/reshape_weights.h"
-#include "overlay/steps/numbers.h"
-#include "overlay/steps/selection.h"
+#include "overlay/recipe/numbers.h"
+#include "overlay/recipe/selection.h"
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {

@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 #include "overlay/model/quant/reshape_weights.h"
-#include "overlay/steps/selection.h"
+#include "overlay/recipe/selection.h"
 
 namespace graftfs {
 namespace {

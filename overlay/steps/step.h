@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "overlay/container/checkpoint_reader.h"
+#include "overlay/format/checkpoint_reader.h"
 #include "overlay/model/pattern.h"
-#include "overlay/steps/keys.h"
+#include "overlay/recipe/keys.h"
 
 namespace graftfs {
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "overlay/model/quant/reshape_weights.h"
-#include "overlay/steps/selection.h"
+#include "overlay/recipe/selection.h"
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {

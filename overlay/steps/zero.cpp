@@ -1,4 +1,4 @@
-#include "overlay/steps/selection.h"
+#include "overlay/recipe/selection.h"
 
 namespace graftfs {
 namespace {

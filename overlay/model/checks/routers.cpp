@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <map>
 
-#include "overlay/model/quant/roles.h"
+#include "overlay/model/layout/roles.h"
 
 namespace graftfs {
 namespace {

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "overlay/model/architecture.h"
+#include "overlay/model/layout/model_layout.h"
 
 namespace graftfs {
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "overlay/model/architecture.h"
+#include "overlay/model/layout/model_layout.h"
 #include "overlay/model/lora/options.h"
 
 namespace graftfs {

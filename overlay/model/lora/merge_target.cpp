@@ -1,7 +1,7 @@
 #include "overlay/model/lora/merge_target.h"
 
 #include "base/error.h"
-#include "overlay/model/quant/experts.h"
+#include "overlay/dialect/expert_layout.h"
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {

@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
+#include "overlay/model/layout/name_map.h"
 #include "overlay/model/lora/adapter.h"
-#include "overlay/model/lora/sites.h"
 
 namespace graftfs {
 

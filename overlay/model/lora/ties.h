@@ -4,8 +4,8 @@
 #include <set>
 #include <string>
 
+#include "overlay/model/layout/ties.h"
 #include "overlay/model/lora/adapter.h"
-#include "overlay/model/ties.h"
 
 namespace graftfs {
 

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-#include "overlay/model/quant/roles.h"
+#include "overlay/model/layout/roles.h"
 
 namespace graftfs {
 

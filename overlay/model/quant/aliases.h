@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "overlay/model/architecture.h"
+#include "overlay/model/layout/model_layout.h"
 
 namespace graftfs {
 

@@ -4,7 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "overlay/model/architecture.h"
+#include "overlay/model/layout/model_layout.h"
 #include "overlay/model/quant/format.h"
 
 namespace graftfs {

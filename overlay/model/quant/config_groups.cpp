@@ -7,8 +7,8 @@
 #include <set>
 #include <unordered_set>
 
+#include "overlay/model/layout/roles.h"
 #include "overlay/model/quant/aliases.h"
-#include "overlay/model/quant/roles.h"
 
 namespace graftfs {
 namespace {

@@ -7,9 +7,9 @@
 #include <set>
 #include <unordered_set>
 
+#include "overlay/model/layout/roles.h"
+#include "overlay/model/layout/ties.h"
 #include "overlay/model/quant/aliases.h"
-#include "overlay/model/quant/roles.h"
-#include "overlay/model/ties.h"
 
 namespace graftfs {
 namespace {

@@ -6,7 +6,7 @@
 #include "overlay/model/quant/config_groups.h"
 #include "overlay/model/quant/ignore_list.h"
 #include "overlay/model/quant/loader_limits.h"
-#include "overlay/model/quant/units.h"
+#include "overlay/model/quant/stored_weights.h"
 
 namespace graftfs {
 namespace {

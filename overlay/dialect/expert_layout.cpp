@@ -1,0 +1,209 @@
+#include "overlay/dialect/expert_layout.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "base/error.h"
+#include "overlay/model/layout/roles.h"
+#include "overlay/model/quant/declaration.h"
+#include "overlay/model/quant/reshape_weights.h"
+#include "overlay/tensor/reshape.h"
+
+namespace graftfs {
+namespace {
+
+// Null unless mlx-lm parts a stack that the other loaders take as it is.
+const Json* mlx_parts_of(const Architecture& architecture, std::string_view name) {
+  return find_path(architecture.fact("mlx_parts"), leaf_of(module_of(name)));
+}
+
+class ExpertMover {
+ public:
+  ExpertMover(Tensors& tensors, const Architecture& architecture, std::vector<std::string> chosen,
+              SchemeFamily family)
+      : tensors_(tensors),
+        architecture_(architecture),
+        chosen_(std::move(chosen)),
+        for_mlx_(family == SchemeFamily::Mlx) {}
+
+  ExpertLayout run() {
+    std::set<std::string> holders;
+    for (const std::string& name : chosen_)
+      if (const std::string_view holder = holder_to_move(name); !holder.empty())
+        holders.emplace(holder);
+    for (const std::string& holder : holders) move(holder);
+    std::erase_if(chosen_, [&](const std::string& name) { return moved_.contains(name); });
+    layout_.chosen.swap(chosen_);
+    std::ranges::move(chosen_, std::back_inserter(layout_.chosen));
+    std::ranges::sort(layout_.chosen);
+    return std::move(layout_);
+  }
+
+ private:
+  bool is_stack_to_part(const std::string& name, const Tensor& tensor) const {
+    if (tensor.is_absent() || tensor.quantized() != nullptr ||
+        !is_stacked_experts(architecture_, name, tensor))
+      return false;
+    return !for_mlx_ || !name.ends_with(".weight") || mlx_parts_of(architecture_, name) != nullptr;
+  }
+
+  std::string_view holder_to_move(const std::string& name) const {
+    if (is_stack_to_part(name, tensors_.at(name))) return parent_of(module_of(name));
+    if (!for_mlx_ ||
+        !(architecture_.has("mlx_needs_stacks") || architecture_.loader() == Loader::MlxLm))
+      return {};
+    const auto expert = cut_at_expert(name);
+    return expert ? parent_of(expert->prefix) : std::string_view();
+  }
+
+  bool is_chosen(const std::string& name) const {
+    return std::ranges::binary_search(chosen_, name);
+  }
+
+  void put(std::string name, Tensor tensor, bool chosen) {
+    if (chosen) layout_.chosen.push_back(name);
+    results_.push_back({std::move(name), std::move(tensor)});
+  }
+
+  // What is not chosen moves too, since loaders know a layer's layout by one of its tensors.
+  void move(const std::string& holder) {
+    const std::string lead = holder + ".";
+    std::map<std::string_view, std::map<uint64_t, const Tensors::value_type*>> by_expert;
+    std::vector<std::string> gone;
+    for (auto entry = tensors_.lower_bound(lead);
+         entry != tensors_.end() && entry->first.starts_with(lead); ++entry) {
+      const auto& [name, tensor] = *entry;
+      if (const auto expert = cut_at_expert(name); expert && for_mlx_)
+        by_expert[expert->rest.substr(1)][expert->number] = &*entry;
+      else if (is_stack_to_part(name, tensor) || name.ends_with("_proj_bias"))
+        with_context(name, [&] { part(holder, entry->first, entry->second); });
+      else
+        continue;
+      gone.push_back(name);
+    }
+    for (const auto& [rest, members] : by_expert) join(holder, rest, members);
+    for (std::string& name : gone) {
+      tensors_.erase(name);
+      moved_.insert(std::move(name));
+    }
+    add_weights(tensors_, std::exchange(results_, {}));
+  }
+
+  // One of `count` projections in `whole`, whose `axis` runs along the outputs.
+  Tensor projection(const Tensor& whole, size_t axis, uint64_t place, uint64_t count) const {
+    Shape shape = whole.shape();
+    if (shape[axis] % count != 0)
+      fail("{} has an odd number of rows, so it cannot be split into gate and up; `skip` it",
+           shape_text(shape));
+    const uint64_t rows = shape[axis] /= count;
+    if (!architecture_.has("interleaves_experts")) return cut(whole, axis, place * rows, rows);
+    Shape paired = shape;
+    paired.insert(paired.begin() + static_cast<ptrdiff_t>(axis) + 1, count);
+    return reshape(cut(reshape(whole, paired), axis + 1, place, 1), shape);
+  }
+
+  void part(const std::string& holder, const std::string& name, const Tensor& stack) {
+    const bool is_bias = name.ends_with("_bias");
+    const std::string_view stem =
+        is_bias ? std::string_view(name).substr(0, name.rfind('_')) : name;
+    const char* suffix = is_bias ? ".bias" : ".weight";
+    const std::vector<std::string> parts =
+        for_mlx_ ? mlx_projections_in(architecture_, stem) : projections_in(architecture_, stem);
+    const bool turned = !is_bias && is_transposed_stack(tensors_, architecture_, name);
+    layout_.parted += is_bias ? 0 : 1;
+    layout_.transposed += turned ? 1 : 0;
+    if (stack.shape().size() < 2) fail("{} is not a stack of experts", shape_text(stack.shape()));
+    if (for_mlx_) {
+      const Tensor whole = turned ? permute(stack, {0, 2, 1}) : stack;
+      for (size_t place = 0; place < parts.size(); ++place)
+        put(std::string(module_of(mlx_stack_name(architecture_, holder, parts[place]))) + suffix,
+            projection(whole, 1, place, parts.size()), is_chosen(name));
+      return;
+    }
+    const uint64_t experts = stack.shape()[0];
+    if (experts > kMaxTensors / parts.size())
+      fail("{} experts are over the limit of {} tensors", experts, kMaxTensors);
+    for (uint64_t expert = 0; expert < experts; ++expert) {
+      const Tensor whole = turned ? permute(take(stack, expert), {1, 0}) : take(stack, expert);
+      for (size_t place = 0; place < parts.size(); ++place)
+        put(fmt::format("{}.{}.{}{}", holder, expert, parts[place], suffix),
+            projection(whole, 0, place, parts.size()), is_chosen(name));
+    }
+  }
+
+  void join(const std::string& holder, std::string_view rest,
+            const std::map<uint64_t, const Tensors::value_type*>& members) {
+    const std::string& first = members.begin()->second->first;
+    std::vector<Tensor> parts;
+    for (const auto& [number, entry] : members) {
+      if (number != parts.size())
+        fail("{} has no expert {}; renumber them with `rename`", holder, parts.size());
+      if (is_chosen(entry->first) != is_chosen(first))
+        fail("MLX stacks {} with {}, so they need one scheme; quantize both or neither",
+             entry->first, first);
+      parts.push_back(entry->second);
+    }
+    const std::string name = mlx_stack_name(architecture_, holder, parent_of(rest));
+    ++layout_.stacked;
+    put(fmt::format("{}.{}", module_of(name), leaf_of(rest)),
+        with_context(first, [&] { return stack_weights(parts); }), is_chosen(first));
+  }
+
+  Tensors& tensors_;
+  const Architecture& architecture_;
+  std::vector<std::string> chosen_;
+  bool for_mlx_;
+  ExpertLayout layout_;
+  std::vector<NamedTensor> results_;
+  std::set<std::string> moved_;
+};
+
+}  // namespace
+
+bool can_lay_out(const Architecture& architecture, std::string_view name, SchemeFamily family) {
+  if (family == SchemeFamily::Mlx && name.ends_with(".weight"))
+    return !architecture.is(name, Mark::Transposed);
+  return leaf_of(parent_of(module_of(name))) == "experts";
+}
+
+// The shapes of the pair tell. A lone stack is judged by where the hidden size stands.
+bool is_transposed_stack(const Tensors& tensors, const Architecture& architecture,
+                         const std::string& name) {
+  const std::string_view module = module_of(name), leaf = leaf_of(module);
+  const bool down = leaf == "down_proj", marked = architecture.is(name, Mark::Transposed);
+  if (!down && leaf != "gate_up_proj") return marked;
+  const Shape& shape = tensors.at(name).shape();
+  const auto partner =
+      tensors.find(fmt::format("{}.{}{}", parent_of(module), down ? "gate_up_proj" : "down_proj",
+                               name.substr(module.size())));
+  if (partner == tensors.end() || partner->second.is_absent() ||
+      partner->second.shape().size() != 3) {
+    const Json* hidden = find_setting(architecture.config(), "hidden_size");
+    if (shape[1] == shape[2] || hidden == nullptr) return marked;
+    return *hidden == shape[down ? 2 : 1];
+  }
+  const Shape& gate_up = down ? partner->second.shape() : shape;
+  const Shape& output = down ? shape : partner->second.shape();
+  return gate_up[1] == output[2] && gate_up[2] == 2 * output[1];
+}
+
+std::vector<std::string> mlx_projections_in(const Architecture& architecture,
+                                            std::string_view name) {
+  const Json* parts = mlx_parts_of(architecture, name);
+  return parts != nullptr ? texts_in(*parts) : projections_in(architecture, name);
+}
+
+std::string mlx_stack_name(const Architecture& architecture, std::string_view holder,
+                           std::string_view projection) {
+  const std::string_view block = leaf_of(holder) == "experts" ? parent_of(holder) : holder;
+  return architecture.mlx_name(
+      fmt::format("{}{}switch_mlp.{}.weight", block, block.empty() ? "" : ".", projection));
+}
+
+ExpertLayout lay_out_experts(Tensors& tensors, const Architecture& architecture,
+                             std::vector<std::string> chosen, SchemeFamily family) {
+  return ExpertMover(tensors, architecture, std::move(chosen), family).run();
+}
+
+}  // namespace graftfs

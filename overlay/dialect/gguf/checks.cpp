@@ -1,0 +1,126 @@
+#include "overlay/dialect/gguf/checks.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "overlay/dialect/gguf/stack.h"
+#include "overlay/model/layout/gguf_family.h"
+
+namespace graftfs {
+namespace {
+
+class GgufCheck {
+ public:
+  explicit GgufCheck(const Checkpoint& model)
+      : tensors_(model.tensors),
+        gguf_(*model.gguf),
+        family_(gguf_family_called(gguf_.architecture())),
+        count_(gguf_.count("block_count")),
+        layers_(count_ - std::min(count_, gguf_.count(kMtpBlocksKey))) {
+    for (const auto& entry : tensors_) {
+      const auto block = block_of(entry.first);
+      if (!block) continue;
+      Weights& weights = blocks_[block->number];
+      if (block->rest.ends_with(".weight")) weights.insert(block->rest.substr(1));
+    }
+  }
+
+  std::vector<std::string> run() && {
+    check_numbers();
+    check_vocabulary();
+    if (family_.empty()) return std::move(warnings_);
+    check_mtp_head();
+    check_whole_blocks();
+    check_depth();
+    return std::move(warnings_);
+  }
+
+ private:
+  using Weights = std::set<std::string_view>;
+
+  template <typename... Args>
+  void warn(fmt::format_string<Args...> format, Args&&... args) {
+    warnings_.push_back(fmt::format(format, std::forward<Args>(args)...));
+  }
+
+  void check_numbers() {
+    // An MTP head may be a file of its own.
+    if (blocks_.empty() || count_ == 0 || (layers_ < count_ && blocks_.begin()->first >= layers_))
+      return;
+    uint64_t missing = 0;
+    while (blocks_.contains(missing)) ++missing;
+    const std::string key = gguf_.own_key("block_count");
+    if (missing < layers_)
+      warn("{} is {}, but block {} has no tensors; `layers` renumbers them", key, count_, missing);
+    else if (blocks_.rbegin()->first >= count_)
+      warn("{} is {}, but there is a block {}", key, count_, blocks_.rbegin()->first);
+  }
+
+  void check_vocabulary() {
+    const auto tokens = gguf_.keys.find("tokenizer.ggml.tokens");
+    for (const char* name : {"token_embd.weight", "output.weight"}) {
+      const auto table = tensors_.find(name);
+      if (tokens == gguf_.keys.end() || table == tensors_.end() || table->second.shape().empty())
+        continue;
+      if (const uint64_t rows = table->second.shape().front(); rows != tokens->second.count())
+        warn("{} has {}, but the tokenizer has {}", name, count_of(rows, "row"),
+             count_of(tokens->second.count().value_or(1), "token"));
+    }
+  }
+
+  void check_mtp_head() {
+    const auto head = blocks_.find(layers_);
+    if (layers_ < count_ && head != blocks_.end() &&
+        !(is_mtp_block(tensors_, layers_) && head->second.contains("attn_norm.weight")))
+      warn(
+          "block {0} should be an MTP head, but lacks part of one; to remove it, strip all of "
+          "'{1}.{0}.*'",
+          layers_, kBlockPrefix);
+  }
+
+  // In these families, no kind of layer is a part of another.
+  void check_whole_blocks() {
+    constexpr size_t kMostKinds = 64;
+    std::map<Weights, uint64_t> kinds;
+    for (const auto& [number, weights] : blocks_)
+      if (number < layers_ && kinds.size() < kMostKinds) kinds.emplace(weights, number);
+    for (const auto& [part, number] : kinds) {
+      for (const auto& [whole, other] : kinds) {
+        if (part.size() >= whole.size() || !std::ranges::includes(whole, part)) continue;
+        return warn("block {} lacks {}, which block {} has", number,
+                    *std::ranges::mismatch(whole, part).in1, other);
+      }
+    }
+  }
+
+  void check_depth() {
+    // llama.cpp takes DeepSeek at these depths for its Lite model.
+    if (std::ranges::count(family_.value("depths_without_query_rank", Json::array()),
+                           Json(count_)) > 0 &&
+        gguf_.count("attention.q_lora_rank") > 0)
+      warn("llama.cpp cannot load this model with {} layers, where it expects no q_lora_rank",
+           count_);
+    const Json* period = find_path(family_, "period");
+    if (period == nullptr || (period->contains("all_full_without") &&
+                              gguf_.count(period->value("all_full_without", "")) == 0))
+      return;
+    if (const uint64_t each = period_of(gguf_, *period); each == 1 || each > layers_)
+      warn("llama.cpp stops on this model, since {} of its layers have full attention",
+           each == 1 ? "all" : "none");
+  }
+
+  const Tensors& tensors_;
+  const GgufModel& gguf_;
+  Json family_;
+  uint64_t count_, layers_;
+  std::map<uint64_t, Weights> blocks_;
+  std::vector<std::string> warnings_;
+};
+
+}  // namespace
+
+std::vector<std::string> gguf_mismatches(const Checkpoint& model) { return GgufCheck(model).run(); }
+
+}  // namespace graftfs

@@ -1,0 +1,131 @@
+#include "overlay/dialect/gguf/mix.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "overlay/dialect/gguf/stack.h"
+#include "overlay/model/layout/gguf_family.h"
+#include "overlay/model/names.h"
+#include "overlay/model/quant/blocks.h"
+
+namespace graftfs {
+namespace {
+
+constexpr uint32_t kMxfp4FileType = 38, kQuantizationVersion = 2;
+
+bool is_attention_value(std::string_view name) {
+  return contains_any(name, {"attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight"});
+}
+
+// The first and last eighth, and every third in between.
+bool is_favoured(uint64_t place, uint64_t count) {
+  return place < count / 8 || place >= 7 * count / 8 || (place - count / 8) % 3 == 2;
+}
+
+Dtype fitting_type(Dtype wanted, uint64_t columns) {
+  if (columns % dtype_block(wanted) == 0) return wanted;
+  const Dtype smaller = wanted == Dtype::Q4_K   ? Dtype::Q5_0
+                        : wanted == Dtype::Q5_K ? Dtype::Q5_1
+                                                : Dtype::Q8_0;
+  return columns % dtype_block(smaller) == 0 ? smaller : Dtype::F16;
+}
+
+class TypeChooser {
+ public:
+  TypeChooser(const Checkpoint& model, const Mix& mix)
+      : mix_(mix),
+        head_(model.tensors.contains("output.weight") ? "output.weight" : "token_embd.weight"),
+        blocks_(model.gguf->count("block_count")),
+        has_eight_experts_(model.gguf->count("expert_count") == 8) {
+    const GgufModel& gguf = *model.gguf;
+    const bool shares_heads =
+        gguf.count("attention.head_count") != gguf.count("attention.head_count_kv");
+    is_70b_ = blocks_ == 80 &&
+              (gguf.architecture() == "qwen2" || (gguf.architecture() == "llama" && shares_heads));
+    for (const auto& entry : model.tensors)
+      if (is_attention_value(entry.first)) values_.emplace_back(entry.first);
+    std::ranges::sort(values_, natural_less);
+  }
+
+  Dtype choose(std::string_view name, uint64_t columns) const {
+    if (!is_block_type(mix_.dtype)) return mix_.dtype;
+    if (name == head_)
+      return mix_.dtype == Dtype::Q8_0 || columns % dtype_block(mix_.dtype) != 0 ? Dtype::Q8_0
+                                                                                 : Dtype::Q6_K;
+    // With eight experts, attention is a small part of the model.
+    if (has_eight_experts_ && (is_attention_value(name) || contains(name, "attn_k.weight")))
+      return Dtype::Q8_0;
+    if (has_eight_experts_ && mix_.dtype == Dtype::Q4_K && contains(name, "attn_output.weight"))
+      return Dtype::Q5_K;
+    if (is_attention_value(name)) {
+      const uint64_t place =
+          std::ranges::lower_bound(values_, name, natural_less) - values_.begin();
+      const Dtype dtype = by_place(place, values_.size(), 4);
+      return is_70b_ && dtype == Dtype::Q4_K ? Dtype::Q5_K : dtype;
+    }
+    const auto block = block_of(name);
+    return block && contains(name, "ffn_down") ? by_place(block->number, blocks_, blocks_ / 8)
+                                               : mix_.dtype;
+  }
+
+ private:
+  Dtype by_place(uint64_t place, uint64_t count, uint64_t first_ones) const {
+    if (mix_.favours == Mix::Favours::SpreadLayers && is_favoured(place, count)) return Dtype::Q6_K;
+    if (mix_.favours == Mix::Favours::FirstLayers && place < first_ones) return Dtype::Q5_K;
+    return mix_.dtype;
+  }
+
+  const Mix& mix_;
+  std::string_view head_;
+  uint64_t blocks_;
+  bool has_eight_experts_, is_70b_;
+  std::vector<std::string_view> values_;
+};
+
+}  // namespace
+
+bool takes_part_in_mix(std::string_view name, const Tensor& tensor) {
+  return tensor.shape().size() >= 2 && name.ends_with(".weight") &&
+         !contains_any(name, {"_norm.weight", "ffn_gate_inp", "ssm_conv1d"});
+}
+
+std::vector<std::string> apply_mix(Checkpoint& model, const Mix& mix) {
+  if (gguf_family_called(model.gguf->architecture()).empty())
+    fail("graftfs does not know which tensors of the architecture '{:.100}' may be quantized",
+         model.gguf->architecture());
+  const TypeChooser chooser(model, mix);
+  std::map<std::pair<Dtype, Dtype>, uint64_t> fallbacks;
+  uint64_t kept = 0;
+  for (auto& [name, tensor] : model.tensors) {
+    if (!takes_part_in_mix(name, tensor)) continue;
+    if (tensor.dtype() == Dtype::MXFP4) {
+      ++kept;
+      continue;
+    }
+    if (!is_plain_float(tensor.dtype()))
+      fail("{} is {} already, and would lose more; start from BF16, F16 or F32", name,
+           dtype_name(tensor.dtype()));
+    const uint64_t columns = tensor.shape().back();
+    // ggml takes a matrix of one row for a vector.
+    if (is_block_type(mix.dtype) && element_count(tensor.shape()) == columns) continue;
+    const Dtype wanted = chooser.choose(name, columns), dtype = fitting_type(wanted, columns);
+    if (dtype != wanted) ++fallbacks[{wanted, dtype}];
+    tensor = encoded_as(tensor, dtype);
+  }
+  const uint32_t file_type = kept > 0 && !is_block_type(mix.dtype) ? kMxfp4FileType : mix.file_type;
+  model.gguf->keys.insert_or_assign("general.file_type", GgufValue(GgufType::U32, file_type));
+  model.gguf->keys.insert_or_assign("general.quantization_version",
+                                    GgufValue(GgufType::U32, kQuantizationVersion));
+
+  std::vector<std::string> notes;
+  notes.reserve(fallbacks.size() + 1);
+  for (const auto& [types, count] : fallbacks)
+    notes.push_back(fmt::format("{} in place of {} for {}, whose rows are no multiple of {}",
+                                dtype_name(types.second), dtype_name(types.first),
+                                count_of(count, "tensor"), dtype_block(types.first)));
+  if (kept > 0)
+    notes.push_back(fmt::format("MXFP4 stays for {} of experts", count_of(kept, "stack")));
+  return notes;
+}
+
+}  // namespace graftfs

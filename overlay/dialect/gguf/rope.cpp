@@ -1,0 +1,66 @@
+#include "overlay/dialect/gguf/rope.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "base/error.h"
+
+namespace graftfs {
+namespace {
+
+void add_factors(Checkpoint& model, const char* name, const Json& factors) {
+  const GgufValue encoded(GgufType::F32, factors);
+  add_tensor(model.tensors, name, {Dtype::F32, {factors.size()}, inline_data(*encoded.elements())});
+}
+
+// Waves that are short for the old context stay, long ones slow down by `factor`, and those between
+// get a blend.
+Json llama3_factors(const ModelSettings& settings) {
+  constexpr uint64_t kMostPairs = 65'536;
+  const uint64_t pairs = settings.count("head_size / 2");
+  if (pairs > kMostPairs) fail("config.json: a head has over {} dimensions", 2 * kMostPairs);
+  const double base = settings.number("rope.rope_theta"), factor = settings.number("rope.factor");
+  const double low = settings.number("rope.low_freq_factor"),
+               high = settings.number("rope.high_freq_factor");
+  const double context =
+      settings.number("rope.original_max_position_embeddings | max_position_embeddings");
+  Json factors = Json::array();
+  for (uint64_t pair = 0; pair < pairs; ++pair) {
+    const double wavelength =
+        2 * std::numbers::pi *
+        std::pow(base, static_cast<double>(pair) / static_cast<double>(pairs));
+    const double kept = std::clamp((context / wavelength - low) / (high - low), 0.0, 1.0);
+    factors.push_back(1 / ((1 - kept) / factor + kept));
+  }
+  return factors;
+}
+
+void add_long_rope(const ModelSettings& settings, Checkpoint& model) {
+  const uint64_t pairs = settings.count("rotary_size / 2");
+  for (const auto& [setting, name] : {std::pair{"rope.long_factor", "rope_factors_long.weight"},
+                                      {"rope.short_factor", "rope_factors_short.weight"}}) {
+    const Json& factors = settings.find(setting);
+    if (!factors.is_array() || factors.size() != pairs)
+      fail("config.json: {} must list {} numbers", setting, pairs);
+    add_factors(model, name, factors);
+  }
+  const double context = settings.number("original_max_position_embeddings");
+  const double stretch =
+      settings.number("rope.factor | max_position_embeddings / original_max_position_embeddings");
+  Json scale = settings.find("rope.attention_factor");
+  if (scale.is_null())
+    scale = stretch > 1 ? std::sqrt(1 + std::log(stretch) / std::log(context)) : 1;
+  model.gguf->keys.emplace(model.gguf->own_key("rope.scaling.attn_factor"),
+                           GgufValue(GgufType::F32, scale));
+}
+
+}  // namespace
+
+void add_rope_factors(const ModelSettings& settings, Checkpoint& model) {
+  const Json& type = settings.find("rope.rope_type");
+  if (type == "llama3") add_factors(model, "rope_freqs.weight", llama3_factors(settings));
+  if (type == "longrope" || type == "su") add_long_rope(settings, model);
+}
+
+}  // namespace graftfs

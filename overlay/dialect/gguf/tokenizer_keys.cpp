@@ -1,0 +1,223 @@
+#include "overlay/dialect/gguf/tokenizer_keys.h"
+
+#include <re2/re2.h>
+
+#include <algorithm>
+#include <mutex>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "overlay/dialect/gguf/pre_tokenizer.h"
+#include "overlay/dialect/gguf/token_list.h"
+#include "overlay/model/tokenizer.h"
+
+namespace graftfs {
+namespace {
+
+// In transformers, and in GGUF with its own spelling.
+constexpr std::pair<const char*, const char*> kSpecialTokens[] = {
+    {"bos", "bos"},       {"eos", "eos"},     {"unk", "unknown"},
+    {"sep", "seperator"}, {"pad", "padding"}, {"mask", "mask"}};
+
+class TokenizerWriter {
+ public:
+  TokenizerWriter(const Checkpoint& model, const ModelSettings& settings)
+      : model_(model),
+        settings_(settings),
+        config_(model.read_json("tokenizer_config.json")),
+        list_(read_token_list(model, config_, settings.count("vocab_size"))) {}
+
+  TokenizerKeys write() && {
+    put_vocabulary();
+    put_special_tokens();
+    put_added_ends();
+    put_templates();
+    note_differences();
+    return std::move(result_);
+  }
+
+ private:
+  void put(std::string_view key, GgufValue value) {
+    result_.keys.insert_or_assign(fmt::format("tokenizer.{}", key), std::move(value));
+  }
+
+  void put_vocabulary() {
+    std::string texts, scores, types, merges;
+    for (const Token& token : list_.tokens) {
+      append_gguf_string(texts, token.text);
+      append_gguf_number(scores, token.score);
+      append_gguf_number(types, static_cast<int32_t>(token.type));
+    }
+    const uint64_t count = list_.tokens.size();
+    put("ggml.model", {GgufType::String, list_.is_byte_level ? "gpt2" : "llama"});
+    put("ggml.tokens", {GgufType::String, count, std::move(texts)});
+    put("ggml.token_type", {GgufType::I32, count, std::move(types)});
+    const auto pre = !list_.is_byte_level      ? "default"
+                     : list_.structure.empty() ? pre_tokenizer_of_class(config_)
+                                               : pre_tokenizer_name(list_.structure);
+    if (pre) put("ggml.pre", {GgufType::String, *pre});
+    result_.unknown_pre = !pre;
+    if (list_.is_byte_level) {
+      for (const std::string& merge : list_.merges) append_gguf_string(merges, merge);
+      put("ggml.merges", {GgufType::String, list_.merges.size(), std::move(merges)});
+    } else {
+      put("ggml.scores", {GgufType::F32, count, std::move(scores)});
+    }
+    const Json given = config_.value("add_prefix_space", Json());
+    put("ggml.add_space_prefix",
+        {GgufType::Bool, given.is_boolean() ? given : Json(list_.prepends_space)});
+  }
+
+  // Added tokens come last, and win.
+  std::optional<uint64_t> id_of(const Json& token) const {
+    const Json text = token.is_object() ? token.value("content", Json()) : token;
+    for (size_t id = list_.tokens.size(); text.is_string() && id-- > 0;)
+      if (list_.tokens[id].text == text.get_ref<const std::string&>()) return id;
+    return std::nullopt;
+  }
+
+  void put_special_tokens() {
+    const Json older = model_.read_json("special_tokens_map.json");
+    for (const auto& [own, in_gguf] : kSpecialTokens) {
+      const std::string name = fmt::format("{}_token", own);
+      std::optional<uint64_t> id = id_of(config_.value(name, older.value(name, Json())));
+      Json listed = settings_.find(name + "_id");
+      if (listed.is_array() && !listed.empty()) listed = Json(listed.front());
+      if (!id && listed.is_number_unsigned() && listed < list_.tokens.size()) id = listed;
+      if (id) put(fmt::format("ggml.{}_token_id", in_gguf), {GgufType::U32, *id});
+    }
+  }
+
+  // Unless they are told, some kinds of tokenizer add a first token in llama.cpp.
+  void put_added_ends() {
+    for (const std::string end : {"bos", "eos"}) {
+      const std::string id_key = fmt::format("ggml.{}_token_id", end);
+      Json adds = config_.value(fmt::format("add_{}_token", end), Json());
+      if (!adds.is_boolean() && (list_.is_byte_level || !list_.structure.empty())) {
+        const auto id = added_by_template(end == "bos");
+        if (id && end == "bos") put(id_key, {GgufType::U32, *id});
+        adds = id && gguf_scalar(result_.keys, "tokenizer." + id_key) == *id;
+      }
+      if (adds == false && added_by_template(end == "bos") &&
+          config_.contains(fmt::format("add_{}_token", end)))
+        result_.advice.push_back(
+            fmt::format("add_{}_token is false in tokenizer_config.json, which llama.cpp will "
+                        "follow, though tokenizer.json adds one; correct either",
+                        end));
+      if (adds.is_boolean()) put(fmt::format("ggml.add_{}_token", end), {GgufType::Bool, adds});
+    }
+  }
+
+  std::optional<uint64_t> added_by_template(bool at_start) const {
+    for (const nlohmann::json& step : tokenizer_steps(list_.structure, "post_processor")) {
+      const nlohmann::json single = step.value("single", nlohmann::json::array());
+      if (single.empty()) continue;
+      if (const nlohmann::json& item = at_start ? single.front() : single.back();
+          item.contains("SpecialToken"))
+        return id_of(item.at("SpecialToken").at("id").get<std::string>());
+    }
+    return std::nullopt;
+  }
+
+  std::string template_file(const std::string& name) const {
+    const DataPtr data = model_.files.at(name).open(name);
+    const std::string bytes = read_small_file(*data, data->origin());
+    return with_context(data->origin(), [&] { return as_text_file(bytes); });
+  }
+
+  void note_differences() {
+    const auto strips = [](const auto& token) {
+      return token.value("rstrip", false) || token.value("lstrip", false);
+    };
+    const bool any_strips =
+        std::ranges::any_of(list_.structure.value("added_tokens", nlohmann::json::array()),
+                            strips) ||
+        std::ranges::any_of(config_.value("added_tokens_decoder", Json::object()), strips);
+    result_.strips_like_phi3 =
+        any_strips && id_of("<unk>") && id_of("<s>") && id_of("</s>") && id_of("<|endoftext|>");
+    if (any_strips && !result_.strips_like_phi3)
+      result_.notes.emplace_back(
+          "llama.cpp keeps the spaces that this tokenizer strips beside added tokens");
+    if (list_.prepends_space && config_.value("legacy", Json()) != true)
+      result_.notes.emplace_back(
+          "llama.cpp puts a space after each special token, where transformers may not");
+    if (!list_.left_out.empty())
+      result_.notes.push_back(fmt::format("left out {} past vocab_size, such as '{:.100}'",
+                                          count_of(list_.left_out.size(), "added token"),
+                                          list_.left_out.front()));
+  }
+
+  std::map<std::string, std::string> named_templates() {
+    static const RE2 further(R"(additional_chat_templates/([^/]+)\.jinja)");
+    std::map<std::string, std::string> in_files, in_config;
+    for (const auto& file : model_.files)
+      if (std::string name = "default";
+          file.first == "chat_template.jinja" || RE2::FullMatch(file.first, further, &name))
+        in_files[name] = template_file(file.first);
+    Json given = config_.value("chat_template", Json());
+    if (given.is_null() && in_files.empty())
+      given = model_.read_json("chat_template.json").value("chat_template", Json());
+    if (given.is_string()) in_config["default"] = given;
+    if (given.is_array())
+      for (const Json& named : given) in_config[named.at("name")] = named.at("template");
+    if (in_config.empty()) return in_files;
+    if (in_files.contains("default") && in_files.at("default") != in_config["default"])
+      result_.advice.emplace_back(
+          "the chat template is that of tokenizer_config.json, as in llama.cpp's converter, though "
+          "transformers takes the other one in chat_template.jinja; drop the wrong one");
+    return in_config;
+  }
+
+  void put_templates() {
+    Json names = Json::array();
+    for (const auto& [given, text] : named_templates()) {
+      std::string name = given;
+      RE2::GlobalReplace(&name, "[^A-Za-z0-9]", "_");
+      put(name == "default" ? "chat_template" : "chat_template." + name, {GgufType::String, text});
+      if (name != "default") names.push_back(name);
+    }
+    if (!names.empty()) put("chat_templates", {GgufType::String, names});
+  }
+
+  const Checkpoint& model_;
+  const ModelSettings& settings_;
+  Json config_;
+  TokenList list_;
+  TokenizerKeys result_;
+};
+
+}  // namespace
+
+TokenizerKeys tokenizer_keys(const Checkpoint& model, const ModelSettings& settings) try {
+  Hasher hasher;
+  mode_t mode = 0444;
+  hasher.add(settings.count("vocab_size"));
+  for (const auto& [own, in_gguf] : kSpecialTokens)
+    hasher.add(dump_json(settings.find(fmt::format("{}_token_id", own))));
+  for (const auto& [name, file] : model.files) {
+    if (!is_tokenizer_file(name)) continue;
+    const DataPtr data = file.open(name);
+    hasher.add(name).add(data->traits().digest);
+    mode &= data->traits().mode;
+  }
+  const Digest digest = hasher.finish();
+
+  // The mutex guards `last`, and is not held while files are read.
+  static std::mutex mutex;
+  static std::pair<Digest, TokenizerKeys> last;
+  std::unique_lock lock(mutex);
+  if (last.first != digest) {
+    lock.unlock();
+    TokenizerKeys written = TokenizerWriter(model, settings).write();
+    lock.lock();
+    last = {digest, std::move(written)};
+  }
+  last.second.mode = mode;
+  return last.second;
+} catch (const Json::exception& error) {
+  const std::string_view message = error.what();
+  fail("tokenizer.json or a file beside it is not as transformers writes it: {}",
+       message.substr(message.find("] ") + 2));
+}
+
+}  // namespace graftfs

@@ -1,0 +1,281 @@
+#include "overlay/dialect/weight_choice.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "overlay/dialect/expert_layout.h"
+#include "overlay/dialect/shortfall.h"
+#include "overlay/model/layout/roles.h"
+#include "overlay/model/layout/ties.h"
+#include "overlay/model/quant/changes.h"
+#include "overlay/model/quant/loader_limits.h"
+#include "overlay/recipe/selection.h"
+
+namespace graftfs {
+namespace {
+
+constexpr std::string_view kUnreadLayout =
+    "stacked in a layout that the scheme's loaders do not read";
+
+// GPT-2 and its kin store [in, out]; models that only share the names store [out, in].
+bool stores_transposed_layers(const Tensors& tensors) {
+  return std::ranges::any_of(tensors, [](const auto& entry) {
+    const auto& [name, tensor] = entry;
+    return (name.ends_with(".c_attn.weight") || name.ends_with(".c_fc.weight")) &&
+           !tensor.is_absent() && is_matrix(name, tensor) && tensor.shape()[1] > tensor.shape()[0];
+  });
+}
+
+class WeightChoice {
+ public:
+  WeightChoice(const Tensors& tensors, const Architecture& architecture,
+               const Scheme::Facts& scheme, StepContext& context)
+      : tensors_(tensors),
+        architecture_(architecture),
+        ties_(tensors, architecture),
+        scheme_(scheme),
+        context_(context),
+        for_mlx_(scheme.family == SchemeFamily::Mlx),
+        transposed_layers_(stores_transposed_layers(tensors)) {}
+
+  std::vector<std::string> choose(Checkpoint& model, const Node* named, const Node* skip) {
+    if (skip != nullptr) find_skipped(*skip);
+    if (named != nullptr)
+      choose_named(*named);
+    else
+      choose_by_default();
+    if (!for_mlx_) keep_fused_layers_whole(named != nullptr);
+    if (!chosen_.empty()) shortfall_.report(values_in(chosen_), scheme_, model);
+    std::vector<std::string> names;
+    names.reserve(chosen_.size());
+    for (const Entry* entry : chosen_) {
+      refuse_transposed(entry->first, entry->second);
+      names.push_back(entry->first);
+    }
+    return names;
+  }
+
+ private:
+  using Entry = Tensors::value_type;
+
+  static uint64_t values_in(const std::vector<const Entry*>& weights) {
+    uint64_t values = 0;
+    for (const Entry* weight : weights) values += element_count(weight->second.shape());
+    return values;
+  }
+
+  void find_skipped(const Node& skip) {
+    std::vector<std::string> names;
+    names.reserve(tensors_.size());
+    for (const auto& entry : tensors_) names.push_back(entry.first);
+    const std::vector<std::string> kept = skip_tensors(names, tensors_, skip, context_);
+    std::ranges::set_difference(names, kept, std::inserter(skipped_, skipped_.end()));
+  }
+
+  // Why no recipe can have this tensor quantized, or "".
+  std::string_view unfit_reason(const std::string& name, const Tensor& tensor) const {
+    const bool stacked = is_stacked_experts(architecture_, name, tensor);
+    if (!stacked && !is_matrix(name, tensor)) {
+      if (architecture_.is(name, Mark::Norm)) return "a norm";
+      if (tensor.shape().size() < 2) return "not a matrix";
+      return name.ends_with(".weight") ? "a convolution" : "not named `.weight`";
+    }
+    if (!is_plain_float(tensor.dtype())) return "not BF16, F16 or F32";
+    if (element_count(tensor.shape()) == 0) return "empty";
+    if (stacked && !can_lay_out(architecture_, name, scheme_.family)) return kUnreadLayout;
+    if (!ties_.are_on() || ties_.group_of(name) == nullptr) return {};
+    if (architecture_.is_output_head(name)) return "tied to the embedding";
+    return for_mlx_ ? "" : "tied to the output head";
+  }
+
+  // Why the default choice passes over a tensor that could be quantized, or "".
+  std::string_view spared_reason(const std::string& name) const {
+    if (architecture_.is(name, Mark::Norm)) return "a norm";
+    if (architecture_.is(name, Mark::Bare)) return "not in a linear layer";
+    if (architecture_.is(name, Mark::Transposed) && architecture_.is(name, Mark::Converted))
+      return "transposed as it loads";
+    if (for_mlx_) {
+      // MLX has no quantized form of the routers that carry this bias.
+      const bool biased =
+          architecture_.is(name, Mark::Router) &&
+          tensors_.contains(std::string(module_of(name)) + ".e_score_correction_bias");
+      return biased ? "a router" : "";
+    }
+    if (architecture_.is_embedding(name)) return "an embedding";
+    if (is_head(architecture_, name)) return "an output head";
+    return architecture_.is(name, Mark::Router) ? "a router" : "";
+  }
+
+  uint64_t columns_of(const Entry& weight) const {
+    const Shape& shape = weight.second.shape();
+    return shape.size() == 3 && is_transposed_stack(tensors_, architecture_, weight.first)
+               ? shape[1]
+               : shape.back();
+  }
+
+  void fall_short(const Entry& weight, uint64_t columns, std::string reason) {
+    shortfall_.add(weight, columns % scheme_.group_size != 0 ? columns : 0, reason);
+    context_.leave_alone(weight.first, std::move(reason));
+  }
+
+  void choose_by_default() {
+    for (const Entry& entry : tensors_) {
+      const auto& [name, tensor] = entry;
+      std::string_view reason;
+      if (skipped_.contains(name))
+        reason = "skipped";
+      else if (architecture_.is(name, Mark::Tower))
+        reason = "in a vision or audio tower";
+      else if (architecture_.is_mtp(name))
+        reason = "in an MTP head";
+      else if (format_of(tensor) != nullptr)
+        reason = "already quantized";
+      else if (reason = unfit_reason(name, tensor); reason.empty())
+        reason = spared_reason(name);
+
+      if (reason == kUnreadLayout) {
+        fall_short(entry, 0, std::string(reason));
+        continue;
+      }
+      if (!reason.empty()) {
+        if (!name.ends_with("bias")) context_.leave_alone(name, std::string(reason));
+        continue;
+      }
+      if (const uint64_t columns = columns_of(entry); columns % scheme_.group_size != 0)
+        fall_short(
+            entry, columns,
+            fmt::format("groups of {} do not divide its {} columns", scheme_.group_size, columns));
+      else
+        chosen_.push_back(&entry);
+    }
+    for (const LoaderLimit& limit : loader_limits())
+      if (limit.concerns(architecture_, scheme_.name, scheme_.group_size)) spare_within(limit);
+  }
+
+  void spare_within(const LoaderLimit& limit) {
+    using enum LoaderLimit::Remedy;
+    const bool asked = architecture_.loader().has_value();
+    if (limit.remedy == None || limit.remedy == Decode || (limit.remedy == SpareIfAsked && !asked))
+      return;
+    std::vector<const Entry*> spared, kept;
+    for (const Entry* entry : chosen_)
+      (limit.applies(architecture_, entry->first) ? spared : kept).push_back(entry);
+    if (limit.remedy == SpareIfFew && (asked ? kept.empty() : values_in(spared) > values_in(kept)))
+      return;
+    const std::string reason = fmt::format("for {}, {}", loaders_text(limit.loaders), limit.cause);
+    for (const Entry* entry : spared) fall_short(*entry, 0, reason);
+    chosen_ = std::move(kept);
+  }
+
+  // A pattern such as `layers.0.*` may also match norms and biases, but not only those.
+  void choose_named(const Node& patterns) {
+    std::set<size_t> useful;
+    std::map<size_t, std::string> complaints;
+    for (const Match& match : match_tensors(tensors_, patterns, context_)) {
+      const Entry& entry = *tensors_.find(match.name);
+      const auto& [name, tensor] = entry;
+      if (skipped_.contains(name)) {
+        context_.leave_alone(name, "skipped");
+        useful.insert(match.pattern);
+        continue;
+      }
+      if (format_of(tensor) != nullptr)
+        fail("{} is already quantized; `dequantize` it first, or `skip` it", name);
+      if (const std::string_view reason = unfit_reason(name, tensor); !reason.empty()) {
+        context_.leave_alone(name, std::string(reason));
+        complaints.try_emplace(match.pattern, fmt::format("{} is {}", name, reason));
+        continue;
+      }
+      if (columns_of(entry) % scheme_.group_size != 0)
+        fail(
+            "groups of {} do not divide the {} columns of {}; `skip` it, or choose another "
+            "scheme or group_size",
+            scheme_.group_size, columns_of(entry), name);
+      chosen_.push_back(&entry);
+      useful.insert(match.pattern);
+    }
+    for (const auto& [pattern, complaint] : complaints)
+      if (!useful.contains(pattern))
+        fail("{}, so {} cannot take it; leave it out of `tensors`", complaint, scheme_.name);
+  }
+
+  // Whether a weight that an earlier step or a source quantized can be fused with new ones.
+  bool can_join(const QuantFormat& format) const {
+    return format.name == scheme_.name && !scheme_.needs_shared_magnitude &&
+           (scheme_.group_size == 1 || format.encoding.group_size == scheme_.group_size);
+  }
+
+  // A member of each fused layer that will not end up in this scheme.
+  std::map<std::string, const Entry*> find_outsiders() const {
+    std::map<std::string, const Entry*> outsiders;
+    auto next = chosen_.begin();
+    for (const Entry& entry : tensors_) {
+      if (next != chosen_.end() && *next == &entry) {
+        ++next;
+        continue;
+      }
+      const QuantFormat* format = format_of(entry.second);
+      if (entry.second.is_absent() || (format != nullptr && can_join(*format))) continue;
+      if (auto layer = fused_layer_of(architecture_, entry.first, entry.second))
+        outsiders.try_emplace(std::move(*layer), &entry);
+    }
+    return outsiders;
+  }
+
+  void keep_fused_layers_whole(bool named) {
+    const auto outsiders = find_outsiders();
+    if (outsiders.empty()) return;
+    std::erase_if(chosen_, [&](const Entry* entry) {
+      const auto layer = fused_layer_of(architecture_, entry->first, entry->second);
+      const auto found = layer ? outsiders.find(*layer) : outsiders.end();
+      if (found == outsiders.end()) return false;
+      const auto& [partner, tensor] = *found->second;
+      if (const QuantFormat* format = format_of(tensor))
+        fail(
+            "servers fuse {} with {}, which is already {}; `dequantize` that, and quantize both "
+            "in one step",
+            entry->first, partner, format->name);
+      if (named)
+        fail("servers fuse {} with {}, so they need one scheme; quantize both or neither",
+             entry->first, partner);
+      const char* reason = "fused with a weight that is left alone";
+      if (skipped_.contains(partner))
+        context_.leave_alone(entry->first, reason);
+      else
+        fall_short(*entry, columns_of(*found->second), reason);
+      return true;
+    });
+  }
+
+  void refuse_transposed(const std::string& name, const Tensor& tensor) const {
+    const std::string_view leaf = leaf_of(module_of(name));
+    const bool by_shape = transposed_layers_ && (leaf.starts_with("c_") || leaf == "q_attn");
+    if (tensor.shape().size() == 2 && (by_shape || architecture_.is(name, Mark::Transposed)))
+      fail(
+          "{} {} is stored transposed, as [in, out], and loaders would misread it once "
+          "quantized; `skip` these weights",
+          name, shape_text(tensor.shape()));
+  }
+
+  const Tensors& tensors_;
+  const Architecture& architecture_;
+  const Ties ties_;
+  const Scheme::Facts& scheme_;
+  StepContext& context_;
+  bool for_mlx_, transposed_layers_;
+  Shortfall shortfall_;
+  std::set<std::string> skipped_;
+  std::vector<const Entry*> chosen_;  // In name order.
+};
+
+}  // namespace
+
+std::vector<std::string> choose_weights(Checkpoint& model, const Architecture& architecture,
+                                        const Scheme::Facts& scheme, const Node& arguments,
+                                        StepContext& context) {
+  return WeightChoice(model.tensors, architecture, scheme, context)
+      .choose(model, arguments.find("tensors"), arguments.find("skip"));
+}
+
+}  // namespace graftfs

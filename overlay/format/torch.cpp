@@ -1,0 +1,177 @@
+// PyTorch's zip files. They are only read, and a view shows their tensors as safetensors.
+
+#include <algorithm>
+
+#include "base/parallel.h"
+#include "base/text.h"
+#include "codec/state_dict.h"
+#include "codec/zip.h"
+#include "overlay/container/container.h"
+#include "overlay/format/torch_files.h"
+#include "overlay/tensor/reshape.h"
+#include "overlay/tensor/strided_view.h"
+
+namespace graftfs {
+namespace {
+
+std::string damage_of(std::string_view member) {
+  return fmt::format("damaged: '{:.200}' does not match its CRC-32; download or save it again",
+                     member);
+}
+
+bool starts_as_zip(const SourceFile& file) {
+  std::string start(std::min<uint64_t>(file.facts().size, kZipMagic.size()), '\0');
+  file.read(0, std::as_writable_bytes(std::span(start)));
+  return start == kZipMagic;
+}
+
+class TorchReader {
+ public:
+  TorchReader(const Folder& folder, std::shared_ptr<const SourceFile> file)
+      : folder_(folder), file_(std::move(file)), zip_(open_zip()) {
+    root_ = zip_.first_name().substr(0, zip_.first_name().find('/') + 1);
+    if (find("data.pkl") == nullptr) fail("a zip file, but not one of PyTorch; unpack it first");
+    if (find("constants.pkl") != nullptr)
+      refuse_until_converted("a TorchScript archive", "torch.jit.load", ".state_dict()");
+    if (find("byteorder") != nullptr && content_of("byteorder") != "little")
+      refuse_until_converted("it was saved on a big-endian machine");
+  }
+
+  ShardContents read() {
+    const std::string bytes = content_of("data.pkl");
+    const Pickle pickle(bytes);
+    const StateDict found = find_state_dict(pickle.root(), folder_.mapping());
+    if (found.is_partitioned) fail("{}", deepspeed_refusal("CHECKPOINT_FOLDER"));
+    locate_storages(found);
+    ShardContents contents;
+    for (const auto& entry : found.tensors) {
+      check_tensor_name(entry.first);
+      contents.made.push_back(
+          {entry.first, with_context(fmt::format("tensor '{}'", entry.first),
+                                     [&] { return make_tensor(entry.first, entry.second); })});
+    }
+    if (found.left_out)
+      contents.warning = fmt::format(
+          "{0}: the tensors in #{1} are left out; to choose a mapping, write {0}#{1} or {0}#/",
+          file_->facts().label, *found.left_out);
+    return contents;
+  }
+
+ private:
+  struct Storage {
+    const ZipArchive::Member* member;
+    uint64_t offset = 0;
+  };
+
+  [[noreturn]] void refuse_until_converted(std::string_view cause,
+                                           std::string_view load = "torch.load",
+                                           std::string_view then = "") const {
+    const SourceFile::Facts& facts = file_->facts();
+    fail(
+        "{}; convert it with `import torch; torch.save({}({}, map_location=\"cpu\"){}, {})`, and "
+        "use the result in its place",
+        cause, load, python_string(folder_.is_remote() ? facts.name : facts.label), then,
+        python_string("converted-" + Path(facts.name).filename().native()));
+  }
+
+  ZipArchive open_zip() const {
+    constexpr size_t kTarMagicAt = 257;
+    std::string start(std::min<uint64_t>(file_->facts().size, kTarMagicAt + 5), '\0');
+    file_->read(0, std::as_writable_bytes(std::span(start)));
+    if (start.starts_with(kZipMagic))
+      return {file_->facts().size, [this](uint64_t at, Bytes out) { file_->read(at, out); }};
+    // The first pickle of the old format is this number.
+    if (contains(start.substr(0, 32), "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19") ||
+        start.ends_with("ustar"))
+      refuse_until_converted("it is in PyTorch's legacy format");
+    if (start.size() > sizeof(uint64_t) && start[sizeof(uint64_t)] == '{')
+      fail("this is a safetensors file, whose name should end in .safetensors");
+    fail("this is {}",
+         impostor(start).value_or(start.empty() ? "empty" : "not a file of torch.save"));
+  }
+
+  const ZipArchive::Member* find(std::string_view name) const {
+    const auto found = zip_.members().find(root_ + std::string(name));
+    if (found == zip_.members().end()) return nullptr;
+    if (!found->second.is_stored) refuse_until_converted("it is compressed");
+    return &found->second;
+  }
+
+  std::string content_of(std::string_view name) const {
+    const ZipArchive::Member& member = *find(name);
+    if (member.size > kMaxPickleBytes)
+      fail("its {} is over the limit of {} bytes", name, kMaxPickleBytes);
+    if (!zip_.is_sound(member)) fail("{}", damage_of(root_ + std::string(name)));
+    return zip_.read(zip_.data_offset(member), member.size);
+  }
+
+  void locate_storages(const StateDict& found) {
+    std::vector<Storage*> unknown;
+    for (const auto& [name, tensor] : found.tensors) {
+      if (!tensor.problem.empty() || storages_.contains(tensor.storage)) continue;
+      const ZipArchive::Member* member = find(fmt::format("data/{}", tensor.storage));
+      if (member == nullptr) fail("the storage of tensor '{:.200}' is missing", name);
+      unknown.push_back(&(storages_[tensor.storage] = {member}));
+    }
+    constexpr unsigned kRemoteThreads = 8;
+    parallel_for(unknown.size(), folder_.is_remote() ? kRemoteThreads : 1,
+                 [&](size_t i) { unknown[i]->offset = zip_.data_offset(*unknown[i]->member); });
+  }
+
+  Tensor make_tensor(const std::string& name, const TorchTensor& tensor) const {
+    if (!tensor.problem.empty())
+      return Tensor::absent(
+          fmt::format("{}: tensor '{}' {}", file_->facts().label, name, tensor.problem));
+    const Storage& storage = storages_.at(tensor.storage);
+    const uint64_t end = tensor.reach();
+    if (end > storage.member->size)
+      fail("it needs {} bytes of a storage that has {}", end, storage.member->size);
+    const uint64_t start = end == 0 ? 0 : tensor.offset * dtype_width(tensor.dtype);
+    const bool is_paired = tensor.dtype == Dtype::F4;
+    Tensor view = strided_view(is_paired ? Dtype::U8 : tensor.dtype, tensor.shape, tensor.strides,
+                               source_data(file_, storage.offset + start, end - start, name));
+    if (!is_paired) return view;
+    Shape shape = tensor.shape.empty() ? Shape{1} : tensor.shape;
+    shape.back() *= 2;
+    return {Dtype::F4, std::move(shape), view.data()};
+  }
+
+  const Folder& folder_;
+  std::shared_ptr<const SourceFile> file_;
+  ZipArchive zip_;
+  std::string root_;
+  std::map<std::string_view, Storage> storages_;
+};
+
+ShardContents read_torch(const Folder& folder, const std::shared_ptr<const SourceFile>& file) {
+  return with_context(file->facts().label, [&] { return TorchReader(folder, file).read(); });
+}
+
+}  // namespace
+
+std::optional<std::string> find_zip_damage(const SourceUse& use, unsigned threads) {
+  const SourceFile& file = *use.file;
+  // A file that a view only passes on, such as an optimizer's, is not read as a zip.
+  if (!has_torch_ending(file.facts().name) || total_length(use.ranges) == file.facts().size ||
+      !starts_as_zip(file))
+    return std::nullopt;
+  const ZipArchive zip(file.facts().size, [&](uint64_t at, Bytes out) { file.read(at, out); });
+  std::map<uint64_t, std::string_view> by_offset;
+  for (const auto& [name, member] : zip.members()) by_offset[member.header_offset] = name;
+  std::vector<std::string_view> used;
+  for (const ByteRange& range : use.ranges)
+    if (const auto next = by_offset.upper_bound(range.offset); next != by_offset.begin())
+      if (const auto name = std::prev(next)->second; used.empty() || used.back() != name)
+        used.push_back(name);
+  std::vector<uint8_t> is_damaged(used.size());
+  parallel_for(used.size(), threads, [&](size_t i) {
+    is_damaged[i] = zip.is_sound(zip.members().find(used[i])->second) ? 0 : 1;
+  });
+  const auto first = std::ranges::find(is_damaged, 1);
+  if (first == is_damaged.end()) return std::nullopt;
+  return damage_of(used[first - is_damaged.begin()]);
+}
+
+const Container kTorch{"pytorch", read_torch, nullptr};
+
+}  // namespace graftfs

@@ -1,0 +1,184 @@
+#include "overlay/format/weight_files.h"
+
+#include <re2/re2.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "overlay/format/gguf_files.h"
+#include "overlay/format/torch_files.h"
+#include "overlay/source/file_names.h"
+#include "overlay/tensor/tensor.h"
+
+namespace graftfs {
+namespace {
+
+constexpr uint64_t kMaxIndexBytes = 512 * kMiB;
+constexpr size_t kMaxShards = 20'000;
+
+bool is_secondary_weights(std::string_view name) {
+  return name.starts_with("consolidated") || name.starts_with("adapter_model");
+}
+
+std::optional<std::string> choose_index(const Folder& folder, std::vector<std::string> indexes) {
+  const std::string usual = index_name("model");
+  if (std::ranges::find(indexes, usual) != indexes.end()) return usual;
+  if (indexes.size() > 1)
+    fail("{}: both {} and {} could describe the model", folder.label(), indexes[0], indexes[1]);
+  return indexes.empty() ? std::nullopt : std::optional(indexes[0]);
+}
+
+void read_index(Folder& folder, WeightFiles& files) {
+  const DataPtr data = whole_file_data(folder.open(*files.index));
+  if (data->size() > kMaxIndexBytes)
+    fail("{}: larger than the limit of {} bytes", data->origin(), kMaxIndexBytes);
+  const std::string json = read_all(*data);
+  std::map<std::string, uint32_t> numbers;
+  with_context(data->origin(), [&] {
+    parse_index(json, [&](std::string&& tensor, const std::string& entry) {
+      const std::string shard = entry.starts_with("./") ? entry.substr(2) : entry;
+      const auto [place, is_new] = numbers.try_emplace(shard, numbers.size());
+      if (is_new && !is_plain_relative_path(shard))
+        fail("the entry '{}' for tensor '{}' leaves the folder", entry, tensor);
+      if (numbers.size() > kMaxShards) fail("more than {}", count_of(kMaxShards, "shard"));
+      if (files.indexed.size() == kMaxTensors)
+        fail("more than {}", count_of(kMaxTensors, "tensor"));
+      files.indexed.push_back({std::move(tensor), place->second});
+    });
+    std::ranges::stable_sort(files.indexed, {}, &IndexEntry::tensor);
+    const auto twin = std::ranges::adjacent_find(files.indexed, {}, &IndexEntry::tensor);
+    if (twin != files.indexed.end()) fail("tensor '{}' is listed twice", twin->tensor);
+  });
+  std::vector<uint32_t> sorted_number(numbers.size());
+  for (const auto& [shard, number] : numbers) {
+    sorted_number[number] = files.shards.size();
+    files.shards.push_back(shard);
+  }
+  for (IndexEntry& entry : files.indexed) entry.shard = sorted_number[entry.shard];
+}
+
+// Takes the stem, and any gap, from names such as model-00001-of-00003.safetensors.
+void read_shard_names(WeightFiles& files) {
+  static const RE2 numbered(R"((.+)-(\d{1,5})-of-(\d{1,5})\.(?:safetensors|bin))");
+  std::set<std::string> stems;
+  std::map<std::pair<std::string, unsigned>, std::set<unsigned>> series;
+  for (const std::string& shard : files.shards) {
+    std::string stem;
+    if (unsigned number = 0, total = 0; RE2::FullMatch(shard, numbered, &stem, &number, &total)) {
+      series[{stem, total}].insert(number);
+    } else {
+      stem = shard;
+    }
+    stems.insert(stem.ends_with(kShardEnding) ? Path(stem).stem().native() : stem);
+  }
+  files.stem = stems.size() == 1 ? *stems.begin() : "model";
+  for (const auto& [key, numbers] : series) {
+    const auto& [stem, total] = key;
+    if (numbers.size() >= total) continue;
+    unsigned missing = 1;
+    while (numbers.contains(missing)) ++missing;
+    files.gap = Path(shard_name(stem, missing, total))
+                    .replace_extension(Path(files.shards.front()).extension());
+  }
+}
+
+WeightFiles completed(Folder& folder, WeightFiles torch) {
+  const std::string stem = torch.stem;
+  if (torch.index)
+    read_index(folder, torch);
+  else
+    read_shard_names(torch);
+  torch.stem = stem;
+  return torch;
+}
+
+[[noreturn]] void refuse_without_weights(const Folder& folder) {
+  for (const std::string& name : folder.names()) {
+    if (name.find('/') == std::string::npos && has_weights_extension(name) &&
+        !describes_training(name))
+      fail(
+          "{}: its weights are in {}, but safetensors, GGUF or a PyTorch file is needed; convert "
+          "them first",
+          folder.label(), name);
+  }
+  for (const std::string& name : folder.names()) {
+    if (has_source_ending(name) && !describes_training(Path(name).filename().native()) &&
+        name.find('/') != std::string::npos) {
+      fail("{}: no weights at its top; did you mean its subfolder {}?", folder.label(),
+           Path(name).parent_path().native());
+    }
+  }
+  fail("{}: no weights found; safetensors, GGUF or PyTorch files are needed", folder.label());
+}
+
+}  // namespace
+
+std::vector<std::string> top_level_files(const Folder& folder, std::string_view ending) {
+  std::vector<std::string> found;
+  for (const std::string& name : folder.names()) {
+    if (name.ends_with(ending) && !name.starts_with('.') && name.find('/') == std::string::npos)
+      found.push_back(name);
+  }
+  return found;
+}
+
+WeightFiles find_model_files(Folder& folder) {
+  std::vector<std::string> shards = top_level_files(folder, kShardEnding);
+  std::vector<std::string> indexes = top_level_files(folder, kIndexEnding);
+  if (shards.empty() && indexes.empty()) {
+    if (auto gguf = find_gguf_files(folder)) return *std::move(gguf);
+    if (auto torch = find_torch_files(folder)) return completed(folder, *std::move(torch));
+  }
+  if (!std::ranges::all_of(shards, is_secondary_weights) ||
+      !std::ranges::all_of(indexes, is_secondary_weights)) {
+    std::erase_if(shards, is_secondary_weights);
+    std::erase_if(indexes, is_secondary_weights);
+  }
+
+  WeightFiles files;
+  if ((files.index = choose_index(folder, indexes))) {
+    read_index(folder, files);
+    files.stem = files.index->substr(0, files.index->size() - kIndexEnding.size());
+    const auto exists = [&](const auto& name) {
+      return std::ranges::binary_search(folder.names(), name);
+    };
+    if (!shards.empty() && std::ranges::none_of(files.shards, exists)) {
+      files = {.sound = false,
+               .warnings = {fmt::format("{}/{} is stale: none of its shards exist, so the shards "
+                                        "beside it are used",
+                                        folder.label(), *files.index)}};
+    }
+  }
+  if (!files.index) {
+    files.shards = shards;
+    read_shard_names(files);
+  }
+  if (files.shards.empty()) refuse_without_weights(folder);
+
+  // transformers loads this file alone, whatever lies beside it.
+  const std::string single = single_shard_name(files.stem);
+  if (std::ranges::binary_search(shards, single) && files.shards != std::vector{single}) {
+    files.sound = false;
+    if (!std::ranges::binary_search(files.shards, single)) {
+      files.warnings.push_back(
+          fmt::format("{}/{} is not in the index, so it is left out", folder.label(), single));
+    }
+  }
+  return files;
+}
+
+WeightFiles find_adapter_file(Folder& folder) {
+  for (const std::string_view stem : {kAdapterStem, std::string_view("adapters")})
+    if (std::ranges::binary_search(folder.names(), single_shard_name(stem)))
+      return {.shards = {single_shard_name(stem)}, .stem = std::string(stem)};
+  if (const std::string name = fmt::format("{}.bin", kAdapterStem);
+      std::ranges::binary_search(folder.names(), name))
+    return {&kTorch, {name}, {}, {}, std::string(kAdapterStem), false};
+  fail("{}: it has no {}; a PEFT or mlx-lm adapter is needed", folder.label(),
+       single_shard_name(kAdapterStem));
+}
+
+}  // namespace graftfs

@@ -1,0 +1,276 @@
+#include "overlay/model/layout/layer_settings.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
+
+namespace graftfs {
+namespace {
+
+// Every so many layers, one is of another kind.
+struct LayerPeriod {
+  std::string_view key;
+  const char* list;  // What most loaders prefer, where the config has it.
+};
+
+constexpr LayerPeriod kLayerPeriods[] = {
+    {"full_attention_interval", "layer_types"}, {"sliding_window_pattern", "layer_types"},
+    {"_sliding_window_pattern", "layer_types"}, {"global_attn_every_n_layers", "layer_types"},
+    {"layer_group_size", "layer_types"},        {"no_rope_layer_interval", "no_rope_layers"},
+    {"attn_layer_period", "layers_block_type"}, {"interleave_moe_layer_step", "moe_layers"},
+    {"moe_layer_freq", "mlp_layer_types"},      {"moe_layer_interval", "mlp_layer_types"},
+    {"decoder_sparse_step", "mlp_layer_types"}, {"encoder_sparse_step", "mlp_layer_types"},
+    {"expert_layer_period", "mlp_layer_types"}};
+
+// As mlp_only_layers: [0, 5]. Flags such as no_rope_layers: [1, 1, 0] only look like one.
+bool lists_layer_numbers(std::string_view key, const Json& list) {
+  const Words endings{"_layers", "_ids", "_idx", "_idxs", "_indices", "_indexes"};
+  if (key == "no_rope_layers" || !contains_any(key, {"layer", "attn", "att_", "visual"}) ||
+      std::ranges::none_of(endings, [&](auto ending) { return key.ends_with(ending); }))
+    return false;
+  std::set<uint64_t> seen;
+  return std::ranges::all_of(list, [&](const Json& item) {
+    return item.is_number_integer() && item >= 0 && seen.insert(item.get<uint64_t>()).second;
+  });
+}
+
+class LayerSettings {
+ public:
+  LayerSettings(const Architecture& architecture, const LayerStack& stack, const LayerOrder& order)
+      : architecture_(architecture), stack_(stack), order_(order), places_(order.places()) {}
+
+  LayerRemarks remarks;
+
+  void reorder_config(Json& config) {
+    for (const std::string& key : stack_.count_keys)
+      set(leaf_of(key), make_path(config, key), order_.sources.size());
+    if (stack_.kind == LayerStack::Kind::Mtp) return;
+    const size_t counts = remarks.notes.size();
+    for (const std::string& path : stack_.sections) {
+      if (!path.empty() && find_path(config, path) == nullptr) continue;
+      Json& section = path.empty() ? config : make_path(config, path);
+      if (!section.is_object()) continue;
+      if (is_decoder() && path == stack_.sections.back()) write_implied_lists(section);
+      reorder_section(section);
+      if (const Json& last = architecture_.fact("last_layer_type"),
+          kinds = section.value("layer_types", Json());
+          is_decoder() && last.is_string() && kinds.is_array() && !kinds.empty() &&
+          kinds.back() != last)
+        remarks.warnings.push_back(
+            fmt::format("loaders make this family's last layer {}, whatever layer_types says; end "
+                        "the order with one",
+                        last.get<std::string>()));
+    }
+    remarks.kinds_followed = remarks.notes.size() > counts;
+  }
+
+  // Whisper's heads for timestamps, as [layer, head].
+  void reorder_generation_config(Json& config) {
+    const auto heads = config.find("alignment_heads");
+    if (!is_decoder() || heads == config.end() || !heads->is_array()) return;
+    Json kept = Json::array();
+    for (const Json& pair : *heads)
+      if (pair.is_array() && pair.size() == 2 && pair[0].is_number_unsigned())
+        for (const uint64_t layer : renumbered(Json::array({pair[0]})))
+          kept.push_back({layer, pair[1]});
+    set("alignment_heads", *heads, std::move(kept));
+  }
+
+  // Mistral's own config, which vLLM prefers.
+  void reorder_params(Json& params) {
+    if (is_decoder() && params.is_object() && params.value("n_layers", Json()) == order_.old_count)
+      set("n_layers", params["n_layers"], order_.sources.size());
+  }
+
+ private:
+  bool is_decoder() const { return stack_.kind == LayerStack::Kind::Decoder; }
+
+  // Where the config has no list, loaders repeat a pattern, which the new order may break.
+  void write_implied_lists(Json& section) const {
+    Json periods = architecture_.fact("implied_lists");
+    if (const Json cycle = section.value("block_types", Json());
+        cycle.is_array() && !cycle.empty() && cycle.size() != order_.old_count &&
+        !keeps_period(cycle.size()))
+      periods["block_types"] = std::exchange(section["block_types"], nullptr);
+    for (const auto& [key, period] : periods.items()) {
+      const auto overrules = [&, &list = key, size = period.size()](const LayerPeriod& own) {
+        return own.list == list && section.value(own.key, Json(size)) != size;
+      };
+      if (!section.value(key, Json()).empty() || keeps_period(period.size()) ||
+          std::ranges::any_of(kLayerPeriods, overrules))
+        continue;
+      Json& list = section[key] = Json::array();
+      for (uint64_t layer = 0; layer < order_.old_count; ++layer)
+        list.push_back(period[layer % period.size()]);
+    }
+  }
+
+  void reorder_section(Json& section) {
+    // A list may have entries for MTP layers, whether or not the model holds them.
+    const Json mtp_layers = section.value("num_nextn_predict_layers", Json());
+    const uint64_t trailing =
+        std::max(order_.trailing, mtp_layers.is_number_unsigned() ? mtp_layers.get<uint64_t>() : 0);
+    for (auto& [key, value] : section.get_ref<Json::object_t&>()) {
+      // In an encoder-decoder, a setting is the encoder's unless it says otherwise.
+      if (stack_.shares_section && contains(key, "decoder") != is_decoder()) continue;
+      if (value.is_object())
+        reorder_object(key, value);
+      else if (value == true && key == "scale_attn_by_inverse_layer_idx" &&
+               !keeps_period(UINT64_MAX))
+        remarks.warnings.push_back(
+            key + " is on, so a layer that moves scales its attention differently");
+      else if (value.is_array())
+        reorder_list(key, value, trailing);
+      else if (value.is_string() && key == "hybrid_override_pattern")
+        reorder_letters(key, value);
+      else if (value.is_number_unsigned())
+        reorder_number(key, value, section);
+    }
+  }
+
+  void reorder_object(std::string_view key, Json& object) {
+    if (key == "linear_attn_config") {
+      for (auto& [name, list] : object.get_ref<Json::object_t&>())
+        if (list.is_array() && lists_layer_numbers(name, list) &&
+            std::count(list.begin(), list.end(), 0) == 0)
+          set(name, list, renumbered(list, 1));
+    } else if (contains(key, "layer")) {
+      reorder_by_number(key, object);
+    }
+  }
+
+  // As per_layer_config: {"05": {...}}.
+  void reorder_by_number(std::string_view key, Json& object) {
+    std::map<uint64_t, Json> moved;
+    for (const auto& [name, value] : object.get_ref<const Json::object_t&>()) {
+      const auto layer = parse_unsigned(name);
+      if (!layer) return;
+      for (const uint64_t place : renumbered(Json::array({*layer}))) moved[place] = value;
+    }
+    Json result = Json::object();
+    for (auto& [place, value] : moved)
+      result.get_ref<Json::object_t&>().emplace_back(std::to_string(place), std::move(value));
+    set(key, object, std::move(result));
+  }
+
+  void set(std::string_view key, Json& value, Json replacement) {
+    if (value == replacement) return;
+    value = std::move(replacement);
+    remarks.notes.push_back(value.is_number()
+                                ? fmt::format("{} is now {}", key, value.dump())
+                                : fmt::format("{} was updated for the new order", key));
+  }
+
+  // One entry for each new layer, then those past the old count.
+  template <typename Sequence>
+  Sequence reordered(const Sequence& entries) const {
+    Sequence result;
+    for (const uint64_t source : order_.sources) result.push_back(entries[source]);
+    result.insert(result.end(), entries.begin() + static_cast<ptrdiff_t>(order_.old_count),
+                  entries.end());
+    return result;
+  }
+
+  void reorder_list(std::string_view key, Json& list, uint64_t trailing) {
+    // These lists can have one entry for each layer only by chance.
+    if (contains_any(key, {"architectures", "token", "section", "range", "image", "patch", "label",
+                           "modules", "ignore", "lang"}) ||
+        key.ends_with("limit") ||
+        (stack_.kind != LayerStack::Kind::Vision && contains_any(key, {"vision", "visual"})))
+      return;
+    if (lists_layer_numbers(key, list))
+      set(key, list, renumbered(list));
+    else if (list.size() >= order_.old_count && list.size() - order_.old_count <= trailing)
+      set(key, list, reordered(list.get_ref<const Json::array_t&>()));
+  }
+
+  std::set<uint64_t> renumbered(const Json& list, uint64_t first = 0) const {
+    std::set<uint64_t> numbers;
+    for (const Json& item : list) {
+      const uint64_t old = item.get<uint64_t>() - first;
+      if (old >= order_.old_count)
+        numbers.insert(old - order_.old_count + order_.sources.size() + first);
+      else
+        for (const uint64_t place : places_[old]) numbers.insert(place + first);
+    }
+    return numbers;
+  }
+
+  // A letter for each layer.
+  void reorder_letters(std::string_view key, Json& value) {
+    const auto& letters = value.get_ref<const std::string&>();
+    const bool ascii = std::ranges::all_of(letters, [](unsigned char c) { return c < 0x80; });
+    if (ascii && letters.size() == order_.old_count) set(key, value, reordered(letters));
+  }
+
+  void reorder_number(std::string_view key, Json& value, const Json& section) {
+    const auto number = value.get<uint64_t>();
+    if (is_one_of(key, {"first_k_dense_replace", "num_dense_layers", "num_hash_layers"}) ||
+        (key == "max_window_layers" && section.value("use_sliding_window", Json()) == true &&
+         !section.contains("layer_types"))) {
+      reorder_boundary(key, value, number, false);
+    } else if (key == "num_kv_shared_layers" && number > 0 && number <= order_.old_count) {
+      reorder_boundary(key, value, order_.old_count - number, true);
+    } else if (const auto* period = std::ranges::find(kLayerPeriods, key, &LayerPeriod::key);
+               period != std::end(kLayerPeriods) && !keeps_period(number)) {
+      if (section.value(period->list, Json()).is_array())
+        remarks.notes.push_back(
+            fmt::format("{}, for a loader that ignores {}", misfit(key, number), period->list));
+      else
+        remarks.warnings.push_back(misfit(key, number));
+    }
+  }
+
+  // The layers before `boundary` are of another kind than the rest. The value counts one side.
+  void reorder_boundary(std::string_view key, Json& value, uint64_t boundary, bool counts_rest) {
+    const auto is_early = [&](uint64_t source) { return source < boundary; };
+    const uint64_t early = std::ranges::count_if(order_.sources, is_early);
+    if (std::ranges::is_partitioned(order_.sources, is_early))
+      set(key, value, counts_rest ? order_.sources.size() - early : early);
+    else
+      remarks.warnings.push_back(misfit(key, value.get<uint64_t>()));
+  }
+
+  bool keeps_period(uint64_t period) const {
+    for (size_t place = 0; period > 1 && place < order_.sources.size(); ++place)
+      if (order_.sources[place] % period != place % period) return false;
+    return true;
+  }
+
+  static std::string misfit(std::string_view key, uint64_t number) {
+    return fmt::format("{} is {}, which cannot describe the new order of layers", key, number);
+  }
+
+  const Architecture& architecture_;
+  const LayerStack& stack_;
+  const LayerOrder& order_;
+  std::vector<std::vector<uint64_t>> places_;
+};
+
+}  // namespace
+
+std::vector<std::vector<uint64_t>> LayerOrder::places() const {
+  std::vector<std::vector<uint64_t>> result(old_count);
+  for (size_t place = 0; place < sources.size(); ++place) result[sources[place]].push_back(place);
+  return result;
+}
+
+LayerRemarks reorder_layer_settings(Checkpoint& model, const Architecture& architecture,
+                                    const LayerStack& stack, const LayerOrder& order) {
+  LayerSettings settings(architecture, stack, order);
+  for (const auto& [file, reorder] :
+       {std::pair{kConfigFile, &LayerSettings::reorder_config},
+        {"generation_config.json", &LayerSettings::reorder_generation_config},
+        {"params.json", &LayerSettings::reorder_params}}) {
+    Json value = model.try_read_json(file);
+    if (value.empty()) continue;
+    (settings.*reorder)(value);
+    model.write_json(value, file);
+  }
+  return settings.remarks;
+}
+
+}  // namespace graftfs

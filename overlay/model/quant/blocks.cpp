@@ -1,0 +1,66 @@
+#include "overlay/model/quant/blocks.h"
+
+#include "base/error.h"
+#include "codec/ggml.h"
+#include "overlay/model/quant/format.h"
+#include "overlay/tensor/arithmetic.h"
+#include "overlay/tensor/job.h"
+
+namespace graftfs {
+namespace {
+
+// A job whose unit is one block.
+Tensor block_job(JobSpec spec, Dtype dtype, const Shape& shape, uint64_t block) {
+  spec.units = element_count(shape) / block;
+  spec.outputs = {{byte_size(dtype, shape), byte_size(dtype, {block})}};
+  return {dtype, shape, spec.units == 0 ? zero_data(0) : make_job(std::move(spec)).front()};
+}
+
+}  // namespace
+
+Tensor encoded_as(const Tensor& tensor, Dtype dtype) {
+  if (!is_block_type(dtype)) return cast_tensor(tensor, dtype);
+  const Dtype from = tensor.dtype();
+  return block_job(
+      {.label = fmt::format("quantize {}", dtype_name(dtype)),
+       .definition = fmt::format("1 {}", dtype_name(from)),
+       .inputs = {{float_data(tensor), byte_size(from, {dtype_block(dtype)})}},
+       .kernel =
+           [=](const Pass& pass) { return encode_blocks(from, pass.in[0], dtype, pass.out[0]); }},
+      dtype, tensor.shape(), dtype_block(dtype));
+}
+
+Tensor decoded_blocks(const Tensor& tensor) {
+  const Dtype from = tensor.dtype();
+  const auto kernel = [from](const Pass& pass) {
+    std::vector<float> values(pass.count * dtype_block(from));
+    decode_blocks(from, pass.in[0], values);
+    std::ranges::copy(std::as_bytes(std::span(values)), pass.out[0].begin());
+    return true;
+  };
+  return block_job({.label = fmt::format("dequantize {}", dtype_name(from)),
+                    .definition = "1",
+                    .inputs = {{tensor.data(), dtype_width(from)}},
+                    .kernel = kernel},
+                   Dtype::F32, tensor.shape(), dtype_block(from));
+}
+
+Tensor repacked_mxfp4(const Quantized& weight) {
+  if (!weight.format->problem.empty()) throw Error(weight.format->problem);
+  const Tensor &codes = weight.parts.front().tensor, &scales = *find_part(weight, PartRole::Scales);
+  Shape shape = scales.shape();
+  shape.back() *= dtype_block(Dtype::MXFP4);
+  const auto kernel = [](const Pass& pass) {
+    repack_mxfp4(pass.in[0], pass.in[1], pass.out[0]);
+    // As E8M0, this is NaN.
+    return std::ranges::count(pass.in[1], std::byte{0xFF}) == 0;
+  };
+  if (codes.data()->size() != element_count(shape) / 2) fail("its codes and scales do not match");
+  return block_job({.label = "repack MXFP4",
+                    .definition = "1",
+                    .inputs = {{codes.data(), dtype_block(Dtype::MXFP4) / 2}, {scales.data(), 1}},
+                    .kernel = kernel},
+                   Dtype::MXFP4, shape, dtype_block(Dtype::MXFP4));
+}
+
+}  // namespace graftfs

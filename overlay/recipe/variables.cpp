@@ -1,0 +1,68 @@
+#include "overlay/recipe/variables.h"
+
+#include <re2/re2.h>
+
+#include "base/bytes.h"
+#include "base/text.h"
+
+namespace graftfs {
+
+const std::string& variable_name(const Node& name) {
+  static const RE2 form(R"([A-Za-z_][\w-]*)");
+  if (!RE2::FullMatch(name.text(), form))
+    name.refuse("'{}' is not a name; use letters, digits, - and _", name.text());
+  return name.text();
+}
+
+Variables parse_assignments(const std::vector<std::string>& assignments) {
+  const std::string flag = "--set";
+  Variables variables;
+  for (const std::string& assignment : assignments) {
+    const size_t equals = assignment.find('=');
+    if (equals == std::string::npos || !is_utf8(assignment))
+      fail("--set: expected NAME=VALUE but found '{}'", assignment);
+    const std::string value = assignment.substr(equals + 1);
+    // A pattern or a path is no YAML, so only a list, a map, quoted text or null is read as that.
+    const bool is_yaml = value.find_first_of("[{\"'") == 0 || value == "null";
+    variables.insert_or_assign(variable_name(Node::of_text(assignment.substr(0, equals), flag)),
+                               is_yaml ? Node::parse(value, flag) : Node::of_plain(value, flag));
+  }
+  return variables;
+}
+
+void Expander::count(const Node& node) {
+  constexpr uint64_t kMaxExpandedBytes = 256 * kMiB;
+  node.each_scalar([&](const Node& scalar) { bytes_ += sizeof(Node) + scalar.text().size(); });
+  if (bytes_ > kMaxExpandedBytes)
+    node.refuse("with its variables, the recipe expands to over {} MiB", kMaxExpandedBytes / kMiB);
+}
+
+Node Expander::expand_scalar(const Node& scalar, const Variables& variables) {
+  count(scalar);
+  const std::string_view text = scalar.text();
+  std::string expanded;
+  size_t taken = 0;
+  for (size_t close = text.find('}'), from = 0; close != text.npos; close = text.find('}', from)) {
+    const size_t open = text.substr(from, close - from).rfind("${"), start = from + open;
+    from = close + 1;
+    if (open == text.npos) continue;
+    const auto variable = variables.find(text.substr(start + 2, close - start - 2));
+    if (variable == variables.end()) continue;
+    const auto& [name, value] = *variable;
+    used_.insert(name);
+    count(value);
+    if (start == 0 && from == text.size()) return value.placed_at(scalar);
+    if (!value.is_scalar())
+      scalar.refuse("${{{}}} is no single value, so it cannot stand inside '{}'", name, text);
+    expanded.append(text.substr(taken, start - taken)).append(value.text());
+    taken = from;
+  }
+  return taken == 0 ? scalar : scalar.with_text(expanded.append(text.substr(taken)));
+}
+
+Node Expander::expand(const Node& node, const Variables& variables) {
+  if (variables.empty()) return node;
+  return node.with_scalars([&](const Node& scalar) { return expand_scalar(scalar, variables); });
+}
+
+}  // namespace graftfs
