@@ -16,7 +16,7 @@
 #include "codec/ggml.h"
 #include "fs/batch/batch.h"
 #include "overlay/model/quant/blocks.h"
-#include "overlay/model/quant/decoded.h"
+#include "overlay/model/quant/decode.h"
 #include "overlay/model/quant/format.h"
 #include "overlay/tensor/job.h"
 

@@ -1,11 +1,9 @@
 #include <algorithm>
 #include <unordered_map>
-
 #include "base/buffer.h"
 #include "base/text.h"
 #include "overlay/container/container.h"
 #include "overlay/container/safetensors_shards.h"
-#include "overlay/container/safetensors_text.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {

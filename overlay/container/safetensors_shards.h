@@ -1,10 +1,15 @@
 #pragma once
 
 #include <functional>
-
 #include "overlay/container/view_file.h"
 
 namespace graftfs {
+
+// A header and then the tensors. Their data start at `remainder` modulo `modulus`.
+FileContents shard_contents(std::vector<SharedTensor> tensors, const Metadata& metadata,
+                            uint64_t modulus, uint64_t remainder, TensorPool& pool);
+
+DataPtr index_text(const std::vector<ViewFilePtr>& shards);
 
 // Puts tensors, given in name order, into files of at most `shard_size`: the copies in source
 // order, then the computed tensors job by job, in files of their own. Large copies from PyTorch's

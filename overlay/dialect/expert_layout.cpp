@@ -5,7 +5,7 @@
 #include <set>
 
 #include "base/error.h"
-#include "overlay/model/layout/roles.h"
+#include "overlay/model/layout/model_layout.h"
 #include "overlay/model/quant/declaration.h"
 #include "overlay/model/quant/reshape_weights.h"
 #include "overlay/tensor/reshape.h"

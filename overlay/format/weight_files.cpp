@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "overlay/format/gguf_files.h"
-#include "overlay/format/torch_files.h"
+#include "overlay/format/torch.h"
 #include "overlay/source/file_names.h"
 #include "overlay/tensor/tensor.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "overlay/recipe/numbers.h"
+#include "overlay/recipe/keys.h"
 #include "overlay/steps/floats.h"
 
 namespace graftfs {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "overlay/model/quant/changes.h"
+#include "overlay/model/quant/config_update.h"
 
 namespace graftfs {
 namespace {

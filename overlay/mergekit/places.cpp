@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "overlay/recipe/numbers.h"
+#include "overlay/recipe/keys.h"
 
 namespace graftfs {
 namespace {

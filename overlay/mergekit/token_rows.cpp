@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <set>
 
-#include "overlay/model/layout/vocabulary.h"
-#include "overlay/model/merge/mean_rows.h"
-#include "overlay/recipe/numbers.h"
+#include "overlay/model/layout/model_layout.h"
+#include "overlay/model/merge/operands.h"
+#include "overlay/recipe/keys.h"
 #include "overlay/steps/floats.h"
 
 namespace graftfs {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "overlay/plan/recipe.h"
-#include "overlay/recipe/paths.h"
+#include "overlay/recipe/variables.h"
 #include "overlay/source/file_names.h"
 #include "overlay/source/local/local_folder.h"
 #include "overlay/source/mapping_folder.h"

@@ -2,6 +2,9 @@
 
 // The keys of a recipe as data. Parsing, suggestions, help and the JSON Schema all read them.
 
+#include <cstdint>
+#include <optional>
+#include <string_view>
 #include "overlay/recipe/node.h"
 
 namespace graftfs {
@@ -41,5 +44,15 @@ using RecipeKeys = std::vector<RecipeKey>;
 // `map` with the defaults filled in. Throws for a key that is unknown or missing, and for a value
 // that is not among its choices.
 Node bind_keys(Node map, const RecipeKeys& keys);
+
+inline constexpr uint64_t kMaxListedNumbers = 100'000;
+
+// A length along an axis, from 0 to kMaxBytes.
+uint64_t side_of(const Node& number);
+// Reads "0-15,8-31", or a list of such texts, as the numbers of layers or experts. A range may run
+// backwards, and an open one, as "4-", runs to the last of `count`.
+std::vector<uint64_t> numbers_of(const Node& ranges, uint64_t count, std::string_view noun);
+// Rounds to F32, and refuses at `where` a value that does not fit.
+float to_f32(double value, const Node& where);
 
 }  // namespace graftfs

@@ -4,7 +4,6 @@
 
 #include <map>
 #include <set>
-
 #include "overlay/recipe/node.h"
 
 namespace graftfs {
@@ -32,5 +31,12 @@ class Expander {
   std::set<std::string> used_;
   uint64_t bytes_ = 0;
 };
+
+// Expands `~` and `${VAR}` from the environment.
+std::string expand_variables(const Node& where, std::string_view text);
+// The same, but a URL is refused.
+std::string local_path(const Node& where, std::string_view text);
+// A URL may carry a password or a signature.
+std::string without_secrets(std::string url);
 
 }  // namespace graftfs

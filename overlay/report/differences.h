@@ -2,13 +2,24 @@
 
 // What `diff` finds. A quantized weight and its scales count as one tensor.
 
+#include <optional>
+#include <string>
+#include <vector>
+#include "overlay/model/checkpoint.h"
 #include "overlay/plan/plan.h"
 #include "overlay/recipe/selection.h"
-#include "overlay/report/config_diff.h"
 #include "overlay/report/json_writer.h"
 #include "overlay/report/terminal.h"
 
 namespace graftfs {
+
+struct ConfigChange {
+  std::string file, key;  // The key is a dotted path.
+  std::optional<Json> before, after;
+};
+
+// For config.json, adapter_config.json and GGUF. The order of keys makes no difference.
+std::vector<ConfigChange> config_changes(const Checkpoint& before, const Checkpoint& after);
 
 // A tensor of the first target and one of the second. `name` is for errors.
 struct TensorPair {

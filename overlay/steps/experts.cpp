@@ -4,9 +4,8 @@
 
 #include "overlay/model/layout/experts.h"
 #include "overlay/model/layout/model_layout.h"
-#include "overlay/model/layout/roles.h"
 #include "overlay/model/quant/reshape_weights.h"
-#include "overlay/recipe/numbers.h"
+#include "overlay/recipe/keys.h"
 #include "overlay/recipe/selection.h"
 
 namespace graftfs {

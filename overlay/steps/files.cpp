@@ -1,12 +1,58 @@
-#include <algorithm>
+// The steps that change the files beside the weights.
 
+#include <algorithm>
 #include "base/text.h"
 #include "overlay/model/tokenizer.h"
 #include "overlay/recipe/selection.h"
+#include "overlay/recipe/values.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
 namespace {
+
+// The tensors stay quantized whichever part of the config describes them.
+Json lifted_root(const Json& whole, const Node& root) {
+  const Json* inner = find_path(whole, root.text());
+  if (inner == nullptr || !inner->is_object())
+    fail("`root` names '{}', which is not an object in this file", root.text());
+  Json lifted = *inner;
+  for (const char* key : {"quantization", "quantization_config"})
+    if (whole.contains(key)) lifted[key] = whole.at(key);
+  return lifted;
+}
+
+// The keys and values of `set` or `default`, which may as a whole be a $ref.
+Json assignments(const Node& node, StepContext& context) {
+  Json values = resolve_value(node, context);
+  if (!values.is_object()) node.refuse("expected `key: value` pairs");
+  return values;
+}
+
+Checkpoint apply_config(Checkpoint model, const Node& arguments, StepContext& context) {
+  const std::string& file = arguments.at("file").text();
+  if (!is_plain_relative_path(file) || is_reserved_path(file) || file.ends_with(kIndexEnding))
+    fail("'{}' is not a file that a view can write", file);
+
+  Json config = model.read_json(file);
+  if (const Node* root = arguments.find("root")) {
+    if (!context.optional || find_path(config, root->text()) != nullptr)
+      config = lifted_root(config, *root);
+  }
+  if (const Node* set = arguments.find("set")) {
+    const Json values = assignments(*set, context);
+    for (const auto& item : values.items()) make_path(config, item.key()) = item.value();
+  }
+  if (const Node* defaults = arguments.find("default")) {
+    const Json values = assignments(*defaults, context);
+    for (const auto& item : values.items())
+      if (find_path(config, item.key()) == nullptr) make_path(config, item.key()) = item.value();
+  }
+  if (const Node* drop = arguments.find("drop"))
+    for (const Node& key : drop->items()) drop_path(config, key.text());
+  context.note(fmt::format("{} {}", model.files.contains(file) ? "edited" : "created", file));
+  model.write_json(config, file);
+  return model;
+}
 
 void filter_files(Checkpoint& holder, const Node& arguments, StepContext& context) {
   if (const Node* keep = arguments.find("keep")) {
@@ -44,6 +90,19 @@ Checkpoint apply_files(Checkpoint model, const Node& arguments, StepContext& con
 }
 
 }  // namespace
+
+Step config_step() {
+  return {"config",
+          "Edits a JSON file of the model",
+          "{set: {rope_scaling.factor: 4.0}}",
+          Step::Form::Keys,
+          {{"file", Takes::Text, kConfigFile, "the file, which is created if absent"},
+           {"root", Takes::Text, kOptional, "an object that becomes the whole file"},
+           {"set", Takes::Map, kOptional, "dotted keys and their new values"},
+           {"default", Takes::Map, kOptional, "the same, for keys that are absent"},
+           {"drop", Takes::Texts, kOptional, "dotted keys to remove"}},
+          apply_config};
+}
 
 Step files_step() {
   return {"files",

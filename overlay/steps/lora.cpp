@@ -1,15 +1,243 @@
+#include <algorithm>
+#include <map>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
-
 #include "base/text.h"
+#include "overlay/model/layout/model_layout.h"
+#include "overlay/model/layout/name_map.h"
+#include "overlay/model/layout/ties.h"
+#include "overlay/model/lora/adapter.h"
 #include "overlay/model/lora/merge_target.h"
-#include "overlay/recipe/numbers.h"
+#include "overlay/model/tokenizer.h"
+#include "overlay/recipe/keys.h"
 #include "overlay/recipe/selection.h"
-#include "overlay/steps/lora_saved.h"
+#include "overlay/steps/floats.h"
+#include "overlay/steps/step.h"
+#include "overlay/tensor/reshape.h"
 
 namespace graftfs {
 namespace {
+
+// A tensor of the adapter that takes the place of the model's.
+struct SavedTensor {
+  NamedTensor saved;
+  bool in_module_to_save;
+};
+
+using SavedTensors = std::map<std::string, SavedTensor>;  // By stored name.
+
+// An embedding, a head, or the bias of one.
+bool has_token_rows(const Architecture& architecture, std::string_view name) {
+  const std::string weight = std::string(parent_of(name)) + ".weight";
+  return architecture.is(weight, Mark::InputEmbedding) || architecture.is_output_head(weight);
+}
+
+// PEFT loads a saved tensor into the model's own, so the model's dtype holds.
+Tensor in_dtype_of(const Tensor& original, const NamedTensor& saved) {
+  if (saved.tensor.dtype() == original.dtype()) return saved.tensor;
+  if (!is_plain_float(saved.tensor.dtype()) || !is_plain_float(original.dtype()))
+    fail("it is {}, but the adapter's '{}' is {}", dtype_name(original.dtype()), saved.name,
+         dtype_name(saved.tensor.dtype()));
+  return cast_tensor(saved.tensor, original.dtype());
+}
+
+void require_fit(const Tensor& original, const NamedTensor& saved, bool any_rows) {
+  Shape shape = saved.tensor.shape();
+  if (any_rows && !shape.empty() && !original.shape().empty()) shape[0] = original.shape()[0];
+  if (shape != original.shape())
+    fail("it is {}, but the adapter's '{}' is {}; is it an adapter for this model?",
+         shape_text(original.shape()), saved.name, shape_text(saved.tensor.shape()));
+}
+
+// Tokens past the end extend the table, if they leave no gap.
+Tensor with_token_rows(const Tensor& table, const NamedTensor& saved,
+                       const std::vector<uint64_t>& tokens) {
+  require_fit(table, saved, true);
+  if (table.shape().size() != 2 || saved.tensor.shape()[0] != tokens.size())
+    fail("the adapter's '{}' is {}, but trainable_token_indices lists {}", saved.name,
+         shape_text(saved.tensor.shape()), count_of(tokens.size(), "token"));
+  const Tensor rows = in_dtype_of(table, saved);
+  std::map<uint64_t, uint64_t> places;
+  for (size_t place = 0; place < tokens.size(); ++place) places[tokens[place]] = place;
+
+  const uint64_t size = table.shape()[0];
+  std::vector<Tensor> runs;
+  uint64_t next = 0;
+  for (const auto& [token, place] : places) {
+    if (token > std::max(next, size))
+      fail("it has {} rows, but the adapter trains token {}; `resize` it first", size, token);
+    if (token > next) runs.push_back(cut(table, 0, next, token - next));
+    runs.push_back(cut(rows, 0, place, 1));
+    next = token + 1;
+  }
+  if (next < size) runs.push_back(cut(table, 0, next, size - next));
+  return concatenate(runs, 0);
+}
+
+SavedTensors saved_tensors(const LoraAdapter& adapter, const SiteIndex& index) {
+  SavedTensors saved;
+  for (const auto& [path, module] : adapter.modules)
+    for (const auto& [parameter, tensor] : module.replacements)
+      saved.emplace(index.whole(fmt::format("{}.{}", path, parameter)),
+                    SavedTensor{tensor, adapter.options.saves(module.path)});
+  return saved;
+}
+
+// An embedding or a head may change its number of rows. Each returns whether it changed one.
+bool replace_saved_tensors(Tensors& tensors, const Architecture& architecture,
+                           const SavedTensors& saved, const LoraOptions& options,
+                           StepContext& context) {
+  size_t replaced = 0;
+  bool has_tokens = false;
+  for (const auto& entry : saved) {
+    const std::string& name = entry.first;
+    const NamedTensor& own = entry.second.saved;
+    if (!tensors.contains(name) && options.adds_task_head && entry.second.in_module_to_save) {
+      add_tensor(tensors, name, own.tensor);
+      context.note(fmt::format("added {}; the config must name its task's class", name));
+      continue;
+    }
+    Tensor& tensor = adapter_target(tensors, name, own);
+    const bool by_token = has_token_rows(architecture, name);
+    tensor = with_context(name, [&] {
+      require_fit(tensor, own, by_token);
+      return in_dtype_of(tensor, own);
+    });
+    has_tokens |= by_token;
+    ++replaced;
+  }
+  if (replaced > 0) context.note(fmt::format("replaced {}", count_of(replaced, "tensor")));
+  return has_tokens;
+}
+
+bool replace_token_rows(Tensors& tensors, const LoraAdapter& adapter, const SiteIndex& index,
+                        const Ties& ties) {
+  std::set<std::string> done;
+  std::vector<std::pair<std::string, const NamedTensor*>> unlisted;
+  for (const auto& [path, module] : adapter.modules) {
+    if (!module.token_rows) continue;
+    const NamedTensor& rows = *module.token_rows;
+    const std::string own = index.whole(path + ".weight");
+    const std::vector<uint64_t> tokens = adapter.options.trained_tokens(module.path);
+    if (tokens.empty()) {
+      unlisted.emplace_back(own, &rows);
+      continue;
+    }
+    // PEFT gives the same rows to whatever is tied to the module.
+    const Ties::Group* group = ties.are_on() ? ties.group_of(own) : nullptr;
+    for (const std::string& name : group != nullptr ? *group : Ties::Group{own}) {
+      if (!done.insert(name).second || (group != nullptr && !tensors.contains(name))) continue;
+      Tensor& table = adapter_target(tensors, name, rows);
+      table = with_context(name, [&] { return with_token_rows(table, rows, tokens); });
+    }
+  }
+  for (const auto& [name, rows] : unlisted)
+    if (!done.contains(name))
+      fail(
+          "the adapter's '{}' would be unused, since trainable_token_indices lists no tokens for "
+          "it",
+          rows->name);
+  return !done.empty();
+}
+
+// Sets `vocab_size` if the adapter changed it. Throws unless every embedding and head followed.
+void follow_vocabulary(const Tensors& before, Checkpoint& model, const Architecture& architecture,
+                       const Node& where, StepContext& context) {
+  const Tensors::value_type *resized = nullptr, *behind = nullptr;
+  for (const auto& entry : before) {
+    if (!spans_vocabulary(architecture, entry)) continue;
+    const auto& now = *model.tensors.find(entry.first);
+    (spans_vocabulary(architecture, now) ? behind : resized) = &now;
+  }
+  if (resized == nullptr) return;
+  const uint64_t size = resized->second.shape()[0];
+  if (behind != nullptr)
+    fail("the adapter gives {} {} rows, but has none for {}; `resize` both first", resized->first,
+         size, behind->first);
+  for (const std::string& warning : set_vocabulary_size(model, size)) context.warn(where, warning);
+  context.note(fmt::format("vocab_size is now {}", size));
+}
+
+// Takes the adapter's tokenizer if it trained tokens, or else warns where its chat template
+// differs.
+void follow_tokenizer(Checkpoint& model, const Checkpoint& adapter, bool trained_tokens,
+                      const Node& where, StepContext& context) {
+  if (!trained_tokens) {
+    if (const std::string own = chat_template_of(adapter);
+        !own.empty() && own != chat_template_of(model))
+      context.advise(
+          where,
+          "the adapter was saved with another chat template than the model's; take it and "
+          "the tokenizer with `files: {from: ADAPTER, keep: [\"token*\", \"chat_template*\"]}`");
+    return;
+  }
+  // What an earlier step chose stays.
+  const auto give_up = [&](const std::string& name) {
+    const auto old = model.files.find(name);
+    if (old != model.files.end() && model.stored && old->second.folder == model.stored->folder)
+      model.files.erase(old);
+  };
+  // Loaders prefer these files to the older forms that the adapter may have.
+  if (!chat_template_of(adapter).empty()) give_up("chat_template.jinja");
+  if (adapter.files.contains("added_tokens.json") && adapter.files.contains("tokenizer.model"))
+    give_up("tokenizer.json");
+  size_t taken = 0;
+  for (const auto& [name, file] : adapter.files) {
+    if (!is_tokenizer_file(name)) continue;
+    give_up(name);
+    taken += model.files.emplace(name, file).second ? 1 : 0;
+  }
+  if (taken > 0)
+    context.note(fmt::format("took {} of the adapter's tokenizer", count_of(taken, "file")));
+}
+
+// The name of the output head that the adapter changes, or "".
+std::string adapted_head(const LoraAdapter& adapter, const Architecture& architecture) {
+  for (const auto& [path, module] : adapter.modules)
+    if (architecture.is_output_head(path + ".weight")) return path + ".weight";
+  return {};
+}
+
+// If the adapter changes one of several tensors that the model ties together, gives each a tensor
+// of its own and says so in the config. A saved tensor that PEFT would load into their shared
+// storage becomes the replacement of all. Returns whether it untied them.
+bool untie_for_adapter(Checkpoint& model, const Architecture& architecture, const Ties& ties,
+                       const std::set<std::string>& merged, SavedTensors& saved, bool keeps_tie) {
+  const auto is_changed = [&](const std::string& name) {
+    return name.ends_with(".weight") && (merged.contains(name) || saved.contains(name));
+  };
+  if (std::ranges::none_of(ties.groups(), [&](const Ties::Group& group) {
+        return group.size() > 1 && std::ranges::any_of(group, is_changed);
+      }))
+    return false;
+
+  // Without the flag, a config of an unknown class may tie them all the same. With it off, an
+  // encoder and a decoder may still share their embedding.
+  const std::vector<std::string> unstored = ties.unstored(model.tensors);
+  const Json* flag = find_setting(architecture.config(), "tie_word_embeddings");
+  if (flag != nullptr && !ties.are_on() && (unstored.empty() || !architecture.is_described()))
+    return false;
+  if (architecture.config().empty() && std::ranges::none_of(unstored, is_changed)) return false;
+
+  for (const Ties::Group& group : ties.groups()) {
+    const auto shares = [&](const std::string& name) {
+      return ties.are_on() || flag == nullptr || !architecture.is_output_head(name);
+    };
+    if (!ties.are_on() && unstored.empty()) break;
+    for (const std::string& from : group) {
+      // A module to save is a copy with storage of its own, unless the adapter keeps the tie.
+      const auto found = saved.find(from);
+      if (found == saved.end() || !shares(from) || (found->second.in_module_to_save && !keeps_tie))
+        continue;
+      for (const std::string& to : group)
+        if (shares(to)) saved.emplace(to, found->second);
+    }
+  }
+  untie(model, ties, architecture);
+  return true;
+}
 
 void rename_adapter_modules(LoraAdapter& adapter, const Node& mapping, StepContext& context) {
   // Modules stand in as tensors, so that patterns match and complain as in every other step.

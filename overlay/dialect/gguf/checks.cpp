@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <set>
 
-#include "overlay/dialect/gguf/stack.h"
-#include "overlay/model/layout/gguf_family.h"
+#include "overlay/dialect/gguf/gguf_model.h"
+#include "overlay/model/layout/family.h"
 
 namespace graftfs {
 namespace {

@@ -1,21 +1,203 @@
-#include "overlay/dialect/gguf/convert.h"
-
 #include <fmt/format.h>
-
 #include <algorithm>
-
+#include <cmath>
+#include <numbers>
 #include "base/error.h"
-#include "overlay/dialect/gguf/naming.h"
-#include "overlay/dialect/gguf/rope.h"
-#include "overlay/dialect/gguf/stack.h"
-#include "overlay/dialect/gguf/tokenizer_keys.h"
-#include "overlay/model/layout/gguf_family.h"
+#include "overlay/dialect/gguf/conversion.h"
+#include "overlay/dialect/gguf/gguf_model.h"
+#include "overlay/dialect/gguf/mix.h"
+#include "overlay/model/checkpoint.h"
+#include "overlay/model/layout/family.h"
+#include "overlay/model/layout/model_layout.h"
 #include "overlay/model/layout/ties.h"
 #include "overlay/model/norm_convention.h"
+#include "overlay/model/quant/blocks.h"
+#include "overlay/model/quant/config_update.h"
+#include "overlay/model/quant/decode.h"
+#include "overlay/tensor/arithmetic.h"
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {
 namespace {
+
+void add_factors(Checkpoint& model, const char* name, const Json& factors) {
+  const GgufValue encoded(GgufType::F32, factors);
+  add_tensor(model.tensors, name, {Dtype::F32, {factors.size()}, inline_data(*encoded.elements())});
+}
+
+// Waves that are short for the old context stay, long ones slow down by `factor`, and those between
+// get a blend.
+Json llama3_factors(const ModelSettings& settings) {
+  constexpr uint64_t kMostPairs = 65'536;
+  const uint64_t pairs = settings.count("head_size / 2");
+  if (pairs > kMostPairs) fail("config.json: a head has over {} dimensions", 2 * kMostPairs);
+  const double base = settings.number("rope.rope_theta"), factor = settings.number("rope.factor");
+  const double low = settings.number("rope.low_freq_factor"),
+               high = settings.number("rope.high_freq_factor");
+  const double context =
+      settings.number("rope.original_max_position_embeddings | max_position_embeddings");
+  Json factors = Json::array();
+  for (uint64_t pair = 0; pair < pairs; ++pair) {
+    const double wavelength =
+        2 * std::numbers::pi *
+        std::pow(base, static_cast<double>(pair) / static_cast<double>(pairs));
+    const double kept = std::clamp((context / wavelength - low) / (high - low), 0.0, 1.0);
+    factors.push_back(1 / ((1 - kept) / factor + kept));
+  }
+  return factors;
+}
+
+void add_long_rope(const ModelSettings& settings, Checkpoint& model) {
+  const uint64_t pairs = settings.count("rotary_size / 2");
+  for (const auto& [setting, name] : {std::pair{"rope.long_factor", "rope_factors_long.weight"},
+                                      {"rope.short_factor", "rope_factors_short.weight"}}) {
+    const Json& factors = settings.find(setting);
+    if (!factors.is_array() || factors.size() != pairs)
+      fail("config.json: {} must list {} numbers", setting, pairs);
+    add_factors(model, name, factors);
+  }
+  const double context = settings.number("original_max_position_embeddings");
+  const double stretch =
+      settings.number("rope.factor | max_position_embeddings / original_max_position_embeddings");
+  Json scale = settings.find("rope.attention_factor");
+  if (scale.is_null())
+    scale = stretch > 1 ? std::sqrt(1 + std::log(stretch) / std::log(context)) : 1;
+  model.gguf->keys.emplace(model.gguf->own_key("rope.scaling.attn_factor"),
+                           GgufValue(GgufType::F32, scale));
+}
+
+// Llama 3's scaling and LongRoPE are tensors in GGUF: a divisor for each frequency.
+void add_rope_factors(const ModelSettings& settings, Checkpoint& model) {
+  const Json& type = settings.find("rope.rope_type");
+  if (type == "llama3") add_factors(model, "rope_freqs.weight", llama3_factors(settings));
+  if (type == "longrope" || type == "su") add_long_rope(settings, model);
+}
+
+struct GgufTensors {
+  Tensors tensors;
+  uint64_t mtp_blocks = 0;
+  uint64_t of_towers = 0, of_mtp = 0;  // Left out.
+};
+
+bool take_prefix(std::string_view& name, std::string_view prefix) {
+  if (!name.starts_with(prefix)) return false;
+  name.remove_prefix(prefix.size());
+  return true;
+}
+
+class GgufNamer {
+ public:
+  GgufNamer(const Architecture& architecture, const Json& family, const TransformContext& context)
+      : architecture_(architecture),
+        family_(family),
+        context_(context),
+        layers_(context.gguf.count("block_count")) {}
+
+  void add(const std::string& name, const Tensor& tensor) {
+    // Old checkpoints store this buffer.
+    if (name.ends_with("rotary_emb.inv_freq")) return;
+    std::string_view rest = name;
+    while (take_prefix(rest, "model.") || take_prefix(rest, "language_model.")) continue;
+    const bool is_mtp = family_.contains("mtp") && take_prefix(rest, "mtp.");
+    if (architecture_.is(name, Mark::Tower)) {
+      ++result_.of_towers;
+    } else if (!is_mtp && architecture_.is_mtp(name)) {
+      ++result_.of_mtp;
+    } else if (const auto layer = cut_at_number(
+                   rest, [](std::string_view prefix) { return prefix == "layers"; })) {
+      if (is_mtp) result_.mtp_blocks = std::max(result_.mtp_blocks, layer->number + 1);
+      add_to_block(layer->number + (is_mtp ? layers_ : 0), "layer",
+                   layer->rest.substr(!layer->rest.empty()), tensor);
+    } else if (is_mtp) {
+      add_to_block(layers_, "mtp", rest, tensor);
+    } else {
+      place("", rule_for("tensors", rest), plain(tensor));
+    }
+  }
+
+  GgufTensors finish() && {
+    const uint64_t count = context_.gguf.count("expert_count");
+    for (const auto& [where, experts] : experts_) {
+      const auto& [lead, name] = where;
+      if (experts.size() != count || experts.rbegin()->first != count - 1)
+        fail("{}{} is there for {}, but the config has {}, numbered from 0", lead, name,
+             count_of(experts.size(), "expert"), count);
+      std::vector<Tensor> parts;
+      for (const auto& entry : experts) parts.push_back(entry.second);
+      place(lead, rule_for("layer", name), with_context(lead + name, [&] { return stack(parts); }));
+    }
+    return std::move(result_);
+  }
+
+ private:
+  struct Rule {
+    std::string_view results, suffix;
+  };
+
+  Rule rule_for(const char* section, std::string_view name) const {
+    const std::string_view module = name.ends_with(".bias") ? parent_of(name) : module_of(name);
+    const std::string_view suffix = name.substr(module.size());
+    const Json &rules = family_.at(section), &biases = family_.at("biases");
+    if (const auto found = rules.find(module); found != rules.end()) {
+      const std::string_view results = found->get_ref<const std::string&>();
+      if (suffix != ".bias" ||
+          std::ranges::count(biases, Json(results.substr(0, results.find(' ')))) > 0)
+        return {results, suffix};
+    }
+    fail("llama.cpp's {} has no place for this tensor; `strip` or `rename` it first",
+         context_.gguf.architecture());
+  }
+
+  Tensor plain(const Tensor& tensor) const {
+    const QuantFormat* format = format_of(tensor);
+    if (format == nullptr) return {tensor.dtype(), tensor.shape(), float_data(tensor)};
+    if (format->transposed && family_.contains("keeps_mxfp4"))
+      return repacked_mxfp4(*tensor.quantized());
+    return decoded(tensor, tensor.dtype());
+  }
+
+  void add_to_block(uint64_t block, const char* section, std::string_view name,
+                    const Tensor& tensor) {
+    const std::string lead = fmt::format("{}.{}.", kBlockPrefix, block);
+    const auto expert = cut_at_expert(name);
+    if (!expert) return place(lead, rule_for(section, name), plain(tensor));
+    const std::string shared = fmt::format("{}N{}", expert->prefix, expert->rest);
+    rule_for(section, shared);
+    if (!experts_[{lead, shared}].emplace(expert->number, plain(tensor)).second)
+      fail("that expert is there twice");
+  }
+
+  void place(std::string_view lead, const Rule& rule, const Tensor& source) {
+    for (const std::string_view result : split_at(rule.results, ", ")) {
+      const std::vector<std::string_view> words = split_at(result, " ");
+      std::string name = fmt::format("{}{}{}", lead, words.front(),
+                                     words.front().ends_with(rule.suffix) ? "" : rule.suffix);
+      Tensor tensor = source;
+      for (const std::string_view word : std::span(words).subspan(1))
+        tensor = transformed(word, tensor, context_);
+      if (!takes_part_in_mix(name, tensor)) tensor = cast_tensor(tensor, Dtype::F32);
+      add_tensor(result_.tensors, std::move(name), std::move(tensor));
+    }
+  }
+
+  const Architecture& architecture_;
+  const Json& family_;
+  const TransformContext& context_;
+  uint64_t layers_;
+  // By the block's prefix and the name with N for the number.
+  std::map<std::pair<std::string, std::string>, std::map<uint64_t, Tensor>> experts_;
+  GgufTensors result_;
+};
+
+// A model's tensors under llama.cpp's names and in its layout, with quantized weights decoded.
+// `family` is an entry of gguf_family. Throws for a tensor that has no place there.
+GgufTensors rename_for_gguf(const Tensors& tensors, const Architecture& architecture,
+                            const Json& family, const TransformContext& context) {
+  GgufNamer namer(architecture, family, context);
+  for (const auto& entry : tensors)
+    with_context(entry.first, [&] { namer.add(entry.first, entry.second); });
+  return std::move(namer).finish();
+}
 
 // llama.cpp's own limit.
 constexpr uint64_t kMaxGgufLayers = 512;

@@ -2,10 +2,8 @@
 
 #include <utility>
 
-#include "overlay/dialect/gguf/convert.h"
-#include "overlay/dialect/gguf/tokenizer_keys.h"
-#include "overlay/model/checks/consistency.h"
-#include "overlay/model/quant/loose_scales.h"
+#include "overlay/dialect/gguf/conversion.h"
+#include "overlay/model/checks/checks.h"
 #include "overlay/model/quant/stored_weights.h"
 
 namespace graftfs {

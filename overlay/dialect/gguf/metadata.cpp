@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "overlay/model/layout/gguf_family.h"
+#include "overlay/model/layout/family.h"
 #include "overlay/recipe/values.h"
 
 namespace graftfs {

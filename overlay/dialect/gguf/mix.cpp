@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "overlay/dialect/gguf/stack.h"
-#include "overlay/model/layout/gguf_family.h"
+#include "overlay/dialect/gguf/gguf_model.h"
+#include "overlay/model/layout/family.h"
 #include "overlay/model/names.h"
 #include "overlay/model/quant/blocks.h"
 

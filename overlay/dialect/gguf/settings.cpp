@@ -1,4 +1,4 @@
-#include "overlay/dialect/gguf/settings.h"
+#include "overlay/dialect/gguf/conversion.h"
 
 #include <cmath>
 

@@ -1,10 +1,10 @@
-#include "overlay/dialect/gguf/transforms.h"
+#include "overlay/dialect/gguf/conversion.h"
 
 #include <cmath>
 
 #include "base/error.h"
 #include "codec/arithmetic.h"
-#include "overlay/dialect/gguf/stack.h"
+#include "overlay/dialect/gguf/gguf_model.h"
 #include "overlay/tensor/arithmetic.h"
 #include "overlay/tensor/job.h"
 #include "overlay/tensor/reshape.h"

@@ -1,20 +1,81 @@
-#include "overlay/model/checks/consistency.h"
-
+#include <fmt/core.h>
 #include <algorithm>
+#include <map>
 #include <optional>
-
+#include <string>
+#include <vector>
 #include "base/error.h"
 #include "base/text.h"
+#include "codec/safetensors.h"
 #include "overlay/dialect/gguf/checks.h"
-#include "overlay/model/checks/files.h"
-#include "overlay/model/checks/numbering.h"
-#include "overlay/model/checks/routers.h"
+#include "overlay/model/checkpoint.h"
+#include "overlay/model/checks/checks.h"
+#include "overlay/model/layout/model_layout.h"
 #include "overlay/model/layout/ties.h"
 #include "overlay/model/quant/stored_weights.h"
+#include "overlay/source/file_names.h"
 #include "overlay/tensor/origins.h"
 
 namespace graftfs {
 namespace {
+
+// A warning for each file that a loader needs and that is only a Git LFS pointer.
+std::vector<std::string> find_lfs_pointers(const Checkpoint& checkpoint) {
+  constexpr uint64_t kLongestPointer = 1024;
+  std::vector<std::string> warnings;
+  for (const auto& [name, file] : checkpoint.files) {
+    // The Hub sends what a pointer stands for.
+    if (!file.folder || file.folder->is_remote() || stands_for_weights(name) ||
+        !contains_any(name, {"token", "vocab", "merges", "model", ".json", ".jinja"}))
+      continue;
+    const DataPtr data = file.open(name);
+    if (data->size() <= kLongestPointer && read_all(*data).starts_with(kLfsPointerStart))
+      warnings.push_back(fmt::format(
+          "{}/{} is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`",
+          file.folder->label(), name));
+  }
+  return warnings;
+}
+
+// By the module that holds both the experts and their router.
+std::map<std::string_view, uint64_t> expert_counts(const Tensors& tensors,
+                                                   const Architecture& architecture) {
+  std::map<std::string_view, uint64_t> counts;
+  for (const auto& [name, tensor] : tensors) {
+    uint64_t count = 0;
+    if (const auto expert = cut_at_expert(name))
+      count = expert->number + 1;
+    else if (!tensor.is_absent() && is_stacked_experts(architecture, name, tensor))
+      count = tensor.shape().front();
+    const size_t end = std::min(name.find(".experts."), name.find(".switch_mlp."));
+    if (count == 0 || end == std::string::npos) continue;
+    uint64_t& known = counts[std::string_view(name).substr(0, end)];
+    known = std::max(known, count);
+  }
+  return counts;
+}
+
+// A router that scores more or fewer experts than its layer has.
+std::optional<std::string> router_mismatch(const Tensors& tensors,
+                                           const Architecture& architecture) {
+  // In a family that the table lacks, a router may have further outputs.
+  if (architecture.guess("")) return std::nullopt;
+  for (const auto& [block, count] : expert_counts(tensors, architecture)) {
+    for (const char* module : {"gate", "gate.wg", "router", "router.gate", "router.proj"}) {
+      const auto router = tensors.find(fmt::format("{}.{}.weight", block, module));
+      if (router == tensors.end() || router->second.is_absent()) continue;
+      const auto& [name, weight] = *router;
+      if (weight.shape().size() != 2 || weight.shape().front() == count ||
+          architecture.is(name, Mark::ByExpertAndMore) ||
+          architecture.is(name, Mark::ByExpertColumns))
+        continue;
+      return fmt::format(
+          "{} routes to {}, but {} has {}; the experts step prunes both, and the config", name,
+          count_of(weight.shape().front(), "expert"), block, count);
+    }
+  }
+  return std::nullopt;
+}
 
 using TensorEntry = Tensors::value_type;
 

@@ -1,12 +1,11 @@
-#include "overlay/model/checks/loaders.h"
+#include "overlay/model/checks/checks.h"
 
 #include <fmt/core.h>
 
 #include <algorithm>
 
-#include "overlay/model/layout/roles.h"
-#include "overlay/model/quant/aliases.h"
-#include "overlay/model/quant/ignore_list.h"
+#include "overlay/model/layout/model_layout.h"
+#include "overlay/model/quant/config_update.h"
 #include "overlay/model/quant/loader_limits.h"
 #include "overlay/model/quant/settings.h"
 

@@ -1,4 +1,4 @@
-#include "overlay/model/checks/numbering.h"
+#include "overlay/model/checks/checks.h"
 
 #include <fmt/core.h>
 

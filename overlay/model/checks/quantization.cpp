@@ -5,10 +5,8 @@
 #include <set>
 
 #include "base/text.h"
-#include "overlay/model/layout/roles.h"
-#include "overlay/model/quant/aliases.h"
-#include "overlay/model/quant/config_groups.h"
-#include "overlay/model/quant/ignore_list.h"
+#include "overlay/model/layout/model_layout.h"
+#include "overlay/model/quant/config_update.h"
 #include "overlay/model/quant/stored_weights.h"
 
 namespace graftfs {

@@ -1,8 +1,7 @@
 #include "overlay/model/layout/model_layout.h"
-
 #include <fmt/core.h>
-
 #include <algorithm>
+#include "overlay/model/quant/declaration.h"
 
 namespace graftfs {
 namespace {
@@ -30,6 +29,8 @@ std::vector<std::string> renamed_by(const std::vector<NameRule>& rules, std::str
   }
   return names;
 }
+
+constexpr std::string_view kExpertsWord = ".experts.";
 
 }  // namespace
 
@@ -136,6 +137,83 @@ bool Architecture::predicts_tokens() const {
   if (contains_any(name, {"Classification", "QuestionAnswering", "MultipleChoice", "Reward"}))
     return false;
   return !name.ends_with("Model") || contains_any(name, {"LM", "MT", "M4T", "Head", "Decoder"});
+}
+
+bool is_head(const Architecture& architecture, std::string_view name) {
+  return architecture.is(name, Mark::OutputHead) || architecture.is(name, Mark::TaskHead) ||
+         (architecture.is(name, Mark::OtherHead) &&
+          architecture.is(architecture.memory_names(name).front(), Mark::OutputHead));
+}
+
+bool is_matrix(std::string_view name, const Tensor& tensor) {
+  return tensor.shape().size() == 2 && name.ends_with(".weight");
+}
+
+bool is_linear(const Architecture& architecture, std::string_view name) {
+  return architecture.is(name, Mark::SparedLinear) ||
+         !(architecture.is_embedding(name) || architecture.is(name, Mark::Router) ||
+           architecture.is(name, Mark::Norm) || architecture.is(name, Mark::Bare));
+}
+
+bool is_stacked_experts(const Architecture& architecture, std::string_view name,
+                        const Tensor& tensor) {
+  return tensor.shape().size() == 3 && !contains_any(name, {"conv", "lora"}) &&
+         architecture.is(name, Mark::StackedExperts);
+}
+
+bool is_routed_expert(std::string_view name) { return contains(name, kExpertsWord); }
+
+std::vector<std::string> projections_in(const Architecture& architecture, std::string_view name) {
+  const std::string_view leaf = leaf_of(module_of(name));
+  if (const Json* parts = find_path(architecture.fact("expert_parts"), leaf))
+    return texts_in(*parts);
+  if (leaf == "gate_up_proj") return {"gate_proj", "up_proj"};
+  return {std::string(leaf)};
+}
+
+std::optional<std::string> fused_matrix_of(const Architecture& architecture,
+                                           std::string_view name) {
+  if (!name.ends_with(".weight")) return std::nullopt;
+  const std::string_view module = module_of(name), whole = architecture.fused_leaf(module);
+  if (whole.empty()) return std::nullopt;
+  return std::string(module.substr(0, module.size() - leaf_of(module).size())).append(whole);
+}
+
+std::optional<std::string> fused_layer_of(const Architecture& architecture, std::string_view name,
+                                          const Tensor& tensor) {
+  if (!is_matrix(name, tensor) && !is_stacked_experts(architecture, name, tensor))
+    return std::nullopt;
+  const size_t experts = name.find(kExpertsWord);
+  if (experts == std::string_view::npos || architecture.is(name, Mark::Norm))
+    return fused_matrix_of(architecture, name);
+  return std::string(name.substr(0, experts + kExpertsWord.size()));
+}
+
+bool spans_vocabulary(const Architecture& architecture, const Tensors::value_type& entry) {
+  const auto& [name, tensor] = entry;
+  if (tensor.is_absent() || tensor.shape().size() != 2) return false;
+  const Json* size = find_setting(architecture.config(), "vocab_size");
+  return size != nullptr && *size == tensor.shape()[0] &&
+         (architecture.is(name, Mark::InputEmbedding) || architecture.is_output_head(name));
+}
+
+std::vector<std::string> set_vocabulary_size(Checkpoint& model, uint64_t size) {
+  std::vector<std::string> warnings;
+  const auto set_in = [&](Json& settings) {
+    if (settings.contains("vocab_size")) settings["vocab_size"] = size;
+    for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
+      const auto ids = settings.find(key);
+      const auto is_cut = [&](const Json& id) { return id.is_number_unsigned() && id >= size; };
+      // Iterating over a number visits the number.
+      if (ids != settings.end() && std::any_of(ids->begin(), ids->end(), is_cut))
+        warnings.push_back(fmt::format("{} lies outside the vocabulary of {}", key, size));
+    }
+  };
+  Json config = model.read_json();
+  set_in(config);
+  if (config.contains("text_config")) set_in(config["text_config"]);
+  model.write_json(config);
+  return warnings;
 }
 
 }  // namespace graftfs

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "overlay/dialect/expert_layout.h"
-#include "overlay/model/layout/roles.h"
+#include "overlay/model/layout/model_layout.h"
 
 namespace graftfs {
 namespace {

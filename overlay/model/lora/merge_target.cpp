@@ -1,11 +1,54 @@
 #include "overlay/model/lora/merge_target.h"
-
+#include <algorithm>
 #include "base/error.h"
 #include "overlay/dialect/expert_layout.h"
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {
 namespace {
+
+constexpr std::string_view kInnerWrapper = ".base_layer";
+
+// Removes the wrappers from the end of a path, and returns how many there were.
+size_t unwrap(std::string& path) {
+  size_t depth = 0;
+  for (; path.ends_with(kInnerWrapper); ++depth) path.resize(path.size() - kInnerWrapper.size());
+  return depth;
+}
+
+// PEFT wraps a module once for each targeted parameter, and saves no name for them. The last that
+// the module declares is the outermost, and experts declare `down_proj` last.
+std::vector<std::string> wrapped_parameters(const std::string& module, const LoraOptions& options,
+                                            const SiteIndex& index) {
+  std::vector<std::string> leaves;
+  for (const std::string& target : options.target_parameters) {
+    const std::string leaf(leaf_of(target)), name = fmt::format("{}.{}", module, leaf);
+    if (("." + name).ends_with("." + target) && std::ranges::count(leaves, leaf) == 0 &&
+        !index.find(name).empty())
+      leaves.push_back(leaf);
+  }
+  std::ranges::sort(leaves, std::greater(), [](const std::string& leaf) {
+    return std::pair(contains(leaf, "down"), leaf);
+  });
+  return leaves;
+}
+
+Shape lora_delta_shape(const AdaptedModule& module) {
+  return {module.b->tensor.shape()[0], module.a->tensor.shape()[1]};
+}
+
+// Models with Conv1D modules use these names, but so do a few with Linear ones. The first of a
+// block has more outputs than inputs, which tells them apart.
+std::optional<bool> conv1d_by_sibling(const Tensors& model, const std::string& path) {
+  const std::string parent = path.substr(0, path.rfind('.') + 1);
+  for (const char* first : {"c_attn.weight", "c_fc.weight"}) {
+    const auto found = model.find(parent + first);
+    if (found == model.end() || found->second.is_absent()) continue;
+    const Shape& shape = found->second.shape();
+    if (shape.size() == 2 && shape[0] != shape[1]) return shape[0] < shape[1];
+  }
+  return std::nullopt;
+}
 
 constexpr uint64_t kMaxLoraRank = 16'384;
 
@@ -46,6 +89,62 @@ Tensor merge_within(const Tensor& weight, size_t axis, uint64_t first, const Lor
 }
 
 }  // namespace
+
+std::vector<LoraTarget> find_targets(const LoraAdapter& adapter, const SiteIndex& index) {
+  std::vector<LoraTarget> targets;
+  for (const auto& [path, module] : adapter.modules) {
+    if (!module.a) continue;
+    LoraTarget target{&module, path + ".weight", module.path, false, {}};
+    std::string holder = path;
+    const size_t depth = unwrap(holder);
+    if (const auto leaves = wrapped_parameters(holder, adapter.options, index);
+        depth < leaves.size()) {
+      unwrap(target.setting);
+      target.setting += "." + leaves[depth];
+      target.name = fmt::format("{}.{}", holder, leaves[depth]);
+      target.is_parameter = true;
+    }
+    target.sites = index.find(target.name);
+    targets.push_back(std::move(target));
+  }
+  return targets;
+}
+
+Tensor& adapter_target(Tensors& tensors, const std::string& name, const NamedTensor& user) {
+  if (const auto found = tensors.find(name); found != tensors.end()) return found->second;
+  const auto nearest = closest_keys(name, tensors, 1);
+  fail(
+      "the adapter's '{}' would be unused, since the model has no '{}'{}; map modules with "
+      "`rename`",
+      user.name, name, nearest.empty() ? "" : fmt::format(" (the closest is '{}')", nearest[0]));
+}
+
+LoraOrientation::LoraOrientation(const Tensors& model, const Architecture& architecture,
+                                 const LoraAdapter& adapter)
+    : model_(model), architecture_(architecture), fan_in_fan_out_(adapter.options.fan_in_fan_out) {
+  for (const auto& [path, module] : adapter.modules) {
+    const auto weight = model.find(path + ".weight");
+    if (!module.a || module.embedding || weight == model.end() ||
+        architecture.is_output_head(weight->first))
+      continue;
+    const Shape delta = lora_delta_shape(module);
+    if (delta[0] != delta[1] && weight->second.shape() == delta) fan_in_fan_out_ = false;
+  }
+}
+
+bool LoraOrientation::is_transposed(const std::string& name, const AdaptedModule& module) const {
+  const std::string path(module_of(name));
+  const Shape& shape = model_.at(name).shape();
+  const Shape straight = lora_delta_shape(module), turned = {straight[1], straight[0]};
+  const bool expected = module.embedding || architecture_.is(name, Mark::Transposed) ||
+                        (!architecture_.is_output_head(name) &&
+                         conv1d_by_sibling(model_, path).value_or(fan_in_fan_out_));
+  if (shape == (expected ? turned : straight)) return expected;
+  if (shape == straight && !module.embedding) return false;
+  fail("'{}' is {}, but the adapter's '{}' and '{}' make {}; is it an adapter for this model?",
+       name, shape_text(shape), module.a->name, module.b->name,
+       shape_text(expected ? turned : straight));
+}
 
 TargetMerger::TargetMerger(Tensors& tensors, const Architecture& architecture,
                            const LoraAdapter& adapter, const std::vector<LoraTarget>& targets)

@@ -1,10 +1,42 @@
 #pragma once
 
+#include <string>
+#include <vector>
+#include "overlay/model/layout/name_map.h"
+#include "overlay/model/lora/adapter.h"
 #include "overlay/model/lora/merge.h"
-#include "overlay/model/lora/orientation.h"
-#include "overlay/model/lora/targets.h"
 
 namespace graftfs {
+
+// A pair of an adapter's factors, with the tensor that they change.
+struct LoraTarget {
+  const AdaptedModule* module;
+  std::string name;     // In memory.
+  std::string setting;  // What `rank_pattern` and `alpha_pattern` match.
+  bool is_parameter;    // One of `target_parameters`.
+  Sites sites;          // Empty if the model lacks it.
+};
+
+std::vector<LoraTarget> find_targets(const LoraAdapter& adapter, const SiteIndex& index);
+
+// Throws, naming the adapter's tensor, if the model has no such name.
+Tensor& adapter_target(Tensors& tensors, const std::string& name, const NamedTensor& user);
+
+// Decides which weights are stored as [inputs, outputs]. `fan_in_fan_out` alone cannot: PEFT sets
+// it for each module by that module's class, and saves whatever the last one needed.
+class LoraOrientation {
+ public:
+  LoraOrientation(const Tensors& model, const Architecture& architecture,
+                  const LoraAdapter& adapter);
+
+  // Throws if the weight fits its factors neither way.
+  bool is_transposed(const std::string& name, const AdaptedModule& module) const;
+
+ private:
+  const Tensors& model_;
+  const Architecture& architecture_;
+  bool fan_in_fan_out_;  // As declared, unless a weight's shape contradicts it.
+};
 
 // Merges factors into the stored tensors of their targets.
 class TargetMerger {

@@ -56,4 +56,8 @@ class OperandReduction : public Reduction {
 // The floats of a reduction's value.
 std::vector<float> floats_of(const Reduction& reduction);
 
+// `count` rows, each the mean of the rows of `table`.
+DataPtr mean_rows(Dtype dtype, const DataPtr& table, uint64_t row_bytes, uint64_t count,
+                  ReductionPool& pool);
+
 }  // namespace graftfs

@@ -1,4 +1,3 @@
-#include "overlay/model/quant/config_groups.h"
 
 #include <fmt/format.h>
 
@@ -7,8 +6,8 @@
 #include <set>
 #include <unordered_set>
 
-#include "overlay/model/layout/roles.h"
-#include "overlay/model/quant/aliases.h"
+#include "overlay/model/layout/model_layout.h"
+#include "overlay/model/quant/config_update.h"
 
 namespace graftfs {
 namespace {

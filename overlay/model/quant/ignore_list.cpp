@@ -1,4 +1,3 @@
-#include "overlay/model/quant/ignore_list.h"
 
 #include <fmt/format.h>
 #include <re2/re2.h>
@@ -7,9 +6,9 @@
 #include <set>
 #include <unordered_set>
 
-#include "overlay/model/layout/roles.h"
+#include "overlay/model/layout/model_layout.h"
 #include "overlay/model/layout/ties.h"
-#include "overlay/model/quant/aliases.h"
+#include "overlay/model/quant/config_update.h"
 
 namespace graftfs {
 namespace {

@@ -4,8 +4,8 @@
 #include <map>
 #include <tuple>
 
-#include "overlay/model/layout/roles.h"
-#include "overlay/model/quant/changes.h"
+#include "overlay/model/layout/model_layout.h"
+#include "overlay/model/quant/config_update.h"
 
 namespace graftfs {
 namespace {

@@ -1,15 +1,22 @@
+#include <fmt/core.h>
 #include <algorithm>
 #include <map>
 #include <unordered_set>
-
 #include "base/error.h"
-#include "overlay/model/quant/config_groups.h"
-#include "overlay/model/quant/ignore_list.h"
+#include "overlay/model/layout/model_layout.h"
+#include "overlay/model/quant/config_update.h"
 #include "overlay/model/quant/loader_limits.h"
 #include "overlay/model/quant/stored_weights.h"
 
 namespace graftfs {
 namespace {
+
+bool declared_alike(const Tensor& left, const Tensor& right) {
+  const QuantFormat *one = format_of(left), *other = format_of(right);
+  if (one == nullptr || other == nullptr)
+    return one == other && left.is_absent() == right.is_absent();
+  return one->settings->key == other->settings->key;
+}
 
 bool has_layer_settings(const Declaration& declaration) {
   return declaration.method == QuantMethod::Mlx ||
@@ -151,6 +158,82 @@ bool all_plain(const auto& tensors) {
 }
 
 }  // namespace
+
+QuantChanges::QuantChanges(const TensorSnapshot& before, const Tensors& after,
+                           const Architecture& described)
+    : now(after), architecture(described), first(before.empty()) {
+  auto old = before.begin();
+  for (const auto& entry : after) {
+    for (; old != before.end() && old->first < entry.first; ++old) departed.push_back(&*old);
+    if (old != before.end() && old->first == entry.first) {
+      const auto& previous = *old++;
+      if (declared_alike(previous.second, entry.second)) continue;
+      departed.push_back(&previous);
+    }
+    if (!entry.second.is_absent()) arrived.push_back(&entry);
+  }
+  for (; old != before.end(); ++old) departed.push_back(&*old);
+
+  if (std::ranges::none_of(arrived, [](Entry entry) { return is_plain(entry->second); })) return;
+  for (const auto& entry : before)
+    if (is_plain(entry.second)) origins_.emplace(entry.second.data().get(), &entry);
+}
+
+QuantChanges::Entry QuantChanges::origin_of(const Tensor& plain) const {
+  const auto found = origins_.find(plain.data().get());
+  return found != origins_.end() ? found->second : nullptr;
+}
+
+const QuantFormat* format_of(const Tensor& tensor) {
+  const Quantized* weight = tensor.is_absent() ? nullptr : tensor.quantized();
+  return weight != nullptr ? weight->format.get() : nullptr;
+}
+
+bool is_plain(const Tensor& tensor) { return !tensor.is_absent() && tensor.quantized() == nullptr; }
+
+std::vector<std::string> transformers_aliases(const Architecture& architecture,
+                                              std::string_view name, const Tensor& tensor) {
+  if (tensor.is_absent() || tensor.shape().size() != 2 || !is_linear(architecture, name) ||
+      (architecture.has("stacks_experts") && cut_at_expert(name)))
+    return {};
+  std::vector<std::string> modules;
+  for (const std::string& in_memory : architecture.memory_names(name))
+    if (in_memory != name && in_memory.ends_with(".weight"))
+      modules.emplace_back(module_of(in_memory));
+  return modules;
+}
+
+std::vector<std::string> sglang_aliases(const Architecture& architecture, std::string_view name,
+                                        const Tensor& tensor) {
+  if (tensor.is_absent() || !is_matrix(name, tensor) || !is_linear(architecture, name)) return {};
+  std::string module(module_of(name));
+  if (const auto expert = cut_at_expert(name)) {
+    // It asks about a layer's first expert, and by the usual names.
+    if (expert->number != 0) return {};
+    for (const auto& [stored, usual] : {std::pair{".w1.weight", "gate_proj"},
+                                        {".w2.weight", "down_proj"},
+                                        {".w3.weight", "up_proj"}})
+      if (expert->rest == stored) module = fmt::format("{}0.{}", expert->prefix, usual);
+  } else if (tensor.quantized() != nullptr) {
+    // It tries the class `Linear` before it looks at the parts of a fused layer.
+    module = fused_matrix_of(architecture, name).value_or(module);
+  }
+  if (architecture.is(name, Mark::SglangDecoder) && architecture.is_mtp(name))
+    if (const auto layer = cut_at_layer(module);
+        layer && architecture.fact("sglang_mtp_layer") != layer->number)
+      module = fmt::format("model.decoder{}", layer->rest);
+  if (module == module_of(name)) return {};
+  return {module};
+}
+
+std::vector<std::string> aliases_of(const Architecture& architecture, std::string_view name,
+                                    const Tensor& tensor) {
+  std::vector<std::string> modules = transformers_aliases(architecture, name, tensor);
+  if (architecture.loader() == Loader::Sglang)
+    for (std::string& module : sglang_aliases(architecture, name, tensor))
+      modules.push_back(std::move(module));
+  return modules;
+}
 
 void update_quantization_config(const TensorSnapshot& before, Checkpoint& checkpoint) {
   const Tensors& now = checkpoint.tensors;

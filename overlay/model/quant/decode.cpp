@@ -1,9 +1,7 @@
-#include "overlay/model/quant/decoded.h"
-
+#include "overlay/model/quant/decode.h"
 #include <algorithm>
 #include <cstring>
 #include <optional>
-
 #include "base/buffer.h"
 #include "base/error.h"
 #include "codec/arithmetic.h"

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <map>
+#include "base/json.h"
+#include "overlay/model/checkpoint.h"
+#include "overlay/model/layout/model_layout.h"
+
+namespace graftfs {
+
+// A language model's settings under one spelling, whichever version of transformers saved them:
+// `text_config` is lifted, RoPE's are "rope.NAME" and "local_rope.NAME", and defaults are filled
+// in.
+class ModelSettings {
+ public:
+  // `family` is an entry of gguf_family.
+  ModelSettings(const Json& config, const Json& family);
+
+  // Null if it is not set.
+  const Json& find(std::string_view name) const;
+  // Reads "a | b * 2 | null", from left to right: the first choice whose settings are all there.
+  // Throws if there is none.
+  Json evaluate(std::string_view expression) const;
+  // These throw unless the value is above zero.
+  double number(std::string_view expression) const;
+  uint64_t count(std::string_view expression) const;
+
+ private:
+  void add(std::string_view prefix, const Json& values);
+  Json term(std::string_view word) const;
+  Json evaluate_choice(std::string_view choice) const;
+
+  std::map<std::string, Json, std::less<>> values_;
+};
+
+struct TransformContext {
+  const ModelSettings& settings;
+  const GgufModel& gguf;
+};
+
+// Changes a tensor in the way that the architecture table calls `name`.
+Tensor transformed(std::string_view name, const Tensor& tensor, const TransformContext& context);
+
+inline constexpr std::string_view kPreTokenizerKey = "tokenizer.ggml.pre";
+
+struct TokenizerKeys {
+  GgufKeys keys;
+  mode_t mode = 0444;
+  bool unknown_pre = false;  // The keys then lack kPreTokenizerKey.
+  // Whether it drops the spaces after its special tokens, and has those of Phi-3.
+  bool strips_like_phi3 = false;
+  std::vector<std::string> advice, notes;
+};
+
+// The vocabulary, the special tokens and the chat templates. Views that follow each other with the
+// same tokenizer share its memory.
+TokenizerKeys tokenizer_keys(const Checkpoint& model, const ModelSettings& settings);
+
+struct Conversion {
+  Checkpoint model;  // Its matrices have the dtypes that they had.
+  std::vector<std::string> notes;
+  std::vector<std::string> misreads;  // Settings that llama.cpp will not follow.
+  std::vector<std::string> advice;
+};
+
+// A model of transformers as llama.cpp wants it. Throws, with the cause, if that cannot be done.
+Conversion convert_to_gguf(const Checkpoint& source, const Architecture& architecture);
+
+}  // namespace graftfs

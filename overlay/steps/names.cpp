@@ -1,0 +1,82 @@
+// The steps that change only which names a model has.
+
+#include "overlay/model/layout/ties.h"
+#include "overlay/recipe/selection.h"
+
+namespace graftfs {
+namespace {
+
+Checkpoint apply_strip(Checkpoint model, const Node& arguments, StepContext& context) {
+  for (const std::string& name : select_tensors(model.tensors, arguments.at("tensors"), context))
+    model.tensors.erase(name);
+  return model;
+}
+
+Checkpoint apply_keep(Checkpoint model, const Node& arguments, StepContext& context) {
+  Tensors kept;
+  for (const std::string& name : select_tensors(model.tensors, arguments.at("tensors"), context))
+    kept.insert(kept.end(), model.tensors.extract(name));
+  model.tensors = std::move(kept);
+  return model;
+}
+
+Checkpoint apply_rename(Checkpoint model, const Node& arguments, StepContext& context) {
+  rename_tensors(model.tensors, map_names(model.tensors, arguments, context));
+  return model;
+}
+
+Checkpoint apply_copy(Checkpoint model, const Node& arguments, StepContext& context) {
+  const Architecture architecture(model);
+  for (const auto& [from, to] : map_names(model.tensors, arguments, context)) {
+    add_tensor(model.tensors, to, model.tensors.at(from));
+    if (architecture.is(from, Mark::InputEmbedding) && architecture.is_output_head(to)) {
+      untie(model, Ties(model.tensors, architecture), architecture);
+      context.note("cleared tie_word_embeddings");
+    }
+  }
+  return model;
+}
+
+}  // namespace
+
+Step strip_step() {
+  return {"strip",
+          "Removes the tensors that match",
+          R"(["model.visual.*", "mtp.*"])",
+          Step::Form::KeysOrShort,
+          {{"tensors", Takes::Patterns, kRequired, "the tensors to remove"}},
+          apply_strip,
+          Step::Gguf::Works};
+}
+
+Step keep_step() {
+  return {"keep",
+          "Removes the tensors that do not match",
+          R"("mtp.*")",
+          Step::Form::KeysOrShort,
+          {{"tensors", Takes::Patterns, kRequired, "the tensors to keep"}},
+          apply_keep,
+          Step::Gguf::Works};
+}
+
+Step rename_step() {
+  return {"rename",
+          "Renames tensors by the first pattern that matches",
+          R"({"_orig_mod.*": "*"})",
+          Step::Form::Renames,
+          {},
+          apply_rename,
+          Step::Gguf::Works};
+}
+
+Step copy_step() {
+  return {"copy",
+          "Gives tensors a second name",
+          "{model.embed_tokens.weight: lm_head.weight}",
+          Step::Form::Renames,
+          {},
+          apply_copy,
+          Step::Gguf::Works};
+}
+
+}  // namespace graftfs

@@ -1,0 +1,183 @@
+// The steps that change each value of a tensor by itself.
+
+#include <algorithm>
+#include <string>
+#include <utility>
+#include <vector>
+#include "base/text.h"
+#include "overlay/model/quant/config_update.h"
+#include "overlay/model/quant/decode.h"
+#include "overlay/model/quant/stored_weights.h"
+#include "overlay/recipe/keys.h"
+#include "overlay/recipe/selection.h"
+#include "overlay/steps/floats.h"
+
+namespace graftfs {
+namespace {
+
+Checkpoint apply_constant(Tensor (*operation)(const Tensor&, float), Checkpoint model,
+                          const Node& arguments, StepContext& context) {
+  const Node& number = arguments.at("value");
+  const float value = to_f32(number.number(), number);
+  for (const std::string& name : select_tensors(model.tensors, arguments.at("tensors"), context)) {
+    Tensor& tensor = model.tensors.at(name);
+    tensor = with_context(name, [&] { return operation(tensor, value); });
+  }
+  return model;
+}
+
+Checkpoint apply_zero(Checkpoint model, const Node& arguments, StepContext& context) {
+  for (const auto& name : select_tensors(model.tensors, arguments.at("tensors"), context)) {
+    Tensor& tensor = model.tensors.at(name);
+    tensor = with_context(name, [&] {
+      const uint64_t size = tensor.data()->size();
+      if (tensor.dtype() == Dtype::F8_E8M0) fail("F8_E8M0 has no zero; leave it out of the step");
+      return Tensor(tensor.dtype(), tensor.shape(), zero_data(size));
+    });
+  }
+  return model;
+}
+
+// E8M0 is left out: it only ever holds scales.
+bool is_castable(Dtype dtype) {
+  return is_plain_float(dtype) || dtype == Dtype::F64 || dtype == Dtype::F8_E4M3 ||
+         dtype == Dtype::F8_E5M2 || dtype == Dtype::F8_E4M3FNUZ || dtype == Dtype::F8_E5M2FNUZ;
+}
+
+std::vector<std::string> tensors_to_cast(const Tensors& tensors, const Node& arguments,
+                                         StepContext& context) {
+  std::vector<std::string> names;
+  if (const Node* patterns = arguments.find("tensors"))
+    names = select_tensors(tensors, *patterns, context);
+  else
+    for (const auto& entry : tensors) names.push_back(entry.first);
+  const Node* skip = arguments.find("skip");
+  if (skip != nullptr) return skip_tensors(std::move(names), tensors, *skip, context);
+  return names;
+}
+
+Checkpoint apply_cast(Checkpoint model, const Node& arguments, StepContext& context) {
+  const Dtype dtype = target_dtype(arguments);
+  refuse_unknown_quantization(model);
+
+  bool found = false, has_integers = false;
+  for (const std::string& name : tensors_to_cast(model.tensors, arguments, context)) {
+    Tensor& tensor = model.tensors.at(name);
+    if (is_plain(tensor) && !is_castable(tensor.dtype())) {
+      context.leave_alone(name, "not floating point");
+      has_integers = true;
+      continue;
+    }
+    if (const auto scale = find_loose_scale(model.tensors, name))
+      fail("{} is scaled by {}, which a cast would ignore; use `dequantize`", name, *scale);
+    tensor = with_context(name, [&] { return cast_tensor(tensor, dtype); });
+    found = true;
+  }
+  if (!found && !context.optional)
+    fail("none of the tensors is floating point; leave the step out, or mark it `optional: true`");
+
+  const bool whole = std::ranges::all_of(model.tensors, [&](const auto& entry) {
+    const Tensor& tensor = entry.second;
+    return is_plain(tensor) && (tensor.dtype() == dtype || !is_castable(tensor.dtype()));
+  });
+  // Without one, transformers takes the dtype of the first shard, which may hold only integers.
+  if (whole && model.files.contains(kConfigFile)) declare_dtype(model, dtype, has_integers);
+  return model;
+}
+
+Checkpoint apply_dequantize(Checkpoint model, const Node& arguments, StepContext& context) {
+  const Dtype dtype = target_dtype(arguments);
+  refuse_unknown_quantization(model);
+
+  const Node* patterns = arguments.find("tensors");
+  std::vector<std::string> names;
+  if (patterns != nullptr)
+    names = select_tensors(model.tensors, *patterns, context);
+  else
+    for (const auto& entry : model.tensors) names.push_back(entry.first);
+
+  bool found = false;
+  for (const std::string& name : names) {
+    if (!model.tensors.contains(name)) continue;  // It was the scale of an earlier one.
+    join_loose_scale(model.tensors, name);
+    Tensor& tensor = model.tensors.at(name);
+    // An absent weight stays absent, and is an error unless a later step removes it.
+    found |= tensor.is_absent();
+    if (format_of(tensor) == nullptr) continue;
+    tensor = with_context(name, [&] { return decoded(tensor, dtype); });
+    found = true;
+  }
+  const auto is_quantized = [&](const auto& entry) {
+    return format_of(entry.second) != nullptr || find_loose_scale(model.tensors, entry.first);
+  };
+  if (found && std::ranges::none_of(model.tensors, is_quantized))
+    if (const size_t dropped = drop_leftover_scales(model.tensors))
+      context.note(
+          fmt::format("removed {} that only a quantized model uses, such as KV-cache scales",
+                      count_of(dropped, "tensor")));
+  if (!found && !context.optional)
+    fail("no {} is quantized; leave the step out, or mark it `optional: true`",
+         patterns != nullptr ? "tensor that matches" : "tensor");
+  return model;
+}
+
+}  // namespace
+
+Step add_step() {
+  return {"add",
+          "Adds a constant to tensors",
+          R"({tensors: "*.input_layernorm.weight", value: 1})",
+          Step::Form::Keys,
+          {{"tensors", Takes::Patterns, kRequired, "the tensors to change"},
+           {"value", Takes::Number, kRequired, "the number to add"}},
+          [](Checkpoint model, const Node& arguments, StepContext& context) {
+            return apply_constant(add_to_tensor, std::move(model), arguments, context);
+          },
+          Step::Gguf::Works};
+}
+
+Step scale_step() {
+  return {"scale",
+          "Multiplies tensors by a constant",
+          R"({tensors: "*.down_proj.weight", value: 0.5})",
+          Step::Form::Keys,
+          {{"tensors", Takes::Patterns, kRequired, "the tensors to change"},
+           {"value", Takes::Number, kRequired, "the factor"}},
+          [](Checkpoint model, const Node& arguments, StepContext& context) {
+            return apply_constant(scale_tensor, std::move(model), arguments, context);
+          },
+          Step::Gguf::Works};
+}
+
+Step zero_step() {
+  return {"zero",
+          "Sets every value of tensors to zero",
+          R"("*.lora_B.weight")",
+          Step::Form::KeysOrShort,
+          {{"tensors", Takes::Patterns, kRequired, "the tensors to change"}},
+          apply_zero,
+          Step::Gguf::Works};
+}
+
+Step cast_step() {
+  return {"cast",
+          "Converts floating-point tensors to another dtype",
+          "f16",
+          Step::Form::KeysOrShort,
+          {dtype_key(kRequired),
+           {"tensors", Takes::Patterns, kOptional, "the tensors to convert, if not all"},
+           {"skip", Takes::Patterns, kOptional, "tensors to leave as they are"}},
+          apply_cast};
+}
+
+Step dequantize_step() {
+  return {"dequantize",
+          "Decodes quantized weights",
+          "bf16",
+          Step::Form::KeysOrShort,
+          {dtype_key("bf16"),
+           {"tensors", Takes::Patterns, kOptional, "the weights to decode, if not all"}},
+          apply_dequantize};
+}
+
+}  // namespace graftfs
