@@ -194,6 +194,17 @@ const Json* find_path(const Json& root, std::string_view path) {
   return rest ? find_path(*inner, *rest) : &*inner;
 }
 
+const Json& value_at(const Json& root, std::string_view path) {
+  static const Json absent;
+  const Json* value = find_path(root, path);
+  return value != nullptr ? *value : absent;
+}
+
+std::string text_at(const Json& root, std::string_view path) {
+  const Json& value = value_at(root, path);
+  return value.is_string() ? value.get<std::string>() : std::string();
+}
+
 Json& make_path(Json& root, std::string_view path) {
   if (static_cast<size_t>(std::ranges::count(path, '.')) >= kMaxNesting)
     fail("the key '{:.80}' is nested over {} deep", path, kMaxNesting);

@@ -33,6 +33,9 @@ void from_list(const Json& list, Values&... values) {
 
 // The value at a dotted path such as "text_config.hidden_size", or null if there is none.
 const Json* find_path(const Json& root, std::string_view path);
+// These read a path leniently: what is absent, or of another type, is null or empty.
+const Json& value_at(const Json& root, std::string_view path);
+std::string text_at(const Json& root, std::string_view path);
 // Like find_path, but creates the value and any objects on the way.
 Json& make_path(Json& root, std::string_view path);
 // Does nothing if there is no such key.

@@ -11,7 +11,8 @@
 #include "base/budget.h"
 #include "base/text.h"
 #include "cli/commands.h"
-#include "overlay/steps/floats.h"
+#include "codec/scheme.h"
+#include "overlay/report/terminal.h"
 #include "overlay/steps/step.h"
 
 namespace graftfs {
@@ -76,24 +77,32 @@ Examples:
 
 Exit status: 0 success; 1 a difference or a fault found; 2 refused or failed.)";
 
+// The completions take a flag's values from such a list in its help.
+std::string one_of(const std::vector<std::string_view>& values) {
+  constexpr size_t kHelpColumns = 48;
+  std::string lines =
+      Terminal{.width = kHelpColumns}.wrap("", fmt::format("One of {}", fmt::join(values, ", ")));
+  lines.pop_back();
+  return lines;
+}
+
 struct StepFlagHelp {
-  const char *name, *value, *help;
+  const char *name, *value;
+  std::string help;
 };
 
-constexpr StepFlagHelp kStepFlags[] = {
-    {"--strip", "PATTERN", "Remove the tensors that match; * is any text"},
-    {"--keep", "PATTERN", "Remove all other tensors"},
-    {"--rename", "PATTERN=TEMPLATE", "Rename, as in '_orig_mod.*=*'"},
-    {"--graft", "PATTERN=SOURCE", "Add the matching tensors of another model"},
-    {"--layers", "ORDER", "Choose layers, as in 0-15,8-31 or 4-"},
-    {"--lora", "SOURCE[:SCALE]", "Merge a PEFT or mlx-lm adapter"},
-    {"--cast", "DTYPE", "Convert to f32, f16 or bf16"},
-    {"--dequantize", nullptr, "Decode quantized weights to bf16, or as in\n--dequantize=f16"},
-    {"--quantize", "SCHEME",
-     "fp8, fp8-block, w8a16, w4a16, nvfp4, mxfp4,\nmlx-q2 to mlx-q6, mlx-q8, mlx-mxfp4, "
-     "mlx-nvfp4,\nmlx-mxfp8, gguf-bf16, gguf-f16, gguf-q8_0,\ngguf-q4_0, gguf-q4_k_s, "
-     "gguf-q4_k_m,\ngguf-q5_k_m, gguf-q6_k"},
-    {"--step", "YAML", "Any of `graftfs steps`, as in 'layers: 0-15'"}};
+std::vector<StepFlagHelp> step_flags() {
+  return {{"--strip", "PATTERN", "Remove the tensors that match; * is any text"},
+          {"--keep", "PATTERN", "Remove all other tensors"},
+          {"--rename", "PATTERN=TEMPLATE", "Rename, as in '_orig_mod.*=*'"},
+          {"--graft", "PATTERN=SOURCE", "Add the matching tensors of another model"},
+          {"--layers", "ORDER", "Choose layers, as in 0-15,8-31 or 4-"},
+          {"--lora", "SOURCE[:SCALE]", "Merge a PEFT or mlx-lm adapter"},
+          {"--cast", "DTYPE", one_of(float_dtype_names())},
+          {"--dequantize", nullptr, "Decode quantized weights to bf16, or as in\n--dequantize=f16"},
+          {"--quantize", "SCHEME", one_of(scheme_names())},
+          {"--step", "YAML", "Any of `graftfs steps`, as in 'layers: 0-15'"}};
+}
 
 // The flags that -o can give too, since an fstab line has no other way.
 constexpr std::string_view kFlagsAsOptions[] = {
@@ -114,8 +123,10 @@ class CommandFlags {
       : app_(*parent.add_subcommand(name, help)), arguments_(arguments) {
     app_.footer("");
     app_.callback([&arguments, command] { arguments.command = command; });
-    app_.add_option("--log-level", arguments.log_level, "debug, info, warning or error")
-        ->check(CLI::IsMember({"debug", "info", "warning", "error"}).description(""))
+    static const std::vector<std::string_view> levels{"debug", "info", "warning", "error"};
+    app_.add_option("--log-level", arguments.log_level, one_of(levels))
+        ->check(
+            CLI::IsMember(std::vector<std::string>(levels.begin(), levels.end())).description(""))
         ->type_name("LEVEL");
   }
 
@@ -129,7 +140,7 @@ class CommandFlags {
     return *this;
   }
 
-  CommandFlags& option(const char* name, const char* value, const char* help,
+  CommandFlags& option(const char* name, const char* value, const std::string& help,
                        const std::function<void(const std::string&)>& take) {
     app_.add_option_function<std::string>(name, take, help)->type_name(value);
     return *this;
@@ -163,7 +174,8 @@ class CommandFlags {
   CommandFlags& targets(std::initializer_list<const char*> names = {"TARGET"}) {
     for (const char* name : names)
       app_.add_option(name)->description("A recipe, or a model with step flags")->required();
-    for (const auto& [name, value, help] : kStepFlags) {
+    static const std::vector<StepFlagHelp> flags = step_flags();
+    for (const auto& [name, value, help] : flags) {
       CLI::Option* step =
           value == nullptr ? app_.add_flag(name) : app_.add_option(name)->type_name(value);
       step->description(help)->take_all()->group("Steps, applied in the order typed");
@@ -178,7 +190,7 @@ class CommandFlags {
     option("--view", "NAME", "Use only this view of the recipe, at the root",
            [&view = arguments_.view](const std::string& text) { view = text; });
     option("--for", "LOADER",
-           "Suit transformers, vllm, sglang, mlx-lm or\nllama.cpp, and refuse what it misreads",
+           "Suit a loader, and refuse what it misreads.\n" + one_of(loader_names()),
            [&loader = arguments_.loader](const std::string& text) {
              if (std::ranges::count(loader_names(), text) == 0)
                fail("--for: unknown loader '{}'{}", text, suggestion(text, loader_names()));
@@ -254,7 +266,8 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
   command("diff", run_diff, "Compare two targets")
       .targets({"A", "B"})
       .flag("--values", arguments.values, "Measure how far the values differ")
-      .option("--sort", "ORDER", "name, or change for the largest change first",
+      .option("--sort", "ORDER",
+              "By change, the largest comes first.\n" + one_of({"name", "change"}),
               [&](const std::string& text) {
                 if (!is_one_of(text, {"name", "change"}))
                   fail("--sort: expected name or change but found '{}'", text);

@@ -4,12 +4,11 @@
 #include "cli/commands.h"
 #include "cli/process.h"
 #include "fs/batch/manifest.h"
+#include "overlay/format/format.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
 namespace {
-
-bool has_gguf_ending(const Path& path) { return lower_case(path.native()).ends_with(kGgufEnding); }
 
 void require_one_file(const Path& target, const Plan& plan, const Arguments& arguments) {
   if (all_files(plan).size() > 1 || !plan.views.front().folder.empty() || arguments.write_manifest)
@@ -30,7 +29,8 @@ void require_sound_zips(const Plan& plan, unsigned threads) {
 
 int run_export(const Arguments& arguments) {
   const Path given = std::filesystem::absolute(arguments.folder);
-  const bool as_one_file = has_gguf_ending(given) && !std::filesystem::is_directory(given);
+  const bool as_one_file =
+      container_of_file(given.native()) != nullptr && !std::filesystem::is_directory(given);
   // A link to a folder is followed, but one to a file is itself what gets replaced.
   Path folder = as_one_file
                     ? std::filesystem::weakly_canonical(given.parent_path()) / given.filename()
@@ -40,7 +40,7 @@ int run_export(const Arguments& arguments) {
   check_export_place(folder, arguments.force, as_one_file);
   OpenOptions wanted = open_options(arguments);
   wanted.destination = folder;
-  if (as_one_file) wanted.gguf_file = arguments.folder;
+  if (as_one_file) wanted.single_file = arguments.folder;
   wanted.finds_all_inputs = is_occupied(folder);
   OpenTarget target(arguments.targets.front(), open_cache(arguments.cache, arguments.cache_size),
                     wanted);

@@ -170,15 +170,14 @@ std::shared_ptr<const Scheme> construct_scheme(Scheme::Facts facts) {
   return std::make_shared<Kind>(std::move(facts));
 }
 
-struct SchemeEntry {
-  std::string_view name;
-  SchemeFamily family;
-  unsigned bits;
-  uint64_t group_size;
-  bool group_size_varies;
-  std::shared_ptr<const Scheme> (*construct)(Scheme::Facts);
-  bool needs_shared_magnitude = false;
-};
+constexpr SchemeEntry ggml_mix(std::string_view name, Dtype dtype, uint32_t file_type,
+                               SchemeEntry::Favours favours = SchemeEntry::Favours::None) {
+  return {.name = name,
+          .family = SchemeFamily::Ggml,
+          .main_dtype = dtype,
+          .file_type = file_type,
+          .favours = favours};
+}
 
 constexpr std::array<uint64_t, 3> kVariableGroupSizes{32, 64, 128};
 
@@ -201,6 +200,14 @@ constexpr auto kSchemeTable = [] {
       {"mlx-mxfp4", Mlx, 4, 32, false, construct_scheme<MicroscaleScheme<MlxMxfp4>>},
       {"mlx-nvfp4", Mlx, 4, 16, false, construct_scheme<MicroscaleScheme<MlxNvfp4>>},
       {"mlx-mxfp8", Mlx, 8, 32, false, construct_scheme<MicroscaleScheme<MlxMxfp8>>},
+      ggml_mix("gguf-bf16", Dtype::BF16, 32),
+      ggml_mix("gguf-f16", Dtype::F16, 1),
+      ggml_mix("gguf-q8_0", Dtype::Q8_0, 7),
+      ggml_mix("gguf-q4_0", Dtype::Q4_0, 2),
+      ggml_mix("gguf-q4_k_s", Dtype::Q4_K, 14, SchemeEntry::Favours::FirstLayers),
+      ggml_mix("gguf-q4_k_m", Dtype::Q4_K, 15, SchemeEntry::Favours::SpreadLayers),
+      ggml_mix("gguf-q5_k_m", Dtype::Q5_K, 17, SchemeEntry::Favours::SpreadLayers),
+      ggml_mix("gguf-q6_k", Dtype::Q6_K, 18),
   });
 }();
 
@@ -222,14 +229,20 @@ std::vector<std::string_view> scheme_names() {
   return names;
 }
 
-std::shared_ptr<const Scheme> make_scheme(std::string_view name,
-                                          std::optional<uint64_t> group_size) {
+const SchemeEntry& find_scheme(std::string_view name) {
   const auto* entry = std::ranges::find(kSchemeTable, name, &SchemeEntry::name);
   if (entry == kSchemeTable.end())
     fail("unknown scheme '{}'; use one of {}", name, fmt::join(scheme_names(), ", "));
-  if (group_size) check_group_size(*entry, *group_size);
-  return entry->construct({std::string(name), entry->family, entry->bits,
-                           group_size.value_or(entry->group_size), entry->needs_shared_magnitude});
+  return *entry;
+}
+
+std::shared_ptr<const Scheme> make_scheme(std::string_view name,
+                                          std::optional<uint64_t> group_size) {
+  const SchemeEntry& entry = find_scheme(name);
+  if (entry.construct == nullptr) fail("{} is a mix of dtypes, and has no single encoder", name);
+  if (group_size) check_group_size(entry, *group_size);
+  return entry.construct({std::string(name), entry.family, entry.bits,
+                          group_size.value_or(entry.group_size), entry.needs_shared_magnitude});
 }
 
 }  // namespace graftfs

@@ -10,7 +10,7 @@
 
 namespace graftfs {
 
-enum class SchemeFamily : uint8_t { Mlx, CompressedTensors };
+enum class SchemeFamily : uint8_t { Mlx, CompressedTensors, Ggml };
 
 // One of the tensors that a quantized weight is stored as.
 struct SchemePart {
@@ -58,9 +58,31 @@ class Scheme {
   Facts facts_;
 };
 
+// A row of the registry of schemes, which are the values of `quantize`.
+struct SchemeEntry {
+  // Which values and down projections get more bits in a mix of ggml's types.
+  enum class Favours : uint8_t { None, FirstLayers, SpreadLayers };
+
+  std::string_view name;
+  SchemeFamily family;
+  unsigned bits = 0;
+  uint64_t group_size = 0;
+  bool group_size_varies = false;
+  std::shared_ptr<const Scheme> (*construct)(Scheme::Facts) = nullptr;
+  bool needs_shared_magnitude = false;
+
+  // A scheme of ggml is a mix of dtypes, and has these in place of all the above.
+  Dtype main_dtype = Dtype::F32;
+  uint32_t file_type = 0;
+  Favours favours = Favours::None;
+};
+
 std::vector<std::string_view> scheme_names();
 
-// Throws for an unknown name, or a group size that the scheme does not have.
+// Throws for an unknown name.
+const SchemeEntry& find_scheme(std::string_view name);
+
+// Also throws for a mix, and for a group size that the scheme does not have.
 std::shared_ptr<const Scheme> make_scheme(std::string_view name,
                                           std::optional<uint64_t> group_size = std::nullopt);
 

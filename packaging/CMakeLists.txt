@@ -6,6 +6,12 @@ set(own_folders ${fuse_LIBRARY_DIRS})
 list(REMOVE_ITEM own_folders ${CMAKE_CXX_IMPLICIT_LINK_DIRECTORIES})
 set_target_properties(graftfs PROPERTIES INSTALL_RPATH "${own_folders}"
                                          INSTALL_RPATH_USE_LINK_PATH ON)
+set(man_page ${CMAKE_CURRENT_BINARY_DIR}/graftfs.1)
+add_custom_command(OUTPUT ${man_page} DEPENDS graftfs graftfs.1.in man_page.cmake VERBATIM
+  COMMAND ${CMAKE_COMMAND} -Dprogram=$<TARGET_FILE:graftfs> -Dlibraries=${GRAFTFS_CARRIED}
+          -Dversion=${PROJECT_VERSION} -Dpage=${man_page}
+          -P ${CMAKE_CURRENT_SOURCE_DIR}/man_page.cmake)
+add_custom_target(man_page ALL DEPENDS ${man_page})
 if(SKBUILD)
   add_subdirectory(wheel)
   return()
@@ -13,13 +19,12 @@ endif()
 install(TARGETS graftfs)
 
 find_program(gzip_program gzip REQUIRED)
-foreach(name graftfs.1 changelog)
-  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${name})
-  execute_process(COMMAND ${gzip_program} -9n INPUT_FILE ${CMAKE_CURRENT_SOURCE_DIR}/${name}
-                  OUTPUT_FILE ${CMAKE_CURRENT_BINARY_DIR}/${name}.gz COMMAND_ERROR_IS_FATAL ANY)
-endforeach()
+add_custom_command(TARGET man_page POST_BUILD COMMAND ${gzip_program} -9nkf ${man_page} VERBATIM)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS changelog)
+execute_process(COMMAND ${gzip_program} -9n INPUT_FILE ${CMAKE_CURRENT_SOURCE_DIR}/changelog
+                OUTPUT_FILE ${CMAKE_CURRENT_BINARY_DIR}/changelog.gz COMMAND_ERROR_IS_FATAL ANY)
 
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/graftfs.1.gz DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
+install(FILES ${man_page}.gz DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
 install(FILES graftfs.bash RENAME graftfs
         DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
 install(FILES graftfs.zsh RENAME _graftfs

@@ -43,6 +43,12 @@ def report(*args, **options):
     return json.loads(graftfs(*args, "--json", **options).stdout)
 
 
+def diagnostic_codes(*args):
+    """The codes of what `plan` says of a target's one view."""
+    (view,) = report("plan", *args)["views"]
+    return [each["code"] for each in view["diagnostics"]]
+
+
 def refusal(*args, **options):
     """The message of a command that must be refused."""
     return graftfs(*args, status=2, **options).stderr

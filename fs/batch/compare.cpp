@@ -13,11 +13,8 @@
 #include "base/error.h"
 #include "base/progress.h"
 #include "codec/arithmetic.h"
-#include "codec/ggml.h"
 #include "fs/batch/batch.h"
-#include "overlay/model/quant/blocks.h"
-#include "overlay/model/quant/decode.h"
-#include "overlay/model/quant/format.h"
+#include "overlay/model/quant/forms.h"
 #include "overlay/tensor/job.h"
 
 namespace graftfs {
@@ -158,8 +155,7 @@ using ValueBatch = std::array<double, kValuesAtOnce>;
 
 // Complex numbers and the dtypes narrower than a byte have no values to compare.
 bool has_real_values(const Tensor& tensor) {
-  if (tensor.quantized() != nullptr) return tensor.quantized()->format->problem.empty();
-  if (is_block_type(tensor.dtype())) return can_decode_blocks(tensor.dtype());
+  if (tensor.quantized() != nullptr || is_block_type(tensor.dtype())) return can_decode(tensor);
   return tensor.dtype() != Dtype::C64 && dtype_bits(tensor.dtype()) >= 8;
 }
 
@@ -211,10 +207,7 @@ ValueSums sum_values(const Tensor& before, const Tensor& after, ByteRange elemen
   return total;
 }
 
-Tensor with_plain_values(const Tensor& tensor) {
-  if (is_block_type(tensor.dtype())) return decoded_blocks(tensor);
-  return tensor.quantized() != nullptr ? decoded(tensor, Dtype::F32) : tensor;
-}
+Tensor with_plain_values(const Tensor& tensor) { return decode(tensor, Dtype::F32); }
 
 }  // namespace
 

@@ -11,7 +11,7 @@
 #include "base/parallel.h"
 #include "base/progress.h"
 #include "base/text.h"
-#include "overlay/model/tokenizer.h"
+#include "overlay/dialect/dialect.h"
 #include "overlay/report/json_writer.h"
 #include "overlay/report/listing.h"
 #include "overlay/source/file_hash.h"
@@ -44,12 +44,9 @@ std::map<std::string_view, SourceRecord> used_sources(const Plan& plan) {
     sources.emplace(file->facts().label, SourceRecord{file, file->facts().sha256});
   };
   for (const SourceUse& use : source_uses(all_files(plan))) add(use.file);
-  // A GGUF header is made from the tokenizer's files, or from the first part of a split file.
-  const bool has_gguf = std::ranges::any_of(
-      plan.views, [](const View& view) { return view.checkpoint.gguf.has_value(); });
   const auto fills_header = [&](const std::string& name) {
-    return has_gguf && (is_tokenizer_file(name) ||
-                        (contains(name, "-00001-of-") && name.ends_with(kGgufEnding)));
+    return std::ranges::any_of(
+        plan.views, [&](const View& view) { return view.checkpoint.dialect->fills_header(name); });
   };
   for (const FolderPtr& folder : plan.folders)
     for (const std::string& name : folder->names())

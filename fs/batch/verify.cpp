@@ -12,8 +12,8 @@
 #include "codec/ggml.h"
 #include "fs/cache/cached_shard.h"
 #include "fs/cache/finished_shard.h"
-#include "overlay/container/container.h"
 #include "overlay/container/view_file.h"
+#include "overlay/format/format.h"
 
 namespace graftfs {
 namespace {

@@ -34,7 +34,7 @@ PlanOptions plan_options(const std::shared_ptr<Cache>& cache, const OpenOptions&
       .view = options.view,
       .strict = options.strict,
       .keeps_tensors = options.reads == Reads::DataByName,
-      .gguf_file = options.gguf_file,
+      .single_file = options.single_file,
       .finds_all_inputs = options.finds_all_inputs};
   if (const std::optional<PlanRequest>& request = options.serving) {
     wanted.sources.journal = request->journal;
@@ -53,8 +53,7 @@ void report_warnings(const Plan& plan, const OpenOptions& options) {
       options.warn(fmt::format("no folder that matches '{}' holds a whole model yet", pattern));
   for (const auto& [view, error] : plan.left_out)
     options.warn(fmt::format("view '{}' is left out: {}", view, error));
-  for (const View& view : plan.views)
-    for (const Warning& warning : view.warnings) options.warn(warning.text);
+  for (const View& view : plan.views) std::ranges::for_each(view.warnings(), options.warn);
 }
 
 }  // namespace

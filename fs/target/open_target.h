@@ -26,7 +26,7 @@ struct OpenOptions {
   bool confine_links = false;  // Other users will read the views.
   Path destination = {};       // Neither an input nor the cache may lie in it.
   // PlanOptions explains these two.
-  std::optional<std::string> gguf_file = {};
+  std::optional<std::string> single_file = {};
   bool finds_all_inputs = false;
   // Set if the views will be served, in which case a refused view of `folders` may be left out.
   std::optional<PlanRequest> serving = {};

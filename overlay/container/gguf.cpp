@@ -1,29 +1,21 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "codec/gguf.h"
 #include "overlay/container/container.h"
 #include "overlay/container/gguf_order.h"
+#include "overlay/dialect/gguf/gguf_model.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
 namespace {
 
-constexpr std::string_view kPaddingKey = "graftfs.padding";
-
-ShardContents read_gguf(const Folder& /*folder*/, const std::shared_ptr<const SourceFile>& file) {
-  GgufHeader header = with_context(file->facts().label, [&] {
-    return parse_gguf(file->facts().size,
-                      [&](uint64_t offset, Bytes out) { file->read(offset, out); });
-  });
-  const auto shard = std::make_shared<Shard>(Shard{file, {}, header.entries.size()});
-  return {shard, Tensor::stored(shard, header.entries, header.data_start), std::move(header.keys)};
-}
-
 // The source's one file, if the model is still just that.
 const Shard* unchanged_file(const std::vector<SharedTensor>& tensors,
                             const Checkpoint& checkpoint) {
   const StoredWeights* stored = checkpoint.stored.get();
-  if (stored == nullptr || stored->shards.size() != 1 || stored->gguf_keys != checkpoint.gguf->keys)
+  if (stored == nullptr || stored->shards.size() != 1 ||
+      std::any_cast<const GgufModel&>(stored->header).keys != gguf_of(checkpoint).keys)
     return nullptr;
   const Shard* shard = stored->shards.front().get();
   const auto is_home = [&](const SharedTensor& entry) {
@@ -100,15 +92,16 @@ WeightLayout lay_out_gguf(std::vector<SharedTensor> tensors, const Checkpoint& c
   if (const Shard* shard = unchanged_file(tensors, checkpoint))
     return {{whole_shard_file(std::move(path), *shard, placed_as_stored(tensors, pool))}};
   return {
-      {tensor_file(std::move(path), composed_file(std::move(tensors), *checkpoint.gguf, pool))}};
+      {tensor_file(std::move(path), composed_file(std::move(tensors), gguf_of(checkpoint), pool))}};
+}
+
+std::string_view unquantized_scheme(const Checkpoint& model) {
+  const auto is_f16 = [](const auto& entry) { return entry.second.dtype() == Dtype::F16; };
+  return std::ranges::any_of(model.tensors, is_f16) ? "gguf-f16" : "gguf-bf16";
 }
 
 }  // namespace
 
-const Container kGguf{"gguf", read_gguf, lay_out_gguf};
-
-bool describes_gguf_file(std::string_view key) {
-  return key == kPaddingKey || key.starts_with("split.");
-}
+const Container kGguf{"gguf", "gguf", lay_out_gguf, kGgufEnding, unquantized_scheme};
 
 }  // namespace graftfs

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "overlay/container/view_file.h"
+#include "overlay/tensor/tensor.h"
 
 namespace graftfs {
 

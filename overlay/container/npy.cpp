@@ -1,9 +1,8 @@
-#include "codec/npy.h"
-
 #include <algorithm>
 
 #include "base/error.h"
 #include "codec/arithmetic.h"
+#include "codec/npy.h"
 #include "overlay/container/container.h"
 #include "overlay/source/file_names.h"
 
@@ -37,7 +36,7 @@ WeightLayout lay_out_npy(std::vector<SharedTensor> tensors, const Checkpoint& /*
 
 }  // namespace
 
-const Container kNpy{"npy", nullptr, lay_out_npy};
+const Container kNpy{"npy", "safetensors", lay_out_npy};
 
 ViewFilePtr npy_file(std::string path, const NamedTensor& named) {
   const Tensor& tensor = named.tensor;

@@ -1,9 +1,10 @@
 #include <algorithm>
 #include <unordered_map>
-#include "base/buffer.h"
+
 #include "base/text.h"
 #include "overlay/container/container.h"
 #include "overlay/container/safetensors_shards.h"
+#include "overlay/dialect/dialect.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
@@ -12,41 +13,29 @@ namespace {
 constexpr uint64_t kDefaultShardSize = 5'000'000'000;
 constexpr size_t kMaxViewShards = 99'999;
 
-uint64_t read_header_length(const SourceFile& file) {
-  Buffer start(std::min<uint64_t>(file.facts().size, 64));
-  file.read(0, start.bytes());
-  return with_context(file.facts().label,
-                      [&] { return header_length(start.bytes(), file.facts().size); });
-}
-
-ShardContents read_shard(const Folder& /*folder*/, const std::shared_ptr<const SourceFile>& file) {
-  Buffer json(read_header_length(*file));
-  file->read(sizeof(uint64_t), json.bytes());
-  const uint64_t data_start = sizeof(uint64_t) + json.size();
-  Header header = with_context(file->facts().label, [&] {
-    return parse_header(text_of(json.bytes()), file->facts().size - data_start);
-  });
-
-  const auto shard =
-      std::make_shared<Shard>(Shard{file, std::move(header.metadata), header.entries.size()});
-  return {shard, Tensor::stored(shard, header.entries, data_start)};
-}
-
 struct WholeShard {
   const Shard* shard;
   PlacedTensors tensors;
 };
 
+// transformers refuses metadata that lacks a format.
+std::string inherited_format(const Checkpoint& checkpoint) {
+  const auto format = checkpoint.metadata.find("format");
+  return format == checkpoint.metadata.end() ? "pt" : format->second;
+}
+
+// Empty unless the steps have converted the model for loaders that go by the format.
+std::string_view new_format(const Checkpoint& checkpoint) {
+  const std::string_view format = checkpoint.dialect->shard_format();
+  return format != inherited_format(checkpoint) ? format : "";
+}
+
 Metadata composed_metadata(const Checkpoint& checkpoint, const OutputOptions& output) {
   if (output.metadata && output.metadata->empty()) return {};
   Metadata metadata = output.metadata.value_or(checkpoint.metadata);
-  if (checkpoint.required_format && !output.metadata)
-    metadata["format"] = *checkpoint.required_format;
-  // transformers refuses metadata that lacks a format.
-  const auto inherited = checkpoint.metadata.find("format");
-  metadata.try_emplace("format",
-                       checkpoint.required_format.value_or(
-                           inherited == checkpoint.metadata.end() ? "pt" : inherited->second));
+  const std::string_view format = new_format(checkpoint);
+  if (!output.metadata || !metadata.contains("format"))
+    metadata["format"] = format.empty() ? inherited_format(checkpoint) : format;
   return metadata;
 }
 
@@ -55,8 +44,8 @@ bool may_show_whole(const Shard& shard, const Checkpoint& checkpoint, const Outp
     return false;
   if (output.metadata) return shard.metadata == composed_metadata(checkpoint, output);
   const auto format = shard.metadata.find("format");
-  return !checkpoint.required_format ||
-         (format != shard.metadata.end() && format->second == *checkpoint.required_format);
+  return new_format(checkpoint).empty() ||
+         (format != shard.metadata.end() && format->second == new_format(checkpoint));
 }
 
 // Moves the tensors of each shard that survives unchanged out of `tensors`.
@@ -156,6 +145,6 @@ WeightLayout lay_out_safetensors(std::vector<SharedTensor> tensors, const Checkp
 
 }  // namespace
 
-const Container kSafetensors{"safetensors", read_shard, lay_out_safetensors};
+const Container kSafetensors{"safetensors", "safetensors", lay_out_safetensors};
 
 }  // namespace graftfs

@@ -1,8 +1,10 @@
 #include "overlay/container/safetensors_shards.h"
+
 #include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
+
 #include "base/json_string.h"
 #include "overlay/source/file_names.h"
 #include "overlay/tensor/listed_text.h"
@@ -59,7 +61,7 @@ constexpr uint64_t kLargeRunBytes = 64 * kKiB;
 constexpr uint64_t kLargeSourceBytes = 64 * kMiB;
 
 // Tensors that stay together: one copy, or the outputs of one job.
-using Bundle = std::vector<SharedTensor>;
+using TensorGroup = std::vector<SharedTensor>;
 
 const Data& data_of(const SharedTensor& entry) { return *entry->tensor.data(); }
 
@@ -72,30 +74,30 @@ const SourceFile* source_of(const SharedTensor& entry) {
   return span ? span->file : nullptr;
 }
 
-std::vector<Bundle> bundle_by_job(std::vector<SharedTensor> computed) {
-  std::vector<Bundle> bundles;
+std::vector<TensorGroup> group_by_job(std::vector<SharedTensor> computed) {
+  std::vector<TensorGroup> groups;
   std::unordered_map<const Job*, size_t> places;
   for (SharedTensor& entry : computed) {
     const JobData* output = job_output(entry);
     const size_t place = output == nullptr
-                             ? bundles.size()
-                             : places.try_emplace(&output->job(), bundles.size()).first->second;
-    if (place == bundles.size()) bundles.emplace_back();
-    bundles[place].push_back(std::move(entry));
+                             ? groups.size()
+                             : places.try_emplace(&output->job(), groups.size()).first->second;
+    if (place == groups.size()) groups.emplace_back();
+    groups[place].push_back(std::move(entry));
   }
   // Codes before scales: by the time a reader reaches the scales, they have been computed.
-  for (Bundle& bundle : bundles) {
-    if (bundle.size() > 1)
-      std::ranges::stable_sort(bundle, {},
+  for (TensorGroup& group : groups) {
+    if (group.size() > 1)
+      std::ranges::stable_sort(group, {},
                                [](const auto& entry) { return job_output(entry)->output(); });
   }
-  return bundles;
+  return groups;
 }
 
-uint64_t bundle_cost(const Bundle& bundle) {
+uint64_t group_cost(const TensorGroup& group) {
   uint64_t cost = 0;
-  for (const SharedTensor& entry : bundle) cost += data_of(entry).size();
-  if (const JobData* output = job_output(bundle.front())) {
+  for (const SharedTensor& entry : group) cost += data_of(entry).size();
+  if (const JobData* output = job_output(group.front())) {
     for (const ReductionPtr& reduction : output->job().reductions())
       cost += reduction->input_bytes();
   }
@@ -128,14 +130,15 @@ std::optional<uint64_t> block_remainder(const std::vector<SharedTensor>& tensors
   return best->first;
 }
 
-FileContents finish_shard(std::vector<Bundle> bundles, const Metadata& metadata, TensorPool& pool) {
+FileContents finish_shard(std::vector<TensorGroup> groups, const Metadata& metadata,
+                          TensorPool& pool) {
   // Reading a header reads ahead into the first job, so a cheap one goes there.
-  if (data_of(bundles.front().front()).traits().computed) {
-    const auto cheapest = std::ranges::min_element(bundles, {}, bundle_cost);
-    std::rotate(bundles.begin(), cheapest, cheapest + 1);
+  if (data_of(groups.front().front()).traits().computed) {
+    const auto cheapest = std::ranges::min_element(groups, {}, group_cost);
+    std::rotate(groups.begin(), cheapest, cheapest + 1);
   }
   std::vector<SharedTensor> tensors;
-  for (Bundle& bundle : bundles) std::ranges::move(bundle, std::back_inserter(tensors));
+  for (TensorGroup& group : groups) std::ranges::move(group, std::back_inserter(tensors));
   order_for_alignment(tensors);
   const auto remainder = block_remainder(tensors);
   FileContents shard = shard_contents(std::move(tensors), metadata, remainder ? kPageBytes : 8,
@@ -152,18 +155,18 @@ class ShardPacker {
         limit_(limit),
         empty_header_(HeaderWriter(metadata).finish().size() + 8) {}
 
-  void add(Bundle bundle) {
+  void add(TensorGroup group) {
     uint64_t header = 0, data = 0;
-    for (const SharedTensor& entry : bundle) {
+    for (const SharedTensor& entry : group) {
       const auto& [name, tensor] = *entry;
       header += HeaderWriter::entry_bound(name, tensor.dtype(), tensor.shape(), limit_);
       data += tensor.data()->size();
     }
     const bool may_pad =
-        !data_of(bundle.front()).traits().computed && data_ + data >= kLargeRunBytes;
+        !data_of(group.front()).traits().computed && data_ + data >= kLargeRunBytes;
     const uint64_t full_header = empty_header_ + header_ + header + (may_pad ? kPageBytes : 0);
     if (full_header + data_ + data > limit_ || full_header > kMaxHeaderBytes) close();
-    open_.push_back(std::move(bundle));
+    open_.push_back(std::move(group));
     header_ += header;
     data_ += data;
   }
@@ -181,16 +184,16 @@ class ShardPacker {
   const Metadata& metadata_;
   TensorPool& pool_;
   uint64_t limit_, empty_header_;
-  std::vector<Bundle> open_;
+  std::vector<TensorGroup> open_;
   uint64_t header_ = 0, data_ = 0;
 };
 
 // Leaves the copies in `tensors`, in source order, and returns the rest.
-std::vector<Bundle> take_computed(std::vector<SharedTensor>& tensors) {
+std::vector<TensorGroup> take_computed(std::vector<SharedTensor>& tensors) {
   std::vector<SharedTensor> computed =
       take_if(tensors, [](const SharedTensor& entry) { return data_of(entry).traits().computed; });
   sort_by_source(tensors);
-  return bundle_by_job(std::move(computed));
+  return group_by_job(std::move(computed));
 }
 
 // Zip headers lie between the tensors of a PyTorch file, so only those that start at the same place
@@ -301,7 +304,7 @@ void sort_by_source(std::vector<SharedTensor>& copies) {
 std::vector<FileContents> compose_shards(std::vector<SharedTensor> tensors,
                                          const Metadata& metadata, uint64_t shard_size,
                                          TensorPool& pool) {
-  std::vector<Bundle> jobs = take_computed(tensors);
+  std::vector<TensorGroup> jobs = take_computed(tensors);
   ShardPacker packer(metadata, shard_size, pool);
   for (auto& [place, group] : take_page_groups(tensors, shard_size)) {
     for (SharedTensor& copy : group) packer.add({std::move(copy)});
@@ -320,16 +323,16 @@ std::vector<FileContents> compose_shards(std::vector<SharedTensor> tensors,
     packer.add({std::move(copy)});
   }
   packer.close();
-  for (Bundle& job : jobs) packer.add(std::move(job));
+  for (TensorGroup& job : jobs) packer.add(std::move(job));
   packer.close();
   return std::move(packer.shards);
 }
 
 FileContents compose_single(std::vector<SharedTensor> tensors, const Metadata& metadata,
                             TensorPool& pool) {
-  std::vector<Bundle> bundles = take_computed(tensors);
-  if (!tensors.empty()) bundles.insert(bundles.begin(), std::move(tensors));
-  return finish_shard(std::move(bundles), metadata, pool);
+  std::vector<TensorGroup> groups = take_computed(tensors);
+  if (!tensors.empty()) groups.insert(groups.begin(), std::move(tensors));
+  return finish_shard(std::move(groups), metadata, pool);
 }
 
 }  // namespace graftfs

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+
 #include "overlay/container/view_file.h"
 
 namespace graftfs {

@@ -52,12 +52,12 @@ std::vector<SharedTensor> TensorPool::as_stored(Tensors tensors) {
   stored.reserve(tensors.size());
   while (!tensors.empty()) {
     const auto entry = tensors.extract(tensors.begin());
-    const Quantized* unit = entry.mapped().quantized();
-    if (unit == nullptr) {
+    const Quantized* weight = entry.mapped().quantized();
+    if (weight == nullptr) {
       stored.push_back(share(std::move(entry.key()), entry.mapped()));
       continue;
     }
-    for (const QuantizedPart& part : unit->parts)
+    for (const QuantizedPart& part : weight->parts)
       stored.push_back(
           share(fmt::format("{}{}", module_of(entry.key()), part.suffix), part.tensor));
   }

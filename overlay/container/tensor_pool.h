@@ -1,7 +1,6 @@
 #pragma once
 
 #include <span>
-#include <unordered_map>
 
 #include "overlay/tensor/tensor.h"
 

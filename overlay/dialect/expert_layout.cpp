@@ -1,57 +1,57 @@
-#include "overlay/dialect/expert_layout.h"
-
 #include <algorithm>
 #include <map>
 #include <set>
 
 #include "base/error.h"
-#include "overlay/model/layout/model_layout.h"
-#include "overlay/model/quant/declaration.h"
+#include "overlay/dialect/transformers.h"
+#include "overlay/model/layout/experts.h"
 #include "overlay/model/quant/reshape_weights.h"
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {
 namespace {
 
-// Null unless mlx-lm parts a stack that the other loaders take as it is.
-const Json* mlx_parts_of(const Architecture& architecture, std::string_view name) {
-  return find_path(architecture.fact("mlx_parts"), leaf_of(module_of(name)));
-}
-
 class ExpertMover {
  public:
-  ExpertMover(Tensors& tensors, const Architecture& architecture, std::vector<std::string> chosen,
+  ExpertMover(Tensors& tensors, const ModelLayout& layout, std::vector<std::string> chosen,
               SchemeFamily family)
       : tensors_(tensors),
-        architecture_(architecture),
+        layout_(layout),
         chosen_(std::move(chosen)),
         for_mlx_(family == SchemeFamily::Mlx) {}
 
-  ExpertLayout run() {
+  MovedExperts run(Diagnostics& diagnostics) {
     std::set<std::string> holders;
     for (const std::string& name : chosen_)
       if (const std::string_view holder = holder_to_move(name); !holder.empty())
         holders.emplace(holder);
     for (const std::string& holder : holders) move(holder);
     std::erase_if(chosen_, [&](const std::string& name) { return moved_.contains(name); });
-    layout_.chosen.swap(chosen_);
-    std::ranges::move(chosen_, std::back_inserter(layout_.chosen));
-    std::ranges::sort(layout_.chosen);
-    return std::move(layout_);
+    outcome_.chosen.swap(chosen_);
+    std::ranges::move(chosen_, std::back_inserter(outcome_.chosen));
+    std::ranges::sort(outcome_.chosen);
+    if (parted_ != 0)
+      diagnostics.report(code::kStepNote, "{} of experts became {}", count_of(parted_, "stack"),
+                         for_mlx_ ? "switch_mlp projections" : "one weight for each expert");
+    if (outcome_.stacked != 0)
+      diagnostics.report(code::kStepNote, "the experts became {}",
+                         count_of(outcome_.stacked, "stack"));
+    if (outcome_.chosen.empty()) fail("the stacks of experts are empty");
+    return std::move(outcome_);
   }
 
  private:
   bool is_stack_to_part(const std::string& name, const Tensor& tensor) const {
     if (tensor.is_absent() || tensor.quantized() != nullptr ||
-        !is_stacked_experts(architecture_, name, tensor))
+        !is_stacked_experts(layout_, name, tensor))
       return false;
-    return !for_mlx_ || !name.ends_with(".weight") || mlx_parts_of(architecture_, name) != nullptr;
+    return !for_mlx_ || !name.ends_with(".weight") ||
+           layout_.family().mlx_parts.contains(leaf_of(module_of(name)));
   }
 
   std::string_view holder_to_move(const std::string& name) const {
     if (is_stack_to_part(name, tensors_.at(name))) return parent_of(module_of(name));
-    if (!for_mlx_ ||
-        !(architecture_.has("mlx_needs_stacks") || architecture_.loader() == Loader::MlxLm))
+    if (!for_mlx_ || !(layout_.has(Trait::MlxNeedsStacks) || layout_.loader() == Loader::MlxLm))
       return {};
     const auto expert = cut_at_expert(name);
     return expert ? parent_of(expert->prefix) : std::string_view();
@@ -62,7 +62,7 @@ class ExpertMover {
   }
 
   void put(std::string name, Tensor tensor, bool chosen) {
-    if (chosen) layout_.chosen.push_back(name);
+    if (chosen) outcome_.chosen.push_back(name);
     results_.push_back({std::move(name), std::move(tensor)});
   }
 
@@ -94,10 +94,11 @@ class ExpertMover {
   Tensor projection(const Tensor& whole, size_t axis, uint64_t place, uint64_t count) const {
     Shape shape = whole.shape();
     if (shape[axis] % count != 0)
-      fail("{} has an odd number of rows, so it cannot be split into gate and up; `skip` it",
+      fail(step_key("skip"),
+           "{} has an odd number of rows, so it cannot be split into gate and up; `skip` it",
            shape_text(shape));
     const uint64_t rows = shape[axis] /= count;
-    if (!architecture_.has("interleaves_experts")) return cut(whole, axis, place * rows, rows);
+    if (!layout_.has(Trait::InterleavesExperts)) return cut(whole, axis, place * rows, rows);
     Shape paired = shape;
     paired.insert(paired.begin() + static_cast<ptrdiff_t>(axis) + 1, count);
     return reshape(cut(reshape(whole, paired), axis + 1, place, 1), shape);
@@ -109,15 +110,15 @@ class ExpertMover {
         is_bias ? std::string_view(name).substr(0, name.rfind('_')) : name;
     const char* suffix = is_bias ? ".bias" : ".weight";
     const std::vector<std::string> parts =
-        for_mlx_ ? mlx_projections_in(architecture_, stem) : projections_in(architecture_, stem);
-    const bool turned = !is_bias && is_transposed_stack(tensors_, architecture_, name);
-    layout_.parted += is_bias ? 0 : 1;
-    layout_.transposed += turned ? 1 : 0;
+        for_mlx_ ? layout_.names().mlx_projections(stem) : layout_.names().projections(stem);
+    const bool turned = !is_bias && is_transposed_stack(tensors_, layout_, name);
+    parted_ += is_bias ? 0 : 1;
+    outcome_.transposed += turned ? 1 : 0;
     if (stack.shape().size() < 2) fail("{} is not a stack of experts", shape_text(stack.shape()));
     if (for_mlx_) {
       const Tensor whole = turned ? permute(stack, {0, 2, 1}) : stack;
       for (size_t place = 0; place < parts.size(); ++place)
-        put(std::string(module_of(mlx_stack_name(architecture_, holder, parts[place]))) + suffix,
+        put(std::string(module_of(layout_.names().mlx_stack(holder, parts[place]))) + suffix,
             projection(whole, 1, place, parts.size()), is_chosen(name));
       return;
     }
@@ -144,66 +145,33 @@ class ExpertMover {
              entry->first, first);
       parts.push_back(entry->second);
     }
-    const std::string name = mlx_stack_name(architecture_, holder, parent_of(rest));
-    ++layout_.stacked;
+    const std::string name = layout_.names().mlx_stack(holder, parent_of(rest));
+    ++outcome_.stacked;
     put(fmt::format("{}.{}", module_of(name), leaf_of(rest)),
         with_context(first, [&] { return stack_weights(parts); }), is_chosen(first));
   }
 
   Tensors& tensors_;
-  const Architecture& architecture_;
+  const ModelLayout& layout_;
   std::vector<std::string> chosen_;
   bool for_mlx_;
-  ExpertLayout layout_;
+  MovedExperts outcome_;
+  uint64_t parted_ = 0;
   std::vector<NamedTensor> results_;
   std::set<std::string> moved_;
 };
 
 }  // namespace
 
-bool can_lay_out(const Architecture& architecture, std::string_view name, SchemeFamily family) {
+bool can_lay_out(const ModelLayout& layout, std::string_view name, SchemeFamily family) {
   if (family == SchemeFamily::Mlx && name.ends_with(".weight"))
-    return !architecture.is(name, Mark::Transposed);
+    return !layout.is(name, Mark::Transposed);
   return leaf_of(parent_of(module_of(name))) == "experts";
 }
 
-// The shapes of the pair tell. A lone stack is judged by where the hidden size stands.
-bool is_transposed_stack(const Tensors& tensors, const Architecture& architecture,
-                         const std::string& name) {
-  const std::string_view module = module_of(name), leaf = leaf_of(module);
-  const bool down = leaf == "down_proj", marked = architecture.is(name, Mark::Transposed);
-  if (!down && leaf != "gate_up_proj") return marked;
-  const Shape& shape = tensors.at(name).shape();
-  const auto partner =
-      tensors.find(fmt::format("{}.{}{}", parent_of(module), down ? "gate_up_proj" : "down_proj",
-                               name.substr(module.size())));
-  if (partner == tensors.end() || partner->second.is_absent() ||
-      partner->second.shape().size() != 3) {
-    const Json* hidden = find_setting(architecture.config(), "hidden_size");
-    if (shape[1] == shape[2] || hidden == nullptr) return marked;
-    return *hidden == shape[down ? 2 : 1];
-  }
-  const Shape& gate_up = down ? partner->second.shape() : shape;
-  const Shape& output = down ? shape : partner->second.shape();
-  return gate_up[1] == output[2] && gate_up[2] == 2 * output[1];
-}
-
-std::vector<std::string> mlx_projections_in(const Architecture& architecture,
-                                            std::string_view name) {
-  const Json* parts = mlx_parts_of(architecture, name);
-  return parts != nullptr ? texts_in(*parts) : projections_in(architecture, name);
-}
-
-std::string mlx_stack_name(const Architecture& architecture, std::string_view holder,
-                           std::string_view projection) {
-  const std::string_view block = leaf_of(holder) == "experts" ? parent_of(holder) : holder;
-  return architecture.mlx_name(
-      fmt::format("{}{}switch_mlp.{}.weight", block, block.empty() ? "" : ".", projection));
-}
-
-ExpertLayout lay_out_experts(Tensors& tensors, const Architecture& architecture,
-                             std::vector<std::string> chosen, SchemeFamily family) {
-  return ExpertMover(tensors, architecture, std::move(chosen), family).run();
+MovedExperts lay_out_experts(Tensors& tensors, const ModelLayout& layout, Names chosen,
+                             SchemeFamily family, Diagnostics& diagnostics) {
+  return ExpertMover(tensors, layout, std::move(chosen), family).run(diagnostics);
 }
 
 }  // namespace graftfs

@@ -1,15 +1,13 @@
-#include "overlay/dialect/weight_choice.h"
 #include <algorithm>
 #include <map>
 #include <set>
-#include <string>
+
 #include "base/error.h"
 #include "codec/scheme.h"
-#include "overlay/dialect/expert_layout.h"
-#include "overlay/model/checkpoint.h"
-#include "overlay/model/layout/model_layout.h"
+#include "overlay/dialect/transformers.h"
+#include "overlay/model/layout/experts.h"
 #include "overlay/model/layout/ties.h"
-#include "overlay/model/quant/config_update.h"
+#include "overlay/model/quant/format.h"
 #include "overlay/model/quant/loader_limits.h"
 #include "overlay/recipe/selection.h"
 
@@ -26,8 +24,6 @@ class Shortfall {
   void report(uint64_t taken, const Scheme::Facts& scheme, Checkpoint& model) const;
 
  private:
-  std::string way_out(uint64_t taken, const Scheme::Facts& scheme) const;
-
   uint64_t values_ = 0, largest_ = 0;
   std::map<uint64_t, uint64_t> values_by_columns_;
   const Tensors::value_type* example_ = nullptr;
@@ -47,52 +43,42 @@ void Shortfall::add(const Tensors::value_type& weight, uint64_t columns, std::st
   reason_ = std::move(reason);
 }
 
-std::string Shortfall::way_out(uint64_t taken, const Scheme::Facts& scheme) const {
-  if (values_by_columns_.empty()) return "";
-  for (uint64_t size = scheme.group_size / 2; size >= kSmallestGroupSize; size /= 2) {
-    uint64_t gained = 0;
-    for (const auto& [columns, values] : values_by_columns_)
-      if (columns % size == 0) gained += values;
-    if (taken + gained > values_ - gained)
-      return fmt::format("; `group_size: {}` would take them", size);
-  }
-  return scheme.family == SchemeFamily::Mlx ? "; no group size would take them"
-                                            : "; no group size would take them, but fp8 would";
-}
-
 void Shortfall::report(uint64_t taken, const Scheme::Facts& scheme, Checkpoint& model) const {
   if (values_ <= taken) return;
   const double share = static_cast<double>(values_) / static_cast<double>(values_ + taken);
-  model.doubts.push_back(
-      {example_->second,
-       {fmt::format("{} left most weights alone ({:.0f}%, such as {}: {}){}", scheme.name,
-                    100 * share, example_->first, reason_, way_out(taken, scheme)),
-        true}});
+  Diagnostic advice{code::kLittleQuantized,
+                    fmt::format("{} left most weights alone ({:.0f}%, such as {}: {})", scheme.name,
+                                100 * share, example_->first, reason_)};
+  const auto is_enough = [&](uint64_t size) {
+    uint64_t gained = 0;
+    for (const auto& [columns, values] : values_by_columns_)
+      if (columns % size == 0) gained += values;
+    return taken + gained > values_ - gained;
+  };
+  uint64_t size = scheme.group_size / 2;
+  while (size >= kSmallestGroupSize && !is_enough(size)) size /= 2;
+  if (size >= kSmallestGroupSize)
+    advice.text += fmt::format("; `group_size: {}` would take them", size);
+  else if (!values_by_columns_.empty())
+    advice.text += scheme.family == SchemeFamily::Mlx
+                       ? "; no group size would take them"
+                       : "; no group size would take them, but fp8 would";
+  model.deferred.emplace_back(example_->second, std::move(advice));
 }
 
 constexpr std::string_view kUnreadLayout =
     "stacked in a layout that the scheme's loaders do not read";
 
-// GPT-2 and its kin store [in, out]; models that only share the names store [out, in].
-bool stores_transposed_layers(const Tensors& tensors) {
-  return std::ranges::any_of(tensors, [](const auto& entry) {
-    const auto& [name, tensor] = entry;
-    return (name.ends_with(".c_attn.weight") || name.ends_with(".c_fc.weight")) &&
-           !tensor.is_absent() && is_matrix(name, tensor) && tensor.shape()[1] > tensor.shape()[0];
-  });
-}
-
 class WeightChoice {
  public:
-  WeightChoice(const Tensors& tensors, const Architecture& architecture,
-               const Scheme::Facts& scheme, StepContext& context)
+  WeightChoice(const Tensors& tensors, const ModelLayout& layout, const Scheme::Facts& scheme,
+               StepContext& context)
       : tensors_(tensors),
-        architecture_(architecture),
-        ties_(tensors, architecture),
+        layout_(layout),
+        ties_(tensors, layout),
         scheme_(scheme),
         context_(context),
-        for_mlx_(scheme.family == SchemeFamily::Mlx),
-        transposed_layers_(stores_transposed_layers(tensors)) {}
+        for_mlx_(scheme.family == SchemeFamily::Mlx) {}
 
   std::vector<std::string> choose(Checkpoint& model, const Node* named, const Node* skip) {
     if (skip != nullptr) find_skipped(*skip);
@@ -101,6 +87,7 @@ class WeightChoice {
     else
       choose_by_default();
     if (!for_mlx_) keep_fused_layers_whole(named != nullptr);
+    if (chosen_.empty() && !context_.optional) refuse_empty_choice();
     if (!chosen_.empty()) shortfall_.report(values_in(chosen_), scheme_, model);
     std::vector<std::string> names;
     names.reserve(chosen_.size());
@@ -120,6 +107,23 @@ class WeightChoice {
     return values;
   }
 
+  [[noreturn]] void refuse_empty_choice() const {
+    if (std::ranges::any_of(tensors_, [](const Entry& entry) { return format_of(entry.second); }))
+      fail("no weight is left for {}, since the model is already quantized; `dequantize` it first",
+           scheme_.name);
+    fail(step_key("tensors"),
+         "{} takes none of the tensors{}; choose them with `tensors`, or another scheme",
+         scheme_.name, example_);
+  }
+
+  // The first is the example in an error, unless a later one `explains` more.
+  void leave_alone(const std::string& name, const std::string& reason, bool explains = false) {
+    if (example_.empty() || (explains && !example_explains_))
+      example_ = fmt::format(" ({}: {})", name, reason);
+    example_explains_ |= explains;
+    context_.leave_alone(name, reason);
+  }
+
   void find_skipped(const Node& skip) {
     std::vector<std::string> names;
     names.reserve(tensors_.size());
@@ -130,48 +134,47 @@ class WeightChoice {
 
   // Why no recipe can have this tensor quantized, or "".
   std::string_view unfit_reason(const std::string& name, const Tensor& tensor) const {
-    const bool stacked = is_stacked_experts(architecture_, name, tensor);
+    const bool stacked = is_stacked_experts(layout_, name, tensor);
     if (!stacked && !is_matrix(name, tensor)) {
-      if (architecture_.is(name, Mark::Norm)) return "a norm";
+      if (layout_.is(name, Mark::Norm)) return "a norm";
       if (tensor.shape().size() < 2) return "not a matrix";
       return name.ends_with(".weight") ? "a convolution" : "not named `.weight`";
     }
     if (!is_plain_float(tensor.dtype())) return "not BF16, F16 or F32";
     if (element_count(tensor.shape()) == 0) return "empty";
-    if (stacked && !can_lay_out(architecture_, name, scheme_.family)) return kUnreadLayout;
+    if (stacked && !can_lay_out(layout_, name, scheme_.family)) return kUnreadLayout;
     if (!ties_.are_on() || ties_.group_of(name) == nullptr) return {};
-    if (architecture_.is_output_head(name)) return "tied to the embedding";
+    if (layout_.is_output_head(name)) return "tied to the embedding";
     return for_mlx_ ? "" : "tied to the output head";
   }
 
   // Why the default choice passes over a tensor that could be quantized, or "".
-  std::string_view spared_reason(const std::string& name) const {
-    if (architecture_.is(name, Mark::Norm)) return "a norm";
-    if (architecture_.is(name, Mark::Bare)) return "not in a linear layer";
-    if (architecture_.is(name, Mark::Transposed) && architecture_.is(name, Mark::Converted))
+  std::string_view default_reason(const std::string& name) const {
+    if (layout_.is(name, Mark::Norm)) return "a norm";
+    if (layout_.is(name, Mark::Bare)) return "not in a linear layer";
+    if (layout_.is(name, Mark::Transposed) && layout_.is(name, Mark::Converted))
       return "transposed as it loads";
     if (for_mlx_) {
       // MLX has no quantized form of the routers that carry this bias.
       const bool biased =
-          architecture_.is(name, Mark::Router) &&
+          layout_.is(name, Mark::Router) &&
           tensors_.contains(std::string(module_of(name)) + ".e_score_correction_bias");
       return biased ? "a router" : "";
     }
-    if (architecture_.is_embedding(name)) return "an embedding";
-    if (is_head(architecture_, name)) return "an output head";
-    return architecture_.is(name, Mark::Router) ? "a router" : "";
+    if (layout_.is_embedding(name)) return "an embedding";
+    if (layout_.is_head(name)) return "an output head";
+    return layout_.is(name, Mark::Router) ? "a router" : "";
   }
 
   uint64_t columns_of(const Entry& weight) const {
     const Shape& shape = weight.second.shape();
-    return shape.size() == 3 && is_transposed_stack(tensors_, architecture_, weight.first)
-               ? shape[1]
-               : shape.back();
+    return shape.size() == 3 && is_transposed_stack(tensors_, layout_, weight.first) ? shape[1]
+                                                                                     : shape.back();
   }
 
-  void fall_short(const Entry& weight, uint64_t columns, std::string reason) {
+  void fall_short(const Entry& weight, uint64_t columns, const std::string& reason) {
     shortfall_.add(weight, columns % scheme_.group_size != 0 ? columns : 0, reason);
-    context_.leave_alone(weight.first, std::move(reason));
+    leave_alone(weight.first, reason, columns != 0 && columns == columns_of(weight));
   }
 
   void choose_by_default() {
@@ -180,21 +183,21 @@ class WeightChoice {
       std::string_view reason;
       if (skipped_.contains(name))
         reason = "skipped";
-      else if (architecture_.is(name, Mark::Tower))
+      else if (layout_.is(name, Mark::Tower))
         reason = "in a vision or audio tower";
-      else if (architecture_.is_mtp(name))
+      else if (layout_.is_mtp(name))
         reason = "in an MTP head";
       else if (format_of(tensor) != nullptr)
         reason = "already quantized";
       else if (reason = unfit_reason(name, tensor); reason.empty())
-        reason = spared_reason(name);
+        reason = default_reason(name);
 
       if (reason == kUnreadLayout) {
         fall_short(entry, 0, std::string(reason));
         continue;
       }
       if (!reason.empty()) {
-        if (!name.ends_with("bias")) context_.leave_alone(name, std::string(reason));
+        if (!name.ends_with("bias")) leave_alone(name, std::string(reason));
         continue;
       }
       if (const uint64_t columns = columns_of(entry); columns % scheme_.group_size != 0)
@@ -205,21 +208,21 @@ class WeightChoice {
         chosen_.push_back(&entry);
     }
     for (const LoaderLimit& limit : loader_limits())
-      if (limit.concerns(architecture_, scheme_.name, scheme_.group_size)) spare_within(limit);
+      if (limit.concerns(layout_, scheme_.name, scheme_.group_size)) skip_within(limit);
   }
 
-  void spare_within(const LoaderLimit& limit) {
+  void skip_within(const LoaderLimit& limit) {
     using enum LoaderLimit::Remedy;
-    const bool asked = architecture_.loader().has_value();
-    if (limit.remedy == None || limit.remedy == Decode || (limit.remedy == SpareIfAsked && !asked))
+    const bool asked = layout_.loader().has_value();
+    if (limit.remedy == None || limit.remedy == Decode || (limit.remedy == SkipIfAsked && !asked))
       return;
-    std::vector<const Entry*> spared, kept;
+    std::vector<const Entry*> plain, kept;
     for (const Entry* entry : chosen_)
-      (limit.applies(architecture_, entry->first) ? spared : kept).push_back(entry);
-    if (limit.remedy == SpareIfFew && (asked ? kept.empty() : values_in(spared) > values_in(kept)))
+      (limit.applies(layout_, entry->first) ? plain : kept).push_back(entry);
+    if (limit.remedy == SkipIfFew && (asked ? kept.empty() : values_in(plain) > values_in(kept)))
       return;
     const std::string reason = fmt::format("for {}, {}", loaders_text(limit.loaders), limit.cause);
-    for (const Entry* entry : spared) fall_short(*entry, 0, reason);
+    for (const Entry* entry : plain) fall_short(*entry, 0, reason);
     chosen_ = std::move(kept);
   }
 
@@ -231,14 +234,14 @@ class WeightChoice {
       const Entry& entry = *tensors_.find(match.name);
       const auto& [name, tensor] = entry;
       if (skipped_.contains(name)) {
-        context_.leave_alone(name, "skipped");
+        leave_alone(name, "skipped");
         useful.insert(match.pattern);
         continue;
       }
       if (format_of(tensor) != nullptr)
         fail("{} is already quantized; `dequantize` it first, or `skip` it", name);
       if (const std::string_view reason = unfit_reason(name, tensor); !reason.empty()) {
-        context_.leave_alone(name, std::string(reason));
+        leave_alone(name, std::string(reason));
         complaints.try_emplace(match.pattern, fmt::format("{} is {}", name, reason));
         continue;
       }
@@ -272,7 +275,7 @@ class WeightChoice {
       }
       const QuantFormat* format = format_of(entry.second);
       if (entry.second.is_absent() || (format != nullptr && can_join(*format))) continue;
-      if (auto layer = fused_layer_of(architecture_, entry.first, entry.second))
+      if (auto layer = layout_.names().fused_layer(entry.first, entry.second))
         outsiders.try_emplace(std::move(*layer), &entry);
     }
     return outsiders;
@@ -282,7 +285,7 @@ class WeightChoice {
     const auto outsiders = find_outsiders();
     if (outsiders.empty()) return;
     std::erase_if(chosen_, [&](const Entry* entry) {
-      const auto layer = fused_layer_of(architecture_, entry->first, entry->second);
+      const auto layer = layout_.names().fused_layer(entry->first, entry->second);
       const auto found = layer ? outsiders.find(*layer) : outsiders.end();
       if (found == outsiders.end()) return false;
       const auto& [partner, tensor] = *found->second;
@@ -296,7 +299,7 @@ class WeightChoice {
              entry->first, partner);
       const char* reason = "fused with a weight that is left alone";
       if (skipped_.contains(partner))
-        context_.leave_alone(entry->first, reason);
+        leave_alone(entry->first, reason);
       else
         fall_short(*entry, columns_of(*found->second), reason);
       return true;
@@ -305,20 +308,22 @@ class WeightChoice {
 
   void refuse_transposed(const std::string& name, const Tensor& tensor) const {
     const std::string_view leaf = leaf_of(module_of(name));
-    const bool by_shape = transposed_layers_ && (leaf.starts_with("c_") || leaf == "q_attn");
-    if (tensor.shape().size() == 2 && (by_shape || architecture_.is(name, Mark::Transposed)))
-      fail(
-          "{} {} is stored transposed, as [in, out], and loaders would misread it once "
-          "quantized; `skip` these weights",
-          name, shape_text(tensor.shape()));
+    const bool by_shape =
+        (leaf.starts_with("c_") || leaf == "q_attn") && is_conv1d(tensors_, name) == true;
+    if (tensor.shape().size() == 2 && (by_shape || layout_.is(name, Mark::Transposed)))
+      fail(step_key("skip"),
+           "{} {} is stored transposed, as [in, out], and loaders would misread it once "
+           "quantized; `skip` these weights",
+           name, shape_text(tensor.shape()));
   }
 
   const Tensors& tensors_;
-  const Architecture& architecture_;
+  const ModelLayout& layout_;
   const Ties ties_;
   const Scheme::Facts& scheme_;
   StepContext& context_;
-  bool for_mlx_, transposed_layers_;
+  bool for_mlx_, example_explains_ = false;
+  std::string example_;
   Shortfall shortfall_;
   std::set<std::string> skipped_;
   std::vector<const Entry*> chosen_;  // In name order.
@@ -326,10 +331,10 @@ class WeightChoice {
 
 }  // namespace
 
-std::vector<std::string> choose_weights(Checkpoint& model, const Architecture& architecture,
+std::vector<std::string> choose_weights(Checkpoint& model, const ModelLayout& layout,
                                         const Scheme::Facts& scheme, const Node& arguments,
                                         StepContext& context) {
-  return WeightChoice(model.tensors, architecture, scheme, context)
+  return WeightChoice(model.tensors, layout, scheme, context)
       .choose(model, arguments.find("tensors"), arguments.find("skip"));
 }
 

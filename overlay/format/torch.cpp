@@ -1,20 +1,33 @@
 // PyTorch's zip files. They are only read, and a view shows their tensors as safetensors.
 
-#include "overlay/format/torch.h"
 #include <re2/re2.h>
+
 #include <algorithm>
+
 #include "base/parallel.h"
 #include "base/text.h"
 #include "codec/state_dict.h"
-#include "codec/torch_tensor.h"
 #include "codec/zip.h"
-#include "overlay/container/container.h"
+#include "overlay/format/format.h"
+#include "overlay/model/checkpoint.h"
 #include "overlay/source/file_names.h"
-#include "overlay/tensor/reshape.h"
 #include "overlay/tensor/strided_view.h"
 
 namespace graftfs {
 namespace {
+
+std::string python_string(std::string_view text) {
+  return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+// `folder` is a Python expression.
+std::string deepspeed_refusal(std::string_view folder) {
+  return fmt::format(
+      "a distributed checkpoint of DeepSpeed; convert it with `import torch; from "
+      "deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as load; "
+      "torch.save(load({}), \"converted.pt\")`",
+      folder);
+}
 
 bool has_name_like(const Folder& folder, const RE2& form) {
   return std::ranges::any_of(folder.names(),
@@ -52,16 +65,15 @@ std::string damage_of(std::string_view member) {
                      member);
 }
 
-bool starts_as_zip(const SourceFile& file) {
-  std::string start(std::min<uint64_t>(file.facts().size, kZipMagic.size()), '\0');
-  file.read(0, std::as_writable_bytes(std::span(start)));
-  return start == kZipMagic;
-}
+struct TorchFile {
+  std::vector<NamedTensor> tensors;
+  Diagnostics diagnostics;
+};
 
 class TorchReader {
  public:
-  TorchReader(const Folder& folder, std::shared_ptr<const SourceFile> file)
-      : folder_(folder), file_(std::move(file)), zip_(open_zip()) {
+  TorchReader(const ModelSource& source, std::shared_ptr<const SourceFile> file)
+      : folder_(*source.folder), file_(std::move(file)), zip_(open_zip()) {
     root_ = zip_.first_name().substr(0, zip_.first_name().find('/') + 1);
     if (find("data.pkl") == nullptr) fail("a zip file, but not one of PyTorch; unpack it first");
     if (find("constants.pkl") != nullptr)
@@ -70,21 +82,22 @@ class TorchReader {
       refuse_until_converted("it was saved on a big-endian machine");
   }
 
-  ShardContents read() {
+  TorchFile read(std::optional<std::string_view> pointer) {
     const std::string bytes = content_of("data.pkl");
     const Pickle pickle(bytes);
-    const StateDict found = find_state_dict(pickle.root(), folder_.mapping());
+    const StateDict found = find_state_dict(pickle.root(), pointer);
     if (found.is_partitioned) fail("{}", deepspeed_refusal("CHECKPOINT_FOLDER"));
     locate_storages(found);
-    ShardContents contents;
+    TorchFile contents;
     for (const auto& entry : found.tensors) {
       check_tensor_name(entry.first);
-      contents.made.push_back(
+      contents.tensors.push_back(
           {entry.first, with_context(fmt::format("tensor '{}'", entry.first),
                                      [&] { return make_tensor(entry.first, entry.second); })});
     }
     if (found.left_out)
-      contents.warning = fmt::format(
+      contents.diagnostics.report(
+          code::kUnreadMapping,
           "{0}: the tensors in #{1} are left out; to choose a mapping, write {0}#{1} or {0}#/",
           file_->facts().label, *found.left_out);
     return contents;
@@ -109,8 +122,7 @@ class TorchReader {
 
   ZipArchive open_zip() const {
     constexpr size_t kTarMagicAt = 257;
-    std::string start(std::min<uint64_t>(file_->facts().size, kTarMagicAt + 5), '\0');
-    file_->read(0, std::as_writable_bytes(std::span(start)));
+    const std::string start = first_bytes(*file_, kTarMagicAt + 5);
     if (start.starts_with(kZipMagic))
       return {file_->facts().size, [this](uint64_t at, Bytes out) { file_->read(at, out); }};
     // The first pickle of the old format is this number.
@@ -176,13 +188,23 @@ class TorchReader {
   std::map<std::string_view, Storage> storages_;
 };
 
-ShardContents read_torch(const Folder& folder, const std::shared_ptr<const SourceFile>& file) {
-  return with_context(file->facts().label, [&] { return TorchReader(folder, file).read(); });
+TorchFile parse_torch_file(const ModelSource& source, const SourceFilePtr& file) {
+  return with_context(file->facts().label,
+                      [&] { return TorchReader(source, file).read(source.pointer); });
 }
 
-}  // namespace
+Checkpoint read_torch(Reading& reading) {
+  const auto files = reading.headers(parse_torch_file);
+  for (size_t i = 0; i < files.size(); ++i) {
+    if (files[i] == nullptr) continue;
+    for (const auto& [name, tensor] : files[i]->tensors) reading.add(i, name, tensor);
+    reading.diagnostics.add(files[i]->diagnostics);
+  }
+  return reading.finish();
+}
 
-std::optional<WeightFiles> find_torch_files(const Folder& folder) {
+// Throws for a distributed checkpoint, and if several files could be the model.
+std::optional<WeightFiles> detect_torch(Folder& folder, Diagnostics& /*diagnostics*/) {
   constexpr std::pair<std::string_view, std::string_view> kStems[] = {
       {"pytorch_model", "model"},
       {"diffusion_pytorch_model", "diffusion_pytorch_model"},
@@ -190,10 +212,14 @@ std::optional<WeightFiles> find_torch_files(const Folder& folder) {
   const auto has = [&](const std::string& name) {
     return std::ranges::binary_search(folder.names(), name);
   };
-  WeightFiles files{.container = &kTorch, .sound = false};
+  WeightFiles files{.sound = false};
+  const auto completed = [&](std::string_view stem) {
+    complete_shards(folder, files);
+    files.stem = stem;
+    return files;
+  };
   for (const auto& [theirs, ours] : kStems) {
     const std::string single = fmt::format("{}.bin", theirs), index = single + ".index.json";
-    files.stem = ours;
     // transformers too takes the single file first.
     if (has(single))
       files.shards = {single};
@@ -201,10 +227,9 @@ std::optional<WeightFiles> find_torch_files(const Folder& folder) {
       files.index = index;
     else
       continue;
-    return files;
+    return completed(ours);
   }
   refuse_distributed(folder);
-  files.stem = "model";
   files.shards = top_level_files(folder, "");
   std::erase_if(files.shards, [&](const std::string& name) {
     return !has_torch_ending(name) || (describes_training(name) && folder.names().size() > 1);
@@ -216,26 +241,16 @@ std::optional<WeightFiles> find_torch_files(const Folder& folder) {
       !std::ranges::all_of(files.shards, [](auto& name) { return RE2::FullMatch(name, numbered); }))
     fail("{0}: both {1} and {2} could be the model; name one, as in {0}/{1}", folder.label(),
          files.shards[0], files.shards[1]);
-  return files;
+  return completed("model");
 }
 
-std::string deepspeed_refusal(std::string_view folder) {
-  return fmt::format(
-      "a distributed checkpoint of DeepSpeed; convert it with `import torch; from "
-      "deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as load; "
-      "torch.save(load({}), \"converted.pt\")`",
-      folder);
-}
-
-std::string python_string(std::string_view text) {
-  return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
-}
+}  // namespace
 
 std::optional<std::string> find_zip_damage(const SourceUse& use, unsigned threads) {
   const SourceFile& file = *use.file;
   // A file that a view only passes on, such as an optimizer's, is not read as a zip.
   if (!has_torch_ending(file.facts().name) || total_length(use.ranges) == file.facts().size ||
-      !starts_as_zip(file))
+      first_bytes(file, kZipMagic.size()) != kZipMagic)
     return std::nullopt;
   const ZipArchive zip(file.facts().size, [&](uint64_t at, Bytes out) { file.read(at, out); });
   std::map<uint64_t, std::string_view> by_offset;
@@ -254,6 +269,9 @@ std::optional<std::string> find_zip_damage(const SourceUse& use, unsigned thread
   return damage_of(used[first - is_damaged.begin()]);
 }
 
-const Container kTorch{"pytorch", read_torch, nullptr};
+const Format& torch_format() {
+  static const Format format{detect_torch, read_torch, {"adapter_model.bin"}};
+  return format;
+}
 
 }  // namespace graftfs

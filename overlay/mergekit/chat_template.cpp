@@ -79,7 +79,10 @@ std::string template_for(const Node& choice, const Members& members) {
 void choose_chat_template(const Node& choice, const Members& members, Checkpoint& model,
                           StepContext& context) {
   const std::string text = template_for(choice, members);
-  if (text.empty()) return context.note("none of the models has a chat template");
+  if (text.empty()) {
+    context.report(code::kStepNote, "none of the models has a chat template");
+    return;
+  }
   // Each loader looks in one of these first, so none may keep the old one.
   model.files["chat_template.jinja"] = {nullptr, inline_data(text)};
   for (const char* file : {"tokenizer_config.json", "chat_template.json"}) {

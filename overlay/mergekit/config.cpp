@@ -4,7 +4,6 @@
 
 #include "base/text.h"
 #include "overlay/recipe/keys.h"
-#include "overlay/steps/floats.h"
 
 namespace graftfs {
 namespace {

@@ -9,16 +9,16 @@
 namespace graftfs {
 
 // Stored tensors of one shape and dtype that are merged as one, in order. Most are alone.
-using MergeBundle = std::vector<std::string>;
+using MergeGroup = std::vector<std::string>;
 
-std::vector<MergeBundle> bundles_of(const Tensors& tensors, const Architecture& architecture);
+std::vector<MergeGroup> merge_groups(const Tensors& tensors, const ModelLayout& layout);
 
 // The stack's name for an expert, and for any other tensor the one in memory. Where no experts are
 // stacked, mergekit may go by the stored name, so that counts too.
-FilterNames filter_names(std::string_view name, const Architecture& architecture);
+FilterNames filter_names(std::string_view name, const ModelLayout& layout);
 
-// One tensor for each name of the bundle, as the one that mergekit sees; and the reverse.
-Tensor bundled(const MergeBundle& bundle, const std::vector<Tensor>& parts);
-std::vector<Tensor> unbundled(const MergeBundle& bundle, const Tensor& whole);
+// One tensor for each name of the group, as the one that mergekit sees; and the reverse.
+Tensor stacked_as_one(const MergeGroup& group, const std::vector<Tensor>& parts);
+std::vector<Tensor> unstacked(const MergeGroup& group, const Tensor& whole);
 
 }  // namespace graftfs

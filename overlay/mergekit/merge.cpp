@@ -6,8 +6,9 @@
 
 #include "overlay/mergekit/chat_template.h"
 #include "overlay/mergekit/groups.h"
+#include "overlay/recipe/keys.h"
 #include "overlay/source/file_names.h"
-#include "overlay/steps/floats.h"
+#include "overlay/tensor/arithmetic.h"
 
 namespace graftfs {
 namespace {
@@ -40,19 +41,16 @@ class Merger {
     if (config_.chat_template)
       choose_chat_template(*config_.chat_template, members_, model, context_);
 
-    const Ties ties(model.tensors, lead().architecture);
     // As in mergekit, a head that no model stores stays the embedding, whatever its filters say.
-    const auto is_borrowed = [&](const std::string& name) {
-      return std::ranges::all_of(members_,
-                                 [&](const Member& member) { return member.borrows(name); });
-    };
-    std::vector<std::string> unstored = ties.unstored(model.tensors);
-    std::erase_if(unstored,
-                  [&](const std::string& name) { return !ties.are_on() || is_borrowed(name); });
-    for (const std::string& name : unstored) model.tensors.emplace(name, *lead().find(name));
-    for (const MergeBundle& bundle : bundles_of(model.tensors, lead().architecture))
-      merge_bundle(bundle, places, ties, model.tensors);
-    if (ties.are_on()) settle_ties(model, ties, unstored);
+    const MergedTies tied(model, lead().layout, [&](const std::string& name) {
+      return !std::ranges::all_of(members_,
+                                  [&](const Member& member) { return member.borrows(name); });
+    });
+    for (const MergeGroup& group : merge_groups(model.tensors, lead().layout))
+      merge_group(group, places, tied.ties, model.tensors);
+    tied.settle(
+        model, [&](const Ties::Group& group) { return stays_tied(group, model.tensors); },
+        context_);
     for (const Member& member : members_) member.check_layers_are_whole(used_, lead());
     finish(model);
     return model;
@@ -63,7 +61,7 @@ class Merger {
 
   // The names that filters see. It notes the filters that they meet.
   FilterNames filtered(const std::string& name) {
-    FilterNames names = filter_names(name, lead().architecture);
+    FilterNames names = filter_names(name, lead().layout);
     std::erase_if(idle_filters_,
                   [&](const Node& filter) { return passes_filter(names, filter.text()); });
     return names;
@@ -97,7 +95,7 @@ class Merger {
       const Member& member = members_[source.model];
       const std::string &label = member.reference.label, &wanted = place.names[inputs.size()];
       const Tensor* found = member.find(wanted);
-      if (found == nullptr && may_be_missing(lead().architecture, name)) return {};
+      if (found == nullptr && may_be_missing(lead().layout, name)) return {};
       if (found == nullptr)
         fail("{} has no tensor '{}'; `rename` or `graft` it in a view, and merge view:NAME", label,
              wanted);
@@ -187,78 +185,54 @@ class Merger {
     return {inputs.tensors.dtype, inputs.shape, config_.method->merge(inputs)};
   }
 
-  void merge_bundle(const MergeBundle& all, const TensorPlaces& places, const Ties& ties,
-                    Tensors& tensors) {
-    MergeBundle bundle;
+  void merge_group(const MergeGroup& all, const TensorPlaces& places, const Ties& ties,
+                   Tensors& tensors) {
+    MergeGroup group;
     std::vector<std::vector<Tensor>> parts;  // By source, and then by name.
     for (const std::string& name : all) {
       const std::vector<Tensor> inputs =
           with_context(name, [&] { return prepare(name, tensors.at(name), places.find(name)); });
       if (inputs.empty()) continue;
-      bundle.push_back(name);
+      group.push_back(name);
       parts.resize(inputs.size());
       for (size_t i = 0; i < inputs.size(); ++i) parts[i].push_back(inputs[i]);
     }
-    if (bundle.empty()) return;
-    const std::string& name = bundle.front();
+    if (group.empty()) return;
+    const std::string& name = group.front();
     const std::vector<Tensor> results = with_context(name, [&] {
       std::vector<Tensor> wholes;
       wholes.reserve(parts.size());
-      for (const std::vector<Tensor>& source : parts) wholes.push_back(bundled(bundle, source));
+      for (const std::vector<Tensor>& source : parts)
+        wholes.push_back(stacked_as_one(group, source));
       const Tensor merged = apply_method(name, wholes, places.find(name), ties);
       // An input stays the very tensor, so that its shard can be served whole.
       const auto same = std::ranges::find(wholes, merged.data(), &Tensor::data);
-      return same != wholes.end() ? parts[same - wholes.begin()] : unbundled(bundle, merged);
+      return same != wholes.end() ? parts[same - wholes.begin()] : unstacked(group, merged);
     });
-    for (size_t i = 0; i < bundle.size(); ++i) tensors.at(bundle[i]) = in_out_dtype(results[i]);
+    for (size_t i = 0; i < group.size(); ++i) tensors.at(group[i]) = in_out_dtype(results[i]);
   }
 
-  void settle_ties(Checkpoint& model, const Ties& ties, const std::vector<std::string>& unstored) {
-    const auto stays_tied = [&](const Ties::Group& group) {
-      std::vector<const TensorRule*> rules;
-      for (const std::string& name : group)
-        if (model.tensors.contains(name))
-          rules.push_back(tied_rules_.contains(name) ? &tied_rules_.at(name) : nullptr);
-      return rules.size() < 2 || std::ranges::all_of(rules, [&](const TensorRule* rule) {
-               return rule != nullptr && *rule == *rules.front();
-             });
-    };
-    if (!std::ranges::all_of(ties.groups(), stays_tied)) {
-      untie(model, ties, lead().architecture);
-      if (keeps_tie_flag(lead().architecture))
-        context_.advise(config_.document,
-                        "the head is merged unlike the embedding, but this family "
-                        "needs tie_word_embeddings on, so loaders may ignore it");
-      return context_.note("untied the output head, since it is merged unlike the embedding");
-    }
-    const auto digest_of = [&](const std::string& name) {
-      return model.tensors.at(name).data()->traits().digest;
-    };
-    for (const std::string& name : unstored) {
-      const auto is_its_twin = [&](const std::string& other) {
-        return std::ranges::count(unstored, other) == 0 && model.tensors.contains(other) &&
-               digest_of(other) == digest_of(name);
-      };
-      if (std::ranges::any_of(*ties.group_of(name), is_its_twin)) model.tensors.erase(name);
-    }
+  bool stays_tied(const Ties::Group& group, const Tensors& tensors) const {
+    std::vector<const TensorRule*> rules;
+    for (const std::string& name : group)
+      if (tensors.contains(name))
+        rules.push_back(tied_rules_.contains(name) ? &tied_rules_.at(name) : nullptr);
+    return rules.size() < 2 || std::ranges::all_of(rules, [&](const TensorRule* rule) {
+             return rule != nullptr && *rule == *rules.front();
+           });
   }
 
   void finish(Checkpoint& model) {
     if (const auto dtype = config_.out_dtype ? config_.out_dtype : config_.dtype;
         dtype && model.files.contains(kConfigFile))
-      declare_dtype(model, *dtype, true);
+      declare_dtype(model, config_dtype_name(*dtype), true);
     for (const Node& filter : idle_filters_)
-      context_.advise(
-          filter, fmt::format("the filter '{}' is part of no merged tensor's name", filter.text()));
-    const auto weights = std::ranges::find_if(
-        model.files, [](const auto& file) { return holds_weights_of_a_part(file.first); });
-    if (weights != model.files.end() && members_.size() > 1)
-      context_.advise(config_.document,
-                      fmt::format("{} holds weights too, and stays that of {}; merge the "
-                                  "subfolders in a view of their own",
-                                  weights->first, lead().reference.label));
-    context_.note(fmt::format("{} of {}, with the config of {}", config_.method->name,
-                              count_of(members_.size(), "model"), lead().reference.label));
+      context_
+          .report(code::kNoEffect, "the filter '{}' is part of no merged tensor's name",
+                  filter.text())
+          .at(filter.place());
+    context_.report(code::kStepNote, "{} of {}, with the config of {}", config_.method->name,
+                    count_of(members_.size(), "model"), lead().reference.label);
   }
 
   const MergeConfig config_;

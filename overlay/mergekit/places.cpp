@@ -1,49 +1,42 @@
 #include "overlay/mergekit/places.h"
 
 #include <fmt/format.h>
-#include <re2/re2.h>
 
 #include <algorithm>
 #include <numeric>
 
-#include "overlay/recipe/keys.h"
+#include "overlay/model/layout/layer_settings.h"
+#include "overlay/steps/step.h"
 
 namespace graftfs {
 namespace {
 
 struct NamedModule {
   std::string_view name, synonym;
-  RE2 tensors;
-  bool is_apart;  // From the decoder, even if the config does not list it.
+  Mark mark;
 };
 
-// mergekit's names for the parts of a model. The first that matches has the tensor.
-const std::array<NamedModule, 5>& named_modules() {
-  static const std::array<NamedModule, 5> modules{
-      {{"multi_modal_projector",
-        "",
-        {R"((.*\.)?(multi_modal_projector|merger|deepstack_merger_list)\..*)"},
-        true},
-       {"vision_tower", "vision_model", {R"((.*\.)?(vision_tower|vision_model|visual)\..*)"}, true},
-       {"encoder", "", {R"((model\.)?encoder\..*)"}, true},
-       {"shared", "", {R"((shared|lm_head)\.weight)"}, false},
-       {"text_decoder", "decoder", {"(?s).*"}, true}}};
-  return modules;
+// mergekit's names for the parts of a model. The first that has a tensor's mark has the tensor.
+constexpr NamedModule kNamedModules[] = {{"multi_modal_projector", "", Mark::MergekitProjector},
+                                         {"vision_tower", "vision_model", Mark::MergekitVision},
+                                         {"encoder", "", Mark::MergekitEncoder},
+                                         {"shared", "", Mark::MergekitShared},
+                                         {"text_decoder", "decoder", {}}};
+constexpr const NamedModule &kSharedModule = kNamedModules[3], &kDecoderModule = kNamedModules[4];
+
+// Shared tensors are the decoder's, unless the config has a module for them.
+const NamedModule& named_module_of(const ModelLayout& layout, std::string_view name,
+                                   bool has_shared = false) {
+  return *std::ranges::find_if(kNamedModules, [&](const NamedModule& each) {
+    return &each == &kDecoderModule ||
+           ((&each != &kSharedModule || has_shared) && layout.is(name, each.mark));
+  });
 }
 
-// Of the tensors outside the layers, those that the input meets first.
-bool precedes_layers(const Architecture& architecture, std::string_view name) {
-  return !architecture.is_output_head(name) &&
-         (architecture.is_embedding(name) ||
-          contains_any(name, {"embed", "embd", "conv", "_pre.", "pre_lay", "project_in"}));
-}
-
-// The tower, projector or encoder that has the tensor; empty for the decoder.
-std::string_view side_module_of(std::string_view name) {
-  for (const NamedModule& named : named_modules())
-    if (named.is_apart && RE2::FullMatch({name.data(), name.size()}, named.tensors))
-      return &named != &named_modules().back() ? named.name : "";
-  return "";
+// Embeddings, and whatever else the input passes before the layers, come from the first slice.
+bool precedes_layers(const ModelLayout& layout, std::string_view name) {
+  return !layout.is_output_head(name) &&
+         (layout.is_embedding(name) || layout.is(name, Mark::BeforeLayers));
 }
 
 double depth_of(uint64_t layer, uint64_t count) {
@@ -82,16 +75,14 @@ const MergeModule& TensorPlaces::module_of(std::string_view name) const {
   if (modules.size() == 1 && rest != modules.end()) return *rest;
   for (const MergeModule& module : modules)
     if (name.starts_with(module.name.text() + ".") &&
-        std::ranges::count(named_modules(), module.name.text(), &NamedModule::name) == 0)
+        std::ranges::count(kNamedModules, module.name.text(), &NamedModule::name) == 0)
       return module;
-  for (const NamedModule& named : named_modules()) {
-    if (!RE2::FullMatch({name.data(), name.size()}, named.tensors)) continue;
-    if (const auto found = listed(named.name, named.synonym); found != modules.end()) return *found;
-    if (!named.is_apart) continue;
-    if (rest != modules.end()) break;
+  const NamedModule& named =
+      named_module_of(members_.front().layout, name, listed(kSharedModule.name) != modules.end());
+  if (const auto found = listed(named.name, named.synonym); found != modules.end()) return *found;
+  if (rest == modules.end())
     modules.front().name.refuse("no module has the tensor '{}'; add `{}` or `default` to `modules`",
                                 name, named.name);
-  }
   return *rest;
 }
 
@@ -103,7 +94,7 @@ std::optional<std::string> TensorPlaces::stack_prefix(const MergeModule& module)
     if (const auto cut = cut_at_layer(name); cut && &module_of(name) == &module)
       ++sizes[cut->prefix];
   if (sizes.empty()) module.name.refuse("this has no layers to slice; give it `models`");
-  const auto decoder = find_layer_stack(lead.model.tensors, lead.architecture, std::nullopt);
+  const auto decoder = find_layer_stack(lead.model.tensors, lead.layout, std::nullopt);
   if (decoder && sizes.contains(decoder->prefixes.front())) return std::nullopt;
   return std::string(
       std::ranges::max_element(sizes, {}, [](auto& size) { return size.second; })->first);
@@ -115,9 +106,10 @@ uint64_t TensorPlaces::like_layer(const SliceSource& source, uint64_t layer,
   if (source.model == 0) return layer;
   const Member &lead = members_.front(), &member = members_[source.model];
   const uint64_t count = lead.layer_count(prefix);
-  const Json wanted = member.layer_settings(prefix, layer);
+  const Json wanted = settings_of_layer(member.layout, layer, member.layer_count(prefix));
   for (uint64_t step = 0; step < count; ++step) {
-    Json settings = lead.layer_settings(prefix, (layer + step) % count), agreed = settings;
+    Json settings = settings_of_layer(lead.layout, (layer + step) % count, count),
+         agreed = settings;
     for (const auto& item : wanted.items())
       if (agreed.contains(item.key())) agreed[item.key()] = item.value();
     if (agreed == settings) return (layer + step) % count;
@@ -132,7 +124,7 @@ void TensorPlaces::slice_stack(const MergeModule& module, Checkpoint& model, Ste
   const Member& lead = members_.front();
   const std::optional<std::string> prefix = stack_prefix(module);
   SlicedStack& stack = stacks_[&module];
-  stack.prefixes = find_layer_stack(lead.model.tensors, lead.architecture, prefix)->prefixes;
+  stack.prefixes = find_layer_stack(lead.model.tensors, lead.layout, prefix)->prefixes;
   const uint64_t lead_count = lead.layer_count(stack.prefixes.front());
   std::vector<uint64_t> order;
   for (const MergeSlice& slice : module.slices) {
@@ -157,8 +149,8 @@ void TensorPlaces::slice_stack(const MergeModule& module, Checkpoint& model, Ste
   std::iota(unchanged.begin(), unchanged.end(), 0);
   if (module.slices.size() > 1 || order != unchanged) {
     for (const auto& [name, tensor] : model.tensors)
-      if (!prefix && (lead.architecture.is(name, Mark::ByLayer) ||
-                      lead.architecture.is(name, Mark::ByLayerColumns)))
+      if (!prefix &&
+          (lead.layout.is(name, Mark::ByLayer) || lead.layout.is(name, Mark::ByLayerColumns)))
         module.name.refuse(
             "{} has a block for each layer, which slices cannot follow; merge with "
             "`models`, and then use the step `layers`",
@@ -175,8 +167,8 @@ TensorPlace TensorPlaces::in_sliced_stack(const MergeModule& module,
   const SlicedStack& stack = stacks_.at(&module);
   const bool is_trailing = name.number >= stack.layers.size();
   const auto& [slice, offset] = is_trailing ? stack.layers.back() : stack.layers[name.number];
-  const bool stays_first = name.number == 0 && members_.front().architecture.is(
-                                                   renumbered(name, 0), Mark::FirstLayerOnly);
+  const bool stays_first =
+      name.number == 0 && members_.front().layout.is(renumbered(name, 0), Mark::FirstLayerOnly);
   TensorPlace place{&module, slice, depth_of(offset, slice->layers)};
   for (const SliceSource& source : slice->sources) {
     // An MTP layer follows the last of each model.
@@ -214,9 +206,10 @@ TensorPlace TensorPlaces::find(std::string_view name) const {
         name, [&](std::string_view prefix) { return std::ranges::count(prefixes, prefix) > 0; });
     if (layer) return in_sliced_stack(module, *layer);
     // A part that feeds the sliced layers comes whole from the first slice.
-    const std::string_view side = side_module_of(name);
-    is_last = (side.empty() || side == side_module_of(prefixes.front() + ".0")) &&
-              !precedes_layers(lead.architecture, name);
+    const NamedModule* own = &named_module_of(lead.layout, name);
+    is_last =
+        (own == &kDecoderModule || own == &named_module_of(lead.layout, prefixes.front() + ".0")) &&
+        !precedes_layers(lead.layout, name);
   }
   const MergeSlice& slice = is_last ? module.slices.back() : module.slices.front();
   // mergekit gives every tensor outside the layers the start of a gradient, even the head.

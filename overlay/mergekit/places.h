@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "overlay/mergekit/member.h"
+#include "overlay/model/names.h"
 
 namespace graftfs {
 

@@ -41,8 +41,10 @@ void pass_over_other_keys(const Node& map, const std::vector<std::string_view>& 
                           StepContext& context) {
   for (const auto& [key, value] : map.entries())
     if (std::ranges::count(keys, key.text()) == 0 && key.text() != kWithoutEffect)
-      context.advise(key, fmt::format("'{}' means nothing here and is ignored, as in mergekit{}",
-                                      key.text(), suggestion(key.text(), keys)));
+      context
+          .report(code::kNoEffect, "'{}' means nothing here and is ignored, as in mergekit{}",
+                  key.text(), suggestion(key.text(), keys))
+          .at(key.place());
 }
 
 MergeSettings::MergeSettings(const Node* parameters, const MergeMethod& method, bool of_model,

@@ -3,7 +3,7 @@
 // The `parameters` of a mergekit config, with their filters and gradients.
 
 #include "overlay/model/merge/method.h"
-#include "overlay/steps/step.h"
+#include "overlay/recipe/context.h"
 
 namespace graftfs {
 

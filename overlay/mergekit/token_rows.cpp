@@ -6,7 +6,7 @@
 #include "overlay/model/layout/model_layout.h"
 #include "overlay/model/merge/operands.h"
 #include "overlay/recipe/keys.h"
-#include "overlay/steps/floats.h"
+#include "overlay/tensor/arithmetic.h"
 
 namespace graftfs {
 namespace {
@@ -24,10 +24,8 @@ const Vocabulary& required_vocabulary(const Checkpoint& model, std::string_view 
   return *vocabulary;
 }
 
-std::optional<uint64_t> declared_size(const Json& config) {
-  const Json* size = find_setting(config, "vocab_size");
-  return size != nullptr && size->is_number_unsigned() ? std::optional(size->get<uint64_t>())
-                                                       : std::nullopt;
+std::optional<uint64_t> declared_size(const ModelLayout& layout) {
+  return layout.count(Setting::VocabularySize);
 }
 
 std::optional<uint64_t> id_of(const Vocabulary& vocabulary, const std::string& token) {
@@ -38,23 +36,14 @@ std::optional<uint64_t> id_of(const Vocabulary& vocabulary, const std::string& t
 
 // The ids that end a text belong to the tokenizer, and a model with the wrong ones never stops.
 void take_tokenizer(const Checkpoint& source, Checkpoint& model) {
-  const Json given = source.try_read_json();
+  const ModelLayout layout(source);
+  const Json& given = layout.config();
   const auto is_taken = [&](const auto& file) {
     return is_tokenizer_file(file.first) || (file.first == kGenerationFile && !given.empty());
   };
   std::erase_if(model.files, is_taken);
   std::ranges::copy_if(source.files, std::inserter(model.files, model.files.end()), is_taken);
-  if (given.empty() || !model.files.contains(kConfigFile)) return;
-  Json config = model.read_json();
-  for (const std::string key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
-    const Json* ids = find_setting(given, key);
-    const std::string nested = "text_config." + key;
-    const std::string& usual = config.value("text_config", Json()).is_object() ? nested : key;
-    for (const std::string& path : {key, nested})
-      if (find_path(config, path) != nullptr || (ids != nullptr && path == usual))
-        make_path(config, path) = ids != nullptr ? *ids : Json();
-  }
-  model.write_json(config);
+  if (!given.empty() && model.files.contains(kConfigFile)) take_special_tokens(layout, model);
 }
 
 // Where the token at `id` lies in the other vocabulary.
@@ -82,14 +71,12 @@ Segment mean_of(Dtype dtype, const std::vector<Segment>& segments) {
 }  // namespace
 
 bool has_row_for_each_token(const Member& member, const std::string& name, const Tensor& tensor) {
-  const Architecture& architecture = member.architecture;
+  const ModelLayout& layout = member.layout;
   const Shape& shape = tensor.shape();
-  if (shape.empty() || element_count(shape) == 0 ||
-      declared_size(architecture.config()) != shape[0])
-    return false;
+  if (shape.empty() || element_count(shape) == 0 || declared_size(layout) != shape[0]) return false;
   return shape.size() == 1 ? leaf_of(name) == "bias" && !cut_at_layer(name)
-                           : spans_vocabulary(architecture, {name, tensor}) || member.ties(name) ||
-                                 name.ends_with("head.weight");
+                           : layout.spans_vocabulary({name, tensor}) || member.ties(name) ||
+                                 layout.is(name, Mark::TokenRows);
 }
 
 void check_same_tokens(const Member& lead, const Member& member, Tokenizers& tokenizers,
@@ -98,9 +85,11 @@ void check_same_tokens(const Member& lead, const Member& member, Tokenizers& tok
   try {
     own = tokenizers.vocabulary_of(lead.model);
     other = tokenizers.vocabulary_of(member.model);
+  } catch (const OutOfDescriptors&) {
+    throw;
   } catch (const Error& error) {
-    context.advise(member.reference.source,
-                   fmt::format("the vocabularies were not compared: {}", error.what()));
+    context.report(code::kTokenizersDiffer, "the vocabularies were not compared: {}", error.what())
+        .at(member.reference.source.place());
   }
   if (own == nullptr || other == nullptr || own == other) return;
   const uint64_t shared = std::min(own->size(), other->size());
@@ -118,7 +107,7 @@ void check_same_tokens(const Member& lead, const Member& member, Tokenizers& tok
   // Finetunes give names to a few reserved tokens.
   constexpr uint64_t kShare = 10;
   if (differing * kShare > shared) throw Error(message);
-  context.advise(member.reference.source, message);
+  context.add({code::kTokenizersDiffer, message, member.reference.source.place()});
 }
 
 TokenRows::TokenRows(const TokenizerChoice& choice, const Members& members, MergePool& pool,
@@ -132,9 +121,8 @@ TokenRows::TokenRows(const TokenizerChoice& choice, const Members& members, Merg
       member != members.end() ? member->model : context.load(reference.source, files);
   vocabulary_ = &required_vocabulary(source, reference.label, pool.tokenizers);
   // Some tokenizers have tokens for which no model has a row.
-  uint64_t rows = declared_size(source.try_read_json()).value_or(vocabulary_->size());
-  for (const Member& each : members)
-    rows = std::max(rows, declared_size(each.architecture.config()).value_or(0));
+  uint64_t rows = declared_size(ModelLayout(source)).value_or(vocabulary_->size());
+  for (const Member& each : members) rows = std::max(rows, declared_size(each.layout).value_or(0));
   tokens_ = std::min<uint64_t>(vocabulary_->size(), rows);
   for (const TokenSource& token : choice.tokens) {
     const auto id = id_of(*vocabulary_, token.token.text());
@@ -146,20 +134,20 @@ TokenRows::TokenRows(const TokenizerChoice& choice, const Members& members, Merg
     chosen_[*id] = &token;
   }
   for (const auto& [name, tensor] : model.tensors)
-    if (contains(name, "logits_bias"))
+    if (members.front().layout.is(name, Mark::TokenColumns))
       fail("graftfs cannot map the columns of '{}' by token; leave the tokenizer's key out", name);
   if (member != members.begin()) take_tokenizer(source, model);
   if (member != members.begin() && !source.files.contains(kConfigFile))
-    context.advise(choice.place, fmt::format("{} has no config.json, so eos_token_id and its kin "
-                                             "stay those of the base",
-                                             reference.label));
-  if (!declared_size(members.front().architecture.config()))
+    context
+        .report(code::kTokenizersDiffer,
+                "{} has no config.json, so eos_token_id and its kin stay those of the base",
+                reference.label)
+        .at(choice.place.place());
+  if (!declared_size(members.front().layout))
     fail("the config of {} has no vocab_size, so its rows cannot be mapped by token",
          members.front().reference.label);
-  for (const std::string& warning : set_vocabulary_size(model, size()))
-    context.warn(choice.place, warning);
-  context.note(
-      fmt::format("the tokenizer is that of {}, and vocab_size is {}", reference.label, size()));
+  context.report(code::kStepNote, "the tokenizer is that of {}", reference.label);
+  set_vocabulary_size(model, size(), context);
 }
 
 // A model that was saved without any tokenizer has the base's.
@@ -224,9 +212,10 @@ void TokenRows::align(const TensorPlace& place, std::vector<Tensor>& tables) con
     for (size_t i = 0; i < tables.size(); ++i) parts[i].push_back(own[i]);
   }
   if (unknown > 0)
-    context_.advise(choice_.place,
-                    fmt::format("no source of {} has a row for {}, so they get zeros",
-                                place.names[0], count_of(unknown, "token")));
+    context_
+        .report(code::kTokenizersDiffer, "no source of {} has a row for {}, so they get zeros",
+                place.names[0], count_of(unknown, "token"))
+        .at(choice_.place.place());
   for (size_t i = 0; i < tables.size(); ++i) {
     Shape shape = tables[i].shape();
     shape[0] = size();

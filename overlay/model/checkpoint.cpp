@@ -29,6 +29,8 @@ Json Checkpoint::read_json(std::string_view name) const {
 Json Checkpoint::try_read_json(std::string_view name) const {
   try {
     return read_json(name);
+  } catch (const OutOfDescriptors&) {
+    throw;
   } catch (const Error&) {
     return Json::object();
   }
@@ -45,21 +47,10 @@ void Checkpoint::write_json(const Json& value, std::string_view name) {
   files[std::string(name)] = {nullptr, inline_data(std::move(text), mode)};
 }
 
-std::vector<Warning> standing_doubts(const Checkpoint& model) {
-  std::vector<Warning> warnings;
-  for (const auto& [tensor, doubt] : model.doubts)
-    if (std::ranges::count(warnings, doubt) == 0 &&
-        std::ranges::count(model.tensors, tensor, &Tensors::value_type::second) > 0)
-      warnings.push_back(doubt);
-  return warnings;
-}
-
-const Json* find_setting(const Json& config, std::string_view key) {
-  for (const std::string& path : {std::string(key), "text_config." + std::string(key)}) {
-    const Json* value = find_path(config, path);
-    if (value != nullptr && !value->is_null()) return value;
-  }
-  return nullptr;
+void report_deferred(const Checkpoint& model, Diagnostics& diagnostics) {
+  for (const auto& [tensor, diagnostic] : model.deferred)
+    if (std::ranges::count(model.tensors, tensor, &Tensors::value_type::second) > 0)
+      diagnostics.add(diagnostic);
 }
 
 }  // namespace graftfs

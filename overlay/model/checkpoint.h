@@ -1,14 +1,13 @@
 #pragma once
 
+#include <any>
 #include <functional>
 #include <map>
 #include <optional>
 #include <string>
 
 #include "base/json.h"
-#include "overlay/dialect/gguf/gguf_model.h"
-#include "overlay/model/loader.h"
-#include "overlay/model/warning.h"
+#include "overlay/diagnostic.h"
 #include "overlay/source/folder.h"
 #include "overlay/tensor/tensor.h"
 
@@ -30,30 +29,32 @@ std::string read_small_file(const Data& data, std::string_view where);
 // How a source stored its weights, so that an unchanged view can show them as they are.
 struct StoredWeights {
   FolderPtr folder;
+  std::string label;
   std::vector<std::shared_ptr<const Shard>> shards;  // Those that could be read.
   std::optional<std::string> index;
   // False if a loader would not read these files as the model that graftfs found in them.
   bool sound = true;
-  GgufKeys gguf_keys = {};
+  std::any header = {};  // The checkpoint's, as it was read.
 };
 
-struct Family;
+class Family;
+class Dialect;
+
+const Dialect& transformers_dialect();
 
 // What steps work on.
 struct Checkpoint {
   Tensors tensors;
   std::map<std::string, OtherFile, std::less<>> files;
   std::shared_ptr<const StoredWeights> stored;  // Null for a view without `from`.
-  // Set for a GGUF model, whose tensors have llama.cpp's names.
-  std::optional<GgufModel> gguf;
+  const Dialect* dialect = &transformers_dialect();
+  std::any header;  // The settings that its dialect keeps with the tensors, and alone can read.
   std::string stem = "model";
-  Metadata metadata;  // For composed shards.
-  // The `format` that every shard must declare, as MLX schemes ask.
-  std::optional<std::string> required_format;
-  std::optional<Loader> loader;                // The view's `for`.
-  std::shared_ptr<const Family> architecture;  // The view's `architecture`, or null.
-  // Each warning is given if its tensor reaches the finished view unchanged.
-  std::vector<std::pair<Tensor, Warning>> doubts;
+  Metadata metadata;                        // For composed shards.
+  std::optional<Loader> loader;             // The view's `for`.
+  std::shared_ptr<const Family> overrides;  // The view's `architecture`, or null.
+  // Each is reported only if its tensor reaches the finished view, since a later step may mend it.
+  std::vector<std::pair<Tensor, Diagnostic>> deferred;
 
   // An empty object if there is no such file.
   Json read_json(std::string_view name = kConfigFile) const;
@@ -63,10 +64,6 @@ struct Checkpoint {
   void write_json(const Json& value, std::string_view name = kConfigFile);
 };
 
-// Those of its doubts that still hold.
-std::vector<Warning> standing_doubts(const Checkpoint& model);
-
-// A model's setting, from the top of its config or else from `text_config`. Null if it has none.
-const Json* find_setting(const Json& config, std::string_view key);
+void report_deferred(const Checkpoint& model, Diagnostics& diagnostics);
 
 }  // namespace graftfs

@@ -31,16 +31,4 @@ std::optional<NumberedName> cut_at_layer(std::string_view name) {
   return cut_at_number(name, [](std::string_view) { return true; });
 }
 
-std::optional<NumberedName> cut_at_expert(std::string_view name) {
-  for (const std::string_view lead : {".experts.", ".experts.expert_"}) {
-    const size_t found = name.find(lead);
-    if (found == std::string_view::npos) continue;
-    const size_t start = found + lead.size(), end = name.find('.', start);
-    if (const auto number = parse_unsigned(name.substr(start, end - start));
-        number && end != std::string_view::npos)
-      return NumberedName{name.substr(0, start), *number, name.substr(end)};
-  }
-  return std::nullopt;
-}
-
 }  // namespace graftfs

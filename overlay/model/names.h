@@ -36,7 +36,5 @@ std::optional<NumberedName> cut_at_number(std::string_view name, const auto& acc
 
 // Cuts at the first number of all, which is the layer's.
 std::optional<NumberedName> cut_at_layer(std::string_view name);
-// Cuts after "experts." or "experts.expert_", which stays at the end of the prefix.
-std::optional<NumberedName> cut_at_expert(std::string_view name);
 
 }  // namespace graftfs

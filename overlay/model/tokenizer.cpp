@@ -4,6 +4,7 @@
 #include <xxhash.h>
 
 #include <sstream>
+#include <unordered_map>
 
 #include "base/error.h"
 #include "base/text.h"

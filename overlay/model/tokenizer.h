@@ -2,8 +2,6 @@
 
 // A model's tokenizer, as far as its files say which token each row of an embedding stands for.
 
-#include <unordered_map>
-
 #include "overlay/model/checkpoint.h"
 
 namespace graftfs {

@@ -6,11 +6,11 @@
 
 namespace graftfs {
 
-// For a message about a step. If a flag gave the step and the message names a key that the flag
-// cannot say, this adds the whole step as --step.
-std::string with_step_as_flag(std::string_view message, const StepCall& call);
+// If a flag gave the step, and the way out is a key that the flag cannot say, this makes it the
+// whole step with that key.
+void suit_to_flag(WayOut& way_out, const StepCall& call);
 
-// For any message about a target without a recipe, which may name a further step or a view's key.
-std::string with_advice_for_flags(std::string_view message);
+// What to add to a message about a target without a recipe.
+std::string advice_for_flags(const WayOut& way_out);
 
 }  // namespace graftfs

@@ -6,12 +6,12 @@
 
 #include "base/parallel.h"
 #include "base/text.h"
-#include "overlay/container/container_layout.h"
-#include "overlay/dialect/gguf/conversion.h"
-#include "overlay/model/checks/checks.h"
+#include "overlay/container/container.h"
+#include "overlay/dialect/dialect.h"
 #include "overlay/plan/flag_advice.h"
 #include "overlay/plan/planner.h"
 #include "overlay/source/file_names.h"
+#include "overlay/source/local/local_folder.h"
 
 namespace graftfs {
 namespace {
@@ -34,31 +34,6 @@ void check_paths(const Plan& plan) {
   }
 }
 
-// Adds the view's warnings, and returns why it is refused, if it is.
-std::optional<std::string> check_view(View& view, bool strict) {
-  const std::string lead = view.name == "." ? "" : fmt::format("view '{}': ", view.name);
-  const Checkpoint& model = view.checkpoint;
-  for (const auto& [name, tensor] : model.tensors) tensor.dtype();  // An absent one throws.
-  const Architecture architecture(model);
-  view.notes = possible_mismatches(model, architecture);
-  for (const std::string& mismatch : find_mismatches(model, architecture))
-    view.warnings.push_back({lead + mismatch});
-  for (const Warning& doubt : standing_doubts(model))
-    view.warnings.push_back({lead + doubt.text, doubt.is_advice});
-  if (model.gguf && model.gguf->unknown_pre && !model.gguf->keys.contains(kPreTokenizerKey))
-    return lead +
-           "tokenizer.json cuts text into words in a way that graftfs does not know, and a wrong "
-           "guess gives wrong tokens; if llama.cpp has a name for it, give that, as in `quantize: "
-           "{scheme: gguf-q8_0, pre: NAME}`";
-  for (const std::string& misread : find_misreads(model, architecture)) {
-    if (model.loader) return lead + misread;
-    view.warnings.push_back({lead + misread, true});
-  }
-  const auto fault = std::ranges::find(view.warnings, false, &Warning::is_advice);
-  if (!strict || fault == view.warnings.end()) return std::nullopt;
-  return fault->text + " (a warning, which --strict makes an error)";
-}
-
 // A view keeps its source's files, though some of them speak of the weights as they were.
 void note_stale_files(View& view) {
   std::set<std::string> stale;
@@ -66,32 +41,36 @@ void note_stale_files(View& view) {
     if (describes_training(name) && !stands_for_weights(name))
       stale.insert(name.substr(0, std::min(name.find('/'), name.size()) + 1));
   if (stale.empty() || !view.changes_tensors) return;
-  view.notes.push_back(fmt::format(
-      "these files describe the source and not this view, and `files: {{drop: ...}}` leaves them "
-      "out: {}",
-      fmt::join(stale, ", ")));
+  view.diagnostics
+      .report(
+          code::kStaleFiles,
+          "these files describe the source and not this view, and `files: {{drop: ...}}` leaves "
+          "them out: {}",
+          fmt::join(stale, ", "))
+      .mended_by(further_step("files", "{drop: ...}"));
 }
 
-OutputOptions output_of(const ViewRecipe& recipe, const Checkpoint& model) {
-  OutputOptions output = recipe.output;
-  if (!recipe.metadata || model.gguf) return output;
-  output.metadata.emplace();
-  if (!recipe.metadata->is_null())
-    for (const auto& [key, value] : recipe.metadata->entries())
-      output.metadata->emplace(key.text(), value.text());
-  return output;
-}
-
-void finish_view(View& view, const ViewRecipe& recipe, const PlanOptions& options,
-                 TensorPool& pool) {
-  if (!options.view && view.name != ".") view.folder = view.name;
-  const std::optional<std::string> refusal = check_view(view, options.strict);
+// Adds what the checks find, and returns why the view is refused, if it is.
+std::optional<Error> check_view(View& view, bool strict) {
+  const Checkpoint& model = view.checkpoint;
+  for (const auto& [name, tensor] : model.tensors) tensor.dtype();  // An absent one throws.
+  Diagnostics found;
+  model.dialect->check(model, found);
+  for (Diagnostic& each : found.all)
+    if (view.name != "." && !each.is_note()) each.at(fmt::format("view '{}'", view.name));
+  view.diagnostics.add(found);
   note_stale_files(view);
+  return Policy{strict, model.loader}.apply(view.diagnostics);
+}
+
+void finish_view(View& view, const PlanOptions& options, TensorPool& pool) {
+  if (!options.view && view.name != ".") view.folder = view.name;
+  const std::optional<Error> refusal = check_view(view, options.strict);
   if (options.keeps_tensors)
     for (const auto& [name, tensor] : view.checkpoint.tensors)
       view.tensors.push_back(pool.share(name, tensor));
   // What cannot be laid out is wrong for every loader, and so is told first.
-  Layout layout = lay_out(view.checkpoint, output_of(recipe, view.checkpoint), pool);
+  ViewFiles layout = lay_out(view.checkpoint, view.output, pool);
   if (refusal) throw Error(*refusal);
   view.files = std::move(layout.files);
   view.hidden = std::move(layout.hidden);
@@ -128,7 +107,7 @@ std::vector<std::string> make_views(Plan& plan, Planner& planner,
     parallel_for(2, overlaps ? options.sources.threads : 1, [&](size_t task) {
       if (task == 0 && next > 0)
         attempt(next - 1, [&] {
-          finish_view(plan.views[next - 1], *shown[next - 1], options, pool);
+          finish_view(plan.views[next - 1], options, pool);
           require_same_folders(*shown[next - 1], plan.basis.recipe->watched);
         });
       if (task == 1 && next < shown.size())
@@ -201,23 +180,24 @@ void fill_plan(Plan& plan, const Target& target, const PlanOptions& options) {
   if (recipe.file) plan.inputs.push_back(plan.basis.journal->real_path(*recipe.file));
 }
 
-// The view that is to be one file.
-void show_as_gguf(Recipe& recipe, const PlanOptions& options) {
+void choose_container_by_name(Recipe& recipe, const PlanOptions& options) {
+  const Container* named = container_of_file(*options.single_file);
   for (ViewRecipe& view : recipe.views) {
     if (view.name != options.view.value_or(".")) continue;
-    if (view.output.container != nullptr && view.output.container != &kGguf)
-      fail("{}: that is the name of a GGUF file, but the recipe asks for {}; choose another name",
-           *options.gguf_file, view.output.container->name);
-    view.is_gguf_by_name = view.output.container == nullptr;
-    view.output.container = &kGguf;
+    if (view.output.container != nullptr && view.output.container != named)
+      fail("{}: that is the name of a {} file, but the recipe asks for {}; choose another name",
+           *options.single_file, named->name, view.output.container->name);
+    view.is_container_implied = view.output.container == nullptr;
+    view.output.container = named;
   }
 }
 
 }  // namespace
 
-std::vector<std::string> View::warning_texts() const {
-  std::vector<std::string> texts(warnings.size());
-  std::ranges::transform(warnings, texts.begin(), &Warning::text);
+std::vector<std::string> View::messages(bool of_notes) const {
+  std::vector<std::string> texts;
+  for (const Diagnostic& each : diagnostics.all)
+    if (each.is_note() == of_notes) texts.push_back(each.message());
   return texts;
 }
 
@@ -229,22 +209,18 @@ Plan make_plan(const Target& target, const PlanOptions& options) {
   const auto start = std::chrono::steady_clock::now();
   const std::shared_ptr<Journal>& journal = options.sources.journal;
   const auto recipe = std::make_shared<Recipe>(read_recipe(target, *journal, options.watched));
-  if (options.gguf_file) show_as_gguf(*recipe, options);
+  if (options.single_file) choose_container_by_name(*recipe, options);
   Plan plan{.basis = {recipe, journal}};
   try {
     fill_plan(plan, target, options);
     plan.basis.planning_time = std::chrono::steady_clock::now() - start;
-    if (!recipe->is_of_flags) return plan;
-  } catch (const Error& error) {
-    if (!recipe->is_of_flags) throw;
-    if (const std::string advised = with_advice_for_flags(error.what()); advised != error.what())
-      throw LocatedError(advised);
+  } catch (Error& error) {
+    if (recipe->is_of_flags) error.reword(error.what() + advice_for_flags(error.way_out));
     throw;
   }
-  for (View& view : plan.views) {
-    for (Warning& warning : view.warnings) warning.text = with_advice_for_flags(warning.text);
-    for (std::string& note : view.notes) note = with_advice_for_flags(note);
-  }
+  for (View& view : plan.views)
+    for (Diagnostic& each : view.diagnostics.all)
+      if (recipe->is_of_flags) each.text += advice_for_flags(each.way_out);
   return plan;
 }
 

@@ -6,12 +6,18 @@
 #include <vector>
 
 #include "overlay/container/view_file.h"
-#include "overlay/model/warning.h"
 #include "overlay/plan/recipe.h"
 #include "overlay/plan/sources.h"
-#include "overlay/steps/step.h"
 
 namespace graftfs {
+
+// What `plan` says of one step.
+struct StepReport {
+  std::string step, place;
+  // Names that appeared, names that went, and names whose tensor is now another.
+  size_t added = 0, removed = 0, changed = 0;
+  std::vector<Diagnostic> notes;  // Its warnings are the view's.
+};
 
 struct View {
   std::string name;       // As in the recipe.
@@ -24,12 +30,15 @@ struct View {
   bool changes_tensors = false;     // By its own steps, or those of the view that it starts from.
   std::vector<ViewFilePtr> files;   // Sorted by path.
   std::vector<std::string> hidden;  // Weights in other forms, left out.
-  std::vector<Warning> warnings;
-  std::vector<std::string> notes;  // What may be wrong, but cannot be told from headers.
+  OutputOptions output;
+  Diagnostics diagnostics;
 
   // A file's path relative to the mount.
   std::string path_of(const ViewFile& file) const;
-  std::vector<std::string> warning_texts() const;
+  // The messages of its diagnostics.
+  std::vector<std::string> messages(bool of_notes) const;
+  std::vector<std::string> notes() const { return messages(true); }
+  std::vector<std::string> warnings() const { return messages(false); }
 };
 
 // What a plan was made from, apart from the files of its sources.
@@ -73,8 +82,8 @@ struct PlanOptions {
   // at fault, unless it is proven.
   bool leaves_out_folders = false, is_recipe_proven = false;
   Watched watched = {};
-  // The file that is to hold the one view, which is then shown as GGUF.
-  std::optional<std::string> gguf_file = {};
+  // The file that is to hold the one view. Its ending must be a container's, which the view gets.
+  std::optional<std::string> single_file = {};
   // Also finds the inputs of the views that `view` leaves out, since one may lie in the
   // destination.
   bool finds_all_inputs = false;

@@ -1,25 +1,27 @@
 #include "overlay/plan/planner.h"
+
 #include <fmt/format.h>
+
 #include <algorithm>
-#include <memory>
 #include <utility>
+
 #include "base/text.h"
-#include "overlay/dialect/gguf/gguf_model.h"
-#include "overlay/dialect/gguf/metadata.h"
+#include "overlay/dialect/dialect.h"
+#include "overlay/mergekit/merge.h"
 #include "overlay/model/layout/family.h"
-#include "overlay/model/quant/stored_weights.h"
 #include "overlay/plan/flag_advice.h"
 #include "overlay/recipe/node.h"
 #include "overlay/recipe/selection.h"
 #include "overlay/source/file_names.h"
+#include "overlay/steps/step.h"
 
 namespace graftfs {
 namespace {
 
 // A view's `architecture`, as facts that overrule the table's.
-std::shared_ptr<const Family> compile_overrides(const Node& architecture) {
+std::shared_ptr<const Family> compile_overrides(const Node& layout) {
   Json facts = Json::object();
-  for (const auto& [key, value] : architecture.entries()) {
+  for (const auto& [key, value] : layout.entries()) {
     Json& fact = facts[key.text()];
     if (key.text() == "like") {
       if (!is_known_family(value.text()))
@@ -37,16 +39,14 @@ std::shared_ptr<const Family> compile_overrides(const Node& architecture) {
     }
     if (fact.is_null()) facts.erase(key.text());
   }
-  return std::make_shared<const Family>(std::move(facts));
+  // A router has a row for each expert.
+  for (const Json& pattern : facts.value("router", Json::array()))
+    facts["by_expert"].push_back(pattern);
+  return std::make_shared<const Family>(facts);
 }
 
 constexpr std::string_view kViewPrefix = "view:";
 constexpr size_t kMaxViewChain = 64;
-
-void add_warning(View& view, Warning warning) {
-  if (std::ranges::find(view.warnings, warning) == view.warnings.end())
-    view.warnings.push_back(std::move(warning));
-}
 
 void count_changes(const TensorSnapshot& before, const Tensors& after, StepReport& report) {
   size_t kept = 0;
@@ -68,14 +68,6 @@ LoadRequest first_request(const ViewRecipe& recipe) {
   return wanting(find_step(keep.name).bind(keep.arguments).at("tensors"));
 }
 
-// What `container: gguf` means without a scheme.
-StepCall conversion_of(const Checkpoint& model, const Node& where) {
-  const bool is_f16 = std::ranges::any_of(
-      model.tensors, [](const auto& entry) { return entry.second.dtype() == Dtype::F16; });
-  return {Node::of_text("quantize", where.place()),
-          Node::of_text(is_f16 ? "gguf-f16" : "gguf-bf16", where.place())};
-}
-
 }  // namespace
 
 class Planner::Context final : public StepContext {
@@ -88,9 +80,9 @@ class Planner::Context final : public StepContext {
 
   Checkpoint load(const Node& source, const LoadRequest& request) override {
     Checkpoint model = planner_.load(source, request, *this);
-    if (model.gguf && !request.may_be_gguf && request.kind != LoadRequest::Kind::FilesOnly)
-      source.refuse("{} takes no GGUF; start from safetensors, and end with `quantize: gguf-...`",
-                    report.step);
+    if (request.kind != LoadRequest::Kind::FilesOnly)
+      with_place(fmt::format("{}: {}", source.place(), step.step),
+                 [&] { model.dialect->admit(step.step); });
     return model;
   }
   Path resolve_path(const Node& where, std::string_view path) override {
@@ -100,27 +92,34 @@ class Planner::Context final : public StepContext {
   std::string read_input(const Node& where, const Path& path) override {
     return planner_.sources_.read_input(where, path);
   }
-  void warn(const Node& where, std::string_view message) override {
-    add_warning(view, {located(where, message)});
+  // Starts the report of a step, in a context that was copied from another.
+  void begin(std::string name, std::string place) {
+    static_cast<Diagnostics&>(*this) = {};
+    step = {std::move(name), std::move(place)};
   }
-  void advise(const Node& where, std::string_view message) override {
-    add_warning(view, {located(where, message), true});
+
+  // Leaves the step's notes in its report, and gives its warnings to the view.
+  void end(const StepCall* call = nullptr) {
+    for (Diagnostic& each : all) {
+      if (each.is_note()) {
+        step.notes.push_back(std::move(each));
+        continue;
+      }
+      if (call != nullptr) suit_to_flag(each.way_out, *call);
+      each.at(fmt::format("{}: {}", each.place.empty() ? step.place : each.place, step.step));
+      view.diagnostics.add(std::move(each));
+    }
   }
 
   const ViewRecipe& recipe;
   View& view;
   Bases bases;
-  const StepCall* call = nullptr;  // While a step runs.
+  StepReport step;
   // The config files of this view, each merged once. Null while it is under way.
   using MergedFiles = std::map<Path, std::optional<Checkpoint>>;
   std::shared_ptr<MergedFiles> merged_files = std::make_shared<MergedFiles>();
 
  private:
-  std::string located(const Node& where, std::string_view message) const {
-    return fmt::format("{}: {}: {}", where.place(), report.step,
-                       call != nullptr ? with_step_as_flag(message, *call) : std::string(message));
-  }
-
   Planner& planner_;
 };
 
@@ -164,7 +163,7 @@ const View& Planner::build(const ViewRecipe& recipe) {
     recipe.body.refuse("views are built on each other over {} deep", kMaxViewChain);
 
   building_.push_back(recipe.name);
-  View view{.name = recipe.name};
+  View view{.name = recipe.name, .output = recipe.output};
   Context context(*this, recipe, view);
   if (const std::optional<Node>& from = recipe.from) {
     view.checkpoint = load(*from, first_request(recipe), context);
@@ -173,7 +172,7 @@ const View& Planner::build(const ViewRecipe& recipe) {
                           : built_.end();
     view.changes_tensors = base != built_.end() && base->second.changes_tensors;
     const bool is_stored = base == built_.end() && view.steps.empty();
-    view.source = is_stored           ? view.checkpoint.stored->folder->label()
+    view.source = is_stored           ? view.checkpoint.stored->label
                   : from->is_scalar() ? from->text()
                                       : "a merge";
   }
@@ -181,23 +180,41 @@ const View& Planner::build(const ViewRecipe& recipe) {
     std::erase_if(view.checkpoint.files,
                   [](const auto& file) { return describes_training(file.first); });
   if (recipe.loader) view.checkpoint.loader = recipe.loader;
-  if (recipe.architecture) view.checkpoint.architecture = compile_overrides(*recipe.architecture);
+  if (recipe.architecture) view.checkpoint.overrides = compile_overrides(*recipe.architecture);
   for (const StepCall& call : recipe.steps) run_step(call, context);
-  if (recipe.output.container == &kGguf && !view.checkpoint.gguf) {
-    // Its codes would be decoded again, for all of the loss and none of the gain.
-    if (recipe.is_gguf_by_name && !recipe.steps.empty() &&
-        recipe.steps.back().name.text() == "quantize")
-      recipe.steps.back().name.refuse(
-          "a GGUF file has schemes of its own, such as gguf-q8_0; choose one of those, or a name "
-          "that does not end in .gguf");
-    const Node* output = recipe.body.find("output");
-    run_step(conversion_of(view.checkpoint, output != nullptr ? *output : recipe.body), context);
+  fit_to_container(context);
+  if (recipe.metadata) {
+    context.begin("metadata", recipe.metadata->place());
+    view.output.metadata =
+        view.checkpoint.dialect->edit_metadata(view.checkpoint, *recipe.metadata, context);
+    context.end();
   }
-  context.report.step = "metadata";
-  if (recipe.metadata && view.checkpoint.gguf)
-    edit_gguf_keys(*recipe.metadata, *view.checkpoint.gguf, context);
+  // A view that is only built on must suit its own loader too.
+  if (const auto refusal = Policy{.loader = view.checkpoint.loader}.apply(view.diagnostics))
+    throw Error(*refusal);
   building_.pop_back();
   return built_.emplace(recipe.name, std::move(view)).first->second;
+}
+
+// Converts a model that the view's container does not hold, if the container has a way to.
+void Planner::fit_to_container(const Context& context) {
+  const ViewRecipe& recipe = context.recipe;
+  const Checkpoint& model = context.view.checkpoint;
+  const Container* container = recipe.output.container;
+  if (container == nullptr || container->conversion == nullptr ||
+      container->holds == model.dialect->container())
+    return;
+  const std::string scheme(container->conversion(model));
+  // Its codes would be decoded again, for all of the loss and none of the gain.
+  if (recipe.is_container_implied && !recipe.steps.empty() &&
+      recipe.steps.back().name.text() == "quantize")
+    recipe.steps.back().name.refuse(
+        "a {0} file has schemes of its own, which start with {0}-; choose one of those, or a name "
+        "that does not end in {1}",
+        container->name, container->ending);
+  const Node* output = recipe.body.find("output");
+  const std::string place = (output != nullptr ? *output : recipe.body).place();
+  run_step({Node::of_text("quantize", place), Node::of_text(scheme, place)}, context);
 }
 
 View Planner::take(const ViewRecipe& recipe, const std::vector<const ViewRecipe*>& shown) {
@@ -210,7 +227,7 @@ View Planner::take(const ViewRecipe& recipe, const std::vector<const ViewRecipe*
                   : View(std::move(built_.extract(recipe.name).mapped()));
   for (auto& [name, base] : built_) {
     if (std::ranges::count(shown, name, &ViewRecipe::name) == 0)
-      std::ranges::move(std::exchange(base.warnings, {}), std::back_inserter(view.warnings));
+      view.diagnostics.add(std::exchange(base.diagnostics, {}));
   }
   return view;
 }
@@ -222,11 +239,8 @@ Checkpoint Planner::load(const Node& source, const LoadRequest& request, const C
   if (request.kind == LoadRequest::Kind::Model || request.may_be_merge)
     if (const auto path = find_yaml_source(source, context.bases))
       return load_merge_file(source, *path, context);
-  const FolderPtr folder = sources_.open(source, context.bases);
-  std::vector<std::string> warnings = sources_.take_warnings();
-  Checkpoint checkpoint = reader_.read(folder, request, warnings);
-  for (std::string& warning : warnings) add_warning(context.view, {std::move(warning)});
-  return checkpoint;
+  Diagnostics& diagnostics = context.view.diagnostics;
+  return reader_.read(sources_.open(source, context.bases, diagnostics), request, diagnostics);
 }
 
 Checkpoint Planner::load_merge_file(const Node& source, const Path& path, Context context) {
@@ -251,56 +265,47 @@ Checkpoint Planner::merge(const Node& config, Context context) {
   if (++merges_under_way_ > kMaxViewChain)
     config.refuse("merges are built on each other over {} deep", kMaxViewChain);
   context.optional = false;
-  context.call = nullptr;
-  context.report = {.step = "merge", .place = config.place()};
+  context.begin("merge", config.place());
   Checkpoint merged;
   try {
     merged = merge_models(config, merge_pool_, context);
   } catch (const MalformedValue& error) {
     throw LocatedError(error.what());  // It is not about the step that uses the merge.
-  } catch (const LocatedError&) {
+  } catch (Error& error) {
+    error.locate(config.place());
     throw;
-  } catch (const OutOfDescriptors&) {
-    throw;
-  } catch (const Error& error) {
-    config.refuse("{}", error.what());
   }
   --merges_under_way_;
-  context.report.added = merged.tensors.size();
-  context.view.steps.push_back(std::move(context.report));
+  context.step.added = merged.tensors.size();
+  context.end();
+  context.view.steps.push_back(std::move(context.step));
   return merged;
 }
 
 void Planner::run_step(const StepCall& call, Context context) {
   View& view = context.view;
   context.optional = call.optional;
-  context.call = &call;
-  StepReport& report = context.report;
-  report = {.step = call.name.text(), .place = call.name.place()};
+  context.begin(call.name.text(), call.name.place());
+  StepReport& report = context.step;
   const bool is_flag = report.place == "--" + report.step;
   try {
     const TensorSnapshot before(view.checkpoint.tensors.begin(), view.checkpoint.tensors.end());
     const Step& step = find_step(call.name);
-    if (view.checkpoint.gguf && step.on_gguf == Step::Gguf::Refused)
-      fail("this step does not work on GGUF; use it on safetensors, before `quantize: gguf-...`{}",
-           step.name == "config" ? ", or set keys with `output: {metadata: ...}`" : "");
+    view.checkpoint.dialect->admit(step.name);
     view.checkpoint = step.apply(std::move(view.checkpoint), step.bind(call.arguments), context);
     count_changes(before, view.checkpoint.tensors, report);
     if (report.added + report.removed + report.changed > 0) {
-      (view.checkpoint.gguf ? update_block_count : update_quantization_config)(before,
-                                                                               view.checkpoint);
+      view.checkpoint.dialect->after_step(before, view.checkpoint);
       view.changes_tensors = true;
     }
   } catch (const MalformedValue& error) {
     throw LocatedError(is_flag ? error.what() : find_step(call.name).with_right_form(error.what()));
-  } catch (const LocatedError&) {
+  } catch (Error& error) {
+    if (!error.is_located) suit_to_flag(error.way_out, call);
+    error.locate(is_flag ? report.place : report.place + ": " + report.step);
     throw;
-  } catch (const OutOfDescriptors&) {
-    throw;
-  } catch (const Error& error) {
-    if (is_flag) call.name.refuse("{}", with_step_as_flag(error.what(), call));
-    call.name.refuse("{}: {}", report.step, error.what());
   }
+  context.end(&call);
   view.steps.push_back(std::move(report));
 }
 

@@ -2,8 +2,8 @@
 
 #include <map>
 
-#include "overlay/format/checkpoint_reader.h"
-#include "overlay/mergekit/merge.h"
+#include "overlay/format/format.h"
+#include "overlay/mergekit/token_rows.h"
 #include "overlay/plan/plan.h"
 
 namespace graftfs {
@@ -32,6 +32,7 @@ class Planner {
   Checkpoint load_merge_file(const Node& source, const Path& path, Context context);
   Checkpoint merge(const Node& config, Context context);
   void run_step(const StepCall& call, Context context);
+  void fit_to_container(const Context& context);
 
   PlanBasis& basis_;
   const Recipe& recipe_;

@@ -1,15 +1,14 @@
 #include "overlay/plan/recipe.h"
+
 #include <fcntl.h>
 #include <re2/re2.h>
 #include <unistd.h>
+
 #include <algorithm>
+
 #include "base/text.h"
 #include "overlay/mergekit/config.h"
-#include "overlay/plan/watch.h"
-#include "overlay/recipe/keys.h"
-#include "overlay/recipe/variables.h"
 #include "overlay/source/file_names.h"
-#include "overlay/source/journal.h"
 #include "overlay/steps/step.h"
 
 namespace graftfs {
@@ -81,12 +80,10 @@ std::vector<std::string_view> container_names() {
 
 uint64_t parse_shard_size(const Node& size) {
   const std::string& text = size.text();
-  try {
+  return with_place(size.place() + (size.place() == "--shard-size" ? "" : ": shard_size"), [&] {
     if (const uint64_t bytes = parse_size(text)) return bytes;
     fail("it must be more than zero");
-  } catch (const Error& error) {
-    size.refuse("{}{}", size.place() == "--shard-size" ? "" : "shard_size: ", error.what());
-  }
+  });
 }
 
 OutputOptions parse_output(const Node& given) {

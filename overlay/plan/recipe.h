@@ -4,8 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "base/file.h"
-#include "codec/safetensors.h"
 #include "overlay/container/container.h"
 #include "overlay/plan/watch.h"
 #include "overlay/recipe/keys.h"
@@ -44,9 +42,9 @@ struct ViewRecipe {
   std::optional<Node> metadata;
   std::optional<Loader> loader;
   std::optional<Node> architecture;
-  Variables variables;           // They expand in the mergekit configs that it names too.
-  bool is_of_folders = false;    // One of a sweep over `folders`.
-  bool is_gguf_by_name = false;  // Only the name of an export's file asks for GGUF.
+  Variables variables;                // They expand in the mergekit configs that it names too.
+  bool is_of_folders = false;         // One of a sweep over `folders`.
+  bool is_container_implied = false;  // Only the name of an export's file asks for it.
 };
 
 struct Recipe {

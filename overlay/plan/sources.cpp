@@ -3,10 +3,8 @@
 #include <algorithm>
 
 #include "overlay/plan/recipe.h"
-#include "overlay/recipe/variables.h"
 #include "overlay/source/file_names.h"
 #include "overlay/source/local/local_folder.h"
-#include "overlay/source/mapping_folder.h"
 #include "overlay/source/pins.h"
 #include "overlay/source/remote/hub.h"
 
@@ -88,17 +86,14 @@ std::optional<Path> existing_path(const Node& word, const Path& base) try {
   return std::nullopt;
 }
 
-FolderPtr Sources::open(const Node& source, const Bases& bases) {
+ModelSource Sources::open(const Node& source, const Bases& bases, Diagnostics& diagnostics) {
   if (source.is_map()) bind_keys(source, document_keys().source);
   const Node& location = source.is_map() ? source.at("path") : source;
   std::string text = expand_variables(location, location.text());
   const std::optional<std::string> pointer = take_mapping_pointer(text, bases);
-  FolderPtr folder = open_location(location, text, bases);
+  FolderPtr folder = open_location(location, text, bases, diagnostics);
   if (const Node* pins = source.find("pins")) folder = with_pins(folder, *pins, bases);
-  if (!pointer) return folder;
-  FolderPtr& chosen = by_mapping_[{folder.get(), *pointer}];
-  if (!chosen) chosen = std::make_shared<MappingFolder>(folder, *pointer);
-  return chosen;
+  return {folder, pointer};
 }
 
 FolderPtr Sources::with_pins(const FolderPtr& folder, const Node& pins, const Bases& bases) {
@@ -110,33 +105,28 @@ FolderPtr Sources::with_pins(const FolderPtr& folder, const Node& pins, const Ba
   FolderPtr& pinned = by_pins_[{folder.get(), path.native() + "#" + pointer}];
   if (pinned) return pinned;
   const std::string content = read_input(pins, path);
-  try {
-    return pinned = check_pins(
+  return pinned = with_place(pins.place(), [&] {
+           return check_pins(
                folder, parse_pins(content, pointer, name), name,
                {options_.reads_data, options_.cache.get(), options_.threads, *options_.journal});
-  } catch (const PinMismatch&) {
-    throw;
-  } catch (const OutOfDescriptors&) {
-    throw;
-  } catch (const Error& error) {
-    pins.refuse("{}", error.what());
-  }
+         });
 }
 
 std::string Sources::read_input(const Node& where, const Path& path) {
   try {
     add_input(where, options_.journal->real_path(path));
     return options_.journal->read_file(path, kMaxJsonBytes);
-  } catch (const LocatedError&) {
+  } catch (Error& error) {
+    error.locate(where.place());
     throw;
   } catch (const std::exception& error) {
     where.refuse("{}", error.what());
   }
 }
 
-FolderPtr Sources::open_location(const Node& location, const std::string& text,
-                                 const Bases& bases) {
-  if (is_url(text)) return open_hub(location, text, without_secrets(text) + ": ");
+FolderPtr Sources::open_location(const Node& location, const std::string& text, const Bases& bases,
+                                 Diagnostics& diagnostics) {
+  if (is_url(text)) return open_hub(location, text, without_secrets(text));
   const Path path = from_bases(location, text, bases);
   const auto [real, error, is_there] =
       options_.journal->recall({"place", path.native()}, [&] { return locate(path); });
@@ -144,7 +134,7 @@ FolderPtr Sources::open_location(const Node& location, const std::string& text,
     std::error_code ignored;
     return open_hub(
         location, text,
-        fmt::format("{}: no such folder in {}, and as a Hub model: ", text,
+        fmt::format("{}: no such folder in {}, and as a Hub model", text,
                     std::filesystem::weakly_canonical(bases.own / ".", ignored).native()));
   }
   if (error != 0)
@@ -156,7 +146,7 @@ FolderPtr Sources::open_location(const Node& location, const std::string& text,
     std::string label = Path(text).lexically_normal();
     if (label.size() > 1 && label.ends_with('/')) label.pop_back();
     folder = open_local_folder(
-        path, label, {options_.destination, options_.confine_links, file_options()}, warnings_);
+        path, label, {options_.destination, options_.confine_links, file_options()}, diagnostics);
     folders_.push_back(folder);
     if (!options_.journal->is_directory(path))
       for (const std::string& part : folder->names())
@@ -167,7 +157,7 @@ FolderPtr Sources::open_location(const Node& location, const std::string& text,
 
 FolderPtr Sources::open_hub(const Node& where, const std::string& text,
                             const std::string& lead_in) {
-  try {
+  return with_place(fmt::format("{}: {}", where.place(), lead_in), [&] {
     const auto location = HubLocation::parse(text);
     if (!location) {
       fail(
@@ -178,11 +168,7 @@ FolderPtr Sources::open_hub(const Node& where, const std::string& text,
     FolderPtr folder = hub_->open(*location);
     if (std::ranges::find(folders_, folder) == folders_.end()) folders_.push_back(folder);
     return folder;
-  } catch (const OutOfDescriptors&) {
-    throw;
-  } catch (const Error& error) {
-    where.refuse("{}{}", lead_in, error.what());
-  }
+  });
 }
 
 void Sources::add_input(const Node& where, const Path& canonical) {

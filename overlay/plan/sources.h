@@ -5,10 +5,11 @@
 #include <utility>
 #include <vector>
 
+#include "overlay/diagnostic.h"
+#include "overlay/format/format.h"
 #include "overlay/recipe/node.h"
 #include "overlay/source/folder.h"
-#include "overlay/source/local/local_folder.h"
-#include "overlay/source/remote/location.h"
+#include "overlay/source/local/local_file.h"
 
 namespace graftfs {
 
@@ -55,7 +56,7 @@ class Sources {
   // For the sources that are opened from now on.
   void read_only_headers() { options_.reads_data = false; }
   // Opens a source in short form, or in long form with its pins checked. Not for `view:`.
-  FolderPtr open(const Node& source, const Bases& bases);
+  ModelSource open(const Node& source, const Bases& bases, Diagnostics& diagnostics);
   // Reads a small file that the recipe names, and counts it among the inputs.
   std::string read_input(const Node& where, const Path& path);
   // Throws if it lies where graftfs writes.
@@ -65,23 +66,22 @@ class Sources {
   const std::vector<Path>& inputs() const { return inputs_; }
   // Every folder opened so far, in order.
   const std::vector<FolderPtr>& folders() const { return folders_; }
-  std::vector<std::string> take_warnings() { return std::exchange(warnings_, {}); }
 
  private:
   LocalFileOptions file_options() const {
     return {options_.reads_data, options_.cache, options_.journal};
   }
-  FolderPtr open_location(const Node& location, const std::string& text, const Bases& bases);
+  FolderPtr open_location(const Node& location, const std::string& text, const Bases& bases,
+                          Diagnostics& diagnostics);
   FolderPtr open_hub(const Node& where, const std::string& text, const std::string& lead_in);
   FolderPtr with_pins(const FolderPtr& folder, const Node& pins, const Bases& bases);
 
   SourceOptions options_;
   std::map<std::string, FolderPtr> by_location_;
-  std::map<std::pair<const Folder*, std::string>, FolderPtr> by_pins_, by_mapping_;
+  std::map<std::pair<const Folder*, std::string>, FolderPtr> by_pins_;
   std::shared_ptr<Hub> hub_;  // Made when a source first needs it.
   std::vector<FolderPtr> folders_;
   std::vector<Path> inputs_;
-  std::vector<std::string> warnings_;
 };
 
 }  // namespace graftfs

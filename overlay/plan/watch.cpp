@@ -6,10 +6,9 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
-#include <set>
 
 #include "base/text.h"
-#include "overlay/format/checkpoint_reader.h"
+#include "overlay/format/format.h"
 #include "overlay/model/tokenizer.h"
 #include "overlay/source/file_names.h"
 #include "overlay/source/local/file_system.h"
@@ -126,12 +125,13 @@ bool has_writer(const Path& folder, const ModelFiles& files) {
 
 // Those of the model's tensors. Throws unless it has them all, and its config.
 std::map<std::string, uint64_t> whole_shards(const Path& path, const ModelFiles& files) {
-  std::vector<std::string> warnings;
+  Diagnostics ignored;
   const Checkpoint model = CheckpointReader(1, false).read(
-      open_local_folder(path, path, {.files = {false}}, warnings), {}, warnings);
+      {open_local_folder(path, path, {.files = {false}}, ignored)}, {}, ignored);
   const auto is_absent = [](const auto& entry) { return entry.second.is_absent(); };
   if (std::ranges::any_of(model.tensors, is_absent) ||
-      (!model.gguf && model.read_json().empty() && model.read_json(kAdapterConfigFile).empty()))
+      (!model.header.has_value() && model.read_json().empty() &&
+       model.read_json(kAdapterConfigFile).empty()))
     fail("it is not whole");
   std::map<std::string, uint64_t> shards;
   for (const auto& [name, status] : files.by_name)

@@ -9,6 +9,7 @@
 #include "base/digest.h"
 #include "base/file.h"
 #include "base/json.h"
+#include "overlay/source/folder.h"
 
 namespace graftfs {
 

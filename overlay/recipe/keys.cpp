@@ -1,13 +1,30 @@
 #include "overlay/recipe/keys.h"
+
 #include <fmt/format.h>
+
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <sstream>
+
 #include "base/text.h"
-#include "codec/dtype.h"
 
 namespace graftfs {
+namespace {
+
+struct FloatDtypeNames {
+  Dtype dtype;
+  std::string_view in_recipe, in_config, also;
+};
+
+constexpr std::array<FloatDtypeNames, 3> kFloatDtypeNames{{
+    {Dtype::BF16, "bf16", "bfloat16", "bf16"},
+    {Dtype::F16, "f16", "float16", "fp16"},
+    {Dtype::F32, "f32", "float32", "fp32"},
+}};
+
+}  // namespace
 
 Node bind_keys(Node map, const RecipeKeys& keys) {
   std::vector<std::string_view> names(keys.size());
@@ -65,6 +82,33 @@ float to_f32(double value, const Node& where) {
   if (std::abs(value) > std::numeric_limits<float>::max())
     where.refuse("{} does not fit F32, in which the arithmetic is done", value);
   return static_cast<float>(value);
+}
+
+RecipeKey dtype_key(std::string_view fallback) {
+  RecipeKey key{"to", Takes::Text, fallback, "the dtype", {}, "dtype", true};
+  for (const FloatDtypeNames& names : kFloatDtypeNames)
+    for (const std::string_view name : {names.in_recipe, names.also, names.in_config})
+      if (std::ranges::count(key.choices, name) == 0) key.choices.push_back(name);
+  return key;
+}
+
+std::vector<std::string_view> float_dtype_names() {
+  std::vector<std::string_view> names(kFloatDtypeNames.size());
+  std::ranges::transform(kFloatDtypeNames, names.begin(), &FloatDtypeNames::in_recipe);
+  return names;
+}
+
+std::optional<Dtype> float_dtype_named(std::string_view name) {
+  const std::string text = lower_case(name);
+  for (const FloatDtypeNames& names : kFloatDtypeNames)
+    if (is_one_of(text, {names.in_recipe, names.in_config, names.also})) return names.dtype;
+  return std::nullopt;
+}
+
+Dtype target_dtype(const Node& arguments) { return *float_dtype_named(arguments.at("to").text()); }
+
+std::string_view config_dtype_name(Dtype dtype) {
+  return std::ranges::find(kFloatDtypeNames, dtype, &FloatDtypeNames::dtype)->in_config;
 }
 
 }  // namespace graftfs

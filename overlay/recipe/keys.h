@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+
+#include "codec/dtype.h"
 #include "overlay/recipe/node.h"
 
 namespace graftfs {
@@ -54,5 +56,17 @@ uint64_t side_of(const Node& number);
 std::vector<uint64_t> numbers_of(const Node& ranges, uint64_t count, std::string_view noun);
 // Rounds to F32, and refuses at `where` a value that does not fit.
 float to_f32(double value, const Node& where);
+
+// The key `to`, and the dtype that it names in arguments that were bound to it.
+RecipeKey dtype_key(std::string_view fallback);
+Dtype target_dtype(const Node& arguments);
+
+// The short names of those dtypes.
+std::vector<std::string_view> float_dtype_names();
+
+// The name of a dtype in a config, such as "bfloat16".
+std::string_view config_dtype_name(Dtype dtype);
+// The dtype with that name, or with its short one.
+std::optional<Dtype> float_dtype_named(std::string_view name);
 
 }  // namespace graftfs

@@ -13,11 +13,7 @@ namespace {
 template <typename Compiled>
 Compiled compiled_at(const Node& node) {
   const std::string& text = node.text();
-  try {
-    return Compiled(text);
-  } catch (const Error& error) {
-    node.refuse("{}", error.what());
-  }
+  return with_place(node.place(), [&] { return Compiled(text); });
 }
 
 // The weight that has a scale or other companion which the pattern matches.
@@ -64,16 +60,18 @@ std::vector<Match> match_names(const auto& named, std::string_view noun, const N
     ++warned;
     if constexpr (std::is_same_v<decltype(named), const Tensors&>) {
       if (const std::string* weight = weight_of_companion(named, patterns[i])) {
-        context.warn(items[i],
-                     fmt::format("'{}' names only part of a quantized weight, which moves "
-                                 "as one under a name such as '{}'",
-                                 patterns[i].text(), *weight));
+        context
+            .report(code::kUnmatchedPattern,
+                    "'{}' names only part of a quantized weight, which moves as one under a name "
+                    "such as '{}'",
+                    patterns[i].text(), *weight)
+            .at(items[i].place());
         continue;
       }
     }
     const std::string message = no_match_message(patterns[i], noun, named);
     if (must_match && matches.empty()) throw Error(message);
-    context.warn(items[i], message);
+    context.add({code::kUnmatchedPattern, message, items[i].place()});
   }
   return matches;
 }

@@ -7,7 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "overlay/steps/step.h"
+#include "overlay/model/pattern.h"
+#include "overlay/recipe/context.h"
 
 namespace graftfs {
 

@@ -1,7 +1,9 @@
 #include "overlay/recipe/variables.h"
+
 #include <re2/re2.h>
+
 #include <cstdlib>
-#include "base/bytes.h"
+
 #include "base/file.h"
 #include "base/text.h"
 

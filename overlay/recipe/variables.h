@@ -4,6 +4,7 @@
 
 #include <map>
 #include <set>
+
 #include "overlay/recipe/node.h"
 
 namespace graftfs {

@@ -10,6 +10,7 @@
 #include "base/bytes.h"
 #include "base/text.h"
 #include "overlay/recipe/node.h"
+#include "overlay/tensor/reshape.h"
 
 namespace graftfs {
 

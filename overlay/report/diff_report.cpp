@@ -4,7 +4,6 @@
 
 #include "base/fold.h"
 #include "base/text.h"
-#include "overlay/model/quant/format.h"
 #include "overlay/report/differences.h"
 #include "overlay/report/table.h"
 

@@ -1,8 +1,11 @@
 #include "overlay/report/differences.h"
+
 #include <algorithm>
 #include <cmath>
 #include <map>
 #include <utility>
+
+#include "overlay/dialect/dialect.h"
 
 namespace graftfs {
 namespace {
@@ -55,10 +58,10 @@ std::vector<ConfigChange> config_changes(const Checkpoint& before, const Checkpo
     const Json one = before.read_json(file), other = after.read_json(file);
     collect_changes(file, {}, &one, &other, changes);
   }
-  if (before.gguf && after.gguf) {
-    const Json one = before.gguf->summary(), other = after.gguf->summary();
-    collect_changes("model.gguf", {}, &one, &other, changes);
-  }
+  if (const Json one = before.dialect->header(before), other = after.dialect->header(after);
+      !one.is_null() && !other.is_null())
+    collect_changes(fmt::format("model.{}", before.dialect->container()), {}, &one, &other,
+                    changes);
   return changes;
 }
 

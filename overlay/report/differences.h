@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <vector>
+
 #include "overlay/model/checkpoint.h"
 #include "overlay/plan/plan.h"
 #include "overlay/recipe/selection.h"

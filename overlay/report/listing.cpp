@@ -6,6 +6,8 @@
 #include "base/error.h"
 #include "base/fold.h"
 #include "base/text.h"
+#include "overlay/dialect/dialect.h"
+#include "overlay/model/pattern.h"
 #include "overlay/report/table.h"
 #include "overlay/tensor/origins.h"
 
@@ -153,8 +155,9 @@ void write_listing_json(const std::vector<Listing>& listings, const TextSink& si
     writer.open_object();
     writer.put("name", listing.view->name);
     writer.put("bytes", listed_bytes(listing));
-    if (const auto& gguf = listing.view->checkpoint.gguf)
-      writer.put_document("metadata", gguf->summary());
+    const Checkpoint& model = listing.view->checkpoint;
+    if (const Json header = model.dialect->header(model); !header.is_null())
+      writer.put_document("metadata", header);
     put_tensors(writer, listing);
     writer.close();
   }

@@ -81,15 +81,25 @@ std::string step_counts(const StepReport& step) {
   return text.empty() ? "no tensor changed" : text;
 }
 
+// Without those about tensors that were left alone, and without repeats.
+std::vector<std::string> notes_of(const StepReport& step) {
+  std::vector<std::string> texts;
+  for (const Diagnostic& note : step.notes)
+    if (note.code != code::kLeftAlone && (texts.empty() || texts.back() != note.text))
+      texts.push_back(note.text);
+  return texts;
+}
+
 std::string steps_text(const View& view, const Terminal& terminal) {
   std::string text;
   for (size_t i = 0; i < view.steps.size(); ++i) {
     const StepReport& step = view.steps[i];
     text += terminal.wrap(fmt::format("{:3}. {}: ", i + 1, step.step),
                           fmt::format("{} ({})", step_counts(step), step.place), Colour::Bold);
-    for (const std::string& note : step.notes) text += terminal.wrap("     ", note);
+    for (const std::string& note : notes_of(step)) text += terminal.wrap("     ", note);
     std::map<std::string_view, std::vector<FoldItem>> by_reason;
-    for (const LeftAlone& left : step.left_alone) by_reason[left.reason].push_back({left.tensor});
+    for (const Diagnostic& note : step.notes)
+      for (const std::string& tensor : note.tensors) by_reason[note.text].push_back({tensor});
     for (const auto& [reason, names] : by_reason) {
       text += terminal.wrap(
           "     ", fmt::format("{} left alone: {}", count_of(names.size(), "tensor"), reason));
@@ -132,6 +142,20 @@ std::string bullet_list(const std::vector<std::string>& lines, const Terminal& t
   return text;
 }
 
+void put_diagnostics(JsonWriter& writer, const Diagnostics& diagnostics) {
+  writer.open_list("diagnostics");
+  for (const Diagnostic& each : diagnostics.all) {
+    Json loaders = Json::array();
+    for (const Loader loader : each.loaders) loaders.push_back(names_of(loader).in_recipe);
+    writer.append({{"code", each.code.name},
+                   {"severity", each.is_note() ? "note" : "warning"},
+                   {"message", each.message()},
+                   {"fails_strict", each.code.severity == Severity::Warning},
+                   {"loaders", loaders}});
+  }
+  writer.close();
+}
+
 void put_step(JsonWriter& writer, const StepReport& step) {
   writer.open_object();
   writer.put("step", step.step);
@@ -139,10 +163,11 @@ void put_step(JsonWriter& writer, const StepReport& step) {
   writer.put("added", step.added);
   writer.put("removed", step.removed);
   writer.put("changed", step.changed);
-  writer.put("notes", step.notes);
+  writer.put("notes", notes_of(step));
   writer.open_list("left_alone");
-  for (const LeftAlone& left : step.left_alone)
-    writer.append({{"tensor", left.tensor}, {"reason", left.reason}});
+  for (const Diagnostic& note : step.notes)
+    for (const std::string& tensor : note.tensors)
+      writer.append({{"tensor", tensor}, {"reason", note.text}});
   writer.close();
   writer.close();
 }
@@ -158,9 +183,8 @@ std::string plan_text(const View& view, const Terminal& terminal) {
          plan_section("Hidden, since a loader would take them in place of the view",
                       hidden_text(view), terminal) +
          plan_section("Bytes", totals_text(byte_totals(view.files), terminal), terminal) +
-         plan_section("Notes", bullet_list(view.notes, terminal), terminal) +
-         plan_section("Warnings", bullet_list(view.warning_texts(), terminal), terminal,
-                      Colour::Yellow);
+         plan_section("Notes", bullet_list(view.notes(), terminal), terminal) +
+         plan_section("Warnings", bullet_list(view.warnings(), terminal), terminal, Colour::Yellow);
 }
 
 std::string plan_text(const Plan& plan, const Terminal& terminal) {
@@ -192,8 +216,9 @@ void write_plan_json(const Plan& plan, const TextSink& sink) {
     writer.close();
     writer.put("hidden", view.hidden);
     writer.put("bytes", totals_json(byte_totals(view.files)));
-    writer.put("notes", view.notes);
-    writer.put("warnings", view.warning_texts());
+    writer.put("notes", view.notes());
+    writer.put("warnings", view.warnings());
+    put_diagnostics(writer, view.diagnostics);
     writer.close();
   }
   writer.close();

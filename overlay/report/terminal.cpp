@@ -1,6 +1,5 @@
 #include "overlay/report/terminal.h"
 
-#include <fmt/core.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 

@@ -1,7 +1,5 @@
 #include "overlay/report/verdict.h"
 
-#include <fmt/core.h>
-
 #include <array>
 
 #include "base/text.h"

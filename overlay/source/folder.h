@@ -24,8 +24,6 @@ class Folder {
   virtual SourceFilePtr open_weights(const std::string& name) { return open(name); }
   // Whether reading a header costs a round trip over the network.
   virtual bool is_remote() const { return false; }
-  // For a source written as FILE#POINTER, which mapping of the PyTorch file is the model.
-  virtual std::optional<std::string_view> mapping() const { return std::nullopt; }
 };
 
 using FolderPtr = std::shared_ptr<Folder>;

@@ -3,13 +3,10 @@
 #include <algorithm>
 #include <functional>
 #include <map>
-#include <string>
-#include <string_view>
-#include <vector>
 
 #include "base/text.h"
 #include "overlay/recipe/selection.h"
-#include "overlay/recipe/values.h"
+#include "overlay/steps/step.h"
 
 namespace graftfs {
 namespace {
@@ -196,8 +193,7 @@ Step expect_step() {
            {"count", Takes::Map, kOptional, "how many tensors each pattern must match"},
            {"shape", Takes::Map, kOptional, "the shape that the matches of each pattern must have"},
            {"equal", Takes::Any, kOptional, "pairs of values that must be equal"}},
-          apply_expect,
-          Step::Gguf::Works};
+          apply_expect};
 }
 
 }  // namespace graftfs

@@ -1,11 +1,11 @@
 // The steps that change the files beside the weights.
 
 #include <algorithm>
+
 #include "base/text.h"
-#include "overlay/model/tokenizer.h"
 #include "overlay/recipe/selection.h"
-#include "overlay/recipe/values.h"
 #include "overlay/source/file_names.h"
+#include "overlay/steps/step.h"
 
 namespace graftfs {
 namespace {
@@ -49,7 +49,7 @@ Checkpoint apply_config(Checkpoint model, const Node& arguments, StepContext& co
   }
   if (const Node* drop = arguments.find("drop"))
     for (const Node& key : drop->items()) drop_path(config, key.text());
-  context.note(fmt::format("{} {}", model.files.contains(file) ? "edited" : "created", file));
+  context.report(code::kStepNote, "{} {}", model.files.contains(file) ? "edited" : "created", file);
   model.write_json(config, file);
   return model;
 }
@@ -73,18 +73,12 @@ Checkpoint apply_files(Checkpoint model, const Node& arguments, StepContext& con
       return file.first != kAdapterConfigFile && stands_for_weights(file.first);
     });
     filter_files(other, arguments, context);
-    context.note("brought in " + count_of(other.files.size(), "file"));
-    if (model.gguf && std::ranges::any_of(other.files, [](const auto& file) {
-          return is_tokenizer_file(file.first);
-        }))
-      context.advise(*from,
-                     "GGUF has its own tokenizer and chat template, which these files do not "
-                     "change; set keys with `output: {metadata: ...}`");
+    context.report(code::kStepNote, "brought in {}", count_of(other.files.size(), "file"));
     for (auto& [name, file] : other.files) model.files[name] = std::move(file);
   } else {
     const size_t before = model.files.size();
     filter_files(model, arguments, context);
-    context.note("dropped " + count_of(before - model.files.size(), "file"));
+    context.report(code::kStepNote, "dropped {}", count_of(before - model.files.size(), "file"));
   }
   return model;
 }
@@ -112,8 +106,7 @@ Step files_step() {
           {{"from", Takes::Source, kOptional, "a source whose files are added"},
            {"keep", Takes::Patterns, kOptional, "the files to keep"},
            {"drop", Takes::Patterns, kOptional, "the files to leave out"}},
-          apply_files,
-          Step::Gguf::Works};
+          apply_files};
 }
 
 }  // namespace graftfs

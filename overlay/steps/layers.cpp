@@ -1,13 +1,11 @@
 #include <algorithm>
 #include <map>
 #include <set>
-#include <string>
-#include <vector>
+
 #include "base/error.h"
-#include "overlay/dialect/gguf/gguf_model.h"
-#include "overlay/model/layout/layer_settings.h"
+#include "overlay/dialect/dialect.h"
+#include "overlay/model/names.h"
 #include "overlay/model/quant/reshape_weights.h"
-#include "overlay/recipe/keys.h"
 #include "overlay/steps/step.h"
 
 namespace graftfs {
@@ -25,9 +23,8 @@ class LayerList {
   // Throws unless it has every layer of the order.
   void check(const LayerOrder& order) const;
   // A tensor that the new layer of some number has and the old one lacked, or the reverse.
-  std::optional<std::string> changed_kind(const LayerOrder& order,
-                                          const Architecture& architecture) const;
-  void put_back(Tensors& tensors, const LayerOrder& order, const Architecture& architecture) const;
+  std::optional<std::string> changed_kind(const LayerOrder& order, const ModelLayout& layout) const;
+  void put_back(Tensors& tensors, const LayerOrder& order, const ModelLayout& layout) const;
 
  private:
   using Layer = std::map<std::string, Tensor>;  // By what follows the number.
@@ -35,7 +32,7 @@ class LayerList {
   std::string name_of(uint64_t number, std::string_view rest) const;
   // What follows the number in a name that only one of two layers has.
   std::optional<std::string> odd_name(uint64_t one, uint64_t other,
-                                      const Architecture& architecture) const;
+                                      const ModelLayout& layout) const;
 
   std::string prefix_;
   std::map<uint64_t, Layer> layers_;
@@ -73,41 +70,40 @@ void LayerList::check(const LayerOrder& order) const {
 }
 
 std::optional<std::string> LayerList::odd_name(uint64_t one, uint64_t other,
-                                               const Architecture& architecture) const {
+                                               const ModelLayout& layout) const {
   if (!layers_.contains(one) || !layers_.contains(other)) return std::nullopt;
   constexpr auto kRest = &Layer::value_type::first;
   if (one == other || std::ranges::equal(layers_.at(one), layers_.at(other), {}, kRest, kRest))
     return std::nullopt;
   for (const auto& [holder, rival] : {std::pair{one, other}, {other, one}})
     for (const auto& [rest, tensor] : layers_.at(holder))
-      if (!layers_.at(rival).contains(rest) &&
-          !architecture.is(name_of(0, rest), Mark::FirstLayerOnly))
+      if (!layers_.at(rival).contains(rest) && !layout.is(name_of(0, rest), Mark::FirstLayerOnly))
         return rest;
   return std::nullopt;
 }
 
 std::optional<std::string> LayerList::changed_kind(const LayerOrder& order,
-                                                   const Architecture& architecture) const {
+                                                   const ModelLayout& layout) const {
   const uint64_t count = order.sources.size(), last = order.old_count - 1;
   // If all layers but the last are alike, its kind goes with being last, and not with its number.
   bool last_is_apart = true;
   for (uint64_t layer = 1; layer < last && last_is_apart; ++layer)
-    last_is_apart = !odd_name(0, layer, architecture);
+    last_is_apart = !odd_name(0, layer, layout);
   for (uint64_t number = 0; number < count; ++number) {
     const uint64_t expected = !last_is_apart ? number : number + 1 == count ? last : 0;
     if (expected > last) continue;  // An MTP layer had that number, and has moved on.
-    if (const auto rest = odd_name(order.sources[number], expected, architecture))
+    if (const auto rest = odd_name(order.sources[number], expected, layout))
       return name_of(number, *rest);
   }
   return std::nullopt;
 }
 
 void LayerList::put_back(Tensors& tensors, const LayerOrder& order,
-                         const Architecture& architecture) const {
+                         const ModelLayout& layout) const {
   const auto put = [&](uint64_t source, uint64_t number, bool first_only) {
     auto next = tensors.end();
     for (const auto& [rest, tensor] : layers_.at(source))
-      if (first_only == (source == 0 && architecture.is(name_of(0, rest), Mark::FirstLayerOnly)))
+      if (first_only == (source == 0 && layout.is(name_of(0, rest), Mark::FirstLayerOnly)))
         next = std::next(add_tensor(tensors, next, name_of(number, rest), tensor));
   };
   const uint64_t count = order.sources.size();
@@ -119,12 +115,12 @@ void LayerList::put_back(Tensors& tensors, const LayerOrder& order,
 }
 
 // Reorders the tensors outside the stack that have a block for each layer, and returns their names.
-std::vector<std::string> reorder_layer_blocks(Tensors& tensors, const Architecture& architecture,
+std::vector<std::string> reorder_layer_blocks(Tensors& tensors, const ModelLayout& layout,
                                               const LayerOrder& order) {
   std::vector<std::string> names;
   for (auto& entry : tensors) {
-    const bool by_rows = architecture.is(entry.first, Mark::ByLayer);
-    if (!by_rows && !architecture.is(entry.first, Mark::ByLayerColumns)) continue;
+    const bool by_rows = layout.is(entry.first, Mark::ByLayer);
+    if (!by_rows && !layout.is(entry.first, Mark::ByLayerColumns)) continue;
     entry.second = with_context(entry.first, [&] {
       const Shape& shape = entry.second.shape();
       const size_t axis = by_rows ? 0 : shape.size() - 1;
@@ -154,7 +150,7 @@ std::vector<uint64_t> layer_sources(const Node& arguments, uint64_t count) {
 }
 
 // Moves the lists that belong to the same layers as the first.
-void move_other_lists(Tensors& tensors, const Architecture& architecture, const LayerStack& stack,
+void move_other_lists(Tensors& tensors, const ModelLayout& layout, const LayerStack& stack,
                       const LayerOrder& order) {
   for (size_t place = 1; place < stack.prefixes.size(); ++place) {
     const LayerList list(tensors, stack.prefixes[place]);
@@ -162,71 +158,31 @@ void move_other_lists(Tensors& tensors, const Architecture& architecture, const 
       fail("{} depends on the count of layers, but has {} entries for {}, so they cannot follow",
            list.prefix(), list.length(), count_of(order.old_count, "layer"));
     list.check(order);
-    list.put_back(tensors, order, architecture);
+    list.put_back(tensors, order, layout);
   }
-}
-
-void follow_in_settings(Checkpoint& model, const Architecture& architecture,
-                        const LayerStack& stack, const LayerList& list, const LayerOrder& order,
-                        const Node& where, StepContext& context) {
-  const LayerRemarks remarks = reorder_layer_settings(model, architecture, stack, order);
-  for (const std::string& note : remarks.notes) context.note(note);
-  for (const std::string& warning : remarks.warnings) context.warn(where, warning);
-  if (!remarks.kinds_followed && remarks.warnings.empty())
-    if (const auto name = list.changed_kind(order, architecture))
-      context.advise(where, fmt::format("the layers are of several kinds, and no setting follows "
-                                        "the new order, so loaders will be wrong about {}",
-                                        *name));
-  if (const Json& number = architecture.fact("depends_on_depth");
-      number.is_string() && stack.kind == LayerStack::Kind::Decoder)
-    context.advise(where, fmt::format("each layer works out its {} from its place or the count of "
-                                      "layers, so those that are kept will compute differently",
-                                      number.get<std::string>()));
-}
-
-Checkpoint reorder_gguf_blocks(Checkpoint model, const Node& arguments, StepContext& context) {
-  if (const Node* prefix = arguments.find("prefix"))
-    prefix->refuse("the layers of GGUF are its blocks, so it takes no `prefix`");
-  const uint64_t count = model.gguf->count("block_count"), heads = model.gguf->count(kMtpBlocksKey);
-  if (count <= heads || count > kMaxListedNumbers)
-    fail("{} must give from 1 to {} layers", model.gguf->own_key("block_count"), kMaxListedNumbers);
-  const LayerList list(model.tensors, std::string(kBlockPrefix));
-  if (list.length() == 0) fail("the model has no blocks");
-  const LayerOrder order{layer_sources(arguments, count - heads), count - heads, heads};
-  list.check(order);
-  list.put_back(model.tensors, order, Architecture(model));
-  context.note(fmt::format("{}: {} from {}", list.prefix(), count_of(order.sources.size(), "layer"),
-                           order.old_count));
-  if (!reorder_block_keys(model, order))
-    context.advise(arguments, fmt::format("graftfs does not know the architecture '{:.100}', and "
-                                          "guessed that llama.cpp works nothing out from "
-                                          "a layer's number, such as which have a sliding window",
-                                          model.gguf->architecture()));
-  return model;
 }
 
 Checkpoint apply_layers(Checkpoint model, const Node& arguments, StepContext& context) {
   if ((arguments.find("order") != nullptr) == (arguments.find("drop") != nullptr))
     arguments.refuse("layers takes either `order` or `drop`, as in `layers: \"0-15,8-31\"`");
-  if (model.gguf) return reorder_gguf_blocks(std::move(model), arguments, context);
-  Json config = model.read_json();
-  const Architecture architecture(model);
+  const ModelLayout layout(model);
   std::optional<std::string> prefix;
   if (const Node* given = arguments.find("prefix")) prefix = given->text();
   if (prefix && prefix->ends_with('.')) prefix->pop_back();
 
-  const auto stack = find_layer_stack(model.tensors, architecture, prefix);
-  if (!stack) fail("cannot tell which layers are the decoder's; {}", prefix_choices(model.tensors));
-  pin_layer_counts(config, model.tensors, architecture);
+  const auto stack = model.dialect->find_stack(model, layout, prefix);
+  const auto refuse_stack = [&] {
+    fail(step_key("prefix"), "{}; {}",
+         prefix ? fmt::format("no layer has the prefix '{}'", *prefix)
+                : "cannot tell which layers are the decoder's",
+         prefix_choices(model.tensors));
+  };
+  if (!stack) refuse_stack();
   const LayerList list(model.tensors, stack->prefixes.front());
-  if (list.length() == 0) {
-    if (context.optional) return model;
-    const std::string choices = prefix_choices(model.tensors);
-    if (!prefix) fail("cannot tell which layers are the decoder's; {}", choices);
-    fail("no layer has the prefix '{}'; {}", list.prefix(), choices);
-  }
+  if (list.length() == 0 && context.optional) return model;
+  if (list.length() == 0) refuse_stack();
 
-  if (architecture.has("counts_otherwise") && stack->kind == LayerStack::Kind::Decoder)
+  if (layout.has(Trait::CountsOtherwise) && stack->kind == Part::Decoder)
     fail("this family's config does not count the layers of {} one by one, so it cannot follow",
          list.prefix());
   LayerOrder order{.old_count = stack->declared_count.value_or(list.length())};
@@ -235,24 +191,20 @@ Checkpoint apply_layers(Checkpoint model, const Node& arguments, StepContext& co
   order.trailing = std::max(list.length(), order.old_count) - order.old_count;
   order.sources = layer_sources(arguments, order.old_count);
   list.check(order);
-  if (!prefix || stack->kind == LayerStack::Kind::Decoder)
-    for (const std::string& name : reorder_layer_blocks(model.tensors, architecture, order))
-      context.note(name + " follows the new order");
-  list.put_back(model.tensors, order, architecture);
-  move_other_lists(model.tensors, architecture, *stack, order);
-  context.note(fmt::format("{}: {} from {}", list.prefix(), count_of(order.sources.size(), "layer"),
-                           order.old_count));
+  if (!prefix || stack->kind == Part::Decoder)
+    for (const std::string& name : reorder_layer_blocks(model.tensors, layout, order))
+      context.report(code::kStepNote, "{} follows the new order", name);
+  list.put_back(model.tensors, order, layout);
+  move_other_lists(model.tensors, layout, *stack, order);
+  context.report(code::kStepNote, "{}: {} from {}", list.prefix(),
+                 count_of(order.sources.size(), "layer"), order.old_count);
 
-  if (config.empty()) return model;
-  if (const auto guess = architecture.guess("only the usual settings depend on a layer's number"))
-    context.advise(arguments, *guess);
-  if (!stack->declared_count && stack->count_keys.empty()) {
-    context.note(
-        fmt::format("the config has no layer count for {}, and is unchanged", list.prefix()));
-    return model;
-  }
-  model.write_json(config);
-  follow_in_settings(model, architecture, *stack, list, order, arguments, context);
+  if (!model.dialect->follow_layers(model, layout, *stack, order, context))
+    if (const auto name = list.changed_kind(order, layout))
+      context.report(code::kLayerKinds,
+                     "the layers are of several kinds, and no setting follows the new order, so "
+                     "loaders will be wrong about {}",
+                     *name);
   return model;
 }
 
@@ -267,8 +219,7 @@ Step layers_step() {
            {"drop", Takes::Texts, kOptional, "instead, the layers to leave out"},
            {"prefix", Takes::Text, kOptional,
             "the text before the layer number, if not the decoder's"}},
-          apply_layers,
-          Step::Gguf::Works};
+          apply_layers};
 }
 
 }  // namespace graftfs

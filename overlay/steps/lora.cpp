@@ -1,20 +1,15 @@
 #include <algorithm>
 #include <map>
 #include <set>
-#include <string>
 #include <utility>
-#include <vector>
-#include "base/text.h"
-#include "overlay/model/layout/model_layout.h"
-#include "overlay/model/layout/name_map.h"
+
 #include "overlay/model/layout/ties.h"
-#include "overlay/model/lora/adapter.h"
 #include "overlay/model/lora/merge_target.h"
+#include "overlay/model/names.h"
 #include "overlay/model/tokenizer.h"
-#include "overlay/recipe/keys.h"
 #include "overlay/recipe/selection.h"
-#include "overlay/steps/floats.h"
 #include "overlay/steps/step.h"
+#include "overlay/tensor/arithmetic.h"
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {
@@ -28,10 +23,12 @@ struct SavedTensor {
 
 using SavedTensors = std::map<std::string, SavedTensor>;  // By stored name.
 
+constexpr const char* kAdapterTokenizer = R"({from: ADAPTER, keep: ["token*", "chat_template*"]})";
+
 // An embedding, a head, or the bias of one.
-bool has_token_rows(const Architecture& architecture, std::string_view name) {
+bool has_token_rows(const ModelLayout& layout, std::string_view name) {
   const std::string weight = std::string(parent_of(name)) + ".weight";
-  return architecture.is(weight, Mark::InputEmbedding) || architecture.is_output_head(weight);
+  return layout.is(weight, Mark::InputEmbedding) || layout.is_output_head(weight);
 }
 
 // PEFT loads a saved tensor into the model's own, so the model's dtype holds.
@@ -76,7 +73,7 @@ Tensor with_token_rows(const Tensor& table, const NamedTensor& saved,
   return concatenate(runs, 0);
 }
 
-SavedTensors saved_tensors(const LoraAdapter& adapter, const SiteIndex& index) {
+SavedTensors saved_tensors(const LoraAdapter& adapter, const NameIndex& index) {
   SavedTensors saved;
   for (const auto& [path, module] : adapter.modules)
     for (const auto& [parameter, tensor] : module.replacements)
@@ -86,9 +83,8 @@ SavedTensors saved_tensors(const LoraAdapter& adapter, const SiteIndex& index) {
 }
 
 // An embedding or a head may change its number of rows. Each returns whether it changed one.
-bool replace_saved_tensors(Tensors& tensors, const Architecture& architecture,
-                           const SavedTensors& saved, const LoraOptions& options,
-                           StepContext& context) {
+bool replace_saved_tensors(Tensors& tensors, const ModelLayout& layout, const SavedTensors& saved,
+                           const LoraOptions& options, StepContext& context) {
   size_t replaced = 0;
   bool has_tokens = false;
   for (const auto& entry : saved) {
@@ -96,11 +92,11 @@ bool replace_saved_tensors(Tensors& tensors, const Architecture& architecture,
     const NamedTensor& own = entry.second.saved;
     if (!tensors.contains(name) && options.adds_task_head && entry.second.in_module_to_save) {
       add_tensor(tensors, name, own.tensor);
-      context.note(fmt::format("added {}; the config must name its task's class", name));
+      context.report(code::kStepNote, "added {}; the config must name its task's class", name);
       continue;
     }
     Tensor& tensor = adapter_target(tensors, name, own);
-    const bool by_token = has_token_rows(architecture, name);
+    const bool by_token = has_token_rows(layout, name);
     tensor = with_context(name, [&] {
       require_fit(tensor, own, by_token);
       return in_dtype_of(tensor, own);
@@ -108,11 +104,11 @@ bool replace_saved_tensors(Tensors& tensors, const Architecture& architecture,
     has_tokens |= by_token;
     ++replaced;
   }
-  if (replaced > 0) context.note(fmt::format("replaced {}", count_of(replaced, "tensor")));
+  if (replaced > 0) context.report(code::kStepNote, "replaced {}", count_of(replaced, "tensor"));
   return has_tokens;
 }
 
-bool replace_token_rows(Tensors& tensors, const LoraAdapter& adapter, const SiteIndex& index,
+bool replace_token_rows(Tensors& tensors, const LoraAdapter& adapter, const NameIndex& index,
                         const Ties& ties) {
   std::set<std::string> done;
   std::vector<std::pair<std::string, const NamedTensor*>> unlisted;
@@ -143,34 +139,35 @@ bool replace_token_rows(Tensors& tensors, const LoraAdapter& adapter, const Site
 }
 
 // Sets `vocab_size` if the adapter changed it. Throws unless every embedding and head followed.
-void follow_vocabulary(const Tensors& before, Checkpoint& model, const Architecture& architecture,
-                       const Node& where, StepContext& context) {
+void follow_vocabulary(const Tensors& before, Checkpoint& model, const ModelLayout& layout,
+                       StepContext& context) {
   const Tensors::value_type *resized = nullptr, *behind = nullptr;
   for (const auto& entry : before) {
-    if (!spans_vocabulary(architecture, entry)) continue;
+    if (!layout.spans_vocabulary(entry)) continue;
     const auto& now = *model.tensors.find(entry.first);
-    (spans_vocabulary(architecture, now) ? behind : resized) = &now;
+    (layout.spans_vocabulary(now) ? behind : resized) = &now;
   }
   if (resized == nullptr) return;
   const uint64_t size = resized->second.shape()[0];
   if (behind != nullptr)
     fail("the adapter gives {} {} rows, but has none for {}; `resize` both first", resized->first,
          size, behind->first);
-  for (const std::string& warning : set_vocabulary_size(model, size)) context.warn(where, warning);
-  context.note(fmt::format("vocab_size is now {}", size));
+  set_vocabulary_size(model, size, context);
 }
 
 // Takes the adapter's tokenizer if it trained tokens, or else warns where its chat template
 // differs.
 void follow_tokenizer(Checkpoint& model, const Checkpoint& adapter, bool trained_tokens,
-                      const Node& where, StepContext& context) {
+                      StepContext& context) {
   if (!trained_tokens) {
     if (const std::string own = chat_template_of(adapter);
         !own.empty() && own != chat_template_of(model))
-      context.advise(
-          where,
-          "the adapter was saved with another chat template than the model's; take it and "
-          "the tokenizer with `files: {from: ADAPTER, keep: [\"token*\", \"chat_template*\"]}`");
+      context
+          .report(code::kTokenizersDiffer,
+                  "the adapter was saved with another chat template than the model's; take it and "
+                  "the tokenizer with `files: {}`",
+                  kAdapterTokenizer)
+          .mended_by(further_step("files", kAdapterTokenizer));
     return;
   }
   // What an earlier step chose stays.
@@ -190,21 +187,20 @@ void follow_tokenizer(Checkpoint& model, const Checkpoint& adapter, bool trained
     taken += model.files.emplace(name, file).second ? 1 : 0;
   }
   if (taken > 0)
-    context.note(fmt::format("took {} of the adapter's tokenizer", count_of(taken, "file")));
+    context.report(code::kStepNote, "took {} of the adapter's tokenizer", count_of(taken, "file"));
 }
 
 // The name of the output head that the adapter changes, or "".
-std::string adapted_head(const LoraAdapter& adapter, const Architecture& architecture) {
+std::string adapted_head(const LoraAdapter& adapter, const ModelLayout& layout) {
   for (const auto& [path, module] : adapter.modules)
-    if (architecture.is_output_head(path + ".weight")) return path + ".weight";
+    if (layout.is_output_head(path + ".weight")) return path + ".weight";
   return {};
 }
 
-// If the adapter changes one of several tensors that the model ties together, gives each a tensor
-// of its own and says so in the config. A saved tensor that PEFT would load into their shared
-// storage becomes the replacement of all. Returns whether it untied them.
-bool untie_for_adapter(Checkpoint& model, const Architecture& architecture, const Ties& ties,
-                       const std::set<std::string>& merged, SavedTensors& saved, bool keeps_tie) {
+// Whether the adapter changes one of several tensors that the model ties together. A saved tensor
+// that PEFT would load into their shared storage becomes the replacement of all.
+bool breaks_ties(const Checkpoint& model, const ModelLayout& layout, const Ties& ties,
+                 const std::set<std::string>& merged, SavedTensors& saved, bool keeps_tie) {
   const auto is_changed = [&](const std::string& name) {
     return name.ends_with(".weight") && (merged.contains(name) || saved.contains(name));
   };
@@ -216,14 +212,13 @@ bool untie_for_adapter(Checkpoint& model, const Architecture& architecture, cons
   // Without the flag, a config of an unknown class may tie them all the same. With it off, an
   // encoder and a decoder may still share their embedding.
   const std::vector<std::string> unstored = ties.unstored(model.tensors);
-  const Json* flag = find_setting(architecture.config(), "tie_word_embeddings");
-  if (flag != nullptr && !ties.are_on() && (unstored.empty() || !architecture.is_described()))
+  if (ties.are_declared() && !ties.are_on() && (unstored.empty() || !layout.is_described()))
     return false;
-  if (architecture.config().empty() && std::ranges::none_of(unstored, is_changed)) return false;
+  if (layout.config().empty() && std::ranges::none_of(unstored, is_changed)) return false;
 
   for (const Ties::Group& group : ties.groups()) {
     const auto shares = [&](const std::string& name) {
-      return ties.are_on() || flag == nullptr || !architecture.is_output_head(name);
+      return ties.are_on() || !ties.are_declared() || !layout.is_output_head(name);
     };
     if (!ties.are_on() && unstored.empty()) break;
     for (const std::string& from : group) {
@@ -235,7 +230,6 @@ bool untie_for_adapter(Checkpoint& model, const Architecture& architecture, cons
         if (shares(to)) saved.emplace(to, found->second);
     }
   }
-  untie(model, ties, architecture);
   return true;
 }
 
@@ -253,52 +247,47 @@ void rename_adapter_modules(LoraAdapter& adapter, const Node& mapping, StepConte
     mapping.refuse("two modules of the adapter would be called '{}'", renamed.begin()->first);
 }
 
-void untie_if_changed(Checkpoint& model, const Architecture& architecture, const Ties& ties,
+void untie_if_changed(Checkpoint& model, const ModelLayout& layout, const Ties& ties,
                       const LoraAdapter& adapter, const std::vector<LoraTarget>& targets,
-                      SavedTensors& saved, const Node& where, StepContext& context) {
+                      SavedTensors& saved, StepContext& context) {
   std::set<std::string> merged;
   for (const LoraTarget& target : targets)
-    for (const Site& site : target.sites) merged.insert(site.tensors.front());
+    for (const StoredRows& run : target.stored) merged.insert(run.tensors.front());
   const bool guessed = !ties.unstored(model.tensors).empty();
-  if (!untie_for_adapter(model, architecture, ties, merged, saved, adapter.options.keeps_tie))
-    return;
-  context.note("untied the output head from the embedding, since the adapter changes one");
-  if (keeps_tie_flag(architecture))
-    context.advise(where,
-                   "this family needs tie_word_embeddings on, so vLLM 0.36 and other loaders that "
-                   "go by the flag will ignore the untied head");
-  if (const auto guess = architecture.guess("the tied head is " + ties.groups().front().back());
-      guess && guessed)
-    context.advise(where, *guess);
+  if (!breaks_ties(model, layout, ties, merged, saved, adapter.options.keeps_tie)) return;
+  untie(model, ties, layout, context);
+  context.report(code::kStepNote,
+                 "untied the output head from the embedding, since the adapter changes one");
+  if (guessed) layout.report_guess("the tied head is " + ties.groups().front().back(), context);
 }
 
 Checkpoint apply_lora(Checkpoint model, const Node& arguments, StepContext& context) {
   const double strength = arguments.at("scale").number();
-  const Architecture architecture(model);
+  const ModelLayout layout(model);
   const Checkpoint source =
       context.load(arguments.at("from"), {.kind = LoadRequest::Kind::Adapter});
-  LoraAdapter adapter(source, architecture);
+  LoraAdapter adapter(source, layout);
   if (const Node* rename = arguments.find("rename"))
     rename_adapter_modules(adapter, *rename, context);
 
   const Tensors before = model.tensors;
-  const Ties ties(before, architecture, adapted_head(adapter, architecture));
-  const SiteIndex index(before, ties.unstored(before), architecture);
+  const Ties ties(before, layout, adapted_head(adapter, layout));
+  const NameIndex index(before, ties.unstored(before), layout, {Naming::Memory, Naming::Mlx});
   const std::vector<LoraTarget> targets = find_targets(adapter, index);
   SavedTensors saved = saved_tensors(adapter, index);
-  untie_if_changed(model, architecture, ties, adapter, targets, saved, arguments, context);
+  untie_if_changed(model, layout, ties, adapter, targets, saved, context);
 
   bool trained_tokens =
-      replace_saved_tensors(model.tensors, architecture, saved, adapter.options, context);
+      replace_saved_tensors(model.tensors, layout, saved, adapter.options, context);
   trained_tokens |= replace_token_rows(model.tensors, adapter, index, ties);
-  follow_vocabulary(before, model, architecture, arguments, context);
-  follow_tokenizer(model, source, trained_tokens, arguments, context);
+  follow_vocabulary(before, model, layout, context);
+  follow_tokenizer(model, source, trained_tokens, context);
 
-  TargetMerger merger(model.tensors, architecture, adapter, targets);
+  TargetMerger merger(model.tensors, layout, adapter, targets);
   for (const LoraTarget& target : targets)
     merger.merge(target, to_f32(adapter.options.scale_of(target.setting) * strength, arguments));
-  context.note(fmt::format("merged {} into {}", adapter.options.dora ? "DoRA" : "LoRA",
-                           count_of(targets.size(), "weight")));
+  context.report(code::kStepNote, "merged {} into {}", adapter.options.dora ? "DoRA" : "LoRA",
+                 count_of(targets.size(), "weight"));
   return model;
 }
 

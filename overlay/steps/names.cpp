@@ -2,6 +2,7 @@
 
 #include "overlay/model/layout/ties.h"
 #include "overlay/recipe/selection.h"
+#include "overlay/steps/step.h"
 
 namespace graftfs {
 namespace {
@@ -26,12 +27,12 @@ Checkpoint apply_rename(Checkpoint model, const Node& arguments, StepContext& co
 }
 
 Checkpoint apply_copy(Checkpoint model, const Node& arguments, StepContext& context) {
-  const Architecture architecture(model);
+  const ModelLayout layout(model);
   for (const auto& [from, to] : map_names(model.tensors, arguments, context)) {
     add_tensor(model.tensors, to, model.tensors.at(from));
-    if (architecture.is(from, Mark::InputEmbedding) && architecture.is_output_head(to)) {
-      untie(model, Ties(model.tensors, architecture), architecture);
-      context.note("cleared tie_word_embeddings");
+    if (layout.is(from, Mark::InputEmbedding) && layout.is_output_head(to)) {
+      untie(model, Ties(model.tensors, layout), layout, context);
+      context.report(code::kStepNote, "untied the output head from the embedding");
     }
   }
   return model;
@@ -45,8 +46,7 @@ Step strip_step() {
           R"(["model.visual.*", "mtp.*"])",
           Step::Form::KeysOrShort,
           {{"tensors", Takes::Patterns, kRequired, "the tensors to remove"}},
-          apply_strip,
-          Step::Gguf::Works};
+          apply_strip};
 }
 
 Step keep_step() {
@@ -55,8 +55,7 @@ Step keep_step() {
           R"("mtp.*")",
           Step::Form::KeysOrShort,
           {{"tensors", Takes::Patterns, kRequired, "the tensors to keep"}},
-          apply_keep,
-          Step::Gguf::Works};
+          apply_keep};
 }
 
 Step rename_step() {
@@ -65,8 +64,7 @@ Step rename_step() {
           R"({"_orig_mod.*": "*"})",
           Step::Form::Renames,
           {},
-          apply_rename,
-          Step::Gguf::Works};
+          apply_rename};
 }
 
 Step copy_step() {
@@ -75,8 +73,7 @@ Step copy_step() {
           "{model.embed_tokens.weight: lm_head.weight}",
           Step::Form::Renames,
           {},
-          apply_copy,
-          Step::Gguf::Works};
+          apply_copy};
 }
 
 }  // namespace graftfs

@@ -4,14 +4,13 @@
 #include <functional>
 #include <map>
 #include <numeric>
-#include <string>
 #include <utility>
-#include <vector>
+
 #include "base/text.h"
 #include "overlay/model/layout/model_layout.h"
 #include "overlay/model/quant/reshape_weights.h"
-#include "overlay/recipe/keys.h"
 #include "overlay/recipe/selection.h"
+#include "overlay/steps/step.h"
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {
@@ -209,16 +208,6 @@ Tensor resize_tensor(const Tensor& tensor, size_t axis, uint64_t size) {
   return concatenate({tensor, zeros(tensor.dtype(), std::move(padding))}, axis);
 }
 
-// The config follows once no embedding or head has the old size, which may take several steps.
-void update_vocabulary_size(const Tensors& before, Checkpoint& model, uint64_t size,
-                            const Node& where, StepContext& context) {
-  const Architecture architecture(model);
-  const auto spans = [&](const auto& entry) { return spans_vocabulary(architecture, entry); };
-  if (std::ranges::none_of(before, spans) || std::ranges::any_of(model.tensors, spans)) return;
-  for (const std::string& warning : set_vocabulary_size(model, size)) context.warn(where, warning);
-  context.note(fmt::format("vocab_size is now {}", size));
-}
-
 Checkpoint apply_resize(Checkpoint model, const Node& arguments, StepContext& context) {
   const int64_t axis = arguments.at("axis").integer();
   const uint64_t size = side_of(arguments.at("size"));
@@ -232,7 +221,11 @@ Checkpoint apply_resize(Checkpoint model, const Node& arguments, StepContext& co
       return resize_tensor(tensor, resolve_axis(tensor.shape(), axis), size);
     });
   }
-  update_vocabulary_size(before, model, size, arguments, context);
+  // The config follows once no embedding or head has the old size, which may take several steps.
+  const ModelLayout layout(model);
+  const auto spans = [&](const auto& entry) { return layout.spans_vocabulary(entry); };
+  if (std::ranges::any_of(before, spans) && std::ranges::none_of(model.tensors, spans))
+    set_vocabulary_size(model, size, context);
   return model;
 }
 

@@ -1,16 +1,15 @@
-// The steps that change each value of a tensor by itself.
+// The steps that change the values of tensors, or how those are stored.
 
 #include <algorithm>
-#include <string>
 #include <utility>
-#include <vector>
+
 #include "base/text.h"
-#include "overlay/model/quant/config_update.h"
-#include "overlay/model/quant/decode.h"
+#include "overlay/dialect/dialect.h"
+#include "overlay/model/quant/forms.h"
 #include "overlay/model/quant/stored_weights.h"
-#include "overlay/recipe/keys.h"
 #include "overlay/recipe/selection.h"
-#include "overlay/steps/floats.h"
+#include "overlay/steps/step.h"
+#include "overlay/tensor/arithmetic.h"
 
 namespace graftfs {
 namespace {
@@ -74,14 +73,16 @@ Checkpoint apply_cast(Checkpoint model, const Node& arguments, StepContext& cont
     found = true;
   }
   if (!found && !context.optional)
-    fail("none of the tensors is floating point; leave the step out, or mark it `optional: true`");
+    fail(step_key("optional", "true"),
+         "none of the tensors is floating point; leave the step out, or mark it `optional: true`");
 
   const bool whole = std::ranges::all_of(model.tensors, [&](const auto& entry) {
     const Tensor& tensor = entry.second;
     return is_plain(tensor) && (tensor.dtype() == dtype || !is_castable(tensor.dtype()));
   });
   // Without one, transformers takes the dtype of the first shard, which may hold only integers.
-  if (whole && model.files.contains(kConfigFile)) declare_dtype(model, dtype, has_integers);
+  if (whole && model.files.contains(kConfigFile))
+    declare_dtype(model, config_dtype_name(dtype), has_integers);
   return model;
 }
 
@@ -104,7 +105,7 @@ Checkpoint apply_dequantize(Checkpoint model, const Node& arguments, StepContext
     // An absent weight stays absent, and is an error unless a later step removes it.
     found |= tensor.is_absent();
     if (format_of(tensor) == nullptr) continue;
-    tensor = with_context(name, [&] { return decoded(tensor, dtype); });
+    tensor = with_context(name, [&] { return decode(tensor, dtype); });
     found = true;
   }
   const auto is_quantized = [&](const auto& entry) {
@@ -112,13 +113,19 @@ Checkpoint apply_dequantize(Checkpoint model, const Node& arguments, StepContext
   };
   if (found && std::ranges::none_of(model.tensors, is_quantized))
     if (const size_t dropped = drop_leftover_scales(model.tensors))
-      context.note(
-          fmt::format("removed {} that only a quantized model uses, such as KV-cache scales",
-                      count_of(dropped, "tensor")));
+      context.report(code::kStepNote,
+                     "removed {} that only a quantized model uses, such as KV-cache scales",
+                     count_of(dropped, "tensor"));
   if (!found && !context.optional)
-    fail("no {} is quantized; leave the step out, or mark it `optional: true`",
+    fail(step_key("optional", "true"),
+         "no {} is quantized; leave the step out, or mark it `optional: true`",
          patterns != nullptr ? "tensor that matches" : "tensor");
   return model;
+}
+
+Checkpoint apply_quantize(Checkpoint model, const Node& arguments, StepContext& context) {
+  const SchemeEntry& scheme = find_scheme(lower_case(arguments.at("scheme").text()));
+  return dialect_of(scheme.family).quantize(std::move(model), scheme, arguments, context);
 }
 
 }  // namespace
@@ -132,8 +139,7 @@ Step add_step() {
            {"value", Takes::Number, kRequired, "the number to add"}},
           [](Checkpoint model, const Node& arguments, StepContext& context) {
             return apply_constant(add_to_tensor, std::move(model), arguments, context);
-          },
-          Step::Gguf::Works};
+          }};
 }
 
 Step scale_step() {
@@ -145,8 +151,7 @@ Step scale_step() {
            {"value", Takes::Number, kRequired, "the factor"}},
           [](Checkpoint model, const Node& arguments, StepContext& context) {
             return apply_constant(scale_tensor, std::move(model), arguments, context);
-          },
-          Step::Gguf::Works};
+          }};
 }
 
 Step zero_step() {
@@ -155,8 +160,7 @@ Step zero_step() {
           R"("*.lora_B.weight")",
           Step::Form::KeysOrShort,
           {{"tensors", Takes::Patterns, kRequired, "the tensors to change"}},
-          apply_zero,
-          Step::Gguf::Works};
+          apply_zero};
 }
 
 Step cast_step() {
@@ -178,6 +182,22 @@ Step dequantize_step() {
           {dtype_key("bf16"),
            {"tensors", Takes::Patterns, kOptional, "the weights to decode, if not all"}},
           apply_dequantize};
+}
+
+Step quantize_step() {
+  return {
+      "quantize",
+      "Quantizes weights, and updates the config",
+      "fp8",
+      Step::Form::KeysOrShort,
+      {{"scheme", Takes::Text, kRequired, "the scheme", scheme_names(), "scheme", true},
+       {"group_size", Takes::Integer, kOptional,
+        "the columns that share a scale, if not the scheme's default"},
+       {"tensors", Takes::Patterns, kOptional, "the weights to quantize, if not the usual ones"},
+       {"skip", Takes::Patterns, kOptional, "tensors to leave as they are"},
+       {"pre", Takes::Text, kOptional,
+        "for GGUF, llama.cpp's name for the pre-tokenizer, if graftfs cannot tell"}},
+      apply_quantize};
 }
 
 }  // namespace graftfs

@@ -48,7 +48,8 @@ bool cast_pass(Dtype from, Dtype to, const Pass& pass) {
 DataPtr float_data(const Tensor& tensor) {
   DataPtr data = tensor.data();
   if (!is_plain_float(tensor.dtype()))
-    fail("arithmetic needs BF16, F16 or F32, not {}; leave it out of `tensors`",
+    fail(step_key("tensors"),
+         "arithmetic needs BF16, F16 or F32, not {}; leave it out of `tensors`",
          dtype_name(tensor.dtype()));
   return data;
 }

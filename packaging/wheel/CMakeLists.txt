@@ -5,7 +5,7 @@ install(TARGETS graftfs DESTINATION ${SKBUILD_DATA_DIR}/bin)
 if(GRAFTFS_MOUNT)
   install(TARGETS graftfs_preload DESTINATION ${own_folder})
 endif()
-install(FILES ../graftfs.1 DESTINATION ${SKBUILD_DATA_DIR}/share/man/man1)
+install(FILES ${man_page} DESTINATION ${SKBUILD_DATA_DIR}/share/man/man1)
 install(FILES ../graftfs.bash RENAME graftfs
         DESTINATION ${SKBUILD_DATA_DIR}/share/bash-completion/completions)
 install(FILES ../graftfs.zsh RENAME _graftfs

@@ -21,7 +21,7 @@ def is_unlike_linear(name: str) -> bool:
     return embedding or is_common(name, "norm", "input_embedding", "router")
 
 
-def is_spared(name: str) -> bool:
+def is_left_alone(name: str) -> bool:
     """Whether the common decoder's names already keep `quantize` off it."""
     return is_unlike_linear(name) or is_common(name, "output_head", "task_head")
 
@@ -123,10 +123,10 @@ def derive_weights(outline: Outline) -> Facts:
 
     def is_bare(name: str) -> bool:
         other = torch.nn.Linear, torch.nn.Embedding, Conv1D, type(None)
-        return not (is_spared(name) or is_expert(name) or isinstance(owners[name], other))
+        return not (is_left_alone(name) or is_expert(name) or isinstance(owners[name], other))
 
     def sees_images(name: str) -> bool:
-        usual = is_spared(name) or is_common(name, "tower")
+        usual = is_left_alone(name) or is_common(name, "tower")
         head = owners[name] is outline.model.get_output_embeddings()
         return is_linear(name) and id(owners[name]) in on_images and not usual and not head
 
@@ -137,17 +137,17 @@ def derive_weights(outline: Outline) -> Facts:
     turned = [n for n, t in outline.stored.items() if t.ndim == 2 and kinds[n] == ["Transpose"]]
     return derive_ties(outline, marked) | {
         "embedding": marked(
-            lambda n: isinstance(owners[n], torch.nn.Embedding) and not is_spared(n)
+            lambda n: isinstance(owners[n], torch.nn.Embedding) and not is_left_alone(n)
         ),
         "bare": marked(is_bare),
         "transposed": marked(is_transposed, matrices + turned)
         + marked(lambda n: getattr(owners[n], "is_transposed", False) and "bias" not in n, stacks),
-        "spared_linear": marked(lambda n: is_linear(n) and is_renamed(n) and is_unlike_linear(n)),
-        "converted": marked(lambda n: bool(kinds[n]) and not is_expert(n) and not is_spared(n)),
+        "known_linear": marked(lambda n: is_linear(n) and is_renamed(n) and is_unlike_linear(n)),
+        "converted": marked(lambda n: bool(kinds[n]) and not is_expert(n) and not is_left_alone(n)),
         "permuted": marked(lambda n: kinds[n] not in ROW_MOVES and not is_expert(n), converted),
         "loses_scales": marked(
-            lambda n: is_linear(n) and not is_spared(n) and not outline.takes_scales(n)
+            lambda n: is_linear(n) and not is_left_alone(n) and not outline.takes_scales(n)
         ),
         "sees_images": marked(sees_images),
-        "read_at_start": marked(lambda n: id(owners[n]) in read_at_start and not is_spared(n)),
+        "read_at_start": marked(lambda n: id(owners[n]) in read_at_start and not is_left_alone(n)),
     }

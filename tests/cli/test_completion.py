@@ -19,6 +19,21 @@ def test_every_scheme_is_offered(tmp_path):
     assert set(completions("plan", model, "--quantize", "")) == set(schemes.strip().split(", "))
 
 
+def test_the_values_of_other_flags_come_from_the_help():
+    assert completions("plan", "m", "--for", "")[::4] == ["transformers", "llama.cpp"]
+    assert completions("plan", "m", "--cast", "f") == ["f16", "f32"]
+    assert completions("diff", "--sort", "") == ["name", "change"]
+    assert completions("plan", "m", "--view", "") == []
+
+
+def test_the_man_page_has_every_scheme_and_loader(tmp_path):
+    script, page = ROOT / "packaging" / "man_page.cmake", tmp_path / "graftfs.1"
+    subprocess.check_call(["cmake", f"-Dprogram={PROGRAM}", f"-Dpage={page}", "-P", script])
+    words = {word.strip(",.") for word in page.read_text().replace("\\-", "-").split()}
+    assert words >= {*completions("plan", "--quantize", ""), *completions("plan", "--for", "")}
+    assert {"gguf-q6_k", "mlx-lm"} <= words
+
+
 def test_commands_and_flags_come_from_the_help():
     assert completions("ex") == ["export"]
     assert completions("un") == ["unmount"]

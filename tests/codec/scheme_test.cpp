@@ -116,7 +116,13 @@ TEST_P(EveryScheme, RefusesNanAndInfinityAnywhere) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Schemes, EveryScheme, testing::ValuesIn(scheme_names()));
+std::vector<std::string_view> schemes_with_an_encoder() {
+  std::vector<std::string_view> names = scheme_names();
+  std::erase_if(names, [](auto name) { return find_scheme(name).family == SchemeFamily::Ggml; });
+  return names;
+}
+
+INSTANTIATE_TEST_SUITE_P(Schemes, EveryScheme, testing::ValuesIn(schemes_with_an_encoder()));
 
 TEST(Schemes, FollowTheirDefinitionAtEveryGroupSize) {
   const Shape shape{23, 384};

@@ -1,22 +1,19 @@
-#include "overlay/dialect/gguf/checks.h"
-
-#include <fmt/core.h>
 
 #include <algorithm>
 #include <set>
 
 #include "overlay/dialect/gguf/gguf_model.h"
-#include "overlay/model/layout/family.h"
 
 namespace graftfs {
 namespace {
 
 class GgufCheck {
  public:
-  explicit GgufCheck(const Checkpoint& model)
+  GgufCheck(const Checkpoint& model, Diagnostics& diagnostics)
       : tensors_(model.tensors),
-        gguf_(*model.gguf),
-        family_(gguf_family_called(gguf_.architecture())),
+        gguf_(gguf_of(model)),
+        family_(gguf_.family()),
+        diagnostics_(diagnostics),
         count_(gguf_.count("block_count")),
         layers_(count_ - std::min(count_, gguf_.count(kMtpBlocksKey))) {
     for (const auto& entry : tensors_) {
@@ -27,23 +24,17 @@ class GgufCheck {
     }
   }
 
-  std::vector<std::string> run() && {
+  void run() {
     check_numbers();
     check_vocabulary();
-    if (family_.empty()) return std::move(warnings_);
+    if (family_.empty()) return;
     check_mtp_head();
     check_whole_blocks();
     check_depth();
-    return std::move(warnings_);
   }
 
  private:
   using Weights = std::set<std::string_view>;
-
-  template <typename... Args>
-  void warn(fmt::format_string<Args...> format, Args&&... args) {
-    warnings_.push_back(fmt::format(format, std::forward<Args>(args)...));
-  }
 
   void check_numbers() {
     // An MTP head may be a file of its own.
@@ -53,9 +44,12 @@ class GgufCheck {
     while (blocks_.contains(missing)) ++missing;
     const std::string key = gguf_.own_key("block_count");
     if (missing < layers_)
-      warn("{} is {}, but block {} has no tensors; `layers` renumbers them", key, count_, missing);
+      diagnostics_.report(code::kLayerGap,
+                          "{} is {}, but block {} has no tensors; `layers` renumbers them", key,
+                          count_, missing);
     else if (blocks_.rbegin()->first >= count_)
-      warn("{} is {}, but there is a block {}", key, count_, blocks_.rbegin()->first);
+      diagnostics_.report(code::kLayerCount, "{} is {}, but there is a block {}", key, count_,
+                          blocks_.rbegin()->first);
   }
 
   void check_vocabulary() {
@@ -65,8 +59,9 @@ class GgufCheck {
       if (tokens == gguf_.keys.end() || table == tensors_.end() || table->second.shape().empty())
         continue;
       if (const uint64_t rows = table->second.shape().front(); rows != tokens->second.count())
-        warn("{} has {}, but the tokenizer has {}", name, count_of(rows, "row"),
-             count_of(tokens->second.count().value_or(1), "token"));
+        diagnostics_.report(code::kVocabularySize, "{} has {}, but the tokenizer has {}", name,
+                            count_of(rows, "row"),
+                            count_of(tokens->second.count().value_or(1), "token"));
     }
   }
 
@@ -74,7 +69,8 @@ class GgufCheck {
     const auto head = blocks_.find(layers_);
     if (layers_ < count_ && head != blocks_.end() &&
         !(is_mtp_block(tensors_, layers_) && head->second.contains("attn_norm.weight")))
-      warn(
+      diagnostics_.report(
+          code::kIncompleteLayer,
           "block {0} should be an MTP head, but lacks part of one; to remove it, strip all of "
           "'{1}.{0}.*'",
           layers_, kBlockPrefix);
@@ -89,8 +85,9 @@ class GgufCheck {
     for (const auto& [part, number] : kinds) {
       for (const auto& [whole, other] : kinds) {
         if (part.size() >= whole.size() || !std::ranges::includes(whole, part)) continue;
-        return warn("block {} lacks {}, which block {} has", number,
-                    *std::ranges::mismatch(whole, part).in1, other);
+        diagnostics_.report(code::kIncompleteLayer, "block {} lacks {}, which block {} has", number,
+                            *std::ranges::mismatch(whole, part).in1, other);
+        return;
       }
     }
   }
@@ -100,27 +97,31 @@ class GgufCheck {
     if (std::ranges::count(family_.value("depths_without_query_rank", Json::array()),
                            Json(count_)) > 0 &&
         gguf_.count("attention.q_lora_rank") > 0)
-      warn("llama.cpp cannot load this model with {} layers, where it expects no q_lora_rank",
-           count_);
+      diagnostics_.report(
+          code::kLayerSetting,
+          "llama.cpp cannot load this model with {} layers, where it expects no q_lora_rank",
+          count_);
     const Json* period = find_path(family_, "period");
-    if (period == nullptr || (period->contains("all_full_without") &&
-                              gguf_.count(period->value("all_full_without", "")) == 0))
-      return;
+    if (period == nullptr || lacks_window(gguf_, *period)) return;
     if (const uint64_t each = period_of(gguf_, *period); each == 1 || each > layers_)
-      warn("llama.cpp stops on this model, since {} of its layers have full attention",
-           each == 1 ? "all" : "none");
+      diagnostics_.report(
+          code::kLayerSetting,
+          "llama.cpp stops on this model, since {} of its layers have full attention",
+          each == 1 ? "all" : "none");
   }
 
   const Tensors& tensors_;
   const GgufModel& gguf_;
-  Json family_;
+  const Json& family_;
+  Diagnostics& diagnostics_;
   uint64_t count_, layers_;
   std::map<uint64_t, Weights> blocks_;
-  std::vector<std::string> warnings_;
 };
 
 }  // namespace
 
-std::vector<std::string> gguf_mismatches(const Checkpoint& model) { return GgufCheck(model).run(); }
+void check_gguf(const Checkpoint& model, Diagnostics& diagnostics) {
+  GgufCheck(model, diagnostics).run();
+}
 
 }  // namespace graftfs

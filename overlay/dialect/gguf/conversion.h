@@ -1,9 +1,9 @@
 #pragma once
 
 #include <map>
-#include "base/json.h"
+
+#include "overlay/dialect/gguf/gguf_model.h"
 #include "overlay/model/checkpoint.h"
-#include "overlay/model/layout/model_layout.h"
 
 namespace graftfs {
 
@@ -40,29 +40,17 @@ struct TransformContext {
 // Changes a tensor in the way that the architecture table calls `name`.
 Tensor transformed(std::string_view name, const Tensor& tensor, const TransformContext& context);
 
-inline constexpr std::string_view kPreTokenizerKey = "tokenizer.ggml.pre";
-
 struct TokenizerKeys {
   GgufKeys keys;
   mode_t mode = 0444;
   bool unknown_pre = false;  // The keys then lack kPreTokenizerKey.
   // Whether it drops the spaces after its special tokens, and has those of Phi-3.
   bool strips_like_phi3 = false;
-  std::vector<std::string> advice, notes;
+  Diagnostics diagnostics;
 };
 
 // The vocabulary, the special tokens and the chat templates. Views that follow each other with the
 // same tokenizer share its memory.
 TokenizerKeys tokenizer_keys(const Checkpoint& model, const ModelSettings& settings);
-
-struct Conversion {
-  Checkpoint model;  // Its matrices have the dtypes that they had.
-  std::vector<std::string> notes;
-  std::vector<std::string> misreads;  // Settings that llama.cpp will not follow.
-  std::vector<std::string> advice;
-};
-
-// A model of transformers as llama.cpp wants it. Throws, with the cause, if that cannot be done.
-Conversion convert_to_gguf(const Checkpoint& source, const Architecture& architecture);
 
 }  // namespace graftfs

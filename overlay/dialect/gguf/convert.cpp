@@ -1,19 +1,17 @@
 #include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+
 #include "base/error.h"
+#include "codec/gguf.h"
 #include "overlay/dialect/gguf/conversion.h"
-#include "overlay/dialect/gguf/gguf_model.h"
-#include "overlay/dialect/gguf/mix.h"
-#include "overlay/model/checkpoint.h"
+#include "overlay/dialect/transformers.h"
+#include "overlay/model/layout/experts.h"
 #include "overlay/model/layout/family.h"
-#include "overlay/model/layout/model_layout.h"
 #include "overlay/model/layout/ties.h"
-#include "overlay/model/norm_convention.h"
-#include "overlay/model/quant/blocks.h"
-#include "overlay/model/quant/config_update.h"
-#include "overlay/model/quant/decode.h"
+#include "overlay/model/quant/forms.h"
 #include "overlay/tensor/arithmetic.h"
 #include "overlay/tensor/reshape.h"
 
@@ -62,8 +60,8 @@ void add_long_rope(const ModelSettings& settings, Checkpoint& model) {
   Json scale = settings.find("rope.attention_factor");
   if (scale.is_null())
     scale = stretch > 1 ? std::sqrt(1 + std::log(stretch) / std::log(context)) : 1;
-  model.gguf->keys.emplace(model.gguf->own_key("rope.scaling.attn_factor"),
-                           GgufValue(GgufType::F32, scale));
+  gguf_of(model).keys.emplace(gguf_of(model).own_key("rope.scaling.attn_factor"),
+                              GgufValue(GgufType::F32, scale));
 }
 
 // Llama 3's scaling and LongRoPE are tensors in GGUF: a divisor for each frequency.
@@ -73,131 +71,76 @@ void add_rope_factors(const ModelSettings& settings, Checkpoint& model) {
   if (type == "longrope" || type == "su") add_long_rope(settings, model);
 }
 
-struct GgufTensors {
-  Tensors tensors;
-  uint64_t mtp_blocks = 0;
-  uint64_t of_towers = 0, of_mtp = 0;  // Left out.
-};
-
-bool take_prefix(std::string_view& name, std::string_view prefix) {
-  if (!name.starts_with(prefix)) return false;
-  name.remove_prefix(prefix.size());
-  return true;
-}
-
-class GgufNamer {
+// Gives a model's tensors llama.cpp's names and layout, with quantized weights decoded.
+class TensorConverter {
  public:
-  GgufNamer(const Architecture& architecture, const Json& family, const TransformContext& context)
-      : architecture_(architecture),
-        family_(family),
-        context_(context),
-        layers_(context.gguf.count("block_count")) {}
+  TensorConverter(const ModelLayout& layout, const TransformContext& context, Tensors& result)
+      : layout_(layout), context_(context), result_(result) {}
 
   void add(const std::string& name, const Tensor& tensor) {
-    // Old checkpoints store this buffer.
-    if (name.ends_with("rotary_emb.inv_freq")) return;
-    std::string_view rest = name;
-    while (take_prefix(rest, "model.") || take_prefix(rest, "language_model.")) continue;
-    const bool is_mtp = family_.contains("mtp") && take_prefix(rest, "mtp.");
-    if (architecture_.is(name, Mark::Tower)) {
-      ++result_.of_towers;
-    } else if (!is_mtp && architecture_.is_mtp(name)) {
-      ++result_.of_mtp;
-    } else if (const auto layer = cut_at_number(
-                   rest, [](std::string_view prefix) { return prefix == "layers"; })) {
-      if (is_mtp) result_.mtp_blocks = std::max(result_.mtp_blocks, layer->number + 1);
-      add_to_block(layer->number + (is_mtp ? layers_ : 0), "layer",
-                   layer->rest.substr(!layer->rest.empty()), tensor);
-    } else if (is_mtp) {
-      add_to_block(layers_, "mtp", rest, tensor);
-    } else {
-      place("", rule_for("tensors", rest), plain(tensor));
+    const auto targets = layout_.names().in_gguf(name);
+    if (!targets) {
+      if (!layout_.is(name, Mark::Buffer)) ++(layout_.is(name, Mark::Tower) ? of_towers : of_mtp);
+      return;
+    }
+    if (targets->empty())
+      fail("llama.cpp's {} has no place for this tensor; `strip` or `rename` it first",
+           context_.gguf.architecture());
+    if (layout_.is(name, Mark::Mtp) && cut_at_layer(name))
+      mtp_blocks = std::max(mtp_blocks, cut_at_layer(name)->number + 1);
+    const auto expert = cut_at_expert(name);
+    if (!expert) return place(*targets, plain(tensor));
+    Stack& stack = stacks_[targets->front().name];
+    stack.source = fmt::format("{}N{}", expert->prefix, expert->rest);
+    stack.targets = *targets;
+    if (!stack.experts.emplace(expert->number, plain(tensor)).second)
+      fail("that expert is there twice");
+  }
+
+  void stack_experts() {
+    const uint64_t count = context_.gguf.count("expert_count");
+    for (const auto& [name, each] : stacks_) {
+      if (each.experts.size() != count || each.experts.rbegin()->first != count - 1)
+        fail("{} is there for {}, but the config has {}, numbered from 0", each.source,
+             count_of(each.experts.size(), "expert"), count);
+      std::vector<Tensor> parts;
+      for (const auto& entry : each.experts) parts.push_back(entry.second);
+      place(each.targets, with_context(each.source, [&] { return stack(parts); }));
     }
   }
 
-  GgufTensors finish() && {
-    const uint64_t count = context_.gguf.count("expert_count");
-    for (const auto& [where, experts] : experts_) {
-      const auto& [lead, name] = where;
-      if (experts.size() != count || experts.rbegin()->first != count - 1)
-        fail("{}{} is there for {}, but the config has {}, numbered from 0", lead, name,
-             count_of(experts.size(), "expert"), count);
-      std::vector<Tensor> parts;
-      for (const auto& entry : experts) parts.push_back(entry.second);
-      place(lead, rule_for("layer", name), with_context(lead + name, [&] { return stack(parts); }));
-    }
-    return std::move(result_);
-  }
+  uint64_t mtp_blocks = 0;
+  uint64_t of_towers = 0, of_mtp = 0;  // These count the tensors that are left out.
 
  private:
-  struct Rule {
-    std::string_view results, suffix;
+  struct Stack {
+    std::string source;  // With N for the expert's number.
+    std::vector<NameMap::GgufName> targets;
+    std::map<uint64_t, Tensor> experts;
   };
-
-  Rule rule_for(const char* section, std::string_view name) const {
-    const std::string_view module = name.ends_with(".bias") ? parent_of(name) : module_of(name);
-    const std::string_view suffix = name.substr(module.size());
-    const Json &rules = family_.at(section), &biases = family_.at("biases");
-    if (const auto found = rules.find(module); found != rules.end()) {
-      const std::string_view results = found->get_ref<const std::string&>();
-      if (suffix != ".bias" ||
-          std::ranges::count(biases, Json(results.substr(0, results.find(' ')))) > 0)
-        return {results, suffix};
-    }
-    fail("llama.cpp's {} has no place for this tensor; `strip` or `rename` it first",
-         context_.gguf.architecture());
-  }
 
   Tensor plain(const Tensor& tensor) const {
     const QuantFormat* format = format_of(tensor);
     if (format == nullptr) return {tensor.dtype(), tensor.shape(), float_data(tensor)};
-    if (format->transposed && family_.contains("keeps_mxfp4"))
+    if (format->transposed && gguf_family(layout_.model_type()).contains("keeps_mxfp4"))
       return repacked_mxfp4(*tensor.quantized());
-    return decoded(tensor, tensor.dtype());
+    return decode(tensor, tensor.dtype());
   }
 
-  void add_to_block(uint64_t block, const char* section, std::string_view name,
-                    const Tensor& tensor) {
-    const std::string lead = fmt::format("{}.{}.", kBlockPrefix, block);
-    const auto expert = cut_at_expert(name);
-    if (!expert) return place(lead, rule_for(section, name), plain(tensor));
-    const std::string shared = fmt::format("{}N{}", expert->prefix, expert->rest);
-    rule_for(section, shared);
-    if (!experts_[{lead, shared}].emplace(expert->number, plain(tensor)).second)
-      fail("that expert is there twice");
-  }
-
-  void place(std::string_view lead, const Rule& rule, const Tensor& source) {
-    for (const std::string_view result : split_at(rule.results, ", ")) {
-      const std::vector<std::string_view> words = split_at(result, " ");
-      std::string name = fmt::format("{}{}{}", lead, words.front(),
-                                     words.front().ends_with(rule.suffix) ? "" : rule.suffix);
+  void place(const std::vector<NameMap::GgufName>& targets, const Tensor& source) {
+    for (const auto& [name, transforms] : targets) {
       Tensor tensor = source;
-      for (const std::string_view word : std::span(words).subspan(1))
-        tensor = transformed(word, tensor, context_);
+      for (const std::string_view word : transforms) tensor = transformed(word, tensor, context_);
       if (!takes_part_in_mix(name, tensor)) tensor = cast_tensor(tensor, Dtype::F32);
-      add_tensor(result_.tensors, std::move(name), std::move(tensor));
+      add_tensor(result_, name, std::move(tensor));
     }
   }
 
-  const Architecture& architecture_;
-  const Json& family_;
+  const ModelLayout& layout_;
   const TransformContext& context_;
-  uint64_t layers_;
-  // By the block's prefix and the name with N for the number.
-  std::map<std::pair<std::string, std::string>, std::map<uint64_t, Tensor>> experts_;
-  GgufTensors result_;
+  Tensors& result_;
+  std::map<std::string, Stack> stacks_;
 };
-
-// A model's tensors under llama.cpp's names and in its layout, with quantized weights decoded.
-// `family` is an entry of gguf_family. Throws for a tensor that has no place there.
-GgufTensors rename_for_gguf(const Tensors& tensors, const Architecture& architecture,
-                            const Json& family, const TransformContext& context) {
-  GgufNamer namer(architecture, family, context);
-  for (const auto& entry : tensors)
-    with_context(entry.first, [&] { namer.add(entry.first, entry.second); });
-  return std::move(namer).finish();
-}
 
 // llama.cpp's own limit.
 constexpr uint64_t kMaxGgufLayers = 512;
@@ -210,21 +153,22 @@ std::string one_line(const Json& value) {
 
 class Converter {
  public:
-  Converter(const Checkpoint& source, const Architecture& architecture)
+  Converter(const Checkpoint& source, const ModelLayout& layout, Diagnostics& diagnostics)
       : source_(source),
-        architecture_(architecture),
-        family_(gguf_family(architecture.model_type())),
-        settings_(architecture.config(), family_),
-        gguf_(result_.model.gguf.emplace()) {}
+        layout_(layout),
+        diagnostics_(diagnostics),
+        family_(gguf_family(layout.model_type())),
+        settings_(layout.config(), family_),
+        gguf_(result_.header.emplace<GgufModel>()) {}
 
-  Conversion run() && {
-    if (architecture_.has("mlx_shifts_norms") && has_mlx_norms(source_) == true)
+  Checkpoint run() && {
+    if (layout_.has(Trait::MlxShiftsNorms) && has_mlx_norms(source_) == true)
       fail("this model's norms and convolutions are in MLX's form; start from the Hub's layout");
     choose_rope();
     check_assumptions();
     write_keys();
     add_tensors();
-    add_rope_factors(settings_, result_.model);
+    add_rope_factors(settings_, result_);
     add_tokenizer();
     return std::move(result_);
   }
@@ -244,18 +188,20 @@ class Converter {
     for (const auto& [name, allowed] : family_.at("assumes").items()) {
       const Json& value = settings_.find(name);
       if (value.is_null() || std::ranges::count(allowed, value) > 0) continue;
-      result_.misreads.push_back(fmt::format(
-          "llama.cpp would answer differently, since it computes as if {} were {}, and not {:.100}",
-          name, allowed.empty() ? "unset" : one_line(allowed.front()), one_line(value)));
+      diagnostics_
+          .report(code::kIgnoredSetting,
+                  "would answer differently, since it computes as if {} were {}, and not {:.100}",
+                  name, allowed.empty() ? "unset" : one_line(allowed.front()), one_line(value))
+          .concerning({Loader::LlamaCpp});
     }
-    if (family_.contains("advice")) result_.advice.push_back(family_.at("advice"));
+    if (family_.contains("advice")) diagnostics_.add({code::kLongContext, family_.at("advice")});
     const Json& window = settings_.find("sliding_window");
     if (family_.contains("ignores_window") && window.is_number() &&
         window < settings_.find("max_position_embeddings"))
-      result_.advice.push_back(
-          fmt::format("llama.cpp ignores this family's sliding window, so it answers differently "
-                      "past {} tokens",
-                      one_line(window)));
+      diagnostics_.report(code::kLongContext,
+                          "llama.cpp ignores this family's sliding window, so it answers "
+                          "differently past {} tokens",
+                          one_line(window));
   }
 
   void write_keys() {
@@ -297,11 +243,14 @@ class Converter {
   }
 
   void add_tensors() {
-    GgufTensors named =
-        rename_for_gguf(source_.tensors, architecture_, family_, {settings_, gguf_});
-    Tensors& tensors = result_.model.tensors = std::move(named.tensors);
+    Tensors& tensors = result_.tensors;
+    const TransformContext context{settings_, gguf_};
+    TensorConverter named(layout_, context, tensors);
+    for (const auto& entry : source_.tensors)
+      with_context(entry.first, [&] { named.add(entry.first, entry.second); });
+    named.stack_experts();
     // llama.cpp would take the embedding for a missing head.
-    const bool needs_head = !Ties(source_.tensors, architecture_).are_on();
+    const bool needs_head = !Ties(source_.tensors, layout_).are_on();
     for (const auto& [name, what] :
          {std::pair{"token_embd.weight", "embedding"},
           {"output_norm.weight", "final norm"},
@@ -312,19 +261,19 @@ class Converter {
       gguf_.set_count("block_count", gguf_.count("block_count") + named.mtp_blocks);
     }
     if (named.of_towers > 0)
-      result_.notes.push_back(
-          fmt::format("left out {} of vision and audio; graftfs makes no mmproj",
-                      count_of(named.of_towers, "tensor")));
+      diagnostics_.report(code::kStepNote,
+                          "left out {} of vision and audio; graftfs makes no mmproj",
+                          count_of(named.of_towers, "tensor"));
     if (named.of_mtp > 0)
-      result_.notes.push_back(fmt::format("left out {} of MTP, which llama.cpp does not run here",
-                                          count_of(named.of_mtp, "tensor")));
+      diagnostics_.report(code::kStepNote, "left out {} of MTP, which llama.cpp does not run here",
+                          count_of(named.of_mtp, "tensor"));
   }
 
   void add_tokenizer() {
     const uint64_t count = settings_.count("vocab_size");
     for (const char* name : {"token_embd.weight", "output.weight"}) {
-      const auto table = result_.model.tensors.find(name);
-      if (table == result_.model.tensors.end()) continue;
+      const auto table = result_.tensors.find(name);
+      if (table == result_.tensors.end()) continue;
       const Shape& shape = table->second.shape();
       if (shape.size() != 2 || shape[0] < count)
         fail("config.json has vocab_size {}, but {} would be {}", count, name, shape_text(shape));
@@ -334,8 +283,7 @@ class Converter {
     gguf_.keys.merge(tokenizer.keys);
     gguf_.mode &= tokenizer.mode;
     gguf_.unknown_pre = tokenizer.unknown_pre;
-    std::ranges::move(tokenizer.notes, std::back_inserter(result_.notes));
-    std::ranges::move(tokenizer.advice, std::back_inserter(result_.advice));
+    diagnostics_.add(tokenizer.diagnostics);
     // Where the name has "phi3" in it, llama.cpp drops the spaces after special tokens.
     std::string name = gguf_.architecture();
     if (name == "phi3" && !tokenizer.strips_like_phi3) name = "phi";
@@ -343,18 +291,28 @@ class Converter {
   }
 
   const Checkpoint& source_;
-  const Architecture& architecture_;
+  const ModelLayout& layout_;
+  Diagnostics& diagnostics_;
   Json family_;
   ModelSettings settings_;
-  Conversion result_;
+  Checkpoint result_{.dialect = &llama_cpp_dialect()};
   GgufModel& gguf_;
 };
 
 }  // namespace
 
-Conversion convert_to_gguf(const Checkpoint& source, const Architecture& architecture) {
+Checkpoint convert_to_gguf(const Checkpoint& source, const ModelLayout& layout,
+                           Diagnostics& diagnostics) {
   if (source.read_json().empty()) fail("GGUF needs the model's config.json");
-  return Converter(source, architecture).run();
+  if (layout.model_type().empty()) fail("GGUF needs a config.json with a model_type");
+  if (gguf_family(layout.model_type()).empty()) {
+    Names known;
+    for (const auto& entry : gguf_table().items())
+      if (!gguf_family(entry.key()).empty()) known.push_back(entry.key());
+    fail("graftfs cannot make GGUF of the model_type '{:.100}'; it knows {}", layout.model_type(),
+         fmt::join(known, ", "));
+  }
+  return Converter(source, layout, diagnostics).run();
 }
 
 }  // namespace graftfs

@@ -1,13 +1,14 @@
 #include "overlay/dialect/gguf/gguf_model.h"
-#include <fmt/core.h>
+
 #include <algorithm>
 #include <cmath>
 #include <set>
+
 #include "base/digest.h"
 #include "base/error.h"
 #include "base/text.h"
+#include "codec/gguf.h"
 #include "overlay/model/layout/family.h"
-#include "overlay/model/layout/layer_settings.h"
 #include "overlay/tensor/arithmetic.h"
 
 namespace graftfs {
@@ -65,6 +66,13 @@ std::string GgufModel::architecture() const {
   return name.is_string() ? name.get<std::string>() : "";
 }
 
+const Json& GgufModel::family() const {
+  const Json name = architecture();
+  for (const auto& [model_type, entry] : gguf_table().items())
+    if (value_at(entry, "architecture") == name) return gguf_family(model_type);
+  return gguf_family({});
+}
+
 std::string GgufModel::own_key(std::string_view key) const {
   return fmt::format("{}.{}", architecture(), key);
 }
@@ -103,9 +111,13 @@ bool is_mtp_block(const Tensors& tensors, uint64_t number) {
   return tensors.contains(fmt::format("{}.{}.nextn.eh_proj.weight", kBlockPrefix, number));
 }
 
+bool lacks_window(const GgufModel& gguf, const Json& period) {
+  return period.contains("all_full_without") &&
+         gguf.count(text_at(period, "all_full_without")) == 0;
+}
+
 uint64_t period_of(const GgufModel& gguf, const Json& period) {
-  if (period.contains("all_full_without") && gguf.count(period.value("all_full_without", "")) == 0)
-    return 1;
+  if (lacks_window(gguf, period)) return 1;
   const uint64_t given = gguf.count(period.value("key", ""));
   return given != 0 ? given : period.at("usual").get<uint64_t>();
 }
@@ -143,9 +155,9 @@ double assumed_query_scalar(const GgufModel& gguf) {
   return static_cast<double>(gguf.count("block_count") == kLayersOf27b || head == 0 ? share : head);
 }
 
-bool reorder_block_keys(Checkpoint& model, const LayerOrder& order) {
-  GgufModel& gguf = *model.gguf;
-  const Json family = gguf_family_called(gguf.architecture());
+void reorder_block_keys(Checkpoint& model, const LayerOrder& order) {
+  GgufModel& gguf = gguf_of(model);
+  const Json& family = gguf.family();
   const double old_scalar = assumed_query_scalar(gguf);
   std::vector<uint64_t> sources = order.sources;
   for (uint64_t i = 0; i < order.trailing; ++i) sources.push_back(order.old_count + i);
@@ -159,11 +171,10 @@ bool reorder_block_keys(Checkpoint& model, const LayerOrder& order) {
   }
   if (family.contains("scales_queries_by_depth") && old_scalar != assumed_query_scalar(gguf))
     rescale_queries(model.tensors, std::sqrt(assumed_query_scalar(gguf) / old_scalar));
-  return !family.empty();
 }
 
 void update_block_count(const TensorSnapshot& before, Checkpoint& model) {
-  GgufModel& gguf = *model.gguf;
+  GgufModel& gguf = gguf_of(model);
   const std::set<uint64_t> numbers = block_numbers(model.tensors);
   const uint64_t count = numbers.size(), old_count = gguf.count("block_count");
   if (count == 0 || *numbers.rbegin() != count - 1 || count == old_count ||

@@ -1,14 +1,26 @@
 #pragma once
 
 #include <sys/types.h>
-#include "codec/gguf.h"
+
+#include "codec/gguf_value.h"
+#include "codec/scheme.h"
+#include "overlay/model/layout/layer_settings.h"
 #include "overlay/model/names.h"
-#include "overlay/tensor/tensor.h"
+#include "overlay/recipe/context.h"
 
 namespace graftfs {
 
-struct Checkpoint;
-struct LayerOrder;
+inline constexpr std::string_view kPreTokenizerKey = "tokenizer.ggml.pre";
+inline constexpr std::string_view kPaddingKey = "graftfs.padding";
+
+// True for the keys that speak of one file's layout, and not of the model.
+inline bool describes_gguf_file(std::string_view key) {
+  return key == kPaddingKey || key.starts_with("split.");
+}
+
+// The types that the architecture table lists keys under.
+inline constexpr std::array kListedGgufTypes{GgufType::U32, GgufType::I32, GgufType::F32,
+                                             GgufType::Bool, GgufType::String};
 
 // What a GGUF model has in place of a config and a tokenizer's files.
 struct GgufModel {
@@ -18,6 +30,9 @@ struct GgufModel {
   bool unknown_pre = false;
 
   std::string architecture() const;
+  // The table's entry for that. It is empty if there is none.
+  const Json& family() const;
+
   // With the architecture in front, as "llama.block_count".
   std::string own_key(std::string_view key) const;
   // These take such a key without the architecture. A count that is absent is 0.
@@ -28,7 +43,12 @@ struct GgufModel {
   Json summary() const;
 };
 
-inline constexpr std::string_view kBlockPrefix = "blk";
+// The header of a checkpoint in llama.cpp's dialect.
+inline GgufModel& gguf_of(Checkpoint& model) { return std::any_cast<GgufModel&>(model.header); }
+inline const GgufModel& gguf_of(const Checkpoint& model) {
+  return std::any_cast<const GgufModel&>(model.header);
+}
+
 // How many of the last blocks are MTP heads.
 inline constexpr std::string_view kMtpBlocksKey = "nextn_predict_layers";
 
@@ -40,16 +60,35 @@ bool is_mtp_block(const Tensors& tensors, uint64_t number);
 // they are every so many, since llama.cpp knows no other order.
 void set_period(GgufModel& gguf, const Json& period, const std::vector<bool>& is_full);
 uint64_t period_of(const GgufModel& gguf, const Json& period);
+
+// Whether the family's window is switched off, so that every layer has full attention.
+bool lacks_window(const GgufModel& gguf, const Json& period);
 std::vector<bool> every_so_many(uint64_t period, uint64_t layers);
 
 // llama.cpp divides Gemma 3's attention scores by the root of this, whatever the config said.
 double assumed_query_scalar(const GgufModel& gguf);
 
-// Brings the keys in line with layers that have just been put in a new order. Returns false if the
-// table lacks the architecture, so that only the usual keys could follow.
-bool reorder_block_keys(Checkpoint& model, const LayerOrder& order);
+// Brings the keys in line with layers that have just been put in a new order.
+void reorder_block_keys(Checkpoint& model, const LayerOrder& order);
 
 // Counts the blocks anew if a step added some at the end, or took some from it.
 void update_block_count(const TensorSnapshot& before, Checkpoint& model);
+
+// A model of transformers as llama.cpp wants it. Its matrices have the dtypes that they had.
+// Throws, with the cause, if that cannot be done.
+Checkpoint convert_to_gguf(const Checkpoint& source, const ModelLayout& layout,
+                           Diagnostics& diagnostics);
+
+// False for what llama.cpp wants in F32: vectors, norms, routers and convolutions.
+bool takes_part_in_mix(std::string_view name, const Tensor& tensor);
+
+// Gives each tensor the type that llama-quantize would without an importance matrix. MXFP4 stays.
+void apply_mix(Checkpoint& model, const SchemeEntry& mix, Diagnostics& diagnostics);
+
+// Sets the keys of a view's `output.metadata`, and drops those that are null.
+void edit_gguf_keys(const Node& metadata, GgufModel& gguf, StepContext& context);
+
+// Reports where the keys and tensors are at odds, so that llama.cpp would not run the model.
+void check_gguf(const Checkpoint& model, Diagnostics& diagnostics);
 
 }  // namespace graftfs

@@ -1,52 +1,163 @@
-#include "overlay/dialect/gguf/llama_cpp.h"
+// llama.cpp's dialect: its names, and typed keys in place of a config and a tokenizer's files.
 
-#include <utility>
+#include <algorithm>
 
-#include "overlay/dialect/gguf/conversion.h"
-#include "overlay/model/checks/checks.h"
+#include "overlay/dialect/gguf/gguf_model.h"
+#include "overlay/dialect/transformers.h"
 #include "overlay/model/quant/stored_weights.h"
+#include "overlay/model/tokenizer.h"
+#include "overlay/recipe/keys.h"
+#include "overlay/source/file_names.h"
 
 namespace graftfs {
 namespace {
 
-Checkpoint converted_for_llama_cpp(Checkpoint model, const Node& where, StepContext& context) {
+Checkpoint converted_for_llama_cpp(Checkpoint model, Diagnostics& diagnostics) {
   refuse_unknown_quantization(model);
   for (const auto& [name, tensor] : model.tensors) tensor.dtype();  // An absent one throws.
   const std::optional<Loader> named = std::exchange(model.loader, Loader::LlamaCpp);
-  const Architecture architecture(model);
-  // The finished view no longer has the names and the config that these go by.
-  std::vector<Warning> warnings = standing_doubts(model);
-  for (std::string& mismatch : find_mismatches(model, architecture))
-    warnings.push_back({std::move(mismatch)});
+  const ModelLayout layout(model);
+  Diagnostics found;
+  check_against_config(model, layout, found);
+  // Its notes are about the loaders of the source.
+  std::erase_if(found.all, std::mem_fn(&Diagnostic::is_note));
+  diagnostics.add(found);
   drop_leftover_scales(model.tensors);
-
-  Conversion conversion = convert_to_gguf(model, architecture);
-  for (std::string& misread : conversion.misreads) {
-    if (named == Loader::LlamaCpp) throw Error(misread);
-    warnings.push_back({std::move(misread)});
-  }
-  for (std::string& advice : conversion.advice) warnings.push_back({std::move(advice), true});
-  for (const Warning& warning : warnings)
-    warning.is_advice ? context.advise(where, warning.text) : context.warn(where, warning.text);
-  for (std::string& note : conversion.notes) context.note(std::move(note));
-  conversion.model.loader = named;
-  return std::move(conversion.model);
+  Checkpoint converted = convert_to_gguf(model, layout, diagnostics);
+  converted.loader = named;
+  return converted;
 }
+
+class LlamaCppDialect final : public Dialect {
+  std::string_view container() const override { return "gguf"; }
+
+  // The others need a config, or transformers' names.
+  void admit(std::string_view step) const override {
+    if (is_one_of(step, {"add", "copy", "expect", "files", "graft", "keep", "layers", "quantize",
+                         "rename", "scale", "strip", "zero"}))
+      return;
+    fail(further_step("quantize", "gguf-..."),
+         "this step does not work on GGUF; use it on safetensors, before `quantize: gguf-...`{}",
+         step == "config" ? ", or set keys with `output: {metadata: ...}`" : "");
+  }
+
+  void after_step(const TensorSnapshot& before, Checkpoint& model) const override {
+    update_block_count(before, model);
+  }
+
+  void check(const Checkpoint& model, Diagnostics& diagnostics) const override {
+    check_gguf(model, diagnostics);
+    if (std::ranges::any_of(model.files,
+                            [](const auto& file) { return is_tokenizer_file(file.first); }))
+      diagnostics
+          .report(code::kNoEffect,
+                  "GGUF has its own tokenizer and chat template, which the files beside it do "
+                  "not change; set keys with `output: {{metadata: ...}}`")
+          .mended_by(view_key("output"));
+    if (gguf_of(model).unknown_pre && !gguf_of(model).keys.contains(kPreTokenizerKey))
+      diagnostics
+          .report(code::kUnknownPreTokenizer,
+                  "tokenizer.json cuts text into words in a way that graftfs does not know, "
+                  "and a wrong guess gives wrong tokens; if llama.cpp has a name for it, give "
+                  "that, as in `quantize: {{scheme: gguf-q8_0, pre: NAME}}`")
+          .mended_by(further_step("quantize", "{scheme: gguf-q8_0, pre: NAME}"));
+    if (model.loader && model.loader != Loader::LlamaCpp)
+      diagnostics
+          .report(code::kWrongLoader,
+                  "does not load a folder that holds only GGUF; leave out `for`, or say llama.cpp")
+          .concerning({*model.loader});
+  }
+
+  Checkpoint to_transformers(Checkpoint /*model*/) const override {
+    fail("the model is GGUF, which takes only the schemes that start with gguf-");
+  }
+
+  Checkpoint quantize(Checkpoint model, const SchemeEntry& scheme, const Node& arguments,
+                      StepContext& context) const override {
+    for (const char* key : {"group_size", "tensors", "skip"})
+      if (const Node* given = arguments.find(key))
+        given->refuse("{} chooses each tensor's type as llama-quantize does, so it takes no `{}`",
+                      scheme.name, key);
+    if (const Dialect* own = model.dialect; own != this)
+      model = converted_for_llama_cpp(own->to_transformers(std::move(model)), context);
+    if (const Node* pre = arguments.find("pre"))
+      gguf_of(model).keys.insert_or_assign(std::string(kPreTokenizerKey),
+                                           GgufValue(GgufType::String, pre->text()));
+    apply_mix(model, scheme, context);
+    return model;
+  }
+
+  std::optional<LayerStack> find_stack(const Checkpoint& model, const ModelLayout& /*layout*/,
+                                       const std::optional<std::string>& prefix) const override {
+    if (prefix) fail("the layers of GGUF are its blocks, so it takes no `prefix`");
+    const GgufModel& gguf = gguf_of(model);
+    const uint64_t count = gguf.count("block_count"), heads = gguf.count(kMtpBlocksKey);
+    if (count <= heads || count > kMaxListedNumbers)
+      fail("{} must give from 1 to {} layers", gguf.own_key("block_count"), kMaxListedNumbers);
+    if (std::ranges::none_of(model.tensors,
+                             [](const auto& entry) { return block_of(entry.first).has_value(); }))
+      fail("the model has no blocks");
+    return LayerStack{.prefixes = {std::string(kBlockPrefix)}, .declared_count = count - heads};
+  }
+
+  bool follow_layers(Checkpoint& model, const ModelLayout& /*layout*/, const LayerStack& /*stack*/,
+                     const LayerOrder& order, Diagnostics& diagnostics) const override {
+    const GgufModel& gguf = gguf_of(model);
+    reorder_block_keys(model, {order.sources, order.old_count, gguf.count(kMtpBlocksKey)});
+    if (gguf.family().empty())
+      diagnostics.report(code::kUnknownFamily,
+                         "graftfs does not know the architecture '{:.100}', and guessed that "
+                         "llama.cpp works nothing out from a layer's number, such as which have a "
+                         "sliding window",
+                         gguf.architecture());
+    return true;
+  }
+
+  std::optional<uint64_t> hidden_size(const Checkpoint& model) const override {
+    return gguf_of(model).count("embedding_length");
+  }
+
+  void check_donor(const Checkpoint& model, const Checkpoint& donor) const override {
+    if (model.dialect != donor.dialect)
+      fail(
+          "only the {} is GGUF; make a view of the other with `quantize: gguf-...`, and use "
+          "`view:NAME`",
+          model.dialect == this ? "target" : "donor");
+    if (const std::string own = gguf_of(model).architecture(),
+        other = gguf_of(donor).architecture();
+        own != other)
+      fail("the donor's architecture is {:.100}, but the target's is {:.100}", other, own);
+  }
+
+  void before_graft(Checkpoint& model, const Checkpoint& donor, const Tensors& /*grafted*/,
+                    const Names& settings, Diagnostics& diagnostics) const override {
+    for (const std::string& key : settings) {
+      const auto given = gguf_of(donor).keys.find(key);
+      if (given == gguf_of(donor).keys.end())
+        diagnostics.report(code::kStepNote, "the donor has no key {}", key);
+      else if (gguf_of(model).keys.insert(*given).second)
+        diagnostics.report(code::kStepNote, "filled {} from the donor's keys", key);
+    }
+  }
+
+  Json header(const Checkpoint& model) const override { return gguf_of(model).summary(); }
+
+  bool fills_header(std::string_view file) const override {
+    return is_tokenizer_file(file) || (contains(file, "-00001-of-") && file.ends_with(kGgufEnding));
+  }
+
+  std::optional<Metadata> edit_metadata(Checkpoint& model, const Node& metadata,
+                                        StepContext& context) const override {
+    edit_gguf_keys(metadata, gguf_of(model), context);
+    return std::nullopt;
+  }
+};
 
 }  // namespace
 
-Checkpoint quantize_to_gguf(Checkpoint model, const Mix& mix, const Node& arguments,
-                            StepContext& context) {
-  for (const char* key : {"group_size", "tensors", "skip"})
-    if (const Node* given = arguments.find(key))
-      given->refuse("{} chooses each tensor's type as llama-quantize does, so it takes no `{}`",
-                    mix.name, key);
-  if (!model.gguf) model = converted_for_llama_cpp(std::move(model), arguments, context);
-  if (const Node* pre = arguments.find("pre"))
-    model.gguf->keys.insert_or_assign(std::string(kPreTokenizerKey),
-                                      GgufValue(GgufType::String, pre->text()));
-  for (std::string& note : apply_mix(model, mix)) context.note(std::move(note));
-  return model;
+const Dialect& llama_cpp_dialect() {
+  static const LlamaCppDialect dialect;
+  return dialect;
 }
 
 }  // namespace graftfs

@@ -1,19 +1,29 @@
-#include "overlay/dialect/gguf/metadata.h"
 
 #include <algorithm>
 
 #include "base/text.h"
+#include "codec/gguf.h"
+#include "overlay/dialect/gguf/gguf_model.h"
 #include "overlay/model/layout/family.h"
-#include "overlay/recipe/values.h"
 
 namespace graftfs {
 namespace {
+
+// The type that llama.cpp reads a key as, if any family lists it. `key` lacks the architecture.
+std::optional<GgufType> listed_type(const Json& entries, std::string_view key) {
+  for (const Json& facts : entries) {
+    for (const GgufType type : kListedGgufTypes)
+      if (value_at(facts, gguf_type_name(type)).contains(key)) return type;
+    if (const auto type = listed_type(value_at(facts, "rope"), key)) return type;
+  }
+  return std::nullopt;
+}
 
 // llama.cpp refuses a key of another type than it expects, and YAML does not tell 10000 from
 // 10000.0.
 GgufType type_of_new_key(std::string_view key, const Json& value, const GgufModel& gguf) {
   if (const std::string lead = gguf.own_key(""); key.starts_with(lead))
-    if (const auto listed = listed_gguf_type(key.substr(lead.size()))) return *listed;
+    if (const auto listed = listed_type(gguf_table(), key.substr(lead.size()))) return *listed;
   const Json values = value.is_array() ? value : Json::array({value});
   const auto any = [&](const auto& test) { return std::ranges::any_of(values, test); };
   if (values.empty() || any([](const Json& each) { return each.is_string(); }))
@@ -82,24 +92,25 @@ void edit_gguf_keys(const Node& metadata, GgufModel& gguf, StepContext& context)
       given.refuse("metadata: {} has a map; write a key in full, as in general.name", key);
     if (value.is_null()) {
       if (gguf.keys.erase(key) == 0)
-        context.advise(name, fmt::format("there is no key '{}' to drop; the closest is '{}'", key,
-                                         closest_keys(key, gguf.keys, 1).at(0)));
+        context
+            .report(code::kNoEffect, "there is no key '{}' to drop; the closest is '{}'", key,
+                    closest_keys(key, gguf.keys, 1).at(0))
+            .at(name.place());
       if (gguf.architecture().empty()) name.refuse("metadata: a model needs {}", key);
       continue;
     }
-    try {
+    with_place(fmt::format("{}: metadata: {}", given.place(), key), [&, &typed = given] {
       check_token_id(key, value, gguf);
       check_rope_scaling(key, value, gguf);
-      set_key(key, given, value, gguf);
+      set_key(key, typed, value, gguf);
       gguf_alignment(gguf.keys);
-    } catch (const Error& error) {
-      given.refuse("metadata: {}: {}", key, error.what());
-    }
+    });
   }
   if (is_named_like_phi3(gguf) != was_like_phi3)
-    context.warn(metadata,
-                 "this general.name changes how llama.cpp tokenizes: with phi3 or phi-3 in it, it "
-                 "needs Phi-3's special tokens and strips the spaces after them");
+    context.report(
+        code::kSpecialToken,
+        "this general.name changes how llama.cpp tokenizes: with phi3 or phi-3 in it, it "
+        "needs Phi-3's special tokens and strips the spaces after them");
 }
 
 }  // namespace graftfs

@@ -1,12 +1,9 @@
-#include "overlay/dialect/gguf/mix.h"
 
 #include <algorithm>
 
 #include "base/error.h"
 #include "overlay/dialect/gguf/gguf_model.h"
-#include "overlay/model/layout/family.h"
-#include "overlay/model/names.h"
-#include "overlay/model/quant/blocks.h"
+#include "overlay/model/quant/forms.h"
 
 namespace graftfs {
 namespace {
@@ -32,12 +29,12 @@ Dtype fitting_type(Dtype wanted, uint64_t columns) {
 
 class TypeChooser {
  public:
-  TypeChooser(const Checkpoint& model, const Mix& mix)
+  TypeChooser(const Checkpoint& model, const SchemeEntry& mix)
       : mix_(mix),
         head_(model.tensors.contains("output.weight") ? "output.weight" : "token_embd.weight"),
-        blocks_(model.gguf->count("block_count")),
-        has_eight_experts_(model.gguf->count("expert_count") == 8) {
-    const GgufModel& gguf = *model.gguf;
+        blocks_(gguf_of(model).count("block_count")),
+        has_eight_experts_(gguf_of(model).count("expert_count") == 8) {
+    const GgufModel& gguf = gguf_of(model);
     const bool shares_heads =
         gguf.count("attention.head_count") != gguf.count("attention.head_count_kv");
     is_70b_ = blocks_ == 80 &&
@@ -48,14 +45,16 @@ class TypeChooser {
   }
 
   Dtype choose(std::string_view name, uint64_t columns) const {
-    if (!is_block_type(mix_.dtype)) return mix_.dtype;
+    if (!is_block_type(mix_.main_dtype)) return mix_.main_dtype;
     if (name == head_)
-      return mix_.dtype == Dtype::Q8_0 || columns % dtype_block(mix_.dtype) != 0 ? Dtype::Q8_0
-                                                                                 : Dtype::Q6_K;
+      return mix_.main_dtype == Dtype::Q8_0 || columns % dtype_block(mix_.main_dtype) != 0
+                 ? Dtype::Q8_0
+                 : Dtype::Q6_K;
     // With eight experts, attention is a small part of the model.
     if (has_eight_experts_ && (is_attention_value(name) || contains(name, "attn_k.weight")))
       return Dtype::Q8_0;
-    if (has_eight_experts_ && mix_.dtype == Dtype::Q4_K && contains(name, "attn_output.weight"))
+    if (has_eight_experts_ && mix_.main_dtype == Dtype::Q4_K &&
+        contains(name, "attn_output.weight"))
       return Dtype::Q5_K;
     if (is_attention_value(name)) {
       const uint64_t place =
@@ -65,17 +64,18 @@ class TypeChooser {
     }
     const auto block = block_of(name);
     return block && contains(name, "ffn_down") ? by_place(block->number, blocks_, blocks_ / 8)
-                                               : mix_.dtype;
+                                               : mix_.main_dtype;
   }
 
  private:
   Dtype by_place(uint64_t place, uint64_t count, uint64_t first_ones) const {
-    if (mix_.favours == Mix::Favours::SpreadLayers && is_favoured(place, count)) return Dtype::Q6_K;
-    if (mix_.favours == Mix::Favours::FirstLayers && place < first_ones) return Dtype::Q5_K;
-    return mix_.dtype;
+    if (mix_.favours == SchemeEntry::Favours::SpreadLayers && is_favoured(place, count))
+      return Dtype::Q6_K;
+    if (mix_.favours == SchemeEntry::Favours::FirstLayers && place < first_ones) return Dtype::Q5_K;
+    return mix_.main_dtype;
   }
 
-  const Mix& mix_;
+  const SchemeEntry& mix_;
   std::string_view head_;
   uint64_t blocks_;
   bool has_eight_experts_, is_70b_;
@@ -89,10 +89,10 @@ bool takes_part_in_mix(std::string_view name, const Tensor& tensor) {
          !contains_any(name, {"_norm.weight", "ffn_gate_inp", "ssm_conv1d"});
 }
 
-std::vector<std::string> apply_mix(Checkpoint& model, const Mix& mix) {
-  if (gguf_family_called(model.gguf->architecture()).empty())
+void apply_mix(Checkpoint& model, const SchemeEntry& mix, Diagnostics& diagnostics) {
+  if (gguf_of(model).family().empty())
     fail("graftfs does not know which tensors of the architecture '{:.100}' may be quantized",
-         model.gguf->architecture());
+         gguf_of(model).architecture());
   const TypeChooser chooser(model, mix);
   std::map<std::pair<Dtype, Dtype>, uint64_t> fallbacks;
   uint64_t kept = 0;
@@ -107,25 +107,24 @@ std::vector<std::string> apply_mix(Checkpoint& model, const Mix& mix) {
            dtype_name(tensor.dtype()));
     const uint64_t columns = tensor.shape().back();
     // ggml takes a matrix of one row for a vector.
-    if (is_block_type(mix.dtype) && element_count(tensor.shape()) == columns) continue;
+    if (is_block_type(mix.main_dtype) && element_count(tensor.shape()) == columns) continue;
     const Dtype wanted = chooser.choose(name, columns), dtype = fitting_type(wanted, columns);
     if (dtype != wanted) ++fallbacks[{wanted, dtype}];
-    tensor = encoded_as(tensor, dtype);
+    tensor = encode_ggml(tensor, dtype);
   }
-  const uint32_t file_type = kept > 0 && !is_block_type(mix.dtype) ? kMxfp4FileType : mix.file_type;
-  model.gguf->keys.insert_or_assign("general.file_type", GgufValue(GgufType::U32, file_type));
-  model.gguf->keys.insert_or_assign("general.quantization_version",
-                                    GgufValue(GgufType::U32, kQuantizationVersion));
+  const uint32_t file_type =
+      kept > 0 && !is_block_type(mix.main_dtype) ? kMxfp4FileType : mix.file_type;
+  gguf_of(model).keys.insert_or_assign("general.file_type", GgufValue(GgufType::U32, file_type));
+  gguf_of(model).keys.insert_or_assign("general.quantization_version",
+                                       GgufValue(GgufType::U32, kQuantizationVersion));
 
-  std::vector<std::string> notes;
-  notes.reserve(fallbacks.size() + 1);
   for (const auto& [types, count] : fallbacks)
-    notes.push_back(fmt::format("{} in place of {} for {}, whose rows are no multiple of {}",
-                                dtype_name(types.second), dtype_name(types.first),
-                                count_of(count, "tensor"), dtype_block(types.first)));
+    diagnostics.report(code::kStepNote,
+                       "{} in place of {} for {}, whose rows are no multiple of {}",
+                       dtype_name(types.second), dtype_name(types.first), count_of(count, "tensor"),
+                       dtype_block(types.first));
   if (kept > 0)
-    notes.push_back(fmt::format("MXFP4 stays for {} of experts", count_of(kept, "stack")));
-  return notes;
+    diagnostics.report(code::kStepNote, "MXFP4 stays for {} of experts", count_of(kept, "stack"));
 }
 
 }  // namespace graftfs

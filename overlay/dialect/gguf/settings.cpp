@@ -1,16 +1,14 @@
-#include "overlay/dialect/gguf/conversion.h"
-
 #include <cmath>
 
 #include "base/error.h"
 #include "base/text.h"
+#include "overlay/dialect/gguf/conversion.h"
 
 namespace graftfs {
 
 ModelSettings::ModelSettings(const Json& config, const Json& family) {
   add("", family.at("defaults"));
-  add("", config);
-  add("", config.value("text_config", Json()));
+  for (const std::string& section : language_sections(config)) add("", section_at(config, section));
   values_["rope.rope_type"] = "default";
   if (!find("rope_theta").is_null()) values_["rope.rope_theta"] = find("rope_theta");
   for (const char* name : {"rope_parameters", "rope_scaling"}) {

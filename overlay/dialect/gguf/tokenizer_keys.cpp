@@ -1,8 +1,8 @@
 #include <re2/re2.h>
+
 #include <algorithm>
 #include <mutex>
-#include <optional>
-#include <string>
+
 #include "base/error.h"
 #include "base/json.h"
 #include "base/text.h"
@@ -182,10 +182,11 @@ class TokenizerWriter {
       }
       if (adds == false && added_by_template(end == "bos") &&
           config_.contains(fmt::format("add_{}_token", end)))
-        result_.advice.push_back(
-            fmt::format("add_{}_token is false in tokenizer_config.json, which llama.cpp will "
-                        "follow, though tokenizer.json adds one; correct either",
-                        end));
+        result_.diagnostics.report(
+            code::kTokenizersDiffer,
+            "add_{}_token is false in tokenizer_config.json, which llama.cpp will follow, though "
+            "tokenizer.json adds one; correct either",
+            end);
       if (adds.is_boolean()) put(fmt::format("ggml.add_{}_token", end), {GgufType::Bool, adds});
     }
   }
@@ -218,15 +219,17 @@ class TokenizerWriter {
     result_.strips_like_phi3 =
         any_strips && id_of("<unk>") && id_of("<s>") && id_of("</s>") && id_of("<|endoftext|>");
     if (any_strips && !result_.strips_like_phi3)
-      result_.notes.emplace_back(
+      result_.diagnostics.report(
+          code::kStepNote,
           "llama.cpp keeps the spaces that this tokenizer strips beside added tokens");
     if (list_.prepends_space && config_.value("legacy", Json()) != true)
-      result_.notes.emplace_back(
+      result_.diagnostics.report(
+          code::kStepNote,
           "llama.cpp puts a space after each special token, where transformers may not");
     if (!list_.left_out.empty())
-      result_.notes.push_back(fmt::format("left out {} past vocab_size, such as '{:.100}'",
-                                          count_of(list_.left_out.size(), "added token"),
-                                          list_.left_out.front()));
+      result_.diagnostics.report(code::kStepNote, "left out {} past vocab_size, such as '{:.100}'",
+                                 count_of(list_.left_out.size(), "added token"),
+                                 list_.left_out.front());
   }
 
   std::map<std::string, std::string> named_templates() {
@@ -244,7 +247,8 @@ class TokenizerWriter {
       for (const Json& named : given) in_config[named.at("name")] = named.at("template");
     if (in_config.empty()) return in_files;
     if (in_files.contains("default") && in_files.at("default") != in_config["default"])
-      result_.advice.emplace_back(
+      result_.diagnostics.report(
+          code::kTokenizersDiffer,
           "the chat template is that of tokenizer_config.json, as in llama.cpp's converter, though "
           "transformers takes the other one in chat_template.jinja; drop the wrong one");
     return in_config;

@@ -1,10 +1,8 @@
-#include "overlay/dialect/gguf/conversion.h"
-
 #include <cmath>
 
 #include "base/error.h"
 #include "codec/arithmetic.h"
-#include "overlay/dialect/gguf/gguf_model.h"
+#include "overlay/dialect/gguf/conversion.h"
 #include "overlay/tensor/arithmetic.h"
 #include "overlay/tensor/job.h"
 #include "overlay/tensor/reshape.h"

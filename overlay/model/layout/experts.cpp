@@ -3,26 +3,39 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/text.h"
 
 namespace graftfs {
 namespace {
 
-// Calls `visit(key, value)` for the language model's positive numbers under these keys.
-void visit_numbers(auto& section, Words keys, const auto& visit) {
+// Calls `visit(key, value)` for the language model's positive numbers of a setting, at any depth.
+void visit_numbers(auto& section, const ModelLayout& layout, Setting setting, const auto& visit) {
   for (const auto& item : section.items()) {
     auto& value = item.value();
     if (value.is_object() && item.key().ends_with("_config") &&
-        !contains_any(item.key(), {"vision", "audio", "quantization"}))
-      visit_numbers(value, keys, visit);
-    else if (value.is_number_unsigned() && value > 0 && is_one_of(item.key(), keys))
+        !contains(item.key(), "quantization") &&
+        !is_beside_language_model(layout.part_of(item.key())))
+      visit_numbers(value, layout, setting, visit);
+    else if (value.is_number_unsigned() && value > 0 &&
+             std::ranges::count(layout.keys(setting), item.key()) > 0)
       visit(item.key(), value);
   }
 }
 
-void visit_expert_counts(auto& config, const auto& visit) {
-  visit_numbers(config, {"num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"},
-                visit);
+// A recipe's router may have any name, so it goes with the experts of its layer.
+void add_routers_of_recipe(const Tensors& tensors, const Family& overrides,
+                           std::map<std::string_view, ExpertBlock>& blocks) {
+  for (const auto& entry : tensors) {
+    const auto layer = cut_at_layer(entry.first);
+    if (!layer || !overrides.marks(entry.first, Mark::Router)) continue;
+    const std::string_view name = entry.first;
+    const std::string_view module = name.substr(0, name.size() - layer->rest.size());
+    const auto block = blocks.lower_bound(module);
+    // A gate of one row weighs a shared expert.
+    if (block != blocks.end() && !entry.second.is_absent() && is_matrix(name, entry.second) &&
+        entry.second.shape()[0] > 1 &&
+        (block->first == module || block->first.starts_with(name.substr(0, module.size() + 1))))
+      block->second.routers.push_back(&entry);
+  }
 }
 
 // Whether each group keeps as many experts as the others, and in its own place.
@@ -36,48 +49,107 @@ bool keeps_groups(const std::vector<uint64_t>& kept, uint64_t old_count, uint64_
 
 }  // namespace
 
-std::optional<uint64_t> declared_expert_count(const Json& config) {
-  std::optional<uint64_t> count;
-  visit_expert_counts(config, [&](const std::string&, const Json& value) {
-    count = count.value_or(value.get<uint64_t>());
-  });
-  return count;
+std::optional<NumberedName> cut_at_expert(std::string_view name) {
+  for (const std::string_view lead : {kExpertsWord, std::string_view(".experts.expert_")}) {
+    const size_t found = name.find(lead);
+    if (found == std::string_view::npos) return std::nullopt;
+    const size_t start = found + lead.size(), end = name.find('.', start);
+    if (const auto number = parse_unsigned(name.substr(start, end - start));
+        number && end != std::string_view::npos)
+      return NumberedName{name.substr(0, start), *number, name.substr(end)};
+  }
+  return std::nullopt;
 }
 
-std::optional<std::string> prune_expert_settings(Json& config, uint64_t old_count,
-                                                 const std::vector<std::vector<uint64_t>>& kept) {
+bool is_stacked_experts(const ModelLayout& layout, std::string_view name, const Tensor& tensor) {
+  return tensor.shape().size() == 3 && !contains_any(name, {"conv", "lora"}) &&
+         layout.is(name, Mark::StackedExperts);
+}
+
+// The shapes of the pair tell. A lone stack is judged by where the hidden size stands.
+bool is_transposed_stack(const Tensors& tensors, const ModelLayout& layout,
+                         const std::string& name) {
+  const std::string_view module = module_of(name), leaf = leaf_of(module);
+  const bool down = leaf == "down_proj", marked = layout.is(name, Mark::Transposed);
+  if (!down && leaf != "gate_up_proj") return marked;
+  const Shape& shape = tensors.at(name).shape();
+  const auto partner =
+      tensors.find(fmt::format("{}.{}{}", parent_of(module), down ? "gate_up_proj" : "down_proj",
+                               name.substr(module.size())));
+  if (partner == tensors.end() || partner->second.is_absent() ||
+      partner->second.shape().size() != 3) {
+    const auto hidden = layout.count(Setting::HiddenSize);
+    return shape[1] == shape[2] || !hidden ? marked : *hidden == shape[down ? 2 : 1];
+  }
+  const Shape& gate_up = down ? partner->second.shape() : shape;
+  const Shape& output = down ? shape : partner->second.shape();
+  return gate_up[1] == output[2] && gate_up[2] == 2 * output[1];
+}
+
+std::map<std::string_view, ExpertBlock> expert_blocks(const Tensors& tensors,
+                                                      const ModelLayout& layout) {
+  std::map<std::string_view, ExpertBlock> blocks;
+  for (const auto& [name, tensor] : tensors) {
+    uint64_t count = 0;
+    if (const auto expert = cut_at_expert(name))
+      count = expert->number + 1;
+    else if (!tensor.is_absent() && is_stacked_experts(layout, name, tensor))
+      count = tensor.shape().front();
+    if (count == 0) continue;
+    std::string_view module = std::string_view(name).substr(0, name.find(kExpertsWord));
+    if (module == name) module = parent_of(module_of(name));
+    if (NameMap::is_mlx_stack(name) && !is_routed_expert(name)) module = parent_of(module);
+    uint64_t& known = blocks[module].count;
+    known = std::max(known, count);
+  }
+  for (auto& [module, block] : blocks)
+    for (const std::string& router : layout.family().routers)
+      if (const auto found = tensors.find(fmt::format("{}.{}.weight", module, router));
+          found != tensors.end() && layout.is(found->first, Mark::Router))
+        block.routers.push_back(&*found);
+  if (layout.overrides() != nullptr) add_routers_of_recipe(tensors, *layout.overrides(), blocks);
+  return blocks;
+}
+
+std::vector<Declared> declared_experts(const ModelLayout& layout) {
+  std::vector<Declared> counts;
+  visit_numbers(layout.config(), layout, Setting::Experts,
+                [&](const std::string& key, const Json& value) {
+                  counts.push_back({"", key, &value});
+                });
+  return counts;
+}
+
+void prune_expert_settings(Json& config, const ModelLayout& layout, uint64_t old_count,
+                           const std::vector<std::vector<uint64_t>>& kept,
+                           Diagnostics& diagnostics) {
   const uint64_t count = kept.front().size();
-  visit_expert_counts(config, [&](const std::string&, Json& value) {
+  const auto each = [&](Setting setting, const auto& visit) {
+    visit_numbers(config, layout, setting, visit);
+  };
+  each(Setting::Experts, [&](const std::string&, Json& value) {
     if (value == old_count) value = count;
   });
   uint64_t chosen = 1, groups = 1, chosen_groups = 1;
-  visit_numbers(
-      config,
-      {"num_experts_per_tok", "num_experts_per_token", "experts_per_token", "moe_k", "moe_topk",
-       "moe_top_k", "top_k_experts", "num_selected_experts"},
-      [&](const std::string& key, const Json& value) {
-        chosen = value.get<uint64_t>();
-        if (chosen > count)
-          fail("the config has {} = {}, so that many must stay; lower it first with `config`", key,
-               chosen);
-      });
-  const auto visit_groups = [&](const auto& visit) {
-    visit_numbers(config, {"n_group", "num_expert_group", "topk_group"}, visit);
-  };
-  visit_groups([&](const std::string& key, const Json& value) {
-    (key == "topk_group" ? chosen_groups : groups) = value.get<uint64_t>();
+  each(Setting::ChosenExperts, [&](const std::string& key, const Json& value) {
+    if (value.get_to(chosen) > count)
+      fail("the config has {} = {}, so that many must stay; lower it first with `config`", key,
+           chosen);
   });
+  each(Setting::ExpertGroups, [&](const std::string&, const Json& value) { groups = value; });
+  each(Setting::ChosenGroups,
+       [&](const std::string&, const Json& value) { chosen_groups = value; });
   if (groups == 1 ||
       (count / groups * chosen_groups >= chosen && std::ranges::all_of(kept, [&](const auto& list) {
          return keeps_groups(list, old_count, groups);
        })))
-    return std::nullopt;
-  visit_groups([](const std::string&, Json& value) { value = 1; });
-  return fmt::format(
-      "the experts that stay do not fill the router's {} groups evenly, so it now chooses among "
-      "all "
-      "of them",
-      groups);
+    return;
+  for (const Setting setting : {Setting::ExpertGroups, Setting::ChosenGroups})
+    each(setting, [](const std::string&, Json& value) { value = 1; });
+  diagnostics.report(code::kExpertGroups,
+                     "the experts that stay do not fill the router's {} groups evenly, so it now "
+                     "chooses among all of them",
+                     groups);
 }
 
 }  // namespace graftfs

@@ -1,17 +1,17 @@
 #pragma once
 
-// The entries of the architecture table, which is embedded from overlay/model/architectures/.
-
 #include <array>
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
+
 #include "base/json.h"
-#include "codec/gguf_value.h"
 #include "overlay/model/pattern.h"
 
 namespace graftfs {
@@ -31,7 +31,7 @@ enum class Mark : uint8_t {
   Linear,          // Cancels the marks above and the next two. Only recipes give it.
   Bare,            // A matrix of a module that is not a linear layer.
   Transposed,      // Stored as [inputs, outputs].
-  SparedLinear,    // A linear layer whose name suggests otherwise.
+  KnownLinear,     // A linear layer whose name suggests otherwise.
   StackedExperts,  // If it has three axes.
   Shared,          // Several layers use it, and one stores it.
   Converted,       // transformers cuts, joins or permutes it as it loads.
@@ -54,46 +54,62 @@ enum class Mark : uint8_t {
   ByExpertColumns,
   ExpertBlocks,   // Has a block of rows for each expert.
   ExpertNumbers,  // Its values are the numbers of experts.
+  InMtp,          // These four also take the prefix of a stack, or a key of the config.
+  InVision,
+  InAudio,
+  InEncoder,
+  Buffer,        // Loaders work it out for themselves.
+  BeforeLayers,  // The input passes it on its way to the first layer.
+  TokenRows,     // If it has as many rows as there are tokens.
+  TokenColumns,
+  MergekitProjector,  // These four are the modules of a mergekit config.
+  MergekitVision,
+  MergekitEncoder,
+  MergekitShared,
 };
 
-// Their keys in the table, in the same order.
-inline constexpr auto kMarkKeys = std::to_array<std::string_view>({"norm",
-                                                                   "input_embedding",
-                                                                   "output_head",
-                                                                   "other_head",
-                                                                   "task_head",
-                                                                   "embedding",
-                                                                   "projection",
-                                                                   "router",
-                                                                   "tower",
-                                                                   "mtp",
-                                                                   "linear",
-                                                                   "bare",
-                                                                   "transposed",
-                                                                   "spared_linear",
-                                                                   "stacked_experts",
-                                                                   "shared",
-                                                                   "converted",
-                                                                   "permuted",
-                                                                   "loses_scales",
-                                                                   "read_at_start",
-                                                                   "sees_images",
-                                                                   "plain_in_servers",
-                                                                   "latent_up",
-                                                                   "narrow",
-                                                                   "sglang_decoder",
-                                                                   "mlx_plain",
-                                                                   "mlx_eight_bits",
-                                                                   "mlx_shifted",
-                                                                   "by_layer",
-                                                                   "by_layer_columns",
-                                                                   "first_layer_only",
-                                                                   "by_expert",
-                                                                   "by_expert_and_more",
-                                                                   "by_expert_columns",
-                                                                   "expert_blocks",
-                                                                   "expert_numbers"});
-static_assert(kMarkKeys.size() == static_cast<size_t>(Mark::ExpertNumbers) + 1);
+// What the table can say of a whole family, as true or false.
+enum class Trait : uint8_t {
+  TiedByDefault,
+  TieScalesOutput,  // The tie flag does more than tie the head.
+  CountsOtherwise,  // The config's count of layers is not the length of any list.
+  StacksExperts,    // transformers stacks them as it loads.
+  ReadsOnlyStacks,
+  ExpertsStayPlain,
+  InterleavesExperts,  // The rows of gate and up alternate in a stack.
+  TransformersMixesDtypes,
+  MlxNeedsStacks,
+  MlxKeepsLatent,
+  MlxReadsPacked,
+  MlxShiftsNorms,
+  SglangSkipsMxfp4,
+  SglangQuantizesMtp,
+};
+
+// What configs spell in several ways. The table lists the keys of each.
+enum class Setting : uint8_t {
+  Layers,
+  EncoderLayers,
+  DecoderLayers,
+  TowerLayers,
+  MtpLayers,
+  Experts,
+  ChosenExperts,
+  ExpertGroups,
+  ChosenGroups,
+  HiddenSize,
+  LatentHeadSize,
+  VocabularySize,
+  SpecialTokens,
+  TieFlag,
+  EncoderDecoder,
+  Dtype,
+};
+
+using Names = std::vector<std::string>;
+
+template <typename Value>
+using ByName = std::map<std::string, Value, std::less<>>;
 
 // The first rule that matches gives a tensor's new name, or one for each of its parts.
 struct NameRule {
@@ -101,31 +117,75 @@ struct NameRule {
   std::vector<Template> to;
 };
 
-// Facts in the table's form, compiled.
-struct Family {
-  explicit Family(Json given);
+// An entry of the architecture table, which is embedded from overlay/model/architectures/. Threads
+// share it, and each mark's patterns are compiled once, by the first that asks for them.
+class Family {
+ public:
+  // Throws for a key that the table does not have, or a value of the wrong kind.
+  explicit Family(const Json& facts);
 
-  Json facts;
-  std::array<std::vector<Pattern>, kMarkKeys.size()> marks;
+  const std::vector<Pattern>& patterns(Mark mark) const;
+  bool marks(std::string_view name, Mark mark) const;
+  bool has(Mark mark) const { return marks_.contains(mark); }
+
+  std::set<Trait> traits;
+  std::map<Setting, Names> keys;
+  std::string like;    // The model_type that a recipe's model is like.
+  std::string prefix;  // What a backbone's names lack.
+  std::vector<std::pair<std::string, std::string>> other_prefixes;  // Each with the usual one.
+  std::vector<Names> ties;
+  std::vector<std::pair<std::string, Names>> stacks;  // By the key that counts each.
   std::vector<NameRule> renames, mlx_renames;
-  std::map<std::string, std::string, std::less<>> fused_into;  // By the leaf of a module.
+  Names routers;  // The modules beside a layer's experts that have a row for each.
+  ByName<Names> expert_parts, mlx_parts;                // The projections in each stack of experts.
+  ByName<std::string> projection_synonyms, fused_into;  // By the leaf of a module.
+  ByName<uint64_t> converts_into;       // The weights that transformers makes, and from how many.
+  Json implied_lists = Json::object();  // The pattern that repeats where the config has no list.
+  std::string depends_on_depth, last_layer_type;
+  std::string output_scale;                // The key that otherwise follows the tie flag.
+  uint64_t sglang_mtp_layer = UINT64_MAX;  // The one that SGLang knows by its number.
+  std::vector<Names> trained_settings;     // No shape shows them. Each has its synonyms.
+
+ private:
+  struct Patterns {
+    Names texts;
+    mutable std::once_flag once;
+    mutable std::vector<Pattern> compiled;
+  };
+
+  void read_fact(const std::string& key, const Json& value);
+
+  std::map<Mark, Patterns> marks_;
 };
 
+// The table's model types and classes, each with the text of its derived facts, if it has any.
+const std::map<std::string_view, std::string_view>& table_entries();
+
 bool is_known_family(std::string_view model_type);
+
 // The common decoder, with what the table adds for the model_type and then for the class.
-std::shared_ptr<const Family> find_family(std::string_view model_type,
-                                          std::string_view model_class);
+const Family& find_family(std::string_view model_type, std::string_view model_class = {});
 
-// The types that keys are listed under.
-inline constexpr std::array kListedGgufTypes{GgufType::U32, GgufType::I32, GgufType::F32,
-                                             GgufType::Bool, GgufType::String};
+// What the table says of llama.cpp is in gguf.json. A model_type's entry is a JSON merge patch,
+// over the entry `*` and those that it is `like`.
+//
+//   architecture           llama.cpp's name for it.
+//   defaults, derived      Settings that a config may leave out, and those that follow from others.
+//   assumes                The values that a setting may have, since llama.cpp does not read it.
+//   u32, i32, f32, ...     Keys of that type, each with an expression over the settings.
+//   rope                   The types of RoPE that it may have, each with a further patch.
+//   period                 The key that says which layers have full attention: every so many.
+//                          `from` is the setting that a config without `layer_types` has for it.
+//   tensors, layer, mtp    By module: "NAME TRANSFORM..." for each tensor that it becomes.
+//   biases                 The new names that may have one.
+//
+// The other facts are about one family each, and are explained where they are read.
+const Json& gguf_table();
 
-// Throws for a family that graftfs cannot convert.
-Json gguf_family(std::string_view model_type);
-// By llama.cpp's name. Empty for one that the table lacks.
-Json gguf_family_called(std::string_view architecture);
+// Throws for a key that such an entry cannot have.
+void check_gguf_entry(const Json& entry);
 
-// The type that llama.cpp reads a key as, if the table lists it. `key` lacks the architecture.
-std::optional<GgufType> listed_gguf_type(std::string_view key);
+// An entry with all its patches. It is empty for a family that graftfs cannot convert.
+const Json& gguf_family(std::string_view model_type);
 
 }  // namespace graftfs

@@ -1,11 +1,11 @@
 #include "overlay/model/layout/layer_settings.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <map>
 #include <set>
 #include <utility>
+
+#include "overlay/model/names.h"
 
 namespace graftfs {
 namespace {
@@ -39,32 +39,38 @@ bool lists_layer_numbers(std::string_view key, const Json& list) {
 
 class LayerSettings {
  public:
-  LayerSettings(const Architecture& architecture, const LayerStack& stack, const LayerOrder& order)
-      : architecture_(architecture), stack_(stack), order_(order), places_(order.places()) {}
+  LayerSettings(const ModelLayout& layout, const LayerStack& stack, const LayerOrder& order,
+                Diagnostics& diagnostics)
+      : layout_(layout),
+        stack_(stack),
+        order_(order),
+        places_(order.places()),
+        diagnostics_(diagnostics) {}
 
-  LayerRemarks remarks;
+  bool has_kinds = false;
 
   void reorder_config(Json& config) {
+    for (const auto& [key, count] : stack_.implied_counts) make_path(config, key) = count;
     for (const std::string& key : stack_.count_keys)
       set(leaf_of(key), make_path(config, key), order_.sources.size());
-    if (stack_.kind == LayerStack::Kind::Mtp) return;
-    const size_t counts = remarks.notes.size();
+    if (stack_.kind == Part::Mtp) return;
+    const size_t said_of_counts = diagnostics_.all.size();
     for (const std::string& path : stack_.sections) {
       if (!path.empty() && find_path(config, path) == nullptr) continue;
-      Json& section = path.empty() ? config : make_path(config, path);
+      Json& section = section_at(config, path);
       if (!section.is_object()) continue;
       if (is_decoder() && path == stack_.sections.back()) write_implied_lists(section);
       reorder_section(section);
-      if (const Json& last = architecture_.fact("last_layer_type"),
-          kinds = section.value("layer_types", Json());
-          is_decoder() && last.is_string() && kinds.is_array() && !kinds.empty() &&
+      const std::string& last = layout_.family().last_layer_type;
+      if (const Json& kinds = value_at(section, "layer_types");
+          is_decoder() && !last.empty() && kinds.is_array() && !kinds.empty() &&
           kinds.back() != last)
-        remarks.warnings.push_back(
-            fmt::format("loaders make this family's last layer {}, whatever layer_types says; end "
-                        "the order with one",
-                        last.get<std::string>()));
+        diagnostics_.report(code::kLayerSetting,
+                            "loaders make this family's last layer {}, whatever layer_types says; "
+                            "end the order with one",
+                            last);
     }
-    remarks.kinds_followed = remarks.notes.size() > counts;
+    has_kinds = diagnostics_.all.size() > said_of_counts;
   }
 
   // Whisper's heads for timestamps, as [layer, head].
@@ -86,11 +92,11 @@ class LayerSettings {
   }
 
  private:
-  bool is_decoder() const { return stack_.kind == LayerStack::Kind::Decoder; }
+  bool is_decoder() const { return stack_.kind == Part::Decoder; }
 
   // Where the config has no list, loaders repeat a pattern, which the new order may break.
   void write_implied_lists(Json& section) const {
-    Json periods = architecture_.fact("implied_lists");
+    Json periods = layout_.family().implied_lists;
     if (const Json cycle = section.value("block_types", Json());
         cycle.is_array() && !cycle.empty() && cycle.size() != order_.old_count &&
         !keeps_period(cycle.size()))
@@ -110,9 +116,10 @@ class LayerSettings {
 
   void reorder_section(Json& section) {
     // A list may have entries for MTP layers, whether or not the model holds them.
-    const Json mtp_layers = section.value("num_nextn_predict_layers", Json());
-    const uint64_t trailing =
-        std::max(order_.trailing, mtp_layers.is_number_unsigned() ? mtp_layers.get<uint64_t>() : 0);
+    uint64_t trailing = order_.trailing;
+    for (const std::string& key : layout_.keys(Setting::MtpLayers))
+      if (const Json& count = value_at(section, key); count.is_number_unsigned())
+        trailing = std::max(trailing, count.get<uint64_t>());
     for (auto& [key, value] : section.get_ref<Json::object_t&>()) {
       // In an encoder-decoder, a setting is the encoder's unless it says otherwise.
       if (stack_.shares_section && contains(key, "decoder") != is_decoder()) continue;
@@ -120,8 +127,9 @@ class LayerSettings {
         reorder_object(key, value);
       else if (value == true && key == "scale_attn_by_inverse_layer_idx" &&
                !keeps_period(UINT64_MAX))
-        remarks.warnings.push_back(
-            key + " is on, so a layer that moves scales its attention differently");
+        diagnostics_.report(code::kLayerSetting,
+                            "{} is on, so a layer that moves scales its attention differently",
+                            key);
       else if (value.is_array())
         reorder_list(key, value, trailing);
       else if (value.is_string() && key == "hybrid_override_pattern")
@@ -159,9 +167,9 @@ class LayerSettings {
   void set(std::string_view key, Json& value, Json replacement) {
     if (value == replacement) return;
     value = std::move(replacement);
-    remarks.notes.push_back(value.is_number()
-                                ? fmt::format("{} is now {}", key, value.dump())
-                                : fmt::format("{} was updated for the new order", key));
+    diagnostics_.report(
+        code::kStepNote, "{} {}", key,
+        value.is_number() ? "is now " + value.dump() : "was updated for the new order");
   }
 
   // One entry for each new layer, then those past the old count.
@@ -179,7 +187,7 @@ class LayerSettings {
     if (contains_any(key, {"architectures", "token", "section", "range", "image", "patch", "label",
                            "modules", "ignore", "lang"}) ||
         key.ends_with("limit") ||
-        (stack_.kind != LayerStack::Kind::Vision && contains_any(key, {"vision", "visual"})))
+        (stack_.kind != Part::Vision && layout_.part_of(key) == Part::Vision))
       return;
     if (lists_layer_numbers(key, list))
       set(key, list, renumbered(list));
@@ -217,10 +225,10 @@ class LayerSettings {
     } else if (const auto* period = std::ranges::find(kLayerPeriods, key, &LayerPeriod::key);
                period != std::end(kLayerPeriods) && !keeps_period(number)) {
       if (section.value(period->list, Json()).is_array())
-        remarks.notes.push_back(
-            fmt::format("{}, for a loader that ignores {}", misfit(key, number), period->list));
+        diagnostics_.report(code::kStepNote, "{}, for a loader that ignores {}",
+                            misfit(key, number), period->list);
       else
-        remarks.warnings.push_back(misfit(key, number));
+        diagnostics_.add({code::kLayerSetting, misfit(key, number)});
     }
   }
 
@@ -231,7 +239,7 @@ class LayerSettings {
     if (std::ranges::is_partitioned(order_.sources, is_early))
       set(key, value, counts_rest ? order_.sources.size() - early : early);
     else
-      remarks.warnings.push_back(misfit(key, value.get<uint64_t>()));
+      diagnostics_.add({code::kLayerSetting, misfit(key, value.get<uint64_t>())});
   }
 
   bool keeps_period(uint64_t period) const {
@@ -244,10 +252,11 @@ class LayerSettings {
     return fmt::format("{} is {}, which cannot describe the new order of layers", key, number);
   }
 
-  const Architecture& architecture_;
+  const ModelLayout& layout_;
   const LayerStack& stack_;
   const LayerOrder& order_;
   std::vector<std::vector<uint64_t>> places_;
+  Diagnostics& diagnostics_;
 };
 
 }  // namespace
@@ -258,9 +267,9 @@ std::vector<std::vector<uint64_t>> LayerOrder::places() const {
   return result;
 }
 
-LayerRemarks reorder_layer_settings(Checkpoint& model, const Architecture& architecture,
-                                    const LayerStack& stack, const LayerOrder& order) {
-  LayerSettings settings(architecture, stack, order);
+bool reorder_layer_settings(Checkpoint& model, const ModelLayout& layout, const LayerStack& stack,
+                            const LayerOrder& order, Diagnostics& diagnostics) {
+  LayerSettings settings(layout, stack, order, diagnostics);
   for (const auto& [file, reorder] :
        {std::pair{kConfigFile, &LayerSettings::reorder_config},
         {"generation_config.json", &LayerSettings::reorder_generation_config},
@@ -270,7 +279,18 @@ LayerRemarks reorder_layer_settings(Checkpoint& model, const Architecture& archi
     (settings.*reorder)(value);
     model.write_json(value, file);
   }
-  return settings.remarks;
+  return settings.has_kinds;
+}
+
+Json settings_of_layer(const ModelLayout& layout, uint64_t layer, uint64_t count) {
+  Json settings = Json::object();
+  for (const auto& [key, period] : layout.family().implied_lists.items())
+    settings[key] = period[layer % period.size()];
+  const Json& section = section_at(layout.config(), language_sections(layout.config()).back());
+  for (const auto& [key, list] : section.items())
+    if (list.is_array() && list.size() == count && contains(key, "layer"))
+      settings[key] = list[layer];
+  return settings;
 }
 
 }  // namespace graftfs

@@ -19,14 +19,13 @@ struct LayerOrder {
   std::vector<std::vector<uint64_t>> places() const;
 };
 
-struct LayerRemarks {
-  std::vector<std::string> notes;
-  std::vector<std::string> warnings;  // Of settings that cannot describe the new order.
-  bool kinds_followed = false;        // Whether a setting now gives layers other kinds than before.
-};
-
 // Updates the count, and every setting that is indexed by layer, in each JSON file that has some.
-LayerRemarks reorder_layer_settings(Checkpoint& model, const Architecture& architecture,
-                                    const LayerStack& stack, const LayerOrder& order);
+// Returns whether a setting gives the layers their kinds, even one that could not follow.
+bool reorder_layer_settings(Checkpoint& model, const ModelLayout& layout, const LayerStack& stack,
+                            const LayerOrder& order, Diagnostics& diagnostics);
+
+// The entry for one of `count` layers in each list of the config that has one for each, or implies
+// it.
+Json settings_of_layer(const ModelLayout& layout, uint64_t layer, uint64_t count);
 
 }  // namespace graftfs

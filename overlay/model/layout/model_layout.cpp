@@ -1,7 +1,8 @@
 #include "overlay/model/layout/model_layout.h"
-#include <fmt/core.h>
+
 #include <algorithm>
-#include "overlay/model/quant/declaration.h"
+
+#include "overlay/model/names.h"
 
 namespace graftfs {
 namespace {
@@ -14,61 +15,102 @@ std::string first_text(const Json& config, std::string_view path) {
   return value != nullptr && value->is_string() ? value->get<std::string>() : "";
 }
 
-bool is_marked(const Family& family, std::string_view name, Mark mark) {
-  return std::ranges::any_of(family.marks.at(static_cast<size_t>(mark)),
-                             [&](const Pattern& pattern) { return pattern.matches(name); });
-}
-
-std::vector<std::string> renamed_by(const std::vector<NameRule>& rules, std::string_view name) {
-  std::vector<std::string> names;
-  for (const NameRule& rule : rules) {
-    const auto captures = rule.from.match(name);
-    if (!captures) continue;
-    for (const Template& to : rule.to) names.push_back(to.expand(*captures));
-    break;
+// A model of several parts has a dtype in the config of each.
+void set_config_dtype(Json& config, const Names& keys, std::string_view dtype) {
+  if (!config.is_object()) return;
+  for (auto& [key, value] : config.get_ref<Json::object_t&>()) {
+    if (value.is_string() && std::ranges::count(keys, key) > 0)
+      value = dtype;
+    else if (key.ends_with("_config") && key != "quantization_config")
+      set_config_dtype(value, keys, dtype);
   }
-  return names;
 }
-
-constexpr std::string_view kExpertsWord = ".experts.";
 
 }  // namespace
 
-Architecture::Architecture(const Checkpoint& model)
+std::string Declared::path_in(std::string_view section, std::string_view key) {
+  return fmt::format("{}{}{}", section, section.empty() ? "" : ".", key);
+}
+
+Names language_sections(const Json& config) {
+  Names sections{""};
+  for (const char* key : {"text_config", "language_config", "llm_config"})
+    if (const Json* section = find_path(config, key); section != nullptr && section->is_object())
+      sections.emplace_back(key);
+  return sections;
+}
+
+Json& section_at(Json& config, const std::string& section) {
+  return section.empty() ? config : make_path(config, section);
+}
+
+const Json& section_at(const Json& config, const std::string& section) {
+  return section.empty() ? config : value_at(config, section);
+}
+
+const Json* find_setting(const Json& config, std::string_view key) {
+  for (const std::string& section : language_sections(config))
+    if (const Json& value = value_at(section_at(config, section), key); !value.is_null())
+      return &value;
+  return nullptr;
+}
+
+ModelLayout::ModelLayout(const Checkpoint& model)
     : config_(model.try_read_json()),
       loader_(model.loader),
       model_type_(first_text(config_, "model_type")),
-      overrides_(model.architecture) {
-  if (overrides_ && overrides_->facts.contains("like"))
-    model_type_ = first_text(overrides_->facts, "like");
+      overrides_(model.overrides) {
+  if (overrides_ && !overrides_->like.empty()) model_type_ = overrides_->like;
   known_ = is_known_family(model_type_);
   // Most of what holds for a language model holds inside a wrapper too.
   const std::string inner = known_ ? "" : first_text(config_, "text_config.model_type");
-  family_ = find_family(is_known_family(inner) ? inner : model_type_,
-                        first_text(config_, "architectures"));
-  base_prefix_ = fact("prefix").get<std::string>() + ".";
-  if (const Json* count = find_setting(config_, "num_hidden_layers");
-      count != nullptr && count->is_number_unsigned())
-    layer_count_ = count->get<uint64_t>();
+  family_ = &find_family(is_known_family(inner) ? inner : model_type_,
+                         first_text(config_, "architectures"));
+  is_encoder_decoder_ = value_at(config_, keys(Setting::EncoderDecoder).front()) == true;
+  // In an encoder-decoder the usual keys count the encoder's layers, which may be the fewer.
+  if (!count(Setting::DecoderLayers)) layer_count_ = count(Setting::Layers).value_or(0);
 }
 
-std::optional<std::string> Architecture::guess(std::string_view what) const {
-  if (is_described() || model_type_.empty()) return std::nullopt;
-  return fmt::format(
-      "graftfs does not know the model_type '{:.100}', and guessed that {}; say what is so with "
-      "`architecture`, as in `architecture: {{like: llama}}`",
-      model_type_, what);
+void ModelLayout::report_guess(std::string_view what, Diagnostics& diagnostics) const {
+  if (!is_guessed()) return;
+  diagnostics
+      .report(code::kUnknownFamily,
+              "graftfs does not know the model_type '{:.100}', and guessed that {}; say what is so "
+              "with `architecture`, as in `architecture: {{like: llama}}`",
+              model_type_, what)
+      .mended_by(view_key("architecture"));
 }
 
-const Json& Architecture::fact(std::string_view key) const {
+std::vector<Declared> ModelLayout::declared(Setting setting) const {
+  std::vector<Declared> found;
+  const Names sections = language_sections(config_);
+  for (const std::string& key : keys(setting))
+    for (const std::string& section : sections)
+      if (const Json& given = value_at(section_at(config_, section), key); !given.is_null())
+        found.push_back({section, key, &given});
+  return found;
+}
+
+std::vector<Declared> ModelLayout::innermost(Setting setting) const {
+  std::vector<Declared> found = declared(setting);
+  const auto is_at_top = [](const Declared& each) { return each.section.empty(); };
+  if (!std::ranges::all_of(found, is_at_top)) std::erase_if(found, is_at_top);
+  return found;
+}
+
+const Json& ModelLayout::value(Setting setting) const {
   static const Json none;
-  for (const Family* family : {overrides_.get(), family_.get()})
-    if (const Json* value = family != nullptr ? find_path(family->facts, key) : nullptr)
-      return *value;
-  return none;
+  const std::vector<Declared> found = declared(setting);
+  return found.empty() ? none : *found.front().value;
 }
 
-bool Architecture::table_says(std::string_view name, Mark mark) const {
+std::optional<uint64_t> ModelLayout::count(Setting setting) const {
+  for (const Declared& each : declared(setting))
+    if (each.value->is_number_unsigned()) return each.value->get<uint64_t>();
+  return std::nullopt;
+}
+
+bool ModelLayout::table_says(std::string_view name, Mark mark) const {
   if (last_answers_ == nullptr || name != last_name_) {
     if (answers_.size() == kMaxRememberedKinds) answers_.clear();
     last_name_ = name;
@@ -77,143 +119,141 @@ bool Architecture::table_says(std::string_view name, Mark mark) const {
   const auto bit = static_cast<size_t>(mark);
   if (!last_answers_->known[bit]) {
     last_answers_->known[bit] = true;
-    last_answers_->values[bit] = is_marked(*family_, name, mark);
+    last_answers_->values[bit] = family_->marks(name, mark);
   }
   return last_answers_->values[bit];
 }
 
-bool Architecture::is(std::string_view name, Mark mark) const {
+bool ModelLayout::is(std::string_view name, Mark mark) const {
   if (overrides_) {
-    if (is_marked(*overrides_, name, mark)) return true;
-    if (mark <= Mark::Transposed && is_marked(*overrides_, name, Mark::Linear)) return false;
+    if (overrides_->marks(name, mark)) return true;
+    if (mark <= Mark::Transposed && overrides_->marks(name, Mark::Linear)) return false;
   }
   return table_says(name, mark);
 }
 
-bool Architecture::is_embedding(std::string_view name) const {
-  if (overrides_ && is_marked(*overrides_, name, Mark::Embedding)) return true;
+bool ModelLayout::is_embedding(std::string_view name) const {
+  if (overrides_ && overrides_->marks(name, Mark::Embedding)) return true;
   return (is(name, Mark::Embedding) || is(name, Mark::InputEmbedding)) &&
          !is(name, Mark::Projection);
 }
 
-bool Architecture::is_output_head(std::string_view name) const {
+bool ModelLayout::is_output_head(std::string_view name) const {
   return is(name, Mark::OutputHead) || is(name, Mark::OtherHead);
 }
 
-bool Architecture::is_mtp(std::string_view name) const {
+bool ModelLayout::is_head(std::string_view name) const {
+  return is(name, Mark::OutputHead) || is(name, Mark::TaskHead) ||
+         (is(name, Mark::OtherHead) && is(names().in_memory(name).front(), Mark::OutputHead));
+}
+
+bool ModelLayout::is_linear(std::string_view name) const {
+  return is(name, Mark::KnownLinear) || !(is_embedding(name) || is(name, Mark::Router) ||
+                                          is(name, Mark::Norm) || is(name, Mark::Bare));
+}
+
+bool ModelLayout::is_mtp(std::string_view name) const {
   if (is(name, Mark::Mtp)) return true;
   const auto layer =
       cut_at_number(name, [](std::string_view prefix) { return leaf_of(prefix) == "layers"; });
-  return layer_count_ != 0 && layer && layer->number >= layer_count_;
+  return layer_count_ != 0 && layer && layer->number >= layer_count_ &&
+         !is_beside_language_model(part_of(name));
 }
 
-std::string Architecture::tower_of(std::string_view name) const {
+Part ModelLayout::part_of(std::string_view name) const {
+  constexpr std::pair<Mark, Part> kParts[] = {
+      {Mark::Mtp, Part::Mtp},          {Mark::InMtp, Part::Mtp},
+      {Mark::InVision, Part::Vision},  {Mark::InAudio, Part::Audio},
+      {Mark::Tower, Part::OtherTower}, {Mark::InEncoder, Part::Encoder}};
+  for (const auto& [mark, part] : kParts)
+    if (is(name, mark)) return part;
+  return Part::Decoder;
+}
+
+Part ModelLayout::part_of_stack(std::string_view prefix) const {
+  return part_of(fmt::format("{}.0.", prefix));
+}
+
+std::string ModelLayout::tower_of(std::string_view name) const {
   if (!is(name, Mark::Tower)) return {};
-  for (const Pattern& pattern : family_->marks.at(static_cast<size_t>(Mark::Tower)))
+  for (const Pattern& pattern : family_->patterns(Mark::Tower))
     if (const auto captures = pattern.match(name)) return captures->groups.at(0);
   return {};
 }
 
-std::string_view Architecture::fused_leaf(std::string_view module) const {
-  const auto found = family_->fused_into.find(leaf_of(module));
-  return found != family_->fused_into.end() ? std::string_view(found->second) : "";
-}
-
-std::vector<std::string> Architecture::memory_names(std::string_view name) const {
-  for (const Family* family : {overrides_.get(), family_.get()}) {
-    if (family == nullptr) continue;
-    if (auto names = renamed_by(family->renames, name); !names.empty()) return names;
-  }
-  return {std::string(name)};
-}
-
-std::string Architecture::mlx_name(std::string_view name) const {
-  std::vector<std::string> names = renamed_by(family_->mlx_renames, name);
-  return names.empty() ? std::string(name) : std::move(names.front());
-}
-
-bool Architecture::predicts_tokens() const {
+std::optional<bool> ModelLayout::predicts_tokens() const {
   const std::string name = first_text(config_, "architectures");
-  if (contains_any(name, {"Classification", "QuestionAnswering", "MultipleChoice", "Reward"}))
+  if (name.empty() || name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel") ||
+      name.ends_with("ForConditionalGeneration"))
+    return true;
+  if (contains_any(name, {"Classification", "QuestionAnswering", "MultipleChoice", "Reward"}) ||
+      (name.ends_with("Model") && !contains_any(name, {"LM", "MT", "M4T", "Head", "Decoder"})))
     return false;
-  return !name.ends_with("Model") || contains_any(name, {"LM", "MT", "M4T", "Head", "Decoder"});
+  return std::nullopt;
 }
 
-bool is_head(const Architecture& architecture, std::string_view name) {
-  return architecture.is(name, Mark::OutputHead) || architecture.is(name, Mark::TaskHead) ||
-         (architecture.is(name, Mark::OtherHead) &&
-          architecture.is(architecture.memory_names(name).front(), Mark::OutputHead));
+bool ModelLayout::spans_vocabulary(const Tensors::value_type& entry) const {
+  const auto& [name, tensor] = entry;
+  return !tensor.is_absent() && tensor.shape().size() == 2 &&
+         (is(name, Mark::InputEmbedding) || is_output_head(name)) &&
+         count(Setting::VocabularySize) == tensor.shape()[0];
 }
 
 bool is_matrix(std::string_view name, const Tensor& tensor) {
   return tensor.shape().size() == 2 && name.ends_with(".weight");
 }
 
-bool is_linear(const Architecture& architecture, std::string_view name) {
-  return architecture.is(name, Mark::SparedLinear) ||
-         !(architecture.is_embedding(name) || architecture.is(name, Mark::Router) ||
-           architecture.is(name, Mark::Norm) || architecture.is(name, Mark::Bare));
+// Models with Conv1D modules use these names, but so do a few with Linear ones. The first of a
+// block has more outputs than inputs, which tells them apart.
+std::optional<bool> is_conv1d(const Tensors& tensors, std::string_view name) {
+  const std::string_view module = module_of(name);
+  const std::string parent(module.substr(0, module.rfind('.') + 1));
+  for (const char* first : {"c_attn.weight", "c_fc.weight"}) {
+    const auto found = tensors.find(parent + first);
+    if (found == tensors.end() || found->second.is_absent()) continue;
+    const Shape& shape = found->second.shape();
+    if (shape.size() == 2 && shape[0] != shape[1]) return shape[0] < shape[1];
+  }
+  return std::nullopt;
 }
 
-bool is_stacked_experts(const Architecture& architecture, std::string_view name,
-                        const Tensor& tensor) {
-  return tensor.shape().size() == 3 && !contains_any(name, {"conv", "lora"}) &&
-         architecture.is(name, Mark::StackedExperts);
-}
-
-bool is_routed_expert(std::string_view name) { return contains(name, kExpertsWord); }
-
-std::vector<std::string> projections_in(const Architecture& architecture, std::string_view name) {
-  const std::string_view leaf = leaf_of(module_of(name));
-  if (const Json* parts = find_path(architecture.fact("expert_parts"), leaf))
-    return texts_in(*parts);
-  if (leaf == "gate_up_proj") return {"gate_proj", "up_proj"};
-  return {std::string(leaf)};
-}
-
-std::optional<std::string> fused_matrix_of(const Architecture& architecture,
-                                           std::string_view name) {
-  if (!name.ends_with(".weight")) return std::nullopt;
-  const std::string_view module = module_of(name), whole = architecture.fused_leaf(module);
-  if (whole.empty()) return std::nullopt;
-  return std::string(module.substr(0, module.size() - leaf_of(module).size())).append(whole);
-}
-
-std::optional<std::string> fused_layer_of(const Architecture& architecture, std::string_view name,
-                                          const Tensor& tensor) {
-  if (!is_matrix(name, tensor) && !is_stacked_experts(architecture, name, tensor))
-    return std::nullopt;
-  const size_t experts = name.find(kExpertsWord);
-  if (experts == std::string_view::npos || architecture.is(name, Mark::Norm))
-    return fused_matrix_of(architecture, name);
-  return std::string(name.substr(0, experts + kExpertsWord.size()));
-}
-
-bool spans_vocabulary(const Architecture& architecture, const Tensors::value_type& entry) {
-  const auto& [name, tensor] = entry;
-  if (tensor.is_absent() || tensor.shape().size() != 2) return false;
-  const Json* size = find_setting(architecture.config(), "vocab_size");
-  return size != nullptr && *size == tensor.shape()[0] &&
-         (architecture.is(name, Mark::InputEmbedding) || architecture.is_output_head(name));
-}
-
-std::vector<std::string> set_vocabulary_size(Checkpoint& model, uint64_t size) {
-  std::vector<std::string> warnings;
-  const auto set_in = [&](Json& settings) {
-    if (settings.contains("vocab_size")) settings["vocab_size"] = size;
-    for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id"}) {
-      const auto ids = settings.find(key);
-      const auto is_cut = [&](const Json& id) { return id.is_number_unsigned() && id >= size; };
-      // Iterating over a number visits the number.
-      if (ids != settings.end() && std::any_of(ids->begin(), ids->end(), is_cut))
-        warnings.push_back(fmt::format("{} lies outside the vocabulary of {}", key, size));
-    }
-  };
+void set_vocabulary_size(Checkpoint& model, uint64_t size, Diagnostics& diagnostics) {
   Json config = model.read_json();
-  set_in(config);
-  if (config.contains("text_config")) set_in(config["text_config"]);
+  const ModelLayout layout(model);
+  for (const Declared& each : layout.declared(Setting::VocabularySize)) {
+    make_path(config, each.path()) = size;
+    diagnostics.report(code::kStepNote, "{} is now {}", each.key, size);
+  }
+  const auto is_cut = [&](const Json& id) { return id.is_number_unsigned() && id >= size; };
+  for (const Declared& ids : layout.declared(Setting::SpecialTokens))
+    // Iterating over a number visits the number.
+    if (std::any_of(ids.value->begin(), ids.value->end(), is_cut))
+      diagnostics.report(code::kSpecialToken, "{} lies outside the vocabulary of {}", ids.key,
+                         size);
   model.write_json(config);
-  return warnings;
+}
+
+void take_special_tokens(const ModelLayout& source, Checkpoint& model) {
+  Json config = model.read_json();
+  const Names sections = language_sections(config);
+  for (const std::string& key : source.keys(Setting::SpecialTokens)) {
+    const Json* ids = find_setting(source.config(), key);
+    for (const std::string& path : sections)
+      if (Json& section = section_at(config, path);
+          section.contains(key) || (ids != nullptr && path == sections.back()))
+        section[key] = ids != nullptr ? *ids : Json();
+  }
+  model.write_json(config);
+}
+
+void declare_dtype(Checkpoint& model, std::string_view dtype, bool even_if_absent) {
+  Json config = model.read_json();
+  const ModelLayout layout(model);
+  const Names& keys = layout.keys(Setting::Dtype);
+  set_config_dtype(config, keys, dtype);
+  if (even_if_absent && config.contains("model_type") && layout.value(Setting::Dtype).is_null())
+    config[keys.front()] = dtype;
+  model.write_json(config);
 }
 
 }  // namespace graftfs

@@ -1,101 +1,141 @@
 #pragma once
 
 #include <bitset>
-#include <optional>
-#include <string>
 #include <unordered_map>
-#include <vector>
+
 #include "overlay/model/checkpoint.h"
-#include "overlay/model/layout/family.h"
-#include "overlay/model/names.h"
+#include "overlay/model/layout/name_map.h"
 
 namespace graftfs {
 
-// What is known of one model's modules: the table's entry for its config, under the recipe's own
-// `architecture`. It remembers answers, so one thread uses it at a time.
-class Architecture {
+// The part of a model that a tensor or a stack of layers belongs to.
+enum class Part : uint8_t { Decoder, Encoder, Vision, Audio, OtherTower, Mtp };
+
+// A setting that a config gives.
+struct Declared {
+  std::string section, key;
+  const Json* value;
+
+  std::string path() const { return path_in(section, key); }
+  static std::string path_in(std::string_view section, std::string_view key);
+};
+
+// The paths of the objects that describe a config's language model. The top, "", comes first.
+Names language_sections(const Json& config);
+
+// The object at such a path.
+Json& section_at(Json& config, const std::string& section);
+const Json& section_at(const Json& config, const std::string& section);
+
+// A key from the first of those sections that has it, or null.
+const Json* find_setting(const Json& config, std::string_view key);
+
+// What is known of one model: the table's entry for its config, under the recipe's `architecture`.
+// Its stacks, experts and ties depend on tensors that steps change, so stacks.h, experts.h and
+// ties.h find them when they are needed. It remembers answers, so one thread uses it at a time.
+class ModelLayout {
  public:
-  explicit Architecture(const Checkpoint& model);
-  Architecture(const Architecture&) = delete;
-  Architecture& operator=(const Architecture&) = delete;
+  explicit ModelLayout(const Checkpoint& model);
+  ModelLayout(const ModelLayout&) = delete;
+  ModelLayout& operator=(const ModelLayout&) = delete;
+
+  const Family& family() const { return *family_; }
+  const Family* overrides() const { return overrides_.get(); }
+  NameMap names() const { return NameMap(*this); }
+  std::optional<Loader> loader() const { return loader_; }
+
+  // The config's, or the one that the recipe says it is like.
+  const std::string& model_type() const { return model_type_; }
+
+  // Whether the table or the recipe speaks of this model.
+  bool is_described() const { return known_ || overrides_; }
+
+  // Whether the model has a model_type of which neither speaks.
+  bool is_guessed() const { return !is_described() && !model_type_.empty(); }
+
+  // For such a model, says what graftfs guessed.
+  void report_guess(std::string_view what, Diagnostics& diagnostics) const;
 
   // Empty if the model has none, or one that cannot be read.
   const Json& config() const { return config_; }
-  // The config's, or the one that the recipe says it is like.
-  const std::string& model_type() const { return model_type_; }
-  std::optional<Loader> loader() const { return loader_; }
-  // Whether the table or the recipe speaks of this model.
-  bool is_described() const { return known_ || overrides_; }
-  // For a model_type that the table lacks, a warning that graftfs guessed this.
-  std::optional<std::string> guess(std::string_view what) const;
+  const Names& keys(Setting setting) const { return family_->keys.at(setting); }
 
-  // Null if the table has no such fact for the model.
-  const Json& fact(std::string_view key) const;
-  bool has(std::string_view flag) const { return fact(flag) == true; }
+  // Each value that the config gives the language model, by key and then from the top down.
+  std::vector<Declared> declared(Setting setting) const;
 
+  // Those of the innermost section that has any, since the top may describe something else.
+  std::vector<Declared> innermost(Setting setting) const;
+
+  // The first that is declared, or else null.
+  const Json& value(Setting setting) const;
+  std::optional<uint64_t> count(Setting setting) const;
+
+  bool has(Trait trait) const { return family_->traits.contains(trait); }
   bool is(std::string_view name, Mark mark) const;
   bool is_embedding(std::string_view name) const;
   bool is_output_head(std::string_view name) const;
+
+  // An output head or a classifier, under one of the usual names in a file or in memory.
+  bool is_head(std::string_view name) const;
+
+  // Whether transformers builds an nn.Linear for a matrix.
+  bool is_linear(std::string_view name) const;
+
   // Layers past the config's count predict further tokens too.
   bool is_mtp(std::string_view name) const;
+
+  // Also takes a key of the config.
+  Part part_of(std::string_view name) const;
+  Part part_of_stack(std::string_view prefix) const;
+
   // The module that puts the tensor in a vision or audio tower, or "".
   std::string tower_of(std::string_view name) const;
-  // The module that servers join this one into, such as `qkv_proj`. Empty if there is none.
-  std::string_view fused_leaf(std::string_view module) const;
 
-  // What transformers calls a stored tensor, or each of the parts that it cuts it into.
-  std::vector<std::string> memory_names(std::string_view name) const;
-  // The same for a stack of experts in mlx-lm, given its usual name under `switch_mlp`.
-  std::string mlx_name(std::string_view name) const;
-  // "model." or the like, which a backbone's checkpoint lacks.
-  const std::string& base_prefix() const { return base_prefix_; }
-  // False if the config's class is a backbone or a classifier.
-  bool predicts_tokens() const;
+  bool is_encoder_decoder() const { return is_encoder_decoder_; }
+
+  // False if the config's class is a backbone or a classifier. Null if it names none that tells.
+  std::optional<bool> predicts_tokens() const;
+
+  // Whether it is an embedding or a head with a row for each token that the config counts.
+  bool spans_vocabulary(const Tensors::value_type& entry) const;
 
  private:
   struct Answers {
-    std::bitset<kMarkKeys.size()> known, values;
+    std::bitset<static_cast<size_t>(Mark::MergekitShared) + 1> known, values;
   };
 
   bool table_says(std::string_view name, Mark mark) const;
 
   Json config_;
   std::optional<Loader> loader_;
-  std::string model_type_, base_prefix_;
-  bool known_ = false;
+  std::string model_type_;
+  bool known_ = false, is_encoder_decoder_ = false;
   uint64_t layer_count_ = 0;
-  std::shared_ptr<const Family> family_, overrides_;
+  const Family* family_;
+  std::shared_ptr<const Family> overrides_;
+
   // By the name with its numbers as 0, since a large model has many tensors of few kinds.
   mutable std::unordered_map<std::string, Answers> answers_;
   mutable std::string last_name_;
   mutable Answers* last_answers_ = nullptr;
 };
 
-// An output head or a classifier, under one of the usual names in a file or in memory.
-bool is_head(const Architecture& architecture, std::string_view name);
+// Whether it is a tower or an MTP head.
+constexpr bool is_beside_language_model(Part part) { return part > Part::Encoder; }
+
 // A `.weight` with two axes.
 bool is_matrix(std::string_view name, const Tensor& tensor);
-// Whether transformers builds an nn.Linear for a matrix.
-bool is_linear(const Architecture& architecture, std::string_view name);
-// The weights of many experts along a first axis.
-bool is_stacked_experts(const Architecture& architecture, std::string_view name,
-                        const Tensor& tensor);
-// One expert's weight, or a stack of them.
-bool is_routed_expert(std::string_view name);
-// The projections in a stack of experts, such as gate_proj and up_proj for gate_up_proj.
-std::vector<std::string> projections_in(const Architecture& architecture, std::string_view name);
 
-// The module that a server joins the weight into, such as a layer's `qkv_proj`.
-std::optional<std::string> fused_matrix_of(const Architecture& architecture, std::string_view name);
-// Equal for the weights that a server runs with one scheme: a fused matrix, or all routed
-// experts of a layer.
-std::optional<std::string> fused_layer_of(const Architecture& architecture, std::string_view name,
-                                          const Tensor& tensor);
+// Whether the weight is stored as [inputs, outputs] for a Conv1D, if its siblings tell.
+std::optional<bool> is_conv1d(const Tensors& tensors, std::string_view name);
 
-// Whether it is an embedding or a head with as many rows as the config's `vocab_size`.
-bool spans_vocabulary(const Architecture& architecture, const Tensors::value_type& entry);
+// Reports each special token that then lies outside the vocabulary.
+void set_vocabulary_size(Checkpoint& model, uint64_t size, Diagnostics& diagnostics);
 
-// Returns a warning for each special token that then lies outside.
-std::vector<std::string> set_vocabulary_size(Checkpoint& model, uint64_t size);
+// Gives `model` the ids of the special tokens that the config of `source` has.
+void take_special_tokens(const ModelLayout& source, Checkpoint& model);
+
+// Sets the name of the dtype wherever the config states one.
+void declare_dtype(Checkpoint& model, std::string_view dtype, bool even_if_absent);
 
 }  // namespace graftfs

@@ -2,119 +2,266 @@
 
 #include <algorithm>
 
-#include "base/error.h"
-#include "overlay/dialect/expert_layout.h"
-#include "overlay/model/layout/model_layout.h"
+#include "overlay/model/layout/experts.h"
 
 namespace graftfs {
 namespace {
 
-// An expert's projection, and the stack that transformers puts it in.
-struct StackedPart {
-  std::string_view part, stack;
-  size_t place;
-};
+Names renamed_by(const std::vector<NameRule>& rules, std::string_view name) {
+  Names names;
+  for (const NameRule& rule : rules) {
+    const auto captures = rule.from.match(name);
+    if (!captures) continue;
+    for (const Template& to : rule.to) names.push_back(to.expand(*captures));
+    break;
+  }
+  return names;
+}
 
-constexpr StackedPart kStackedParts[] = {{"gate_proj", "gate_up_proj", 0},
-                                         {"w1", "gate_up_proj", 0},
-                                         {"up_proj", "gate_up_proj", 1},
-                                         {"w3", "gate_up_proj", 1},
-                                         {"up_proj", "up_proj", 0},
-                                         {"down_proj", "down_proj", 0},
-                                         {"w2", "down_proj", 0}};
+bool take_prefix(std::string_view& name, std::string_view prefix) {
+  if (!name.starts_with(prefix)) return false;
+  name.remove_prefix(prefix.size());
+  return true;
+}
 
-// Other classes and libraries hold the same weights under these names.
-constexpr std::pair<std::string_view, std::string_view> kOtherNames[] = {
-    {"language_model.model.", "model.language_model."},
-    {"language_model.lm_head.", "lm_head."},
-    {"model.vision_tower.vision_model.", "model.vision_tower."},
-    {"model.", "model.language_model."}};
+// Applies the rule that one section of the family's entry has for the name.
+std::vector<NameMap::GgufName> by_gguf_rule(const Json& family, const char* section,
+                                            std::string name, std::string_view lead) {
+  if (const auto expert = cut_at_expert(name))
+    name = fmt::format("{}N{}", expert->prefix, expert->rest);
+  const std::string_view module = name.ends_with(".bias") ? parent_of(name) : module_of(name);
+  const std::string_view suffix = std::string_view(name).substr(module.size());
+  const auto rule = family.at(section).find(module);
+  if (rule == family.at(section).end()) return {};
+  std::vector<NameMap::GgufName> names;
+  for (const std::string_view result : split_at(rule->get_ref<const std::string&>(), ", ")) {
+    const std::vector<std::string_view> words = split_at(result, " ");
+    if (suffix == ".bias" && std::ranges::count(family.at("biases"), Json(words[0])) == 0)
+      return {};
+    names.push_back(
+        {fmt::format("{}{}{}", lead, words[0], words[0].ends_with(suffix) ? "" : suffix),
+         {words.begin() + 1, words.end()}});
+  }
+  return names;
+}
 
 // False if one is missing.
-bool put_experts_in_order(Site& site) {
-  if (!site.per_expert) return true;
-  std::ranges::sort(site.tensors, natural_less);
-  const auto last = site.tensors.empty() ? std::nullopt : cut_at_expert(site.tensors.back());
-  return last && last->number + 1 == site.tensors.size();
+bool put_experts_in_order(StoredRows& rows) {
+  if (!rows.per_expert) return true;
+  std::ranges::sort(rows.tensors, natural_less);
+  const auto last = rows.tensors.empty() ? std::nullopt : cut_at_expert(rows.tensors.back());
+  return last && last->number + 1 == rows.tensors.size();
 }
 
 }  // namespace
 
-SiteIndex::SiteIndex(const Tensors& tensors, std::vector<std::string> unstored,
-                     const Architecture& architecture)
-    : tensors_(tensors), unstored_(std::move(unstored)), architecture_(architecture) {
-  for (const auto& [name, tensor] : tensors) {
-    if (const auto expert = cut_at_expert(name))
-      add_expert(name, *expert);
-    else if (!tensor.is_absent() && is_stacked_experts(architecture, name, tensor))
-      add_stack(name);
-    add_renamed(name);
+Names NameMap::in_memory(std::string_view name) const {
+  for (const Family* family : {layout_.overrides(), &layout_.family()}) {
+    if (family == nullptr) continue;
+    if (Names names = renamed_by(family->renames, name); !names.empty()) return names;
   }
-  for (const std::string& name : unstored_) add_renamed(name);
+  return {std::string(name)};
 }
 
-void SiteIndex::add_expert(const std::string& name, const NumberedName& expert) {
-  if (!name.ends_with(".weight")) return;
-  const std::string_view holder = parent_of(expert.prefix), part = leaf_of(module_of(name));
-  const auto put = [&](const std::string& stack, size_t place) {
-    Sites& sites = sites_[stack];
-    sites.resize(std::max(sites.size(), place + 1), {{}, true});
-    sites[place].tensors.push_back(name);
-  };
-  put(mlx_stack_name(architecture_, holder, part), 0);
-  for (const StackedPart& known : kStackedParts)
-    if (known.part == part)
-      put(architecture_.memory_names(fmt::format("{}.{}", holder, known.stack)).front(),
-          known.place);
+std::string_view NameMap::usual_projection(std::string_view leaf) const {
+  const auto found = layout_.family().projection_synonyms.find(leaf);
+  return found != layout_.family().projection_synonyms.end() ? found->second : leaf;
 }
 
-void SiteIndex::add_stack(const std::string& name) {
-  const std::string_view holder = parent_of(module_of(name));
-  std::vector<std::string> parts;
-  for (const std::string& projection : mlx_projections_in(architecture_, name))
-    parts.push_back(mlx_stack_name(architecture_, holder, projection));
-  // Interleaved rows are no one run.
-  if (parts.size() > 1 && architecture_.has("interleaves_experts")) return;
+std::vector<NameMap::StackPlace> NameMap::stacks_in_memory(std::string_view name) const {
+  if (!name.ends_with(".weight")) return {};
+  const std::string renamed = in_memory(name).front();
+  const auto expert = cut_at_expert(renamed);
+  if (!expert) return {};
+  const std::string_view own = usual_projection(leaf_of(module_of(renamed)));
+  const std::string lead = std::string(parent_of(expert->prefix)) + ".";
+  std::vector<StackPlace> stacks;
+  for (const auto& [stack, parts] : layout_.family().expert_parts)
+    for (size_t place = 0; place < parts.size(); ++place)
+      if (usual_projection(parts[place]) == own && stack != own)
+        stacks.push_back({lead + stack, place});
+  // Experts without a gate have a stack of up_proj alone.
+  stacks.push_back({lead + std::string(own), 0});
+  return stacks;
+}
+
+std::string_view NameMap::without_prefix(std::string_view name) const {
+  take_prefix(name, layout_.family().prefix + ".");
+  return name;
+}
+
+std::string NameMap::canonical(std::string_view name) const {
+  const Names names = in_memory(name);
+  return std::string(without_prefix(names.size() == 1 ? names.front() : name));
+}
+
+Names NameMap::projections(std::string_view stack) const {
+  const std::string_view leaf = leaf_of(module_of(stack));
+  const auto found = layout_.family().expert_parts.find(leaf);
+  return found != layout_.family().expert_parts.end() ? found->second : Names{std::string(leaf)};
+}
+
+Names NameMap::mlx_projections(std::string_view stack) const {
+  const auto found = layout_.family().mlx_parts.find(leaf_of(module_of(stack)));
+  return found != layout_.family().mlx_parts.end() ? found->second : projections(stack);
+}
+
+std::string NameMap::mlx_stack(std::string_view holder, std::string_view projection) const {
+  const std::string_view block = leaf_of(holder) == "experts" ? parent_of(holder) : holder;
+  std::string usual = Declared::path_in(block, fmt::format("switch_mlp.{}.weight", projection));
+  Names names = renamed_by(layout_.family().mlx_renames, usual);
+  return std::move(names.empty() ? usual : names.front());
+}
+
+bool NameMap::is_mlx_stack(std::string_view name) { return contains(name, ".switch_mlp."); }
+
+std::optional<std::vector<NameMap::GgufName>> NameMap::in_gguf(std::string_view name) const {
+  const Json& family = gguf_family(layout_.model_type());
+  if (family.empty()) return std::vector<GgufName>();
+  std::string_view rest = name;
+  while (take_prefix(rest, "model.") || take_prefix(rest, "language_model.")) continue;
+  const bool is_mtp = family.contains("mtp") && take_prefix(rest, "mtp.");
+  if (layout_.is(name, Mark::Buffer) || layout_.is(name, Mark::Tower) ||
+      (!is_mtp && layout_.is_mtp(name)))
+    return std::nullopt;
+
+  const auto layer = cut_at_number(rest, [](std::string_view lead) { return lead == "layers"; });
+  if (!layer && !is_mtp) return by_gguf_rule(family, "tensors", std::string(rest), "");
+  // The blocks of an MTP head follow the last layer.
+  uint64_t block = layer ? layer->number : 0;
+  if (is_mtp)
+    if (const auto counts = layout_.innermost(Setting::Layers);
+        !counts.empty() && counts.front().value->is_number())
+      block += counts.front().value->get<uint64_t>();
+  if (layer) rest = layer->rest.substr(layer->rest.empty() ? 0 : 1);
+  return by_gguf_rule(family, layer ? "layer" : "mtp", std::string(rest),
+                      fmt::format("{}.{}.", kBlockPrefix, block));
+}
+
+std::optional<std::string> NameMap::fused_matrix(std::string_view name) const {
+  const std::string_view module = module_of(name), leaf = leaf_of(module);
+  const auto whole = layout_.family().fused_into.find(leaf);
+  if (module == name || whole == layout_.family().fused_into.end()) return std::nullopt;
+  return std::string(module.substr(0, module.size() - leaf.size())).append(whole->second);
+}
+
+std::optional<std::string> NameMap::fused_layer(std::string_view name, const Tensor& tensor) const {
+  if (!is_matrix(name, tensor) && !is_stacked_experts(layout_, name, tensor)) return std::nullopt;
+  const size_t experts = name.find(kExpertsWord);
+  if (experts == std::string_view::npos || layout_.is(name, Mark::Norm)) return fused_matrix(name);
+  return std::string(name.substr(0, experts + kExpertsWord.size()));
+}
+
+Names NameMap::modules_in_memory(std::string_view name, const Tensor& tensor) const {
+  if (tensor.is_absent() || tensor.shape().size() != 2 || !layout_.is_linear(name) ||
+      (layout_.has(Trait::StacksExperts) && cut_at_expert(name)))
+    return {};
+  Names modules;
+  for (const std::string& renamed : in_memory(name))
+    if (renamed != name && renamed.ends_with(".weight")) modules.emplace_back(module_of(renamed));
+  return modules;
+}
+
+Names NameMap::modules_in_sglang(std::string_view name, const Tensor& tensor) const {
+  if (tensor.is_absent() || !is_matrix(name, tensor) || !layout_.is_linear(name)) return {};
+  std::string module(module_of(name));
+  if (const auto expert = cut_at_expert(name)) {
+    // It asks about a layer's first expert, and by the usual names.
+    if (expert->number != 0) return {};
+    module = fmt::format("{}.{}", parent_of(module), usual_projection(leaf_of(module)));
+  } else if (tensor.quantized() != nullptr) {
+    // It tries the class `Linear` before it looks at the parts of a fused layer.
+    module = fused_matrix(name).value_or(module);
+  }
+  if (layout_.is(name, Mark::SglangDecoder) && layout_.is_mtp(name))
+    if (const auto layer = cut_at_layer(module);
+        layer && layer->number != layout_.family().sglang_mtp_layer)
+      module = fmt::format("model.decoder{}", layer->rest);
+  if (module == module_of(name)) return {};
+  return {module};
+}
+
+Names NameMap::module_aliases(std::string_view name, const Tensor& tensor) const {
+  Names modules = modules_in_memory(name, tensor);
+  if (layout_.loader() == Loader::Sglang)
+    std::ranges::move(modules_in_sglang(name, tensor), std::back_inserter(modules));
+  return modules;
+}
+
+NameIndex::NameIndex(const Tensors& tensors, Names unstored, const ModelLayout& layout,
+                     std::initializer_list<Naming> namings)
+    : tensors_(tensors), unstored_(std::move(unstored)), layout_(layout) {
+  for (const Naming naming : namings) {
+    for (const auto& [name, tensor] : tensors)
+      add(naming, name, !tensor.is_absent() && is_stacked_experts(layout, name, tensor));
+    for (const std::string& name : unstored_) add(naming, name, false);
+  }
+}
+
+void NameIndex::add(Naming naming, const std::string& name, bool is_stack) {
+  const NameMap map = layout_.names();
+  const auto expert = cut_at_expert(name);
+  Names parts;
+  if (naming == Naming::Memory) {
+    if (expert)
+      for (const auto& [stack, place] : map.stacks_in_memory(name)) add_expert(name, stack, place);
+    if (!layout_.is(name, Mark::Permuted)) parts = map.in_memory(name);
+  } else if (naming == Naming::LlamaCpp) {
+    for (auto& each : map.in_gguf(name).value_or(std::vector<NameMap::GgufName>()))
+      expert ? add_expert(name, each.name, 0) : parts.push_back(std::move(each.name));
+  } else if (expert && name.ends_with(".weight")) {
+    add_expert(name, map.mlx_stack(parent_of(expert->prefix), leaf_of(module_of(name))), 0);
+  } else if (!expert && is_stack) {
+    for (const std::string& projection : map.mlx_projections(name))
+      parts.push_back(map.mlx_stack(parent_of(module_of(name)), projection));
+    // Interleaved rows are not one run.
+    if ((parts.size() > 1 && layout_.has(Trait::InterleavesExperts)) ||
+        tensors_.contains(parts.front()))
+      return;
+  }
+  add_parts(name, parts);
+}
+
+void NameIndex::add_expert(const std::string& name, const std::string& stack, size_t place) {
+  std::vector<StoredRows>& rows = rows_[stack];
+  rows.resize(std::max(rows.size(), place + 1), {{}, true});
+  rows[place].tensors.push_back(name);
+}
+
+// The tensors that a loader joins are in the order of their names: gate before up.
+void NameIndex::add_parts(const std::string& name, const Names& parts) {
   for (size_t part = 0; part < parts.size(); ++part)
-    if (!tensors_.contains(parts[part])) sites_[parts[part]] = {{{name}, false, parts, part}};
+    if (parts[part] != name) rows_[parts[part]].push_back({{name}, false, parts, part});
 }
 
-void SiteIndex::add_renamed(const std::string& name) {
-  if (architecture_.is(name, Mark::Permuted)) return;
-  const std::vector<std::string> parts = architecture_.memory_names(name);
-  for (size_t part = 0; part < parts.size(); ++part)
-    // The tensors that transformers joins are in the order of their names: gate before up.
-    if (parts[part] != name) sites_[parts[part]].push_back({{name}, false, parts, part});
-}
-
-Sites SiteIndex::find_exactly(const std::string& name) const {
-  if (const auto found = sites_.find(name); found != sites_.end()) {
-    Sites sites = found->second;
-    if (std::ranges::all_of(sites, put_experts_in_order)) return sites;
+std::vector<StoredRows> NameIndex::find_exactly(const std::string& name) const {
+  if (const auto found = rows_.find(name); found != rows_.end()) {
+    std::vector<StoredRows> rows = found->second;
+    if (std::ranges::all_of(rows, put_experts_in_order)) return rows;
   }
   if (tensors_.contains(name) || std::ranges::count(unstored_, name) > 0) return {{{name}}};
   return {};
 }
 
-Sites SiteIndex::find(const std::string& name) const {
-  std::vector<std::string> names{name};
-  if (architecture_.is_described()) {
+std::vector<StoredRows> NameIndex::find(const std::string& name) const {
+  Names names{name};
+  if (layout_.is_described()) {
     // A backbone lacks the prefix, and so does an adapter that was trained on one.
-    const std::string& base = architecture_.base_prefix();
-    names.insert(names.end(), {architecture_.memory_names(name).front(), base + name});
-    if (name.starts_with(base)) names.push_back(name.substr(base.size()));
-    for (const auto& [other, usual] : kOtherNames)
-      if (name.starts_with(other)) names.push_back(std::string(usual) + name.substr(other.size()));
+    const NameMap map = layout_.names();
+    names.insert(names.end(), {map.in_memory(name).front(), layout_.family().prefix + "." + name,
+                               std::string(map.without_prefix(name))});
+    for (const auto& [other, usual] : layout_.family().other_prefixes)
+      if (name.starts_with(other)) names.push_back(usual + name.substr(other.size()));
   }
   for (const std::string& each : names)
-    if (Sites sites = find_exactly(each); !sites.empty()) return sites;
+    if (std::vector<StoredRows> rows = find_exactly(each); !rows.empty()) return rows;
   return {};
 }
 
-std::string SiteIndex::whole(const std::string& name) const {
-  const Sites sites = find(name);
-  const bool single = sites.size() == 1 && !sites[0].per_expert && sites[0].parts.size() <= 1;
-  return single ? sites[0].tensors[0] : name;
+std::string NameIndex::whole(const std::string& name) const {
+  const std::vector<StoredRows> rows = find(name);
+  const bool single = rows.size() == 1 && !rows[0].per_expert && rows[0].parts.size() <= 1;
+  return single ? rows[0].tensors[0] : name;
 }
 
 }  // namespace graftfs

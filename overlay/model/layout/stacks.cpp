@@ -7,11 +7,11 @@
 #include <map>
 
 #include "base/error.h"
+#include "overlay/model/names.h"
 
 namespace graftfs {
 namespace {
 
-using StackKind = LayerStack::Kind;
 // Every prefix that a number follows first in some name, with its highest number.
 using LayerPrefixes = std::map<std::string_view, uint64_t>;
 
@@ -23,17 +23,6 @@ LayerPrefixes numbered_prefixes(const Tensors& tensors) {
   return prefixes;
 }
 
-StackKind kind_by_words(std::string_view prefix) {
-  if (contains_any(prefix, {"mtp", "nextn"})) return StackKind::Mtp;
-  if (contains_any(prefix, {"vision", "visual", "vit.", "image"})) return StackKind::Vision;
-  if (contains_any(prefix, {"audio", "speech"})) return StackKind::Audio;
-  return contains(prefix, "encoder") ? StackKind::Encoder : StackKind::Decoder;
-}
-
-std::string joined_path(std::string_view section, std::string_view key) {
-  return fmt::format("{}{}{}", section, section.empty() ? "" : ".", key);
-}
-
 std::optional<uint64_t> count_at_path(const Json& config, const std::string& path) {
   const Json* count = find_path(config, path);
   if (count == nullptr) return std::nullopt;
@@ -43,39 +32,43 @@ std::optional<uint64_t> count_at_path(const Json& config, const std::string& pat
   return count->get<uint64_t>();
 }
 
-std::vector<std::string> usual_count_keys(const Json& config, std::string_view section,
-                                          StackKind kind) {
-  const auto present = [&](Words keys) {
-    std::vector<std::string> paths;
-    for (const std::string_view key : keys)
-      if (std::string path = joined_path(section, key); count_at_path(config, path))
+Names count_keys_in(const ModelLayout& layout, std::string_view section,
+                    std::initializer_list<Setting> settings) {
+  Names paths;
+  for (const Setting setting : settings)
+    for (const std::string& key : layout.keys(setting))
+      if (std::string path = Declared::path_in(section, key); count_at_path(layout.config(), path))
         paths.push_back(std::move(path));
-    return paths;
-  };
-  if (kind == StackKind::Mtp) return present({"mtp_num_hidden_layers", "num_nextn_predict_layers"});
+  return paths;
+}
+
+Names usual_count_keys(const ModelLayout& layout, std::string_view section, Part kind) {
+  if (kind == Part::Mtp) return count_keys_in(layout, section, {Setting::MtpLayers});
   // Beside these, the usual keys count the encoder's layers.
-  auto decoder_keys = present({"decoder_layers", "num_decoder_layers"});
-  if (kind == StackKind::Decoder && !decoder_keys.empty()) return decoder_keys;
-  return present({"num_hidden_layers", "n_layer", "n_layers", "num_layers",
-                  "num_transformer_layers", "encoder_layers", "depth"});
+  Names decoder_keys = count_keys_in(layout, section, {Setting::DecoderLayers});
+  if (kind == Part::Decoder && !decoder_keys.empty()) return decoder_keys;
+  return count_keys_in(layout, section,
+                       {Setting::Layers, Setting::EncoderLayers, Setting::TowerLayers});
 }
 
 // What the usual keys say of a stack of this kind.
-LayerStack usual_stack(const Json& config, StackKind kind) {
+LayerStack usual_stack(const ModelLayout& layout, Part kind) {
+  const Json& config = layout.config();
   LayerStack stack{.kind = kind};
-  std::vector<std::string> sections{"", "text_config", "language_config", "llm_config"};
-  if (kind == StackKind::Vision) sections = {"vision_config"};
-  if (kind == StackKind::Audio) sections = {"audio_config"};
+  Names sections = language_sections(config);
+  if (kind == Part::Vision) sections = {"vision_config"};
+  if (kind == Part::Audio) sections = {"audio_config"};
+  if (kind == Part::OtherTower) sections = {};
   for (const std::string& section : sections) {
-    const Json* object = section.empty() ? &config : find_path(config, section);
-    if (object == nullptr || !object->is_object()) continue;
-    const std::vector<std::string> keys = usual_count_keys(config, section, kind);
+    const Json& object = section_at(config, section);
+    if (!object.is_object()) continue;
+    const Names keys = usual_count_keys(layout, section, kind);
     if (!keys.empty() && !stack.declared_count)
       stack.declared_count = count_at_path(config, keys[0]);
     if (!keys.empty() && count_at_path(config, keys[0]) != stack.declared_count) continue;
     stack.sections.push_back(section);
-    stack.shares_section |=
-        object->contains("decoder_layers") || object->contains("num_decoder_layers");
+    for (const std::string& key : layout.keys(Setting::DecoderLayers))
+      stack.shares_section |= object.contains(key);
     std::ranges::copy_if(keys, std::back_inserter(stack.count_keys), [&](const std::string& key) {
       return count_at_path(config, key) == stack.declared_count;
     });
@@ -84,67 +77,62 @@ LayerStack usual_stack(const Json& config, StackKind kind) {
 }
 
 // The prefixes that may be the decoder's; with luck, one.
-LayerPrefixes decoder_prefixes(LayerPrefixes prefixes, const Json& config) {
-  std::erase_if(prefixes, [](const auto& entry) {
+LayerPrefixes decoder_prefixes(LayerPrefixes prefixes, const ModelLayout& layout) {
+  std::erase_if(prefixes, [&](const auto& entry) {
     const std::string_view word = leaf_of(entry.first);
-    const StackKind kind = kind_by_words(entry.first);
     return !(word == "h" || word.starts_with("layer") || word.starts_with("block")) ||
-           (kind != StackKind::Decoder && kind != StackKind::Encoder);
+           is_beside_language_model(layout.part_of_stack(entry.first));
   });
   const auto prefer = [&](const auto& wanted) {
     if (std::ranges::any_of(prefixes, wanted)) std::erase_if(prefixes, std::not_fn(wanted));
   };
-  const auto count = usual_stack(config, StackKind::Decoder).declared_count;
-  prefer([](const auto& entry) { return kind_by_words(entry.first) == StackKind::Decoder; });
+  const auto count = usual_stack(layout, Part::Decoder).declared_count;
+  prefer([&](const auto& entry) { return layout.part_of_stack(entry.first) == Part::Decoder; });
   prefer([](const auto& entry) { return contains(entry.first, "language_model"); });
   prefer([&](const auto& entry) { return entry.second + 1 == count; });
   return prefixes;
 }
 
 // A config leaves out a count that has its class's default, which must then be written.
-void expect_count(LayerStack& stack, const Json& config) {
-  if (stack.declared_count || stack.sections.empty() || stack.kind == StackKind::Mtp) return;
+void expect_count(LayerStack& stack, const ModelLayout& layout) {
+  if (stack.declared_count || stack.sections.empty() || stack.kind == Part::Mtp) return;
   const std::string& section = stack.sections.back();
-  const Json* kinds = find_path(config, joined_path(section, "layers_block_type"));
+  const Json* kinds = find_path(section_at(layout.config(), section), "layers_block_type");
   if (kinds != nullptr && kinds->is_array())
     stack.declared_count = kinds->size();
   else
-    stack.count_keys = {joined_path(section, "num_hidden_layers")};
+    stack.count_keys = {Declared::path_in(section, layout.keys(Setting::Layers).front())};
 }
 
 // The table's stacks that the model has, the decoder's first.
-std::vector<LayerStack> listed_stacks(const LayerPrefixes& numbered,
-                                      const Architecture& architecture) {
-  const Json &config = architecture.config(), &listed = architecture.fact("stacks");
+std::vector<LayerStack> listed_stacks(const LayerPrefixes& numbered, const ModelLayout& layout) {
+  const Json& config = layout.config();
+  const auto& listed = layout.family().stacks;
   std::vector<LayerStack> stacks;
-  for (const auto& item : listed.items()) {
-    std::string key = item.key();
+  for (const auto& [listed_key, prefixes] : listed) {
+    std::string key = listed_key;
     // Older configs of multimodal models have the language model's settings at the top.
     if (key.starts_with("text_config.") && !config.contains("text_config")) key = leaf_of(key);
     const std::string section(parent_of(key));
     LayerStack stack{.sections = {section}, .count_keys = {key}};
-    for (const Json& each : item.value()) {
-      const std::string prefix = each.get<std::string>();
-      const size_t base =
-          prefix.starts_with(architecture.base_prefix()) && !numbered.contains(prefix)
-              ? architecture.base_prefix().size()
-              : 0;
-      if (numbered.contains(prefix.substr(base)) &&
-          std::ranges::count(stack.prefixes, prefix.substr(base)) == 0)
-        stack.prefixes.push_back(prefix.substr(base));
+    for (const std::string& whole : prefixes) {
+      const std::string_view prefix =
+          numbered.contains(whole) ? whole : layout.names().without_prefix(whole);
+      if (numbered.contains(prefix) && std::ranges::count(stack.prefixes, prefix) == 0)
+        stack.prefixes.emplace_back(prefix);
     }
     if (stack.prefixes.empty()) continue;
-    if (item.key() != listed.begin().key())
-      stack.kind = std::max(kind_by_words(key + stack.prefixes[0]), StackKind::Encoder);
-    for (const auto& other : listed.items())
-      stack.shares_section |= other.key() != item.key() && parent_of(other.key()) == section;
+    if (listed_key != listed.front().first)
+      stack.kind = std::max(layout.part_of_stack(key + "." + stack.prefixes[0]), Part::Encoder);
+    for (const auto& other : listed)
+      stack.shares_section |= other.first != listed_key && parent_of(other.first) == section;
 
     stack.declared_count = count_at_path(config, key);
     // Published configs have second names for some counts.
-    const std::string synonym = joined_path(section, "num_hidden_layers");
+    const std::string synonym = Declared::path_in(section, layout.keys(Setting::Layers).front());
     if (const auto count = count_at_path(config, synonym);
         count && synonym != key && count == stack.declared_count.value_or(*count) &&
-        (!stack.shares_section || leaf_of(key) == "encoder_layers")) {
+        (!stack.shares_section || leaf_of(key) == layout.keys(Setting::EncoderLayers).front())) {
       stack.count_keys.push_back(synonym);
       stack.declared_count = count;
     }
@@ -155,34 +143,33 @@ std::vector<LayerStack> listed_stacks(const LayerPrefixes& numbered,
 
 }  // namespace
 
-std::optional<LayerStack> find_layer_stack(const Tensors& tensors, const Architecture& architecture,
+std::optional<LayerStack> find_layer_stack(const Tensors& tensors, const ModelLayout& layout,
                                            const std::optional<std::string>& prefix) {
-  const Json& config = architecture.config();
   const LayerPrefixes numbered = numbered_prefixes(tensors);
-  for (LayerStack& stack : listed_stacks(numbered, architecture))
-    if (prefix ? std::ranges::count(stack.prefixes, *prefix) > 0 : stack.kind == StackKind::Decoder)
-      return std::move(stack);
+  const std::vector<LayerStack> listed = listed_stacks(numbered, layout);
+  std::map<std::string, uint64_t> implied;
+  for (const LayerStack& stack : listed)
+    if (stack.shares_section && !stack.declared_count)
+      implied[stack.count_keys.front()] = numbered.at(stack.prefixes.front()) + 1;
+  for (LayerStack stack : listed) {
+    stack.implied_counts = implied;
+    if (prefix ? std::ranges::count(stack.prefixes, *prefix) > 0 : stack.kind == Part::Decoder)
+      return stack;
+  }
 
-  const LayerPrefixes decoders = decoder_prefixes(numbered, config);
+  const LayerPrefixes decoders = decoder_prefixes(numbered, layout);
   if (!prefix && decoders.size() > 1) return std::nullopt;
   if (!prefix && decoders.empty()) return LayerStack{.prefixes = {""}};
   const std::string name = prefix ? *prefix : std::string(decoders.begin()->first);
-  LayerStack stack{.kind = kind_by_words(name)};
+  LayerStack stack{.kind = layout.part_of_stack(name)};
   // The config's plain layer count belongs to the decoder, not to some other list of layers.
-  if (stack.kind != StackKind::Decoder || decoders.empty() || decoders.contains(name)) {
-    stack = usual_stack(config, stack.kind);
-    if (architecture.is_described() && architecture.fact("stacks").is_null())
-      expect_count(stack, config);
+  if (stack.kind != Part::Decoder || decoders.empty() || decoders.contains(name)) {
+    stack = usual_stack(layout, stack.kind);
+    if (layout.is_described() && layout.family().stacks.empty()) expect_count(stack, layout);
   }
   stack.prefixes = {name};
+  stack.implied_counts = std::move(implied);
   return stack;
-}
-
-void pin_layer_counts(Json& config, const Tensors& tensors, const Architecture& architecture) {
-  const LayerPrefixes numbered = numbered_prefixes(tensors);
-  for (const LayerStack& stack : listed_stacks(numbered, architecture))
-    if (stack.shares_section && !stack.declared_count)
-      make_path(config, stack.count_keys.front()) = numbered.at(stack.prefixes.front()) + 1;
 }
 
 std::string prefix_choices(const Tensors& tensors) {

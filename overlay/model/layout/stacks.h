@@ -11,9 +11,7 @@
 namespace graftfs {
 
 struct LayerStack {
-  enum class Kind : uint8_t { Decoder, Encoder, Vision, Audio, Mtp };
-
-  Kind kind = Kind::Decoder;
+  Part kind = Part::Decoder;
   // What stands before the layer's number. Some models keep a layer's parts in several lists.
   std::vector<std::string> prefixes;
   // Dotted paths in the config: the objects that describe the stack, and the keys that count it or
@@ -21,14 +19,13 @@ struct LayerStack {
   std::vector<std::string> sections, count_keys;
   bool shares_section = false;  // With the stack of an encoder or a decoder.
   std::optional<uint64_t> declared_count;
+  // The counts of other stacks that the config leaves to follow this one's, by their paths.
+  std::map<std::string, uint64_t> implied_counts;
 };
 
 // The stack with that prefix, or else the decoder's. It may be empty. Null if several could be.
-std::optional<LayerStack> find_layer_stack(const Tensors& tensors, const Architecture& architecture,
+std::optional<LayerStack> find_layer_stack(const Tensors& tensors, const ModelLayout& layout,
                                            const std::optional<std::string>& prefix);
-
-// Writes the counts that the config leaves to follow another stack's.
-void pin_layer_counts(Json& config, const Tensors& tensors, const Architecture& architecture);
 
 // As "set `prefix` to one of model.layers, visual.blocks".
 std::string prefix_choices(const Tensors& tensors);

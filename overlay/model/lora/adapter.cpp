@@ -1,9 +1,10 @@
 #include "overlay/model/lora/adapter.h"
 
 #include <array>
-#include <vector>
 
 #include "base/error.h"
+#include "base/text.h"
+#include "overlay/source/file_names.h"
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {
@@ -138,11 +139,11 @@ void check_lora_vector(const AdaptedModule& module, const std::optional<NamedTen
 }
 
 // mlx-lm stores [inputs, rank] and [rank, outputs], and an embedding's rows are its inputs.
-void turn_mlx_factors(AdaptedModule& module, const Architecture& architecture) {
+void turn_mlx_factors(AdaptedModule& module, const ModelLayout& layout) {
   if (!module.a || !module.b || module.a->tensor.shape().size() != 2 ||
       module.b->tensor.shape().size() != 2)
     return;
-  if (architecture.is_embedding(module.path + ".weight")) return std::swap(module.a, module.b);
+  if (layout.is_embedding(module.path + ".weight")) return std::swap(module.a, module.b);
   for (Tensor* factor : {&module.a->tensor, &module.b->tensor}) *factor = permute(*factor, {1, 0});
 }
 
@@ -182,7 +183,7 @@ void check_adapted_module(const AdaptedModule& module, const LoraAdapter& adapte
 
 }  // namespace
 
-LoraAdapter::LoraAdapter(const Checkpoint& source, const Architecture& architecture)
+LoraAdapter::LoraAdapter(const Checkpoint& source, const ModelLayout& layout)
     : from_mlx(is_mlx_adapter_config(read_lora_config(source))),
       options(from_mlx ? as_peft_config(read_lora_config(source)) : read_lora_config(source)) {
   if (source.tensors.empty()) fail("the adapter holds no tensors");
@@ -191,7 +192,7 @@ LoraAdapter::LoraAdapter(const Checkpoint& source, const Architecture& architect
   sorter.finish();
   for (auto& [path, module] : modules) {
     if (from_mlx)
-      turn_mlx_factors(module, architecture);
+      turn_mlx_factors(module, layout);
     else
       flatten_convolution(module);
     check_adapted_module(module, *this);

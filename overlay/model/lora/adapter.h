@@ -26,7 +26,7 @@ struct AdaptedModule {
 // An adapter of PEFT's or mlx-lm's, whose tensors agree with each other and with its config.
 // Factors are as PEFT stores them, but for mlx-lm's experts, which have a first axis more.
 struct LoraAdapter {
-  LoraAdapter(const Checkpoint& source, const Architecture& architecture);
+  LoraAdapter(const Checkpoint& source, const ModelLayout& layout);
 
   bool from_mlx;
   LoraOptions options;

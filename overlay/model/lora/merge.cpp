@@ -1,7 +1,9 @@
 #include "overlay/model/lora/merge.h"
+
 #include <algorithm>
 #include <array>
 #include <cmath>
+
 #include "base/buffer.h"
 #include "base/error.h"
 #include "codec/arithmetic.h"

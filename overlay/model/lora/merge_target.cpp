@@ -1,7 +1,10 @@
 #include "overlay/model/lora/merge_target.h"
+
 #include <algorithm>
+
 #include "base/error.h"
-#include "overlay/dialect/expert_layout.h"
+#include "overlay/model/layout/experts.h"
+#include "overlay/source/file_names.h"
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {
@@ -19,7 +22,7 @@ size_t unwrap(std::string& path) {
 // PEFT wraps a module once for each targeted parameter, and saves no name for them. The last that
 // the module declares is the outermost, and experts declare `down_proj` last.
 std::vector<std::string> wrapped_parameters(const std::string& module, const LoraOptions& options,
-                                            const SiteIndex& index) {
+                                            const NameIndex& index) {
   std::vector<std::string> leaves;
   for (const std::string& target : options.target_parameters) {
     const std::string leaf(leaf_of(target)), name = fmt::format("{}.{}", module, leaf);
@@ -28,26 +31,13 @@ std::vector<std::string> wrapped_parameters(const std::string& module, const Lor
       leaves.push_back(leaf);
   }
   std::ranges::sort(leaves, std::greater(), [](const std::string& leaf) {
-    return std::pair(contains(leaf, "down"), leaf);
+    return std::pair(is_down_projection(leaf), leaf);
   });
   return leaves;
 }
 
 Shape lora_delta_shape(const AdaptedModule& module) {
   return {module.b->tensor.shape()[0], module.a->tensor.shape()[1]};
-}
-
-// Models with Conv1D modules use these names, but so do a few with Linear ones. The first of a
-// block has more outputs than inputs, which tells them apart.
-std::optional<bool> conv1d_by_sibling(const Tensors& model, const std::string& path) {
-  const std::string parent = path.substr(0, path.rfind('.') + 1);
-  for (const char* first : {"c_attn.weight", "c_fc.weight"}) {
-    const auto found = model.find(parent + first);
-    if (found == model.end() || found->second.is_absent()) continue;
-    const Shape& shape = found->second.shape();
-    if (shape.size() == 2 && shape[0] != shape[1]) return shape[0] < shape[1];
-  }
-  return std::nullopt;
 }
 
 constexpr uint64_t kMaxLoraRank = 16'384;
@@ -90,7 +80,7 @@ Tensor merge_within(const Tensor& weight, size_t axis, uint64_t first, const Lor
 
 }  // namespace
 
-std::vector<LoraTarget> find_targets(const LoraAdapter& adapter, const SiteIndex& index) {
+std::vector<LoraTarget> find_targets(const LoraAdapter& adapter, const NameIndex& index) {
   std::vector<LoraTarget> targets;
   for (const auto& [path, module] : adapter.modules) {
     if (!module.a) continue;
@@ -104,7 +94,7 @@ std::vector<LoraTarget> find_targets(const LoraAdapter& adapter, const SiteIndex
       target.name = fmt::format("{}.{}", holder, leaves[depth]);
       target.is_parameter = true;
     }
-    target.sites = index.find(target.name);
+    target.stored = index.find(target.name);
     targets.push_back(std::move(target));
   }
   return targets;
@@ -113,19 +103,19 @@ std::vector<LoraTarget> find_targets(const LoraAdapter& adapter, const SiteIndex
 Tensor& adapter_target(Tensors& tensors, const std::string& name, const NamedTensor& user) {
   if (const auto found = tensors.find(name); found != tensors.end()) return found->second;
   const auto nearest = closest_keys(name, tensors, 1);
-  fail(
-      "the adapter's '{}' would be unused, since the model has no '{}'{}; map modules with "
-      "`rename`",
-      user.name, name, nearest.empty() ? "" : fmt::format(" (the closest is '{}')", nearest[0]));
+  fail(step_key("rename"),
+       "the adapter's '{}' would be unused, since the model has no '{}'{}; map modules with "
+       "`rename`",
+       user.name, name, nearest.empty() ? "" : fmt::format(" (the closest is '{}')", nearest[0]));
 }
 
-LoraOrientation::LoraOrientation(const Tensors& model, const Architecture& architecture,
+LoraOrientation::LoraOrientation(const Tensors& model, const ModelLayout& layout,
                                  const LoraAdapter& adapter)
-    : model_(model), architecture_(architecture), fan_in_fan_out_(adapter.options.fan_in_fan_out) {
+    : model_(model), layout_(layout), fan_in_fan_out_(adapter.options.fan_in_fan_out) {
   for (const auto& [path, module] : adapter.modules) {
     const auto weight = model.find(path + ".weight");
     if (!module.a || module.embedding || weight == model.end() ||
-        architecture.is_output_head(weight->first))
+        layout.is_output_head(weight->first))
       continue;
     const Shape delta = lora_delta_shape(module);
     if (delta[0] != delta[1] && weight->second.shape() == delta) fan_in_fan_out_ = false;
@@ -133,12 +123,11 @@ LoraOrientation::LoraOrientation(const Tensors& model, const Architecture& archi
 }
 
 bool LoraOrientation::is_transposed(const std::string& name, const AdaptedModule& module) const {
-  const std::string path(module_of(name));
   const Shape& shape = model_.at(name).shape();
   const Shape straight = lora_delta_shape(module), turned = {straight[1], straight[0]};
-  const bool expected = module.embedding || architecture_.is(name, Mark::Transposed) ||
-                        (!architecture_.is_output_head(name) &&
-                         conv1d_by_sibling(model_, path).value_or(fan_in_fan_out_));
+  const bool expected =
+      module.embedding || layout_.is(name, Mark::Transposed) ||
+      (!layout_.is_output_head(name) && is_conv1d(model_, name).value_or(fan_in_fan_out_));
   if (shape == (expected ? turned : straight)) return expected;
   if (shape == straight && !module.embedding) return false;
   fail("'{}' is {}, but the adapter's '{}' and '{}' make {}; is it an adapter for this model?",
@@ -146,16 +135,16 @@ bool LoraOrientation::is_transposed(const std::string& name, const AdaptedModule
        shape_text(expected ? turned : straight));
 }
 
-TargetMerger::TargetMerger(Tensors& tensors, const Architecture& architecture,
-                           const LoraAdapter& adapter, const std::vector<LoraTarget>& targets)
+TargetMerger::TargetMerger(Tensors& tensors, const ModelLayout& layout, const LoraAdapter& adapter,
+                           const std::vector<LoraTarget>& targets)
     : tensors_(tensors),
-      architecture_(architecture),
+      layout_(layout),
       adapter_(adapter),
-      orientation_(tensors, architecture, adapter) {
+      orientation_(tensors, layout, adapter) {
   for (const LoraTarget& target : targets)
     if (const Shape& b = target.module->b->tensor.shape(); b.size() == 2)
-      for (const Site& site : target.sites)
-        if (site.parts.size() > 1) outputs_[site.parts[site.part]] = b[0];
+      for (const StoredRows& run : target.stored)
+        if (run.parts.size() > 1) outputs_[run.parts[run.part]] = b[0];
 }
 
 Tensor& TargetMerger::float_target(const std::string& name, const NamedTensor& user) {
@@ -179,10 +168,10 @@ void TargetMerger::check_rank(const LoraTarget& target, uint64_t rank, uint64_t 
 }
 
 // The adapter shows the size of the parts that it changes. The others share what is left evenly.
-TargetMerger::Rows TargetMerger::rows_of(const Site& site, uint64_t stored_rows) const {
-  if (site.parts.size() <= 1) return {0, stored_rows};
+TargetMerger::Rows TargetMerger::rows_of(const StoredRows& run, uint64_t stored_rows) const {
+  if (run.parts.size() <= 1) return {0, stored_rows};
   uint64_t known = 0, unknown = 0;
-  for (const std::string& part : site.parts) {
+  for (const std::string& part : run.parts) {
     if (outputs_.contains(part))
       known += outputs_.at(part);
     else
@@ -190,23 +179,23 @@ TargetMerger::Rows TargetMerger::rows_of(const Site& site, uint64_t stored_rows)
   }
   const uint64_t share = unknown > 0 && known < stored_rows ? (stored_rows - known) / unknown : 0;
   Rows rows{0, 0};
-  for (size_t part = 0; part <= site.part; ++part) {
-    const auto found = outputs_.find(site.parts[part]);
+  for (size_t part = 0; part <= run.part; ++part) {
+    const auto found = outputs_.find(run.parts[part]);
     rows = {rows.first + rows.count, found != outputs_.end() ? found->second : share};
   }
   // Of several other parts, only equal ones can be placed.
   if (known + share * unknown != stored_rows ||
-      (unknown > 1 && site.part > 0 && share * site.parts.size() != stored_rows))
-    fail("cannot tell which rows of '{}' are '{}'; merge this adapter with PEFT", site.tensors[0],
-         site.parts[site.part]);
+      (unknown > 1 && run.part > 0 && share * run.parts.size() != stored_rows))
+    fail("cannot tell which rows of '{}' are '{}'; merge this adapter with PEFT", run.tensors[0],
+         run.parts[run.part]);
   return rows;
 }
 
 void TargetMerger::merge_matrix(const LoraTarget& target, LoraDelta delta) {
   const AdaptedModule& module = *target.module;
   check_rank(target, delta.a.shape()[0], 1);
-  if (target.sites.size() == 1 && target.sites[0].parts.size() <= 1) {
-    const std::string& name = target.sites[0].tensors[0];
+  if (target.stored.size() == 1 && target.stored[0].parts.size() <= 1) {
+    const std::string& name = target.stored[0].tensors[0];
     Tensor& weight = float_target(name, *module.a);
     if (const Shape shape = weight.shape(); module.convolution) {
       const Shape flat = shape_of_delta(delta);
@@ -222,11 +211,11 @@ void TargetMerger::merge_matrix(const LoraTarget& target, LoraDelta delta) {
   delta.transposed = module.embedding;
   const Shape whole = shape_of_delta(delta);
   uint64_t done = 0;
-  for (const Site& site : target.sites) {
-    Tensor& weight = float_target(site.tensors[0], *module.a);
+  for (const StoredRows& run : target.stored) {
+    Tensor& weight = float_target(run.tensors[0], *module.a);
     if (weight.shape().size() != 2 || weight.shape()[1] != whole[1])
       refuse_misfit(target, weight.shape());
-    const Rows rows = rows_of(site, weight.shape()[0]);
+    const Rows rows = rows_of(run, weight.shape()[0]);
     if (rows.count > whole[0] - done || (delta.transposed && delta.magnitude))
       refuse_misfit(target, weight.shape());
     weight = merge_within(weight, 0, rows.first, cut_delta(delta, 0, done, rows.count));
@@ -237,12 +226,11 @@ void TargetMerger::merge_matrix(const LoraTarget& target, LoraDelta delta) {
 
 void TargetMerger::merge_stacks(const LoraTarget& target, const LoraDelta& delta) {
   const NamedTensor& user = *target.module->a;
-  const Site& first = target.sites[0];
+  const StoredRows& first = target.stored[0];
   const Shape stored = float_target(first.tensors[0], user).shape();
   if (stored.size() != (first.per_expert ? 2 : 3) || delta.magnitude) refuse_misfit(target, stored);
   const uint64_t experts = first.per_expert ? first.tensors.size() : stored[0];
-  const bool turned =
-      !first.per_expert && is_transposed_stack(tensors_, architecture_, first.tensors[0]);
+  const bool turned = !first.per_expert && is_transposed_stack(tensors_, layout_, first.tensors[0]);
   const size_t axis = turned ? 1 : 0;  // That of the outputs.
 
   // PEFT stores A as [experts * rank, inputs] and B as [outputs, rank * experts].
@@ -260,7 +248,7 @@ void TargetMerger::merge_stacks(const LoraTarget& target, const LoraDelta& delta
   const uint64_t parts = std::max<size_t>(first.parts.size(), 1);
   Shape matrix(stored.end() - 2, stored.end());
   const uint64_t length = matrix[axis] / parts;
-  matrix[axis] = length * target.sites.size();
+  matrix[axis] = length * target.stored.size();
   const Shape straight{b.shape()[1], a.shape()[2]};
   bool transposed = matrix != straight;
   if (matrix[0] == matrix[1])
@@ -268,27 +256,27 @@ void TargetMerger::merge_stacks(const LoraTarget& target, const LoraDelta& delta
   if (matrix != (transposed ? Shape{straight[1], straight[0]} : straight))
     refuse_misfit(target, {experts, matrix[0], matrix[1]});
 
-  for (size_t place = 0; place < target.sites.size(); ++place) {
-    const Site& site = target.sites[place];
-    if (site.tensors.size() != first.tensors.size()) refuse_misfit(target, stored);
+  for (size_t place = 0; place < target.stored.size(); ++place) {
+    const StoredRows& run = target.stored[place];
+    if (run.tensors.size() != first.tensors.size()) refuse_misfit(target, stored);
     std::vector<Tensor> merged;
     for (uint64_t expert = 0; expert < experts; ++expert) {
-      Tensor& weight = float_target(site.tensors[site.per_expert ? expert : 0], user);
+      Tensor& weight = float_target(run.tensors[run.per_expert ? expert : 0], user);
       if (weight.shape() != stored) refuse_misfit(target, weight.shape());
       const LoraDelta own{take(a, expert), take(b, expert), delta.scale, transposed, true, {}};
       const LoraDelta piece = cut_delta(own, axis, place * length, length);
-      if (site.per_expert)
+      if (run.per_expert)
         weight = merge_within(weight, axis, 0, piece);
       else
-        merged.push_back(merge_within(take(weight, expert), axis, site.part * length, piece));
+        merged.push_back(merge_within(take(weight, expert), axis, run.part * length, piece));
     }
-    if (!site.per_expert) tensors_.at(site.tensors[0]) = stack(merged);
+    if (!run.per_expert) tensors_.at(run.tensors[0]) = stack(merged);
   }
 }
 
 void TargetMerger::merge(const LoraTarget& target, float scale) {
   const AdaptedModule& module = *target.module;
-  const std::string& name = target.sites.empty() ? target.name : target.sites[0].tensors[0];
+  const std::string& name = target.stored.empty() ? target.name : target.stored[0].tensors[0];
   const size_t axes = float_target(name, *module.a).shape().size();
   // Each library rounds these changes to the weight's dtype before it adds them.
   LoraDelta delta{.a = module.a->tensor,
@@ -297,7 +285,7 @@ void TargetMerger::merge(const LoraTarget& target, float scale) {
                   .transposed = false,
                   .round_delta = module.embedding || target.is_parameter || adapter_.from_mlx};
   if (module.magnitude) delta.magnitude = module.magnitude->tensor;
-  if (delta.a.shape().size() == 3 || target.sites[0].per_expert ||
+  if (delta.a.shape().size() == 3 || target.stored[0].per_expert ||
       (target.is_parameter && axes == 3))
     merge_stacks(target, delta);
   else

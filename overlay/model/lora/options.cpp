@@ -8,6 +8,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "overlay/source/file_names.h"
 
 namespace graftfs {
 namespace {
@@ -123,11 +124,9 @@ PerModuleSetting::PerModuleSetting(const Json& config, std::string_view key,
     if (expressions_.size() == kMaxLoraExpressions)
       fail("{}: '{}' has more than {} regular expressions; list modules by name",
            kAdapterConfigFile, pattern_key, kMaxLoraExpressions);
-    try {
+    with_context(fmt::format("{}: '{}'", kAdapterConfigFile, pattern_key), [&] {
       expressions_.emplace_back(Pattern(R"(re:(?:.*\.)?(?:)" + exception.key() + ")"), place);
-    } catch (const Error& error) {
-      fail("{}: '{}': {}", kAdapterConfigFile, pattern_key, error.what());
-    }
+    });
   }
 }
 

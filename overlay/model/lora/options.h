@@ -7,7 +7,6 @@
 
 #include "base/json.h"
 #include "overlay/model/pattern.h"
-#include "overlay/source/file_names.h"
 
 namespace graftfs {
 

@@ -1,7 +1,5 @@
 // The methods that need to know nothing of a tensor as a whole.
 
-#include <fmt/core.h>
-
 #include "overlay/model/merge/method.h"
 
 namespace graftfs {

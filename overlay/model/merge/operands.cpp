@@ -1,7 +1,10 @@
 #include "overlay/model/merge/operands.h"
+
 #include <fmt/format.h>
+
 #include <algorithm>
 #include <cstring>
+
 #include "base/buffer.h"
 #include "base/error.h"
 #include "codec/arithmetic.h"

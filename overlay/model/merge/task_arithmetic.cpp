@@ -1,10 +1,9 @@
 // The methods that thin out each model's task vector, and add the vectors to the base.
 
-#include <fmt/core.h>
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <numeric>
+
 #include "base/error.h"
 #include "overlay/model/merge/method.h"
 #include "overlay/model/merge/threshold.h"

@@ -1,7 +1,5 @@
 #include "overlay/model/merge/threshold.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <bit>
 #include <cmath>

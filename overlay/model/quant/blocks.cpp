@@ -1,8 +1,7 @@
-#include "overlay/model/quant/blocks.h"
-
 #include "base/error.h"
 #include "codec/ggml.h"
 #include "overlay/model/quant/format.h"
+#include "overlay/model/quant/forms.h"
 #include "overlay/tensor/arithmetic.h"
 #include "overlay/tensor/job.h"
 
@@ -18,7 +17,7 @@ Tensor block_job(JobSpec spec, Dtype dtype, const Shape& shape, uint64_t block) 
 
 }  // namespace
 
-Tensor encoded_as(const Tensor& tensor, Dtype dtype) {
+Tensor encode_ggml(const Tensor& tensor, Dtype dtype) {
   if (!is_block_type(dtype)) return cast_tensor(tensor, dtype);
   const Dtype from = tensor.dtype();
   return block_job(
@@ -30,19 +29,21 @@ Tensor encoded_as(const Tensor& tensor, Dtype dtype) {
       dtype, tensor.shape(), dtype_block(dtype));
 }
 
-Tensor decoded_blocks(const Tensor& tensor) {
+Tensor decode_ggml(const Tensor& tensor, Dtype dtype) {
   const Dtype from = tensor.dtype();
+  if (!can_decode_blocks(from)) fail("graftfs does not decode {}", dtype_name(from));
   const auto kernel = [from](const Pass& pass) {
     std::vector<float> values(pass.count * dtype_block(from));
     decode_blocks(from, pass.in[0], values);
     std::ranges::copy(std::as_bytes(std::span(values)), pass.out[0].begin());
     return true;
   };
-  return block_job({.label = fmt::format("dequantize {}", dtype_name(from)),
-                    .definition = "1",
-                    .inputs = {{tensor.data(), dtype_width(from)}},
-                    .kernel = kernel},
-                   Dtype::F32, tensor.shape(), dtype_block(from));
+  JobSpec spec{.label = fmt::format("dequantize {}", dtype_name(from)),
+               .definition = "1",
+               .inputs = {{tensor.data(), dtype_width(from)}},
+               .kernel = kernel};
+  return cast_tensor(block_job(std::move(spec), Dtype::F32, tensor.shape(), dtype_block(from)),
+                     dtype);
 }
 
 Tensor repacked_mxfp4(const Quantized& weight) {

@@ -1,12 +1,10 @@
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <map>
 #include <set>
 #include <unordered_set>
 
-#include "overlay/model/layout/model_layout.h"
+#include "overlay/model/layout/experts.h"
 #include "overlay/model/quant/config_update.h"
 
 namespace graftfs {
@@ -57,7 +55,7 @@ class ConfigGroupUpdate {
   // The module under every name that a loader may match.
   std::vector<std::string> modules_of(QuantChanges::Entry entry) const {
     std::vector<std::string> modules =
-        aliases_of(changes_.architecture, entry->first, entry->second);
+        changes_.layout.names().module_aliases(entry->first, entry->second);
     modules.emplace_back(module_of(entry->first));
     return modules;
   }
@@ -70,7 +68,8 @@ class ConfigGroupUpdate {
     std::unordered_set<std::string> added;
     for (const auto& [key, weights] : members_)
       for (const auto* entry : weights)
-        for (std::string& alias : aliases_of(changes_.architecture, entry->first, entry->second))
+        for (std::string& alias :
+             changes_.layout.names().module_aliases(entry->first, entry->second))
           if (const SettingsPtr found = index.find(alias);
               (!found || found->key != key) && added.insert(alias).second)
             targets_of(key).push_back(std::move(alias));
@@ -122,9 +121,8 @@ class ConfigGroupUpdate {
     for (const auto& [key, weights] : members_) {
       for (const auto* entry : weights) {
         const QuantFormat& format = *format_of(entry->second);
-        if (!is_served(changes_.architecture, index, entry->first, format) &&
-            (arrived.contains(entry) ||
-             is_served(changes_.architecture, old_, entry->first, format)))
+        if (!is_served(changes_.layout, index, entry->first, format) &&
+            (arrived.contains(entry) || is_served(changes_.layout, old_, entry->first, format)))
           unserved[key].push_back(entry);
       }
     }
@@ -183,12 +181,12 @@ class ConfigGroupUpdate {
 
 }  // namespace
 
-bool is_served(const Architecture& architecture, const SettingsIndex& index, std::string_view name,
+bool is_served(const ModelLayout& layout, const SettingsIndex& index, std::string_view name,
                const QuantFormat& format) {
   const std::string_view module = module_of(name);
   // To vLLM a head is no linear layer, and an embedding is one to no loader.
   const bool by_name = format.declaration->method == QuantMethod::CompressedTensors &&
-                       (is_head(architecture, name) || architecture.is_embedding(name));
+                       (layout.is_head(name) || layout.is_embedding(name));
   const SettingsPtr settings = by_name ? index.find_by_name(module) : index.find(module);
   return settings && settings->key == format.settings->key;
 }

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "overlay/model/quant/forms.h"
+
 namespace graftfs {
 namespace {
 
@@ -18,19 +20,16 @@ bool is_declaration(std::string_view key, const Json& value) {
 // Calls `visit(holder, key)` for each declaration in `config`.
 template <typename Visit>
 void visit_declarations(Json& config, const Visit& visit) {
-  const auto visit_holder = [&](Json& holder) {
+  for (const std::string& section : language_sections(config))
     for (const char* key : kDeclarationKeys)
-      if (is_declaration(key, value_at(holder, key))) visit(holder, key);
-  };
-  visit_holder(config);
-  if (value_at(config, "text_config").is_object()) visit_holder(config["text_config"]);
+      if (Json& holder = section_at(config, section); is_declaration(key, value_at(holder, key)))
+        visit(holder, key);
 }
 
 QuantMethod method_named(std::string_view name) {
-  if (name == "compressed-tensors") return QuantMethod::CompressedTensors;
-  if (name == "fp8") return QuantMethod::Fp8;
-  if (name == "mxfp4") return QuantMethod::Mxfp4;
   if (name.starts_with("modelopt")) return QuantMethod::ModelOpt;
+  for (const WeightForm& form : weight_forms())
+    if (!name.empty() && form.quant_method == name) return form.method;
   return QuantMethod::Other;
 }
 
@@ -96,17 +95,6 @@ void erase_declaration(Checkpoint& checkpoint) {
   Json config = checkpoint.read_json();
   visit_declarations(config, [](Json& holder, const char* key) { holder.erase(key); });
   checkpoint.write_json(config);
-}
-
-const Json& value_at(const Json& root, std::string_view path) {
-  static const Json absent;
-  const Json* value = find_path(root, path);
-  return value != nullptr ? *value : absent;
-}
-
-std::string text_at(const Json& root, std::string_view path) {
-  const Json& value = value_at(root, path);
-  return value.is_string() ? value.get<std::string>() : std::string();
 }
 
 uint64_t count_in(const Json& value) {

@@ -14,6 +14,7 @@ enum class QuantMethod : uint8_t {
   Fp8,
   Mxfp4,
   ModelOpt,
+  Ggml,  // Its weights declare themselves, by their dtypes.
   Other
 };
 
@@ -30,10 +31,8 @@ Declaration read_declaration(const Checkpoint& checkpoint);
 void write_declaration(Checkpoint& checkpoint, const Declaration& declaration);
 void erase_declaration(Checkpoint& checkpoint);
 
-// Lenient readers of a dotted path: a value of another type counts as absent.
-const Json& value_at(const Json& root, std::string_view path);  // Null if absent.
-std::string text_at(const Json& root, std::string_view path);   // Empty if absent.
-uint64_t count_in(const Json& value);                           // 0 unless a positive size.
+// 0 unless it is a positive size.
+uint64_t count_in(const Json& value);
 std::vector<std::string> texts_in(const Json& list);
 
 }  // namespace graftfs

@@ -1,12 +1,12 @@
-#include "overlay/model/quant/decode.h"
 #include <algorithm>
 #include <cstring>
-#include <optional>
+
 #include "base/buffer.h"
 #include "base/error.h"
 #include "codec/arithmetic.h"
 #include "codec/strided.h"
 #include "overlay/model/quant/format.h"
+#include "overlay/model/quant/forms.h"
 #include "overlay/tensor/job.h"
 
 namespace graftfs {
@@ -201,10 +201,9 @@ std::vector<JobInput> decode_inputs(const Quantized& weight, CodeLayout& layout)
 
 }  // namespace
 
-Tensor decoded(const Tensor& weight, Dtype dtype) {
+Tensor decode_codes(const Tensor& weight, Dtype dtype) {
   const Quantized& quantized = *weight.quantized();
   const QuantFormat& format = *quantized.format;
-  if (!format.problem.empty()) throw Error(format.problem);
   const Shape& shape = weight.shape();
   const uint64_t size = byte_size(dtype, shape);
   if (size == 0) return {dtype, shape, zero_data(0)};

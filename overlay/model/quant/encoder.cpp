@@ -1,13 +1,13 @@
-#include "overlay/model/quant/encoder.h"
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstring>
+
 #include "base/buffer.h"
 #include "base/error.h"
 #include "codec/arithmetic.h"
-#include "codec/scheme.h"
 #include "overlay/model/quant/declaration.h"
+#include "overlay/model/quant/forms.h"
 #include "overlay/tensor/reduction.h"
 
 namespace graftfs {
@@ -48,7 +48,9 @@ Json quantization_arguments(unsigned bits, std::string_view type, std::string_vi
           {"zp_dtype", nullptr}};
 }
 
-Json compressed_tensors_config(const Scheme::Facts& scheme) {
+}  // namespace
+
+Declaration declare_compressed_tensors(const Scheme::Facts& scheme) {
   const auto* preset =
       std::ranges::find(kCompressedPresets, scheme.name, &CompressedPreset::scheme);
   if (preset == kCompressedPresets.end()) fail("{} has no compressed-tensors preset", scheme.name);
@@ -67,28 +69,27 @@ Json compressed_tensors_config(const Scheme::Facts& scheme) {
                                         {"output_activations", nullptr},
                                         {"targets", Json::array({"Linear"})},
                                         {"weights", weights}};
-  return {{"config_groups", groups},
-          {"format", preset->format},
-          {"global_compression_ratio", nullptr},
-          {"ignore", Json::array()},
-          {"kv_cache_scheme", nullptr},
-          {"quant_method", "compressed-tensors"},
-          {"quantization_status", "compressed"},
-          {"transform_config", Json::object()},
-          {"version", "0.18.0"}};
+  Json config{{"config_groups", groups},
+              {"format", preset->format},
+              {"global_compression_ratio", nullptr},
+              {"ignore", Json::array()},
+              {"kv_cache_scheme", nullptr},
+              {"quant_method", "compressed-tensors"},
+              {"quantization_status", "compressed"},
+              {"transform_config", Json::object()},
+              {"version", "0.18.0"}};
+  return {QuantMethod::CompressedTensors, "compressed-tensors", std::move(config), nullptr};
 }
 
-// What the scheme's own tools write into a config, with nothing ignored yet.
-Declaration scheme_declaration(const Scheme::Facts& scheme) {
-  if (scheme.family == SchemeFamily::CompressedTensors)
-    return {QuantMethod::CompressedTensors, "compressed-tensors", compressed_tensors_config(scheme),
-            nullptr};
+Declaration declare_mlx(const Scheme::Facts& scheme) {
   const std::string kind = scheme.name.substr(scheme.name.find('-') + 1);
   Json config{{"group_size", scheme.group_size},
               {"bits", scheme.bits},
               {"mode", kind.starts_with('q') ? "affine" : kind}};
   return {QuantMethod::Mlx, "mlx", std::move(config), nullptr};
 }
+
+namespace {
 
 class LargestMagnitude final : public Reduction {
  public:
@@ -130,10 +131,33 @@ class LargestMagnitude final : public Reduction {
   Dtype dtype_;
 };
 
-}  // namespace
+class Encoder {
+ public:
+  explicit Encoder(std::shared_ptr<const Scheme> scheme)
+      : scheme_(std::move(scheme)),
+        recognizer_(std::ranges::find(weight_forms(), scheme_->facts().family, &WeightForm::schemes)
+                        ->declare(scheme_->facts())) {}
 
-Encoder::Encoder(std::shared_ptr<const Scheme> scheme)
-    : scheme_(std::move(scheme)), recognizer_(scheme_declaration(scheme_->facts())) {}
+  // `magnitude` is the largest in the weight's fused set, for a scheme that needs one.
+  Tensor encode(const Tensor& weight, const ReductionPtr& magnitude);
+
+ private:
+  // What all weights of one dtype and shape have in common.
+  struct Layout {
+    std::shared_ptr<const Job::Method> method;
+    uint64_t unit_bytes;  // Of the input.
+    std::vector<SchemePart> parts;
+    std::shared_ptr<const QuantFormat> format;
+    Dtype decoded_dtype;
+  };
+
+  Layout& layout_of(Dtype dtype, const Shape& shape);
+
+  std::shared_ptr<const Scheme> scheme_;
+  Recognizer recognizer_;
+  // A large model has many weights of few shapes.
+  std::map<std::pair<Dtype, Shape>, Layout> layouts_;
+};
 
 Encoder::Layout& Encoder::layout_of(Dtype dtype, const Shape& shape) {
   Layout& layout = layouts_[{dtype, shape}];
@@ -180,12 +204,37 @@ Tensor Encoder::encode(const Tensor& weight, const ReductionPtr& magnitude) {
   return quantized;
 }
 
-ReductionPtr shared_magnitude(Dtype dtype, const std::vector<DataPtr>& weights) {
+using FusedSet = std::vector<Tensors::value_type*>;
+
+ReductionPtr shared_magnitude(const FusedSet& set) {
+  const auto& [first_name, first] = *set.front();
   std::vector<JobInput> inputs;
-  inputs.reserve(weights.size());
-  for (const DataPtr& weight : weights)
-    inputs.push_back({weight, LargestMagnitude::step_for(*weight, 4 * kMiB)});
-  return std::make_shared<LargestMagnitude>(dtype, std::move(inputs));
+  for (const auto* weight : set) {
+    const auto& [name, tensor] = *weight;
+    if (tensor.dtype() != first.dtype())
+      fail("{} and {} share a global scale but not a dtype; `cast` them first", first_name, name);
+    inputs.push_back({tensor.data(), LargestMagnitude::step_for(*tensor.data(), 4 * kMiB)});
+  }
+  return std::make_shared<LargestMagnitude>(first.dtype(), std::move(inputs));
+}
+
+}  // namespace
+
+void encode_weights(Tensors& tensors, const Names& names,
+                    const std::shared_ptr<const Scheme>& scheme, const ModelLayout& layout) {
+  // The weights that a server fuses share a global scale. Without one, all are a single set.
+  const bool shares = scheme->facts().needs_shared_magnitude;
+  std::map<std::string, FusedSet> sets;
+  for (const std::string& name : names)
+    if (const auto found = tensors.find(name); found != tensors.end())
+      sets[shares ? layout.names().fused_matrix(name).value_or(name) : ""].push_back(&*found);
+  Encoder encoder(scheme);
+  for (const auto& [fused, set] : sets) {
+    const ReductionPtr magnitude = shares ? shared_magnitude(set) : nullptr;
+    for (auto* weight : set)
+      weight->second =
+          with_context(weight->first, [&] { return encoder.encode(weight->second, magnitude); });
+  }
 }
 
 }  // namespace graftfs

@@ -4,27 +4,10 @@
 #include <array>
 #include <tuple>
 
+#include "overlay/model/quant/forms.h"
+
 namespace graftfs {
 namespace {
-
-constexpr std::array<std::pair<std::string_view, PartRole>, 16> kPartRoles{{
-    {".weight", PartRole::Codes},
-    {".weight_packed", PartRole::Codes},
-    {".qweight", PartRole::Codes},
-    {"_blocks", PartRole::Codes},
-    {"", PartRole::Codes},
-    {".weight_scale", PartRole::Scales},
-    {".weight_scale_inv", PartRole::Scales},
-    {".scale", PartRole::Scales},
-    {".scales", PartRole::Scales},
-    {"_scales", PartRole::Scales},
-    {"_scale_inv", PartRole::Scales},
-    {".biases", PartRole::Offsets},
-    {".weight_zero_point", PartRole::Offsets},
-    {".weight_global_scale", PartRole::GlobalScale},
-    {".weight_scale_2", PartRole::GlobalScale},
-    {".weight_shape", PartRole::WeightShape},
-}};
 
 auto compared_fields(const QuantFormat& format) {
   const Encoding& encoding = format.encoding;
@@ -36,14 +19,19 @@ auto compared_fields(const QuantFormat& format) {
 
 }  // namespace
 
+const QuantFormat* format_of(const Tensor& tensor) {
+  const Quantized* weight = tensor.is_absent() ? nullptr : tensor.quantized();
+  return weight != nullptr ? weight->format.get() : nullptr;
+}
+
+bool is_plain(const Tensor& tensor) { return !tensor.is_absent() && tensor.quantized() == nullptr; }
+
 bool same_format(const QuantFormat& left, const QuantFormat& right) {
   return &left == &right || compared_fields(left) == compared_fields(right);
 }
 
 PartRole role_of(const QuantizedPart& part) {
-  const auto* found = std::ranges::find(kPartRoles, std::string_view(part.suffix),
-                                        &std::pair<std::string_view, PartRole>::first);
-  return found != kPartRoles.end() ? found->second : PartRole::Other;
+  return role_of_suffix(part.suffix).value_or(PartRole::Other);
 }
 
 const Tensor* find_part(const Quantized& weight, PartRole role) {

@@ -33,6 +33,11 @@ struct QuantFormat {
   bool transposed = false;  // The codes have the weight's last two axes swapped.
 };
 
+// Null for a plain or absent tensor.
+const QuantFormat* format_of(const Tensor& tensor);
+
+bool is_plain(const Tensor& tensor);
+
 // Whether a loader reads both in the same way.
 bool same_format(const QuantFormat& left, const QuantFormat& right);
 

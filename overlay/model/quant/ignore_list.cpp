@@ -1,20 +1,16 @@
 
-#include <fmt/format.h>
 #include <re2/re2.h>
 
 #include <algorithm>
 #include <set>
 #include <unordered_set>
 
-#include "overlay/model/layout/model_layout.h"
+#include "overlay/model/layout/experts.h"
 #include "overlay/model/layout/ties.h"
 #include "overlay/model/quant/config_update.h"
 
 namespace graftfs {
 namespace {
-
-// A tied head has no tensor, but it is a linear layer to the loader.
-constexpr std::string_view kImpliedHead = "lm_head";
 
 // One list on its way from before a step to after it.
 class IgnoreListUpdate {
@@ -22,7 +18,7 @@ class IgnoreListUpdate {
   IgnoreListUpdate(const Json& list, QuantMethod method, const QuantChanges& changes)
       : method_(method),
         changes_(changes),
-        architecture_(changes.architecture),
+        layout_(changes.layout),
         entries_(texts_in(list)),
         old_rules_(ignore_rules(list, method)) {}
 
@@ -32,14 +28,14 @@ class IgnoreListUpdate {
     const auto add = [&](std::string name) {
       if (!kept.covers(name) && added_.insert(name).second) entries_.push_back(std::move(name));
     };
-    if (needs_implied_head(list_is_new)) add(std::string(kImpliedHead));
+    if (needs_implied_head(list_is_new)) add(std::string(kUsualHead));
     for (const auto* entry : changes_.arrived)
       if (is_plain(entry->second))
         for (std::string& name : names_for_arrival(entry->first, entry->second))
           add(std::move(name));
     if (dropped)
       for (const auto& [name, tensor] : changes_.now)
-        for (std::string& alias : names_to_ignore(architecture_, name, tensor, method_))
+        for (std::string& alias : names_to_ignore(layout_, name, tensor, method_))
           if (old_rules_.covers(alias)) add(std::move(alias));
     if (method_ == QuantMethod::CompressedTensors) {
       add_towers();
@@ -51,7 +47,7 @@ class IgnoreListUpdate {
  private:
   std::vector<std::string> aliases(const Tensors::value_type& entry) const {
     if (method_ != QuantMethod::CompressedTensors) return {};
-    return aliases_of(architecture_, entry.first, entry.second);
+    return layout_.names().module_aliases(entry.first, entry.second);
   }
 
   // The class `Linear` takes every module that a loader builds, whatever it is stored as.
@@ -69,9 +65,9 @@ class IgnoreListUpdate {
     for (const auto* entry : changes_.arrived) add_plain(*entry);
 
     if (!changes_.first) return;
-    for (const std::string& name : Ties(changes_.now, architecture_).unstored(changes_.now))
-      if (architecture_.is_output_head(name))
-        add(std::string(module_of(architecture_.memory_names(name).front())));
+    for (const std::string& name : Ties(changes_.now, layout_).unstored(changes_.now))
+      if (layout_.is_output_head(name))
+        add(std::string(module_of(layout_.names().in_memory(name).front())));
   }
 
   // Those that cover a quantized weight, and those that name a tensor that is gone.
@@ -86,11 +82,11 @@ class IgnoreListUpdate {
     for (const auto* entry : changes_.departed) {
       const auto& [name, tensor] = *entry;
       if (format_of(tensor) != nullptr || changes_.now.contains(name)) continue;
-      std::vector<std::string> names = names_to_ignore(architecture_, name, tensor, method_);
+      std::vector<std::string> names = names_to_ignore(layout_, name, tensor, method_);
       names.emplace_back(module_of(name));
       std::ranges::move(aliases(*entry), std::back_inserter(names));
       for (std::string& alias : names)
-        if (old_rules_.names(alias) && alias != kImpliedHead) gone.insert(std::move(alias));
+        if (old_rules_.names(alias) && alias != kUsualHead) gone.insert(std::move(alias));
     }
     std::vector<std::string> kept;
     for (size_t index = 0; index < entries_.size(); ++index)
@@ -100,19 +96,20 @@ class IgnoreListUpdate {
     return entries_.size() != wrong.size();
   }
 
+  // A tied head has no tensor, but it is a linear layer to the loader.
   bool needs_implied_head(bool list_is_new) const {
     const auto quantized_head = [](const Tensors::value_type& entry) {
-      return format_of(entry.second) != nullptr && leaf_of(module_of(entry.first)) == kImpliedHead;
+      return format_of(entry.second) != nullptr && leaf_of(module_of(entry.first)) == kUsualHead;
     };
     const bool lost = std::ranges::any_of(
         changes_.departed, [&](const auto* entry) { return quantized_head(*entry); });
     return method_ != QuantMethod::Mxfp4 &&
-           (list_is_new || changes_.first || lost || old_rules_.covers(kImpliedHead)) &&
+           (list_is_new || changes_.first || lost || old_rules_.covers(kUsualHead)) &&
            std::ranges::none_of(changes_.now, quantized_head);
   }
 
   std::vector<std::string> names_for_arrival(const std::string& name, const Tensor& tensor) const {
-    std::vector<std::string> names = names_to_ignore(architecture_, name, tensor, method_);
+    std::vector<std::string> names = names_to_ignore(layout_, name, tensor, method_);
     const QuantChanges::Entry origin = changes_.origin_of(tensor);
     if (origin == nullptr) return names;
     const std::string_view module = module_of(name), old_module = module_of(origin->first);
@@ -121,7 +118,7 @@ class IgnoreListUpdate {
       return names;
     }
     // What its makers saw no need to list, such as a router, needs no entry after a move either.
-    const auto old_names = names_to_ignore(architecture_, origin->first, origin->second, method_);
+    const auto old_names = names_to_ignore(layout_, origin->first, origin->second, method_);
     if (leaf_of(module) == leaf_of(old_module) && !old_names.empty() &&
         !old_rules_.covers(old_names.front()) && old_rules_.understood())
       names.clear();
@@ -131,7 +128,7 @@ class IgnoreListUpdate {
   // Loaders rename and fuse the modules of towers, so exact names are not enough there.
   void add_towers() {
     std::set<std::string> towers;
-    for (const std::string& name : added_) towers.insert(architecture_.tower_of(name));
+    for (const std::string& name : added_) towers.insert(layout_.tower_of(name));
     towers.erase("");
     if (towers.empty()) return;
     for (const auto& entry : changes_.now) {
@@ -147,7 +144,7 @@ class IgnoreListUpdate {
 
   QuantMethod method_;
   const QuantChanges& changes_;
-  const Architecture& architecture_;
+  const ModelLayout& layout_;
   std::vector<std::string> entries_;
   ModuleRules old_rules_;
   std::unordered_set<std::string> added_;
@@ -185,15 +182,15 @@ ModuleRules ignore_rules(const Json& list, QuantMethod method) {
   return {texts_in(list), strict ? ModuleRules::Style::Strict : ModuleRules::Style::Loose};
 }
 
-std::vector<std::string> names_to_ignore(const Architecture& architecture, std::string_view name,
+std::vector<std::string> names_to_ignore(const ModelLayout& layout, std::string_view name,
                                          const Tensor& tensor, QuantMethod method) {
   if (!is_plain(tensor)) return {};
   const std::string_view module = module_of(name);
   if (is_matrix(name, tensor) && method != QuantMethod::Mxfp4) return {std::string(module)};
-  if (!is_stacked_experts(architecture, name, tensor)) return {};
+  if (!is_stacked_experts(layout, name, tensor)) return {};
   // transformers asks about the module that holds the stack, and vLLM about its first expert.
   std::vector<std::string> names{std::string(parent_of(module))};
-  for (const std::string& projection : projections_in(architecture, name))
+  for (const std::string& projection : layout.names().projections(name))
     names.push_back(fmt::format("{}.0.{}", parent_of(module), projection));
   return names;
 }
@@ -204,7 +201,7 @@ void update_ignore_lists(Declaration& declaration, const QuantChanges& changes) 
   if (!lists.empty()) return;
   const Json none = Json::array();
   if (IgnoreListUpdate(none, declaration.method, changes).run(false).empty()) return;
-  // A list replaces the loader's default, which spares the head.
+  // A list replaces the loader's default, which leaves the head plain.
   new_ignore_list(declaration) = IgnoreListUpdate(none, declaration.method, changes).run(true);
 }
 

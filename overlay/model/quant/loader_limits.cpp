@@ -4,8 +4,8 @@
 #include <map>
 #include <tuple>
 
-#include "overlay/model/layout/model_layout.h"
-#include "overlay/model/quant/config_update.h"
+#include "overlay/model/layout/experts.h"
+#include "overlay/model/quant/format.h"
 
 namespace graftfs {
 namespace {
@@ -13,58 +13,55 @@ namespace {
 constexpr const char* kDecodingFlag = "dequantize";
 
 template <Mark kMark>
-bool has_mark(const Architecture& architecture, std::string_view name) {
-  return architecture.is(name, kMark);
+bool has_mark(const ModelLayout& layout, std::string_view name) {
+  return layout.is(name, kMark);
 }
 
 // Loaders drop the layers past the count, unless they use them to speculate.
-bool is_expert_with(const Architecture& architecture, std::string_view name, const char* flag) {
-  return is_routed_expert(name) && architecture.has(flag) && !architecture.is_mtp(name);
+bool is_expert_with(const ModelLayout& layout, std::string_view name, Trait trait) {
+  return is_routed_expert(name) && layout.has(trait) && !layout.is_mtp(name);
 }
 
-bool mlx_takes_apart(const Architecture& architecture, std::string_view name) {
-  return architecture.is(name, Mark::LatentUp) && !architecture.has("mlx_keeps_latent");
+bool mlx_takes_apart(const ModelLayout& layout, std::string_view name) {
+  return layout.is(name, Mark::LatentUp) && !layout.has(Trait::MlxKeepsLatent);
 }
 
-bool runs_on_images(const Architecture& architecture, std::string_view name) {
-  return architecture.is(name, Mark::SeesImages) ||
-         (architecture.is(name, Mark::Tower) && contains_any(name, {"vis", "projector"}));
+bool runs_on_images(const ModelLayout& layout, std::string_view name) {
+  return layout.is(name, Mark::SeesImages) ||
+         (layout.is(name, Mark::Tower) && layout.part_of(name) != Part::Audio);
 }
 
 // transformers cannot decode on load where it also cuts or joins weights.
-bool can_decode(const Architecture& architecture) {
-  return architecture.fact("converted").is_null();
-}
+bool decodes_on_load(const ModelLayout& layout) { return !layout.family().has(Mark::Converted); }
 
 }  // namespace
 
-bool LoaderLimit::concerns(const Architecture& architecture, std::string_view scheme,
+bool LoaderLimit::concerns(const ModelLayout& layout, std::string_view scheme,
                            uint64_t group_size) const {
-  if (!unless_groups_divide.empty()) {
-    const Json* size = find_setting(architecture.config(), unless_groups_divide);
-    if (size == nullptr || group_size == 0 || count_in(*size) % group_size == 0) return false;
-  }
-  const std::optional<Loader> loader = architecture.loader();
+  if (unless_groups_divide &&
+      (group_size == 0 || layout.count(*unless_groups_divide).value_or(0) % group_size == 0))
+    return false;
+  const std::optional<Loader> loader = layout.loader();
   if (loader && std::ranges::count(loaders, *loader) == 0) return false;
   if (scheme.starts_with("mlx-") != (loaders.front() == Loader::MlxLm)) return false;
   return schemes.empty() || std::ranges::count(schemes, scheme) > 0;
 }
 
-bool LoaderLimit::is_hit(const Architecture& architecture, std::string_view name,
+bool LoaderLimit::is_hit(const ModelLayout& layout, std::string_view name,
                          const Tensor& tensor) const {
   const QuantFormat* format = format_of(tensor);
-  return format != nullptr && concerns(architecture, format->name, format->encoding.group_size) &&
-         applies(architecture, name);
+  return format != nullptr && concerns(layout, format->name, format->encoding.group_size) &&
+         applies(layout, name);
 }
 
-std::vector<WeightKind> kinds_of_weights(const Tensors& tensors, const Architecture& architecture) {
+std::vector<WeightKind> kinds_of_weights(const Tensors& tensors, const ModelLayout& layout) {
   std::vector<WeightKind> kinds;
   std::map<std::tuple<std::string, const QuantFormat*, Shape, bool>, size_t> places;
   for (const auto& entry : tensors) {
     const auto& [name, tensor] = entry;
     if (tensor.is_absent() || tensor.shape().size() < 2) continue;
     const auto [place, is_new] = places.try_emplace(
-        {without_numbers(name), format_of(tensor), tensor.shape(), architecture.is_mtp(name)},
+        {without_numbers(name), format_of(tensor), tensor.shape(), layout.is_mtp(name)},
         kinds.size());
     if (is_new) kinds.push_back({&entry, 0});
     ++kinds[place->second].count;
@@ -79,31 +76,31 @@ std::span<const LoaderLimit> loader_limits() {
   static const std::vector<LoaderLimit> limits{
       {{Transformers, Vllm, Sglang},
        {},
-       [](const Architecture& model, std::string_view name) {
-         return is_expert_with(model, name, "experts_stay_plain");
+       [](const ModelLayout& model, std::string_view name) {
+         return is_expert_with(model, name, Trait::ExpertsStayPlain);
        },
-       Spare,
+       Skip,
        "this family's experts load only as they are stored"},
       {{Transformers},
        {},
-       [](const Architecture& model, std::string_view name) {
-         return is_expert_with(model, name, "reads_only_stacks") &&
-                !model.has("experts_stay_plain");
+       [](const ModelLayout& model, std::string_view name) {
+         return is_expert_with(model, name, Trait::ReadsOnlyStacks) &&
+                !model.has(Trait::ExpertsStayPlain);
        },
-       SpareIfAsked,
+       SkipIfAsked,
        "it reads this family's experts only as plain stacks, and leaves others random"},
       {{Transformers},
        {"nvfp4"},
-       [](const Architecture& model, std::string_view name) {
-         return is_expert_with(model, name, "stacks_experts");
+       [](const ModelLayout& model, std::string_view name) {
+         return is_expert_with(model, name, Trait::StacksExperts);
        },
        None,
        "it ignores the global scales of experts, also in llm-compressor's output",
        "use w4a16 or fp8"},
       {{Transformers},
        {"fp8-block"},
-       [](const Architecture& model, std::string_view name) {
-         return is_expert_with(model, name, "stacks_experts");
+       [](const ModelLayout& model, std::string_view name) {
+         return is_expert_with(model, name, Trait::StacksExperts);
        },
        None,
        "it takes the scales of experts to be one for each row",
@@ -115,23 +112,21 @@ std::span<const LoaderLimit> loader_limits() {
        "it needs the plain weight to build the model"},
       {{Transformers},
        {},
-       [](const Architecture& model, std::string_view) {
-         return value_at(model.config(), "is_encoder_decoder") == true;
-       },
+       [](const ModelLayout& model, std::string_view) { return model.is_encoder_decoder(); },
        Decode,
        "`generate` runs the encoder before the weights are decoded"},
       {{Transformers},
        packed,
-       [](const Architecture& model, std::string_view name) {
-         return model.is(name, Mark::Converted) && model.fact("converts_into").is_null();
+       [](const ModelLayout& model, std::string_view name) {
+         return model.is(name, Mark::Converted) && model.family().converts_into.empty();
        },
-       SpareIfFew,
+       SkipIfFew,
        "it cuts or joins the weight as it loads, which fails for packed codes",
        "use fp8"},
       {{Transformers},
        packed,
-       [](const Architecture& model, std::string_view name) {
-         return model.is(name, Mark::Converted) && !model.fact("converts_into").is_null();
+       [](const ModelLayout& model, std::string_view name) {
+         return model.is(name, Mark::Converted) && !model.family().converts_into.empty();
        },
        None,
        "it cuts or joins the weight as it loads, which works only for fp8",
@@ -139,7 +134,7 @@ std::span<const LoaderLimit> loader_limits() {
       {{Transformers},
        {},
        has_mark<Mark::LosesScales>,
-       SpareIfFew,
+       SkipIfFew,
        "it renames the weight, but not its scales"},
       {{Transformers},
        {},
@@ -148,40 +143,40 @@ std::span<const LoaderLimit> loader_limits() {
        "it does not share the scales between the layers that share the weight"},
       {{Transformers},
        {},
-       [](const Architecture& model, std::string_view) {
-         return model.has("transformers_mixes_dtypes");
+       [](const ModelLayout& model, std::string_view) {
+         return model.has(Trait::TransformersMixesDtypes);
        },
        Decode,
        "it mixes dtypes in this family once any weight is quantized"},
       {{Transformers},
        {},
-       [](const Architecture& model, std::string_view name) {
-         return runs_on_images(model, name) && can_decode(model);
+       [](const ModelLayout& model, std::string_view name) {
+         return runs_on_images(model, name) && decodes_on_load(model);
        },
        Decode,
        "`generate` encodes images before the weights are decoded"},
       {{Transformers},
        {},
-       [](const Architecture& model, std::string_view name) {
-         return runs_on_images(model, name) && !can_decode(model);
+       [](const ModelLayout& model, std::string_view name) {
+         return runs_on_images(model, name) && !decodes_on_load(model);
        },
-       Spare,
+       Skip,
        "`generate` encodes images before the weights are decoded"},
-      {{Vllm, Sglang}, {}, has_mark<Mark::PlainInServers>, Spare, "the module is built plain"},
+      {{Vllm, Sglang}, {}, has_mark<Mark::PlainInServers>, Skip, "the module is built plain"},
       {{Vllm, Sglang},
        {"fp8-block"},
        has_mark<Mark::Narrow>,
-       Spare,
+       Skip,
        "it has fewer rows than a block"},
       {{Sglang},
        {"nvfp4", "mxfp4"},
        has_mark<Mark::LatentUp>,
-       SpareIfAsked,
+       SkipIfAsked,
        "it takes the weight apart, which fails for FP4"},
       {{Sglang},
        {"mxfp4"},
-       [](const Architecture& model, std::string_view name) {
-         return is_expert_with(model, name, "sglang_skips_mxfp4");
+       [](const ModelLayout& model, std::string_view name) {
+         return is_expert_with(model, name, Trait::SglangSkipsMxfp4);
        },
        None,
        "it skips this family's MXFP4 experts, and leaves zeros",
@@ -189,43 +184,33 @@ std::span<const LoaderLimit> loader_limits() {
       {{MlxLm},
        {"mlx-mxfp4", "mlx-nvfp4", "mlx-mxfp8"},
        mlx_takes_apart,
-       Spare,
+       Skip,
        "it takes the weight apart, which needs an affine scheme"},
       {{MlxLm},
        {},
        mlx_takes_apart,
-       Spare,
+       Skip,
        "it takes the weight apart, and the groups do not divide a head",
        {},
-       "qk_nope_head_dim"},
-      {{MlxLm}, {}, has_mark<Mark::MlxPlain>, Spare, "it reads the weight only plain"},
+       Setting::LatentHeadSize},
+      {{MlxLm}, {}, has_mark<Mark::MlxPlain>, Skip, "it reads the weight only plain"},
   };
   return limits;
 }
 
-void update_decoding_flag(Json& config, const Tensors& tensors, const Architecture& architecture) {
+void update_decoding_flag(Json& config, const Tensors& tensors, const ModelLayout& layout) {
   // It would decode every weight by the first group.
   if (value_at(config, "config_groups").size() > 1) {
     config.erase(kDecodingFlag);
     return;
   }
-  for (const WeightKind& kind : kinds_of_weights(tensors, architecture))
+  for (const WeightKind& kind : kinds_of_weights(tensors, layout))
     for (const LoaderLimit& limit : loader_limits())
       if (limit.remedy == LoaderLimit::Remedy::Decode &&
-          limit.is_hit(architecture, kind.first->first, kind.first->second))
+          limit.is_hit(layout, kind.first->first, kind.first->second))
         config[kDecodingFlag] = true;
 }
 
 bool has_decoding_flag(const Json& config) { return value_at(config, kDecodingFlag) == true; }
-
-std::string loaders_text(const std::vector<Loader>& loaders) {
-  std::string text;
-  for (size_t i = 0; i < loaders.size(); ++i)
-    text.append(i == 0                   ? ""
-                : i + 1 < loaders.size() ? ", "
-                                         : " and ")
-        .append(names_of(loaders[i]).in_message);
-  return text;
-}
 
 }  // namespace graftfs

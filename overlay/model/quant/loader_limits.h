@@ -19,39 +19,38 @@ struct WeightKind {
 
 // In the order of their first names. Those of one kind have one format and shape, and all are in an
 // MTP head or none is.
-std::vector<WeightKind> kinds_of_weights(const Tensors& tensors, const Architecture& architecture);
+std::vector<WeightKind> kinds_of_weights(const Tensors& tensors, const ModelLayout& layout);
 
 struct LoaderLimit {
-  // What `quantize` does about it. With `for`, it spares whatever that loader needs spared.
+  // What `quantize` does about it. With `for`, it skips whatever that loader needs plain.
   enum class Remedy : uint8_t {
-    Spare,
-    SpareIfFew,    // Or else the view would lose its worth to the other loaders.
-    SpareIfAsked,  // Only with `for`.
-    Decode,        // The config tells transformers to decode the weights as it loads them.
+    Skip,
+    SkipIfFew,    // Or else the view would lose its worth to the other loaders.
+    SkipIfAsked,  // Only with `for`.
+    Decode,       // The config tells transformers to decode the weights as it loads them.
     None
   };
 
   std::vector<Loader> loaders;
   std::vector<std::string_view> schemes;  // Empty for all that the loaders read.
-  bool (*applies)(const Architecture& architecture, std::string_view name);
+  bool (*applies)(const ModelLayout& layout, std::string_view name);
   Remedy remedy;
   std::string_view cause;
-  std::string_view way_out = {};               // If not to leave them alone.
-  std::string_view unless_groups_divide = {};  // A setting of the config.
+  std::string_view way_out = {};  // If not to leave them alone.
+  std::optional<Setting> unless_groups_divide = {};
 
-  bool concerns(const Architecture& architecture, std::string_view scheme,
-                uint64_t group_size) const;
+  bool concerns(const ModelLayout& layout, std::string_view scheme, uint64_t group_size) const;
   // Whether a weight, as it is quantized, runs into the limit.
-  bool is_hit(const Architecture& architecture, std::string_view name, const Tensor& tensor) const;
+  bool is_hit(const ModelLayout& layout, std::string_view name, const Tensor& tensor) const;
 };
 
 std::span<const LoaderLimit> loader_limits();
 
 // Sets or clears `dequantize` in a compressed-tensors config, as the limits of transformers need.
-void update_decoding_flag(Json& config, const Tensors& tensors, const Architecture& architecture);
+void update_decoding_flag(Json& config, const Tensors& tensors, const ModelLayout& layout);
 bool has_decoding_flag(const Json& config);
 
-// As "vLLM 0.36 and SGLang 1.0".
-std::string loaders_text(const std::vector<Loader>& loaders);
+// Reports what some loaders get wrong in a model of safetensors that others may read rightly.
+void check_loaders(const Checkpoint& model, const ModelLayout& layout, Diagnostics& diagnostics);
 
 }  // namespace graftfs

@@ -1,36 +1,20 @@
 #include "overlay/model/quant/stored_weights.h"
+
 #include <algorithm>
 #include <array>
-#include <optional>
+
 #include "base/error.h"
 #include "overlay/model/names.h"
-#include "overlay/model/quant/config_update.h"
-#include "overlay/model/quant/recognize.h"
+#include "overlay/model/quant/forms.h"
 
 namespace graftfs {
 namespace {
 
-// Beside these, whatever extends the name `.weight` belongs to the weight.
-constexpr std::array<std::string_view, 15> kCompanionSuffixes{".scale",
-                                                              ".scales",
-                                                              ".biases",
-                                                              ".global_scale",
-                                                              ".qzeros",
-                                                              ".g_idx",
-                                                              ".SCB",
-                                                              ".input_scale",
-                                                              ".input_scale_ub",
-                                                              ".input_zero_point",
-                                                              ".activation_scale",
-                                                              ".input_global_scale",
-                                                              ".output_scale",
-                                                              ".output_zero_point",
-                                                              ".pre_quant_scale"};
-
+// Whatever extends the name `.weight` belongs to the weight too, even if no form lists it.
 bool is_companion_suffix(std::string_view suffix) {
-  if (suffix.starts_with(".weight_")) return suffix.rfind('.') == 0 && suffix != ".weight_packed";
+  if (const auto role = role_of_suffix(suffix)) return role != PartRole::Codes;
   return suffix.starts_with(".weight.") ||
-         std::ranges::find(kCompanionSuffixes, suffix) != kCompanionSuffixes.end();
+         (suffix.starts_with(".weight_") && suffix.rfind('.') == 0);
 }
 
 bool may_hold_codes(const Tensor& tensor) {
@@ -42,22 +26,22 @@ bool may_hold_codes(const Tensor& tensor) {
 }
 
 // The stored tensors of one quantized weight.
-struct StoredUnit {
+struct StoredWeight {
   std::string name;                        // What the weight answers to.
   std::vector<Tensors::iterator> members;  // The codes come first.
 };
 
-std::optional<StoredUnit> unit_with_codes(Tensors& tensors, Tensors::iterator codes) {
+std::optional<StoredWeight> weight_with_codes(Tensors& tensors, Tensors::iterator codes) {
   const std::string_view name = codes->first;
-  for (const std::string_view suffix : {".weight", ".weight_packed", ".qweight"}) {
-    if (!name.ends_with(suffix)) continue;
-    const std::string prefix(name.substr(0, name.size() - suffix.size() + 1));
-    StoredUnit unit{prefix + "weight", {codes}};
+  if (const size_t dot = name.rfind('.');
+      dot != name.npos && role_of_suffix(name.substr(dot)) == PartRole::Codes) {
+    const std::string prefix(name.substr(0, dot + 1));
+    StoredWeight stored{prefix + "weight", {codes}};
     for (auto other = tensors.lower_bound(prefix);
          other != tensors.end() && other->first.starts_with(prefix); ++other)
       if (is_companion_suffix(std::string_view(other->first).substr(prefix.size() - 1)))
-        unit.members.push_back(other);
-    return unit;
+        stored.members.push_back(other);
+    return stored;
   }
   // Stacked experts are parameters, not modules, so their scales follow an underscore.
   const bool blocks = name.ends_with("_blocks");
@@ -65,22 +49,22 @@ std::optional<StoredUnit> unit_with_codes(Tensors& tensors, Tensors::iterator co
   if (stem.ends_with(".weight")) return std::nullopt;
   const auto scales = tensors.find(stem + (blocks ? "_scales" : "_scale_inv"));
   if (scales == tensors.end()) return std::nullopt;
-  return StoredUnit{stem, {codes, scales}};
+  return StoredWeight{stem, {codes, scales}};
 }
 
-std::vector<StoredUnit> find_stored_units(Tensors& tensors) {
-  std::vector<StoredUnit> units;
+std::vector<StoredWeight> find_stored_weights(Tensors& tensors) {
+  std::vector<StoredWeight> weights;
   for (auto entry = tensors.begin(); entry != tensors.end(); ++entry) {
     if (!may_hold_codes(entry->second)) continue;
-    if (auto unit = unit_with_codes(tensors, entry)) units.push_back(std::move(*unit));
+    if (auto stored = weight_with_codes(tensors, entry)) weights.push_back(std::move(*stored));
   }
-  return units;
+  return weights;
 }
 
 // A single file brings no config, but some layouts can only mean one thing.
-Declaration implied_declaration(const std::vector<StoredUnit>& units) {
-  for (const StoredUnit& unit : units) {
-    for (const auto& member : unit.members) {
+Declaration implied_declaration(const std::vector<StoredWeight>& weights) {
+  for (const StoredWeight& stored : weights) {
+    for (const auto& member : stored.members) {
       const auto& [name, tensor] = *member;
       if (name.ends_with("_blocks"))
         return {QuantMethod::Mxfp4, "mxfp4", {{"quant_method", "mxfp4"}}, nullptr};
@@ -99,27 +83,27 @@ Declaration implied_declaration(const std::vector<StoredUnit>& units) {
 }
 
 // Empty if the tensor is what it seems: an integer or FP8 weight without scales.
-std::optional<Tensor> join_unit(const StoredUnit& unit, Recognizer& recognizer) {
-  for (const auto& member : unit.members)
+std::optional<Tensor> join_weight(const StoredWeight& stored, Recognizer& recognizer) {
+  for (const auto& member : stored.members)
     if (member->second.is_absent()) return member->second;
-  const auto& [name, codes] = *unit.members.front();
+  const auto& [name, codes] = *stored.members.front();
   const bool declared = recognizer.method() != QuantMethod::Undeclared;
-  if (unit.members.size() == 1 && name == unit.name && (!declared || codes.shape().size() < 2))
+  if (stored.members.size() == 1 && name == stored.name && (!declared || codes.shape().size() < 2))
     return std::nullopt;
 
-  const std::string_view module = module_of(unit.name);
+  const std::string_view module = module_of(stored.name);
   std::vector<QuantizedPart> parts;
-  parts.reserve(unit.members.size());
-  for (const auto& member : unit.members)
+  parts.reserve(stored.members.size());
+  for (const auto& member : stored.members)
     parts.push_back({member->first.substr(module.size()), member->second});
   return recognizer.join(module, std::move(parts));
 }
 
 // Codes and companions can be claimed twice only by names that no quantizer writes.
-void refuse_shared_members(const std::vector<StoredUnit>& units) {
+void refuse_shared_members(const std::vector<StoredWeight>& weights) {
   std::vector<const std::string*> names;
-  for (const StoredUnit& unit : units)
-    for (const auto& member : unit.members) names.push_back(&member->first);
+  for (const StoredWeight& stored : weights)
+    for (const auto& member : stored.members) names.push_back(&member->first);
   std::ranges::sort(names);
   if (const auto twice = std::ranges::adjacent_find(names); twice != names.end())
     fail("{} belongs to two quantized weights; the checkpoint is damaged", **twice);
@@ -151,21 +135,21 @@ bool is_cache_scale(std::string_view name) {
 
 void group_quantized(Checkpoint& checkpoint) {
   Tensors& tensors = checkpoint.tensors;
-  const std::vector<StoredUnit> units = find_stored_units(tensors);
-  if (units.empty()) return;
-  refuse_shared_members(units);
+  const std::vector<StoredWeight> weights = find_stored_weights(tensors);
+  if (weights.empty()) return;
+  refuse_shared_members(weights);
   Declaration declaration = read_declaration(checkpoint);
-  if (declaration.method == QuantMethod::Undeclared) declaration = implied_declaration(units);
+  if (declaration.method == QuantMethod::Undeclared) declaration = implied_declaration(weights);
   Recognizer recognizer(std::move(declaration));
-  for (const StoredUnit& unit : units) {
-    std::optional<Tensor> weight = join_unit(unit, recognizer);
+  for (const StoredWeight& stored : weights) {
+    std::optional<Tensor> weight = join_weight(stored, recognizer);
     if (!weight) continue;
     auto next = tensors.end();
-    for (const auto& member : unit.members) next = tensors.erase(member);
+    for (const auto& member : stored.members) next = tensors.erase(member);
     const size_t count = tensors.size();
-    tensors.emplace_hint(next, unit.name, std::move(*weight));
+    tensors.emplace_hint(next, stored.name, std::move(*weight));
     if (tensors.size() == count)
-      fail("{} is stored both quantized and not; the checkpoint is damaged", unit.name);
+      fail("{} is stored both quantized and not; the checkpoint is damaged", stored.name);
   }
 }
 

@@ -3,8 +3,8 @@
 #include <optional>
 #include <string>
 #include <vector>
+
 #include "overlay/model/checkpoint.h"
-#include "overlay/model/layout/model_layout.h"
 
 namespace graftfs {
 
@@ -13,17 +13,9 @@ namespace graftfs {
 // that graftfs cannot decode is joined too, so that it can still be moved.
 void group_quantized(Checkpoint& checkpoint);
 
-// Brings the quantization keys of the config in line with a step that changed `before`. Throws
-// for a mixture of methods that no loader reads.
-void update_quantization_config(const TensorSnapshot& before, Checkpoint& checkpoint);
-
 // Throws, naming the method, if the model is quantized in a way that graftfs does not know. For
 // steps that change values, since such a method may keep its codes in tensors of any kind.
 void refuse_unknown_quantization(const Checkpoint& checkpoint);
-
-// Where the weights and the quantization settings are at odds: one warning for each kind.
-std::vector<std::string> quantization_conflicts(const Checkpoint& checkpoint,
-                                                const Architecture& architecture);
 
 // For a tensor that looks like plain FP8, a neighbour whose name says that it scales it.
 std::optional<std::string> find_loose_scale(const Tensors& tensors, const std::string& name);

@@ -1,12 +1,10 @@
-#include <fmt/core.h>
 #include <algorithm>
 #include <map>
 #include <unordered_set>
+
 #include "base/error.h"
-#include "overlay/model/layout/model_layout.h"
 #include "overlay/model/quant/config_update.h"
 #include "overlay/model/quant/loader_limits.h"
-#include "overlay/model/quant/stored_weights.h"
 
 namespace graftfs {
 namespace {
@@ -70,13 +68,13 @@ const QuantFormat* leading_format(const Tensors& tensors) {
 // `overrides` maps a module to its own settings, or to false. Those of `default_key` need none.
 void update_overrides(Json& overrides, const std::string& default_key,
                       const QuantChanges& changes) {
-  std::unordered_set<std::string_view> touched, spared;
+  std::unordered_set<std::string_view> touched, plain;
   for (const auto* entries : {&changes.departed, &changes.arrived})
     for (const auto* entry : *entries) touched.insert(module_of(entry->first));
   // Appending to the underlying list avoids a search for each key.
   Json::object_t result;
   for (const auto& [module, value] : overrides.get_ref<const Json::object_t&>()) {
-    if (value == false) spared.insert(module);
+    if (value == false) plain.insert(module);
     if (!touched.contains(module) || !(value.is_object() || value.is_boolean()))
       result.emplace_back(module, value);
   }
@@ -86,7 +84,7 @@ void update_overrides(Json& overrides, const std::string& default_key,
       if (!format->settings->key.empty() && format->settings->key != default_key)
         result.emplace_back(module, format->settings->json);
     } else if (const auto* origin = changes.origin_of(entry->second);
-               origin != nullptr && spared.contains(module_of(origin->first))) {
+               origin != nullptr && plain.contains(module_of(origin->first))) {
       result.emplace_back(module, false);
     }
   }
@@ -112,7 +110,7 @@ void update_declaration(Declaration& declaration, const QuantChanges& changes) {
     update_config_groups(declaration, changes);
     if (std::ranges::any_of(changes.arrived,
                             [](const auto* entry) { return format_of(entry->second); }))
-      update_decoding_flag(declaration.config, changes.now, changes.architecture);
+      update_decoding_flag(declaration.config, changes.now, changes.layout);
   }
   if (declaration.method == QuantMethod::ModelOpt) update_modelopt_layers(declaration, changes);
 }
@@ -125,8 +123,6 @@ Declaration adopted_declaration(const QuantFormat& format, Checkpoint& checkpoin
   if (!has_cache_scales && declaration.config.contains("kv_cache_scheme"))
     declaration.config["kv_cache_scheme"] = nullptr;
   erase_declaration(checkpoint);
-  checkpoint.required_format.reset();
-  if (declaration.method == QuantMethod::Mlx) checkpoint.required_format = "mlx";
   return declaration;
 }
 
@@ -160,8 +156,8 @@ bool all_plain(const auto& tensors) {
 }  // namespace
 
 QuantChanges::QuantChanges(const TensorSnapshot& before, const Tensors& after,
-                           const Architecture& described)
-    : now(after), architecture(described), first(before.empty()) {
+                           const ModelLayout& described)
+    : now(after), layout(described), first(before.empty()) {
   auto old = before.begin();
   for (const auto& entry : after) {
     for (; old != before.end() && old->first < entry.first; ++old) departed.push_back(&*old);
@@ -184,71 +180,21 @@ QuantChanges::Entry QuantChanges::origin_of(const Tensor& plain) const {
   return found != origins_.end() ? found->second : nullptr;
 }
 
-const QuantFormat* format_of(const Tensor& tensor) {
-  const Quantized* weight = tensor.is_absent() ? nullptr : tensor.quantized();
-  return weight != nullptr ? weight->format.get() : nullptr;
-}
-
-bool is_plain(const Tensor& tensor) { return !tensor.is_absent() && tensor.quantized() == nullptr; }
-
-std::vector<std::string> transformers_aliases(const Architecture& architecture,
-                                              std::string_view name, const Tensor& tensor) {
-  if (tensor.is_absent() || tensor.shape().size() != 2 || !is_linear(architecture, name) ||
-      (architecture.has("stacks_experts") && cut_at_expert(name)))
-    return {};
-  std::vector<std::string> modules;
-  for (const std::string& in_memory : architecture.memory_names(name))
-    if (in_memory != name && in_memory.ends_with(".weight"))
-      modules.emplace_back(module_of(in_memory));
-  return modules;
-}
-
-std::vector<std::string> sglang_aliases(const Architecture& architecture, std::string_view name,
-                                        const Tensor& tensor) {
-  if (tensor.is_absent() || !is_matrix(name, tensor) || !is_linear(architecture, name)) return {};
-  std::string module(module_of(name));
-  if (const auto expert = cut_at_expert(name)) {
-    // It asks about a layer's first expert, and by the usual names.
-    if (expert->number != 0) return {};
-    for (const auto& [stored, usual] : {std::pair{".w1.weight", "gate_proj"},
-                                        {".w2.weight", "down_proj"},
-                                        {".w3.weight", "up_proj"}})
-      if (expert->rest == stored) module = fmt::format("{}0.{}", expert->prefix, usual);
-  } else if (tensor.quantized() != nullptr) {
-    // It tries the class `Linear` before it looks at the parts of a fused layer.
-    module = fused_matrix_of(architecture, name).value_or(module);
-  }
-  if (architecture.is(name, Mark::SglangDecoder) && architecture.is_mtp(name))
-    if (const auto layer = cut_at_layer(module);
-        layer && architecture.fact("sglang_mtp_layer") != layer->number)
-      module = fmt::format("model.decoder{}", layer->rest);
-  if (module == module_of(name)) return {};
-  return {module};
-}
-
-std::vector<std::string> aliases_of(const Architecture& architecture, std::string_view name,
-                                    const Tensor& tensor) {
-  std::vector<std::string> modules = transformers_aliases(architecture, name, tensor);
-  if (architecture.loader() == Loader::Sglang)
-    for (std::string& module : sglang_aliases(architecture, name, tensor))
-      modules.push_back(std::move(module));
-  return modules;
-}
-
-void update_quantization_config(const TensorSnapshot& before, Checkpoint& checkpoint) {
+std::optional<QuantMethod> update_quantization_config(const TensorSnapshot& before,
+                                                      Checkpoint& checkpoint) {
   const Tensors& now = checkpoint.tensors;
   if (all_plain(now)) {
-    if (all_plain(before)) return;
+    if (all_plain(before)) return std::nullopt;
     const bool had_weights =
         std::ranges::any_of(before, [](const auto& entry) { return format_of(entry.second); });
     // The weights of an unknown method may look plain.
     if (had_weights || read_declaration(checkpoint).method != QuantMethod::Other)
       erase_declaration(checkpoint);
-    checkpoint.required_format.reset();
-    return;
+    return QuantMethod::Undeclared;
   }
 
   Declaration declaration = read_declaration(checkpoint);
+  std::optional<QuantMethod> adopted;
   bool first = false;
   if (const QuantFormat* leader = leading_format(now)) {
     const bool method_is_new = std::ranges::none_of(before, [&](const auto& entry) {
@@ -256,27 +202,28 @@ void update_quantization_config(const TensorSnapshot& before, Checkpoint& checkp
       return format != nullptr && one_config_can_hold(*format, *leader);
     });
     // A config that a recipe dropped or replaced stays as the recipe has it.
-    if (!method_is_new && !same_method(declaration, *leader->declaration)) return;
+    if (!method_is_new && !same_method(declaration, *leader->declaration)) return std::nullopt;
     const bool can_grow = same_method(declaration, *leader->declaration) &&
                           (declaration.method == QuantMethod::CompressedTensors ||
                            (!method_is_new && has_layer_settings(declaration)));
-    if (!can_grow && (method_is_new || has_layer_settings(*leader->declaration))) {
-      declaration = adopted_declaration(*leader, checkpoint);
-      first = true;
-    } else if (const QuantFormat* majority = new_mlx_default(before, now)) {
-      declaration = adopted_declaration(*majority, checkpoint);
-      first = true;
+    const bool takes_leaders =
+        !can_grow && (method_is_new || has_layer_settings(*leader->declaration));
+    if (const QuantFormat* model = takes_leaders ? leader : new_mlx_default(before, now)) {
+      declaration = adopted_declaration(*model, checkpoint);
+      adopted = declaration.method;
     }
-    first |= method_is_new;
+    first = adopted || method_is_new;
   }
-  if (declaration.method == QuantMethod::Undeclared) return;
+  if (declaration.method == QuantMethod::Undeclared) return std::nullopt;
 
   const TensorSnapshot nothing;
-  const Architecture architecture(checkpoint);
-  const QuantChanges changes(first ? nothing : before, now, architecture);
-  if (changes.arrived.empty() && changes.departed.empty()) return;
-  update_declaration(declaration, changes);
-  write_declaration(checkpoint, declaration);
+  const ModelLayout layout(checkpoint);
+  const QuantChanges changes(first ? nothing : before, now, layout);
+  if (!changes.arrived.empty() || !changes.departed.empty()) {
+    update_declaration(declaration, changes);
+    write_declaration(checkpoint, declaration);
+  }
+  return adopted;
 }
 
 }  // namespace graftfs

@@ -21,8 +21,8 @@ constexpr size_t kMaxFolderDepth = 32;
 class FolderLister {
  public:
   FolderLister(const Path& root, const std::string& label, const LocalFolderOptions& options,
-               std::vector<std::string>& warnings)
-      : root_(root), label_(label), options_(options), warnings_(warnings) {}
+               Diagnostics& diagnostics)
+      : root_(root), label_(label), options_(options), diagnostics_(diagnostics) {}
 
   std::vector<std::string> list() && {
     visit_folder(root_, "");
@@ -101,13 +101,13 @@ class FolderLister {
   }
 
   void leave_out(std::string_view name, std::string_view reason) {
-    warnings_.push_back(fmt::format("{}/{} is left out: {}", label_, name, reason));
+    diagnostics_.report(code::kUnreadFile, "{}/{} is left out: {}", label_, name, reason);
   }
 
   const Path& root_;
   const std::string& label_;
   const LocalFolderOptions& options_;
-  std::vector<std::string>& warnings_;
+  Diagnostics& diagnostics_;
   std::vector<Path> ancestors_;
   std::vector<std::string> names_;
   size_t entries_ = 0;
@@ -150,7 +150,7 @@ class LocalFolder final : public Folder {
 }  // namespace
 
 FolderPtr open_local_folder(const Path& path, const std::string& label,
-                            const LocalFolderOptions& options, std::vector<std::string>& warnings) {
+                            const LocalFolderOptions& options, Diagnostics& diagnostics) {
   using Names = std::vector<std::string>;
   Journal& journal = *options.files.journal;
   if (!journal.is_directory(path)) {
@@ -165,8 +165,9 @@ FolderPtr open_local_folder(const Path& path, const std::string& label,
                                          std::move(names), options.files);
   }
   const Path root = journal.real_path(path);
-  Names names = journal.recall({"listing", root.native()},
-                               [&] { return FolderLister(root, label, options, warnings).list(); });
+  Names names = journal.recall({"listing", root.native()}, [&] {
+    return FolderLister(root, label, options, diagnostics).list();
+  });
   return std::make_shared<LocalFolder>(root, label, label, std::move(names), options.files);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "overlay/diagnostic.h"
 #include "overlay/source/folder.h"
 #include "overlay/source/local/local_file.h"
 
@@ -19,8 +20,8 @@ struct LocalFolderOptions {
   LocalFileOptions files = {};
 };
 
-// `path` is a folder, or one file that brings no siblings. What is left out goes to `warnings`.
+// `path` is a folder, or one file that brings no siblings. What is left out is reported.
 FolderPtr open_local_folder(const Path& path, const std::string& label,
-                            const LocalFolderOptions& options, std::vector<std::string>& warnings);
+                            const LocalFolderOptions& options, Diagnostics& diagnostics);
 
 }  // namespace graftfs

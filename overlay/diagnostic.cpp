@@ -1,0 +1,61 @@
+#include "overlay/diagnostic.h"
+
+#include <algorithm>
+#include <set>
+
+namespace graftfs {
+
+std::string loaders_text(const std::vector<Loader>& loaders) {
+  std::string text;
+  for (size_t i = 0; i < loaders.size(); ++i) {
+    if (i > 0) text += i + 1 < loaders.size() ? ", " : " and ";
+    text += names_of(loaders[i]).in_message;
+  }
+  return text;
+}
+
+Diagnostic& Diagnostic::at(std::string where) {
+  place = std::move(where);
+  return *this;
+}
+
+Diagnostic& Diagnostic::concerning(std::vector<Loader> some) {
+  loaders = std::move(some);
+  return *this;
+}
+
+Diagnostic& Diagnostic::mended_by(WayOut way) {
+  way_out = std::move(way);
+  return *this;
+}
+
+std::string Diagnostic::message() const {
+  return (place.empty() ? "" : place + ": ") +
+         (loaders.empty() ? "" : loaders_text(loaders) + " ") + text;
+}
+
+void Diagnostics::leave_alone(std::string tensor, const std::string& reason) {
+  const auto [place, is_new] = by_reason_.try_emplace(reason, all.size());
+  if (is_new) add({code::kLeftAlone, reason});
+  all.at(place->second).tensors.push_back(std::move(tensor));
+}
+
+std::optional<Error> Policy::apply(Diagnostics& diagnostics) const {
+  std::set<std::string> said;
+  for (Diagnostic& each : std::exchange(diagnostics, {}).all) {
+    if (loader && !each.loaders.empty()) {
+      if (std::ranges::count(each.loaders, *loader) == 0) continue;
+      each.loaders = {*loader};
+    }
+    if (said.insert(each.message()).second) diagnostics.add(std::move(each));
+  }
+  for (const Diagnostic& each : diagnostics.all)
+    if (each.code.severity == Severity::Error || (loader && !each.loaders.empty()))
+      return Error(each.message(), each.way_out);
+  for (const Diagnostic& each : diagnostics.all)
+    if (strict && each.code.severity == Severity::Warning)
+      return Error(each.message() + " (a warning, which --strict makes an error)", each.way_out);
+  return std::nullopt;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,133 @@
+#pragma once
+
+// All that graftfs says of a view without stopping, and the policy for --strict and --for.
+
+#include <array>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "base/error.h"
+
+namespace graftfs {
+
+enum class Loader : uint8_t { Transformers, Vllm, Sglang, MlxLm, LlamaCpp };
+
+struct LoaderNames {
+  Loader loader;
+  std::string_view in_recipe;
+  std::string_view in_message;  // With the version whose behaviour graftfs knows.
+};
+
+inline constexpr std::array<LoaderNames, 5> kLoaders{{
+    {Loader::Transformers, "transformers", "transformers 5.27"},
+    {Loader::Vllm, "vllm", "vLLM 0.36"},
+    {Loader::Sglang, "sglang", "SGLang 1.0"},
+    {Loader::MlxLm, "mlx-lm", "mlx-lm 0.32"},
+    {Loader::LlamaCpp, "llama.cpp", "llama.cpp"},
+}};
+
+constexpr const LoaderNames& names_of(Loader loader) {
+  return kLoaders.at(static_cast<size_t>(loader));
+}
+
+// As "vLLM 0.36 and SGLang 1.0".
+std::string loaders_text(const std::vector<Loader>& loaders);
+
+enum class Severity : uint8_t {
+  Note,     // Only `plan` shows it.
+  Advice,   // A warning about a view that works, or that only some loaders get wrong.
+  Warning,  // The view is broken, so --strict refuses it.
+  Error     // The view is refused.
+};
+
+struct Code {
+  std::string_view name;
+  Severity severity;
+
+  bool operator==(const Code&) const = default;
+};
+
+// Scripts rely on these names, and docs/diagnostics.md explains each.
+namespace code {
+inline constexpr Code kStepNote{"step-note", Severity::Note},
+    kLeftAlone{"left-alone", Severity::Note}, kStaleFiles{"stale-files", Severity::Note},
+    kUncheckedHead{"unchecked-head", Severity::Note};
+
+inline constexpr Code kUnknownFamily{"unknown-family", Severity::Advice},
+    kLoaderMisreads{"loader-misreads", Severity::Advice},
+    kWrongLoader{"wrong-loader", Severity::Advice},
+    kLittleQuantized{"little-quantized", Severity::Advice},
+    kLayerKinds{"layer-kinds", Severity::Advice}, kLayerDepth{"layer-depth", Severity::Advice},
+    kExpertGroups{"expert-groups", Severity::Advice}, kUntiedHead{"untied-head", Severity::Advice},
+    kConfigsDiffer{"configs-differ", Severity::Advice},
+    kTokenizersDiffer{"tokenizers-differ", Severity::Advice},
+    kUnmergedWeights{"unmerged-weights", Severity::Advice},
+    kNoEffect{"no-effect", Severity::Advice}, kLongContext{"long-context", Severity::Advice};
+
+inline constexpr Code kUnreadFile{"unread-file", Severity::Warning},
+    kStaleIndex{"stale-index", Severity::Warning},
+    kUnreadMapping{"unread-mapping", Severity::Warning},
+    kLfsPointer{"lfs-pointer", Severity::Warning},
+    kUnreadableConfig{"unreadable-config", Severity::Warning},
+    kUnmatchedPattern{"unmatched-pattern", Severity::Warning},
+    kLayerCount{"layer-count", Severity::Warning}, kLayerGap{"layer-gap", Severity::Warning},
+    kLayerSetting{"layer-setting", Severity::Warning},
+    kIncompleteLayer{"incomplete-layer", Severity::Warning},
+    kMissingMtp{"missing-mtp", Severity::Warning}, kExpertCount{"expert-count", Severity::Warning},
+    kExpertGap{"expert-gap", Severity::Warning}, kRouterSize{"router-size", Severity::Warning},
+    kVocabularySize{"vocabulary-size", Severity::Warning},
+    kSpecialToken{"special-token", Severity::Warning}, kTiedHead{"tied-head", Severity::Warning},
+    kNormConvention{"norm-convention", Severity::Warning},
+    kQuantizationConfig{"quantization-config", Severity::Warning},
+    kIgnoredSetting{"ignored-setting", Severity::Warning};
+
+inline constexpr Code kUnknownPreTokenizer{"unknown-pre-tokenizer", Severity::Error};
+}  // namespace code
+
+struct Diagnostic {
+  Code code;
+  std::string text;  // It continues the names of the loaders, if it has any.
+  std::string place = {};
+  std::vector<Loader> loaders = {};  // Empty if it concerns them all.
+  WayOut way_out = {};
+  std::vector<std::string> tensors = {};  // Those that were left alone.
+
+  Diagnostic& at(std::string where);
+  Diagnostic& concerning(std::vector<Loader> some);
+  Diagnostic& mended_by(WayOut way);
+
+  bool is_note() const { return code.severity == Severity::Note; }
+  std::string message() const;
+};
+
+// Where sources, steps and checks report.
+class Diagnostics {
+ public:
+  // The reference holds until the next is added.
+  template <typename... Args>
+  Diagnostic& report(const Code& code, fmt::format_string<Args...> format, Args&&... args) {
+    return add({code, fmt::format(format, std::forward<Args>(args)...)});
+  }
+
+  Diagnostic& add(Diagnostic diagnostic) { return all.emplace_back(std::move(diagnostic)); }
+  void add(const Diagnostics& more) { all.insert(all.end(), more.all.begin(), more.all.end()); }
+
+  // Tensors with one reason share a diagnostic.
+  void leave_alone(std::string tensor, const std::string& reason);
+
+  std::vector<Diagnostic> all;
+
+ private:
+  std::map<std::string, size_t> by_reason_;
+};
+
+struct Policy {
+  bool strict = false;
+  std::optional<Loader> loader = {};  // The view's `for`.
+
+  // Drops repeats and what concerns only other loaders. Returns the error, if the view is refused.
+  std::optional<Error> apply(Diagnostics& diagnostics) const;
+};
+
+}  // namespace graftfs

@@ -1,0 +1,197 @@
+#include "overlay/dialect/transformers.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "overlay/model/layout/checks.h"
+#include "overlay/model/quant/config_update.h"
+#include "overlay/model/quant/forms.h"
+#include "overlay/model/quant/loader_limits.h"
+#include "overlay/model/quant/stored_weights.h"
+#include "overlay/source/file_names.h"
+
+namespace graftfs {
+namespace {
+
+// mlx-lm marks the shards that it writes.
+const Dialect& dialect_as_stored(const Checkpoint& model) {
+  const auto format = model.metadata.find("format");
+  const bool is_mlx =
+      format != model.metadata.end() && format->second == mlx_dialect().shard_format();
+  return is_mlx ? mlx_dialect() : transformers_dialect();
+}
+
+// An adapter holds only the layers that it changes, often beside its base's config.
+bool is_adapter_checkpoint(const Checkpoint& model) {
+  return model.stem.starts_with("adapter") ||
+         std::ranges::all_of(model.tensors,
+                             [](const auto& entry) { return contains(entry.first, "lora"); });
+}
+
+bool has_readable_config(const Checkpoint& model, Diagnostics& diagnostics) try {
+  model.read_json();
+  return true;
+} catch (const OutOfDescriptors&) {
+  throw;
+} catch (const Error& error) {
+  diagnostics.add({code::kUnreadableConfig, error.what()});
+  return false;
+}
+
+void check_lfs_pointers(const Checkpoint& model, Diagnostics& diagnostics) {
+  constexpr uint64_t kLongestPointer = 1024;
+  for (const auto& [name, file] : model.files) {
+    // The Hub sends what a pointer stands for.
+    if (!file.folder || file.folder->is_remote() || stands_for_weights(name) ||
+        !contains_any(name, {"token", "vocab", "merges", "model", ".json", ".jinja"}))
+      continue;
+    const DataPtr data = file.open(name);
+    if (data->size() <= kLongestPointer && read_all(*data).starts_with(kLfsPointerStart))
+      diagnostics.report(
+          code::kLfsPointer,
+          "{}/{} is a Git LFS pointer, not the file itself; fetch it with `git lfs pull`",
+          file.folder->label(), name);
+  }
+}
+
+}  // namespace
+
+const Dialect& transformers_dialect() {
+  static const TransformersDialect dialect;
+  return dialect;
+}
+
+void check_against_config(const Checkpoint& model, const ModelLayout& layout,
+                          Diagnostics& diagnostics) {
+  if (!is_adapter_checkpoint(model)) {
+    if (has_readable_config(model, diagnostics))
+      check_quantization_config(model, layout, diagnostics);
+    check_numbering(model.tensors, layout, diagnostics);
+    check_lfs_pointers(model, diagnostics);
+    check_token_tables(model.tensors, layout, diagnostics);
+  }
+  report_deferred(model, diagnostics);
+}
+
+void TransformersDialect::after_read(Checkpoint& model) const {
+  group_quantized(model);
+  model.dialect = &dialect_as_stored(model);
+}
+
+void TransformersDialect::after_step(const TensorSnapshot& before, Checkpoint& model) const {
+  if (const std::optional<QuantMethod> method = update_quantization_config(before, model))
+    model.dialect = method == QuantMethod::Mlx ? &mlx_dialect() : &dialect_as_stored(model);
+}
+
+void TransformersDialect::check(const Checkpoint& model, Diagnostics& diagnostics) const {
+  const ModelLayout layout(model);
+  check_against_config(model, layout, diagnostics);
+  if (model.loader == Loader::LlamaCpp)
+    diagnostics
+        .report(code::kWrongLoader,
+                "reads only GGUF; end with a step such as `quantize: gguf-q8_0`")
+        .concerning({Loader::LlamaCpp})
+        .mended_by(further_step("quantize", "gguf-q8_0"));
+  check_loaders(model, layout, diagnostics);
+}
+
+Checkpoint TransformersDialect::quantize(Checkpoint model, const SchemeEntry& entry,
+                                         const Node& arguments, StepContext& context) const {
+  model = model.dialect->to_transformers(std::move(model));
+  if (const Node* pre = arguments.find("pre")) pre->refuse("`pre` goes only with a scheme of GGUF");
+  std::optional<uint64_t> group_size;
+  if (const Node* given = arguments.find("group_size")) {
+    if (given->integer() <= 0) given->refuse("group_size must be positive");
+    group_size = given->integer();
+  }
+  const std::shared_ptr<const Scheme> scheme = make_scheme(entry.name, group_size);
+  refuse_unknown_quantization(model);
+
+  const ModelLayout layout(model);
+  Names names = choose_weights(model, layout, scheme->facts(), arguments, context);
+  if (names.empty()) return model;
+  layout.report_guess(
+      "matrices are linear layers unless their names say otherwise, that loaders keep those names, "
+      "and that a tied head has the usual name",
+      context);
+  MovedExperts experts =
+      lay_out_experts(model.tensors, layout, std::move(names), entry.family, context);
+  convert(model, layout, experts, arguments.find("tensors") == nullptr, context);
+  encode_weights(model.tensors, experts.chosen, scheme, layout);
+  return model;
+}
+
+std::optional<LayerStack> TransformersDialect::find_stack(
+    const Checkpoint& model, const ModelLayout& layout,
+    const std::optional<std::string>& prefix) const {
+  model.read_json();  // A config that cannot be read cannot follow either.
+  return find_layer_stack(model.tensors, layout, prefix);
+}
+
+bool TransformersDialect::follow_layers(Checkpoint& model, const ModelLayout& layout,
+                                        const LayerStack& stack, const LayerOrder& order,
+                                        Diagnostics& diagnostics) const {
+  if (layout.config().empty()) return true;
+  layout.report_guess("only the usual settings depend on a layer's number", diagnostics);
+  if (!stack.declared_count && stack.count_keys.empty()) {
+    diagnostics.report(code::kStepNote, "the config has no layer count for {}, and is unchanged",
+                       stack.prefixes.front());
+    return true;
+  }
+  if (const std::string& number = layout.family().depends_on_depth;
+      !number.empty() && stack.kind == Part::Decoder)
+    diagnostics.report(
+        code::kLayerDepth,
+        "each layer works out its {} from its place or the count of layers, so those "
+        "that are kept will compute differently",
+        number);
+  return reorder_layer_settings(model, layout, stack, order, diagnostics);
+}
+
+std::optional<uint64_t> TransformersDialect::hidden_size(const Checkpoint& model) const {
+  model.read_json();  // A config that cannot be read might have shown a mismatch.
+  const ModelLayout layout(model);
+  if (const auto size = layout.count(Setting::HiddenSize)) return size;
+  for (const auto& [name, tensor] : model.tensors)
+    if (layout.is(name, Mark::InputEmbedding) && !tensor.is_absent() && tensor.shape().size() == 2)
+      return tensor.shape()[1];
+  return std::nullopt;
+}
+
+void TransformersDialect::check_donor(const Checkpoint& model, const Checkpoint& donor) const {
+  if (donor.dialect->container() != container()) donor.dialect->check_donor(model, donor);
+}
+
+void TransformersDialect::before_graft(Checkpoint& model, const Checkpoint& donor,
+                                       const Tensors& grafted, const Names& settings,
+                                       Diagnostics& diagnostics) const {
+  check_grafted_norms(model, donor, grafted);
+  if (settings.empty()) return;
+  const Json given = donor.read_json();
+  Json config = model.read_json();
+  const Names donor_sections = language_sections(given);
+  for (const std::string& key : settings) {
+    if (find_setting(config, key) != nullptr) continue;
+    const Json* value = find_setting(given, key);
+    if (value == nullptr) {
+      diagnostics.report(code::kStepNote, "neither config has {}", key);
+      continue;
+    }
+    for (const std::string& section : language_sections(config))
+      if (std::ranges::count(donor_sections, section) > 0)
+        make_path(section_at(config, section), key) = *value;
+    diagnostics.report(code::kStepNote, "filled {} from the donor's config", key);
+  }
+  if (!config.empty()) model.write_json(config);
+}
+
+std::optional<Metadata> TransformersDialect::edit_metadata(Checkpoint& /*model*/,
+                                                           const Node& metadata,
+                                                           StepContext& /*context*/) const {
+  Metadata pairs;
+  if (!metadata.is_null())
+    for (const auto& [key, value] : metadata.entries()) pairs.emplace(key.text(), value.text());
+  return pairs;
+}
+
+}  // namespace graftfs

@@ -1,0 +1,17 @@
+#pragma once
+
+// Checks of a model's tensors against its config. Their warnings fail --strict, so each keeps quiet
+// unless the names and the config follow a convention that it knows.
+
+#include "overlay/model/layout/model_layout.h"
+
+namespace graftfs {
+
+// Finds gaps and wrong counts among layers and experts, and MTP layers that are only declared.
+void check_numbering(const Tensors& tensors, const ModelLayout& layout, Diagnostics& diagnostics);
+
+// Compares embeddings and heads with the size of the vocabulary and with the tie flag.
+void check_token_tables(const Tensors& tensors, const ModelLayout& layout,
+                        Diagnostics& diagnostics);
+
+}  // namespace graftfs

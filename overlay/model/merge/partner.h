@@ -1,0 +1,76 @@
+#pragma once
+
+// What `blend` and mergekit configs share: matching the tensors of several models, comparing their
+// configs, and settling the ties of the result.
+
+#include <functional>
+
+#include "overlay/model/layout/ties.h"
+
+namespace graftfs {
+
+// A model whose tensors are matched with another's.
+class Partner {
+ public:
+  Partner(std::string name, Checkpoint loaded);
+
+  // Also finds it under the name that another checkpoint of the family has, and through a tie.
+  const Tensor* find(std::string_view name) const;
+
+  // Whether `name` is one of several that this model's config makes one tensor.
+  bool ties(std::string_view name) const;
+
+  // Whether it also stores no tensor of its own for it.
+  bool borrows(std::string_view name) const {
+    return ties(name) && !model.tensors.contains(own_name(name));
+  }
+
+  // Whether both configs have a model_type, and not the same.
+  bool has_other_type(const ModelLayout& lead) const;
+
+  // Reports each setting that the weights were trained for, and that differs in the config which
+  // the result takes.
+  void compare_config(const ModelLayout& lead, std::string_view lead_label,
+                      const std::string& place, Diagnostics& diagnostics) const;
+
+  // Reports weights that both have in subfolders, where the result keeps those of `lead`.
+  void report_other_weights(const Checkpoint& lead, const std::string& place,
+                            Diagnostics& diagnostics) const;
+
+  const std::string label;
+  const Checkpoint model;
+  const ModelLayout layout;
+
+ private:
+  std::string_view own_name(std::string_view name) const;
+
+  Ties ties_;
+  // It is filled when it is first needed.
+  mutable std::map<std::string, std::string_view> by_canonical_name_;
+};
+
+// The ties of a model that is about to be merged with others.
+class MergedTies {
+ public:
+  // Gives the model a tensor for each tied name that it does not store and that `needs_own`.
+  MergedTies(Checkpoint& model, const ModelLayout& layout,
+             const std::function<bool(const std::string&)>& needs_own);
+
+  bool was_added(const std::string& name) const { return std::ranges::count(added_, name) > 0; }
+
+  // After the merge, this unties the model unless each group `stays_tied`. If they do, it takes
+  // away those added tensors that turned out to be copies.
+  void settle(Checkpoint& model, const std::function<bool(const Ties::Group&)>& stays_tied,
+              Diagnostics& diagnostics) const;
+
+  const Ties ties;
+
+ private:
+  const ModelLayout& layout_;
+  Names added_;
+};
+
+// Counters, masks and index tables, of which a weighted sum means nothing.
+bool holds_whole_numbers(Dtype dtype);
+
+}  // namespace graftfs

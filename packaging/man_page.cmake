@@ -1,0 +1,20 @@
+# Writes the man page to `page`, with the lists of values from the schema that `program` prints.
+if(libraries)
+  set(ENV{LD_LIBRARY_PATH} ${libraries}/lib)
+endif()
+execute_process(COMMAND ${program} schema OUTPUT_VARIABLE schema COMMAND_ERROR_IS_FATAL ANY)
+
+function(values_of variable)
+  string(JSON values GET "${schema}" ${ARGN} anyOf 0 enum)
+  string(REGEX MATCHALL "[a-z][a-z0-9_.-]*" values "${values}")
+  list(JOIN values ",\n" values)
+  string(REPLACE "-" "\\-" values "${values}")
+  set(${variable} "${values}" PARENT_SCOPE)
+endfunction()
+
+set(steps definitions steps anyOf 0 properties)
+values_of(schemes ${steps} quantize anyOf 0 properties scheme)
+values_of(dtypes ${steps} cast anyOf 0 properties to)
+values_of(loaders properties for)
+configure_file(${CMAKE_CURRENT_LIST_DIR}/graftfs.1.in ${page} @ONLY)
+file(TOUCH ${page})
