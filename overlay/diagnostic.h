@@ -1,6 +1,6 @@
 #pragma once
 
-// All that graftfs says of a view without stopping, and the policy for --strict and --for.
+// Diagnostics are what graftfs reports about a view. Policy applies --strict and --for to them.
 
 #include <array>
 #include <map>
@@ -31,7 +31,7 @@ constexpr const LoaderNames& names_of(Loader loader) {
   return kLoaders.at(static_cast<size_t>(loader));
 }
 
-// As "vLLM 0.36 and SGLang 1.0".
+// Lists the loaders for a message, as in "vLLM 0.36 and SGLang 1.0".
 std::string loaders_text(const std::vector<Loader>& loaders);
 
 enum class Severity : uint8_t {
@@ -87,11 +87,11 @@ inline constexpr Code kUnknownPreTokenizer{"unknown-pre-tokenizer", Severity::Er
 
 struct Diagnostic {
   Code code;
-  std::string text;  // It continues the names of the loaders, if it has any.
+  std::string text;  // In a message, it follows the names of `loaders`.
   std::string place = {};
-  std::vector<Loader> loaders = {};  // Empty if it concerns them all.
+  std::vector<Loader> loaders = {};  // Empty if it concerns every loader.
   WayOut way_out = {};
-  std::vector<std::string> tensors = {};  // Those that were left alone.
+  std::vector<std::string> tensors = {};  // The tensors that were left alone.
 
   Diagnostic& at(std::string where);
   Diagnostic& concerning(std::vector<Loader> some);
@@ -101,10 +101,10 @@ struct Diagnostic {
   std::string message() const;
 };
 
-// Where sources, steps and checks report.
+// Collects what sources, steps and checks report.
 class Diagnostics {
  public:
-  // The reference holds until the next is added.
+  // The returned reference is valid until the next diagnostic is added.
   template <typename... Args>
   Diagnostic& report(const Code& code, fmt::format_string<Args...> format, Args&&... args) {
     return add({code, fmt::format(format, std::forward<Args>(args)...)});
@@ -113,7 +113,7 @@ class Diagnostics {
   Diagnostic& add(Diagnostic diagnostic) { return all.emplace_back(std::move(diagnostic)); }
   void add(const Diagnostics& more) { all.insert(all.end(), more.all.begin(), more.all.end()); }
 
-  // Tensors with one reason share a diagnostic.
+  // Tensors that are left alone for the same reason share one diagnostic.
   void leave_alone(std::string tensor, const std::string& reason);
 
   std::vector<Diagnostic> all;

@@ -8,7 +8,7 @@ namespace graftfs {
 struct Container;
 
 struct OutputOptions {
-  const Container* container = nullptr;  // Null for that of the model's dialect.
+  const Container* container = nullptr;  // If null, the model's dialect chooses it.
   std::optional<uint64_t> shard_size;
   bool always_index = false;
   std::optional<std::string> stem;
@@ -23,23 +23,23 @@ struct WeightLayout {
 // A way to write a view's tensors as files.
 struct Container {
   std::string_view name;
-  std::string_view holds;  // The models that it can show, by the container of their dialect.
-  // Places the checkpoint's tensors, given as the pool stores them, in files, without reading any.
+  std::string_view holds;  // It shows models whose dialect has this container.
+  // Places the tensors in files, without reading any. They come from TensorPool::as_stored.
   WeightLayout (*lay_out)(std::vector<SharedTensor> tensors, const Checkpoint& checkpoint,
                           const OutputOptions& output, TensorPool& pool);
-  // If a whole model is one file, the ending by which the name of an export asks for that.
+  // The file extension that selects it in an export, if it holds a whole model in one file.
   std::string_view ending = {};
-  // If set, it gives the scheme that converts a model which the container does not hold.
+  // Returns the scheme that converts a model which it cannot show. May be null.
   std::string_view (*conversion)(const Checkpoint& model) = nullptr;
 };
 
 extern const Container kSafetensors, kNpy, kGguf;
 inline constexpr const Container* kContainers[] = {&kSafetensors, &kNpy, &kGguf};
 
-// `name` must be that of one.
+// `name` must be the name of a container.
 const Container& container_named(std::string_view name);
 
-// The one whose single file has such a name, or null.
+// Returns the single-file container that the path's extension selects, or null.
 const Container* container_of_file(std::string_view path);
 
 struct ViewFiles {
@@ -47,11 +47,11 @@ struct ViewFiles {
   std::vector<std::string> hidden;  // Weights in other forms, left out.
 };
 
-// The weights in their container, and the other files that belong with them. It takes the tensors
-// out of the checkpoint.
+// Lays out the weights in their container, and adds the files that belong with them. Moves the
+// tensors out of the checkpoint.
 ViewFiles lay_out(Checkpoint& checkpoint, const OutputOptions& output, TensorPool& pool);
 
-// The one file of kNpy for a tensor. Throws for a dtype that numpy lacks.
+// Writes one tensor as a .npy file. Throws for a dtype that numpy lacks.
 ViewFilePtr npy_file(std::string path, const NamedTensor& named);
 
 }  // namespace graftfs

@@ -10,7 +10,7 @@
 namespace graftfs {
 namespace {
 
-// The source's one file, if the model is still just that.
+// Returns the source's only file if its keys and tensors are unchanged, and otherwise null.
 const Shard* unchanged_file(const std::vector<SharedTensor>& tensors,
                             const Checkpoint& checkpoint) {
   const StoredWeights* stored = checkpoint.stored.get();
@@ -44,7 +44,7 @@ DataPtr header_data(const GgufKeys& keys, const std::vector<HeaderEntry>& entrie
   return header;
 }
 
-// Makes the header end at `start`, modulo a page, with a key that means nothing.
+// Pads the header with a dummy key, so that it ends at `start` modulo the page size.
 DataPtr padded_header(GgufModel gguf, const std::vector<HeaderEntry>& entries,
                       std::optional<uint64_t> start) {
   const auto with_padding = [&](uint64_t length) {

@@ -10,7 +10,7 @@
 namespace graftfs {
 namespace {
 
-// The preload library maps no shorter run.
+// The preload library does not map runs shorter than this.
 constexpr uint64_t kLeastSharedBytes = 128 * kKiB;
 constexpr size_t kMostStartsTried = 8;
 
@@ -29,7 +29,7 @@ auto largest_first(const BytesByPhase& bytes) {
   return sorted;
 }
 
-// The bytes that would be shared, by the phase of the start.
+// For each phase at which the data could start, returns how many bytes would be shared.
 BytesByPhase shared_by_start(const std::vector<Phased>& items, const Sequence& sequence) {
   BytesByPhase shared;
   uint64_t phase = 0;
@@ -41,12 +41,12 @@ BytesByPhase shared_by_start(const std::vector<Phased>& items, const Sequence& s
   return shared;
 }
 
-// Places every tensor that is at home at the current phase, and then uses those without a home,
-// such as norms, to get to a phase where others wait.
+// Places every tensor whose home is the current phase. Tensors without a home, such as norms, then
+// serve as spacers to reach a phase where others wait.
 class PhaseWalk {
  public:
   explicit PhaseWalk(const std::vector<Phased>& items) : items_(items), is_placed_(items.size()) {
-    // One that changes the phase goes after those that keep it.
+    // A tensor that changes the phase goes after the tensors that keep it.
     for (const bool keeps_phase : {true, false}) {
       for (size_t index = 0; index < items.size(); ++index) {
         const Phased& item = items[index];
@@ -102,7 +102,7 @@ class PhaseWalk {
     return false;
   }
 
-  // Makes a spacer of the smallest waiting tensor that can be one.
+  // Turns the smallest waiting tensor that changes the phase into a spacer.
   bool give_up_smallest() {
     std::optional<size_t> smallest;
     for (const auto& [home, queue] : waiting_) {
@@ -124,7 +124,7 @@ class PhaseWalk {
   std::vector<bool> is_placed_;
   Sequence sequence_;
   uint64_t phase_ = 0;
-  // Far more than a real model takes. Past it, the rest stays in order.
+  // Bounds the search far above a real model's need. Past it, the other tensors keep their order.
   int64_t effort_ = 5'000'000;
 };
 

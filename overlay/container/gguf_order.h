@@ -10,7 +10,7 @@ struct GgufOrder {
   std::optional<uint64_t> start;
 };
 
-// GGUF allows no gaps, but any order. This finds one in which large copies keep their offsets.
+// GGUF allows any order but no gaps. Finds an order in which large copies keep their page offsets.
 GgufOrder order_for_sharing(std::vector<SharedTensor> tensors, uint64_t alignment);
 
 }  // namespace graftfs

@@ -24,7 +24,7 @@ std::string inherited_format(const Checkpoint& checkpoint) {
   return format == checkpoint.metadata.end() ? "pt" : format->second;
 }
 
-// Empty unless the steps have converted the model for loaders that go by the format.
+// Returns the `format` that the dialect needs if it differs from the source's, and otherwise "".
 std::string_view new_format(const Checkpoint& checkpoint) {
   const std::string_view format = checkpoint.dialect->shard_format();
   return format != inherited_format(checkpoint) ? format : "";

@@ -13,7 +13,7 @@
 namespace graftfs {
 namespace {
 
-// `opening`, then `count` items with commas between them, then `closing`.
+// Lists `opening`, then `count` items with commas between them, then `closing`.
 TextItems json_members(std::string opening, size_t count, std::string closing, auto append) {
   return {count + 2, [opening = std::move(opening), count, closing = std::move(closing),
                       append = std::move(append)](size_t item, std::string& out) {
@@ -60,7 +60,7 @@ constexpr uint64_t kLargeRunBytes = 64 * kKiB;
 // Only one source per file can keep its offsets, so sources this large are not mixed.
 constexpr uint64_t kLargeSourceBytes = 64 * kMiB;
 
-// Tensors that stay together: one copy, or the outputs of one job.
+// A group is one copied tensor, or the outputs of one job. It stays in one shard.
 using TensorGroup = std::vector<SharedTensor>;
 
 const Data& data_of(const SharedTensor& entry) { return *entry->tensor.data(); }
@@ -85,7 +85,7 @@ std::vector<TensorGroup> group_by_job(std::vector<SharedTensor> computed) {
     if (place == groups.size()) groups.emplace_back();
     groups[place].push_back(std::move(entry));
   }
-  // Codes before scales: by the time a reader reaches the scales, they have been computed.
+  // Codes go before scales, so the scales are already computed when a reader reaches them.
   for (TensorGroup& group : groups) {
     if (group.size() > 1)
       std::ranges::stable_sort(group, {},
@@ -114,8 +114,7 @@ void order_for_alignment(std::vector<SharedTensor>& tensors) {
   std::ranges::stable_sort(odd, tensors.end(), std::greater(), width);
 }
 
-// Where the data should start, modulo the block size, for the most bytes to keep their source's
-// offset.
+// Returns where in a page the data should start, so that the most bytes keep their source offset.
 std::optional<uint64_t> block_remainder(const std::vector<SharedTensor>& tensors) {
   std::map<uint64_t, uint64_t> bytes_by_remainder;
   uint64_t offset = 0;
@@ -196,9 +195,9 @@ std::vector<TensorGroup> take_computed(std::vector<SharedTensor>& tensors) {
   return group_by_job(std::move(computed));
 }
 
-// Zip headers lie between the tensors of a PyTorch file, so only those that start at the same place
-// in a page can keep it in one shard. This takes such groups out of `copies`, unless that would
-// split a model that can be one file.
+// Zip headers lie between the tensors of a PyTorch file, so one shard can keep the page offsets
+// only of tensors that have the same one. Takes such groups out of `copies`, unless that would
+// split a model that fits in one file.
 std::map<uint64_t, std::vector<SharedTensor>> take_page_groups(std::vector<SharedTensor>& copies,
                                                                uint64_t shard_size) {
   constexpr uint64_t kTorchAlignment = 64;  // It bounds the number of groups.
@@ -244,7 +243,7 @@ FileContents shard_contents(std::vector<SharedTensor> tensors, const Metadata& m
   return {listed_text(inline_traits(text), list), placed};
 }
 
-// Its size does not depend on the order of its lines, so they are sorted only if it is read.
+// The index's size does not depend on the order of its lines, so they are sorted only on a read.
 DataPtr index_text(const std::vector<ViewFilePtr>& shards) {
   Data::Traits traits;
   Hasher hasher;
@@ -273,8 +272,8 @@ std::vector<SharedTensor> take_if(std::vector<SharedTensor>& tensors,
 }
 
 void sort_by_source(std::vector<SharedTensor>& copies) {
-  // By name and not by label, so that the bytes do not depend on how a path was spelled. Sources
-  // with the same name follow the order of their first tensors.
+  // Files sort by name and not by label, so that the bytes do not depend on how a path was spelled.
+  // Sources with the same name follow the order of their first tensors.
   struct Place {
     bool scattered;
     std::string_view file;

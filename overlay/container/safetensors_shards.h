@@ -6,7 +6,7 @@
 
 namespace graftfs {
 
-// A header and then the tensors. Their data start at `remainder` modulo `modulus`.
+// Makes a header and places the tensors after it, starting at `remainder` modulo `modulus`.
 FileContents shard_contents(std::vector<SharedTensor> tensors, const Metadata& metadata,
                             uint64_t modulus, uint64_t remainder, TensorPool& pool);
 
@@ -19,14 +19,14 @@ std::vector<FileContents> compose_shards(std::vector<SharedTensor> tensors,
                                          const Metadata& metadata, uint64_t shard_size,
                                          TensorPool& pool);
 
-// The same order, in one file of any size.
+// Puts the copies and then the computed tensors into one file of any size.
 FileContents compose_single(std::vector<SharedTensor> tensors, const Metadata& metadata,
                             TensorPool& pool);
 
-// Sorts copies by source file and offset; those that are not one run of a source go last.
+// Sorts copies by source file and offset. A copy that is not one run of a source goes last.
 void sort_by_source(std::vector<SharedTensor>& copies);
 
-// Moves those that match out of `tensors`. Both lists keep their order.
+// Moves the matching tensors out of `tensors`. Both lists keep their order.
 std::vector<SharedTensor> take_if(std::vector<SharedTensor>& tensors,
                                   const std::function<bool(const SharedTensor&)>& matches);
 

@@ -11,7 +11,7 @@ size_t mixed_hash(size_t hash, const void* address) {
   return (hash ^ std::hash<const void*>()(address)) * 0x9e37'79b9'7f4a'7c15;
 }
 
-// The value with that hash that `matches`, which `make` adds if there is none.
+// Returns the pooled value that has this hash and `matches`. If there is none, `make` adds it.
 auto find_or_add(auto& pool, size_t hash, const auto& matches, const auto& make) {
   for (auto found = pool.find(hash); found != pool.end() && found->first == hash; ++found)
     if (matches(found->second)) return found->second;
@@ -61,7 +61,7 @@ std::vector<SharedTensor> TensorPool::as_stored(Tensors tensors) {
       stored.push_back(
           share(fmt::format("{}{}", module_of(entry.key()), part.suffix), part.tensor));
   }
-  // Nearly sorted already, which suits a merge sort.
+  // The list is nearly sorted already, which suits a merge sort.
   if (!std::ranges::is_sorted(stored, {}, &NamedTensor::name))
     std::ranges::stable_sort(stored, {}, &NamedTensor::name);
   const auto twin = std::ranges::adjacent_find(stored, {}, &NamedTensor::name);

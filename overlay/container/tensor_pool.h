@@ -30,23 +30,23 @@ class PlacedTensors : public std::span<const PlacedTensor> {
 // Lets the views of one plan hold each named tensor, and each file's list of them, only once.
 class TensorPool {
  public:
-  // One view alone has nothing to share, and is spared the search.
+  // A single view has nothing to share, so it skips the search for named tensors.
   explicit TensorPool(bool has_several_views) : shares_(has_several_views) {}
 
   SharedTensor share(std::string name, const Tensor& tensor);
   PlacedTensors share(std::vector<PlacedTensor> tensors);
 
-  // The tensors as files hold them, each quantized weight as its parts, sorted by name.
+  // Splits each quantized weight into its stored parts, and returns all tensors sorted by name.
   std::vector<SharedTensor> as_stored(Tensors tensors);
 
  private:
   bool shares_;
-  // By a hash of each.
+  // Both are keyed by a hash of the value.
   std::unordered_multimap<size_t, SharedTensor> tensors_;
   std::unordered_multimap<size_t, PlacedTensors> lists_;
 };
 
-// One after the other, from `offset` on.
+// Places the tensors back to back, starting at `offset`.
 std::vector<PlacedTensor> place_tensors(uint64_t offset, std::vector<SharedTensor> tensors);
 
 }  // namespace graftfs

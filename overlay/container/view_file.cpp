@@ -27,7 +27,7 @@ void append_extent(ViewFile& file, Extent extent) {
   file.extents.push_back(std::move(extent));
 }
 
-// Tensors that follow each other in their source too become one extent.
+// Joins tensors that are adjacent both here and in their source into one extent.
 std::vector<Extent> joined_copies(const ViewFile& file) {
   std::vector<Extent> joined;
   auto next = file.extents.begin();

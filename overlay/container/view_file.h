@@ -17,7 +17,7 @@ struct Extent {
 
   uint64_t offset;
   DataPtr data;
-  uint32_t job = kNoJob;  // Among the file's.
+  uint32_t job = kNoJob;  // An index into ViewFile::jobs.
   uint32_t output = 0;
 
   bool is_computed() const { return job != kNoJob; }
@@ -26,7 +26,7 @@ struct Extent {
 
 // A job, and the extents of the file that its outputs fill.
 struct FileJob {
-  const Job* job;  // The data of those extents keep it alive.
+  const Job* job;  // The extents' data keep it alive.
   std::vector<uint32_t> extents;
 };
 
@@ -36,7 +36,7 @@ struct SourceRun {
   SourceSpan span;
 };
 
-// A file of a view. All that reads, caches or exports one sees only this, and not its container.
+// A file of a view. Code that reads, caches or exports it never needs to know its container.
 struct ViewFile {
   std::string path;  // Relative to the view.
   uint64_t size = 0;
@@ -50,11 +50,14 @@ struct ViewFile {
   uint64_t copied_bytes = 0;
 
   bool computed() const { return !jobs.empty(); }
+
   // Whether the cache lacks some of its bytes even when it is finished.
   bool is_mixed() const { return copied_bytes > 0; }
   uint64_t cached_size() const { return size - copied_bytes; }
-  // A config, a tokenizer or a small module. Sharing such a file with a reader gains nothing.
+
+  // Small files are configs, tokenizers and the like. Sharing one with a reader gains nothing.
   bool is_small() const { return tensors.empty() && size <= 64 * kMiB; }
+
   // Whether graftfs puts it together from a header and tensors.
   bool is_composed() const { return extents.size() > 1; }
 
@@ -63,27 +66,33 @@ struct ViewFile {
     return path == other.path && size == other.size && mode == other.mode && digest == other.digest;
   }
 
-  // The source that this file shows byte for byte, if any.
+  // Returns the source that this file shows byte for byte, or null.
   const SourceFile* whole_source() const;
-  // For a whole shard of a local source, its canonical path.
+
+  // Returns the source's canonical path if this file is a whole shard of a local source.
   std::optional<Path> link_target() const;
 
-  // The index of the extent that holds `offset`.
+  // Returns the index of the extent that holds `offset`.
   size_t extent_at(uint64_t offset) const;
-  // The tensor that holds `offset`, or null.
+
+  // Returns the tensor that holds `offset`, or null.
   const PlacedTensor* tensor_at(uint64_t offset) const;
-  // The parts of a range that no job fills.
+
+  // Returns the parts of a range that no job fills.
   Ranges copied_ranges(ByteRange range) const;
-  // The parts that lie in a source as they do here, each as long as it can be.
+
+  // Returns the longest runs in a range that are contiguous in a source too.
   std::vector<SourceRun> source_runs(ByteRange range) const;
 
   // Reads through the extents on this thread, without any cache.
   void read(uint64_t offset, Bytes out) const;
-  // What reading the copied parts of a range depends on.
+
+  // Returns the source spans that the copied parts of a range are read from.
   std::vector<SourceSpan> copied_spans(ByteRange range) const;
-  // Everything that reading the whole file depends on.
+
+  // Returns everything that reading the whole file depends on.
   Needs needs() const;
-  // The distinct files among those.
+
   std::vector<const SourceFile*> sources() const { return distinct_files(needs().spans); }
 };
 
@@ -94,16 +103,17 @@ struct FileContents {
   DataPtr header;
   PlacedTensors tensors;
   uint64_t least_size = 0;
-  // If any tensor is computed, treats all as computed. That takes more cache, but the kernel can
-  // then read the finished file directly.
+  // If any tensor is computed, the copied ones are cached too. That takes more space, but the
+  // kernel can then read the finished file directly.
   bool caches_copies = false;
 };
 
-// `header`, and then one tensor.
+// Places one tensor directly after `header`.
 FileContents packed_contents(std::string header, NamedTensor tensor);
 
 ViewFilePtr plain_file(std::string path, DataPtr content);
-// A source shard byte for byte. `tensors` are all of its own.
+
+// Shows a source shard byte for byte. `tensors` must list all of the shard's tensors.
 ViewFilePtr whole_shard_file(std::string path, const Shard& shard, PlacedTensors tensors);
 ViewFilePtr tensor_file(std::string path, FileContents contents);
 

@@ -12,10 +12,10 @@ class Dialect {
  public:
   virtual ~Dialect() = default;
 
-  // The name of the container that its loaders read.
+  // Returns the name of the container that its loaders read.
   virtual std::string_view container() const = 0;
 
-  // The `format` that they need in the metadata of each shard, or "".
+  // Returns the `format` that its loaders need in each shard's metadata, or "".
   virtual std::string_view shard_format() const { return {}; }
 
   // Throws unless that step can work on a model of this dialect, or take tensors from one.
@@ -24,13 +24,13 @@ class Dialect {
   // Completes a model that a format has just read.
   virtual void after_read(Checkpoint& /*model*/) const {}
 
-  // Brings the settings in line with the tensors, which were `before`.
+  // Updates the settings after a step. `before` has the tensors as the step found them.
   virtual void after_step(const TensorSnapshot& before, Checkpoint& model) const = 0;
 
   // Reports where a finished model is at odds with itself or with its loaders.
   virtual void check(const Checkpoint& model, Diagnostics& diagnostics) const = 0;
 
-  // The model in the form that conversions start from. Throws if graftfs has no way back to it.
+  // Converts a model to the dialect that conversions start from. Throws if graftfs cannot.
   virtual Checkpoint to_transformers(Checkpoint model) const = 0;
 
   // Converts a model of any dialect to this one, with a scheme of this one. `arguments` are those
@@ -38,12 +38,12 @@ class Dialect {
   virtual Checkpoint quantize(Checkpoint model, const SchemeEntry& scheme, const Node& arguments,
                               StepContext& context) const = 0;
 
-  // The stack of layers with that prefix, or else the decoder's. Null if several could be that.
+  // Finds the stack of layers with that prefix, or else the decoder's. Null if that is ambiguous.
   virtual std::optional<LayerStack> find_stack(const Checkpoint& model, const ModelLayout& layout,
                                                const std::optional<std::string>& prefix) const = 0;
 
-  // Makes the settings follow a new order of the stack. Returns false if none of them gives the
-  // layers their kinds, though one should if they differ.
+  // Updates the settings for a new order of layers. Returns false if no setting gives each layer
+  // its kind, which is a fault only if the layers differ.
   virtual bool follow_layers(Checkpoint& model, const ModelLayout& layout, const LayerStack& stack,
                              const LayerOrder& order, Diagnostics& diagnostics) const = 0;
 
@@ -52,18 +52,17 @@ class Dialect {
   // Throws unless the tensors of `donor` are named and laid out for the same loaders.
   virtual void check_donor(const Checkpoint& model, const Checkpoint& donor) const = 0;
 
-  // Is called before `grafted` join the model. It copies those of the settings that the model
-  // lacks.
+  // Runs before `grafted` joins the model, and copies the `settings` that the model lacks.
   virtual void before_graft(Checkpoint& model, const Checkpoint& donor, const Tensors& grafted,
                             const Names& settings, Diagnostics& diagnostics) const = 0;
 
-  // For reports, the settings that it keeps with the tensors. Null if it has files for them.
+  // Returns the settings stored with the tensors, for reports. Null if they are in separate files.
   virtual Json header(const Checkpoint& /*model*/) const { return nullptr; }
 
-  // Whether those may have come from a source's file of this name.
+  // Whether a source's file of this name may have gone into header().
   virtual bool fills_header(std::string_view /*file*/) const { return false; }
 
-  // Follows a view's `output.metadata`. Returns the shards' metadata, unless it edits the header.
+  // Applies a view's `output.metadata`. Returns the shards' metadata, unless it edits the header.
   virtual std::optional<Metadata> edit_metadata(Checkpoint& model, const Node& metadata,
                                                 StepContext& context) const = 0;
 };
@@ -71,7 +70,7 @@ class Dialect {
 const Dialect& mlx_dialect();
 const Dialect& llama_cpp_dialect();
 
-// The one whose loaders read those schemes.
+// Returns the dialect whose loaders read this family of schemes.
 inline const Dialect& dialect_of(SchemeFamily family) {
   return family == SchemeFamily::Ggml  ? llama_cpp_dialect()
          : family == SchemeFamily::Mlx ? mlx_dialect()

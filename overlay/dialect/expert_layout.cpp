@@ -66,7 +66,7 @@ class ExpertMover {
     results_.push_back({std::move(name), std::move(tensor)});
   }
 
-  // What is not chosen moves too, since loaders know a layer's layout by one of its tensors.
+  // Unchosen experts move too, since loaders detect a layer's layout from one of its tensors.
   void move(const std::string& holder) {
     const std::string lead = holder + ".";
     std::map<std::string_view, std::map<uint64_t, const Tensors::value_type*>> by_expert;
@@ -90,7 +90,7 @@ class ExpertMover {
     add_weights(tensors_, std::exchange(results_, {}));
   }
 
-  // One of `count` projections in `whole`, whose `axis` runs along the outputs.
+  // Cuts one of `count` fused projections out of `whole`, whose `axis` runs along the outputs.
   Tensor projection(const Tensor& whole, size_t axis, uint64_t place, uint64_t count) const {
     Shape shape = whole.shape();
     if (shape[axis] % count != 0)

@@ -41,7 +41,7 @@ void encode_precise_weights(Names& names, Tensors& tensors, const ModelLayout& l
   encode_weights(tensors, precise, scheme, layout);
 }
 
-// In some families, mlx-lm takes stacked experts as a sign that all else is converted too.
+// In some families, mlx-lm takes stacked experts to mean that the whole model is converted.
 void finish_conversion(Tensors& tensors, const ModelLayout& layout, Diagnostics& diagnostics) {
   const bool tied = Ties(tensors, layout).are_on();
   std::erase_if(tensors, [&](const auto& entry) {
@@ -85,7 +85,7 @@ const Dialect& mlx_dialect() {
 }
 
 std::optional<bool> has_mlx_norms(const Checkpoint& model) {
-  // The converter transposes these whenever it shifts the norms, and mlx-lm itself goes by them.
+  // The converter transposes convolutions whenever it shifts the norms, and mlx-lm checks them too.
   for (const auto& [name, tensor] : model.tensors)
     if (is_short_convolution(name, tensor)) return tensor.shape().back() == 1;
   const auto format = model.metadata.find("format");

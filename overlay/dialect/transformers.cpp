@@ -41,7 +41,7 @@ bool has_readable_config(const Checkpoint& model, Diagnostics& diagnostics) try 
 void check_lfs_pointers(const Checkpoint& model, Diagnostics& diagnostics) {
   constexpr uint64_t kLongestPointer = 1024;
   for (const auto& [name, file] : model.files) {
-    // The Hub sends what a pointer stands for.
+    // The Hub serves the file itself, never its LFS pointer.
     if (!file.folder || file.folder->is_remote() || stands_for_weights(name) ||
         !contains_any(name, {"token", "vocab", "merges", "model", ".json", ".jinja"}))
       continue;
@@ -124,7 +124,7 @@ Checkpoint TransformersDialect::quantize(Checkpoint model, const SchemeEntry& en
 std::optional<LayerStack> TransformersDialect::find_stack(
     const Checkpoint& model, const ModelLayout& layout,
     const std::optional<std::string>& prefix) const {
-  model.read_json();  // A config that cannot be read cannot follow either.
+  model.read_json();  // An unreadable config throws, since it could not be updated.
   return find_layer_stack(model.tensors, layout, prefix);
 }
 
@@ -149,7 +149,7 @@ bool TransformersDialect::follow_layers(Checkpoint& model, const ModelLayout& la
 }
 
 std::optional<uint64_t> TransformersDialect::hidden_size(const Checkpoint& model) const {
-  model.read_json();  // A config that cannot be read might have shown a mismatch.
+  model.read_json();  // An unreadable config throws, since it might hide a mismatch.
   const ModelLayout layout(model);
   if (const auto size = layout.count(Setting::HiddenSize)) return size;
   for (const auto& [name, tensor] : model.tensors)

@@ -39,22 +39,22 @@ class TransformersDialect : public Dialect {
                        Diagnostics& /*diagnostics*/) const {}
 };
 
-// The checks that hold for every loader. A conversion runs them too, before the names and the
-// config that they go by are gone.
+// Runs the checks that hold for every loader. A conversion runs them too, before it replaces the
+// names and the config that they need.
 void check_against_config(const Checkpoint& model, const ModelLayout& layout,
                           Diagnostics& diagnostics);
 
-// The weights that a `quantize` step takes, in name order. Reports those that it leaves alone, and
-// throws for a choice that no loader would read, or for an empty one unless the step is optional.
+// Returns the weights that a `quantize` step takes, in name order, and reports the ones it leaves
+// alone. Throws if no loader would read the choice, or if it is empty and the step is not optional.
 Names choose_weights(Checkpoint& model, const ModelLayout& layout, const Scheme::Facts& scheme,
                      const Node& arguments, StepContext& context);
 
 // Whether the scheme's loaders have a quantized form of this stack of experts.
 bool can_lay_out(const ModelLayout& layout, std::string_view name, SchemeFamily family);
 
-// Puts the experts of each layer that has a chosen one as the scheme's loaders want them, which is
-// also what its own converter writes: a matrix for each expert and projection, or for MLX a stack
-// for each projection. `chosen` is sorted.
+// In each layer with a chosen expert, lays out the experts as the scheme's loaders and converter
+// do: one matrix for each expert and projection, or for MLX one stack for each projection. `chosen`
+// must be sorted.
 MovedExperts lay_out_experts(Tensors& tensors, const ModelLayout& layout, Names chosen,
                              SchemeFamily family, Diagnostics& diagnostics);
 
@@ -62,7 +62,7 @@ MovedExperts lay_out_experts(Tensors& tensors, const ModelLayout& layout, Names 
 // says whether the model's norms hold the sum, and is null if there is no telling.
 std::optional<bool> has_mlx_norms(const Checkpoint& model);
 
-// Has the finished view report grafted norms of the other convention, unless a step shifts them.
+// Defers a warning if grafted norms have the other convention. A later step may still shift them.
 void check_grafted_norms(Checkpoint& model, const Checkpoint& donor, const Tensors& grafted);
 
 }  // namespace graftfs

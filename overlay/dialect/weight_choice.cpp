@@ -14,13 +14,13 @@
 namespace graftfs {
 namespace {
 
-// Counts the values that a default choice wants and cannot take.
+// Counts the values that the default choice should quantize but cannot.
 class Shortfall {
  public:
   // `columns` is 0 unless another group size might take the weight.
   void add(const Tensors::value_type& weight, uint64_t columns, std::string reason);
 
-  // Leaves advice with the model if that is more than the `taken` values.
+  // Defers advice to the finished view if more values were left alone than `taken`.
   void report(uint64_t taken, const Scheme::Facts& scheme, Checkpoint& model) const;
 
  private:
@@ -30,7 +30,7 @@ class Shortfall {
   std::string reason_;
 };
 
-// Only the integer schemes start with larger groups, and they all go down to this.
+// Only the integer schemes default to larger groups, and they all allow groups this small.
 constexpr uint64_t kSmallestGroupSize = 32;
 
 void Shortfall::add(const Tensors::value_type& weight, uint64_t columns, std::string reason) {
@@ -116,7 +116,7 @@ class WeightChoice {
          scheme_.name, example_);
   }
 
-  // The first is the example in an error, unless a later one `explains` more.
+  // The first tensor becomes the example in an error, unless a later one `explains` more.
   void leave_alone(const std::string& name, const std::string& reason, bool explains = false) {
     if (example_.empty() || (explains && !example_explains_))
       example_ = fmt::format(" ({}: {})", name, reason);
@@ -132,7 +132,7 @@ class WeightChoice {
     std::ranges::set_difference(names, kept, std::inserter(skipped_, skipped_.end()));
   }
 
-  // Why no recipe can have this tensor quantized, or "".
+  // Returns why no recipe can quantize this tensor, or "".
   std::string_view unfit_reason(const std::string& name, const Tensor& tensor) const {
     const bool stacked = is_stacked_experts(layout_, name, tensor);
     if (!stacked && !is_matrix(name, tensor)) {
@@ -148,7 +148,7 @@ class WeightChoice {
     return for_mlx_ ? "" : "tied to the output head";
   }
 
-  // Why the default choice passes over a tensor that could be quantized, or "".
+  // Returns why the default choice skips a tensor that could be quantized, or "".
   std::string_view default_reason(const std::string& name) const {
     if (layout_.is(name, Mark::Norm)) return "a norm";
     if (layout_.is(name, Mark::Bare)) return "not in a linear layer";
@@ -226,7 +226,7 @@ class WeightChoice {
     chosen_ = std::move(kept);
   }
 
-  // A pattern such as `layers.0.*` may also match norms and biases, but not only those.
+  // A pattern such as `layers.0.*` may match norms and biases, but must also match a usable weight.
   void choose_named(const Node& patterns) {
     std::set<size_t> useful;
     std::map<size_t, std::string> complaints;
@@ -264,7 +264,7 @@ class WeightChoice {
            (scheme_.group_size == 1 || format.encoding.group_size == scheme_.group_size);
   }
 
-  // A member of each fused layer that will not end up in this scheme.
+  // Maps each fused layer to one of its weights that will not end up in this scheme, if it has any.
   std::map<std::string, const Entry*> find_outsiders() const {
     std::map<std::string, const Entry*> outsiders;
     auto next = chosen_.begin();

@@ -17,8 +17,8 @@ std::string_view before_last(std::string_view name, char separator) {
   return name.substr(0, name.rfind(separator));
 }
 
-// A quantized weight answers to a name that the index may lack, and its scales may lie in
-// another shard, so a wanted tensor brings its whole module.
+// A quantized weight goes by a name that the index may lack, and its scales may lie in another
+// shard, so a wanted tensor brings its whole module.
 std::vector<bool> wanted_shards(const WeightFiles& files, const LoadRequest& request) {
   std::unordered_set<std::string_view> modules;
   for (const IndexEntry& entry : files.indexed) {
@@ -66,7 +66,7 @@ std::optional<WeightFiles> find_adapter(const Format& format, const Folder& fold
   return std::nullopt;
 }
 
-// The first format that finds its files in a folder has the model.
+// The first format that finds its files in the folder reads the model.
 std::pair<const Format*, WeightFiles> detect_format(Folder& folder, bool is_adapter,
                                                     Diagnostics& diagnostics) {
   for (const Format* format : {&safetensors_format(), &gguf_format(), &torch_format()})
@@ -99,7 +99,7 @@ void Reading::parse_headers(const std::function<std::any(const SourceFilePtr&)>&
     } catch (const OutOfDescriptors&) {
       throw;
     } catch (const Error& error) {
-      // It matters only to a view that needs one of its tensors.
+      // The error matters only to a view that needs a tensor of this shard.
       unread[i]->second.error = error.what();
     }
   });
@@ -146,7 +146,7 @@ Tensor Reading::unindexed_tensor(std::span<const Found> holders) {
   return *holders[0].tensor;
 }
 
-// It walks the index and the headers together, in name order.
+// Walks the index and the headers together, in name order.
 Checkpoint Reading::finish(const std::any& header) {
   Checkpoint model = files_of(source.folder);
   std::ranges::stable_sort(found_, {}, &Found::name);

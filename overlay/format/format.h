@@ -1,6 +1,6 @@
 #pragma once
 
-// Reading a model's files. A format finds its files in a folder, and is then given them all.
+// A format finds a model's files in a folder, and then reads them all into a checkpoint.
 
 #include <any>
 #include <functional>
@@ -11,7 +11,7 @@ namespace graftfs {
 
 struct ModelSource {
   FolderPtr folder;
-  // For a source written as FILE#POINTER, which part of the file is the model.
+  // In a source written as FILE#POINTER, the pointer selects the model inside the file.
   std::optional<std::string> pointer = {};
 
   auto operator<=>(const ModelSource&) const = default;
@@ -19,7 +19,7 @@ struct ModelSource {
 
 struct IndexEntry {
   std::string tensor;
-  uint32_t shard;  // Among WeightFiles::shards.
+  uint32_t shard;  // An index into WeightFiles::shards.
 };
 
 // Which files of a folder hold its model.
@@ -30,7 +30,7 @@ struct WeightFiles {
   bool sound = true;
   std::optional<std::string> index = {};
   std::vector<IndexEntry> indexed = {};  // Sorted by tensor.
-  // Without an index, a shard that the numbering of the others shows to be missing.
+  // A shard that is missing from the numbered series. It is set only when there is no index.
   std::optional<std::string> gap = {};
 };
 
@@ -42,7 +42,7 @@ struct HeaderOutcome {
 
 using KnownHeaders = std::map<std::pair<ModelSource, std::string>, HeaderOutcome>;
 
-// One model on its way from its files to a checkpoint.
+// Holds the state of one model while its files are read into a checkpoint.
 class Reading {
  public:
   Reading(const ModelSource& from, const WeightFiles& found, const LoadRequest& request,
@@ -54,8 +54,8 @@ class Reading {
         known_(known),
         threads_(threads) {}
 
-  // The header of each shard, parsed on several threads and only once in a plan. It is null for one
-  // that is not needed, and for an unusable one of an index, whose tensors are then absent.
+  // Returns each shard's header, parsed in parallel and only once in a plan. A header is null if it
+  // is not needed, or is unusable and there is an index. Its tensors are then absent.
   template <typename Header>
   std::vector<const Header*> headers(Header (*parse)(const ModelSource&, const SourceFilePtr&)) {
     parse_headers([&](const SourceFilePtr& file) { return std::any(parse(source, file)); });
@@ -96,12 +96,12 @@ class Reading {
   std::vector<const HeaderOutcome*> outcomes_;
   std::vector<Found> found_;
   std::vector<std::shared_ptr<const Shard>> whole_;
-  std::vector<std::string> misfiled_;  // The index omits them, or names another shard.
+  std::vector<std::string> misfiled_;  // Tensors that the index omits or misplaces.
   bool sound_ = true;
 };
 
 struct Format {
-  // Null if the folder has no model in this format. Throws if it has one that cannot be trusted.
+  // Finds the model's files, if the folder has any in this format. Throws if they are inconsistent.
   std::optional<WeightFiles> (*detect)(Folder& folder, Diagnostics& diagnostics);
   Checkpoint (*read)(Reading& reading);
   std::vector<std::string_view> adapter_files = {};
@@ -114,7 +114,7 @@ const Format& torch_format();
 // Turns folders into checkpoints, reading each header once.
 class CheckpointReader {
  public:
-  // If it `remembers`, a model that is asked for again and again is put together only once.
+  // If it `remembers`, consecutive requests for one model assemble it only once.
   CheckpointReader(unsigned threads, bool remembers) : threads_(threads), remembers_(remembers) {}
 
   Checkpoint read(const ModelSource& source, const LoadRequest& request, Diagnostics& diagnostics);
@@ -135,16 +135,16 @@ class CheckpointReader {
   KnownHeaders headers_;
 };
 
-// Top-level files with this ending. Names with a leading dot are macOS's shadow files.
+// Lists the top-level files with this ending. Skips dot files, which are macOS's shadow files.
 std::vector<std::string> top_level_files(const Folder& folder, std::string_view ending);
 
 // Fills in the shards from the index, or else the stem and any gap from the shards' names.
 void complete_shards(Folder& folder, WeightFiles& files);
 
-// As many as the file has, up to `count`.
+// Returns the first `count` bytes, or the whole file if it is shorter.
 std::string first_bytes(const SourceFile& file, uint64_t count);
 
-// For a PyTorch file, reads each storage that is used, and says so if one fails its checksum.
+// Reads the used storages of a PyTorch file, and returns a message if one fails its checksum.
 std::optional<std::string> find_zip_damage(const SourceUse& use, unsigned threads);
 
 }  // namespace graftfs

@@ -99,7 +99,7 @@ Checkpoint read_gguf(Reading& reading) {
 
   Checkpoint model = reading.finish(gguf);
   model.dialect = &llama_cpp_dialect();
-  // Any that remain, such as an mmproj, are reported as hidden.
+  // Other GGUF files, such as an mmproj, stay so that they are reported as hidden.
   std::erase_if(model.files, [](const auto& file) { return !file.first.ends_with(kGgufEnding); });
   return model;
 }

@@ -1,4 +1,4 @@
-// PyTorch's zip files. They are only read, and a view shows their tensors as safetensors.
+// PyTorch's zip files are only read. A view shows their tensors as safetensors.
 
 #include <re2/re2.h>
 
@@ -125,7 +125,7 @@ class TorchReader {
     const std::string start = first_bytes(*file_, kTarMagicAt + 5);
     if (start.starts_with(kZipMagic))
       return {file_->facts().size, [this](uint64_t at, Bytes out) { file_->read(at, out); }};
-    // The first pickle of the old format is this number.
+    // The legacy format starts with a pickle of this magic number.
     if (contains(start.substr(0, 32), "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19") ||
         start.ends_with("ustar"))
       refuse_until_converted("it is in PyTorch's legacy format");
@@ -235,7 +235,7 @@ std::optional<WeightFiles> detect_torch(Folder& folder, Diagnostics& /*diagnosti
     return !has_torch_ending(name) || (describes_training(name) && folder.names().size() > 1);
   });
   if (files.shards.empty()) return std::nullopt;
-  // Shards without their index.
+  // Several files are one model only if they are numbered shards without their index.
   static const RE2 numbered(R"(pytorch_model-\d+-of-\d+\.bin)");
   if (files.shards.size() > 1 &&
       !std::ranges::all_of(files.shards, [](auto& name) { return RE2::FullMatch(name, numbered); }))

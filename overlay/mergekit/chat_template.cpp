@@ -48,7 +48,7 @@ constexpr std::pair<std::string_view, std::string_view> kNamedTemplates[] = {{"a
   {%- endif -%}
 {%- endfor -%})"}};
 
-// Of equally common ones, that of the earliest model.
+// If templates are equally common, the earliest model's wins.
 std::string commonest_template(const Members& members) {
   constexpr const char* kSpace = " \t\r\n";
   std::vector<std::string> texts;
@@ -83,7 +83,7 @@ void choose_chat_template(const Node& choice, const Members& members, Checkpoint
     context.report(code::kStepNote, "none of the models has a chat template");
     return;
   }
-  // Each loader looks in one of these first, so none may keep the old one.
+  // Loaders differ in which of these files they read first, so none may keep the old template.
   model.files["chat_template.jinja"] = {nullptr, inline_data(text)};
   for (const char* file : {"tokenizer_config.json", "chat_template.json"}) {
     if (!model.files.contains(file)) continue;

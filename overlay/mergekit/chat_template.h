@@ -4,8 +4,8 @@
 
 namespace graftfs {
 
-// Follows a config's `chat_template`: a template, the name of one, or `auto` for the one that most
-// of the models have.
+// Applies a config's `chat_template`: a template, the name of one, or `auto` for the most common
+// one among the models.
 void choose_chat_template(const Node& choice, const Members& members, Checkpoint& model,
                           StepContext& context);
 

@@ -120,7 +120,7 @@ class ConfigParser {
     return {entry, model_named(entry.at("model")), 0, settings_in(entry, true)};
   }
 
-  // Finds the base among the sources, and checks that the method takes so many.
+  // Finds the base among the sources, and checks that the method takes this many models.
   void settle_base(MergeSlice& slice, std::optional<size_t> base) const {
     const MergeMethod& method = *config_.method;
     if (method.base == MergeMethod::Base::Required && !base)

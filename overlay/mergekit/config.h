@@ -1,6 +1,6 @@
 #pragma once
 
-// A mergekit config, checked and brought into one form: modules of slices of sources.
+// A mergekit config is checked and brought into one form: modules hold slices, which hold sources.
 
 #include "overlay/mergekit/settings.h"
 
@@ -13,7 +13,7 @@ struct ModelReference {
   std::optional<std::string> architecture;  // `override_architecture`
 };
 
-// Models are named by their place in MergeConfig::models.
+// `model` is an index into MergeConfig::models.
 struct SliceSource {
   Node place;
   size_t model;
@@ -24,7 +24,7 @@ struct SliceSource {
 struct MergeSlice {
   Node place;
   std::vector<SliceSource> sources = {};
-  std::optional<size_t> base = {};  // Among `sources`. Null if the method takes none.
+  std::optional<size_t> base = {};  // An index into `sources`, if the method takes a base.
   uint64_t layers = 0;              // 0 for `models`, which have all their layers.
   MergeSettings settings = {};
 };
@@ -40,23 +40,23 @@ struct MergeModule {
 // An entry of `tokenizer.tokens`.
 struct TokenSource {
   Node token;
-  std::optional<size_t> model = {};  // Null for zeros.
+  std::optional<size_t> model = {};  // If null, the row is zeros.
   std::optional<Node> own_token = {}, own_id = {};
   bool force = false;
 };
 
 struct TokenizerChoice {
   Node place;
-  std::optional<ModelReference> source = {};  // Null for the base's.
+  std::optional<ModelReference> source = {};  // If null, the base's tokenizer is used.
   std::vector<TokenSource> tokens = {};
   uint64_t pad_to_multiple_of = 1;
-  bool has_base = false;  // Whose rows then stand in for those that a model lacks.
+  bool has_base = false;  // If set, the base's rows stand in for any that a model lacks.
 };
 
 struct MergeConfig {
   Node document;
   const MergeMethod* method = nullptr;
-  // The first gives the result its config and files: the base, or else the first that is named.
+  // The first model gives the result its config and files. It is the base, or else the first named.
   std::vector<ModelReference> models = {};
   std::vector<MergeModule> modules = {};
   MergeSettings settings = {};
@@ -64,7 +64,7 @@ struct MergeConfig {
   std::optional<TokenizerChoice> tokenizer = {};
   std::optional<Node> chat_template = {};
   int64_t seed = 0;
-  std::vector<Node> filters = {};  // Of the parameters at every level.
+  std::vector<Node> filters = {};  // The filters of `parameters` at every level.
 };
 
 inline constexpr std::string_view kDefaultModule = "default";

@@ -1,23 +1,23 @@
 #pragma once
 
-// mergekit works on tensors as transformers holds them, where the experts of a layer are stacked.
-// Their angles and thresholds are then those of the stack, however they are stored.
+// mergekit works on tensors as transformers holds them, with a layer's experts stacked. Angles and
+// thresholds are therefore computed over the stack, however the experts are stored.
 
 #include "overlay/mergekit/settings.h"
 #include "overlay/model/layout/model_layout.h"
 
 namespace graftfs {
 
-// Stored tensors of one shape and dtype that are merged as one, in order. Most are alone.
+// Names stored tensors of one shape and dtype that are merged as one. Most groups have one tensor.
 using MergeGroup = std::vector<std::string>;
 
 std::vector<MergeGroup> merge_groups(const Tensors& tensors, const ModelLayout& layout);
 
-// The stack's name for an expert, and for any other tensor the one in memory. Where no experts are
-// stacked, mergekit may go by the stored name, so that counts too.
+// A filter sees an expert by its stack's name, and any other tensor by its name in memory. In a
+// family that stacks no experts, mergekit may use the stored name, so that counts too.
 FilterNames filter_names(std::string_view name, const ModelLayout& layout);
 
-// One tensor for each name of the group, as the one that mergekit sees; and the reverse.
+// These join a group's tensors into the one that mergekit sees, and split the result again.
 Tensor stacked_as_one(const MergeGroup& group, const std::vector<Tensor>& parts);
 std::vector<Tensor> unstacked(const MergeGroup& group, const Tensor& whole);
 

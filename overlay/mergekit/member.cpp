@@ -41,7 +41,7 @@ Member::Member(const ModelReference& given, StepContext& context)
     : Partner(given.label, load_member(given, context)), reference(given) {}
 
 uint64_t Member::layer_count(std::string_view prefix) const {
-  // Renames are written for whole tensors, so a stack goes by the usual name of one.
+  // Rename rules match whole tensor names, so a stack is looked up by a made-up tensor's name.
   const auto usual = [&](std::string_view stack) {
     return layout.names().canonical(std::string(stack) + ".0.x.weight");
   };

@@ -14,24 +14,24 @@ class Member : public Partner {
  public:
   Member(const ModelReference& given, StepContext& context);
 
-  // Those that the config counts, and so no MTP layer after them.
+  // Counts the layers of a stack. MTP layers past the config's count are left out.
   uint64_t layer_count(std::string_view prefix) const;
 
   // Throws unless the two are of one family, with tensors of the same kinds.
   void check_fit(const Member& lead, StepContext& context) const;
-  // Throws if a merge has taken some tensors of one of its layers, and had no place for another.
+
+  // Throws if the merge used some tensors of a layer, but had no place for another of them.
   void check_layers_are_whole(const std::unordered_set<const Tensor*>& used,
                               const Member& lead) const;
 
   const ModelReference& reference;
 
  private:
-  // It is filled when it is first needed.
+  // Filled on first use.
   mutable std::map<std::string, uint64_t, std::less<>> layer_counts_;
 };
 
-// Whether checkpoints of one model differ in having it: a buffer, or an MTP head, which finetunes
-// lose.
+// Checkpoints of one model may or may not have buffers and MTP heads, since finetunes drop them.
 inline bool may_be_missing(const ModelLayout& layout, std::string_view name) {
   return layout.is(name, Mark::Buffer) || layout.is_mtp(name);
 }

@@ -59,7 +59,7 @@ class Merger {
  private:
   const Member& lead() const { return members_.front(); }
 
-  // The names that filters see. It notes the filters that they meet.
+  // Returns the names that filters see, and marks the filters that match them as used.
   FilterNames filtered(const std::string& name) {
     FilterNames names = filter_names(name, lead().layout);
     std::erase_if(idle_filters_,
@@ -87,7 +87,7 @@ class Merger {
     return rule;
   }
 
-  // The tensor of each source. Empty if one lacks it, and may.
+  // Returns each source's tensor, or nothing if a source lacks a tensor that may be missing.
   std::vector<Tensor> find_inputs(const std::string& name, const Tensor& own,
                                   const TensorPlace& place, bool has_token_rows) {
     std::vector<Tensor> inputs;
@@ -119,7 +119,7 @@ class Merger {
     return inputs;
   }
 
-  // As torch promotes them, unless the config says.
+  // The config's dtype wins. Without one, mixed dtypes are promoted as in torch.
   Dtype working_dtype(const std::vector<Tensor>& inputs) const {
     const Dtype first = inputs.front().dtype();
     for (const Tensor& input : inputs)
@@ -135,8 +135,8 @@ class Merger {
     return dtype && is_plain_float(tensor.dtype()) ? cast_tensor(tensor, *dtype) : tensor;
   }
 
-  // What each source gives to a tensor, in one dtype and vocabulary. Empty if the tensor is not
-  // merged, and then it has its final value.
+  // Returns each source's tensor in one dtype and vocabulary. If the tensor is not merged, this
+  // gives `own` its final value and returns nothing.
   std::vector<Tensor> prepare(const std::string& name, Tensor& own, const TensorPlace& place) {
     const bool has_token_rows = has_row_for_each_token(lead(), name, own);
     std::vector<Tensor> tensors = find_inputs(name, own, place, has_token_rows);
@@ -205,7 +205,7 @@ class Merger {
       for (const std::vector<Tensor>& source : parts)
         wholes.push_back(stacked_as_one(group, source));
       const Tensor merged = apply_method(name, wholes, places.find(name), ties);
-      // An input stays the very tensor, so that its shard can be served whole.
+      // A result that equals an input reuses its tensors, so that their shard can be served whole.
       const auto same = std::ranges::find(wholes, merged.data(), &Tensor::data);
       return same != wholes.end() ? parts[same - wholes.begin()] : unstacked(group, merged);
     });
@@ -242,7 +242,7 @@ class Merger {
   Members members_;
   std::optional<TokenRows> token_rows_;
   std::set<size_t> compared_;               // The members whose tokens have been checked.
-  std::unordered_set<const Tensor*> used_;  // Of the members.
+  std::unordered_set<const Tensor*> used_;  // The members' tensors that were merged.
   std::map<std::string, TensorRule> tied_rules_;
 };
 

@@ -4,7 +4,7 @@
 
 namespace graftfs {
 
-// The model that a mergekit config describes. Like a step, it reads no weights.
+// Builds the model that a mergekit config describes. Like a step, it reads no weights.
 Checkpoint merge_models(const Node& document, MergePool& pool, StepContext& context);
 
 }  // namespace graftfs

@@ -16,7 +16,7 @@ struct NamedModule {
   Mark mark;
 };
 
-// mergekit's names for the parts of a model. The first that has a tensor's mark has the tensor.
+// mergekit names the parts of a model like this. A tensor belongs to the first whose mark it has.
 constexpr NamedModule kNamedModules[] = {{"multi_modal_projector", "", Mark::MergekitProjector},
                                          {"vision_tower", "vision_model", Mark::MergekitVision},
                                          {"encoder", "", Mark::MergekitEncoder},
@@ -86,7 +86,7 @@ const MergeModule& TensorPlaces::module_of(std::string_view name) const {
   return *rest;
 }
 
-// Null if the module has the decoder's stack, and otherwise that of its largest.
+// Returns the prefix of the module's largest stack, or null if the module has the decoder's stack.
 std::optional<std::string> TensorPlaces::stack_prefix(const MergeModule& module) const {
   const Member& lead = members_.front();
   std::map<std::string_view, size_t> sizes;
@@ -100,7 +100,7 @@ std::optional<std::string> TensorPlaces::stack_prefix(const MergeModule& module)
       std::ranges::max_element(sizes, {}, [](auto& size) { return size.second; })->first);
 }
 
-// The config follows a layer of the first member, which must therefore be of the same kind.
+// The merged config describes the first member's layers, so this finds one of the same kind there.
 uint64_t TensorPlaces::like_layer(const SliceSource& source, uint64_t layer,
                                   const std::string& prefix) const {
   if (source.model == 0) return layer;
@@ -171,7 +171,7 @@ TensorPlace TensorPlaces::in_sliced_stack(const MergeModule& module,
       name.number == 0 && members_.front().layout.is(renumbered(name, 0), Mark::FirstLayerOnly);
   TensorPlace place{&module, slice, depth_of(offset, slice->layers)};
   for (const SliceSource& source : slice->sources) {
-    // An MTP layer follows the last of each model.
+    // An MTP layer is numbered after the last layer of its own model.
     const uint64_t number = is_trailing
                                 ? members_[source.model].layer_count(stack.prefixes.front()) +
                                       name.number - stack.layers.size()

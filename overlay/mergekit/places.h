@@ -1,6 +1,6 @@
 #pragma once
 
-// Which slice each tensor of a merge comes from.
+// Finds the slice that each tensor of a merge comes from.
 
 #include <deque>
 
@@ -14,17 +14,17 @@ using Members = std::deque<Member>;  // In the order of MergeConfig::models.
 struct TensorPlace {
   const MergeModule* module;
   const MergeSlice* slice;
-  double depth;                    // For gradients.
-  std::vector<std::string> names;  // In each source of the slice.
+  double depth;                    // From 0 to 1, for gradients.
+  std::vector<std::string> names;  // The tensor's name in each source of the slice.
 };
 
 class TensorPlaces {
  public:
-  // Gives `model`, a copy of the first member, the layers of the slices and a config that follows.
+  // Gives `model`, a copy of the first member, the layers of the slices and a config to match.
   TensorPlaces(const MergeConfig& config, const Members& members, Checkpoint& model,
                StepContext& context);
 
-  // For a tensor of that model. Throws if the sources' depths do not allow it.
+  // Locates a tensor of that model. Throws if the sources' layer counts do not allow it.
   TensorPlace find(std::string_view name) const;
 
  private:

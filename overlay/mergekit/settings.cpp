@@ -8,7 +8,7 @@
 namespace graftfs {
 namespace {
 
-// It only saves mergekit some memory, and most configs have it.
+// Most configs have this key. It only saves mergekit some memory, so it gets no warning.
 constexpr std::string_view kWithoutEffect = "int8_mask";
 
 double setting_value(const Node& value, const MergeParameter& parameter) {

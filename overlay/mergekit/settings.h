@@ -7,15 +7,15 @@
 
 namespace graftfs {
 
-// A filter applies to a tensor if it is part of one of these.
+// A filter applies to a tensor if it is a substring of either name.
 using FilterNames = std::array<std::string, 2>;
 bool passes_filter(const FilterNames& names, std::string_view filter);
 
 class MergeSettings {
  public:
   MergeSettings() = default;
-  // `parameters` may be null. Those that mean nothing to the method, or to one model if these are
-  // `of_model`, are passed over as mergekit does, with a warning.
+  // `parameters` may be null. A parameter that the method lacks, or that is not per model when
+  // `of_model` is set, is ignored as in mergekit, with a warning.
   MergeSettings(const Node* parameters, const MergeMethod& method, bool of_model,
                 StepContext& context);
 
@@ -35,13 +35,14 @@ class MergeSettings {
   std::vector<Node> filters_;
 };
 
-// The values of the method's parameters of one scope, each from the first level that has it.
+// Resolves the method's parameters of one scope, each from the first level that has it.
 MergeValues resolve_values(const MergeMethod& method, MergeParameter::Of scope,
                            std::initializer_list<const MergeSettings*> levels,
                            const FilterNames& tensor, double depth);
 
-// Null also if the key has no value, as in the configs that mergekit writes.
+// Finds a key, but treats a null value as absent, since mergekit writes such keys into its configs.
 const Node* find_given(const Node& map, std::string_view key);
+
 // Warns of the other keys of `map`, which mergekit ignores.
 void pass_over_other_keys(const Node& map, const std::vector<std::string_view>& keys,
                           StepContext& context);

@@ -34,7 +34,7 @@ std::optional<uint64_t> id_of(const Vocabulary& vocabulary, const std::string& t
                                    : std::nullopt;
 }
 
-// The ids that end a text belong to the tokenizer, and a model with the wrong ones never stops.
+// The EOS ids must come with the tokenizer, since a model with the wrong ones never stops.
 void take_tokenizer(const Checkpoint& source, Checkpoint& model) {
   const ModelLayout layout(source);
   const Json& given = layout.config();
@@ -46,7 +46,7 @@ void take_tokenizer(const Checkpoint& source, Checkpoint& model) {
   if (!given.empty() && model.files.contains(kConfigFile)) take_special_tokens(layout, model);
 }
 
-// Where the token at `id` lies in the other vocabulary.
+// Returns the id that the token at `id` has in the other vocabulary.
 std::optional<uint64_t> other_id_of(const std::vector<TokenRun>& runs, uint64_t id) {
   const TokenRun& run = *std::prev(std::ranges::upper_bound(runs, id, {}, &TokenRun::id));
   return run.other_id ? std::optional(*run.other_id + id - run.id) : std::nullopt;
@@ -150,7 +150,7 @@ TokenRows::TokenRows(const TokenizerChoice& choice, const Members& members, Merg
   set_vocabulary_size(model, size(), context);
 }
 
-// A model that was saved without any tokenizer has the base's.
+// A model that was saved without a tokenizer uses the base's.
 const Vocabulary& TokenRows::vocabulary_of(size_t member) const {
   const bool has_own = std::ranges::any_of(
       members_[member].model.files, [](const auto& file) { return is_tokenizer_file(file.first); });

@@ -11,14 +11,13 @@ namespace graftfs {
 struct MergePool {
   ReductionPool reductions;
   Tokenizers tokenizers;
-  std::map<Digest, DataPtr> tables;  // In a new order, which may take a segment for each token.
+  std::map<Digest, DataPtr> tables;  // Reordered tables can be large: a segment for each token.
 };
 
-// Whether the tensor has a row for each token of the model.
 bool has_row_for_each_token(const Member& member, const std::string& name, const Tensor& tensor);
 
-// For a merge that maps no rows. Throws if the ids of `member` mostly stand for other tokens than
-// those of `lead`, and warns if a few do.
+// Checks a merge that maps no rows. Throws if over a tenth of the ids stand for other tokens in
+// `member` than in `lead`, and warns if fewer do.
 void check_same_tokens(const Member& lead, const Member& member, Tokenizers& tokenizers,
                        StepContext& context);
 
@@ -29,8 +28,9 @@ class TokenRows {
             Checkpoint& model, StepContext& context);
 
   uint64_t size() const { return round_up(tokens_, choice_.pad_to_multiple_of); }
-  // Replaces the table that each source of `place` has with one in the new order. They have one
-  // dtype, and rows of one shape.
+
+  // Reorders the rows of each source's table to match the chosen vocabulary. The tables must have
+  // one dtype, and rows of one shape.
   void align(const TensorPlace& place, std::vector<Tensor>& tables) const;
 
  private:

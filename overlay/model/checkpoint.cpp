@@ -40,7 +40,7 @@ void Checkpoint::write_json(const Json& value, std::string_view name) {
   std::string text = dump_json(value);
   mode_t mode = 0444;
   if (const auto file = files.find(name); file != files.end()) {
-    // Compared as text, since NaN differs from itself and 1 equals 1.0.
+    // The values are compared as text, since otherwise NaN differs from itself and 1 equals 1.0.
     if (text == dump_json(read_json(name))) return;
     mode = file->second.open(file->first)->traits().mode;
   }

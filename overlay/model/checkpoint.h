@@ -15,7 +15,7 @@ namespace graftfs {
 
 inline constexpr std::string_view kConfigFile = "config.json";
 
-// A file beside the weights. One of a source is opened only when it is shown or read.
+// A file beside the weights. A source's file is opened only when it is shown or read.
 struct OtherFile {
   FolderPtr folder;
   DataPtr content;  // Set instead of `folder` once a step has written the file.
@@ -23,18 +23,18 @@ struct OtherFile {
   DataPtr open(const std::string& name) const;
 };
 
-// A whole config, template or tokenizer. Throws, naming `where`, past kMaxJsonBytes.
+// Reads a whole config, template or tokenizer. Throws, naming `where`, past kMaxJsonBytes.
 std::string read_small_file(const Data& data, std::string_view where);
 
 // How a source stored its weights, so that an unchanged view can show them as they are.
 struct StoredWeights {
   FolderPtr folder;
   std::string label;
-  std::vector<std::shared_ptr<const Shard>> shards;  // Those that could be read.
+  std::vector<std::shared_ptr<const Shard>> shards;  // Only the shards that could be read.
   std::optional<std::string> index;
   // False if a loader would not read these files as the model that graftfs found in them.
   bool sound = true;
-  std::any header = {};  // The checkpoint's, as it was read.
+  std::any header = {};  // Checkpoint::header, as it was read.
 };
 
 class Family;
@@ -42,13 +42,13 @@ class Dialect;
 
 const Dialect& transformers_dialect();
 
-// What steps work on.
+// A checkpoint is the model that steps work on: its tensors, and the files beside them.
 struct Checkpoint {
   Tensors tensors;
   std::map<std::string, OtherFile, std::less<>> files;
   std::shared_ptr<const StoredWeights> stored;  // Null for a view without `from`.
   const Dialect* dialect = &transformers_dialect();
-  std::any header;  // The settings that its dialect keeps with the tensors, and alone can read.
+  std::any header;  // Settings stored with the tensors. Only the dialect can read them.
   std::string stem = "model";
   Metadata metadata;                        // For composed shards.
   std::optional<Loader> loader;             // The view's `for`.
@@ -56,10 +56,12 @@ struct Checkpoint {
   // Each is reported only if its tensor reaches the finished view, since a later step may mend it.
   std::vector<std::pair<Tensor, Diagnostic>> deferred;
 
-  // An empty object if there is no such file.
+  // Returns an empty object if there is no such file.
   Json read_json(std::string_view name = kConfigFile) const;
-  // The same if it cannot be read, for a step that does not depend on it.
+
+  // Returns an empty object for an unreadable file too. Use it in a step that can do without it.
   Json try_read_json(std::string_view name = kConfigFile) const;
+
   // Leaves the file's bytes alone if it already holds `value`.
   void write_json(const Json& value, std::string_view name = kConfigFile);
 };

@@ -11,7 +11,7 @@ std::string_view parent_of(std::string_view module) {
 
 std::string without_numbers(std::string_view name) {
   std::string kind(name);
-  size_t length = 0, word = 0;  // Of the result so far, and where its last component starts.
+  size_t length = 0, word = 0;  // The result's length so far, and where its last component starts.
   bool is_number = true;
   for (size_t place = 0; place <= name.size(); ++place) {
     const char letter = place < name.size() ? name[place] : '.';

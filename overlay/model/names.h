@@ -1,6 +1,6 @@
 #pragma once
 
-// Taking the dotted names of tensors and modules apart.
+// Splits the dotted names of tensors and modules.
 
 #include <optional>
 #include <string_view>
@@ -9,11 +9,11 @@
 
 namespace graftfs {
 
-// The last component of a module's path, and what comes before it.
+// These return the last component of a module's path, and what comes before it.
 std::string_view leaf_of(std::string_view module);
 std::string_view parent_of(std::string_view module);
 
-// With 0 for each component that is a number.
+// Replaces each numeric component with 0.
 std::string without_numbers(std::string_view name);
 
 // A name cut around a number, as "model.layers", 3 and ".mlp.up_proj.weight".
@@ -34,7 +34,7 @@ std::optional<NumberedName> cut_at_number(std::string_view name, const auto& acc
   return std::nullopt;
 }
 
-// Cuts at the first number of all, which is the layer's.
+// Cuts at the name's first number, which is the layer's.
 std::optional<NumberedName> cut_at_layer(std::string_view name);
 
 }  // namespace graftfs

@@ -23,14 +23,14 @@ std::shared_ptr<const RE2> compile_expression(const std::string& expression,
   return compiled;
 }
 
-// The text between the brace at `open` and its partner.
+// Returns the text between the brace at `open` and the next closing brace.
 std::string_view braced_field(std::string_view text, size_t open) {
   const size_t close = text.find('}', open);
   if (close == std::string_view::npos) fail("'{}' has a '{{' that is never closed", text);
   return text.substr(open + 1, close - open - 1);
 }
 
-// `expression` with each quoted "[0-3,7]" as alternatives. Empty if it has none.
+// Rewrites each quoted "[0-3,7]" in `expression` as alternatives. Returns "" if there is none.
 std::string with_number_sets(std::string_view expression) {
   static const RE2 set(R"((?s)(.*?)\\\[((?:\d|\\[-,.])+)\\\])");
   re2::StringPiece rest(expression.data(), expression.size());

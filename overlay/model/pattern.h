@@ -31,13 +31,15 @@ class Pattern {
   const std::string& text() const { return text_; }
   bool matches(std::string_view name) const;
   std::optional<Captures> match(std::string_view name) const;
+
   // Stops reading brackets as numbers if the pattern matches one of the names as it is written.
   void prefer_literal(const auto& named, const auto& name_of) {
     if (!ranged_) return;
     for (const auto& entry : named)
       if (match_by(expression_.get(), name_of(entry))) return ranged_.reset();
   }
-  // The same for the keys of a map.
+
+  // This overload takes the names from the keys of a map.
   void prefer_literal(const auto& named) {
     prefer_literal(
         named, [](const auto& entry) -> auto& { return entry.first; });
@@ -58,6 +60,7 @@ class Template {
   explicit Template(std::string text);
 
   const std::string& text() const { return text_; }
+
   // Throws if it uses something that was not captured, or does arithmetic on other than digits.
   std::string expand(const Captures& captures) const;
 
@@ -65,7 +68,7 @@ class Template {
   struct Token {
     enum class Kind : uint8_t { Literal, Star, Group, Named } kind;
     std::string text;  // The literal, or the name.
-    size_t index = 0;  // Of the star or group, from 0.
+    size_t index = 0;  // Which star or group, from 0.
     std::vector<std::pair<char, int64_t>> arithmetic;
     size_t width = 0;
   };

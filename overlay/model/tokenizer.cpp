@@ -82,8 +82,8 @@ class TokenFinder final : public nlohmann::json_sax<nlohmann::json> {
   }
 
   Vocabulary& vocabulary_;
-  bool is_plain_map_;              // Of tokens to ids, as vocab.json is.
-  std::vector<std::string> keys_;  // Empty for a list.
+  bool is_plain_map_;              // The file maps tokens to ids, as vocab.json does.
+  std::vector<std::string> keys_;  // The path to the value. A list has an empty key.
   uint64_t unigrams_ = 0;
   std::optional<uint64_t> added_id_;
   std::optional<std::string> added_text_;
@@ -100,7 +100,7 @@ void add_tokens(std::string_view file, const std::string& text, Vocabulary& voca
     put_token(vocabulary, vocabulary.size(), line.substr(0, line.find('\r')));
 }
 
-// The file with the tokens, and then those that add some.
+// Returns the main vocabulary file, followed by the files that add tokens.
 std::vector<std::pair<std::string_view, DataPtr>> vocabulary_files(const Checkpoint& model) {
   std::vector<std::pair<std::string_view, DataPtr>> files;
   const auto take = [&](std::string_view name) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// A model's tokenizer, as far as its files say which token each row of an embedding stands for.
+// Reads enough of a tokenizer's files to tell which token each row of an embedding stands for.
 
 #include "overlay/model/checkpoint.h"
 
@@ -9,7 +9,8 @@ namespace graftfs {
 inline constexpr uint64_t kMaxTokens = 4'000'000;
 
 bool is_tokenizer_file(std::string_view name);
-// Empty if it has none.
+
+// Returns the model's default chat template, or "".
 std::string chat_template_of(const Checkpoint& model);
 
 // A 64-bit hash of each token by its id, and 0 for an id that has none.
@@ -25,9 +26,10 @@ struct TokenRun {
 // Reads each tokenizer of a plan once, and compares each pair once.
 class Tokenizers {
  public:
-  // Null if the model has no tokenizer.json, vocab.json or vocab.txt.
+  // Returns null if the model has no tokenizer.json, vocab.json or vocab.txt.
   const Vocabulary* vocabulary_of(const Checkpoint& model);
-  // Covers all ids of `own`. Those of `other` from `other_rows` on count as missing.
+
+  // Maps all ids of `own` to `other`. Ids of `other` from `other_rows` on count as missing.
   const std::vector<TokenRun>& runs(const Vocabulary& own, const Vocabulary& other,
                                     uint64_t other_rows);
 

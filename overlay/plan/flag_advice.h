@@ -6,11 +6,11 @@
 
 namespace graftfs {
 
-// If a flag gave the step, and the way out is a key that the flag cannot say, this makes it the
-// whole step with that key.
+// If the step came from a flag that cannot express the advised key, the advice becomes the whole
+// step with that key.
 void suit_to_flag(WayOut& way_out, const StepCall& call);
 
-// What to add to a message about a target without a recipe.
+// Returns the text to append to a message when the target has no recipe.
 std::string advice_for_flags(const WayOut& way_out);
 
 }  // namespace graftfs

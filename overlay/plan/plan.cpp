@@ -34,7 +34,7 @@ void check_paths(const Plan& plan) {
   }
 }
 
-// A view keeps its source's files, though some of them speak of the weights as they were.
+// A view keeps its source's files, though some of them describe the weights before the steps.
 void note_stale_files(View& view) {
   std::set<std::string> stale;
   for (const auto& [name, file] : view.checkpoint.files)
@@ -53,7 +53,7 @@ void note_stale_files(View& view) {
 // Adds what the checks find, and returns why the view is refused, if it is.
 std::optional<Error> check_view(View& view, bool strict) {
   const Checkpoint& model = view.checkpoint;
-  for (const auto& [name, tensor] : model.tensors) tensor.dtype();  // An absent one throws.
+  for (const auto& [name, tensor] : model.tensors) tensor.dtype();  // An absent tensor throws.
   Diagnostics found;
   model.dialect->check(model, found);
   for (Diagnostic& each : found.all)
@@ -69,21 +69,21 @@ void finish_view(View& view, const PlanOptions& options, TensorPool& pool) {
   if (options.keeps_tensors)
     for (const auto& [name, tensor] : view.checkpoint.tensors)
       view.tensors.push_back(pool.share(name, tensor));
-  // What cannot be laid out is wrong for every loader, and so is told first.
+  // A layout error concerns every loader, so it is thrown before the refusal.
   ViewFiles layout = lay_out(view.checkpoint, view.output, pool);
   if (refusal) throw Error(*refusal);
   view.files = std::move(layout.files);
   view.hidden = std::move(layout.hidden);
 }
 
-// Its files are opened some time after the folder was found to be whole.
+// A folder's files are opened some time after it was found to be whole, so it may have changed.
 void require_same_folders(const ViewRecipe& view, const Watched& watched) {
   for (const auto& [name, value] : view.variables)
     if (view.is_of_folders && value.is_scalar() && watched.has_folder_changed(value.text()))
       fail("the folder '{}' changed while it was being read", value.text());
 }
 
-// Returns the error of each view that is to be left out, and else an empty one.
+// Returns an error for each view. It is empty unless the view is to be left out.
 std::vector<std::string> make_views(Plan& plan, Planner& planner,
                                     const std::vector<const ViewRecipe*>& shown,
                                     const PlanOptions& options) {
@@ -131,8 +131,8 @@ void leave_out_refused(Plan& plan, const std::vector<const ViewRecipe*>& shown,
     throw LocatedError(plan.left_out.begin()->second);
 }
 
-// A view that is refused halfway has not reached its later inputs, so there every word that leads
-// to a file counts.
+// A view that is refused halfway has not reached its later inputs, so every word of its recipe that
+// names an existing path counts as an input.
 void add_inputs_of_other_views(const Recipe& recipe, Planner& planner, Sources& sources,
                                std::string_view shown) {
   sources.read_only_headers();

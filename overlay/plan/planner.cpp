@@ -18,7 +18,7 @@
 namespace graftfs {
 namespace {
 
-// A view's `architecture`, as facts that overrule the table's.
+// Compiles a view's `architecture` into facts that overrule the table's.
 std::shared_ptr<const Family> compile_overrides(const Node& layout) {
   Json facts = Json::object();
   for (const auto& [key, value] : layout.entries()) {
@@ -115,7 +115,7 @@ class Planner::Context final : public StepContext {
   View& view;
   Bases bases;
   StepReport step;
-  // The config files of this view, each merged once. Null while it is under way.
+  // Each config file of this view is merged once. Its value is null while the merge runs.
   using MergedFiles = std::map<Path, std::optional<Checkpoint>>;
   std::shared_ptr<MergedFiles> merged_files = std::make_shared<MergedFiles>();
 
@@ -205,7 +205,7 @@ void Planner::fit_to_container(const Context& context) {
       container->holds == model.dialect->container())
     return;
   const std::string scheme(container->conversion(model));
-  // Its codes would be decoded again, for all of the loss and none of the gain.
+  // The quantized weights would be decoded again, which loses precision and saves no space.
   if (recipe.is_container_implied && !recipe.steps.empty() &&
       recipe.steps.back().name.text() == "quantize")
     recipe.steps.back().name.refuse(
@@ -270,7 +270,7 @@ Checkpoint Planner::merge(const Node& config, Context context) {
   try {
     merged = merge_models(config, merge_pool_, context);
   } catch (const MalformedValue& error) {
-    throw LocatedError(error.what());  // It is not about the step that uses the merge.
+    throw LocatedError(error.what());  // The error is not about the step that uses the merge.
   } catch (Error& error) {
     error.locate(config.place());
     throw;

@@ -11,16 +11,18 @@ namespace graftfs {
 // Runs the steps of a recipe's views, each view once, in the order that they need each other.
 class Planner {
  public:
-  // It adds the mergekit configs that it reads to `basis`.
+  // The planner adds the mergekit configs that it reads to `basis`.
   Planner(PlanBasis& basis, Sources& sources);
 
   const ViewRecipe& find_view(const Node& where, std::string_view name) const;
-  // The view with its checkpoint and reports, but not yet its files. It also gets the warnings of
-  // the views that it is built on, unless those are `shown` themselves.
+
+  // Returns the view with its checkpoint and reports, but without files. It also gets the warnings
+  // of the views that it is built on, unless those are `shown` themselves.
   View take(const ViewRecipe& recipe, const std::vector<const ViewRecipe*>& shown);
 
   // Whether building a view may change the identity of files that an earlier view has.
   bool may_pin() const { return may_pin_; }
+
   // Once every view is built, throws for a name of --set that none of them used.
   void check_settings() const;
 

@@ -161,7 +161,7 @@ ViewRecipe parse_view(std::string name, const Node& body) {
   return view;
 }
 
-// SOURCE:0.5, unless a path has that whole name.
+// Splits SOURCE:0.5 into a source and a scale, unless a path has that whole name.
 Node lora_arguments(const StepFlag& step, const Path& folder, Journal& journal) {
   std::string source, scale;
   if (!RE2::FullMatch(step.value, R"((.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?))", &source,

@@ -23,7 +23,7 @@ struct Target {
   std::vector<StepFlag> flags;
   Path working_folder;                           // Where relative paths of the command line start.
   std::optional<std::string> loader;             // --for, which overrules the views' own.
-  std::vector<std::string> assignments = {};     // Of --set.
+  std::vector<std::string> assignments = {};     // From --set.
   std::optional<std::string> shard_size = {};    // It overrules the views' own too.
   std::optional<std::string> piped_recipe = {};  // Kept, since a pipe can be read only once.
 };
@@ -53,7 +53,7 @@ struct Recipe {
   bool is_of_flags = false;
   Path base;  // Where its relative paths start.
   Path working_folder;
-  Variables settings;  // Of --set.
+  Variables settings;  // From --set.
   std::set<std::string> unused_settings;
   Watched watched;
   std::vector<ViewRecipe> views;  // None if its `folders` match nothing.
@@ -69,11 +69,12 @@ std::vector<std::string_view> loader_names();
 bool has_recipe_ending(const Path& path);
 Node read_yaml(const Path& path, const std::string& label, Journal& journal);
 
-// Null unless the name is `-` or that of a descriptor, as a shell's <(...) gives.
+// Reads the recipe if the name is `-` or a descriptor's path, as a shell's <(...) gives.
 std::optional<std::string> read_piped_recipe(const std::string& name);
 
-// What it reads is added to `watched`.
+// The recipe's `watched` is `watched` plus the files and folders that this reads.
 Recipe read_recipe(const Target& target, Journal& journal, Watched watched = {});
+
 // Fills in the views of a parsed document. Checks its keys, and the names of its views and steps.
 void parse_views(Recipe& recipe, Journal& journal);
 

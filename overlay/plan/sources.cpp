@@ -11,7 +11,7 @@
 namespace graftfs {
 namespace {
 
-// A file, or a folder with the files of a model, and not something else of the same name.
+// Whether the path is a file or a model's folder, and not some other folder of the same name.
 bool may_be_meant(const Path& path) {
   std::error_code error;
   const std::filesystem::directory_iterator entries(path, error);
@@ -42,7 +42,7 @@ Path from_bases(const Node& where, const std::string& text, const Bases& bases) 
                                [&] { return choose_path(where, text, own, other).string(); });
 }
 
-// Its canonical path or else an errno, and whether it is there at all, if only as a broken link.
+// Returns the canonical path, an errno, and whether anything is there, if only a broken link.
 std::tuple<std::string, int, bool> locate(const Path& path) {
   std::error_code error, ignored;
   const Path real = std::filesystem::canonical(path, error);

@@ -23,7 +23,7 @@ struct SourceOptions {
   bool reads_data = true;
   // The mount point or export folder, canonical. No input may lie in it.
   Path destination;
-  // Canonical. It must not lie in an input, since sources are never written.
+  // The cache's canonical path. It must not lie in an input, since sources are never written.
   Path cache_folder;
   // Leaves out non-weight links that lead out of their source, for mounts that others can read.
   bool confine_links = false;
@@ -38,12 +38,13 @@ struct Bases {
   std::optional<Path> working = {};
 };
 
-// A path of the recipe, expanded and made absolute.
+// Expands a path of the recipe, and makes it absolute.
 Path resolve_path(const Node& where, std::string_view text, const Bases& bases);
-// The file that a source names, if that is a local one with the ending of a recipe.
+
+// Returns the file that a source names, if it is a local YAML or JSON file.
 std::optional<Path> find_yaml_source(const Node& source, const Bases& bases);
 
-// The absolute path that a word of a recipe leads to, if there is a file or a folder.
+// Returns the absolute path that a word of a recipe names, if a file or folder is there.
 std::optional<Path> existing_path(const Node& word, const Path& base);
 
 // Opens each source of a plan once.
@@ -53,17 +54,21 @@ class Sources {
 
   const SourceOptions& options() const { return options_; }
 
-  // For the sources that are opened from now on.
+  // This affects only the sources that are opened from now on.
   void read_only_headers() { options_.reads_data = false; }
-  // Opens a source in short form, or in long form with its pins checked. Not for `view:`.
+
+  // Opens a source in short form, or in long form with its pins checked. It does not take `view:`.
   ModelSource open(const Node& source, const Bases& bases, Diagnostics& diagnostics);
+
   // Reads a small file that the recipe names, and counts it among the inputs.
   std::string read_input(const Node& where, const Path& path);
-  // Throws if it lies where graftfs writes.
+
+  // Records an input. Throws if it lies in the destination, or holds the cache.
   void add_input(const Node& where, const Path& canonical);
 
   // Canonical paths of the local folders and files opened so far.
   const std::vector<Path>& inputs() const { return inputs_; }
+
   // Every folder opened so far, in order.
   const std::vector<FolderPtr>& folders() const { return folders_; }
 

@@ -31,7 +31,7 @@ Digest stamp_of(const Path& file) {
       .finish();
 }
 
-// A writer on another host leaves only its times.
+// A lease cannot see a writer on another host, so there a recent change counts as writing.
 bool is_being_written(const Path& path) {
   constexpr time_t kRecentSeconds = 60;
   const File file(path, O_RDONLY);
@@ -41,7 +41,7 @@ bool is_being_written(const Path& path) {
          std::time(nullptr) - file.status().st_ctime < kRecentSeconds;
 }
 
-// The files that a loader reads. A log beside them may be written for ever.
+// Lists only the files that a loader reads, since a log beside them may never stop changing.
 struct ModelFiles {
   explicit ModelFiles(const Path& folder) {
     for (const auto& entry : std::filesystem::directory_iterator(folder)) {
@@ -58,7 +58,7 @@ struct ModelFiles {
     }
   }
 
-  // How the shards' times lie to that of the index, which a save writes last.
+  // Compares the shards' times with the time of the index, which a save writes last.
   struct Order {
     std::vector<std::string> newer;
     bool has_older = false;
@@ -84,10 +84,10 @@ struct ModelFiles {
   }
 
   std::map<std::string, struct stat> by_name;
-  std::vector<Path> temporary;  // Those among them that a save has not yet renamed.
+  std::vector<Path> temporary;  // The files that a save has not yet renamed.
 };
 
-// From a file's creation to its last write. It starts at 0 where the disk does not keep that time.
+// Returns the times of a file's creation and last change. The first is 0 if the disk lacks it.
 std::pair<int64_t, int64_t> time_of_writing(const Path& path) {
   struct statx status {};
   ::statx(AT_FDCWD, path.c_str(), 0, STATX_BTIME | STATX_CTIME, &status);
@@ -98,8 +98,8 @@ std::pair<int64_t, int64_t> time_of_writing(const Path& path) {
           ticks(status.stx_ctime)};
 }
 
-// Half a save has shards on both sides of its index, and so may a copy or a download. But those
-// went on at once, while a second save began after a time in which nothing was written.
+// A half-finished save has shards both older and newer than its index, but so may a copy or a
+// download. Those write without a break, while a second save starts after a pause.
 bool has_half_a_save(const Path& folder, const ModelFiles& files) {
   constexpr int64_t kLeastPause = 1'000'000'000;
   const auto [newer, has_older] = files.order();
@@ -115,7 +115,7 @@ bool has_half_a_save(const Path& folder, const ModelFiles& files) {
   return resumed - saved - busy > kLeastPause;
 }
 
-// A writer may give a shard its full size first, so that only its open descriptor tells.
+// A writer may give a shard its full size first, so only its open descriptor gives it away.
 bool has_writer(const Path& folder, const ModelFiles& files) {
   return std::ranges::any_of(files.by_name, [&](const auto& entry) {
     const File file(folder / entry.first, O_RDONLY);
@@ -123,7 +123,7 @@ bool has_writer(const Path& folder, const ModelFiles& files) {
   });
 }
 
-// Those of the model's tensors. Throws unless it has them all, and its config.
+// Returns a stamp for each shard. Throws unless the folder has every tensor and a config.
 std::map<std::string, uint64_t> whole_shards(const Path& path, const ModelFiles& files) {
   Diagnostics ignored;
   const Checkpoint model = CheckpointReader(1, false).read(
@@ -174,8 +174,8 @@ bool is_being_saved(const Path& folder) try {
 }
 
 // Headers are read only when a file has changed. A trainer that saves into a folder again replaces
-// one shard at a time, and each is sound by itself, so only the earlier save or the times tell a
-// mix.
+// one shard at a time, and each is valid by itself, so only the earlier save or the file times can
+// reveal a mix of two saves.
 Watched::Folder Watched::look_at(const Path& path, const Folder& known) {
   Folder now{path, std::nullopt, false, known.last_save};
   try {
@@ -200,7 +200,7 @@ Watched::Folder Watched::look_at(const Path& path, const Folder& known) {
   } catch (const OutOfDescriptors&) {
     throw;
   } catch (const std::runtime_error&) {
-    // It is being written or removed, or holds no model.
+    // The folder is being written or removed, or holds no model.
   }
   return now;
 }

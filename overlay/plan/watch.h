@@ -1,6 +1,6 @@
 #pragma once
 
-// What a plan's list of views was read from, so that `mount --watch` can tell when it changes.
+// Tracks the files and folders behind a plan's views, so that `mount --watch` sees them change.
 
 #include <map>
 #include <optional>
@@ -30,23 +30,28 @@ class Watched {
  public:
   // Call it before the file is read, so that no change is missed.
   void add_file(const Path& file);
-  // The folders that match and hold one whole save of a model or adapter, in natural order. Each is
-  // named by its path from the first part with a wildcard on.
+
+  // Returns the matching folders that hold one whole save of a model or adapter, in natural order.
+  // Each name is the folder's path from the first component with a wildcard on.
   std::vector<std::string> whole_folders(const FolderPattern& pattern);
 
-  // One that watches nothing yet, but knows which saves this one has seen.
+  // Returns a Watched that watches nothing yet, but knows which saves this one has seen.
   Watched successor() const;
-  // The same files and patterns, as they are now.
+
+  // Looks at the same files and patterns again.
   Watched again() const;
+
   // Whether a reload would find the same recipe, and the same files in the same whole folders.
   bool operator==(const Watched& other) const;
   bool has_any_file_changed() const;
-  // False unless that is the name of a whole folder.
+
+  // Whether a folder that was whole has changed since. Any other name gives false.
   bool has_folder_changed(const std::string& name) const;
-  // True also if neither has a folder of that name.
+
+  // Whether both saw the same files in the folder, or neither has a folder of that name.
   bool has_same_folder(const Watched& other, const std::string& name) const;
 
-  // Why each folder that holds parts of two saves is left out, by its name.
+  // Maps each folder that holds parts of two saves to the reason why it is left out.
   std::map<std::string, std::string> half_saved() const;
   std::vector<std::string> patterns_without_folders() const;
 

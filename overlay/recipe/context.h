@@ -23,15 +23,15 @@ struct LoadRequest {
   bool may_be_merge = false;
 };
 
-// A step's way to other sources and to the user. A diagnostic without a place gets the step's.
+// Lets a step load other sources and report to the user. A diagnostic's place defaults to the step.
 class StepContext : public Diagnostics {
  public:
   virtual ~StepContext() = default;
 
-  // Any source: a path, a Hub model, `view:NAME`, or the long form with pins.
+  // Loads any source: a path, a Hub model, `view:NAME`, or the long form with pins.
   virtual Checkpoint load(const Node& source, const LoadRequest& request) = 0;
 
-  // A path of the recipe with `~` and `${VAR}` expanded, made absolute.
+  // Expands `~` and `${VAR}` in a path of the recipe, and makes it absolute.
   virtual Path resolve_path(const Node& where, std::string_view path) = 0;
   virtual bool exists(const Path& path) = 0;
 
@@ -42,7 +42,7 @@ class StepContext : public Diagnostics {
   bool optional = false;
 };
 
-// The JSON value of `node`, with every `{$ref}`, `{$path}` and `{$text}` in it resolved.
+// Returns the JSON value of `node`, with every `{$ref}`, `{$path}` and `{$text}` in it resolved.
 Json resolve_value(const Node& node, StepContext& context);
 
 }  // namespace graftfs

@@ -13,7 +13,7 @@ namespace graftfs {
 
 enum class Takes : uint8_t {
   Text,
-  Texts,  // One, or a list, as are Patterns and Integers.
+  Texts,  // One value or a list, like Patterns and Integers.
   Patterns,
   Integer,
   Integers,
@@ -38,35 +38,38 @@ struct RecipeKey {
   std::string_view help;
   std::vector<std::string_view> choices = {};  // If set, no other value is allowed.
   std::string_view noun = name;                // What a choice is called in an error.
-  bool ignores_case = false;                   // The choices are in lower case then.
+  bool ignores_case = false;                   // If set, `choices` must be in lower case.
 };
 
 using RecipeKeys = std::vector<RecipeKey>;
 
-// `map` with the defaults filled in. Throws for a key that is unknown or missing, and for a value
-// that is not among its choices.
+// Returns `map` with the defaults filled in. Throws for a key that is unknown or missing, and for a
+// value that is not among its choices.
 Node bind_keys(Node map, const RecipeKeys& keys);
 
 inline constexpr uint64_t kMaxListedNumbers = 100'000;
 
-// A length along an axis, from 0 to kMaxBytes.
+// Reads the length of an axis, from 0 to kMaxBytes.
 uint64_t side_of(const Node& number);
+
 // Reads "0-15,8-31", or a list of such texts, as the numbers of layers or experts. A range may run
 // backwards, and an open one, as "4-", runs to the last of `count`.
 std::vector<uint64_t> numbers_of(const Node& ranges, uint64_t count, std::string_view noun);
+
 // Rounds to F32, and refuses at `where` a value that does not fit.
 float to_f32(double value, const Node& where);
 
-// The key `to`, and the dtype that it names in arguments that were bound to it.
+// These declare the key `to`, and read its dtype from the bound arguments.
 RecipeKey dtype_key(std::string_view fallback);
 Dtype target_dtype(const Node& arguments);
 
-// The short names of those dtypes.
+// Returns the short names of the dtypes that `to` takes.
 std::vector<std::string_view> float_dtype_names();
 
-// The name of a dtype in a config, such as "bfloat16".
+// Returns a dtype's name in a config, such as "bfloat16".
 std::string_view config_dtype_name(Dtype dtype);
-// The dtype with that name, or with its short one.
+
+// Finds a float dtype by any of its names, such as "bf16" or "bfloat16".
 std::optional<Dtype> float_dtype_named(std::string_view name);
 
 }  // namespace graftfs

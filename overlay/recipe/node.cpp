@@ -11,7 +11,7 @@
 namespace graftfs {
 namespace {
 
-// The value of an unquoted scalar, by YAML 1.2's core schema.
+// Types an unquoted scalar by YAML 1.2's core schema.
 Json typed_scalar(const std::string& text) {
   static const RE2 whole(R"(\+?(-?)0*(\d+))");
   static const RE2 real(R"([-+]?(\.\d+|\d+(\.\d*)?)([eE][-+]?\d+)?)");

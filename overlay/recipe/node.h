@@ -24,9 +24,11 @@ class Node {
 
   // `file` names the text in errors.
   static Node parse(std::string_view yaml, const std::string& file);
-  // For values from the command line; `place` is the flag.
+
+  // Makes a string from a command-line value. `place` is the flag.
   static Node of_text(std::string text, const std::string& place);
-  // The same, but typed as if it stood in YAML without quotes.
+
+  // Makes a scalar that is typed as if it stood in YAML without quotes.
   static Node of_plain(std::string text, const std::string& place);
   static Node of_list(std::vector<Node> items, const std::string& place);
   static Node of_map(const std::vector<std::pair<std::string, Node>>& entries,
@@ -41,32 +43,36 @@ class Node {
   bool boolean() const;
   int64_t integer() const;
   double number() const;  // Finite.
-  // A list's items. Any other value counts as a list of one.
+  // Returns a list's items. Any other value counts as a list of one.
   std::vector<Node> items() const;
-  // A map's keys and values, in order.
+
+  // Returns a map's keys and values, in order.
   const std::vector<std::pair<Node, Node>>& entries() const;
-  // Null if the key is absent, or this is no map.
+
+  // Returns null if the key is absent, or if this is not a map.
   const Node* find(std::string_view key) const;
   const Node& at(std::string_view key) const;
+
   // Throws unless this is a map with only these keys, suggesting the nearest.
   void allow_keys(const std::vector<std::string_view>& keys) const;
+
   // Adds a key that this map lacks.
   void add(std::string_view key, Node value);
-  // The same map without `key`.
+
   Node without(std::string_view key) const;
-  // The same scalar with other text.
   Node with_text(std::string text) const;
-  // The same value, which errors find where `other` stands.
+
+  // Returns a copy whose errors point to the place of `other`.
   Node placed_at(const Node& other) const;
 
-  // These two reach each key and each scalar value.
+  // These two visit every key and every scalar value.
   void each_scalar(const std::function<void(const Node&)>& visit) const;
   Node with_scalars(const std::function<Node(const Node&)>& change) const;
 
   // Quoted scalars stay strings; plain ones are typed as YAML 1.2 types them.
   Json json() const;
 
-  // As "recipe.yaml:12" or "--strip".
+  // Returns a place such as "recipe.yaml:12" or "--strip".
   std::string place() const;
 
   template <typename... Args>

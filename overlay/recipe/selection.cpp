@@ -16,7 +16,7 @@ Compiled compiled_at(const Node& node) {
   return with_place(node.place(), [&] { return Compiled(text); });
 }
 
-// The weight that has a scale or other companion which the pattern matches.
+// Finds a quantized weight with a stored part, such as a scale, that the pattern matches.
 const std::string* weight_of_companion(const Tensors& tensors, const Pattern& pattern) {
   for (const auto& [name, tensor] : tensors) {
     if (tensor.quantized() == nullptr) continue;
@@ -33,7 +33,7 @@ std::string no_match_message(const Pattern& pattern, std::string_view noun, cons
                      fmt::join(closest_keys(pattern.text(), named, 3), "', '"));
 }
 
-// `named` is a map from names: of tensors, or of files.
+// `named` is a map whose keys are the names of tensors or of files.
 std::vector<Match> match_names(const auto& named, std::string_view noun, const Node& list,
                                bool must_match, StepContext& context) {
   std::vector<Pattern> patterns = patterns_of(list);
@@ -43,7 +43,7 @@ std::vector<Match> match_names(const auto& named, std::string_view noun, const N
   for (const auto& entry : named) {
     bool matched = false;
     for (size_t i = 0; i < patterns.size(); ++i) {
-      // A pattern that an earlier one shadows is not idle.
+      // A pattern counts as used even if an earlier one shadows it.
       if (matched && used[i]) continue;
       auto captures = patterns[i].match(entry.first);
       if (!captures) continue;

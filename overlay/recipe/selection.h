@@ -1,8 +1,8 @@
 #pragma once
 
-// Choosing tensors by pattern, with the errors and warnings that all steps share: matching
-// nothing is an error that shows the closest names, and an idle pattern in a list, or one that
-// names only the companions of a quantized weight, is a warning. `optional` silences them.
+// Selects tensors by pattern, with the diagnostics that all steps share. Matching nothing is an
+// error that shows the closest names. An unused pattern in a list, or one that names only parts of
+// a quantized weight, is a warning. `optional` silences both.
 
 #include <string>
 #include <vector>
@@ -23,31 +23,31 @@ struct Match {
   Captures captures;
 };
 
-// In name order.
+// These return the matches in name order.
 std::vector<Match> match_tensors(const Tensors& tensors, const Node& patterns,
                                  StepContext& context);
 std::vector<std::string> select_tensors(const Tensors& tensors, const Node& patterns,
                                         StepContext& context);
-// `names` without those that `skip` matches. A pattern of `skip` that matches no tensor at all
-// is a warning.
+
+// Removes the names that `skip` matches. A pattern that matches no tensor at all is a warning.
 std::vector<std::string> skip_tensors(std::vector<std::string> names, const Tensors& tensors,
                                       const Node& skip, StepContext& context);
 
-// The checkpoint's other files that match.
+// Returns the matching files among the ones beside the weights.
 std::vector<std::string> select_files(const Checkpoint& checkpoint, const Node& patterns,
                                       StepContext& context);
 
-// A request for a model of which only the tensors that match are wanted.
+// Makes a request that wants only the matching tensors of a model.
 LoadRequest wanting(const Node& patterns);
 
-// The keys of a `{PATTERN: TEMPLATE}` map, as a list of patterns.
+// Returns the keys of a `{PATTERN: TEMPLATE}` map as a list of patterns.
 Node pattern_keys(const Node& mapping);
 
 struct Renaming {
   std::string from, to;
 };
 
-// Applies a `{PATTERN: TEMPLATE}` map, in which the first match wins. In name order.
+// Applies a `{PATTERN: TEMPLATE}` map, in which the first match wins. The result is in name order.
 std::vector<Renaming> map_names(const Tensors& tensors, const Node& mapping, StepContext& context);
 
 // Renames all at once, so that swaps work. Throws if two tensors would end with one name.

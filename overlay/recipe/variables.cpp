@@ -33,7 +33,7 @@ Variables parse_assignments(const std::vector<std::string>& assignments) {
     if (equals == std::string::npos || !is_utf8(assignment))
       fail("--set: expected NAME=VALUE but found '{}'", assignment);
     const std::string value = assignment.substr(equals + 1);
-    // A pattern or a path is no YAML, so only a list, a map, quoted text or null is read as that.
+    // A pattern or path may be invalid YAML, so only a list, a map, quoted text or null is parsed.
     const bool is_yaml = value.find_first_of("[{\"'") == 0 || value == "null";
     variables.insert_or_assign(variable_name(Node::of_text(assignment.substr(0, equals), flag)),
                                is_yaml ? Node::parse(value, flag) : Node::of_plain(value, flag));

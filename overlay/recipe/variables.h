@@ -1,6 +1,6 @@
 #pragma once
 
-// The names that `each` and `--set` give, and their expansion in a recipe.
+// Expands the variables of `each` and `--set` in a recipe, and the environment's in a path.
 
 #include <map>
 #include <set>
@@ -11,18 +11,20 @@ namespace graftfs {
 
 using Variables = std::map<std::string, Node, std::less<>>;
 
-// Throws unless `${NAME}` could stand for it.
+// Returns the name. Throws unless it is valid in `${NAME}`.
 const std::string& variable_name(const Node& name);
+
 // Reads each NAME=VALUE of `--set`.
 Variables parse_assignments(const std::vector<std::string>& assignments);
 
-// Its limit on size holds for all that it expands.
+// One size limit covers everything that an Expander expands.
 class Expander {
  public:
   // Replaces each `${NAME}` of a variable in keys and scalars. One that stands alone becomes the
   // value itself, whatever its type. All other text stays.
   Node expand(const Node& node, const Variables& variables);
-  // The variables that it has met.
+
+  // Returns the variables that it has expanded so far.
   const std::set<std::string>& used() const { return used_; }
 
  private:
@@ -35,9 +37,11 @@ class Expander {
 
 // Expands `~` and `${VAR}` from the environment.
 std::string expand_variables(const Node& where, std::string_view text);
-// The same, but a URL is refused.
+
+// Expands a path like expand_variables(), but refuses a URL.
 std::string local_path(const Node& where, std::string_view text);
-// A URL may carry a password or a signature.
+
+// Removes a URL's credentials and query, which may carry a password or a signature.
 std::string without_secrets(std::string url);
 
 }  // namespace graftfs

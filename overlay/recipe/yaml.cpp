@@ -157,7 +157,7 @@ class YamlBuilder final : public YAML::EventHandler {
 namespace {
 
 std::string_view syntax_hint(std::string_view yaml, int line) {
-  // The parser stumbles only on a later line.
+  // The parser reports this mistake on a later line, so the whole text is searched.
   if (yaml.find(":\u00a0") != std::string_view::npos)
     return "; a colon has a no-break space after it";
   for (; line > 0 && yaml.find('\n') != std::string_view::npos; --line)
@@ -193,7 +193,7 @@ std::string with_surrogates_joined(std::string_view json) {
 Node Node::parse(std::string_view yaml, const std::string& file) {
   // The parser reports endless empty documents for some stray tokens.
   constexpr int kMaxDocuments = 16;
-  // It also holds all the tokens of a bracketed value at once, before any limit of ours applies.
+  // The parser holds all the tokens of a bracketed value at once, before our own limits apply.
   constexpr ptrdiff_t kMaxFlowValues = 200'000;
   if (std::ranges::count_if(yaml, [](char c) { return c == '[' || c == '{' || c == ','; }) >
       kMaxFlowValues)

@@ -84,7 +84,7 @@ std::string renamed_text(const std::vector<Renaming>& renamed, FoldFunction rows
   return text + '\n';
 }
 
-// The worst figures of some tensors. One that is undefined for any is undefined for all.
+// Keeps the worst figures of several tensors. A figure that is undefined for one stays undefined.
 struct WorstFigures {
   double max_error = 0, relative_rms = 0, cosine = 1;
 
@@ -111,7 +111,7 @@ std::optional<ValueSums> total_values(const ViewDiff& diff) {
   return total;
 }
 
-// One table for each kind of change, which leaves the width to names and figures.
+// Each kind of change gets its own table, which leaves the width to names and figures.
 std::string changed_text(const ViewDiff& diff, FoldFunction rows_of, const Terminal& terminal) {
   std::vector<FoldItem> items;
   items.reserve(diff.changed.size());

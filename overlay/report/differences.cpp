@@ -10,7 +10,7 @@
 namespace graftfs {
 namespace {
 
-// The members of two objects by key, null where one lacks it.
+// Pairs the members of two objects by key, with null where one object lacks the key.
 auto paired_members(const Json& before, const Json& after) {
   std::map<std::string_view, std::pair<const Json*, const Json*>> members;
   for (const auto& [key, value] : before.get_ref<const Json::object_t&>())

@@ -19,7 +19,7 @@ struct ConfigChange {
   std::optional<Json> before, after;
 };
 
-// For config.json, adapter_config.json and GGUF. The order of keys makes no difference.
+// Compares config.json, adapter_config.json and GGUF's keys. The order of keys does not matter.
 std::vector<ConfigChange> config_changes(const Checkpoint& before, const Checkpoint& after);
 
 // A tensor of the first target and one of the second. `name` is for errors.
@@ -28,10 +28,10 @@ struct TensorPair {
   Tensor before, after;
 };
 
-// Equal for tensors that are stored in parts of the same dtypes and shapes.
+// Returns equal text for tensors that are stored in parts of the same dtypes and shapes.
 std::string storage_form(const Tensor& tensor);
 
-// In order of suffix, since a step and a source may list the same parts in different orders.
+// Sorts the parts by suffix, since a step and a source may list them in different orders.
 std::vector<QuantizedPart> sorted_parts(const Tensor& quantized);
 
 // Sums over the elements a of one tensor and b of another. Figures are NaN where undefined.
@@ -49,7 +49,7 @@ struct FileChange {
   std::string_view change;  // "added", "removed" or "changed".
 };
 
-// Lists are in natural order at first.
+// The lists are in natural order until sort_by_change() is called.
 struct ViewDiff {
   const View *before, *after;  // One is null for a view that the other target lacks.
   std::vector<NamedTensor> added, removed;
@@ -58,11 +58,12 @@ struct ViewDiff {
   std::vector<std::optional<ValueSums>> values;  // For each changed tensor, if asked for.
   size_t unchanged = 0;
   std::vector<ConfigChange> config;
-  std::vector<FileChange> files;  // Those that hold neither weights nor a config.
+  std::vector<FileChange> files;  // Only files that hold neither weights nor a config.
 
   bool is_sorted_by_change = false;
 
   bool same() const;
+
   // Puts the changed tensors in order of their relative RMS, the largest first.
   void sort_by_change();
 };

@@ -7,7 +7,7 @@
 namespace graftfs {
 namespace {
 
-// In ASCII, so that no name can speak to a terminal. File names need not be UTF-8.
+// The output is ASCII, so that no name can send escapes to a terminal. Names need not be UTF-8.
 std::string json_line(const Json& value) {
   return value.dump(-1, ' ', true, Json::error_handler_t::replace);
 }

@@ -20,11 +20,14 @@ class JsonWriter {
   void open_object(std::string_view key = {}) { open(key, '{', '}'); }
   void open_list(std::string_view key) { open(key, '[', ']'); }
   void close();
-  // On one line.
+
+  // Writes the value on one line.
   void put(std::string_view key, const Json& value);
   void append(const Json& value) { put({}, value); }
-  // Indented, and with the numbers that only parse_json reads.
+
+  // Writes the value indented. It may hold numbers that only parse_json reads, such as NaN.
   void put_document(std::string_view key, const Json& value);
+
   // Closes whatever is open.
   void finish();
 

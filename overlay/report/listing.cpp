@@ -133,7 +133,7 @@ std::string listing_text(const std::vector<Listing>& listings, bool fold,
 
 void put_tensors(JsonWriter& writer, const Listing& listing) {
   writer.open_list("tensors");
-  // One object is filled again and again, which is much faster than building each.
+  // One object is reused for every row, which is much faster than building each.
   Json row = {{"name", {}},  {"dtype", {}}, {"shape", {}},
               {"bytes", {}}, {"file", {}},  {"origin", {}}};
   for (const auto& [entry, file] : listing.tensors) {

@@ -22,15 +22,17 @@ struct Listing {
 };
 
 Listing list_view(const View& view);
-// One for each view. Throws if the pattern matches in none.
+
+// Returns a listing for each view. Throws if the pattern matches no tensor in any of them.
 std::vector<Listing> list_views(const Plan& plan, const std::optional<std::string>& pattern);
 
 std::string listing_text(const std::vector<Listing>& listings, bool fold, const Terminal& terminal);
 void write_listing_json(const std::vector<Listing>& listings, const TextSink& sink);
-// The list "tensors" of the object that is open.
+
+// Writes the list "tensors" into the object that is open.
 void put_tensors(JsonWriter& writer, const Listing& listing);
 
-// A line of headings, then name, dtype, shape, bytes, file and origin for each tensor.
+// Returns a line of headings, then name, dtype, shape, bytes, file and origin for each tensor.
 std::string tensors_tsv(const View& view);
 
 }  // namespace graftfs

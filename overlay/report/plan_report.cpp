@@ -28,7 +28,7 @@ std::string serving_words(const ViewFile& file) {
   return kWords.at(static_cast<size_t>(serving_of(file)));
 }
 
-// The first three add up to the size of the files.
+// The first three fields add up to the size of the files.
 struct ByteTotals {
   uint64_t in_place = 0, computed = 0, generated = 0, download = 0;
 };
@@ -81,7 +81,7 @@ std::string step_counts(const StepReport& step) {
   return text.empty() ? "no tensor changed" : text;
 }
 
-// Without those about tensors that were left alone, and without repeats.
+// Returns a step's notes, without repeats and without the ones about tensors left alone.
 std::vector<std::string> notes_of(const StepReport& step) {
   std::vector<std::string> texts;
   for (const Diagnostic& note : step.notes)

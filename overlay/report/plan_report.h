@@ -11,7 +11,8 @@
 namespace graftfs {
 
 std::string plan_text(const View& view, const Terminal& terminal = {});
-// Every view, and their total if there are several.
+
+// Shows every view, and their total if there are several.
 std::string plan_text(const Plan& plan, const Terminal& terminal);
 void write_plan_json(const Plan& plan, const TextSink& sink);
 

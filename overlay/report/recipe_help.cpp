@@ -13,7 +13,7 @@ namespace {
 struct ValueKind {
   Takes takes;
   const char *name, *in_help;
-  const char* schema;  // Null where it is made from keys.
+  const char* schema;  // Null if the schema is built from keys.
 };
 
 // Text takes any scalar, since YAML reads `0` or `true` as another type unless it is quoted.
@@ -47,7 +47,7 @@ Json schema_of(Takes takes) {
   return {{"$ref", fmt::format("#/definitions/{}", kind_of(takes).name)}};
 }
 
-// JSON Schema's patterns have no flag for that.
+// JSON Schema's patterns have no flag to ignore case.
 std::string in_either_case(const std::vector<std::string_view>& choices) {
   std::string pattern;
   for (const char c : fmt::format("^({})$", fmt::join(choices, "|")))
@@ -91,7 +91,7 @@ Json schema_of(const Step& step) {
   return {{"description", step.summary}, {"anyOf", forms}};
 }
 
-// One step, a list of them, or nothing. A step that needs no value may be a bare name.
+// `steps` is one step, a list of them, or nothing. A step that needs no value may be a bare name.
 Json steps_schema() {
   Json call = schema_of(RecipeKeys{kOptionalKey}), bare = Json::array({nullptr});
   for (const Step& step : all_steps()) {

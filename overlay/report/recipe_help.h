@@ -10,7 +10,7 @@ namespace graftfs {
 std::string steps_help(const Terminal& terminal);
 std::string step_help(const Step& step, const Terminal& terminal);
 
-// A JSON Schema, in draft 7 since editors support that best.
+// Returns a JSON Schema in draft 7, since editors support that best.
 Json recipe_schema();
 
 }  // namespace graftfs

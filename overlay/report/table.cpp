@@ -17,7 +17,7 @@ size_t row_width(const std::vector<size_t>& widths) {
   return total - std::min(total, kColumnGap);
 }
 
-// A name up to the dot after its last number, as "model.layers.[0-3].". Empty if it has none.
+// Returns a name up to the dot after its last number, as "model.layers.[0-3].", or else "".
 std::string_view name_stem(std::string_view name) {
   size_t stem = 0;
   for (size_t start = 0, dot = 0; (dot = name.find('.', start)) != std::string_view::npos;

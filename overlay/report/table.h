@@ -31,9 +31,10 @@ class Table {
   // There is no line of headings if all are empty.
   explicit Table(std::vector<Column> columns) : columns_(std::move(columns)) {}
 
-  // One cell for each column. `colour` is that of the cells whose column has none.
+  // Takes one cell for each column. `colour` applies to the columns that have none of their own.
   void add(std::vector<std::string> cells, Colour colour = Colour::None);
   bool empty() const { return rows_.empty(); }
+
   // Whether every row takes one line, with nothing cut.
   bool fits(const Terminal& terminal) const;
   std::string render(const Terminal& terminal, size_t indent = 0) const;

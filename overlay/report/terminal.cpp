@@ -32,7 +32,7 @@ Glyph first_glyph(std::string_view text) {
   return {bytes, columns < 0 ? 1 : static_cast<size_t>(columns)};
 }
 
-// The bytes at the start of `text` that fit in `width` columns.
+// Returns how many bytes at the start of `text` fit in `width` columns.
 size_t bytes_within(std::string_view text, size_t width) {
   size_t bytes = 0;
   while (bytes < text.size()) {

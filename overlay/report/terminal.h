@@ -15,17 +15,19 @@ struct Terminal {
 
   static Terminal of_stdout();
 
-  // `text`, made printable, in that colour if there are colours.
+  // Makes `text` printable, and colours it if the terminal has colours.
   std::string paint(Colour paint_colour, std::string_view text) const;
-  // Printable lines that break at spaces. The first starts with `lead`, and the rest line up
-  // with what follows it.
+
+  // Wraps printable text at spaces. The first line starts with `lead`, and the others are indented
+  // by its width.
   std::string wrap(std::string_view lead, std::string_view text,
                    Colour lead_colour = Colour::None) const;
 };
 
-// The columns that printable text takes.
+// Returns how many columns printable text takes.
 size_t display_width(std::string_view text);
-// Printable text cut to `width` columns, with "..." for its middle.
+
+// Cuts printable text to `width` columns, with "..." for its middle.
 std::string elide(std::string_view text, size_t width);
 
 }  // namespace graftfs

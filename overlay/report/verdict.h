@@ -23,7 +23,7 @@ struct Fault {
 struct Verdict {
   std::vector<Fault> faults;
   uint64_t files = 0, tensors = 0, bytes = 0;
-  FileHashes hashes;  // If asked for, and of use only without faults.
+  FileHashes hashes;  // Filled on request, and valid only if there are no faults.
 };
 
 std::string verdict_text(const Verdict& verdict, const Terminal& terminal);

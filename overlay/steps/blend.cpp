@@ -118,7 +118,7 @@ Checkpoint apply_blend(Checkpoint model, const Node& arguments, StepContext& con
         tensor = blend_tensor(name, tensor, own_weight, sources);
     });
   }
-  // PyTorch's files store a tied head too.
+  // PyTorch files store a tied head too, so a stored head is checked like an added one.
   const auto is_apart = [&](const std::string& name) {
     return (tied.was_added(name) || layout.is_output_head(name)) && needs_own(name);
   };

@@ -19,7 +19,7 @@ std::string brief_json(const Json& value) {
   return text.size() <= kExpectShownBytes ? text : text.substr(0, kExpectShownBytes) + "...";
 }
 
-// As "5 tensors (a, b, c, ...)".
+// Returns text such as "5 tensors (a, b, c, ...)".
 std::string brief_tensors(const std::vector<NamedTensor>& tensors) {
   std::string text = count_of(tensors.size(), "tensor");
   for (size_t i = 0; i < std::min(tensors.size(), kExpectShownNames); ++i)
@@ -113,7 +113,7 @@ class Expectation {
   }
 
  private:
-  // A value, and the reference that gave it.
+  // Shows a value with the reference that gave it.
   static std::string side_text(const Node& pair, size_t side, const Json& value) {
     const std::vector<Node> sides = pair.items();
     const Node* reference = pair.is_list() ? sides[side].find("$ref") : nullptr;

@@ -74,7 +74,7 @@ class KeptExperts {
   std::set<std::string> used_;
 };
 
-// The tensor without the places of the other experts. Null if it has no place for each.
+// Cuts the dropped experts out of a tensor. Returns null if the tensor is not indexed by expert.
 std::optional<Tensor> pruned_tensor(const std::string& name, const Tensor& tensor, uint64_t count,
                                     const ModelLayout& layout, KeptExperts& kept) {
   if (layout.is(name, Mark::ExpertNumbers))

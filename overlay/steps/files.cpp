@@ -10,7 +10,7 @@
 namespace graftfs {
 namespace {
 
-// The tensors stay quantized whichever part of the config describes them.
+// The quantization config is carried over, since the tensors stay quantized under the new root.
 Json lifted_root(const Json& whole, const Node& root) {
   const Json* inner = find_path(whole, root.text());
   if (inner == nullptr || !inner->is_object())
@@ -21,7 +21,7 @@ Json lifted_root(const Json& whole, const Node& root) {
   return lifted;
 }
 
-// The keys and values of `set` or `default`, which may as a whole be a $ref.
+// Resolves the map of `set` or `default`, which may as a whole be a $ref.
 Json assignments(const Node& node, StepContext& context) {
   Json values = resolve_value(node, context);
   if (!values.is_object()) node.refuse("expected `key: value` pairs");

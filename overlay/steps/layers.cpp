@@ -11,18 +11,18 @@
 namespace graftfs {
 namespace {
 
-// The tensors of one numbered list, out of their model.
+// Holds the tensors of one numbered list while they are out of their model.
 class LayerList {
  public:
-  // Takes them out of `tensors`.
+  // Moves the tensors with this prefix out of `tensors`.
   LayerList(Tensors& tensors, std::string prefix);
 
   const std::string& prefix() const { return prefix_; }
-  // One more than the highest number, or 0.
+  // Returns one more than the highest layer number, or 0.
   uint64_t length() const { return layers_.empty() ? 0 : layers_.rbegin()->first + 1; }
   // Throws unless it has every layer of the order.
   void check(const LayerOrder& order) const;
-  // A tensor that the new layer of some number has and the old one lacked, or the reverse.
+  // Names a tensor that only one of the old and the new layer at some number has.
   std::optional<std::string> changed_kind(const LayerOrder& order, const ModelLayout& layout) const;
   void put_back(Tensors& tensors, const LayerOrder& order, const ModelLayout& layout) const;
 
@@ -30,7 +30,7 @@ class LayerList {
   using Layer = std::map<std::string, Tensor>;  // By what follows the number.
 
   std::string name_of(uint64_t number, std::string_view rest) const;
-  // What follows the number in a name that only one of two layers has.
+  // Finds a tensor that only one of two layers has, and returns its name after the number.
   std::optional<std::string> odd_name(uint64_t one, uint64_t other,
                                       const ModelLayout& layout) const;
 
@@ -110,7 +110,7 @@ void LayerList::put_back(Tensors& tensors, const LayerOrder& order,
   for (uint64_t number = 0; number < count; ++number) put(order.sources[number], number, false);
   for (auto layer = layers_.lower_bound(order.old_count); layer != layers_.end(); ++layer)
     put(layer->first, layer->first - order.old_count + count, false);
-  // What the first layer holds for all of them stays at the front.
+  // Tensors that the first layer holds for all layers stay in layer 0.
   if (layers_.contains(0)) put(0, 0, true);
 }
 

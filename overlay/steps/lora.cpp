@@ -25,7 +25,7 @@ using SavedTensors = std::map<std::string, SavedTensor>;  // By stored name.
 
 constexpr const char* kAdapterTokenizer = R"({from: ADAPTER, keep: ["token*", "chat_template*"]})";
 
-// An embedding, a head, or the bias of one.
+// Whether the tensor is an embedding, an output head, or the bias of one.
 bool has_token_rows(const ModelLayout& layout, std::string_view name) {
   const std::string weight = std::string(parent_of(name)) + ".weight";
   return layout.is(weight, Mark::InputEmbedding) || layout.is_output_head(weight);
@@ -82,7 +82,7 @@ SavedTensors saved_tensors(const LoraAdapter& adapter, const NameIndex& index) {
   return saved;
 }
 
-// An embedding or a head may change its number of rows. Each returns whether it changed one.
+// An embedding or a head may change its number of rows. Returns whether one of them was replaced.
 bool replace_saved_tensors(Tensors& tensors, const ModelLayout& layout, const SavedTensors& saved,
                            const LoraOptions& options, StepContext& context) {
   size_t replaced = 0;
@@ -170,7 +170,7 @@ void follow_tokenizer(Checkpoint& model, const Checkpoint& adapter, bool trained
           .mended_by(further_step("files", kAdapterTokenizer));
     return;
   }
-  // What an earlier step chose stays.
+  // Only the source's own files give way. A file that an earlier step chose stays.
   const auto give_up = [&](const std::string& name) {
     const auto old = model.files.find(name);
     if (old != model.files.end() && model.stored && old->second.folder == model.stored->folder)
@@ -190,7 +190,7 @@ void follow_tokenizer(Checkpoint& model, const Checkpoint& adapter, bool trained
     context.report(code::kStepNote, "took {} of the adapter's tokenizer", count_of(taken, "file"));
 }
 
-// The name of the output head that the adapter changes, or "".
+// Returns the name of the output head that the adapter changes, or "".
 std::string adapted_head(const LoraAdapter& adapter, const ModelLayout& layout) {
   for (const auto& [path, module] : adapter.modules)
     if (layout.is_output_head(path + ".weight")) return path + ".weight";
@@ -209,7 +209,7 @@ bool breaks_ties(const Checkpoint& model, const ModelLayout& layout, const Ties&
       }))
     return false;
 
-  // Without the flag, a config of an unknown class may tie them all the same. With it off, an
+  // Without the tie flag, a model of an unknown class may still be tied. With the flag off, an
   // encoder and a decoder may still share their embedding.
   const std::vector<std::string> unstored = ties.unstored(model.tensors);
   if (ties.are_declared() && !ties.are_on() && (unstored.empty() || !layout.is_described()))

@@ -1,7 +1,7 @@
 #include "base/text.h"
 #include "overlay/steps/step.h"
 
-// One line for each step. STEP(x) stands for the function x_step, which returns it.
+// Each step has a line here. STEP(x) stands for the function x_step, which returns the step.
 #define GRAFTFS_STEPS(STEP) \
   STEP(graft)               \
   STEP(strip)               \

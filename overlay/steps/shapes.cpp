@@ -16,7 +16,7 @@
 namespace graftfs {
 namespace {
 
-// For each set of captures, the name that each pattern matched.
+// Maps each set of captures to the name that each pattern matched.
 using ConcatGroups = std::map<Captures, std::vector<const std::string*>>;
 
 ConcatGroups group_by_captures(const std::vector<Match>& matches,
@@ -58,7 +58,7 @@ Checkpoint apply_concat(Checkpoint model, const Node& arguments, StepContext& co
   return model;
 }
 
-// So that the sum of the sizes cannot overflow.
+// The limit keeps the sum of the sizes from overflowing.
 constexpr size_t kMaxSplitParts = 10'000;
 
 // `sizes` is empty for equal parts.

@@ -18,7 +18,7 @@ struct Step {
   // Error that it throws gets the step's place and name put in front.
   Checkpoint (*apply)(Checkpoint model, const Node& arguments, StepContext& context);
 
-  // The arguments in long form, checked against `keys` and with their defaults.
+  // Returns the arguments in long form, checked against `keys` and with their defaults.
   Node bind(const Node& arguments) const;
   std::string with_right_form(std::string_view complaint) const {
     return fmt::format("{0}{1} this step as in `{2}: {3}`, or see `graftfs help {2}`", complaint,
@@ -27,9 +27,11 @@ struct Step {
 };
 
 const std::vector<Step>& all_steps();
+
 // Throws for an unknown name, suggesting the nearest.
 const Step& find_step(const Node& name);
-// Runs a step as a part of something else. There is at least one argument.
+
+// Runs a step on behalf of other code, such as a merge. `arguments` must not be empty.
 Checkpoint apply_step(const std::string& name,
                       const std::vector<std::pair<std::string, Node>>& arguments, Checkpoint model,
                       StepContext& context);

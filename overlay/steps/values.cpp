@@ -80,7 +80,7 @@ Checkpoint apply_cast(Checkpoint model, const Node& arguments, StepContext& cont
     const Tensor& tensor = entry.second;
     return is_plain(tensor) && (tensor.dtype() == dtype || !is_castable(tensor.dtype()));
   });
-  // Without one, transformers takes the dtype of the first shard, which may hold only integers.
+  // Without a declared dtype, transformers takes the first shard's, which may hold only integers.
   if (whole && model.files.contains(kConfigFile))
     declare_dtype(model, config_dtype_name(dtype), has_integers);
   return model;
@@ -99,7 +99,7 @@ Checkpoint apply_dequantize(Checkpoint model, const Node& arguments, StepContext
 
   bool found = false;
   for (const std::string& name : names) {
-    if (!model.tensors.contains(name)) continue;  // It was the scale of an earlier one.
+    if (!model.tensors.contains(name)) continue;  // It was the scale of an earlier weight.
     join_loose_scale(model.tensors, name);
     Tensor& tensor = model.tensors.at(name);
     // An absent weight stays absent, and is an error unless a later step removes it.

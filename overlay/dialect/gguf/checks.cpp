@@ -76,7 +76,7 @@ class GgufCheck {
           layers_, kBlockPrefix);
   }
 
-  // In these families, no kind of layer is a part of another.
+  // In the known families, a block with only a subset of another block's weights is incomplete.
   void check_whole_blocks() {
     constexpr size_t kMostKinds = 64;
     std::map<Weights, uint64_t> kinds;

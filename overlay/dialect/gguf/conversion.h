@@ -15,11 +15,13 @@ class ModelSettings {
   // `family` is an entry of gguf_family.
   ModelSettings(const Json& config, const Json& family);
 
-  // Null if it is not set.
+  // Returns JSON null if the setting is absent.
   const Json& find(std::string_view name) const;
-  // Reads "a | b * 2 | null", from left to right: the first choice whose settings are all there.
-  // Throws if there is none.
+
+  // Evaluates an expression such as "a | b * 2 | null" from left to right, and returns the first
+  // choice whose settings are all present. Throws if there is none.
   Json evaluate(std::string_view expression) const;
+
   // These throw unless the value is above zero.
   double number(std::string_view expression) const;
   uint64_t count(std::string_view expression) const;
@@ -37,20 +39,20 @@ struct TransformContext {
   const GgufModel& gguf;
 };
 
-// Changes a tensor in the way that the architecture table calls `name`.
+// Applies the transform that the architecture table calls `name`.
 Tensor transformed(std::string_view name, const Tensor& tensor, const TransformContext& context);
 
 struct TokenizerKeys {
   GgufKeys keys;
   mode_t mode = 0444;
-  bool unknown_pre = false;  // The keys then lack kPreTokenizerKey.
-  // Whether it drops the spaces after its special tokens, and has those of Phi-3.
+  bool unknown_pre = false;  // If set, `keys` lacks kPreTokenizerKey.
+  // Whether the tokenizer has Phi-3's special tokens, and strips the spaces beside added tokens.
   bool strips_like_phi3 = false;
   Diagnostics diagnostics;
 };
 
-// The vocabulary, the special tokens and the chat templates. Views that follow each other with the
-// same tokenizer share its memory.
+// Returns the keys for the vocabulary, the special tokens and the chat templates. Consecutive views
+// with the same tokenizer share their memory.
 TokenizerKeys tokenizer_keys(const Checkpoint& model, const ModelSettings& settings);
 
 }  // namespace graftfs

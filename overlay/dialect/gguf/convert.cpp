@@ -23,8 +23,8 @@ void add_factors(Checkpoint& model, const char* name, const Json& factors) {
   add_tensor(model.tensors, name, {Dtype::F32, {factors.size()}, inline_data(*encoded.elements())});
 }
 
-// Waves that are short for the old context stay, long ones slow down by `factor`, and those between
-// get a blend.
+// Frequencies with a wavelength that is short for the original context stay. Long ones are divided
+// by `factor`, and the ones between are interpolated.
 Json llama3_factors(const ModelSettings& settings) {
   constexpr uint64_t kMostPairs = 65'536;
   const uint64_t pairs = settings.count("head_size / 2");
@@ -142,7 +142,7 @@ class TensorConverter {
   std::map<std::string, Stack> stacks_;
 };
 
-// llama.cpp's own limit.
+// This is llama.cpp's own limit.
 constexpr uint64_t kMaxGgufLayers = 512;
 
 std::string one_line(const Json& value) {

@@ -14,7 +14,7 @@
 namespace graftfs {
 namespace {
 
-// Arrays that may have as many entries as there are blocks, by chance.
+// These arrays are not indexed by block, even if their length happens to equal the block count.
 bool is_never_by_block(std::string_view key) {
   return contains_any(key, {"rope.dimension_sections", "classifier."});
 }

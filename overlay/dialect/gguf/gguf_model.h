@@ -13,7 +13,7 @@ namespace graftfs {
 inline constexpr std::string_view kPreTokenizerKey = "tokenizer.ggml.pre";
 inline constexpr std::string_view kPaddingKey = "graftfs.padding";
 
-// True for the keys that speak of one file's layout, and not of the model.
+// Whether the key describes one file's layout, and not the model.
 inline bool describes_gguf_file(std::string_view key) {
   return key == kPaddingKey || key.starts_with("split.");
 }
@@ -30,34 +30,36 @@ struct GgufModel {
   bool unknown_pre = false;
 
   std::string architecture() const;
-  // The table's entry for that. It is empty if there is none.
+
+  // Returns the table's entry for the architecture, which is empty if it is unknown.
   const Json& family() const;
 
-  // With the architecture in front, as "llama.block_count".
+  // Prefixes `key` with the architecture, as in "llama.block_count".
   std::string own_key(std::string_view key) const;
-  // These take such a key without the architecture. A count that is absent is 0.
+
+  // These take a key without the architecture. An absent count is 0.
   uint64_t count(std::string_view key) const;
   void set_count(std::string_view key, uint64_t count);
 
-  // For reports. A long array is given by its length and hash.
+  // Returns the keys for reports. A long array is shown as its length and hash.
   Json summary() const;
 };
 
-// The header of a checkpoint in llama.cpp's dialect.
+// `model` must be in llama.cpp's dialect.
 inline GgufModel& gguf_of(Checkpoint& model) { return std::any_cast<GgufModel&>(model.header); }
 inline const GgufModel& gguf_of(const Checkpoint& model) {
   return std::any_cast<const GgufModel&>(model.header);
 }
 
-// How many of the last blocks are MTP heads.
+// This key says how many of the last blocks are MTP heads.
 inline constexpr std::string_view kMtpBlocksKey = "nextn_predict_layers";
 
-// Cuts a name such as "blk.3.attn_q.weight".
+// Splits a name such as "blk.3.attn_q.weight" at its block number.
 std::optional<NumberedName> block_of(std::string_view name);
 bool is_mtp_block(const Tensors& tensors, uint64_t number);
 
-// Says which layers have full attention, in the key that the family's `period` names. Throws unless
-// they are every so many, since llama.cpp knows no other order.
+// Records which layers have full attention, in the key that the family's `period` names. Throws
+// unless they come at a fixed interval, since llama.cpp knows no other pattern.
 void set_period(GgufModel& gguf, const Json& period, const std::vector<bool>& is_full);
 uint64_t period_of(const GgufModel& gguf, const Json& period);
 
@@ -71,15 +73,15 @@ double assumed_query_scalar(const GgufModel& gguf);
 // Brings the keys in line with layers that have just been put in a new order.
 void reorder_block_keys(Checkpoint& model, const LayerOrder& order);
 
-// Counts the blocks anew if a step added some at the end, or took some from it.
+// Updates the block count if a step added or removed blocks at the end.
 void update_block_count(const TensorSnapshot& before, Checkpoint& model);
 
-// A model of transformers as llama.cpp wants it. Its matrices have the dtypes that they had.
-// Throws, with the cause, if that cannot be done.
+// Converts a transformers model to llama.cpp's names, layout and keys. Matrices keep their dtypes.
+// Throws, with the cause, if the model cannot be converted.
 Checkpoint convert_to_gguf(const Checkpoint& source, const ModelLayout& layout,
                            Diagnostics& diagnostics);
 
-// False for what llama.cpp wants in F32: vectors, norms, routers and convolutions.
+// Returns false for the tensors that llama.cpp wants in F32: vectors, norms, routers, convolutions.
 bool takes_part_in_mix(std::string_view name, const Tensor& tensor);
 
 // Gives each tensor the type that llama-quantize would without an importance matrix. MXFP4 stays.

@@ -14,12 +14,12 @@ namespace {
 
 Checkpoint converted_for_llama_cpp(Checkpoint model, Diagnostics& diagnostics) {
   refuse_unknown_quantization(model);
-  for (const auto& [name, tensor] : model.tensors) tensor.dtype();  // An absent one throws.
+  for (const auto& [name, tensor] : model.tensors) tensor.dtype();  // An absent tensor throws.
   const std::optional<Loader> named = std::exchange(model.loader, Loader::LlamaCpp);
   const ModelLayout layout(model);
   Diagnostics found;
   check_against_config(model, layout, found);
-  // Its notes are about the loaders of the source.
+  // The notes concern the source's loaders, and not llama.cpp.
   std::erase_if(found.all, std::mem_fn(&Diagnostic::is_note));
   diagnostics.add(found);
   drop_leftover_scales(model.tensors);
@@ -31,7 +31,7 @@ Checkpoint converted_for_llama_cpp(Checkpoint model, Diagnostics& diagnostics) {
 class LlamaCppDialect final : public Dialect {
   std::string_view container() const override { return "gguf"; }
 
-  // The others need a config, or transformers' names.
+  // The other steps need a config, or transformers' names.
   void admit(std::string_view step) const override {
     if (is_one_of(step, {"add", "copy", "expect", "files", "graft", "keep", "layers", "quantize",
                          "rename", "scale", "strip", "zero"}))

@@ -9,7 +9,7 @@
 namespace graftfs {
 namespace {
 
-// The type that llama.cpp reads a key as, if any family lists it. `key` lacks the architecture.
+// Returns the type that llama.cpp expects, if any family lists `key`, which lacks the architecture.
 std::optional<GgufType> listed_type(const Json& entries, std::string_view key) {
   for (const Json& facts : entries) {
     for (const GgufType type : kListedGgufTypes)
@@ -38,7 +38,7 @@ GgufType type_of_new_key(std::string_view key, const Json& value, const GgufMode
   return is_signed ? GgufType::I32 : GgufType::U32;
 }
 
-// A number or `true` that is to be a string stays as it was typed.
+// A number or boolean that becomes a string keeps the spelling that the user typed.
 Json as_typed(const Node& given, Json value) {
   if (given.is_scalar()) return given.text();
   if (given.is_list()) std::ranges::transform(given.items(), value, value.begin(), as_typed);

@@ -14,7 +14,7 @@ bool is_attention_value(std::string_view name) {
   return contains_any(name, {"attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight"});
 }
 
-// The first and last eighth, and every third in between.
+// The first and last eighth of the layers get more bits, and so does every third in between.
 bool is_favoured(uint64_t place, uint64_t count) {
   return place < count / 8 || place >= 7 * count / 8 || (place - count / 8) % 3 == 2;
 }

@@ -19,7 +19,7 @@ ModelSettings::ModelSettings(const Json& config, const Json& family) {
     add("rope.", full);
     add("local_rope.", rope.value("sliding_attention", Json()));
   }
-  // llama.cpp wants four.
+  // llama.cpp expects four sections.
   if (Json& sections = values_["rope.mrope_section"]; sections.is_array() && sections.size() == 3)
     sections.push_back(0);
   for (const auto& [name, expression] : family.at("derived").items())

@@ -17,7 +17,7 @@ namespace {
 using Document = nlohmann::json;
 
 constexpr std::string_view kSpacePiece = "▁";
-// As llama.cpp's converter gives them.
+// llama.cpp's converter gives these scores.
 constexpr float kAddedScore = -1000, kUnusedScore = -10000;
 
 bool has_step(const Document& structure, const char* component, const auto& test) {
@@ -96,12 +96,12 @@ class TokenReader {
   }
 
   void add_merge_part(std::string part, bool is_first) {
-    // A space parts the two, so one inside gets the letter that byte-level BPE has for it.
+    // A space separates the parts, so one inside a part becomes byte-level BPE's symbol for it.
     if (contains(part, " ")) RE2::GlobalReplace(&part, " ", "Ġ");
     is_first ? list_.merges.emplace_back(part + ' ') : list_.merges.back() += part;
   }
 
-  // The vocabulary and merges are taken as they go by. As a document, they would fill ten times the
+  // The vocabulary and merges are streamed, since as a JSON document they would take ten times the
   // file's size.
   void parse_document(const std::string& text, const std::string& origin) {
     size_t parts = 0;
@@ -132,7 +132,7 @@ class TokenReader {
     list_.prepends_space = !sample.empty() && sample.front().starts_with(kSpacePiece);
   }
 
-  // transformers goes by tokenizer.json, which may have been extended since.
+  // transformers reads tokenizer.json, which may have been extended after tokenizer.model was made.
   bool pieces_agree() const {
     for (size_t id = 0; id < pieces_.size(); ++id)
       if (pieces_[id].text != list_.tokens[id].text && !added_.contains(id)) return false;
@@ -187,7 +187,7 @@ class TokenReader {
     for (const auto& [id, token] : described.items())
       added_[parse_unsigned(id).value_or(kMaxTokens)] = {token.at("content"),
                                                          token.value("special", false), true};
-    // Where the files disagree on a token, transformers takes this one.
+    // Where the files disagree on a token, transformers trusts tokenizer.json.
     for (const Document& token : list_.structure.value("added_tokens", Document::array()))
       if (Added& known = added_[token.at("id")];
           !known.is_in_config || token.at("content") != known.text)
@@ -219,7 +219,7 @@ class TokenReader {
 
   const Checkpoint& model_;
   TokenList list_;
-  std::vector<Token> pieces_;  // Of tokenizer.model.
+  std::vector<Token> pieces_;  // From tokenizer.model.
   std::map<uint64_t, Added> added_;
   std::optional<uint64_t> past_count_;
 };

@@ -1,12 +1,12 @@
 #pragma once
 
-// A tokenizer's tokens in the terms of GGUF, from whichever files it has.
+// Reads a tokenizer's tokens in GGUF's terms, from whichever files it has.
 
 #include "overlay/model/checkpoint.h"
 
 namespace graftfs {
 
-// With the format's own numbers.
+// The values are GGUF's own.
 enum class TokenType : uint8_t { Normal = 1, Unknown, Control, UserDefined, Unused, Byte };
 
 struct Token {
@@ -25,10 +25,10 @@ struct TokenList {
   std::vector<std::string> left_out;  // Added tokens that have no row in the embedding.
 };
 
-// Exactly `count` tokens. `config` is tokenizer_config.json.
+// Returns exactly `count` tokens. `config` is tokenizer_config.json.
 TokenList read_token_list(const Checkpoint& model, const Json& config, uint64_t count);
 
-// A component of tokenizer.json and those in its sequences, in order.
+// Returns the steps of one component of tokenizer.json in order, with its sequences flattened.
 std::vector<nlohmann::json> tokenizer_steps(const nlohmann::json& structure, const char* component);
 
 }  // namespace graftfs

@@ -13,7 +13,7 @@
 namespace graftfs {
 namespace {
 
-// The patterns that cut the text, one after the other.
+// The regular expressions that split the text, in the order in which they apply.
 using Splits = std::vector<std::string>;
 
 constexpr const char* kByteLevelSplit =
@@ -55,7 +55,7 @@ std::vector<PreTokenizer> known_pre_tokenizers() {
           {"deepseek-v3", {digits, "[一-龥぀-ゟ゠-ヿ]+", deepseek_words + spaces}, false}};
 }
 
-// Null if a step does anything but cut.
+// Returns the pre-tokenizer's patterns, or null if one of its steps does more than split.
 std::optional<Splits> splits_of(const nlohmann::json& structure) {
   Splits splits;
   for (const nlohmann::json& step : tokenizer_steps(structure, "pre_tokenizer")) {
@@ -75,8 +75,7 @@ std::optional<Splits> splits_of(const nlohmann::json& structure) {
   return splits;
 }
 
-// llama.cpp's name for the way in which a byte-level tokenizer.json cuts text into words, if it
-// has one that graftfs knows.
+// Returns llama.cpp's name for the pre-tokenizer of a byte-level tokenizer.json, if it is known.
 std::optional<std::string_view> pre_tokenizer_name(const nlohmann::json& structure) {
   // llama.cpp normalizes nothing, but nearly all text is NFC already.
   for (const nlohmann::json& step : tokenizer_steps(structure, "normalizer"))
@@ -89,14 +88,14 @@ std::optional<std::string_view> pre_tokenizer_name(const nlohmann::json& structu
   return std::nullopt;
 }
 
-// The same for vocab.json and merges.txt, where only the class in tokenizer_config.json tells.
+// With only vocab.json and merges.txt, the tokenizer's class is all that names the pre-tokenizer.
 std::optional<std::string_view> pre_tokenizer_of_class(const Json& config) {
   const Json name = config.value("tokenizer_class", Json());
   if (name == "Qwen2Tokenizer" || name == "Qwen2TokenizerFast") return "qwen2";
   return std::nullopt;
 }
 
-// In transformers, and in GGUF with its own spelling.
+// Each pair is a special token's name in transformers, and then in GGUF, with GGUF's own spelling.
 constexpr std::pair<const char*, const char*> kSpecialTokens[] = {
     {"bos", "bos"},       {"eos", "eos"},     {"unk", "unknown"},
     {"sep", "seperator"}, {"pad", "padding"}, {"mask", "mask"}};
@@ -150,7 +149,7 @@ class TokenizerWriter {
         {GgufType::Bool, given.is_boolean() ? given : Json(list_.prepends_space)});
   }
 
-  // Added tokens come last, and win.
+  // The search runs backwards, so that an added token wins over an earlier one with its text.
   std::optional<uint64_t> id_of(const Json& token) const {
     const Json text = token.is_object() ? token.value("content", Json()) : token;
     for (size_t id = list_.tokens.size(); text.is_string() && id-- > 0;)
@@ -170,7 +169,7 @@ class TokenizerWriter {
     }
   }
 
-  // Unless they are told, some kinds of tokenizer add a first token in llama.cpp.
+  // Without these keys, llama.cpp adds a BOS token for some kinds of tokenizer.
   void put_added_ends() {
     for (const std::string end : {"bos", "eos"}) {
       const std::string id_key = fmt::format("ggml.{}_token_id", end);

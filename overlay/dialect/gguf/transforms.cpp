@@ -10,7 +10,7 @@
 namespace graftfs {
 namespace {
 
-// The length of an axis, which must be made of such groups.
+// Returns the length of an axis. Throws unless it is a positive multiple of `group`.
 uint64_t side_in_groups(const Tensor& tensor, size_t axis, uint64_t group) {
   const Shape& shape = tensor.shape();
   if (axis >= shape.size() || shape[axis] == 0 || shape[axis] % group != 0)
@@ -19,7 +19,7 @@ uint64_t side_in_groups(const Tensor& tensor, size_t axis, uint64_t group) {
   return shape[axis];
 }
 
-// With `sides` in place of one axis.
+// Reshapes one axis into `sides`.
 Tensor unfolded(const Tensor& tensor, size_t axis, const Shape& sides) {
   Shape shape = tensor.shape();
   const auto place = shape.erase(shape.begin() + static_cast<ptrdiff_t>(axis));
@@ -42,8 +42,8 @@ Tensor rotary_pairs(const Tensor& tensor, const TransformContext& context) {
   return {tensor.dtype(), tensor.shape(), join(heads)};
 }
 
-// transformers keeps the value heads of one key head together, and llama.cpp deals them out in
-// turn. They lie at the end of the axis, after any queries and keys.
+// transformers keeps the value heads of one key head together, and llama.cpp interleaves them. The
+// value heads lie at the end of the axis, after any queries and keys.
 Tensor dealt_value_heads(const Tensor& tensor, size_t axis, uint64_t size,
                          const ModelSettings& settings) {
   const uint64_t keys = settings.count("linear_num_key_heads");
@@ -70,7 +70,7 @@ Tensor value_heads(const Tensor& tensor, const TransformContext& context) {
   return dealt_value_heads(tensor, 0, 1, context.settings);
 }
 
-// Of each expert's rows.
+// Takes the first or second half of each expert's rows.
 template <uint64_t kPlace>
 Tensor half_of_rows(const Tensor& tensor, const TransformContext& /*context*/) {
   const uint64_t half = side_in_groups(tensor, 1, 2) / 2;
@@ -95,7 +95,7 @@ Tensor latent_part(const Tensor& tensor, const TransformContext& context) {
              kValues ? values : keys);
 }
 
-// MXFP4 is stored the right way round.
+// MXFP4 already has the orientation that llama.cpp wants.
 Tensor transposed(const Tensor& tensor, const TransformContext& /*context*/) {
   return is_block_type(tensor.dtype()) ? tensor : permute(tensor, {0, 2, 1});
 }
@@ -105,19 +105,19 @@ Tensor squeezed(const Tensor& tensor, const TransformContext& /*context*/) {
   return reshape(tensor, {channels, tensor.shape().back()});
 }
 
-// In F32, since BF16 would round much of a small weight away.
+// The sum is in F32, since BF16 would round away much of a small weight.
 Tensor plus_one(const Tensor& tensor, const TransformContext& /*context*/) {
   return add_to_tensor(cast_tensor(tensor, Dtype::F32), 1);
 }
 
-// The norm of the queries makes up for a scale that llama.cpp cannot be told.
+// llama.cpp has no key for this scale, so it is folded into the query norm.
 Tensor query_scale(const Tensor& tensor, const TransformContext& context) {
   const double ratio =
       assumed_query_scalar(context.gguf) / context.settings.number("query_pre_attn_scalar");
   return ratio == 1 ? tensor : scale_tensor(tensor, static_cast<float>(std::sqrt(ratio)));
 }
 
-// By way of F64, so that every libm rounds alike.
+// The exponential is computed in F64, so that every libm rounds alike.
 Tensor negative_exp(const Tensor& tensor, const TransformContext& /*context*/) {
   const auto kernel = [](const Pass& pass) {
     std::vector<float> values(pass.count);

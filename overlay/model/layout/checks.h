@@ -1,7 +1,7 @@
 #pragma once
 
-// Checks of a model's tensors against its config. Their warnings fail --strict, so each keeps quiet
-// unless the names and the config follow a convention that it knows.
+// These check a model's tensors against its config. Their warnings fail --strict, so each keeps
+// quiet unless the names and the config follow a convention that it knows.
 
 #include "overlay/model/layout/model_layout.h"
 

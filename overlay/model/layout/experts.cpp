@@ -38,7 +38,7 @@ void add_routers_of_recipe(const Tensors& tensors, const Family& overrides,
   }
 }
 
-// Whether each group keeps as many experts as the others, and in its own place.
+// Whether every routing group keeps the same number of experts, and all stay in their own group.
 bool keeps_groups(const std::vector<uint64_t>& kept, uint64_t old_count, uint64_t groups) {
   if (kept.size() % groups != 0 || kept.size() < 2 * groups || old_count % groups != 0)
     return false;
@@ -66,7 +66,7 @@ bool is_stacked_experts(const ModelLayout& layout, std::string_view name, const 
          layout.is(name, Mark::StackedExperts);
 }
 
-// The shapes of the pair tell. A lone stack is judged by where the hidden size stands.
+// The shapes of gate_up_proj and down_proj decide. A lone stack goes by its hidden-size axis.
 bool is_transposed_stack(const Tensors& tensors, const ModelLayout& layout,
                          const std::string& name) {
   const std::string_view module = module_of(name), leaf = leaf_of(module);

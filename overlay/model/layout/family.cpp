@@ -39,8 +39,8 @@ std::optional<Enum> enum_named(std::string_view keys, std::string_view key) {
   return static_cast<Enum>(found - names.begin());
 }
 
-// The text of each member of a JSON object, whose keys have no escapes. Parsing all of the derived
-// table would slow every start.
+// Returns the text of each member of a JSON object whose keys have no escapes. Parsing the whole
+// derived table would slow every start.
 std::map<std::string_view, std::string_view> members_of(std::string_view text) {
   std::map<std::string_view, std::string_view> members;
   std::string_view key;
@@ -63,7 +63,7 @@ const Json& written_table() {
   return table;
 }
 
-// Lists of patterns, of keys and of fused modules grow. Anything else is replaced.
+// Lists of patterns, keys and fused modules are extended. Any other value is replaced.
 void add_facts(Json& facts, const Json& more, bool lists_grow = false) {
   for (const auto& [key, value] : more.items()) {
     if (value.is_null()) continue;
@@ -226,7 +226,7 @@ void check_gguf_entry(const Json& entry) {
 }
 
 const Json& gguf_family(std::string_view model_type) {
-  // The entries that start with * or + are only parts of others.
+  // Entries that start with * or + are only fragments that other entries include.
   if (!gguf_table().contains(model_type) || model_type.find_first_of("*+") == 0) model_type = {};
   return made_once<Json>(std::string(model_type), [&] {
     Json facts = Json::object();

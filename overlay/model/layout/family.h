@@ -16,7 +16,7 @@
 
 namespace graftfs {
 
-// What the architecture table can say of a tensor. It lists patterns for each mark.
+// A mark is a fact about a tensor. The architecture table lists name patterns for each.
 enum class Mark : uint8_t {
   Norm,
   InputEmbedding,
@@ -24,7 +24,7 @@ enum class Mark : uint8_t {
   OtherHead,  // An output head that does not have one of the usual names.
   TaskHead,
   Embedding,
-  Projection,  // Is no embedding, whatever else its name says.
+  Projection,  // Not an embedding, whatever else its name says.
   Router,
   Tower,  // The first group of a pattern is the tower's module.
   Mtp,
@@ -32,35 +32,35 @@ enum class Mark : uint8_t {
   Bare,            // A matrix of a module that is not a linear layer.
   Transposed,      // Stored as [inputs, outputs].
   KnownLinear,     // A linear layer whose name suggests otherwise.
-  StackedExperts,  // If it has three axes.
+  StackedExperts,  // Applies only to a tensor with three axes.
   Shared,          // Several layers use it, and one stores it.
   Converted,       // transformers cuts, joins or permutes it as it loads.
-  Permuted,        // That goes beyond whole runs of rows.
+  Permuted,        // That conversion moves more than whole runs of rows.
   LosesScales,     // transformers renames it, but not its scales.
   ReadAtStart,     // transformers reads its `weight` while it builds the model.
   SeesImages,      // Outside the language model, though its name is no tower's.
   PlainInServers,
   LatentUp,       // Loaders take it apart for latent attention.
   Narrow,         // Has fewer rows than a block of FP8.
-  SglangDecoder,  // As an MTP layer, it is `model.decoder` to SGLang.
+  SglangDecoder,  // SGLang calls this MTP layer `model.decoder`.
   MlxPlain,
   MlxEightBits,  // mlx_lm.convert gives it 8 bits in every scheme.
   MlxShifted,    // A norm that mlx-lm leaves unshifted once the experts are stacked.
   ByLayer,       // Outside the stack, with a block of rows for each layer.
   ByLayerColumns,
   FirstLayerOnly,
-  ByExpert,         // If it has a row for each expert.
-  ByExpertAndMore,  // Has further rows after those of the experts.
+  ByExpert,         // Applies only to a tensor with a row for each expert.
+  ByExpertAndMore,  // Has further rows after the experts' rows.
   ByExpertColumns,
   ExpertBlocks,   // Has a block of rows for each expert.
   ExpertNumbers,  // Its values are the numbers of experts.
-  InMtp,          // These four also take the prefix of a stack, or a key of the config.
+  InMtp,          // These four also match the prefix of a stack, or a key of the config.
   InVision,
   InAudio,
   InEncoder,
-  Buffer,        // Loaders work it out for themselves.
-  BeforeLayers,  // The input passes it on its way to the first layer.
-  TokenRows,     // If it has as many rows as there are tokens.
+  Buffer,        // Loaders compute it themselves.
+  BeforeLayers,  // The input goes through it before the first layer.
+  TokenRows,     // Applies only to a tensor with a row for each token.
   TokenColumns,
   MergekitProjector,  // These four are the modules of a mergekit config.
   MergekitVision,
@@ -68,12 +68,12 @@ enum class Mark : uint8_t {
   MergekitShared,
 };
 
-// What the table can say of a whole family, as true or false.
+// A trait is a yes-or-no fact about a whole family.
 enum class Trait : uint8_t {
   TiedByDefault,
   TieScalesOutput,  // The tie flag does more than tie the head.
   CountsOtherwise,  // The config's count of layers is not the length of any list.
-  StacksExperts,    // transformers stacks them as it loads.
+  StacksExperts,    // transformers stacks the experts as it loads.
   ReadsOnlyStacks,
   ExpertsStayPlain,
   InterleavesExperts,  // The rows of gate and up alternate in a stack.
@@ -86,7 +86,7 @@ enum class Trait : uint8_t {
   SglangQuantizesMtp,
 };
 
-// What configs spell in several ways. The table lists the keys of each.
+// Configs spell these settings in several ways. The table lists the keys of each.
 enum class Setting : uint8_t {
   Layers,
   EncoderLayers,
@@ -131,20 +131,20 @@ class Family {
   std::set<Trait> traits;
   std::map<Setting, Names> keys;
   std::string like;    // The model_type that a recipe's model is like.
-  std::string prefix;  // What a backbone's names lack.
+  std::string prefix;  // A backbone's names lack this prefix.
   std::vector<std::pair<std::string, std::string>> other_prefixes;  // Each with the usual one.
   std::vector<Names> ties;
   std::vector<std::pair<std::string, Names>> stacks;  // By the key that counts each.
   std::vector<NameRule> renames, mlx_renames;
-  Names routers;  // The modules beside a layer's experts that have a row for each.
+  Names routers;  // The modules beside a layer's experts that have a row for each expert.
   ByName<Names> expert_parts, mlx_parts;                // The projections in each stack of experts.
   ByName<std::string> projection_synonyms, fused_into;  // By the leaf of a module.
   ByName<uint64_t> converts_into;       // The weights that transformers makes, and from how many.
   Json implied_lists = Json::object();  // The pattern that repeats where the config has no list.
   std::string depends_on_depth, last_layer_type;
-  std::string output_scale;                // The key that otherwise follows the tie flag.
-  uint64_t sglang_mtp_layer = UINT64_MAX;  // The one that SGLang knows by its number.
-  std::vector<Names> trained_settings;     // No shape shows them. Each has its synonyms.
+  std::string output_scale;                // Its default follows the tie flag.
+  uint64_t sglang_mtp_layer = UINT64_MAX;  // SGLang knows this MTP layer by its number.
+  std::vector<Names> trained_settings;     // Settings that no shape reveals, with synonyms.
 
  private:
   struct Patterns {
@@ -158,12 +158,12 @@ class Family {
   std::map<Mark, Patterns> marks_;
 };
 
-// The table's model types and classes, each with the text of its derived facts, if it has any.
+// Maps the table's model types and classes to the text of their derived facts, which may be empty.
 const std::map<std::string_view, std::string_view>& table_entries();
 
 bool is_known_family(std::string_view model_type);
 
-// The common decoder, with what the table adds for the model_type and then for the class.
+// Returns the facts of the common decoder, extended for the model_type and then for the class.
 const Family& find_family(std::string_view model_type, std::string_view model_class = {});
 
 // What the table says of llama.cpp is in gguf.json. A model_type's entry is a JSON merge patch,
@@ -182,10 +182,10 @@ const Family& find_family(std::string_view model_type, std::string_view model_cl
 // The other facts are about one family each, and are explained where they are read.
 const Json& gguf_table();
 
-// Throws for a key that such an entry cannot have.
+// Throws if an entry of gguf.json has an unknown key.
 void check_gguf_entry(const Json& entry);
 
-// An entry with all its patches. It is empty for a family that graftfs cannot convert.
+// Returns a family's entry with its patches applied. It is empty if graftfs cannot convert it.
 const Json& gguf_family(std::string_view model_type);
 
 }  // namespace graftfs

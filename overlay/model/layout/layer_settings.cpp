@@ -10,10 +10,10 @@
 namespace graftfs {
 namespace {
 
-// Every so many layers, one is of another kind.
+// A period is a setting that makes every nth layer of another kind.
 struct LayerPeriod {
   std::string_view key;
-  const char* list;  // What most loaders prefer, where the config has it.
+  const char* list;  // Most loaders prefer this list, if the config has it.
 };
 
 constexpr LayerPeriod kLayerPeriods[] = {
@@ -25,7 +25,7 @@ constexpr LayerPeriod kLayerPeriods[] = {
     {"decoder_sparse_step", "mlp_layer_types"}, {"encoder_sparse_step", "mlp_layer_types"},
     {"expert_layer_period", "mlp_layer_types"}};
 
-// As mlp_only_layers: [0, 5]. Flags such as no_rope_layers: [1, 1, 0] only look like one.
+// Detects a list such as mlp_only_layers: [0, 5]. Lists of flags, such as no_rope_layers, are not.
 bool lists_layer_numbers(std::string_view key, const Json& list) {
   const Words endings{"_layers", "_ids", "_idx", "_idxs", "_indices", "_indexes"};
   if (key == "no_rope_layers" || !contains_any(key, {"layer", "attn", "att_", "visual"}) ||
@@ -73,7 +73,7 @@ class LayerSettings {
     has_kinds = diagnostics_.all.size() > said_of_counts;
   }
 
-  // Whisper's heads for timestamps, as [layer, head].
+  // Whisper lists the heads for its timestamps as [layer, head].
   void reorder_generation_config(Json& config) {
     const auto heads = config.find("alignment_heads");
     if (!is_decoder() || heads == config.end() || !heads->is_array()) return;
@@ -85,7 +85,7 @@ class LayerSettings {
     set("alignment_heads", *heads, std::move(kept));
   }
 
-  // Mistral's own config, which vLLM prefers.
+  // params.json is Mistral's own config, which vLLM prefers.
   void reorder_params(Json& params) {
     if (is_decoder() && params.is_object() && params.value("n_layers", Json()) == order_.old_count)
       set("n_layers", params["n_layers"], order_.sources.size());
@@ -150,7 +150,7 @@ class LayerSettings {
     }
   }
 
-  // As per_layer_config: {"05": {...}}.
+  // Reorders an object that is keyed by layer, such as per_layer_config: {"05": {...}}.
   void reorder_by_number(std::string_view key, Json& object) {
     std::map<uint64_t, Json> moved;
     for (const auto& [name, value] : object.get_ref<const Json::object_t&>()) {
@@ -172,7 +172,7 @@ class LayerSettings {
         value.is_number() ? "is now " + value.dump() : "was updated for the new order");
   }
 
-  // One entry for each new layer, then those past the old count.
+  // Returns one entry for each new layer, followed by the entries past the old count.
   template <typename Sequence>
   Sequence reordered(const Sequence& entries) const {
     Sequence result;
@@ -207,7 +207,7 @@ class LayerSettings {
     return numbers;
   }
 
-  // A letter for each layer.
+  // Reorders a string that has one letter for each layer.
   void reorder_letters(std::string_view key, Json& value) {
     const auto& letters = value.get_ref<const std::string&>();
     const bool ascii = std::ranges::all_of(letters, [](unsigned char c) { return c < 0x80; });

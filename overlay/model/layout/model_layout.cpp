@@ -62,7 +62,7 @@ ModelLayout::ModelLayout(const Checkpoint& model)
       overrides_(model.overrides) {
   if (overrides_ && !overrides_->like.empty()) model_type_ = overrides_->like;
   known_ = is_known_family(model_type_);
-  // Most of what holds for a language model holds inside a wrapper too.
+  // An unknown wrapper takes the family of the language model inside it.
   const std::string inner = known_ ? "" : first_text(config_, "text_config.model_type");
   family_ = &find_family(is_known_family(inner) ? inner : model_type_,
                          first_text(config_, "architectures"));
@@ -203,8 +203,8 @@ bool is_matrix(std::string_view name, const Tensor& tensor) {
   return tensor.shape().size() == 2 && name.ends_with(".weight");
 }
 
-// Models with Conv1D modules use these names, but so do a few with Linear ones. The first of a
-// block has more outputs than inputs, which tells them apart.
+// Models with Conv1D modules use these names, but so do a few with Linear ones. The first weight of
+// a block has more outputs than inputs, which tells them apart.
 std::optional<bool> is_conv1d(const Tensors& tensors, std::string_view name) {
   const std::string_view module = module_of(name);
   const std::string parent(module.substr(0, module.rfind('.') + 1));

@@ -20,14 +20,14 @@ struct Declared {
   static std::string path_in(std::string_view section, std::string_view key);
 };
 
-// The paths of the objects that describe a config's language model. The top, "", comes first.
+// Returns the paths of the objects that describe the language model. The top, "", comes first.
 Names language_sections(const Json& config);
 
-// The object at such a path.
+// Returns the object at a path from language_sections().
 Json& section_at(Json& config, const std::string& section);
 const Json& section_at(const Json& config, const std::string& section);
 
-// A key from the first of those sections that has it, or null.
+// Returns a key's value from the first language section that has it, or null.
 const Json* find_setting(const Json& config, std::string_view key);
 
 // What is known of one model: the table's entry for its config, under the recipe's `architecture`.
@@ -44,29 +44,29 @@ class ModelLayout {
   NameMap names() const { return NameMap(*this); }
   std::optional<Loader> loader() const { return loader_; }
 
-  // The config's, or the one that the recipe says it is like.
+  // Returns the config's model_type, unless the recipe's `like` overrides it.
   const std::string& model_type() const { return model_type_; }
 
-  // Whether the table or the recipe speaks of this model.
+  // Whether the table or the recipe describes this model.
   bool is_described() const { return known_ || overrides_; }
 
-  // Whether the model has a model_type of which neither speaks.
+  // Whether the model has a model_type that neither the table nor the recipe describes.
   bool is_guessed() const { return !is_described() && !model_type_.empty(); }
 
-  // For such a model, says what graftfs guessed.
+  // Reports what graftfs guessed, if is_guessed().
   void report_guess(std::string_view what, Diagnostics& diagnostics) const;
 
-  // Empty if the model has none, or one that cannot be read.
+  // The config is empty if it is missing or unreadable.
   const Json& config() const { return config_; }
   const Names& keys(Setting setting) const { return family_->keys.at(setting); }
 
-  // Each value that the config gives the language model, by key and then from the top down.
+  // Returns every value that the language model has for a setting, by key and then from the top.
   std::vector<Declared> declared(Setting setting) const;
 
-  // Those of the innermost section that has any, since the top may describe something else.
+  // Prefers the values in nested sections, since the top level may describe something else.
   std::vector<Declared> innermost(Setting setting) const;
 
-  // The first that is declared, or else null.
+  // Returns the first declared value, or JSON null.
   const Json& value(Setting setting) const;
   std::optional<uint64_t> count(Setting setting) const;
 
@@ -75,25 +75,25 @@ class ModelLayout {
   bool is_embedding(std::string_view name) const;
   bool is_output_head(std::string_view name) const;
 
-  // An output head or a classifier, under one of the usual names in a file or in memory.
+  // Whether it is an output head or a classifier, under a usual name on disk or in memory.
   bool is_head(std::string_view name) const;
 
   // Whether transformers builds an nn.Linear for a matrix.
   bool is_linear(std::string_view name) const;
 
-  // Layers past the config's count predict further tokens too.
+  // Layers past the config's count are MTP layers too.
   bool is_mtp(std::string_view name) const;
 
-  // Also takes a key of the config.
+  // `name` may also be a key of the config.
   Part part_of(std::string_view name) const;
   Part part_of_stack(std::string_view prefix) const;
 
-  // The module that puts the tensor in a vision or audio tower, or "".
+  // Returns the module of the vision or audio tower that holds the tensor, or "".
   std::string tower_of(std::string_view name) const;
 
   bool is_encoder_decoder() const { return is_encoder_decoder_; }
 
-  // False if the config's class is a backbone or a classifier. Null if it names none that tells.
+  // Returns false if the config's class is a backbone or a classifier, and null if it is unclear.
   std::optional<bool> predicts_tokens() const;
 
   // Whether it is an embedding or a head with a row for each token that the config counts.
@@ -114,7 +114,7 @@ class ModelLayout {
   const Family* family_;
   std::shared_ptr<const Family> overrides_;
 
-  // By the name with its numbers as 0, since a large model has many tensors of few kinds.
+  // Keyed by the name with its numbers set to 0, since a large model has many tensors of few kinds.
   mutable std::unordered_map<std::string, Answers> answers_;
   mutable std::string last_name_;
   mutable Answers* last_answers_ = nullptr;
@@ -123,13 +123,13 @@ class ModelLayout {
 // Whether it is a tower or an MTP head.
 constexpr bool is_beside_language_model(Part part) { return part > Part::Encoder; }
 
-// A `.weight` with two axes.
+// Whether the tensor is a `.weight` with two axes.
 bool is_matrix(std::string_view name, const Tensor& tensor);
 
-// Whether the weight is stored as [inputs, outputs] for a Conv1D, if its siblings tell.
+// Whether the weight is stored as [inputs, outputs] for a Conv1D. Null if its siblings do not tell.
 std::optional<bool> is_conv1d(const Tensors& tensors, std::string_view name);
 
-// Reports each special token that then lies outside the vocabulary.
+// Sets the config's vocabulary size, and reports each special token that then lies outside it.
 void set_vocabulary_size(Checkpoint& model, uint64_t size, Diagnostics& diagnostics);
 
 // Gives `model` the ids of the special tokens that the config of `source` has.

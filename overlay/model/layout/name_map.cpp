@@ -45,7 +45,7 @@ std::vector<NameMap::GgufName> by_gguf_rule(const Json& family, const char* sect
   return names;
 }
 
-// False if one is missing.
+// Returns false if an expert is missing.
 bool put_experts_in_order(StoredRows& rows) {
   if (!rows.per_expert) return true;
   std::ranges::sort(rows.tensors, natural_less);
@@ -166,11 +166,11 @@ Names NameMap::modules_in_sglang(std::string_view name, const Tensor& tensor) co
   if (tensor.is_absent() || !is_matrix(name, tensor) || !layout_.is_linear(name)) return {};
   std::string module(module_of(name));
   if (const auto expert = cut_at_expert(name)) {
-    // It asks about a layer's first expert, and by the usual names.
+    // SGLang looks up only a layer's first expert, by the usual projection names.
     if (expert->number != 0) return {};
     module = fmt::format("{}.{}", parent_of(module), usual_projection(leaf_of(module)));
   } else if (tensor.quantized() != nullptr) {
-    // It tries the class `Linear` before it looks at the parts of a fused layer.
+    // SGLang tries the class `Linear` before it looks at the parts of a fused layer.
     module = fused_matrix(name).value_or(module);
   }
   if (layout_.is(name, Mark::SglangDecoder) && layout_.is_mtp(name))

@@ -16,7 +16,7 @@ inline constexpr std::string_view kUsualHead = "lm_head";
 // llama.cpp calls a layer a block.
 inline constexpr std::string_view kBlockPrefix = "blk";
 
-// From a stored name to a loader's.
+// Translates a stored name into a loader's.
 class NameMap {
  public:
   // A stack of experts, and which of the projections in it a weight is.
@@ -33,41 +33,42 @@ class NameMap {
 
   explicit NameMap(const ModelLayout& layout) : layout_(layout) {}
 
-  // What transformers calls the tensor, or each of the parts that it cuts it into.
+  // Returns transformers' name for the tensor, or for each part that it cuts the tensor into.
   Names in_memory(std::string_view name) const;
 
-  // The stacks that transformers may put an expert's weight in, the likelier first.
+  // Returns the stacks that transformers may put an expert's weight in, the likelier first.
   std::vector<StackPlace> stacks_in_memory(std::string_view name) const;
 
-  // As in a checkpoint of the backbone alone.
+  // Returns the name as a checkpoint of the backbone alone has it.
   std::string_view without_prefix(std::string_view name) const;
 
-  // The same for all the names that transformers loads as one tensor.
+  // Returns one name for all the stored names that transformers loads as the same tensor.
   std::string canonical(std::string_view name) const;
 
-  // The projections in a stack of experts, such as gate_proj and up_proj for gate_up_proj.
+  // Lists the projections in a stack of experts, such as gate_proj and up_proj for gate_up_proj.
   Names projections(std::string_view stack) const;
   Names mlx_projections(std::string_view stack) const;
 
-  // What mlx-lm calls a projection of the experts in `holder`, which is `BLOCK.experts` or `BLOCK`.
+  // Returns mlx-lm's name for a projection of the experts in `holder`: `BLOCK.experts` or `BLOCK`.
   std::string mlx_stack(std::string_view holder, std::string_view projection) const;
   static bool is_mlx_stack(std::string_view name);
 
-  // Null for a tensor that llama.cpp does without, and empty for one that has no place there.
+  // Returns the GGUF tensors that this one becomes. The result is null if llama.cpp does not need
+  // the tensor, and empty if it has no place for it.
   std::optional<std::vector<GgufName>> in_gguf(std::string_view name) const;
 
-  // The module that a server joins the weight into, such as a layer's `qkv_proj`.
+  // Returns the module that a server fuses the weight into, such as a layer's `qkv_proj`.
   std::optional<std::string> fused_matrix(std::string_view name) const;
 
-  // The same for the weights that a server runs with one scheme, which a layer's experts are too.
+  // Names the weights that a server runs with one scheme: a fused matrix, or a layer's experts.
   std::optional<std::string> fused_layer(std::string_view name, const Tensor& tensor) const;
 
-  // Loaders match a quantization config against their own names for a linear layer. These give
-  // those that differ from the stored name.
+  // Loaders match a quantization config against their own names for a linear layer. These return
+  // the names that differ from the stored one.
   Names modules_in_memory(std::string_view name, const Tensor& tensor) const;
   Names modules_in_sglang(std::string_view name, const Tensor& tensor) const;
 
-  // Those that a config should list, with SGLang's only in a view that is for it.
+  // Returns the aliases that a config should list. SGLang's count only in a view that is for it.
   Names module_aliases(std::string_view name, const Tensor& tensor) const;
 
  private:
@@ -87,18 +88,18 @@ struct StoredRows {
   size_t part = 0;
 };
 
-// From a loader's name back to the stored ones. A rule cannot be inverted without knowing which
-// tensors a checkpoint has, so this translates each of them forwards.
+// Translates a loader's name back into stored names. A rule cannot be inverted without knowing
+// which tensors a checkpoint has, so this translates each of them forwards.
 class NameIndex {
  public:
   // `unstored` are the names of tied tensors that the model could be given.
   NameIndex(const Tensors& tensors, Names unstored, const ModelLayout& layout,
             std::initializer_list<Naming> namings);
 
-  // Several, if loading joins them along the rows. None, if no loader has such a tensor.
+  // Returns the stored rows of a loader's tensor, in the order it joins them. Empty if unknown.
   std::vector<StoredRows> find(const std::string& name) const;
 
-  // The stored name, if one tensor is all of it and no more. Otherwise it is the name itself.
+  // Returns the stored name if exactly one whole tensor makes up `name`, and otherwise `name`.
   std::string whole(const std::string& name) const;
 
  private:

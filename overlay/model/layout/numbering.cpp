@@ -12,7 +12,7 @@ namespace {
 
 constexpr size_t kMaxGapsShown = 8;
 
-// "model" for "model.layers", and "" for "layers".
+// Returns "model" for "model.layers", and "" for "layers".
 std::string_view owner_word(std::string_view path) {
   const size_t dot = path.rfind('.');
   return dot == std::string_view::npos ? "" : leaf_of(path.substr(0, dot));
@@ -36,7 +36,7 @@ struct Numbering {
   Numbering(const Tensors& tensors, const ModelLayout& layout) {
     for (const auto& [name, tensor] : tensors) {
       add(name);
-      // An expert lies beside other tensors of its layer, and there are far fewer of those.
+      // Experts are skipped for speed, since the other tensors of their layer give the same answer.
       names_mtp = names_mtp || (!is_routed_expert(name) && layout.part_of(name) == Part::Mtp);
     }
     std::erase_if(layers, [](const auto& entry) { return !entry.second.holds_blocks; });
@@ -80,7 +80,7 @@ std::vector<DeclaredCount> counts_among(const std::vector<Declared>& declared) {
   return counts;
 }
 
-// The numbers that the list skips, counting from `first`, as "2, 5-7".
+// Lists the numbers that the list skips, counting from `first`, as "2, 5-7".
 std::string gaps_in(const NumberedList& list, uint64_t first) {
   std::string text;
   size_t shown = 0;
@@ -167,7 +167,7 @@ class NumberingCheck {
         return;
       }
     }
-    // Of two lists that are equally long, neither is plainly the one that the config counts.
+    // If the two longest lists are equally long, there is no telling which one the config counts.
     if (by_length.empty() || by_length.count(by_length.begin()->first) > 1) return;
     const auto& [length, path] = *by_length.begin();
     counted_.insert(path);
@@ -202,7 +202,7 @@ class NumberingCheck {
   const ModelLayout& layout_;
   Diagnostics& diagnostics_;
   DeclaredCount mtp_{};
-  bool mtp_follows_layers_ = false;  // As layers past the count.
+  bool mtp_follows_layers_ = false;  // Whether MTP layers are numbered past the count.
   std::set<std::string_view> counted_;
 };
 

@@ -12,7 +12,7 @@
 namespace graftfs {
 namespace {
 
-// Every prefix that a number follows first in some name, with its highest number.
+// Maps each prefix that comes before a name's first number to its highest number.
 using LayerPrefixes = std::map<std::string_view, uint64_t>;
 
 LayerPrefixes numbered_prefixes(const Tensors& tensors) {
@@ -44,14 +44,14 @@ Names count_keys_in(const ModelLayout& layout, std::string_view section,
 
 Names usual_count_keys(const ModelLayout& layout, std::string_view section, Part kind) {
   if (kind == Part::Mtp) return count_keys_in(layout, section, {Setting::MtpLayers});
-  // Beside these, the usual keys count the encoder's layers.
+  // If a config has decoder keys, its usual keys count the encoder's layers.
   Names decoder_keys = count_keys_in(layout, section, {Setting::DecoderLayers});
   if (kind == Part::Decoder && !decoder_keys.empty()) return decoder_keys;
   return count_keys_in(layout, section,
                        {Setting::Layers, Setting::EncoderLayers, Setting::TowerLayers});
 }
 
-// What the usual keys say of a stack of this kind.
+// Describes a stack of this kind from the config's usual keys.
 LayerStack usual_stack(const ModelLayout& layout, Part kind) {
   const Json& config = layout.config();
   LayerStack stack{.kind = kind};
@@ -76,7 +76,7 @@ LayerStack usual_stack(const ModelLayout& layout, Part kind) {
   return stack;
 }
 
-// The prefixes that may be the decoder's; with luck, one.
+// Narrows the prefixes to the ones that may be the decoder's. Usually one remains.
 LayerPrefixes decoder_prefixes(LayerPrefixes prefixes, const ModelLayout& layout) {
   std::erase_if(prefixes, [&](const auto& entry) {
     const std::string_view word = leaf_of(entry.first);
@@ -104,7 +104,7 @@ void expect_count(LayerStack& stack, const ModelLayout& layout) {
     stack.count_keys = {Declared::path_in(section, layout.keys(Setting::Layers).front())};
 }
 
-// The table's stacks that the model has, the decoder's first.
+// Returns the table's stacks that the model has, the decoder's first.
 std::vector<LayerStack> listed_stacks(const LayerPrefixes& numbered, const ModelLayout& layout) {
   const Json& config = layout.config();
   const auto& listed = layout.family().stacks;

@@ -12,22 +12,22 @@ namespace graftfs {
 
 struct LayerStack {
   Part kind = Part::Decoder;
-  // What stands before the layer's number. Some models keep a layer's parts in several lists.
+  // The text before the layer's number. Some models keep a layer's parts in several lists.
   std::vector<std::string> prefixes;
   // Dotted paths in the config: the objects that describe the stack, and the keys that count it or
   // should. The top has an empty path.
   std::vector<std::string> sections, count_keys;
-  bool shares_section = false;  // With the stack of an encoder or a decoder.
+  bool shares_section = false;  // Whether an encoder and a decoder share the section.
   std::optional<uint64_t> declared_count;
-  // The counts of other stacks that the config leaves to follow this one's, by their paths.
+  // The counts, by path, that the config leaves out because they default to another stack's.
   std::map<std::string, uint64_t> implied_counts;
 };
 
-// The stack with that prefix, or else the decoder's. It may be empty. Null if several could be.
+// Finds the stack with that prefix, or else the decoder's. It may be empty. Null if ambiguous.
 std::optional<LayerStack> find_layer_stack(const Tensors& tensors, const ModelLayout& layout,
                                            const std::optional<std::string>& prefix);
 
-// As "set `prefix` to one of model.layers, visual.blocks".
+// Returns advice such as "set `prefix` to one of model.layers, visual.blocks".
 std::string prefix_choices(const Tensors& tensors);
 
 }  // namespace graftfs

@@ -6,7 +6,7 @@
 namespace graftfs {
 namespace {
 
-// A checkpoint may have the table's names, those in memory, or those of a backbone.
+// A checkpoint may use the table's names, the names in memory, or a backbone's names.
 Ties::Group in_own_naming(const Names& listed, const Tensors& tensors, const ModelLayout& layout) {
   const std::function<std::string(const std::string&)> namings[] = {
       [](const std::string& name) { return name; },
@@ -23,7 +23,7 @@ Ties::Group in_own_naming(const Names& listed, const Tensors& tensors, const Mod
   return best;
 }
 
-// The shortest, since a draft head or a second tower may have one of its own.
+// The shortest match wins, since a draft head or a second tower may have its own embedding or head.
 std::string shortest_name(const Tensors& tensors, const auto& test) {
   std::string found;
   for (const auto& [name, tensor] : tensors)
@@ -115,7 +115,7 @@ void untie(Checkpoint& model, const Ties& ties, const ModelLayout& layout,
     config.emplace(key, config.value(flag, Json()) != false);
   Names sections = language_sections(config);
   if (value_at(config, "decoder").is_object()) sections.emplace_back("decoder");
-  // It is set even where it is absent, since many architectures tie by default.
+  // The flag is set even where it is absent, since many architectures tie by default.
   for (const std::string& path : sections)
     if (Json& section = section_at(config, path);
         path.empty() || section.contains(flag) || layout.has(Trait::TiedByDefault))

@@ -1,6 +1,6 @@
 #pragma once
 
-// The tensors that `tie_word_embeddings` makes one, of which a checkpoint may store only some.
+// `tie_word_embeddings` makes several tensors one, and a checkpoint may store only some of them.
 
 #include <string>
 #include <vector>
@@ -13,19 +13,22 @@ class Ties {
  public:
   using Group = std::vector<std::string>;
 
-  // `head` shows that the model has one, and is its name unless the table knows better.
+  // A `head` says that the model has an output head, and names it unless the table knows better.
   Ties(const Tensors& tensors, const ModelLayout& layout, std::string_view head = {});
 
-  // By the config's flag, or else by the family's default.
+  // The config's flag decides, or else the family's default.
   bool are_on() const { return on_; }
+
   // Whether the config has the flag at all.
   bool are_declared() const { return declared_; }
 
-  // In the checkpoint's own naming, whether the ties are on or not. Each has a stored member.
+  // The groups use the checkpoint's names, and exist even with ties off. Each has a stored member.
   const std::vector<Group>& groups() const { return groups_; }
-  // Null if the name is in no group.
+
+  // Returns null if the name is in no group.
   const Group* group_of(std::string_view name) const;
-  // The members that loaders make from another.
+
+  // Returns the members that are not stored, which loaders make from another member.
   std::vector<std::string> unstored(const Tensors& tensors) const;
 
  private:

@@ -32,7 +32,7 @@ void check_vocabulary_size(const TokenTables& tables, const ModelLayout& layout,
       sizes[0].value->dump(), tables[0]->first, tables[0]->second.shape()[0]);
 }
 
-// Null unless the config states it and agrees with itself, since the default depends on the model.
+// Returns the tie flag only if the config states it consistently, since its default varies.
 std::optional<bool> declared_tie(const ModelLayout& layout) {
   std::set<bool> flags;
   for (const Declared& flag : layout.declared(Setting::TieFlag))
@@ -51,7 +51,7 @@ bool has_any_head(const Tensors& tensors, const ModelLayout& layout, const Shape
   });
 }
 
-// Many published models store a tied head a second time, which headers cannot tell from another.
+// Many models store a tied head a second time. Returns null if headers cannot tell if it is a copy.
 std::optional<bool> is_copy(const Tensor& head, const Tensor& embedding) {
   if (embedding.shape() != head.shape()) return false;
   if (embedding.quantized() != nullptr || head.quantized() != nullptr) return std::nullopt;

@@ -46,7 +46,7 @@ bool erase_name_part(std::string& name, std::string_view part) {
   return true;
 }
 
-// A key as PEFT's save_pretrained writes it, less the prefix that wraps the model.
+// Returns a key as PEFT's save_pretrained writes it, without the prefix that wraps the model.
 std::string plain_adapter_key(std::string_view stored) {
   std::string key(stored.starts_with(kPeftPrefix) ? stored.substr(kPeftPrefix.size()) : stored);
   if (contains_any(key, {".lora_", ".modules_to_save.", ".trainable_tokens_delta"}))
@@ -122,7 +122,7 @@ class AdapterSorter {
   std::vector<std::pair<std::string, std::string>> frozen_;
 };
 
-// A vector with one value for each output, which is there exactly when `option` is on.
+// The vector must have one value for each output, and be present exactly when `option` is on.
 void check_lora_vector(const AdaptedModule& module, const std::optional<NamedTensor>& vector,
                        std::string_view suffix, std::string_view option, bool wanted) {
   if (!vector && wanted)

@@ -23,8 +23,8 @@ struct AdaptedModule {
   }
 };
 
-// An adapter of PEFT's or mlx-lm's, whose tensors agree with each other and with its config.
-// Factors are as PEFT stores them, but for mlx-lm's experts, which have a first axis more.
+// A PEFT or mlx-lm adapter, whose tensors agree with each other and with its config. Factors have
+// PEFT's layout, except that mlx-lm's experts have an extra first axis.
 struct LoraAdapter {
   LoraAdapter(const Checkpoint& source, const ModelLayout& layout);
 

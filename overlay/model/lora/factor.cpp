@@ -11,10 +11,10 @@ namespace graftfs {
 namespace {
 
 constexpr uint64_t kLoraBandBytes = 256 * kKiB;
-// Holds a whole factor of rank 256 and 28,672 inputs.
+// This is enough for a whole factor of rank 256 with 28,672 inputs.
 constexpr uint64_t kRecentBandsBytes = 32 * kMiB;
 
-// The bytes, how they are read (dtype, rank, whether that comes first), and the first index.
+// A band is identified by its data's digest, dtype, rank, axis order and first index.
 using BandKey = std::tuple<Digest, Dtype, uint64_t, bool, uint64_t>;
 
 }  // namespace

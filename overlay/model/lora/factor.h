@@ -18,13 +18,15 @@ class LoraFactor {
   Dtype dtype() const { return dtype_; }
   uint64_t rank() const { return rank_; }
   uint64_t length() const { return length_; }
-  // A band is as many places along the length as the CPU's cache holds with room to spare.
+
+  // A band is a stretch of the length that fits easily in the CPU's cache.
   uint64_t band_length() const;
 
-  // Places [first, first + count), as [rank, count].
+  // Reads [first, first + count) along the length, as [rank, count].
   std::vector<float> read(uint64_t first, uint64_t count) const;
-  // The band that starts at `first`. Every row of a weight needs every band of its right factor,
-  // so the most recent ones stay in memory, within one budget for the process.
+
+  // Returns the band that starts at `first`. Every row of a weight needs every band of its right
+  // factor, so the most recent ones stay in memory, within one budget for the process.
   std::shared_ptr<const PackedFactor> packed_band(uint64_t first) const;
 
  private:
@@ -36,7 +38,7 @@ class LoraFactor {
   uint64_t rank_, length_;
 };
 
-// Elements [first, first + out.size()) of `data`, widened.
+// Reads elements [first, first + out.size()) of `data` as F32.
 void read_widened(const Data& data, Dtype dtype, uint64_t first, std::span<float> out);
 
 }  // namespace graftfs

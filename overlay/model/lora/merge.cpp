@@ -17,7 +17,7 @@ constexpr uint64_t kMaxLoraColumns = uint64_t{1} << 20;
 // DoRA works on F32 copies of about this many elements, or of one row.
 constexpr uint64_t kDoraBlockElements = uint64_t{1} << 17;
 
-// weight + delta, for any run of rows.
+// Computes weight + delta for any run of rows.
 struct MergedRows {
   MergedRows(const Tensor& weight, const LoraDelta& delta)
       : dtype(weight.dtype()),
@@ -95,8 +95,8 @@ void normalize_rows(JobSpec& spec, const MergedRowsPtr& merged, const Tensor& ma
   };
 }
 
-// The factor of each column, as F32. All are NaN if the merge is not finite, which fails the job.
-// A summary is the merged rows themselves: adding up partial sums would round differently.
+// Computes each column's factor as F32. All are NaN if the merge is not finite, failing the job. A
+// summary is the merged rows themselves, since adding up partial sums would round differently.
 class ColumnFactors final : public Reduction {
  public:
   ColumnFactors(const JobSpec& spec, const MergedRowsPtr& merged, const Tensor& magnitude)

@@ -42,13 +42,13 @@ Shape lora_delta_shape(const AdaptedModule& module) {
 
 constexpr uint64_t kMaxLoraRank = 16'384;
 
-// The shape of the change, as the weight is stored.
+// Returns the delta's shape in the orientation of the stored weight.
 Shape shape_of_delta(const LoraDelta& delta) {
   const uint64_t outputs = delta.b.shape()[0], inputs = delta.a.shape()[1];
   return delta.transposed ? Shape{inputs, outputs} : Shape{outputs, inputs};
 }
 
-// The change to some places along an axis of the weight.
+// Cuts the delta to a range along one axis of the weight.
 LoraDelta cut_delta(LoraDelta delta, size_t axis, uint64_t first, uint64_t count) {
   if (delta.transposed == (axis == 0)) {
     delta.a = cut(delta.a, 1, first, count);
@@ -59,7 +59,7 @@ LoraDelta cut_delta(LoraDelta delta, size_t axis, uint64_t first, uint64_t count
   return delta;
 }
 
-// Merges into the places of `weight` that start at `first` along an axis.
+// Merges the delta into the range of `weight` that starts at `first` along an axis.
 Tensor merge_within(const Tensor& weight, size_t axis, uint64_t first, const LoraDelta& delta) {
   const uint64_t count = shape_of_delta(delta)[axis], side = weight.shape()[axis];
   Tensor merged = merge_lora_weight(cut(weight, axis, first, count), delta);
@@ -183,7 +183,7 @@ TargetMerger::Rows TargetMerger::rows_of(const StoredRows& run, uint64_t stored_
     const auto found = outputs_.find(run.parts[part]);
     rows = {rows.first + rows.count, found != outputs_.end() ? found->second : share};
   }
-  // Of several other parts, only equal ones can be placed.
+  // With several parts of unknown size, an offset is certain only if all parts are equal.
   if (known + share * unknown != stored_rows ||
       (unknown > 1 && run.part > 0 && share * run.parts.size() != stored_rows))
     fail("cannot tell which rows of '{}' are '{}'; merge this adapter with PEFT", run.tensors[0],
@@ -231,7 +231,7 @@ void TargetMerger::merge_stacks(const LoraTarget& target, const LoraDelta& delta
   if (stored.size() != (first.per_expert ? 2 : 3) || delta.magnitude) refuse_misfit(target, stored);
   const uint64_t experts = first.per_expert ? first.tensors.size() : stored[0];
   const bool turned = !first.per_expert && is_transposed_stack(tensors_, layout_, first.tensors[0]);
-  const size_t axis = turned ? 1 : 0;  // That of the outputs.
+  const size_t axis = turned ? 1 : 0;  // The axis of the outputs.
 
   // PEFT stores A as [experts * rank, inputs] and B as [outputs, rank * experts].
   Tensor a = delta.a, b = delta.b;
@@ -244,7 +244,7 @@ void TargetMerger::merge_stacks(const LoraTarget& target, const LoraDelta& delta
   if (a.shape()[0] != experts) refuse_misfit(target, stored);
   check_rank(target, a.shape()[1], 1);
 
-  // One expert's matrix, as stored. The shapes show how it lies, unless it is square.
+  // The shape of one expert's stored matrix shows its orientation, unless it is square.
   const uint64_t parts = std::max<size_t>(first.parts.size(), 1);
   Shape matrix(stored.end() - 2, stored.end());
   const uint64_t length = matrix[axis] / parts;

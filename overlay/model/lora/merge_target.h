@@ -12,7 +12,7 @@ namespace graftfs {
 // A pair of an adapter's factors, with the tensor that they change.
 struct LoraTarget {
   const AdaptedModule* module;
-  std::string name;                // In memory.
+  std::string name;                // The tensor's name in memory.
   std::string setting;             // What `rank_pattern` and `alpha_pattern` match.
   bool is_parameter;               // One of `target_parameters`.
   std::vector<StoredRows> stored;  // Empty if the model lacks it.
@@ -20,7 +20,7 @@ struct LoraTarget {
 
 std::vector<LoraTarget> find_targets(const LoraAdapter& adapter, const NameIndex& index);
 
-// Throws, naming the adapter's tensor, if the model has no such name.
+// Finds a tensor of the model. If it is missing, the error names the adapter's tensor, `user`.
 Tensor& adapter_target(Tensors& tensors, const std::string& name, const NamedTensor& user);
 
 // Decides which weights are stored as [inputs, outputs]. `fan_in_fan_out` alone cannot: PEFT sets
@@ -62,7 +62,7 @@ class TargetMerger {
   const ModelLayout& layout_;
   const LoraAdapter& adapter_;
   const LoraOrientation orientation_;
-  std::map<std::string, uint64_t> outputs_;  // Of the parts of tensors that loading cuts.
+  std::map<std::string, uint64_t> outputs_;  // The rows of each part of a tensor that loading cuts.
 };
 
 }  // namespace graftfs

@@ -37,7 +37,7 @@ bool is_known_lora_option(std::string_view key) {
   return known.contains(key) || RE2::FullMatch({key.data(), key.size()}, record);
 }
 
-// How PEFT writes an option that is not in use.
+// PEFT writes an option that is not in use as null, false or an empty collection.
 bool is_switched_off(const Json& value) { return value.empty() || value == false; }
 
 const Json* lora_option(const Json& config, std::string_view key) {
@@ -65,7 +65,7 @@ double lora_number(const Json& value, std::string_view key) {
   return value.get<double>();
 }
 
-// Some ways to start an adapter, such as PiSSA, take its first value out of the base weights.
+// Some initializations, such as PiSSA, subtract the adapter's first value from the base weights.
 void check_lora_initialization(const Json& config) {
   static const std::set<std::string_view> keep_the_base = {"eva", "gaussian", "mica", "nora",
                                                            "orthogonal"};

@@ -15,20 +15,21 @@ class PerModuleSetting {
  public:
   PerModuleSetting(const Json& config, std::string_view key, std::string_view pattern_key);
 
-  // The first exception that matches all of `module`, or all that follows one of its dots.
+  // The first exception wins that matches all of `module`, or all that follows one of its dots.
   double of(std::string_view module) const;
 
  private:
   double usual_;
   std::vector<double> exceptions_;
-  // Places in exceptions_. Some adapters list every module by name, so names are looked up.
+  // Both hold indexes into exceptions_. Some adapters list every module, so names are looked up.
   std::map<std::string, size_t, std::less<>> names_;
   std::vector<std::pair<Pattern, size_t>> expressions_;
 };
 
 // Whether it is the config that mlx_lm.lora saves.
 bool is_mlx_adapter_config(const Json& config);
-// The same settings in PEFT's words.
+
+// Translates mlx-lm's settings into a PEFT config.
 Json as_peft_config(const Json& mlx_config);
 
 // What a PEFT adapter's config says about merging it.
@@ -37,10 +38,11 @@ struct LoraOptions {
   explicit LoraOptions(const Json& config);
 
   double scale_of(std::string_view module) const;
+
   // Whether the module is, or lies in, one of `modules_to_save`.
   bool saves(std::string_view module) const;
 
-  // The rows that `trainable_token_indices` gives the module. Empty if it gives none.
+  // Returns the rows that `trainable_token_indices` gives the module, if any.
   std::vector<uint64_t> trained_tokens(std::string_view module) const;
 
   PerModuleSetting rank, alpha;

@@ -108,7 +108,7 @@ DataPtr over_each_row(const TensorOperands& tensors, const Shape& shape,
   return make_job(tensors, {rule.label, "rows 1 " + rule.parameters, kernel, {}, row});
 }
 
-// Over each vector along the first axis.
+// Applies the rule to each vector along the first axis.
 DataPtr over_each_column(const TensorOperands& tensors, const Shape& shape,
                          const GeometricRule& rule) {
   if (shape.size() < 2) return over_each_row(tensors, shape, rule);
@@ -117,7 +117,7 @@ DataPtr over_each_column(const TensorOperands& tensors, const Shape& shape,
   });
 }
 
-// Along the arc between two vectors, or the straight line if `cosine` is beyond `most`.
+// Returns the factors of SLERP, or of linear interpolation if |cosine| exceeds `most`.
 Factors along_arc(double t, double cosine, double most) {
   if (std::abs(cosine) > most) return {1 - t, t};
   const double angle = arc_cosine(cosine);
@@ -155,8 +155,8 @@ DataPtr merge_nuslerp(const MergeInputs& inputs) {
              : over_each_row(inputs.tensors, inputs.shape, rule);
 }
 
-// The direction is the weighted mean of the directions, and the length that of the lengths. The
-// step in the tangent plane at that mean is always zero.
+// The result has the weighted mean of the directions and the weighted mean of the lengths. The step
+// in the tangent plane at that mean is always zero.
 DataPtr merge_multislerp(const MergeInputs& inputs) {
   if (inputs.per_model.size() == 1) return inputs.tensors.models[0];
   std::vector<double> weights = inputs.of_each_model("weight");
@@ -197,8 +197,8 @@ DataPtr merge_model_stock(const MergeInputs& inputs) {
                                               : over_whole(inputs.tensors, inputs.reductions, rule);
 }
 
-// The mean direction on the sphere. Every step stays among the sums of the models, so it is taken
-// on their factors.
+// Finds the mean direction on the sphere. Every iterate is a weighted sum of the models, so the
+// iteration runs on their factors.
 Factors karcher_factors(const Gram& gram, int steps, double tolerance) {
   const auto scale = [](Factors& sum, double factor) {
     for (double& each : sum) each *= factor;

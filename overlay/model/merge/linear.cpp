@@ -1,4 +1,4 @@
-// The methods that need to know nothing of a tensor as a whole.
+// These merge methods work element by element, with no statistics of the whole tensor.
 
 #include "overlay/model/merge/method.h"
 

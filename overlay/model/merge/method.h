@@ -1,6 +1,6 @@
 #pragma once
 
-// What a merge method is, and the methods of each family.
+// Describes a merge method and its parameters, and lists the methods of each family.
 
 #include <map>
 #include <optional>
@@ -15,7 +15,7 @@ struct MergeParameter {
 
   std::string_view name;
   Of scope;
-  std::optional<double> fallback = std::nullopt;  // It is required without one.
+  std::optional<double> fallback = std::nullopt;  // Without one, the parameter is required.
   Type type = Type::Number;
 };
 
@@ -34,19 +34,19 @@ struct MergeInputs {
   std::vector<double> of_each_model(std::string_view parameter) const;
 };
 
-// Divides them by their sum, and throws if that is zero.
+// Divides the weights by their sum. Throws if that is zero.
 void normalize_weights(std::vector<double>& weights);
 
 struct MergeMethod {
-  // A base that is ignored is one of the models.
+  // An ignored base counts as one of the models.
   enum class Base : uint8_t { Ignored, Optional, Required };
   static constexpr size_t kMostModels = 64;
 
   std::string_view name;
   Base base;
-  size_t least_models, most_models;  // Beside the base.
+  size_t least_models, most_models;  // The base is not counted.
   std::vector<MergeParameter> parameters;
-  // The result, in the inputs' dtype. It may be one of them.
+  // Returns the result in the inputs' dtype. It may be one of the inputs.
   std::function<DataPtr(const MergeInputs&)> merge;
 };
 

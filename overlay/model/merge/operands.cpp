@@ -13,7 +13,7 @@
 namespace graftfs {
 namespace {
 
-// Large enough that the histogram of a part costs little beside its elements.
+// A part is large enough that its histogram costs little beside its elements.
 constexpr uint64_t kPartElements = 2 * kMiB;
 constexpr uint64_t kLeastReadBytes = 128 * kKiB;
 
@@ -64,7 +64,7 @@ class MeanRow final : public OperandReduction {
       widen(strip.dtype, strip.models[0], values);
       for (size_t start = 0; start < values.size(); start += columns_)
         for (size_t i = 0; i < columns_; ++i) sums[i] += values[start + i];
-      return true;  // What is not finite stays so, until the mean is rounded.
+      return true;  // A NaN or infinity carries through, and fails when the mean is rounded.
     });
     return {sums.begin(), sums.end()};
   }

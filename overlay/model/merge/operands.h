@@ -7,7 +7,7 @@
 
 namespace graftfs {
 
-// The whole tensors whose runs kernels take as Operands.
+// These are whole tensors. A kernel sees a run of each, as Operands.
 struct TensorOperands {
   Dtype dtype;
   DataPtr base;  // May be null.
@@ -18,7 +18,7 @@ struct TensorOperands {
 
 struct OperandJob {
   std::string label, definition;  // As in JobSpec.
-  // `first` is the index of the first element. It returns false as the kernels do.
+  // `first` is the index of the first element. Returns false if a value is not finite.
   std::function<bool(const Operands& operands, uint64_t first, Bytes out)> kernel;
   std::vector<ReductionPtr> reductions = {};
   uint64_t unit = 1;  // The kernel gets multiples of this many elements.
@@ -26,7 +26,7 @@ struct OperandJob {
 
 DataPtr make_job(const TensorOperands& tensors, OperandJob job);
 
-// base + factor 0 * offset 0 + ..., which is an input itself where the factors choose just that.
+// Returns base + the sum of each factor times its model's offset, or an input if it equals that.
 DataPtr with_offsets(std::string label, TensorOperands tensors, const std::vector<double>& factors);
 
 // Gives `by_rows` the tensors with `axis` moved last, and moves it back in the result.
@@ -42,10 +42,12 @@ class OperandReduction : public Reduction {
                    std::vector<ReductionPtr> earlier = {}, uint64_t unit = 1);
 
   const TensorOperands& tensors() const { return tensors_; }
+
   // Calls `visit` for each strip of a range that starts at one.
   void each_strip(ByteRange range,
                   const std::function<bool(const Operands&, uint64_t first)>& visit) const;
-  // Adds `next` to `totals`, place by place.
+
+  // Adds `next` to `totals`, element by element.
   void combine(Totals& totals, const Summary& next) const override;
 
  private:
@@ -53,10 +55,9 @@ class OperandReduction : public Reduction {
   uint64_t strip_bytes_;
 };
 
-// The floats of a reduction's value.
 std::vector<float> floats_of(const Reduction& reduction);
 
-// `count` rows, each the mean of the rows of `table`.
+// Returns `count` rows, each the mean of the rows of `table`.
 DataPtr mean_rows(Dtype dtype, const DataPtr& table, uint64_t row_bytes, uint64_t count,
                   ReductionPool& pool);
 

@@ -64,7 +64,7 @@ void Partner::compare_config(const ModelLayout& lead, std::string_view lead_labe
                              const std::string& place, Diagnostics& diagnostics) const {
   for (const Names& keys : lead.family().trained_settings) {
     const Json *own = first_given(layout.config(), keys), *kept = first_given(lead.config(), keys);
-    // Slices see to the kinds of layers in models of two depths.
+    // Lists of different lengths come from different layer counts, which slices deal with.
     if (own != nullptr && kept != nullptr && own->size() == kept->size() && *own != *kept)
       diagnostics
           .report(code::kConfigsDiffer, "{} has another {} than {}, whose config the merge takes",

@@ -14,26 +14,26 @@ class Partner {
  public:
   Partner(std::string name, Checkpoint loaded);
 
-  // Also finds it under the name that another checkpoint of the family has, and through a tie.
+  // Finds a tensor by its name, by another name that the family has for it, or through a tie.
   const Tensor* find(std::string_view name) const;
 
   // Whether `name` is one of several that this model's config makes one tensor.
   bool ties(std::string_view name) const;
 
-  // Whether it also stores no tensor of its own for it.
+  // Whether `name` is tied and has no stored tensor of its own.
   bool borrows(std::string_view name) const {
     return ties(name) && !model.tensors.contains(own_name(name));
   }
 
-  // Whether both configs have a model_type, and not the same.
+  // Whether the two configs state different model types.
   bool has_other_type(const ModelLayout& lead) const;
 
-  // Reports each setting that the weights were trained for, and that differs in the config which
+  // Reports each setting that the weights were trained for and that differs in `lead`, whose config
   // the result takes.
   void compare_config(const ModelLayout& lead, std::string_view lead_label,
                       const std::string& place, Diagnostics& diagnostics) const;
 
-  // Reports weights that both have in subfolders, where the result keeps those of `lead`.
+  // Reports weights that both models have in subfolders, since the result keeps only `lead`'s.
   void report_other_weights(const Checkpoint& lead, const std::string& place,
                             Diagnostics& diagnostics) const;
 
@@ -45,7 +45,7 @@ class Partner {
   std::string_view own_name(std::string_view name) const;
 
   Ties ties_;
-  // It is filled when it is first needed.
+  // Filled on first use.
   mutable std::map<std::string, std::string_view> by_canonical_name_;
 };
 
@@ -58,8 +58,8 @@ class MergedTies {
 
   bool was_added(const std::string& name) const { return std::ranges::count(added_, name) > 0; }
 
-  // After the merge, this unties the model unless each group `stays_tied`. If they do, it takes
-  // away those added tensors that turned out to be copies.
+  // After the merge, unties the model unless every group `stays_tied`. If all do, removes the added
+  // tensors that turned out to be copies.
   void settle(Checkpoint& model, const std::function<bool(const Ties::Group&)>& stays_tied,
               Diagnostics& diagnostics) const;
 
@@ -70,7 +70,7 @@ class MergedTies {
   Names added_;
 };
 
-// Counters, masks and index tables, of which a weighted sum means nothing.
+// Such tensors are counters, masks and index tables, so a weighted sum of them means nothing.
 bool holds_whole_numbers(Dtype dtype);
 
 }  // namespace graftfs

@@ -16,19 +16,19 @@ enum class Sparsity : uint8_t {
   Magnitude,  // Keeps the largest.
   Outliers,   // Drops the very largest too.
   Random,
-  RandomByRank  // The larger in its row, the likelier an element is kept.
+  RandomByRank  // The larger an element is in its row, the likelier it is kept.
 };
 
-// Which elements of one model's task vector are kept.
+// Decides which elements of one model's task vector are kept.
 class Sparsifier {
  public:
   Sparsifier(Sparsity sparsity, const MergeInputs& inputs, size_t model);
 
   bool keeps_all() const { return cuts_.empty() && !chance_; }
-  // Every parameter that affects the choice, apart from those in its reductions.
+  // Describes every parameter that affects the choice, apart from the ones in its reductions.
   const std::string& definition() const { return definition_; }
   std::vector<ReductionPtr> reductions() const;
-  // The elements that must be seen together.
+  // Returns how many elements make one unit of work.
   uint64_t unit() const { return row_; }
 
   // Works on one run of whole units of a model, a tile at a time.
@@ -36,7 +36,7 @@ class Sparsifier {
    public:
     // `first` is the index of the run's first element.
     Run(const Sparsifier& sparsifier, const Operands& operands, size_t model, uint64_t first);
-    // For the tile that `done` elements of the run precede.
+    // `done` is the number of the run's elements before this tile.
     void apply(Tile& tile, size_t done);
 
    private:
@@ -56,8 +56,7 @@ class Sparsifier {
   RandomKey key_{};
 };
 
-// Orders entries by their upper halves, with a histogram for each byte in which those differ.
-// Equal ones keep their order.
+// Radix-sorts entries by their upper 32 bits, skipping bytes that never differ. The sort is stable.
 void order_by_histograms(std::vector<uint64_t>& entries, std::vector<uint64_t>& scratch) {
   uint64_t differing = 0;
   for (const uint64_t entry : entries) differing |= entry ^ entries.front();
@@ -170,7 +169,7 @@ constexpr TaskMethod kTaskMethods[] = {{"task_arithmetic", Sparsity::None, false
                                        {"della_linear", Sparsity::RandomByRank, false, false, true},
                                        {"della", Sparsity::RandomByRank, true, true, true}};
 
-// The factor that gives a thinned task vector its former sum of magnitudes.
+// Computes the factor that restores the L1 norm of a sparsified task vector.
 class Rescale final : public OperandReduction {
  public:
   Rescale(const Sparsifier& sparsifier, const TensorOperands& vector)

@@ -8,8 +8,8 @@
 namespace graftfs {
 namespace {
 
-// The magnitude of some rank, as far as its digits are known, with how many elements lie above it
-// and how many share it. The zeros that pad a tile make the last too high for a magnitude of 0.
+// Holds the known digits of the magnitude at some rank, and how many elements lie above it or equal
+// it. For a magnitude of 0, `equal` also counts the zeros that pad a tile.
 struct Rank {
   uint64_t magnitude, above, equal;
 };
@@ -32,7 +32,7 @@ Value unpacked(const Reduction& reduction) {
   return value;
 }
 
-// The upper digit of the `rank`-th largest magnitude or, once that is known, both digits.
+// Finds the upper digit of the `rank`-th largest magnitude or, once that is known, both digits.
 class RankDigit final : public OperandReduction {
  public:
   RankDigit(uint64_t rank, const TensorOperands& vector, const std::vector<ReductionPtr>& upper)
@@ -68,8 +68,8 @@ class RankDigit final : public OperandReduction {
   uint64_t rank_;
 };
 
-// Where the cut falls among the elements that share its magnitude. BF16 has so few values that
-// these may be a tenth of the tensor.
+// Finds where the cut falls among the elements that share its magnitude. BF16 has so few values
+// that these may be a tenth of the tensor.
 class TieBreak final : public OperandReduction {
  public:
   TieBreak(uint64_t count, Order order, const TensorOperands& vector, const ReductionPtr& rank)

@@ -6,13 +6,14 @@
 
 namespace graftfs {
 
-// Of equal magnitudes, the one that is stored first comes first in either order.
+// Among equal magnitudes, the element that is stored first comes first in either order.
 enum class Order : uint8_t { Largest, Smallest };
 
-// The cut that follows the first `count` elements, from 1 to all, of one model's task vector.
+// Finds the cut after the first `count` elements of a task vector. `count` is from 1 to its size.
 ReductionPtr cut_after(uint64_t count, Order order, const TensorOperands& vector,
                        ReductionPool& pool);
-// That cut, for the tile that starts at element `first`.
+
+// Translates a result of cut_after() for the tile that starts at element `first`.
 TileCut cut_in_tile(const Reduction& cut, uint64_t first);
 
 // Calls `visit(tile, done)` for each tile of the task vector of one model, where `done` elements

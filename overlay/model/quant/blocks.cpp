@@ -8,7 +8,7 @@
 namespace graftfs {
 namespace {
 
-// A job whose unit is one block.
+// Makes a job whose unit of work is one block.
 Tensor block_job(JobSpec spec, Dtype dtype, const Shape& shape, uint64_t block) {
   spec.units = element_count(shape) / block;
   spec.outputs = {{byte_size(dtype, shape), byte_size(dtype, {block})}};
@@ -53,7 +53,7 @@ Tensor repacked_mxfp4(const Quantized& weight) {
   shape.back() *= dtype_block(Dtype::MXFP4);
   const auto kernel = [](const Pass& pass) {
     repack_mxfp4(pass.in[0], pass.in[1], pass.out[0]);
-    // As E8M0, this is NaN.
+    // An E8M0 scale of 0xFF is NaN.
     return std::ranges::count(pass.in[1], std::byte{0xFF}) == 0;
   };
   if (codes.data()->size() != element_count(shape) / 2) fail("its codes and scales do not match");

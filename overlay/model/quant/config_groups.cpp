@@ -52,7 +52,7 @@ class ConfigGroupUpdate {
  private:
   Json& targets_of(std::string_view key) { return groups_[names_.at(key)]["targets"]; }
 
-  // The module under every name that a loader may match.
+  // Returns every name under which a loader may match the module.
   std::vector<std::string> modules_of(QuantChanges::Entry entry) const {
     std::vector<std::string> modules =
         changes_.layout.names().module_aliases(entry->first, entry->second);
@@ -112,7 +112,7 @@ class ConfigGroupUpdate {
     regrouped_ = true;
   }
 
-  // Weights that were not targeted before the step either are no business of it.
+  // Finds the weights that the config gives wrong settings, unless it did so before the step too.
   WeightsByKey find_unserved() const {
     const SettingsIndex index(declaration_);
     const std::unordered_set<QuantChanges::Entry> arrived(changes_.arrived.begin(),
@@ -184,7 +184,7 @@ class ConfigGroupUpdate {
 bool is_served(const ModelLayout& layout, const SettingsIndex& index, std::string_view name,
                const QuantFormat& format) {
   const std::string_view module = module_of(name);
-  // To vLLM a head is no linear layer, and an embedding is one to no loader.
+  // vLLM does not count a head as a linear layer, and no loader counts an embedding as one.
   const bool by_name = format.declaration->method == QuantMethod::CompressedTensors &&
                        (layout.is_head(name) || layout.is_embedding(name));
   const SettingsPtr settings = by_name ? index.find_by_name(module) : index.find(module);

@@ -9,8 +9,8 @@
 
 namespace graftfs {
 
-// Follows a step that changed `before`. Throws for a mixture of methods that no loader reads. If
-// the config is now another method's, or none's, it returns that method.
+// Updates the config after a step changed the tensors from `before`. Throws for a mixture of
+// methods that no loader reads. Returns the new method if the declaration was replaced or removed.
 std::optional<QuantMethod> update_quantization_config(const TensorSnapshot& before,
                                                       Checkpoint& checkpoint);
 
@@ -18,20 +18,20 @@ std::optional<QuantMethod> update_quantization_config(const TensorSnapshot& befo
 void check_quantization_config(const Checkpoint& checkpoint, const ModelLayout& layout,
                                Diagnostics& diagnostics);
 
-// What a step did, as far as a quantization config cares: a name counts as departed and arrived
-// when it changes between plain and quantized, or between settings, but not when only values do.
+// Lists the changes of a step that matter to a quantization config. A name both departs and arrives
+// if it changes between plain and quantized, or between settings, but not if only its values do.
 struct QuantChanges {
   using Entry = const Tensors::value_type*;
 
   QuantChanges(const TensorSnapshot& before, const Tensors& after, const ModelLayout& described);
 
-  // The name that an arrived plain tensor had before it was renamed or copied, or null.
+  // Returns the entry that an arrived plain tensor was renamed or copied from, or null.
   Entry origin_of(const Tensor& plain) const;
 
   const Tensors& now;
   const ModelLayout& layout;
   std::vector<Entry> arrived, departed;
-  bool first = false;  // The declaration was not written for this model, so all has arrived.
+  bool first = false;  // The declaration is new to this model, so every tensor has arrived.
 
  private:
   std::unordered_map<const Data*, Entry> origins_;
@@ -44,13 +44,13 @@ bool is_served(const ModelLayout& layout, const SettingsIndex& index, std::strin
 // Makes the groups of a compressed-tensors declaration target the right weights.
 void update_config_groups(Declaration& declaration, const QuantChanges& changes);
 
-// The lists of modules that are not quantized. Loaders differ in which they read.
+// Returns the lists of modules that are not quantized. Loaders differ in which they read.
 std::vector<Json*> ignore_lists(Declaration& declaration);
 
 ModuleRules ignore_rules(const Json& list, QuantMethod method);
 
-// The names under which loaders would expect this tensor to be quantized unless they are listed.
-// Empty for a tensor that the method never quantizes.
+// Returns the names that an ignore list needs, so that loaders do not expect this tensor to be
+// quantized. There are none for a tensor that the method never quantizes.
 Names names_to_ignore(const ModelLayout& layout, std::string_view name, const Tensor& tensor,
                       QuantMethod method);
 

@@ -94,7 +94,7 @@ void check_quantization_config(const Checkpoint& checkpoint, const ModelLayout& 
       tally.add("is not quantized as the config says", name);
   }
   if (declared && declaration.method != QuantMethod::Mlx) {
-    // Of several lists, the first speaks for all, so that no weight counts twice.
+    // Only the first list is checked, so that no weight counts twice.
     const std::vector<Json*> lists = ignore_lists(declaration);
     tally_ignore_list(checkpoint.tensors, layout, lists.empty() ? Json::array() : *lists.front(),
                       declaration, settings, tally);

@@ -8,7 +8,7 @@ namespace graftfs {
 namespace {
 
 constexpr std::string_view kModelOptFile = "hf_quant_config.json";
-// In the order that loaders try them.
+// Loaders try the keys in this order.
 constexpr std::array<const char*, 3> kDeclarationKeys{"quantization", "quantization_config",
                                                       "compression_config"};
 

@@ -21,17 +21,18 @@ enum class QuantMethod : uint8_t {
 // What a model's JSON files say about its quantization.
 struct Declaration {
   QuantMethod method = QuantMethod::Undeclared;
-  std::string name;  // Of the method, for messages.
+  std::string name;  // The method's name, for messages.
   Json config;       // MLX's `quantization`, else `quantization_config`. Null if absent.
   Json side_file;    // ModelOpt's hf_quant_config.json. Null if absent.
 };
 
 Declaration read_declaration(const Checkpoint& checkpoint);
+
 // Writes to the places that hold a declaration now, else to the usual ones.
 void write_declaration(Checkpoint& checkpoint, const Declaration& declaration);
 void erase_declaration(Checkpoint& checkpoint);
 
-// 0 unless it is a positive size.
+// Returns the value if it is a positive integer of at most 2^30, and otherwise 0.
 uint64_t count_in(const Json& value);
 std::vector<std::string> texts_in(const Json& list);
 

@@ -13,16 +13,16 @@ namespace graftfs {
 namespace {
 
 constexpr size_t kCodeInput = 0, kScaleInput = 1;
-constexpr uint64_t kPackedZeroPointRows = 32;  // So many rows fill whole words at any width.
+constexpr uint64_t kPackedZeroPointRows = 32;  // 32 rows fill whole words at any bit width.
 constexpr uint64_t kTransposeTileRows = 64;
 constexpr uint64_t kTransposePassBytes = 4 * kMiB;
 
 // A stack of matrices, as the codes hold it.
 struct CodeLayout {
   Encoding encoding;
-  Dtype dtype;  // Of the result.
+  Dtype dtype;  // The decoded dtype.
   uint64_t matrices, rows, columns, block_rows;
-  // The places, among a job's inputs, of the parts that not every format has.
+  // These index the job's inputs, for the parts that only some formats have.
   std::optional<uint8_t> offset_input = {}, global_input = {}, shape_input = {};
 
   uint64_t code_row_bytes() const { return columns * encoding.bits / 8; }
@@ -87,7 +87,7 @@ bool decode_rows(const CodeLayout& layout, const Pass& pass) {
   return true;
 }
 
-// Bytes [start, start + length) of each of some rows of an input.
+// Reads the same range of bytes from each of some rows of an input.
 Buffer read_columns(const Pass& pass, size_t input, ByteRange rows, uint64_t row_bytes,
                     ByteRange columns) {
   const Buffer whole = read_input(pass, input, rows.offset * row_bytes, rows.length * row_bytes);
@@ -121,7 +121,7 @@ bool decode_bands(const CodeLayout& layout, const Pass& pass, uint64_t matrix, B
   return true;
 }
 
-// A unit is one group of every row, so a band of rows of the result.
+// A unit of work is one group of every row, which is a band of rows in the result.
 bool decode_transposed(const CodeLayout& layout, const Pass& pass) {
   const uint64_t end = pass.first + pass.count, band_bytes = pass.job.outputs()[0].unit_bytes;
   for (uint64_t unit = pass.first, count = 0; unit < end; unit += count) {
@@ -134,7 +134,7 @@ bool decode_transposed(const CodeLayout& layout, const Pass& pass) {
   return true;
 }
 
-// The field of `bits` bits for one row, in a stream of words that runs down a column.
+// Reads one row's zero point from the 32-bit words that run down a column.
 int packed_zero_point(ConstBytes words, uint64_t columns, unsigned bits, uint64_t row,
                       uint64_t column) {
   int field = 0;
@@ -146,7 +146,7 @@ int packed_zero_point(ConstBytes words, uint64_t columns, unsigned bits, uint64_
   return field - (1 << (bits - 1));
 }
 
-// Zero points, laid out and typed like the scales. Every scale dtype holds them exactly.
+// Converts zero points to the layout and dtype of the scales. Every scale dtype holds them exactly.
 DataPtr widened_zero_points(const Tensor& stored, const Tensor& scales, const CodeLayout& layout) {
   const bool packed = stored.dtype() == Dtype::I32;
   const unsigned bits = layout.encoding.bits;

@@ -98,7 +98,7 @@ class LargestMagnitude final : public Reduction {
                   sizeof(float)),
         dtype_(dtype) {}
 
-  // A multiple of `least` that wastes no work in reading `data`.
+  // Returns a multiple of `least` that wastes no work in reading `data`.
   static uint64_t step_for(const Data& data, uint64_t least) {
     return round_up(std::clamp(data.traits().grain, least, kMaxUnitBytes), least);
   }
@@ -145,7 +145,7 @@ class Encoder {
   // What all weights of one dtype and shape have in common.
   struct Layout {
     std::shared_ptr<const Job::Method> method;
-    uint64_t unit_bytes;  // Of the input.
+    uint64_t unit_bytes;  // The input bytes in one unit of work.
     std::vector<SchemePart> parts;
     std::shared_ptr<const QuantFormat> format;
     Dtype decoded_dtype;
@@ -176,7 +176,7 @@ Encoder::Layout& Encoder::layout_of(Dtype dtype, const Shape& shape) {
                                          dtype_name(dtype), shape_text(shape)),
                .units = ceil_div(element_count(shape), unit_elements),
                .kernel = kernel};
-  // So that a later step asks for whole bands of blocks.
+  // A pass covers at least one unit, so that a later step asks for whole bands of blocks.
   spec.pass_bytes = std::max(spec.pass_bytes, layout.unit_bytes);
   for (const SchemePart& part : layout.parts)
     spec.outputs.push_back({byte_size(part.dtype, part.shape), part.unit_bytes});
@@ -197,7 +197,7 @@ Tensor Encoder::encode(const Tensor& weight, const ReductionPtr& magnitude) {
   if (layout.format)
     return {layout.decoded_dtype, shape, Quantized{layout.format, std::move(parts)}};
 
-  // Recognized like a stored weight, so that it decodes as its export would.
+  // The result is recognized like a stored weight, so that it decodes as its export would.
   Tensor quantized = recognizer_.join("", std::move(parts));
   layout.format = quantized.quantized()->format;
   layout.decoded_dtype = quantized.dtype();

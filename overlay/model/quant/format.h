@@ -12,7 +12,7 @@ namespace graftfs {
 // or the settings of the whole model.
 struct QuantSettings {
   Json json;
-  // Equal for settings that a loader treats alike. Empty if the config says nothing.
+  // Settings that a loader treats alike have the same key. It is empty if the config says nothing.
   std::string key;
 };
 
@@ -22,7 +22,7 @@ using SettingsPtr = std::shared_ptr<const QuantSettings>;
 struct QuantFormat {
   enum class Offsets : uint8_t { None, LikeScales, SignedBytes, PackedAlongRows };
 
-  std::shared_ptr<const Declaration> declaration;  // That of the model it came from.
+  std::shared_ptr<const Declaration> declaration;  // From the weight's source model.
   SettingsPtr settings;
   std::string name;     // Short, as "mlx-q4", "fp8-block" or "gptq".
   std::string problem;  // Why it cannot be decoded. If so, the fields below mean nothing.
@@ -33,7 +33,7 @@ struct QuantFormat {
   bool transposed = false;  // The codes have the weight's last two axes swapped.
 };
 
-// Null for a plain or absent tensor.
+// Returns null for a plain or absent tensor.
 const QuantFormat* format_of(const Tensor& tensor);
 
 bool is_plain(const Tensor& tensor);
@@ -44,7 +44,8 @@ bool same_format(const QuantFormat& left, const QuantFormat& right);
 enum class PartRole : uint8_t { Codes, Scales, Offsets, GlobalScale, WeightShape, Other };
 
 PartRole role_of(const QuantizedPart& part);
-// Null if the weight has no such part.
+
+// Returns null if the weight has no such part.
 const Tensor* find_part(const Quantized& weight, PartRole role);
 
 // A part that runs along the weight's rows has the weight's leading axes, and one row for every
@@ -53,7 +54,7 @@ const Tensor* find_part(const Quantized& weight, PartRole role);
 // describes the whole weight (a global scale, its shape), or any part of a format not understood.
 uint64_t weight_rows_per_row(const QuantFormat& format, const QuantizedPart& part);
 
-// The WeightShape part for a weight of this shape.
+// Makes the WeightShape part for a weight of this shape.
 Tensor weight_shape_part(const Shape& shape);
 
 }  // namespace graftfs

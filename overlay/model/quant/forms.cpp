@@ -8,7 +8,7 @@
 namespace graftfs {
 namespace {
 
-// Bounds on the work for each weight; real models stay far below both.
+// These bound the work for each weight. Real models stay far below both.
 constexpr size_t kMaxSharedFormats = 64;
 constexpr size_t kMaxGroupsTried = 8;
 
@@ -22,7 +22,7 @@ class FormatReader {
         weight_(weight),
         codes_(weight.parts.front().tensor) {}
 
-  // Returns the shape that the weight decodes to, once `kRead` has read what its form has.
+  // `kRead` reads the fields of one form. Returns the shape that the weight decodes to.
   template <void (FormatReader::*kRead)()>
   static Shape recognize(QuantFormat& format, const Quantized& weight) {
     FormatReader reader(format, weight);

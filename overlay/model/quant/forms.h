@@ -13,10 +13,9 @@ namespace graftfs {
 struct WeightForm {
   QuantMethod method;
   std::string_view quant_method;  // Its name in a config.
-  // The tensors that belong together, by what follows the module's path.
+  // The suffixes that a weight's stored tensors have after the module's path, with their roles.
   std::vector<std::pair<std::string_view, PartRole>> parts;
-  // Fills in the format of a weight, and returns its shape. It throws what keeps the weight from
-  // being decoded.
+  // Fills in a weight's format and returns its shape. Throws the reason if it cannot be decoded.
   Shape (*recognize)(QuantFormat& format, const Quantized& weight) = nullptr;
   Tensor (*decode)(const Tensor& weight, Dtype dtype) = nullptr;
   // The schemes that encode it, and what their own tools write into a config.
@@ -26,28 +25,28 @@ struct WeightForm {
 
 const std::vector<WeightForm>& weight_forms();
 
-// The role that any form gives the suffix. A file may lack the config that says which form it has.
+// Looks the suffix up in every form, since a file may lack the config that says which form it has.
 std::optional<PartRole> role_of_suffix(std::string_view suffix);
 
-// A weight of any form as BF16, F16 or F32, computed when read. A plain tensor stays as it is.
-// Throws, with the cause, unless it can be decoded.
+// Decodes a weight of any form to BF16, F16 or F32 when it is read. A plain tensor stays as it is.
+// Throws, with the cause, if the weight cannot be decoded.
 Tensor decode(const Tensor& weight, Dtype dtype);
 bool can_decode(const Tensor& weight);
 
-// The forms' own functions, for the registry.
+// The registry points to these functions.
 Tensor decode_codes(const Tensor& weight, Dtype dtype);
 Tensor decode_ggml(const Tensor& weight, Dtype dtype);
 Declaration declare_compressed_tensors(const Scheme::Facts& scheme);
 Declaration declare_mlx(const Scheme::Facts& scheme);
 
-// Quantizes those of the plain weights that the model has. They are computed when read.
+// Quantizes each named plain weight that the model has. The codes are computed when read.
 void encode_weights(Tensors& tensors, const Names& names,
                     const std::shared_ptr<const Scheme>& scheme, const ModelLayout& layout);
 
-// A BF16, F16 or F32 tensor as one of those, or as a type that encode_blocks gives.
+// Converts a BF16, F16 or F32 tensor to one of these dtypes, or to a type of encode_blocks.
 Tensor encode_ggml(const Tensor& tensor, Dtype dtype);
 
-// The experts of gpt-oss in ggml's MXFP4, with the same codes, as [experts, outputs, inputs].
+// Repacks gpt-oss's experts as ggml's MXFP4, with the same codes, as [experts, outputs, inputs].
 Tensor repacked_mxfp4(const Quantized& weight);
 
 // Works out the format of quantized weights from a declaration and their parts' dtypes and shapes.
@@ -56,7 +55,8 @@ class Recognizer {
   explicit Recognizer(Declaration declaration);
 
   QuantMethod method() const { return declaration_->method; }
-  // The parts as one weight. If they do not fit the declaration, its format has a `problem`.
+
+  // Joins the parts into one weight, whose format has a `problem` if they do not fit the config.
   Tensor join(std::string_view module, std::vector<QuantizedPart> parts);
 
  private:

@@ -12,7 +12,7 @@
 namespace graftfs {
 namespace {
 
-// One list on its way from before a step to after it.
+// Updates one ignore list after a step.
 class IgnoreListUpdate {
  public:
   IgnoreListUpdate(const Json& list, QuantMethod method, const QuantChanges& changes)
@@ -70,7 +70,7 @@ class IgnoreListUpdate {
         add(std::string(module_of(layout_.names().in_memory(name).front())));
   }
 
-  // Those that cover a quantized weight, and those that name a tensor that is gone.
+  // Drops the entries that cover a quantized weight, or that name a tensor which is gone.
   bool drop_entries() {
     std::vector<bool> wrong(entries_.size());
     for (const auto* entry : changes_.arrived) {
@@ -117,7 +117,7 @@ class IgnoreListUpdate {
       if (old_rules_.names(old_module)) names.emplace_back(module);
       return names;
     }
-    // What its makers saw no need to list, such as a router, needs no entry after a move either.
+    // A module that the original list left out, such as a router, needs no entry after a move.
     const auto old_names = names_to_ignore(layout_, origin->first, origin->second, method_);
     if (leaf_of(module) == leaf_of(old_module) && !old_names.empty() &&
         !old_rules_.covers(old_names.front()) && old_rules_.understood())

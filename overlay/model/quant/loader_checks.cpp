@@ -44,7 +44,7 @@ class LoaderCheck {
  private:
   using Entry = Tensors::value_type;
 
-  // Reports the weights that pass `test`, by the first of them.
+  // Reports the weights that pass `test` in one diagnostic, which names the first.
   void report(std::vector<Loader> loaders, std::string_view cause, std::string_view way_out,
               const auto& test) {
     const Entry* first = nullptr;
@@ -62,7 +62,7 @@ class LoaderCheck {
         .concerning(std::move(loaders));
   }
 
-  // Without `for`, the scheme itself says whom the view is for.
+  // Without `for`, the scheme itself says which loaders the view is for.
   void check_method(const Entry& quantized, bool compressed) {
     const auto loader = layout_.loader();
     if (!loader || compressed != (loader == Loader::MlxLm)) return;
@@ -125,7 +125,7 @@ class LoaderCheck {
            });
   }
 
-  // Its rules for cutting and joining stored weights expect scales on what they make.
+  // transformers' rules for cutting and joining stored weights expect scales on their results.
   void check_converted_weights(bool packed) {
     for (const auto& [made, sources] : layout_.family().converts_into) {
       bool is_made = false, has_scales = false;

@@ -199,7 +199,7 @@ std::span<const LoaderLimit> loader_limits() {
 }
 
 void update_decoding_flag(Json& config, const Tensors& tensors, const ModelLayout& layout) {
-  // It would decode every weight by the first group.
+  // With several groups, transformers would decode every weight by the first.
   if (value_at(config, "config_groups").size() > 1) {
     config.erase(kDecodingFlag);
     return;

@@ -1,7 +1,7 @@
 #pragma once
 
-// The weights that a loader misreads once they are quantized. `quantize` leaves them alone where
-// it can, and a finished view is checked against the same table.
+// A table lists the weights that a loader reads wrongly once they are quantized. `quantize` leaves
+// them alone where it can, and a finished view is checked against the same table.
 
 #include <span>
 #include <string>
@@ -17,15 +17,15 @@ struct WeightKind {
   uint64_t count;
 };
 
-// In the order of their first names. Those of one kind have one format and shape, and all are in an
-// MTP head or none is.
+// Returns the kinds in the order of their first names. The weights of a kind share a format and a
+// shape, and either all or none of them are in an MTP head.
 std::vector<WeightKind> kinds_of_weights(const Tensors& tensors, const ModelLayout& layout);
 
 struct LoaderLimit {
   // What `quantize` does about it. With `for`, it skips whatever that loader needs plain.
   enum class Remedy : uint8_t {
     Skip,
-    SkipIfFew,    // Or else the view would lose its worth to the other loaders.
+    SkipIfFew,    // Skipping many would make the view worthless to the other loaders.
     SkipIfAsked,  // Only with `for`.
     Decode,       // The config tells transformers to decode the weights as it loads them.
     None
@@ -36,10 +36,11 @@ struct LoaderLimit {
   bool (*applies)(const ModelLayout& layout, std::string_view name);
   Remedy remedy;
   std::string_view cause;
-  std::string_view way_out = {};  // If not to leave them alone.
+  std::string_view way_out = {};  // The advice, if it is not to skip the weights.
   std::optional<Setting> unless_groups_divide = {};
 
   bool concerns(const ModelLayout& layout, std::string_view scheme, uint64_t group_size) const;
+
   // Whether a weight, as it is quantized, runs into the limit.
   bool is_hit(const ModelLayout& layout, std::string_view name, const Tensor& tensor) const;
 };
@@ -50,7 +51,7 @@ std::span<const LoaderLimit> loader_limits();
 void update_decoding_flag(Json& config, const Tensors& tensors, const ModelLayout& layout);
 bool has_decoding_flag(const Json& config);
 
-// Reports what some loaders get wrong in a model of safetensors that others may read rightly.
+// Reports what some loaders get wrong in a safetensors model that others may read correctly.
 void check_loaders(const Checkpoint& model, const ModelLayout& layout, Diagnostics& diagnostics);
 
 }  // namespace graftfs

@@ -23,9 +23,11 @@ class ModuleRules {
 
   bool names(std::string_view module) const { return plain_.contains(module); }
   bool covers(std::string_view module) const;
+
   // Sets the flag of each entry that covers the module.
   void mark_covering(std::string_view module, std::vector<bool>& flags) const;
-  // False if an expression needs what only Python has, such as lookahead. It covers nothing here.
+
+  // Returns false if an expression needs Python's regex features. Such an entry covers nothing.
   bool understood() const { return understood_; }
 
  private:
@@ -37,7 +39,7 @@ class ModuleRules {
   Style style_;
   std::multimap<std::string, size_t, std::less<>> plain_;
   std::vector<std::pair<Expression, size_t>> expressions_;
-  Expression any_expression_;  // One pass over a name, however long the list.
+  Expression any_expression_;  // Matches in one pass, however long the list is.
   bool understood_ = true;
 };
 

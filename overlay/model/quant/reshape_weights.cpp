@@ -25,11 +25,11 @@ bool holds_for_whole_weight(const QuantFormat& format, const QuantizedPart& part
            format.offsets != QuantFormat::Offsets::PackedAlongRows));
 }
 
-// Moves one part of each weight. A place of the part stands for `block` places of the weight.
+// Moves one part of each weight. One index of the part stands for `block` indexes of the weight.
 using PartMove = std::function<Tensor(const std::vector<Tensor>& parts, uint64_t block)>;
 
-// The weight of `shape` that is made by moving the parts of `weights`. The axis of the move has
-// `inner_axes` after it: 1 for a matrix's rows, and more for a stack of matrices.
+// Makes a weight of `shape` by moving the parts of `weights`. The axis of the move has `inner_axes`
+// after it: 1 for a matrix's rows, and more for a stack of matrices.
 Tensor move_parts(const std::vector<Tensor>& weights, Shape shape, size_t inner_axes,
                   const PartMove& move) {
   const Tensor& first = weights.front();

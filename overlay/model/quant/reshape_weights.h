@@ -14,7 +14,8 @@ Tensor cut_weight(const Tensor& weight, size_t axis, uint64_t start, uint64_t le
 Tensor take_weight(const Tensor& weight, uint64_t place);
 Tensor concatenate_weights(const std::vector<Tensor>& weights, size_t axis);
 Tensor stack_weights(const std::vector<Tensor>& weights);
-// The axis starts with `count` blocks of one length. Gives the `chosen` ones, then what follows.
+
+// The axis starts with `count` blocks of `length`. Returns the `chosen` blocks, then the remainder.
 Tensor pick_blocks(const Tensor& weight, size_t axis, uint64_t count, uint64_t length,
                    const std::vector<uint64_t>& chosen);
 

@@ -44,7 +44,7 @@ SettingsPtr read_group_settings(Json group, const Json& config) {
        "input_activations.type", "input_activations.strategy", "input_activations.dynamic"});
 }
 
-// The methods that have one setting for the whole model.
+// Reads the config of a method that has one setting for the whole model.
 SettingsPtr read_model_settings(const Json& config) {
   Json json = Json::object();
   const std::initializer_list<std::string_view> keys{

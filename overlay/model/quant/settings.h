@@ -26,11 +26,13 @@ class SettingsIndex {
  public:
   explicit SettingsIndex(const Declaration& declaration);
 
-  // Null if no config group takes the module.
+  // Returns the module's settings, or null if no config group takes it.
   SettingsPtr find(std::string_view module) const;
-  // The same, without the settings that apply to whatever is not named.
+
+  // Finds only settings that name the module, and never the default ones.
   SettingsPtr find_by_name(std::string_view module) const;
-  // Those that quantize weights.
+
+  // Only the groups that quantize weights are listed.
   const std::vector<ConfigGroup>& groups() const { return groups_; }
 
  private:
@@ -42,7 +44,7 @@ class SettingsIndex {
   std::vector<ConfigGroup> groups_;
 };
 
-// The object that holds ModelOpt's `quant_algo`.
+// Returns the object that holds ModelOpt's `quant_algo`.
 const Json& modelopt_settings(const Declaration& declaration);
 
 }  // namespace graftfs

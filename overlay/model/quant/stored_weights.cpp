@@ -27,7 +27,7 @@ bool may_hold_codes(const Tensor& tensor) {
 
 // The stored tensors of one quantized weight.
 struct StoredWeight {
-  std::string name;                        // What the weight answers to.
+  std::string name;                        // The joined weight's name.
   std::vector<Tensors::iterator> members;  // The codes come first.
 };
 
@@ -82,7 +82,7 @@ Declaration implied_declaration(const std::vector<StoredWeight>& weights) {
   return {};
 }
 
-// Empty if the tensor is what it seems: an integer or FP8 weight without scales.
+// Returns null for an integer or FP8 tensor that is not quantized, since it has no scales.
 std::optional<Tensor> join_weight(const StoredWeight& stored, Recognizer& recognizer) {
   for (const auto& member : stored.members)
     if (member->second.is_absent()) return member->second;
@@ -109,7 +109,7 @@ void refuse_shared_members(const std::vector<StoredWeight>& weights) {
     fail("{} belongs to two quantized weights; the checkpoint is damaged", **twice);
 }
 
-// The tensors that extend the weight's module, or its own name, by a word for a scale.
+// For a plain FP8 weight, lists the tensors beside it that have "scale" in their last component.
 std::vector<std::string> scale_neighbours(const Tensors& tensors, const std::string& name) {
   const Tensor& codes = tensors.at(name);
   if (!is_plain(codes) || !dtype_name(codes.dtype()).starts_with("F8_") || codes.shape().size() < 2)
@@ -172,7 +172,7 @@ std::optional<std::string> find_loose_scale(const Tensors& tensors, const std::s
 void join_loose_scale(Tensors& tensors, const std::string& name) {
   const std::optional<std::string> scale = find_loose_scale(tensors, name);
   if (!scale) return;
-  // Under another name it might divide.
+  // A scale with any other name might be a divisor.
   if (!is_one_of(leaf_of(*scale), {"scale_weight", "weight_scale"}) && *scale != name + "_scale")
     fail(
         "{} may scale {}, but graftfs cannot tell how; if it multiplies, rename it to weight_scale",

@@ -13,19 +13,18 @@ namespace graftfs {
 // that graftfs cannot decode is joined too, so that it can still be moved.
 void group_quantized(Checkpoint& checkpoint);
 
-// Throws, naming the method, if the model is quantized in a way that graftfs does not know. For
-// steps that change values, since such a method may keep its codes in tensors of any kind.
+// Throws, naming the method, if graftfs does not know how the model is quantized. Steps that change
+// values call it, since such a method may keep its codes in tensors of any kind.
 void refuse_unknown_quantization(const Checkpoint& checkpoint);
 
-// For a tensor that looks like plain FP8, a neighbour whose name says that it scales it.
+// For a tensor that looks like plain FP8, finds a neighbour that is named like its scale.
 std::optional<std::string> find_loose_scale(const Tensors& tensors, const std::string& name);
 
-// Makes the tensor a quantized weight if it has such a scale, and removes the scales. Throws
-// for a name that does not say how it scales.
+// Joins the tensor with its loose scale, if it has one, and removes the scale tensors beside it.
+// Throws if the scale's name does not say whether it multiplies.
 void join_loose_scale(Tensors& tensors, const std::string& name);
 
-// Removes what only a quantized model has a use for, such as the scales of the KV cache, and
-// returns how many tensors that were.
+// Removes the tensors that only a quantized model uses, such as KV-cache scales. Returns how many.
 size_t drop_leftover_scales(Tensors& tensors);
 
 }  // namespace graftfs

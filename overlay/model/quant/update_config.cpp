@@ -41,7 +41,7 @@ std::string described_method(const QuantFormat& format) {
                          : format.settings->key);
 }
 
-// The format of some weight whose method is known, or null. Throws unless all such weights can
+// Returns the format of a weight whose method is known, or null. Throws unless all such weights can
 // share a config.
 const QuantFormat* leading_format(const Tensors& tensors) {
   const QuantFormat *leader = nullptr, *last = nullptr;
@@ -65,7 +65,7 @@ const QuantFormat* leading_format(const Tensors& tensors) {
   return leader;
 }
 
-// `overrides` maps a module to its own settings, or to false. Those of `default_key` need none.
+// `overrides` maps a module to its own settings, or to false. `default_key` needs no override.
 void update_overrides(Json& overrides, const std::string& default_key,
                       const QuantChanges& changes) {
   std::unordered_set<std::string_view> touched, plain;
@@ -115,7 +115,7 @@ void update_declaration(Declaration& declaration, const QuantChanges& changes) {
   if (declaration.method == QuantMethod::ModelOpt) update_modelopt_layers(declaration, changes);
 }
 
-// The declaration that came with the weights, for a model that has none of its own.
+// A model that needs a new declaration takes the one that came with its weights.
 Declaration adopted_declaration(const QuantFormat& format, Checkpoint& checkpoint) {
   Declaration declaration = *format.declaration;
   const bool has_cache_scales = std::ranges::any_of(
@@ -126,7 +126,7 @@ Declaration adopted_declaration(const QuantFormat& format, Checkpoint& checkpoin
   return declaration;
 }
 
-// The format of more than half of the quantized weights, or null.
+// Returns the format that more than half of the quantized weights have, or null.
 const QuantFormat* majority_format(const Tensors& tensors) {
   std::map<std::string_view, size_t> counts;
   const auto total = static_cast<size_t>(
