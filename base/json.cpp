@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <optional>
 #include <unordered_map>
 
@@ -192,6 +193,19 @@ const Json* find_path(const Json& root, std::string_view path) {
   const auto inner = root.find(key);
   if (inner == root.end()) return nullptr;
   return rest ? find_path(*inner, *rest) : &*inner;
+}
+
+bool same_json(const Json& left, const Json& right) {
+  if (left.is_array() && right.is_array()) return std::ranges::equal(left, right, same_json);
+  if (!left.is_object() || !right.is_object())
+    return left == right || dump_json(left) == dump_json(right);
+  std::map<std::string_view, const Json*> values;
+  for (const auto& [key, value] : right.get_ref<const Json::object_t&>()) values[key] = &value;
+  return left.size() == right.size() &&
+         std::ranges::all_of(left.get_ref<const Json::object_t&>(), [&](const auto& entry) {
+           const auto found = values.find(entry.first);
+           return found != values.end() && same_json(entry.second, *found->second);
+         });
 }
 
 const Json& value_at(const Json& root, std::string_view path) {

@@ -24,6 +24,9 @@ Json parse_json(std::string_view text, std::string_view where, const JsonSieve& 
 // Writes what parse_json reads, with an indent of two and a final newline.
 std::string dump_json(const Json& value);
 
+// Unlike ==, this ignores the order of keys, and takes NaN to equal itself.
+bool same_json(const Json& left, const Json& right);
+
 // Sets each of `values` from the item of `list` in its place.
 template <typename... Values>
 void from_list(const Json& list, Values&... values) {

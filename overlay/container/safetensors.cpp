@@ -26,8 +26,7 @@ std::string inherited_format(const Checkpoint& checkpoint) {
 
 // Returns the `format` that the dialect needs if it differs from the source's, and otherwise "".
 std::string_view new_format(const Checkpoint& checkpoint) {
-  const std::string_view format = checkpoint.dialect->shard_format();
-  return format != inherited_format(checkpoint) ? format : "";
+  return checkpoint.is_converted ? checkpoint.dialect->shard_format() : "";
 }
 
 Metadata composed_metadata(const Checkpoint& checkpoint, const OutputOptions& output) {

@@ -39,6 +39,7 @@ SharedTensor TensorPool::share(std::string name, const Tensor& tensor) {
 }
 
 PlacedTensors TensorPool::share(std::vector<PlacedTensor> tensors) {
+  if (!shares_) return PlacedTensors(std::move(tensors));
   size_t hash = 0;
   for (const PlacedTensor& entry : tensors) hash = mixed_hash(hash, entry.named.get());
   return find_or_add(

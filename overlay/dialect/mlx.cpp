@@ -68,6 +68,7 @@ class MlxDialect final : public TransformersDialect {
   void convert(Checkpoint& model, const ModelLayout& layout, MovedExperts& experts,
                bool is_default_choice, Diagnostics& diagnostics) const override {
     model.dialect = this;
+    model.is_converted = true;
     note_declared_dtype(layout, model.tensors.at(experts.chosen[0]).dtype(), diagnostics);
     if (is_default_choice &&
         (model.loader == Loader::MlxLm || experts.stacked + experts.transposed > 0))

@@ -79,8 +79,10 @@ void TransformersDialect::after_read(Checkpoint& model) const {
 }
 
 void TransformersDialect::after_step(const TensorSnapshot& before, Checkpoint& model) const {
-  if (const std::optional<QuantMethod> method = update_quantization_config(before, model))
-    model.dialect = method == QuantMethod::Mlx ? &mlx_dialect() : &dialect_as_stored(model);
+  const std::optional<QuantMethod> method = update_quantization_config(before, model);
+  if (!method) return;
+  model.is_converted = method == QuantMethod::Mlx;
+  model.dialect = model.is_converted ? &mlx_dialect() : &dialect_as_stored(model);
 }
 
 void TransformersDialect::check(const Checkpoint& model, Diagnostics& diagnostics) const {
@@ -112,7 +114,7 @@ Checkpoint TransformersDialect::quantize(Checkpoint model, const SchemeEntry& en
   if (names.empty()) return model;
   layout.report_guess(
       "matrices are linear layers unless their names say otherwise, that loaders keep those names, "
-      "and that a tied head has the usual name",
+      "and that a tied head is lm_head",
       context);
   MovedExperts experts =
       lay_out_experts(model.tensors, layout, std::move(names), entry.family, context);

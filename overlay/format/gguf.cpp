@@ -85,19 +85,18 @@ GgufPart parse_part(const ModelSource& /*source*/, const SourceFilePtr& file) {
 Checkpoint read_gguf(Reading& reading) {
   const auto parts = reading.headers(parse_part);
   uint64_t tensors = 0;
-  for (const GgufPart* part : parts) tensors += part->tensors.size();
   for (size_t number = 0; number < parts.size(); ++number) {
-    const GgufPart& part = *parts[number];
-    with_context(part.shard->file->facts().label,
-                 [&] { check_part(part.keys, number, parts.size(), tensors); });
-    reading.add(number, part.shard, part.tensors);
+    tensors += parts[number]->tensors.size();
+    reading.add(number, parts[number]->shard, parts[number]->tensors);
   }
   const SourceFile::Facts& first = parts.front()->shard->file->facts();
   GgufModel gguf{parts.front()->keys, first.mode};
   std::erase_if(gguf.keys, [](const auto& key) { return describes_gguf_file(key.first); });
-  with_context(first.label, [&] { refuse_companion(gguf); });
-
   Checkpoint model = reading.finish(gguf);
+  for (size_t number = 0; number < parts.size(); ++number)
+    with_context(parts[number]->shard->file->facts().label,
+                 [&] { check_part(parts[number]->keys, number, parts.size(), tensors); });
+  with_context(first.label, [&] { refuse_companion(gguf); });
   model.dialect = &llama_cpp_dialect();
   // Other GGUF files, such as an mmproj, stay so that they are reported as hidden.
   std::erase_if(model.files, [](const auto& file) { return !file.first.ends_with(kGgufEnding); });

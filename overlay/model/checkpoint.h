@@ -48,7 +48,8 @@ struct Checkpoint {
   std::map<std::string, OtherFile, std::less<>> files;
   std::shared_ptr<const StoredWeights> stored;  // Null for a view without `from`.
   const Dialect* dialect = &transformers_dialect();
-  std::any header;  // Settings stored with the tensors. Only the dialect can read them.
+  bool is_converted = false;  // A step gave it that dialect, so its shards may not say so.
+  std::any header;            // Settings stored with the tensors. Only the dialect can read them.
   std::string stem = "model";
   Metadata metadata;                        // For composed shards.
   std::optional<Loader> loader;             // The view's `for`.

@@ -81,7 +81,8 @@ class Planner::Context final : public StepContext {
   Checkpoint load(const Node& source, const LoadRequest& request) override {
     Checkpoint model = planner_.load(source, request, *this);
     if (request.kind != LoadRequest::Kind::FilesOnly)
-      with_place(fmt::format("{}: {}", source.place(), step.step),
+      with_place(fmt::format("{}: {}: {}", source.place(), step.step,
+                             source.is_scalar() ? source.text() : "its source"),
                  [&] { model.dialect->admit(step.step); });
     return model;
   }

@@ -20,18 +20,6 @@ auto paired_members(const Json& before, const Json& after) {
   return members;
 }
 
-bool is_same_setting(const Json& before, const Json& after) {
-  if (before.is_array() && after.is_array())
-    return std::ranges::equal(before, after, is_same_setting);
-  if (before.is_object() && after.is_object())
-    return std::ranges::all_of(paired_members(before, after), [](const auto& member) {
-      const auto [one, other] = member.second;
-      return one != nullptr && other != nullptr && is_same_setting(*one, *other);
-    });
-  // A NaN is equal only as text.
-  return before == after || dump_json(before) == dump_json(after);
-}
-
 void collect_changes(const std::string& file, const std::string& path, const Json* before,
                      const Json* after, std::vector<ConfigChange>& changes) {
   const bool in_both = before != nullptr && after != nullptr;
@@ -39,7 +27,7 @@ void collect_changes(const std::string& file, const std::string& path, const Jso
     for (const auto& [key, values] : paired_members(*before, *after))
       collect_changes(file, (path.empty() ? path : path + '.') + std::string(key), values.first,
                       values.second, changes);
-  } else if (!in_both || !is_same_setting(*before, *after)) {
+  } else if (!in_both || !same_json(*before, *after)) {
     ConfigChange& change = changes.emplace_back(ConfigChange{file, path});
     if (before != nullptr) change.before.emplace(*before);
     if (after != nullptr) change.after.emplace(*after);

@@ -28,19 +28,6 @@ std::string brief_tensors(const std::vector<NamedTensor>& tensors) {
   return tensors.empty() ? text : text + ")";
 }
 
-// Unlike ==, this ignores the order of keys.
-bool same_json_value(const Json& left, const Json& right) {
-  if (left.is_array() && right.is_array()) return std::ranges::equal(left, right, same_json_value);
-  if (!left.is_object() || !right.is_object()) return left == right;
-  std::map<std::string_view, const Json*> values;
-  for (const auto& [key, value] : right.get_ref<const Json::object_t&>()) values[key] = &value;
-  return left.size() == right.size() &&
-         std::ranges::all_of(left.get_ref<const Json::object_t&>(), [&](const auto& entry) {
-           const auto found = values.find(entry.first);
-           return found != values.end() && same_json_value(entry.second, *found->second);
-         });
-}
-
 // One key of the step, and the checks that it can stand for.
 class Expectation {
  public:
@@ -105,7 +92,7 @@ class Expectation {
     if (!value_.is_array() || !std::ranges::all_of(value_, is_pair))
       clause_.refuse("`equal` takes a list of pairs, as [[a, b], [c, d]]");
     for (size_t i = 0; i < value_.size(); ++i) {
-      if (same_json_value(value_[i][0], value_[i][1])) continue;
+      if (same_json(value_[i][0], value_[i][1])) continue;
       const Node pair = clause_.is_list() ? clause_.items()[i] : clause_;
       pair.refuse("expect: {} should equal {}", side_text(pair, 0, value_[i][0]),
                   side_text(pair, 1, value_[i][1]));

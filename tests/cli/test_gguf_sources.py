@@ -343,7 +343,7 @@ def test_what_does_not_suit_gguf_is_refused(source, tmp_path):
         (plain, ["--graft", f"blk.*={source}"], "only the donor is GGUF"),
         (source, ["--graft", f"*={alien}"], "architecture is qwen2"),
         (source, ["--graft", f"*={narrow}"], "hidden size 64"),
-        (plain, ["--step", f"blend: {{with: {{{source}: 0.5}}}}"], "blend takes no GGUF"),
+        (plain, ["--step", f"blend: {{with: {{{source}: 0.5}}}}"], "does not work on GGUF"),
         (source, ["--for", "vllm"], "only GGUF"),
         (plain, ["--for", "llama.cpp"], "quantize: gguf-"),
     ]:

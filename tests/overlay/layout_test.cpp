@@ -3,8 +3,9 @@
 #include "overlay/dialect/dialect.h"
 #include "overlay/model/layout/checks.h"
 #include "overlay/model/layout/experts.h"
-#include "overlay/model/layout/ties.h"
+#include "overlay/model/merge/partner.h"
 #include "overlay/steps/step.h"
+#include "overlay/tensor/arithmetic.h"
 #include "tests/overlay/models.h"
 
 namespace graftfs {
@@ -15,7 +16,8 @@ using testing::IsEmpty;
 
 Shapes numbered(std::string_view before, int count, std::string_view after) {
   Shapes shapes;
-  for (int i = 0; i < count; ++i) shapes.push_back({fmt::format("{}.{}.{}", before, i, after), {8, 8}});
+  for (int i = 0; i < count; ++i)
+    shapes.push_back({fmt::format("{}.{}.{}", before, i, after), {8, 8}});
   return shapes;
 }
 
@@ -37,7 +39,9 @@ TEST(Table, HasOnlyKnownKeysAndSoundPatterns) {
   for (const auto& [name, text] : table_entries()) {
     const Family& family = find_family(name);
     for (int mark = 0; mark <= static_cast<int>(Mark::MergekitShared); ++mark)
-      EXPECT_EQ(family.patterns(static_cast<Mark>(mark)).empty(), !family.has(static_cast<Mark>(mark))) << name;
+      EXPECT_EQ(family.patterns(static_cast<Mark>(mark)).empty(),
+                !family.has(static_cast<Mark>(mark)))
+          << name;
   }
   for (const Json& entry : gguf_table()) EXPECT_NO_THROW(check_gguf_entry(entry));
 }
@@ -98,11 +102,26 @@ TEST(Layout, ALayerPastTheCountIsAnMtpHeadOnlyInTheStackThatIsCounted) {
   EXPECT_FALSE(ModelLayout(two_stacks).is_mtp("model.decoder.layers.5.fc1.weight"));
 }
 
+TEST(Layout, CountsThatMeanSomethingElseAreNotWarnedOf) {
+  const Shapes two_stacks =
+      numbered("model.encoder.layers", 3, "mlp.w") + numbered("model.decoder.layers", 2, "mlp.w");
+  EXPECT_THAT(numbering_codes(
+                  model_of({{"is_encoder_decoder", true}, {"num_hidden_layers", 2}}, two_stacks)),
+              IsEmpty());
+  EXPECT_THAT(numbering_codes(model_of({{"model_type", "ernie4_5_vl_moe"}, {"moe_num_experts", 2}},
+                                       kFourExperts)),
+              IsEmpty());
+  Checkpoint model = model_of({{"num_hidden_layers", 2}, {"num_nextn_predict_layers", 1}},
+                              numbered("model.layers", 3, "mlp.w"));
+  model.overrides = std::make_shared<const Family>(Json::parse(R"({"mtp": ["model.layers.2.*"]})"));
+  EXPECT_THAT(numbering_codes(model), IsEmpty());
+}
+
 TEST(Layout, EachStackHasItsOwnCount) {
-  const Checkpoint model = model_of(
-      {{"text_config", {{"num_hidden_layers", 2}}}, {"vision_config", {{"depth", 3}}}},
-      numbered("model.layers", 2, "mlp.w") + numbered("visual.blocks", 3, "mlp.w") +
-          numbered("mm_projector.layers", 4, "w"));
+  const Checkpoint model =
+      model_of({{"text_config", {{"num_hidden_layers", 2}}}, {"vision_config", {{"depth", 3}}}},
+               numbered("model.layers", 2, "mlp.w") + numbered("visual.blocks", 3, "mlp.w") +
+                   numbered("mm_projector.layers", 4, "w"));
   const ModelLayout layout(model);
   const auto keys_of = [&](const std::optional<std::string>& prefix) {
     return find_layer_stack(model.tensors, layout, prefix)->count_keys;
@@ -114,7 +133,8 @@ TEST(Layout, EachStackHasItsOwnCount) {
 }
 
 TEST(Layout, ARecipesTowerIsNotTheCountedStack) {
-  Checkpoint model = model_of({{"num_hidden_layers", 2}}, numbered("model.layers", 1, "mlp.w") + numbered("eyes.layers", 2, "mlp.w"));
+  Checkpoint model = model_of({{"num_hidden_layers", 2}}, numbered("model.layers", 1, "mlp.w") +
+                                                              numbered("eyes.layers", 2, "mlp.w"));
   EXPECT_THAT(numbering_codes(model), IsEmpty());
   model.overrides = std::make_shared<const Family>(Json::parse(R"({"tower": ["eyes.*"]})"));
   EXPECT_THAT(numbering_codes(model), ElementsAre("layer-count"));
@@ -122,9 +142,10 @@ TEST(Layout, ARecipesTowerIsNotTheCountedStack) {
 
 TEST(Layout, TheRouterCheckFollowsTheRecipe) {
   const auto codes = [](const std::string& router, const char* overrides) {
-    Checkpoint model = model_of({{"model_type", "qwen3_moe"}},
-                                kFourExperts + Shapes{{"model.layers.0." + router + ".weight", {6, 8}},
-                                                      {"model.layers.0.mlp.shared_expert_gate.weight", {1, 8}}});
+    Checkpoint model =
+        model_of({{"model_type", "qwen3_moe"}},
+                 kFourExperts + Shapes{{"model.layers.0." + router + ".weight", {6, 8}},
+                                       {"model.layers.0.mlp.shared_expert_gate.weight", {1, 8}}});
     model.overrides = std::make_shared<const Family>(Json::parse(overrides));
     return numbering_codes(model);
   };
@@ -147,6 +168,22 @@ TEST(Layout, UntyingReachesEverySectionThatHasTheFlag) {
   EXPECT_EQ(value_at(model.read_json(), "llm_config.tie_word_embeddings"), false);
 }
 
+TEST(MergedTies, TheOtherMembersFollowTheEmbeddingAndNotAHeadThatWasMergedApart) {
+  Checkpoint model =
+      model_of({{"model_type", "bart"}}, {{"model.decoder.embed_tokens.weight", {16, 8}}});
+  const Tensor embedding = model.tensors.begin()->second;
+  const ModelLayout layout(model);
+  const MergedTies tied(model, layout,
+                        [](const std::string& name) { return name == "lm_head.weight"; });
+  model.tensors.at("lm_head.weight") = add_to_tensor(embedding, 1);
+  Diagnostics diagnostics;
+  tied.settle(
+      model, [](const Ties::Group&) { return false; }, diagnostics);
+  EXPECT_EQ(model.tensors.size(), 4U);
+  for (const auto& [name, tensor] : model.tensors)
+    EXPECT_EQ(tensor == embedding, name != "lm_head.weight") << name;
+}
+
 TEST(Dialects, AdmitTheStepsThatTheManualLists) {
   std::vector<std::string_view> refused;
   for (const Step& step : all_steps()) {
@@ -157,8 +194,9 @@ TEST(Dialects, AdmitTheStepsThatTheManualLists) {
       refused.push_back(step.name);
     }
   }
-  EXPECT_THAT(refused, testing::UnorderedElementsAre("experts", "lora", "blend", "cast", "dequantize", "concat",
-                                                     "split", "stack", "unstack", "permute", "resize", "config"));
+  EXPECT_THAT(refused, testing::UnorderedElementsAre("experts", "lora", "blend", "cast",
+                                                     "dequantize", "concat", "split", "stack",
+                                                     "unstack", "permute", "resize", "config"));
 }
 
 }  // namespace

@@ -12,8 +12,7 @@ void visit_numbers(auto& section, const ModelLayout& layout, Setting setting, co
   for (const auto& item : section.items()) {
     auto& value = item.value();
     if (value.is_object() && item.key().ends_with("_config") &&
-        !contains(item.key(), "quantization") &&
-        !is_beside_language_model(layout.part_of(item.key())))
+        !contains(item.key(), "quantization") && !layout.is(item.key() + ".", Mark::Tower))
       visit_numbers(value, layout, setting, visit);
     else if (value.is_number_unsigned() && value > 0 &&
              std::ranges::count(layout.keys(setting), item.key()) > 0)
@@ -24,6 +23,7 @@ void visit_numbers(auto& section, const ModelLayout& layout, Setting setting, co
 // A recipe's router may have any name, so it goes with the experts of its layer.
 void add_routers_of_recipe(const Tensors& tensors, const Family& overrides,
                            std::map<std::string_view, ExpertBlock>& blocks) {
+  std::map<ExpertBlock*, std::vector<const Tensors::value_type*>> found;
   for (const auto& entry : tensors) {
     const auto layer = cut_at_layer(entry.first);
     if (!layer || !overrides.marks(entry.first, Mark::Router)) continue;
@@ -34,7 +34,14 @@ void add_routers_of_recipe(const Tensors& tensors, const Family& overrides,
     if (block != blocks.end() && !entry.second.is_absent() && is_matrix(name, entry.second) &&
         entry.second.shape()[0] > 1 &&
         (block->first == module || block->first.starts_with(name.substr(0, module.size() + 1))))
-      block->second.routers.push_back(&entry);
+      found[&block->second].push_back(&entry);
+  }
+  // It may have several matrices, or be stored transposed, so one side that fits is enough.
+  for (const auto& [block, matrices] : found) {
+    const auto fits = [count = block->count](const auto* matrix) {
+      return std::ranges::count(matrix->second.shape(), count) > 0;
+    };
+    if (std::ranges::none_of(matrices, fits)) block->routers.push_back(matrices.back());
   }
 }
 

@@ -20,9 +20,10 @@ constexpr std::string_view kMarkKeys =
     "in_encoder buffer before_layers token_rows token_columns mergekit_projector mergekit_vision "
     "mergekit_encoder mergekit_shared";
 constexpr std::string_view kTraitKeys =
-    "tied_by_default tie_scales_output counts_otherwise stacks_experts reads_only_stacks "
-    "experts_stay_plain interleaves_experts transformers_mixes_dtypes mlx_needs_stacks "
-    "mlx_keeps_latent mlx_reads_packed mlx_shifts_norms sglang_skips_mxfp4 sglang_quantizes_mtp";
+    "tied_by_default tie_scales_output counts_otherwise stacks_experts stores_more_experts "
+    "reads_only_stacks experts_stay_plain interleaves_experts transformers_mixes_dtypes "
+    "mlx_needs_stacks mlx_keeps_latent mlx_reads_packed mlx_shifts_norms sglang_skips_mxfp4 "
+    "sglang_quantizes_mtp";
 constexpr std::string_view kSettingKeys =
     "layers encoder_layers decoder_layers tower_layers mtp_layers experts chosen_experts "
     "expert_groups chosen_groups hidden_size latent_head_size vocabulary_size special_tokens "

@@ -156,8 +156,11 @@ bool ModelLayout::is_mtp(std::string_view name) const {
   if (is(name, Mark::Mtp)) return true;
   const auto layer =
       cut_at_number(name, [](std::string_view prefix) { return leaf_of(prefix) == "layers"; });
-  return layer_count_ != 0 && layer && layer->number >= layer_count_ &&
-         !is_beside_language_model(part_of(name));
+  if (layer_count_ == 0 || !layer || layer->number < layer_count_) return false;
+  // Some decoders call their layers an encoder, but not in a model of several parts.
+  const Part part = part_of(name);
+  return part == Part::Decoder || part == Part::Mtp ||
+         (part == Part::Encoder && language_sections(config_).size() == 1);
 }
 
 Part ModelLayout::part_of(std::string_view name) const {
@@ -166,7 +169,10 @@ Part ModelLayout::part_of(std::string_view name) const {
       {Mark::InVision, Part::Vision},  {Mark::InAudio, Part::Audio},
       {Mark::Tower, Part::OtherTower}, {Mark::InEncoder, Part::Encoder}};
   for (const auto& [mark, part] : kParts)
-    if (is(name, mark)) return part;
+    if (is(name, mark))
+      return part == Part::OtherTower && is_encoder_decoder_ && is(name, Mark::InEncoder)
+                 ? Part::Encoder
+                 : part;
   return Part::Decoder;
 }
 

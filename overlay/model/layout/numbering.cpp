@@ -32,12 +32,15 @@ using NumberedLists = std::map<std::string_view, NumberedList>;
 struct Numbering {
   NumberedLists layers, experts;
   bool names_mtp = false;
+  bool marks_mtp = false;  // A recipe may mark a head that has no such name.
 
   Numbering(const Tensors& tensors, const ModelLayout& layout) {
     for (const auto& [name, tensor] : tensors) {
       add(name);
       // Experts are skipped for speed, since the other tensors of their layer give the same answer.
-      names_mtp = names_mtp || (!is_routed_expert(name) && layout.part_of(name) == Part::Mtp);
+      if (is_routed_expert(name)) continue;
+      names_mtp = names_mtp || layout.is(name, Mark::InMtp);
+      marks_mtp = marks_mtp || layout.is(name, Mark::Mtp);
     }
     std::erase_if(layers, [](const auto& entry) { return !entry.second.holds_blocks; });
   }
@@ -112,7 +115,7 @@ class NumberingCheck {
   void run() {
     check_layers();
     // A conversion for llama.cpp counts the MTP heads that are there.
-    if (mtp_.value > 0 && !numbering_.names_mtp && !mtp_follows_layers_ &&
+    if (mtp_.value > 0 && !numbering_.names_mtp && !numbering_.marks_mtp && !mtp_follows_layers_ &&
         layout_.loader() != Loader::LlamaCpp)
       diagnostics_.report(code::kMissingMtp,
                           "config.json has {} = {}, but there are no MTP tensors; graft them, or "
@@ -135,7 +138,12 @@ class NumberingCheck {
                                      encoder = counts_of(Setting::EncoderLayers),
                                      decoder = counts_of(Setting::DecoderLayers);
     if (layout_.is_encoder_decoder()) {
-      check_layer_count(encoder.empty() ? usual : encoder, "encoder");
+      // Without keys for either, only the table knows which of the two the usual key counts.
+      const auto& stacks = layout_.family().stacks;
+      const bool usual_is_encoders = !decoder.empty() || (!usual.empty() && stacks.size() > 1 &&
+                                                          stacks[1].first == usual[0].key);
+      if (!encoder.empty() || usual_is_encoders)
+        check_layer_count(encoder.empty() ? usual : encoder, "encoder");
       check_layer_count(decoder, "decoder");
     } else if (decoder.empty()) {
       check_layer_count(usual, {});
@@ -179,6 +187,7 @@ class NumberingCheck {
   void check_experts() {
     std::vector<DeclaredCount> counts = counts_of(Setting::Experts);
     if (counts.empty()) counts = counts_among(declared_experts(layout_));
+    if (layout_.has(Trait::StoresMoreExperts)) counts.clear();
     std::vector<FoldItem> gapped, miscounted;
     for (const auto& [path, list] : numbering_.experts) {
       if (std::string gaps = gaps_in(list, 0); !gaps.empty())

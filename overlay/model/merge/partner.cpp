@@ -101,6 +101,15 @@ void MergedTies::settle(Checkpoint& model,
                         Diagnostics& diagnostics) const {
   if (!ties.are_on()) return;
   if (!std::ranges::all_of(ties.groups(), stays_tied)) {
+    // The members that are still missing follow the embedding, not one that was merged apart.
+    for (const Ties::Group& group : ties.groups()) {
+      Ties::Group own = group;
+      std::erase_if(own, [&](const std::string& name) { return was_added(name); });
+      std::ranges::stable_partition(
+          own, [&](const std::string& name) { return !layout_.is_output_head(name); });
+      const Tensor shared = *first_stored(own, model.tensors);
+      for (const std::string& name : group) model.tensors.emplace(name, shared);
+    }
     untie(model, ties, layout_, diagnostics);
     diagnostics.report(code::kStepNote,
                        "untied the output head, since it is merged unlike the embedding");

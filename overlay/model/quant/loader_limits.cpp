@@ -32,7 +32,7 @@ bool runs_on_images(const ModelLayout& layout, std::string_view name) {
 }
 
 // transformers cannot decode on load where it also cuts or joins weights.
-bool decodes_on_load(const ModelLayout& layout) { return !layout.family().has(Mark::Converted); }
+bool can_decode_on_load(const ModelLayout& layout) { return !layout.family().has(Mark::Converted); }
 
 }  // namespace
 
@@ -151,14 +151,14 @@ std::span<const LoaderLimit> loader_limits() {
       {{Transformers},
        {},
        [](const ModelLayout& model, std::string_view name) {
-         return runs_on_images(model, name) && decodes_on_load(model);
+         return runs_on_images(model, name) && can_decode_on_load(model);
        },
        Decode,
        "`generate` encodes images before the weights are decoded"},
       {{Transformers},
        {},
        [](const ModelLayout& model, std::string_view name) {
-         return runs_on_images(model, name) && !decodes_on_load(model);
+         return runs_on_images(model, name) && !can_decode_on_load(model);
        },
        Skip,
        "`generate` encodes images before the weights are decoded"},
