@@ -1,4 +1,6 @@
+import itertools
 import os
+import shutil
 import signal
 from collections import Counter
 
@@ -31,6 +33,23 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(f"Left out {count}: {reason}")
     if skipped:
         terminalreporter.write_line("The option -rs lists them.")
+
+
+folder_numbers = itertools.count(1)
+
+
+@pytest.fixture
+def tmp_path(tmp_path_factory, request):
+    """Unlike pytest's own, it is not named after the test.
+
+    Messages quote paths, so a word or a number in the name would be found in any of them.
+    """
+    name = f"{next(folder_numbers):b}".replace("0", "q").replace("1", "z")
+    folder = tmp_path_factory.mktemp(name, numbered=False)
+    failures = request.session.testsfailed
+    yield folder
+    if request.session.testsfailed == failures:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(autouse=True)
