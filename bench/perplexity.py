@@ -15,11 +15,14 @@ import mlx.core as mx
 import mlx.nn
 import torch
 import transformers
-from huggingface_hub import hf_hub_download, list_repo_files
 from mlx_lm.utils import dequantize_model, load_model
 from readers import shards_of
 
 HERE = Path(__file__).resolve().parent
+sys.path.append(str(HERE.parent / "tests"))
+
+from harness import published_model  # noqa: E402
+
 SERVER_SCHEMES = ["fp8", "fp8-block", "w8a16", "w4a16", "nvfp4", "mxfp4"]
 MLX_SCHEMES = [f"mlx-{kind}" for kind in "q8 q6 q5 q4 q3 q2 mxfp8 nvfp4 mxfp4".split()]  # noqa: SIM905
 
@@ -41,13 +44,8 @@ def mounted(program: Path, model: Path, flags: list[str]) -> Iterator[Path]:
             subprocess.run([program, "unmount", folder, "--force"], check=True)
 
 
-def local_model(name: str) -> Path:
-    if Path(name).exists():
-        return Path(name)
-    files = [
-        file for file in list_repo_files(name) if file.endswith((".json", ".safetensors", ".txt"))
-    ]
-    return min((Path(hf_hub_download(name, file)).parent for file in files), key=str)
+def model_folder(name: str) -> Path:
+    return Path(name) if Path(name).exists() else published_model(name)
 
 
 def transformers_loss(folder: Path, tokens: list[int]) -> float:
@@ -97,7 +95,7 @@ def main() -> None:
     parser.add_argument("--program", type=Path, default=HERE.parent / "build" / "graftfs")
     parser.add_argument("--loader", choices=LOADERS.values(), help="only its rows")
     options = parser.parse_args()
-    model = local_model(options.model)
+    model = model_folder(options.model)
     text = (HERE / "perplexity.txt").read_text()
     tokens = transformers.AutoTokenizer.from_pretrained(model).encode(text)
     print(f"{options.model}, {len(tokens)} tokens", file=sys.stderr)

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import transformers
-from perplexity import HERE, local_model, mounted, transformers_loss
+from perplexity import HERE, model_folder, mounted, transformers_loss
 
 RECIPE = HERE.parent / "examples" / "slerp-sweep.yaml"
 
@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--second", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--program", type=Path, default=HERE.parent / "build" / "graftfs")
     options = parser.parse_args()
-    first, second = local_model(options.first), local_model(options.second)
+    first, second = model_folder(options.first), model_folder(options.second)
     os.environ.update(FIRST=str(first.resolve()), SECOND=str(second.resolve()))
     texts = tokens_of(second)
 

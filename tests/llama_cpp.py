@@ -105,10 +105,6 @@ def values_of(keys):
     return {name: value for name, (_, value) in keys.items()}
 
 
-def differing(actual, expected):
-    return sorted(name for name in actual | expected if actual.get(name) != expected.get(name))
-
-
 def write(path, keys, tensors, architecture="llama", **options):
     """Keys are (ValueType, value). Tensors are arrays, or (Type, rows of bytes)."""
     writer = gguf.GGUFWriter(path, architecture, **options)

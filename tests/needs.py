@@ -10,6 +10,7 @@ MOUNT = "a mount"
 LLAMA_CPP = "llama.cpp and Ollama, which scripts/setup installs if it finds micromamba"
 DEPS = Path(os.environ.get("GRAFTFS_DEPS", Path(__file__).resolve().parent.parent / ".deps"))
 BUILT_WITHOUT_MOUNT = os.environ.get("GRAFTFS_MOUNT") == "OFF"
+SANITIZED = "GRAFTFS_SANITIZED" in os.environ
 
 
 def has(need):

@@ -83,6 +83,10 @@ def shown(mnt, source, *steps):
         return harness.read_tensors(mnt), harness.read_config(mnt) if has_config else None
 
 
+def quantize(scheme, **keys):
+    return {"quantize": {"scheme": scheme, **keys}}
+
+
 def exported(folder, source, *steps):
     harness.graftfs("export", recipe(folder.parent, source, *steps), folder)
     return folder

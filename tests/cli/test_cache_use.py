@@ -2,6 +2,7 @@
 
 import os
 
+import needs
 import pytest
 from harness import PROGRAM, graftfs, report
 from mounts import Q4, differing, exported, layered_model, shell
@@ -39,7 +40,7 @@ def test_export_takes_sound_chunks_from_the_cache_and_adds_none(model, cache, tm
     assert not cached.exists()
 
 
-@pytest.mark.skipif("GRAFTFS_SANITIZED" in os.environ, reason="a sanitizer needs address space")
+@pytest.mark.skipif(needs.SANITIZED, reason="a sanitizer needs address space")
 def test_commands_make_do_with_the_threads_that_they_can_start(model, tmp_path):
     # The stacks of 256 threads would take 2 GiB.
     limited = "prlimit", f"--as={1 << 30}", f"--stack={8 << 20}", PROGRAM

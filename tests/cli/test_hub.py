@@ -24,11 +24,11 @@ from harness import (
     write_recipe,
 )
 from hub_server import Hub, Reply, describe, error, ranged
+from mounts import MIB
 
 REPO = "org/donor"
 TOKEN = "hf_testTokenOfNoValue"
 SHARDS = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
-MIB = 1 << 20
 
 
 def noise(seed, size):

@@ -1,21 +1,21 @@
 """Input past a limit of docs/limits.md is refused, by a process with little memory."""
 
 import json
-import os
 import resource
 import struct
 
+import needs
 import pytest
 from harness import graftfs, refusal, write_model
+from mounts import MIB
 from shards import INDEX, entry, named, raw_shard
 
 MEMORY_CAP = 512 << 20
-MIB = 1 << 20
 
 
 def cap_memory():
     # A sanitizer reserves terabytes of address space.
-    if not os.environ.get("GRAFTFS_SANITIZED"):
+    if not needs.SANITIZED:
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP, MEMORY_CAP))
 
 

@@ -4,6 +4,7 @@ import os
 import resource
 import subprocess
 
+import needs
 import pytest
 from harness import PROGRAM, graftfs, random_bf16, refusal, report, write_model, write_recipe
 
@@ -36,7 +37,7 @@ def test_looking_holds_no_file_open(many, command):
     assert report(command, many, preexec_fn=open_file_limit(128)) == report(command, many)
 
 
-@pytest.mark.skipif("GRAFTFS_SANITIZED" in os.environ, reason="a sanitizer needs descriptors too")
+@pytest.mark.skipif(needs.SANITIZED, reason="a sanitizer needs descriptors too")
 def test_too_few_descriptors_names_the_limit(many, tmp_path):
     message = refusal("export", many, tmp_path / "out", preexec_fn=open_file_limit(128))
     assert "limit of 128" in message and "ulimit" in message

@@ -13,8 +13,7 @@ from harness import (
     write_model,
     write_recipe,
 )
-
-FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
+from shards import FIRST, SECOND
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ import pytest
 import torch
 import transformers
 from harness import ROOT, mounted, read_config, read_tensors
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
+from torch_models import tensors_in
 
 TOKENS = torch.tensor([[1, 17, 42, 5, 99, 63]])
 SMALL = {
@@ -51,11 +52,6 @@ def saved(folder, config, seed=0, kind=transformers.AutoModelForCausalLM):
     torch.manual_seed(seed)
     kind.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     return folder
-
-
-def tensors_in(folder):
-    shards = (load_file(shard) for shard in folder.glob("*.safetensors"))
-    return {name: tensor.clone() for shard in shards for name, tensor in shard.items()}
 
 
 def assert_same(found, expected):

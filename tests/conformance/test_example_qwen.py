@@ -11,6 +11,7 @@ import torch
 import transformers
 from harness import ROOT, graftfs, mounted, read_config, read_tensors, refusal, write_model
 from safetensors import safe_open
+from shards import INDEX
 from torch_models import (
     flip_last_bit,
     other_files,
@@ -24,7 +25,6 @@ from torch_models import (
 GRAFT, EXTRACT, TO_MLX = (
     ROOT / "examples" / f"{name}.yaml" for name in ["graft-mtp", "extract-mtp", "qwen3.5-to-mlx"]
 )
-INDEX = "model.safetensors.index.json"
 MTP_KEYS = {"mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False}
 TEXT = {
     "vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4,

@@ -9,6 +9,7 @@ import pytest
 import torch
 from harness import PROGRAM, ROOT, graftfs, read_tensors, write_recipe
 from mlx_lm.utils import load_model
+from quantized import quantize
 from tiny_models import TOKENS, distance, load, logits, make, publish_transposed
 from torch_models import tensors_in
 
@@ -26,10 +27,6 @@ def test_the_sweep_finds_what_the_manual_says(families):
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr[-3000:]
     assert f"swept {10 if '--sample' in families else len(families)} families" in done.stdout
-
-
-def quantize(scheme, **keys):
-    return {"quantize": {"scheme": scheme, **keys}}
 
 
 def view(tmp_path, *steps, **keys):

@@ -4,7 +4,7 @@ import llama_cpp
 import pytest
 from gguf_models import assert_answers_like, exported, write_family
 from harness import graftfs, mounted, refusal, write_recipe
-from llama_cpp import differing
+from quantized import differing
 
 F16 = ["--quantize", "gguf-f16"]
 

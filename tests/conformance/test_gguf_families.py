@@ -20,7 +20,7 @@ from gguf_models import (
     write_family,
 )
 from harness import graftfs, mounted, refusal, report, write_recipe
-from llama_cpp import differing
+from quantized import differing
 
 MIXES = ["gguf-q8_0", "gguf-q4_0", "gguf-q4_k_s", "gguf-q4_k_m", "gguf-q5_k_m", "gguf-q6_k"]
 WITH_SPECIAL_TOKENS = f"<|im_start|>user\n{PROSE}<|im_end|>\n<|im_start|>42 <think>"

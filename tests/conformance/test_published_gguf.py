@@ -12,8 +12,8 @@ import torch
 import transformers
 from gguf_models import MARKS, PROSE, assert_answers_like, exported
 from harness import PROGRAM, graftfs, mount_status, mounted
-from llama_cpp import differing
 from mounts import MIB, POD, crash, drop_mapped_pages, shell, view_status, wait_until
+from quantized import differing
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ANSWER = "Graftville."

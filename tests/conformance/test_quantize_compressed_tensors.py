@@ -16,7 +16,16 @@ from harness import (
     write_model,
 )
 from llmcompressor import model_free_ptq
-from quantized import PRESETS, differing, exported, recipe, reference_inputs, shown, weights
+from quantized import (
+    PRESETS,
+    differing,
+    exported,
+    quantize,
+    recipe,
+    reference_inputs,
+    shown,
+    weights,
+)
 from safetensors.torch import save_file
 
 
@@ -87,10 +96,6 @@ def tiny_model(folder, kind, **settings):
     )
     transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
     return folder
-
-
-def quantize(scheme, **arguments):
-    return {"quantize": {"scheme": scheme, **arguments}}
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 
+import needs
 import pytest
 from harness import graftfs, mounted, random_bf16, read_tree, write_model, write_recipe
 from mounts import Q4, as_user, exported, layered_model, shared_host, shell
@@ -62,7 +63,7 @@ def test_harmless_changes_to_another_users_source(host):
         assert all(host.can_read(OWNER, name) for name in exported(host.model, *Q4))
 
 
-@pytest.mark.skipif("GRAFTFS_SANITIZED" in os.environ, reason="a sanitizer needs threads too")
+@pytest.mark.skipif(needs.SANITIZED, reason="a sanitizer needs threads too")
 def test_a_limit_on_threads_gives_a_mount_or_an_error_that_names_it(host):
     # A user of its own, since the limit counts all of a user's threads.
     uid, names = 2, exported(host.model, *Q4)

@@ -3,6 +3,7 @@
 import json
 import os
 
+import needs
 import pytest
 from harness import PROGRAM, graftfs, mounted, write_recipe
 from mounts import MIB, differing, layered_model, python, shell, view_status, wait_until_cached
@@ -16,7 +17,7 @@ with open(sys.argv[1], "rb", buffering=0) as file:
 """
 
 
-@pytest.mark.skipif("GRAFTFS_SANITIZED" in os.environ, reason="a sanitizer needs address space")
+@pytest.mark.skipif(needs.SANITIZED, reason="a sanitizer needs address space")
 def test_status_shows_the_limits_of_the_process(model):
     limits = ("taskset", "--cpu-list", min(os.sched_getaffinity(0)), "prlimit", f"--as={900 * MIB}")
     done = shell(*limits, PROGRAM, "run", model, "--", "cat", "{}/.graftfs/status.json")

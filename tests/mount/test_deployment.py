@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 
+import needs
 import pytest
 from harness import PROGRAM, ROOT, is_mounted, mount_status, mounted, refusal, write_recipe
 from mounts import (
@@ -111,7 +112,7 @@ def test_generic_mount_options(model, quantized, mnt):
     assert "contxt" in refusal("mount", model, mnt, "-o", "contxt=a")
 
 
-@pytest.mark.skipif("GRAFTFS_SANITIZED" in os.environ, reason="that build is never installed")
+@pytest.mark.skipif(needs.SANITIZED, reason="that build is never installed")
 def test_the_installed_program_starts_with_the_libraries_it_was_built_with(tmp_path):
     def libfuse_of(program):
         return re.search(r"libfuse\S+ => (\S+)", shell("ldd", program).stdout)[1]

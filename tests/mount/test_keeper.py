@@ -11,6 +11,7 @@ import subprocess
 import time
 from pathlib import Path
 
+import needs
 import pytest
 from harness import PROGRAM, graftfs, is_mounted, mount_status, mounted, refusal, report
 from hub_server import silence
@@ -35,7 +36,7 @@ from mounts import (
 
 pytestmark = pytest.mark.concurrent
 
-UNSANITIZED = pytest.mark.skipif("GRAFTFS_SANITIZED" in os.environ, reason="it preloads a library")
+UNSANITIZED = pytest.mark.skipif(needs.SANITIZED, reason="it preloads a library")
 
 # Hides from a server the flag by which Linux 6.9 offers to resend, in the INIT that it reads.
 OLD_KERNEL = """

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import needs
 import numpy as np
 import pytest
 from harness import (
@@ -407,7 +408,7 @@ def test_a_passed_through_shard_that_is_damaged_is_opened_no_more(model, mnt, ca
 
 
 def test_a_short_soak(tmp_path):
-    faults = 60 if "GRAFTFS_SANITIZED" in os.environ else 400
+    faults = 60 if needs.SANITIZED else 400
     command = [
         sys.executable,
         ROOT / "tests" / "soak.py",
