@@ -125,10 +125,12 @@ def disk_bytes(folder):
 
 
 def wait_until(condition, seconds=60):
+    """Returns the first true result."""
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (result := condition()):
         assert time.monotonic() < deadline, "it did not happen in time"
         time.sleep(0.01)
+    return result
 
 
 def wait_until_cached(folder):

@@ -1,12 +1,12 @@
 """Hub sources, against a server of our own."""
 
+import contextlib
 import hashlib
 import json
 import os
 import random
 import signal
 import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -24,7 +24,7 @@ from harness import (
     write_recipe,
 )
 from hub_server import Hub, Reply, describe, error, ranged
-from mounts import MIB
+from mounts import MIB, wait_until
 
 REPO = "org/donor"
 TOKEN = "hf_testTokenOfNoValue"
@@ -657,8 +657,12 @@ def test_lazy_read_fails_at_its_deadline_and_recovers(hub, graft, mnt, monkeypat
         assert "deadline" in (mnt / ".graftfs" / "status.json").read_text()
         hub.fault = lambda request, reply: None
         hub.closed.set()  # Ends the requests that readahead left hanging.
-        time.sleep(1.5)
-        assert read_tensors(mnt) == graft.expected
+
+        def reads_again():
+            with contextlib.suppress(OSError):
+                return read_tensors(mnt)
+
+        assert wait_until(reads_again) == graft.expected
 
 
 def test_any_part_of_a_split_gguf_on_the_hub_is_the_whole_model(hub, tmp_path):

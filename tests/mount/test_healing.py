@@ -115,7 +115,7 @@ def test_it_waits_for_the_writer_and_for_a_sound_file(source, mnt, tmp_path):
         with open(shard, "r+b", buffering=0) as writer:
             writer.seek(-2, os.SEEK_END)
             writer.write(b"\0\0")
-            time.sleep(3.5)
+            time.sleep(3.5)  # Without the writer, the view would heal in this time.
             assert view_status(mnt)["generation"] == 1
             writer.truncate(100)
         wait_until(lambda: "cannot be rebuilt" in log.read_text())

@@ -212,7 +212,7 @@ def test_a_request_that_is_never_answered_counts_against_the_time(hub, mnt):
         with contextlib.suppress(OSError):
             while keeper.poll() is None:
                 crash(mnt)
-                shell("sleep", 0.5)
+                time.sleep(0.5)
         assert keeper.wait(30) == 2 and reader.wait(10) == 1
 
 
@@ -356,7 +356,7 @@ def test_so_is_one_whose_clock_goes_on_while_it_takes_no_request(model, quantize
 def test_a_mount_that_was_suspended_as_a_whole_keeps_its_server(model, mnt):
     with in_foreground(PROGRAM, model, mnt, "-o", "recovery=6") as keeper:
         with stopped(server_of(mnt)), stopped(keeper.pid):
-            shell("sleep", 3)
+            time.sleep(3)
         assert mount_status(mnt)["restarts"] == 0
 
 

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import needs
@@ -318,7 +319,7 @@ input()
         shutil.rmtree(other)
         crash(mnt)
         assert "other" in refusal("reload", mnt)
-        shell("sleep", 1.5)
+        time.sleep(1.5)  # Longer than a view takes to settle, which this one must not.
         assert view_status(mnt)["reload_pending"] and differing(mnt, old) == []
         holder.communicate("\n")
         wait_until(lambda: not view_status(mnt)["reload_pending"])
@@ -335,9 +336,9 @@ def test_the_time_without_a_server_does_not_settle_a_view(source, tmp_path, mnt)
             wait_until(lambda: view_status(mnt)["reload_pending"])
         wait_until(lambda: view_status(mnt)["open_files"] == 0)
         with without_server(mnt):
-            shell("sleep", 3.2)
+            time.sleep(3.2)
         server_of(mnt)
-        shell("sleep", 0.4)
+        time.sleep(0.4)  # A server that counted the gap would swap the view by now.
         assert differing(mnt, read_tree(source)) == []
 
 

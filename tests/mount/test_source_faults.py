@@ -5,7 +5,6 @@ import mmap
 import os
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -207,11 +206,12 @@ def test_the_cache_of_a_rewritten_source_is_not_used(source, mnt):
         assert largest_shard(mnt).name in differing(mnt, old)
 
 
-@pytest.mark.parametrize("pause", [0, 1.5], ids=["at once", "once the daemon has noticed"])
-def test_a_reload_takes_up_the_rewritten_source(source, mnt, pause):
-    with mounted(source.parent, mnt, *Q4):
-        read_tree(mnt)
+@pytest.mark.parametrize("noticed", [False, True], ids=["at once", "once the daemon has noticed"])
+def test_a_reload_takes_up_the_rewritten_source(source, mnt, noticed):
+    with mounted(source.parent, mnt, *Q4, *NO_HEALING):
+        old = read_tree(mnt)
         rewrite(source)
-        time.sleep(pause)
+        if noticed:
+            wait_until(lambda: not shows(mnt, old))
         graftfs("reload", mnt)
         assert differing(mnt, exported(source.parent, *Q4)) == []
