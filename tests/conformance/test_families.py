@@ -66,19 +66,29 @@ VIEWS = {
     "experts in nvfp4": ("qwen3_moe", [quantize("nvfp4")]),
     "experts in mxfp4": ("qwen3_moe", [quantize("mxfp4")]),
 }
+# How transformers fails on some of them. It must take every tensor of the others.
+ERRORS = {
+    "an encoder-decoder, mixed": (AttributeError, "has no attribute 'weight'"),
+    "packed without the experts": (RuntimeError, "automatic conversion"),
+    "experts in two schemes": (AttributeError, "has no attribute `mlp`"),
+    "experts in blocks": (RuntimeError, "automatic conversion"),
+}
 
 
-@pytest.mark.parametrize(("kind", "steps"), VIEWS.values(), ids=VIEWS)
-def test_transformers_is_named_exactly_when_it_misreads_a_view(tmp_path, kind, steps):
+@pytest.mark.parametrize("name", VIEWS)
+def test_transformers_is_named_exactly_when_it_misreads_a_view(tmp_path, name):
+    kind, steps = VIEWS[name]
     wanted = logits(
         make(kind, tmp_path / "base", torch.bfloat16, **(WIDE if kind == "qwen3_moe" else {}))
     )
     warned = "transformers" in view(tmp_path, *steps)
-    try:
-        works = distance(logits(load(kind, tmp_path / "out")), wanted) < 0.6
-    except (RuntimeError, AttributeError, AssertionError):
-        works = False
-    assert works != warned
+    if name in ERRORS:
+        error, words = ERRORS[name]
+        with pytest.raises(error, match=words):
+            logits(load(kind, tmp_path / "out"))
+        assert warned
+    else:
+        assert warned != (distance(logits(load(kind, tmp_path / "out")), wanted) < 0.6)
 
 
 def test_a_quantized_connector_takes_an_image_in_generate(tmp_path):
