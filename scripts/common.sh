@@ -9,6 +9,9 @@ newer_libfuse=$deps/libfuse/lib/pkgconfig
 # Without bytecode, each of the tests' many Pythons would compile torch anew, for ten seconds.
 unset PYTHONDONTWRITEBYTECODE
 
+# The tests of mounts often wait, so pytest has more workers than there are cores.
+workers=$((${JOBS:-$(nproc)} + 2))
+
 as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
@@ -39,3 +42,15 @@ build() {
   cmake --build "$1" --parallel "${JOBS:-$(nproc)}" --target ${targets:-all} |
     { grep -v -E '^\[ *[0-9]+(%|/[0-9]+)\]' || true; }
 }
+
+# llvm has the program that names the frames in a sanitizer's report.
+install_clang() { install_packages clang clang-format clang-tidy libclang-rt-dev lld llvm; }
+
+# A layer is one file, so that the libraries' templates are compiled once.
+whole_layers=(-DCMAKE_BUILD_TYPE=None -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0)
+
+# ASan and UBSan take clang, which adds them in a fraction of GCC's time. Highway falls back on
+# scalars, as under GCC 12.2, because its emulated vectors would cost clang minutes for one kernel.
+address_flags=-DHWY_BROKEN_EMU128=1
+address_options=("${whole_layers[@]}" -DGRAFTFS_SANITIZE=address,undefined -DCMAKE_CXX_COMPILER=clang++
+  -DCMAKE_CXX_FLAGS=$address_flags -DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=lld)

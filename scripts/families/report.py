@@ -64,10 +64,10 @@ def table_rows(results: Results) -> list[list[str]]:
     return rows
 
 
-def write_page(results: Results) -> None:
-    """Replaces the page's table, which is its end."""
+def page_with(results: Results) -> str:
+    """The page's text with a new table, which is its end."""
     text = PAGE.read_text().partition("| families |")[0]
-    PAGE.write_text(text + "".join(f"| {' | '.join(row)} |\n" for row in table_rows(results)))
+    return text + "".join(f"| {' | '.join(row)} |\n" for row in table_rows(results))
 
 
 def documented() -> dict[str, tuple[str, ...]]:

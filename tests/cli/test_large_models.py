@@ -3,6 +3,7 @@
 import json
 import math
 
+import needs
 import pytest
 from harness import graftfs, report, write_recipe
 from released.models import LAYER, mixture
@@ -48,6 +49,7 @@ def test_a_merge_of_many_experts_converts_as_each_model_does(tmp_path, method, s
 
 def test_very_many_added_tokens(tmp_path):
     """If each of them cost a look at all the others, this would take many minutes."""
-    model = write_mixture(tmp_path / "model", added_tokens=500_000)
+    count = 20_000 if needs.SANITIZED else 500_000
+    model = write_mixture(tmp_path / "model", added_tokens=count)
     done = graftfs("ls", model, "token_embd.*", "--quantize", "gguf-q8_0", "--json")
-    assert json.loads(done.stdout)["views"][0]["tensors"][0]["shape"] == [500_016, 256]
+    assert json.loads(done.stdout)["views"][0]["tensors"][0]["shape"] == [count + 16, 256]

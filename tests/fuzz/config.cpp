@@ -5,7 +5,7 @@
 
 using namespace graftfs;
 
-void fuzz(std::string_view input) {
+FUZZ_TARGET(config) {
   Json config = parse_json(input, "config.json");
   const std::string text = dump_json(config);
   require(must_accept([&] { return dump_json(parse_json(text, "config.json")); }) == text);

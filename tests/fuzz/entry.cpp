@@ -1,35 +1,49 @@
+// One libFuzzer program holds every target. Usage: fuzzer --target=NAME [LIBFUZZER ARGUMENT...]
+
+#include <glob.h>
+
+#include <cstdio>
+#include <map>
+#include <string>
+
 #include "base/error.h"
-#include "overlay/plan/watch.h"
-#include "overlay/steps/step.h"
 #include "tests/fuzz/fuzz.h"
 
-// In place of the registry of steps, which would bring in the whole program: any name will do.
-const graftfs::Step& graftfs::find_step(const Node& name) {
-  static const Step any{};
-  name.text();
-  return any;
+namespace {
+
+FuzzTarget chosen_target;
+
+std::map<std::string, FuzzTarget>& targets_by_flag() {
+  static std::map<std::string, FuzzTarget> targets;
+  return targets;
 }
 
-const std::vector<graftfs::Step>& graftfs::all_steps() {
-  static const std::vector<Step> steps{{"strip"}};
-  return steps;
+}  // namespace
+
+bool add_fuzz_target(std::string_view name, FuzzTarget target) {
+  return targets_by_flag().emplace("--target=" + std::string(name), target).second;
 }
 
-// In place of this machine's folders, which a pattern would search.
-void graftfs::Watched::add_file(const Path& file) { files_[file] = {}; }
-
-std::vector<std::string> graftfs::Watched::whole_folders(const FolderPattern& pattern) {
-  folders_[pattern] = {};
-  return {"step-9", "run/step-10"};
+// A recipe's `folders` would search this machine, so here no pattern matches.
+extern "C" int glob(const char*, int, int (*)(const char*, int), glob_t*) noexcept {
+  return GLOB_NOMATCH;
 }
 
-const graftfs::Container graftfs::kSafetensors{"safetensors"}, graftfs::kNpy{"npy"},
-    graftfs::kGguf{"gguf"};
+// libFuzzer ignores flags that start with two dashes.
+extern "C" int LLVMFuzzerInitialize(const int* count, char*** words) {
+  const auto found = targets_by_flag().find(*count > 1 ? (*words)[1] : "");
+  if (found == targets_by_flag().end()) {
+    std::fputs("The first argument must be one of:\n", stderr);
+    for (const auto& [flag, target] : targets_by_flag()) std::fprintf(stderr, "%s\n", flag.c_str());
+    std::exit(2);
+  }
+  chosen_target = found->second;
+  return 0;
+}
 
-// NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name.
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   try {
-    fuzz({data, size});
+    chosen_target({data, size});
   } catch (const graftfs::Error& error) {
     require(*error.what() != '\0');
   }

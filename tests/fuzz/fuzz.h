@@ -4,9 +4,16 @@
 #include <cstdlib>
 #include <string_view>
 
-// Each target defines this. It may throw graftfs::Error, which is a refusal; anything else that
-// it throws is a finding.
-void fuzz(std::string_view input);
+// A target may throw graftfs::Error, which is a refusal; anything else that it throws is a finding.
+using FuzzTarget = void (*)(std::string_view input);
+
+bool add_fuzz_target(std::string_view name, FuzzTarget target);
+
+// Starts the definition of the target whose seeds are in seeds/NAME.
+#define FUZZ_TARGET(name)                                                      \
+  static void fuzz_##name(std::string_view input);                             \
+  static const bool has_##name##_target = add_fuzz_target(#name, fuzz_##name); \
+  static void fuzz_##name(std::string_view input)
 
 inline void require(bool holds) {
   if (!holds) std::abort();

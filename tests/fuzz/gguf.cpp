@@ -23,7 +23,7 @@ GgufHeader parse_file(std::string_view start, uint64_t size) {
 
 }  // namespace
 
-void fuzz(std::string_view input) {
+FUZZ_TARGET(gguf) {
   const GgufHeader header = parse_file(input, input.size());
   uint64_t end = 0;
   for (const HeaderEntry& entry : header.entries) {

@@ -5,7 +5,7 @@
 
 using namespace graftfs;
 
-void fuzz(std::string_view input) {
+FUZZ_TARGET(header) {
   // Text alone counts as a header, so that a mutation need not keep the length right.
   constexpr uint64_t kDataOfBareHeader = 16;
   std::string_view json = input;

@@ -8,7 +8,7 @@
 
 using namespace graftfs;
 
-void fuzz(std::string_view input) {
+FUZZ_TARGET(index) {
   std::map<std::string, std::string> entries;
   parse_index(input, [&](std::string&& tensor, const std::string& file) {
     if (is_plain_relative_path(file)) {

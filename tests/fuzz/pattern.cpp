@@ -19,7 +19,7 @@ std::string take_line(std::string_view& text) {
 
 }  // namespace
 
-void fuzz(std::string_view input) {
+FUZZ_TARGET(pattern) {
   const Pattern pattern(take_line(input));
   const Template renamed(take_line(input));
   const std::optional<Captures> captures = pattern.match(input);

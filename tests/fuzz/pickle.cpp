@@ -5,7 +5,7 @@
 
 using namespace graftfs;
 
-void fuzz(std::string_view input) {
+FUZZ_TARGET(pickle) {
   const Pickle pickle(input);
   const auto pointer = input.size() % 4 == 0 ? std::optional("/ema/0") : std::nullopt;
   for (const auto& [name, tensor] : find_state_dict(pickle.root(), pointer).tensors) {

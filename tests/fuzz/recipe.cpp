@@ -6,7 +6,7 @@
 
 using namespace graftfs;
 
-void fuzz(std::string_view input) {
+FUZZ_TARGET(recipe) {
   const Node document = Node::parse(input, "recipe.yaml");
   const std::string text = dump_json(document.json());
   require(must_accept([&] { return dump_json(parse_json(text, "manifest")); }) == text);

@@ -33,6 +33,6 @@ void read_records(std::string_view input) {
 
 }  // namespace
 
-void fuzz(std::string_view input) {
+FUZZ_TARGET(record) {
   must_accept([&] { read_records(input); });
 }

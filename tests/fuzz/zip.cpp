@@ -8,7 +8,7 @@
 
 using namespace graftfs;
 
-void fuzz(std::string_view input) {
+FUZZ_TARGET(zip) {
   const auto require_inside = [&](uint64_t offset, uint64_t length) {
     require(offset <= input.size() && length <= input.size() - offset);
   };
