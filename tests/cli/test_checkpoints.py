@@ -7,6 +7,7 @@ import random
 
 import pytest
 from harness import (
+    diagnostic_codes,
     graftfs,
     mounted,
     read_config,
@@ -148,7 +149,7 @@ def test_model_safetensors_never_stands_beside_other_shards(source, mnt, flags):
 def test_a_stale_index_gives_way_to_the_shards_beside_it(source, mnt, shards):
     write_model(source, *shards)
     write_index(source, {"a": "model-00001-of-00009.safetensors"})
-    assert "stale" in graftfs("plan", source).stderr
+    assert diagnostic_codes(source) == ["stale-index"]
     with mounted(source, mnt):
         assert loadable_tensors(mnt) == named("a", "b")
         assert (mnt / INDEX).exists() == (len(shards) > 1)

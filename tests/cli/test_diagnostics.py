@@ -26,7 +26,9 @@ def moe(folder, router="gate", **config):
 
 
 def test_the_manual_explains_every_code():
-    codes = re.findall(r'"([a-z-]+)",\s+Severity::(\w+)', (ROOT / "overlay/diagnostic.h").read_text())
+    codes = re.findall(
+        r'"([a-z-]+)",\s+Severity::(\w+)', (ROOT / "overlay/diagnostic.h").read_text()
+    )
     sections = (ROOT / "docs/diagnostics.md").read_text().split("\n## ")
     headings = {
         "Note": ["Notes"],
@@ -48,7 +50,11 @@ def test_each_note_and_warning_has_an_entry(tmp_path):
     messages = {code: each.pop("message") for code, each in entries.items()}
     assert entries == {
         "expert-count": {"severity": "warning", "fails_strict": True, "loaders": []},
-        "loader-misreads": {"severity": "warning", "fails_strict": False, "loaders": ["transformers"]},
+        "loader-misreads": {
+            "severity": "warning",
+            "fails_strict": False,
+            "loaders": ["transformers"],
+        },
         "stale-files": {"severity": "note", "fails_strict": False, "loaders": []},
     }
     assert list(messages.values()) == view["warnings"] + view["notes"]

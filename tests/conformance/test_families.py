@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import torch
-from harness import PROGRAM, ROOT, graftfs, read_tensors, write_recipe
+from harness import PROGRAM, ROOT, graftfs, read_tensors, report, write_recipe
 from mlx_lm.utils import load_model
 from quantized import quantize
 from tiny_models import TOKENS, distance, load, logits, make, publish_transposed
@@ -81,7 +81,9 @@ def test_transformers_is_named_exactly_when_it_misreads_a_view(tmp_path, name):
     wanted = logits(
         make(kind, tmp_path / "base", torch.bfloat16, **(WIDE if kind == "qwen3_moe" else {}))
     )
-    warned = "transformers" in view(tmp_path, *steps)
+    view(tmp_path, *steps)
+    (planned,) = report("plan", tmp_path / "recipe.json")["views"]
+    warned = any("transformers" in each["loaders"] for each in planned["diagnostics"])
     if name in ERRORS:
         error, words = ERRORS[name]
         with pytest.raises(error, match=words):

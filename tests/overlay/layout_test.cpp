@@ -85,7 +85,7 @@ TEST(Layout, EveryKeyForExpertsIsPrunedAndChecked) {
   for (const std::string& key : find_family("").keys.at(Setting::Experts)) {
     for (const std::string section : {"", "text_config", "ffn_config"}) {
       Json config = Json::object();
-      section_at(config, section)[key] = 6;
+      section_at(config, section)[key] = 6U;
       const Checkpoint model = model_of(config, kFourExperts);
       EXPECT_THAT(numbering_codes(model), ElementsAre("expert-count")) << key;
       Diagnostics diagnostics;
