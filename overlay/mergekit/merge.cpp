@@ -4,14 +4,75 @@
 #include <set>
 #include <unordered_set>
 
+#include "base/text.h"
 #include "overlay/mergekit/chat_template.h"
-#include "overlay/mergekit/groups.h"
+#include "overlay/mergekit/settings.h"
+#include "overlay/model/layout/experts.h"
+#include "overlay/model/layout/model_layout.h"
 #include "overlay/recipe/keys.h"
 #include "overlay/source/file_names.h"
 #include "overlay/tensor/arithmetic.h"
+#include "overlay/tensor/reshape.h"
 
 namespace graftfs {
 namespace {
+
+// mergekit works on tensors as transformers holds them, with a layer's experts stacked. Angles and
+// thresholds are therefore computed over the stack, however the experts are stored. A group names
+// stored tensors of one shape and dtype that are merged as one. Most groups have one tensor.
+using MergeGroup = std::vector<std::string>;
+
+std::optional<std::string> stack_name(std::string_view name, const ModelLayout& layout) {
+  if (!layout.has(Trait::StacksExperts) || !cut_at_expert(name)) return std::nullopt;
+  const auto stacks = layout.names().stacks_in_memory(name);
+  return stacks.empty() ? std::nullopt : std::optional(stacks.front().stack);
+}
+
+std::vector<MergeGroup> merge_groups(const Tensors& tensors, const ModelLayout& layout) {
+  std::vector<MergeGroup> groups;
+  std::map<std::tuple<std::string, Dtype, Shape>, MergeGroup> stacks;
+  for (const auto& [name, tensor] : tensors) {
+    const auto stack = stack_name(name, layout);
+    if (stack && tensor.shape().size() == 2 && element_count(tensor.shape()) > 0)
+      stacks[{*stack, tensor.dtype(), tensor.shape()}].push_back(name);
+    else
+      groups.push_back({name});
+  }
+  for (auto& [stack, group] : stacks)
+    std::ranges::sort(groups.emplace_back(std::move(group)), natural_less);
+  return groups;
+}
+
+// A filter sees an expert by its stack's name, and any other tensor by its name in memory. In a
+// family that stacks no experts, mergekit may use the stored name, so that counts too.
+FilterNames filter_names(std::string_view name, const ModelLayout& layout) {
+  if (const auto stack = stack_name(name, layout)) return {*stack, *stack};
+  const std::string in_memory = layout.names().in_memory(name).front();
+  return {layout.has(Trait::StacksExperts) ? in_memory : std::string(name), in_memory};
+}
+
+// Joins a group's tensors into the one that mergekit sees.
+Tensor stacked_as_one(const MergeGroup& group, const std::vector<Tensor>& parts) {
+  if (parts.size() == 1) return parts.front();
+  const auto first = cut_at_expert(group.front());
+  const auto is_of_first = [&](const std::string& name) {
+    return first && cut_at_expert(name).value_or(*first).number == first->number;
+  };
+  uint64_t per_expert = std::ranges::count_if(group, is_of_first);
+  if (per_expert == 0 || parts.size() % per_expert != 0) per_expert = 1;
+  const Shape& shape = parts.front().shape();
+  return reshape(stack(parts), {parts.size() / per_expert, per_expert * shape[0], shape[1]});
+}
+
+std::vector<Tensor> unstacked(const MergeGroup& group, const Tensor& whole) {
+  if (group.size() == 1) return {whole};
+  const Shape& shape = whole.shape();
+  const Tensor all = reshape(whole, {group.size(), shape[0] * shape[1] / group.size(), shape[2]});
+  std::vector<Tensor> parts;
+  parts.reserve(group.size());
+  for (size_t i = 0; i < group.size(); ++i) parts.push_back(take(all, i));
+  return parts;
+}
 
 // All that decides a merged tensor, apart from its inputs' values.
 struct TensorRule {

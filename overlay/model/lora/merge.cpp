@@ -3,15 +3,100 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <tuple>
 
 #include "base/buffer.h"
 #include "base/error.h"
+#include "base/lru.h"
 #include "codec/arithmetic.h"
-#include "overlay/model/lora/factor.h"
+#include "codec/lora.h"
 #include "overlay/tensor/reduction.h"
 
 namespace graftfs {
 namespace {
+
+// A or B of an adapter, seen as [rank, length] whichever way it is stored.
+class LoraFactor {
+ public:
+  static LoraFactor of_a(const Tensor& a) { return {a, true}; }
+  static LoraFactor of_b(const Tensor& b) { return {b, false}; }
+
+  const DataPtr& data() const { return data_; }
+  Dtype dtype() const { return dtype_; }
+  uint64_t rank() const { return rank_; }
+  uint64_t length() const { return length_; }
+
+  // A band is a stretch of the length that fits easily in the CPU's cache.
+  uint64_t band_length() const;
+
+  // Reads [first, first + count) along the length, as [rank, count].
+  std::vector<float> read(uint64_t first, uint64_t count) const;
+
+  // Returns the band that starts at `first`. Every row of a weight needs every band of its right
+  // factor, so the most recent ones stay in memory, within one budget for the process.
+  std::shared_ptr<const PackedFactor> packed_band(uint64_t first) const;
+
+ private:
+  LoraFactor(const Tensor& tensor, bool rank_first);
+
+  DataPtr data_;
+  Dtype dtype_;
+  bool rank_first_;
+  uint64_t rank_, length_;
+};
+
+constexpr uint64_t kLoraBandBytes = 256 * kKiB;
+// This is enough for a whole factor of rank 256 with 28,672 inputs.
+constexpr uint64_t kRecentBandsBytes = 32 * kMiB;
+
+// A band is identified by its data's digest, dtype, rank, axis order and first index.
+using BandKey = std::tuple<Digest, Dtype, uint64_t, bool, uint64_t>;
+
+// Reads elements [first, first + out.size()) of `data` as F32.
+void read_widened(const Data& data, Dtype dtype, uint64_t first, std::span<float> out) {
+  const unsigned width = dtype_width(dtype);
+  Buffer stored(out.size() * width);
+  data.read(first * width, stored.bytes());
+  widen(dtype, stored.bytes(), out);
+}
+
+LoraFactor::LoraFactor(const Tensor& tensor, bool rank_first)
+    : data_(tensor.data()),
+      dtype_(tensor.dtype()),
+      rank_first_(rank_first),
+      rank_(tensor.shape()[rank_first ? 0 : 1]),
+      length_(tensor.shape()[rank_first ? 1 : 0]) {}
+
+uint64_t LoraFactor::band_length() const {
+  const uint64_t panel_bytes = rank_ * PackedFactor::kPanelColumns * sizeof(float);
+  return ceil_div(kLoraBandBytes, panel_bytes) * PackedFactor::kPanelColumns;
+}
+
+std::vector<float> LoraFactor::read(uint64_t first, uint64_t count) const {
+  std::vector<float> values(rank_ * count);
+  if (rank_first_) {
+    for (uint64_t k = 0; k < rank_; ++k)
+      read_widened(*data_, dtype_, k * length_ + first,
+                   std::span(values).subspan(k * count, count));
+    return values;
+  }
+  std::vector<float> stored(values.size());
+  read_widened(*data_, dtype_, first * rank_, stored);
+  for (uint64_t i = 0; i < count; ++i)
+    for (uint64_t k = 0; k < rank_; ++k) values[k * count + i] = stored[i * rank_ + k];
+  return values;
+}
+
+std::shared_ptr<const PackedFactor> LoraFactor::packed_band(uint64_t first) const {
+  static Lru<BandKey, PackedFactor> recent(kRecentBandsBytes);
+  const BandKey key{data_->traits().digest, dtype_, rank_, rank_first_, first};
+  if (auto band = recent.find(key)) return band;
+  // Two workers may both pack a band, since neither may wait for the other.
+  const uint64_t count = std::min(band_length(), length_ - first);
+  auto band = std::make_shared<const PackedFactor>(read(first, count), rank_);
+  recent.insert(key, band, band->panels().size_bytes());
+  return band;
+}
 
 constexpr uint64_t kMaxLoraColumns = uint64_t{1} << 20;
 // DoRA works on F32 copies of about this many elements, or of one row.
