@@ -18,6 +18,11 @@ FAMILIES = {
     "gemma2": ("CausalLM", TEXT),
     "mixtral": ("CausalLM", ROUTED | dict(num_local_experts=4)),
     "qwen3_moe": ("CausalLM", ROUTED | dict(num_experts=4)),
+    "ernie4_5_moe": ("CausalLM", ROUTED | dict(moe_num_experts=4, moe_k=1, num_hidden_layers=4)),
+    "jamba": ("CausalLM", ROUTED | dict(
+        num_experts=4, num_hidden_layers=6, attn_layer_period=4, attn_layer_offset=2,
+        use_mamba_kernels=False,
+    )),
     "gpt_oss": ("CausalLM", ROUTED | dict(num_local_experts=4)),
     "llama4_text": ("CausalLM", ROUTED | dict(num_local_experts=4, intermediate_size_mlp=128)),
     "t5": ("Seq2SeqLM", dict(vocab_size=96, d_model=64, d_kv=16, d_ff=64, num_layers=2)),

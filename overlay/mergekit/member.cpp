@@ -69,7 +69,7 @@ void Member::check_fit(const Member& lead, StepContext& context) const {
   if (has_other_type(lead.layout) && !reference.architecture && !lead.reference.architecture)
     where.refuse(
         "{} has the model_type {} and {} has {}; if they do compute alike, write this model as "
-        "{{model: ..., override_architecture: CLASS}}",
+        "model: {{model: ..., override_architecture: CLASS}}",
         own, layout.config().at("model_type").dump(), other,
         lead.layout.config().at("model_type").dump());
 

@@ -45,6 +45,36 @@ std::shared_ptr<const Family> compile_overrides(const Node& layout) {
   return std::make_shared<const Family>(facts);
 }
 
+// The patterns of a view's `architecture` that no tensor has matched yet. A mistyped one would
+// silence the warning about an unknown family, and describe nothing.
+class IdlePatterns {
+ public:
+  explicit IdlePatterns(const std::optional<Node>& architecture) {
+    if (!architecture) return;
+    // A tied head need not be stored.
+    for (const auto& [key, value] : architecture->entries())
+      if (!is_one_of(key.text(), {"like", "renames", "ties", "output_head"}))
+        for (const Pattern& pattern : patterns_of(value)) idle_.emplace_back(pattern, key);
+  }
+
+  void meet(const Tensors& tensors) {
+    std::erase_if(idle_, [&](const auto& idle) {
+      return std::ranges::any_of(tensors,
+                                 [&](auto& each) { return idle.first.matches(each.first); });
+    });
+  }
+
+  void report(Diagnostics& diagnostics) const {
+    for (const auto& [pattern, key] : idle_)
+      diagnostics
+          .report(code::kUnmatchedPattern, "{}: '{}' matches no tensor", key.text(), pattern.text())
+          .at(key.place());
+  }
+
+ private:
+  std::vector<std::pair<Pattern, Node>> idle_;
+};
+
 constexpr std::string_view kViewPrefix = "view:";
 constexpr size_t kMaxViewChain = 64;
 
@@ -107,7 +137,8 @@ class Planner::Context final : public StepContext {
         continue;
       }
       if (call != nullptr) suit_to_flag(each.way_out, *call);
-      each.at(fmt::format("{}: {}", each.place.empty() ? step.place : each.place, step.step));
+      if (each.place.empty()) each.place = step.place;
+      if (each.place != "--" + step.step) each.place += ": " + step.step;
       view.diagnostics.add(std::move(each));
     }
   }
@@ -182,7 +213,13 @@ const View& Planner::build(const ViewRecipe& recipe) {
                   [](const auto& file) { return describes_training(file.first); });
   if (recipe.loader) view.checkpoint.loader = recipe.loader;
   if (recipe.architecture) view.checkpoint.overrides = compile_overrides(*recipe.architecture);
-  for (const StepCall& call : recipe.steps) run_step(call, context);
+  IdlePatterns patterns(recipe.architecture);
+  patterns.meet(view.checkpoint.tensors);
+  for (const StepCall& call : recipe.steps) {
+    run_step(call, context);
+    patterns.meet(view.checkpoint.tensors);
+  }
+  patterns.report(view.diagnostics);
   fit_to_container(context);
   if (recipe.metadata) {
     context.begin("metadata", recipe.metadata->place());
@@ -210,9 +247,9 @@ void Planner::fit_to_container(const Context& context) {
   if (recipe.is_container_implied && !recipe.steps.empty() &&
       recipe.steps.back().name.text() == "quantize")
     recipe.steps.back().name.refuse(
-        "a {0} file has schemes of its own, which start with {0}-; choose one of those, or a name "
-        "that does not end in {1}",
-        container->name, container->ending);
+        "a {0} file has schemes of its own, which start with {0}-; choose one, such as {2}, or a "
+        "name that does not end in {1}",
+        container->name, container->ending, scheme);
   const Node* output = recipe.body.find("output");
   const std::string place = (output != nullptr ? *output : recipe.body).place();
   run_step({Node::of_text("quantize", place), Node::of_text(scheme, place)}, context);

@@ -31,6 +31,9 @@ const Tensor& blend_partner(BlendSource& source, const std::string& name, const 
     fail("{} has no such tensor; leave it out of `tensors`, or rename it in a view", source.label);
   source.used.insert(found);
   const Tensor& partner = *found;
+  if (partner.quantized() != nullptr)
+    fail("it is quantized in {}; `dequantize` that in a view, and blend with view:NAME",
+         source.label);
   with_context("in " + source.label, [&] { float_data(partner); });
   if (partner.shape() != own.shape())
     fail("its shape is {} here and {} in {}; resize one, or leave it out of `tensors`",

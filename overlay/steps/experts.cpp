@@ -92,6 +92,23 @@ std::optional<Tensor> pruned_tensor(const std::string& name, const Tensor& tenso
   return pick_blocks(tensor, axis, count, blocks ? side / count : 1, kept.for_tensor(name, layout));
 }
 
+// If no matrix but the experts' own has changed, the router has a name that graftfs does not know.
+void refuse_unpruned_router(const Tensors& before, const Tensors& after, uint64_t count,
+                            const ModelLayout& layout) {
+  std::string_view suspect;
+  for (const auto& [name, tensor] : before) {
+    if (is_routed_expert(name) || tensor.is_absent() || tensor.shape().size() != 2) continue;
+    if (tensor != after.at(name) || layout.is(name, Mark::Router)) return;
+    if (suspect.empty() && cut_at_layer(name) && !layout.is(name, Mark::Tower) &&
+        std::ranges::count(tensor.shape(), count) > 0)
+      suspect = name;
+  }
+  if (!suspect.empty())
+    fail(view_key("architecture"),
+         "found no router, though {} may be one; name it with `architecture: {{router: PATTERN}}`",
+         suspect);
+}
+
 Checkpoint apply_experts(Checkpoint model, const Node& arguments, StepContext& context) {
   Json config = model.read_json();
   const ModelLayout layout(model);
@@ -131,6 +148,7 @@ Checkpoint apply_experts(Checkpoint model, const Node& arguments, StepContext& c
   if (stored == 0 && result == model.tensors && kept.lists().front().size() != count)
     fail(view_key("architecture"),
          "no tensor holds experts; name them with `architecture: {{by_expert: PATTERN}}`");
+  refuse_unpruned_router(model.tensors, result, count, layout);
   model.tensors = std::move(result);
 
   prune_expert_settings(config, layout, count, kept.lists(), context);

@@ -22,6 +22,8 @@ def test_every_scheme_is_offered(tmp_path):
 def test_the_values_of_other_flags_come_from_the_help():
     assert completions("plan", "m", "--for", "")[::4] == ["transformers", "llama.cpp"]
     assert completions("plan", "m", "--cast", "f") == ["f16", "f32"]
+    assert completions("plan", "m", "--cast", "=") == completions("plan", "m", "--cast", "")
+    assert completions("plan", "m", "--cast", "=", "b") == ["bf16"]
     assert completions("diff", "--sort", "") == ["name", "change"]
     assert completions("plan", "m", "--view", "") == []
 
@@ -38,3 +40,4 @@ def test_commands_and_flags_come_from_the_help():
     assert completions("ex") == ["export"]
     assert completions("un") == ["unmount"]
     assert completions("export", "--man") == ["--manifest"]
+    assert completions("help", "de") == ["dequantize"]

@@ -97,3 +97,58 @@ def test_a_blend_matches_names_and_compares_configs_as_a_merge_does(tmp_path):
     assert diagnostic_codes(own, *step) == ["configs-differ"]
     graftfs("export", own, tmp_path / "out", *step, "--strict")
     assert read_tensors(tmp_path / "out") == {"model.norm.weight": random_bf16(2, 8)}
+
+
+STACKS = {
+    "gpt_oss": {f"{MLP}.experts.down_proj": (4, 8, 8), f"{MLP}.router.weight": (4, 8)},
+    "dbrx": {f"{MLP}.experts.mlp.w1": (32, 8), f"{MLP}.router.layer.weight": (4, 8)},
+}
+
+
+@pytest.mark.parametrize("family", STACKS)
+@pytest.mark.parametrize(("count", "codes"), [(4, []), (2, ["expert-count"])])
+def test_experts_in_one_tensor_are_counted(tmp_path, family, count, codes):
+    tensors = {name: random_bf16(0, *shape) for name, shape in STACKS[family].items()}
+    config = {"model_type": family, "ffn_config": {"moe_num_experts": count}}
+    assert diagnostic_codes(write_model(tmp_path / "m", tensors, config=config)) == codes
+
+
+def test_pruning_that_would_break_the_model_is_refused(tmp_path):
+    def said(name, keep, **keys):
+        source = moe(tmp_path / name, num_experts=4, **keys)
+        return refusal("plan", source, "--step", f"experts: {{keep: {keep}}}")
+
+    assert f"{MLP}.chooser.weight may be one" in said("a", [0, 1], router="chooser")
+    assert "keep at least two" in said("b", [0], model_type="jamba")
+    assert "ffn_config.moe_top_k = 2" in said("c", [0], ffn_config={"moe_top_k": 2})
+
+
+@pytest.mark.parametrize(
+    ("pattern", "codes"),
+    [("*.chooser.*", []), ("*.new.*", []), ("*.typo.*", ["unmatched-pattern"])],
+)
+def test_a_pattern_of_architecture_must_match_at_some_step(tmp_path, pattern, codes):
+    view = {
+        "from": moe(tmp_path, "chooser"),
+        "architecture": {"router": pattern, "output_head": "unstored"},
+        "steps": [{"rename": {"*.chooser.*": "*.new.*"}}],
+    }
+    assert diagnostic_codes(write_recipe(tmp_path / "recipe.json", view)) == codes
+
+
+@pytest.mark.parametrize(
+    ("order", "codes"), [("0,2", []), ("2,0", ["layer-setting"]), ("2", ["layer-setting"])]
+)
+def test_ernies_last_layer_of_experts_follows_or_is_reported(tmp_path, order, codes):
+    tensors = {f"model.layers.{i}.mlp.w": random_bf16(i, 8, 8) for i in range(3)}
+    config = {"num_hidden_layers": 3, "moe_layer_end_index": [1, 1]}
+    source = write_model(tmp_path / "m", tensors, config=config)
+    assert diagnostic_codes(source, "--layers", order) == codes
+
+
+def test_a_blend_names_what_is_wrong_with_its_partner(tmp_path):
+    source, other = moe(tmp_path / "a", moe_k=1), moe(tmp_path / "b", moe_k=2)
+    step = "blend: {with: {%s: 0.5}}"
+    assert "another moe_k" in graftfs("plan", source, "--step", step % other).stderr
+    graftfs("export", source, tmp_path / "c", "--quantize", "fp8")
+    assert "blend with view:NAME" in refusal("plan", source, "--step", step % (tmp_path / "c"))

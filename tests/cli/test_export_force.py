@@ -188,7 +188,7 @@ def test_a_name_that_ends_in_gguf_gives_that(tmp_path):
     graftfs("export", "moe", "plain.GGUF")
     graftfs("export", "moe", "asked.gguf", "--quantize", "gguf-bf16")
     assert Path("plain.GGUF").read_bytes() == Path("asked.gguf").read_bytes()
-    assert "gguf-q8_0" in refusal("export", "moe", "other.gguf", "--quantize", "fp8")
+    assert "such as gguf-bf16" in refusal("export", "moe", "other.gguf", "--quantize", "fp8")
     recipe = write_recipe(Path("r.json"), {"from": "moe", "output": {"container": "npy"}})
     assert "the recipe asks for npy" in refusal("export", recipe, "other.gguf")
 

@@ -167,7 +167,7 @@ def test_another_rope_theta_is_pointed_out_under_either_name(tmp_path):
         tmp_path / "b", tensors(2), config=CONFIG | {"rope_parameters": {"rope_theta": 1e4}}
     )
     done = graftfs("plan", write_recipe(tmp_path / "merge.yaml", merge("a", "b")), "--strict")
-    assert "b has another rope_theta than a" in done.stderr
+    assert "b has another rope_parameters.rope_theta than a" in done.stderr
 
 
 def test_a_config_that_is_named_twice_is_merged_once(tmp_path):

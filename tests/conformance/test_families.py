@@ -145,3 +145,22 @@ def test_gpt_oss_in_bf16_becomes_a_model_for_mlx_lm(tmp_path):
     assert not view(tmp_path, quantize("mlx-q8"))
     found = load_model(tmp_path / "out")[0](mx.array([TOKENS]))[0]
     assert distance(torch.from_numpy(np.array(found)), wanted) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("kind", "order"),
+    [
+        ("ernie4_5_moe", [0, 1, 2, 3, 1, 2]),
+        ("ernie4_5_moe", [1, 3]),
+        ("ernie4_5_moe", [0, 0, 2]),
+        ("jamba", [2, 3, 4, 5]),
+        ("jamba", [1, 2, 3]),
+    ],
+)
+def test_the_kinds_of_layers_follow_their_order(tmp_path, kind, order):
+    model = make(kind, tmp_path / "base", use_cache=False)
+    assert not view(tmp_path, {"layers": order})
+    found = load(kind, tmp_path / "out")
+    model.model.layers = torch.nn.ModuleList(model.model.layers[i] for i in order)
+    model.config.__dict__.update(found.config.__dict__)
+    assert torch.equal(logits(found), logits(model))

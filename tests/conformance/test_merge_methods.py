@@ -160,9 +160,12 @@ ON_EVERY_FAMILY = {
     "ties": config("ties", [[0.2, 0.9], GRADIENT], density=0.5),
 }
 
+# mergekit's own merges of these lack their experts.
+BEYOND_MERGEKIT = {"ernie4_5_moe", "jamba"}
+
 
 @pytest.mark.parametrize("case", ON_EVERY_FAMILY)
-@pytest.mark.parametrize("kind", sorted(set(tiny_models.FAMILIES) - {"llama"}))
+@pytest.mark.parametrize("kind", sorted(set(tiny_models.FAMILIES) - {"llama"} - BEYOND_MERGEKIT))
 def test_other_families_answer_as_mergekits_do(tmp_path, kind, case):
     root = merging.write_family(tmp_path, kind, **AS_PUBLISHED.get(kind, {}))
     merge = ON_EVERY_FAMILY[case]

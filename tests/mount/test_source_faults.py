@@ -208,7 +208,7 @@ def test_the_cache_of_a_rewritten_source_is_not_used(source, mnt):
 
 @pytest.mark.parametrize("noticed", [False, True], ids=["at once", "once the daemon has noticed"])
 def test_a_reload_takes_up_the_rewritten_source(source, mnt, noticed):
-    with mounted(source.parent, mnt, *Q4, *NO_HEALING):
+    with mounted(source.parent, mnt, *Q4, *(NO_HEALING if noticed else ())):
         old = read_tree(mnt)
         rewrite(source)
         if noticed:

@@ -57,7 +57,8 @@ TEST(Policy, NamesOnlyTheChosenLoaderAndKeepsTheWayOut) {
 
 TEST(Policy, DropsRepeatsButNotTheSameTextElsewhere) {
   Diagnostics diagnostics;
-  for (const char* place : {"r:1", "r:2", "r:1"}) diagnostics.report(code::kLayerGap, "gap").at(place);
+  for (const char* place : {"r:1", "r:2", "r:1"})
+    diagnostics.report(code::kLayerGap, "gap").at(place);
   EXPECT_FALSE(Policy().apply(diagnostics));
   EXPECT_THAT(codes_of(diagnostics), ElementsAre("layer-gap", "layer-gap"));
 }
@@ -76,7 +77,8 @@ TEST(Context, KeepsTheTypeOfAnErrorAndEndsAtItsPlace) {
   const auto action = [&] {
     with_context("outer", [&] { with_place("r.yaml:3", [&] { with_context("shard", open); }); });
   };
-  EXPECT_THAT(action, testing::ThrowsMessage<OutOfDescriptors>(testing::StrEq("r.yaml:3: shard: too many")));
+  EXPECT_THAT(action, testing::ThrowsMessage<OutOfDescriptors>(
+                          testing::StrEq("r.yaml:3: shard: too many")));
 }
 
 }  // namespace

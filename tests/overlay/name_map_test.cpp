@@ -50,7 +50,8 @@ TEST(NameMap, TheExpertsOfEveryFamilyLeadBackFromTheirStacks) {
     const auto expert = [](int number, const std::string& part) {
       return fmt::format("model.layers.1.mlp.experts.{}.{}.weight", number, part);
     };
-    const Names stored{expert(0, parts[0]), expert(1, parts[0]), expert(0, parts[1]), expert(1, parts[1])};
+    const Names stored{expert(0, parts[0]), expert(1, parts[0]), expert(0, parts[1]),
+                       expert(1, parts[1])};
     Shapes shapes;
     for (const std::string& name : stored) shapes.push_back({name, {8, 8}});
     const Checkpoint model = model_of({{"model_type", family}}, shapes);
@@ -59,19 +60,23 @@ TEST(NameMap, TheExpertsOfEveryFamilyLeadBackFromTheirStacks) {
     const std::string stack = layout.names().stacks_in_memory(stored[0]).at(0).stack;
     EXPECT_THAT(stack, testing::EndsWith(".experts.gate_up_proj")) << family;
     EXPECT_EQ(stored_behind(index, stack), stored) << family;
-    EXPECT_THAT(stored_behind(index, layout.names().mlx_stack("model.layers.1.mlp.experts", parts[1])),
-                ElementsAre(stored[2], stored[3])) << family;
+    EXPECT_THAT(
+        stored_behind(index, layout.names().mlx_stack("model.layers.1.mlp.experts", parts[1])),
+        ElementsAre(stored[2], stored[3]))
+        << family;
   }
 }
 
 TEST(NameMap, EveryRuleForLlamaCppLeadsBack) {
   size_t tried = 0;
   for (const auto& entry : gguf_table().items()) {
-    for (const auto& [section, lead] : {std::pair{"tensors", "model."}, {"layer", "model.layers.1."}, {"mtp", "mtp."}}) {
+    for (const auto& [section, lead] :
+         {std::pair{"tensors", "model."}, {"layer", "model.layers.1."}, {"mtp", "mtp."}}) {
       for (const auto& rule : value_at(gguf_family(entry.key()), section).items()) {
         std::string stored = lead + rule.key() + ".weight";
         RE2::Replace(&stored, R"(\.N\.)", ".0.");
-        const Checkpoint model = model_of({{"model_type", entry.key()}, {"num_hidden_layers", 2}}, {{stored, {8, 8}}});
+        const Checkpoint model =
+            model_of({{"model_type", entry.key()}, {"num_hidden_layers", 2}}, {{stored, {8, 8}}});
         const ModelLayout layout(model);
         const NameIndex index(model.tensors, {}, layout, {Naming::LlamaCpp});
         const auto names = layout.names().in_gguf(stored);
@@ -89,18 +94,21 @@ TEST(NameMap, GivesMixtralsExpertTheNameOfEachLoader) {
   const Checkpoint model = model_of({{"model_type", "mixtral"}});
   const ModelLayout layout(model);
   const NameMap names = layout.names();
-  const std::string holder = "model.layers.3.block_sparse_moe.experts", stored = holder + ".0.w3.weight";
+  const std::string holder = "model.layers.3.block_sparse_moe.experts",
+                    stored = holder + ".0.w3.weight";
   const NameMap::StackPlace in_memory = names.stacks_in_memory(stored).at(0);
   EXPECT_EQ(in_memory.stack, "model.layers.3.mlp.experts.gate_up_proj");
   EXPECT_EQ(in_memory.place, 1U);
-  EXPECT_EQ(names.mlx_stack(holder, "w3"), "model.layers.3.block_sparse_moe.switch_mlp.up_proj.weight");
+  EXPECT_EQ(names.mlx_stack(holder, "w3"),
+            "model.layers.3.block_sparse_moe.switch_mlp.up_proj.weight");
   EXPECT_EQ(names.in_gguf(stored)->at(0).name, "blk.3.ffn_up_exps.weight");
   EXPECT_THAT(names.modules_in_sglang(stored, Tensor(Dtype::U8, {2, 2}, zero_data(4))),
               ElementsAre(holder + ".0.up_proj"));
 }
 
 TEST(NameMap, TellsWhatLlamaCppDoesWithoutFromWhatItHasNoPlaceFor) {
-  const Checkpoint model = model_of({{"model_type", "qwen3_5"}, {"text_config", {{"num_hidden_layers", 4}}}});
+  const Checkpoint model =
+      model_of({{"model_type", "qwen3_5"}, {"text_config", {{"num_hidden_layers", 4}}}});
   const ModelLayout layout(model);
   const NameMap names = layout.names();
   EXPECT_FALSE(names.in_gguf("model.visual.blocks.0.attn.qkv.weight"));
@@ -112,10 +120,12 @@ TEST(NameMap, TellsWhatLlamaCppDoesWithoutFromWhatItHasNoPlaceFor) {
 }
 
 TEST(NameIndex, FindsNoStackThatLacksAnExpert) {
-  const Checkpoint model = model_of({{"model_type", "qwen3_moe"}}, {{"m.experts.0.down_proj.weight", {8, 8}},
-                                                                    {"m.experts.2.down_proj.weight", {8, 8}}});
+  const Checkpoint model = model_of(
+      {{"model_type", "qwen3_moe"}},
+      {{"m.experts.0.down_proj.weight", {8, 8}}, {"m.experts.2.down_proj.weight", {8, 8}}});
   const ModelLayout layout(model);
-  EXPECT_TRUE(NameIndex(model.tensors, {}, layout, {Naming::Memory}).find("m.experts.down_proj").empty());
+  EXPECT_TRUE(
+      NameIndex(model.tensors, {}, layout, {Naming::Memory}).find("m.experts.down_proj").empty());
 }
 
 }  // namespace

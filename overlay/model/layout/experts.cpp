@@ -7,16 +7,17 @@
 namespace graftfs {
 namespace {
 
-// Calls `visit(key, value)` for the language model's positive numbers of a setting, at any depth.
-void visit_numbers(auto& section, const ModelLayout& layout, Setting setting, const auto& visit) {
+// Calls `visit(path, value)` for the language model's positive numbers of a setting, at any depth.
+void visit_numbers(auto& section, const ModelLayout& layout, Setting setting, const auto& visit,
+                   const std::string& lead = "") {
   for (const auto& item : section.items()) {
     auto& value = item.value();
     if (value.is_object() && item.key().ends_with("_config") &&
         !contains(item.key(), "quantization") && !layout.is(item.key() + ".", Mark::Tower))
-      visit_numbers(value, layout, setting, visit);
+      visit_numbers(value, layout, setting, visit, lead + item.key() + ".");
     else if (value.is_number_unsigned() && value > 0 &&
              std::ranges::count(layout.keys(setting), item.key()) > 0)
-      visit(item.key(), value);
+      visit(lead + item.key(), value);
   }
 }
 
@@ -96,13 +97,14 @@ bool is_transposed_stack(const Tensors& tensors, const ModelLayout& layout,
 std::map<std::string_view, ExpertBlock> expert_blocks(const Tensors& tensors,
                                                       const ModelLayout& layout) {
   std::map<std::string_view, ExpertBlock> blocks;
+  const bool has_blocks = layout.family().has(Mark::ExpertBlocks);
   for (const auto& [name, tensor] : tensors) {
     uint64_t count = 0;
     if (const auto expert = cut_at_expert(name))
       count = expert->number + 1;
     else if (!tensor.is_absent() && is_stacked_experts(layout, name, tensor))
       count = tensor.shape().front();
-    if (count == 0) continue;
+    if (count == 0 && !(has_blocks && layout.is(name, Mark::ExpertBlocks))) continue;
     std::string_view module = std::string_view(name).substr(0, name.find(kExpertsWord));
     if (module == name) module = parent_of(module_of(name));
     if (NameMap::is_mlx_stack(name) && !is_routed_expert(name)) module = parent_of(module);
@@ -114,6 +116,13 @@ std::map<std::string_view, ExpertBlock> expert_blocks(const Tensors& tensors,
       if (const auto found = tensors.find(fmt::format("{}.{}.weight", module, router));
           found != tensors.end() && layout.is(found->first, Mark::Router))
         block.routers.push_back(&*found);
+  // Experts whose rows lie in one matrix can be counted only by their router.
+  for (auto& [module, block] : blocks)
+    for (const auto* router : block.routers)
+      if (block.count == 0 && !router->second.is_absent() &&
+          is_matrix(router->first, router->second))
+        block.count = router->second.shape()[0];
+  std::erase_if(blocks, [](const auto& entry) { return entry.second.count == 0; });
   if (layout.overrides() != nullptr) add_routers_of_recipe(tensors, *layout.overrides(), blocks);
   return blocks;
 }
@@ -131,6 +140,8 @@ void prune_expert_settings(Json& config, const ModelLayout& layout, uint64_t old
                            const std::vector<std::vector<uint64_t>>& kept,
                            Diagnostics& diagnostics) {
   const uint64_t count = kept.front().size();
+  if (count == 1 && layout.has(Trait::OneExpertIsDense))
+    fail("loaders build a plain MLP for one expert of this family, so keep at least two");
   const auto each = [&](Setting setting, const auto& visit) {
     visit_numbers(config, layout, setting, visit);
   };

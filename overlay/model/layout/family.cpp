@@ -20,8 +20,9 @@ constexpr std::string_view kMarkKeys =
     "in_encoder buffer before_layers token_rows token_columns mergekit_projector mergekit_vision "
     "mergekit_encoder mergekit_shared";
 constexpr std::string_view kTraitKeys =
-    "tied_by_default tie_scales_output counts_otherwise stacks_experts stores_more_experts "
-    "reads_only_stacks experts_stay_plain interleaves_experts transformers_mixes_dtypes "
+    "tied_by_default tie_scales_output counts_otherwise periods_have_offsets "
+    "one_expert_is_dense stacks_experts stores_more_experts reads_only_stacks experts_stay_plain "
+    "interleaves_experts transformers_mixes_dtypes "
     "mlx_needs_stacks mlx_keeps_latent mlx_reads_packed mlx_shifts_norms sglang_skips_mxfp4 "
     "sglang_quantizes_mtp";
 constexpr std::string_view kSettingKeys =

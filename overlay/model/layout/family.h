@@ -71,10 +71,12 @@ enum class Mark : uint8_t {
 // A trait is a yes-or-no fact about a whole family.
 enum class Trait : uint8_t {
   TiedByDefault,
-  TieScalesOutput,    // The tie flag does more than tie the head.
-  CountsOtherwise,    // The config's count of layers is not the length of any list.
-  StacksExperts,      // transformers stacks the experts as it loads.
-  StoresMoreExperts,  // One list holds the experts for text and then those for images.
+  TieScalesOutput,     // The tie flag does more than tie the head.
+  CountsOtherwise,     // The config's count of layers is not the length of any list.
+  PeriodsHaveOffsets,  // Layer i is the odd one if i % period == offset. Zamba's keys differ.
+  OneExpertIsDense,    // Loaders build no router and no list for a single expert.
+  StacksExperts,       // transformers stacks the experts as it loads.
+  StoresMoreExperts,   // One list holds the experts for text and then those for images.
   ReadsOnlyStacks,
   ExpertsStayPlain,
   InterleavesExperts,  // The rows of gate and up alternate in a stack.

@@ -13,17 +13,24 @@ namespace {
 // A period is a setting that makes every nth layer of another kind.
 struct LayerPeriod {
   std::string_view key;
-  const char* list;  // Most loaders prefer this list, if the config has it.
+  const char* list;         // Most loaders prefer this list, if the config has it.
+  const char* offset = "";  // The key that says which layer of each period is the odd one.
 };
 
 constexpr LayerPeriod kLayerPeriods[] = {
-    {"full_attention_interval", "layer_types"}, {"sliding_window_pattern", "layer_types"},
-    {"_sliding_window_pattern", "layer_types"}, {"global_attn_every_n_layers", "layer_types"},
-    {"layer_group_size", "layer_types"},        {"no_rope_layer_interval", "no_rope_layers"},
-    {"attn_layer_period", "layers_block_type"}, {"interleave_moe_layer_step", "moe_layers"},
-    {"moe_layer_freq", "mlp_layer_types"},      {"moe_layer_interval", "mlp_layer_types"},
-    {"decoder_sparse_step", "mlp_layer_types"}, {"encoder_sparse_step", "mlp_layer_types"},
-    {"expert_layer_period", "mlp_layer_types"}};
+    {"full_attention_interval", "layer_types"},
+    {"sliding_window_pattern", "layer_types"},
+    {"_sliding_window_pattern", "layer_types"},
+    {"global_attn_every_n_layers", "layer_types"},
+    {"layer_group_size", "layer_types"},
+    {"no_rope_layer_interval", "no_rope_layers"},
+    {"attn_layer_period", "layers_block_type", "attn_layer_offset"},
+    {"interleave_moe_layer_step", "moe_layers"},
+    {"moe_layer_freq", "mlp_layer_types"},
+    {"moe_layer_interval", "mlp_layer_types"},
+    {"decoder_sparse_step", "mlp_layer_types"},
+    {"encoder_sparse_step", "mlp_layer_types"},
+    {"expert_layer_period", "mlp_layer_types", "expert_layer_offset"}};
 
 // Detects a list such as mlp_only_layers: [0, 5]. Lists of flags, such as no_rope_layers, are not.
 bool lists_layer_numbers(std::string_view key, const Json& list) {
@@ -130,6 +137,8 @@ class LayerSettings {
         diagnostics_.report(code::kLayerSetting,
                             "{} is on, so a layer that moves scales its attention differently",
                             key);
+      else if (is_one_of(key, {"moe_layer_start_index", "moe_layer_end_index"}))
+        reorder_range_end(key, value);
       else if (value.is_array())
         reorder_list(key, value, trailing);
       else if (value.is_string() && key == "hybrid_override_pattern")
@@ -214,32 +223,61 @@ class LayerSettings {
     if (ascii && letters.size() == order_.old_count) set(key, value, reordered(letters));
   }
 
-  void reorder_number(std::string_view key, Json& value, const Json& section) {
+  void reorder_number(std::string_view key, Json& value, Json& section) {
     const auto number = value.get<uint64_t>();
     if (is_one_of(key, {"first_k_dense_replace", "num_dense_layers", "num_hash_layers"}) ||
         (key == "max_window_layers" && section.value("use_sliding_window", Json()) == true &&
          !section.contains("layer_types"))) {
-      reorder_boundary(key, value, number, false);
+      if (const auto early = layers_before(number, key, value)) set(key, value, *early);
     } else if (key == "num_kv_shared_layers" && number > 0 && number <= order_.old_count) {
-      reorder_boundary(key, value, order_.old_count - number, true);
+      if (const auto early = layers_before(order_.old_count - number, key, value))
+        set(key, value, order_.sources.size() - *early);
     } else if (const auto* period = std::ranges::find(kLayerPeriods, key, &LayerPeriod::key);
                period != std::end(kLayerPeriods) && !keeps_period(number)) {
       if (section.value(period->list, Json()).is_array())
         diagnostics_.report(code::kStepNote, "{}, for a loader that ignores {}",
                             misfit(key, number), period->list);
-      else
+      else if (!move_offset(number, period->offset, section))
         diagnostics_.add({code::kLayerSetting, misfit(key, number)});
     }
   }
 
-  // The layers before `boundary` are of another kind than the rest. The value counts one side.
-  void reorder_boundary(std::string_view key, Json& value, uint64_t boundary, bool counts_rest) {
+  // ERNIE numbers its first and last layer of experts, once for text and perhaps once for images.
+  void reorder_range_end(std::string_view key, Json& numbers) {
+    const uint64_t past = contains(key, "_end_") ? 1 : 0;
+    // Iterating over a number visits the number.
+    for (Json& value : numbers) {
+      if (!value.is_number_unsigned()) continue;
+      const auto early = layers_before(value.get<uint64_t>() + past, key, value);
+      if (early && *early < past)  // An end of -1 would mean the last layer.
+        diagnostics_.add({code::kLayerSetting, misfit(key, value.get<uint64_t>())});
+      else if (early)
+        set(key, value, *early - past);
+    }
+  }
+
+  // The layers before `boundary` are of another kind than the rest. Counts them in the new order,
+  // or reports the setting if they no longer come first.
+  std::optional<uint64_t> layers_before(uint64_t boundary, std::string_view key,
+                                        const Json& value) {
     const auto is_early = [&](uint64_t source) { return source < boundary; };
-    const uint64_t early = std::ranges::count_if(order_.sources, is_early);
     if (std::ranges::is_partitioned(order_.sources, is_early))
-      set(key, value, counts_rest ? order_.sources.size() - early : early);
-    else
-      diagnostics_.add({code::kLayerSetting, misfit(key, value.get<uint64_t>())});
+      return std::ranges::count_if(order_.sources, is_early);
+    diagnostics_.add({code::kLayerSetting, misfit(key, value.get<uint64_t>())});
+    return std::nullopt;
+  }
+
+  // Returns whether some offset puts the odd layers where the new order has them, and sets it.
+  bool move_offset(uint64_t period, const char* key, Json& section) {
+    const Json old = section.value(key, Json());
+    if (!old.is_number_unsigned() || !layout_.has(Trait::PeriodsHaveOffsets)) return false;
+    const auto is_odd = [&](uint64_t source) { return old == source % period; };
+    const uint64_t first = std::ranges::find_if(order_.sources, is_odd) - order_.sources.begin();
+    for (size_t place = 0; place < order_.sources.size(); ++place)
+      if (first >= period || is_odd(order_.sources[place]) != (place % period == first))
+        return false;
+    set(key, section[key], first);
+    return true;
   }
 
   bool keeps_period(uint64_t period) const {

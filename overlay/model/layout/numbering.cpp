@@ -107,7 +107,10 @@ std::string count_mismatch(const DeclaredCount& count, std::string_view path, ui
 class NumberingCheck {
  public:
   NumberingCheck(const Tensors& tensors, const ModelLayout& layout, Diagnostics& diagnostics)
-      : numbering_(tensors, layout), layout_(layout), diagnostics_(diagnostics) {
+      : numbering_(tensors, layout),
+        blocks_(expert_blocks(tensors, layout)),
+        layout_(layout),
+        diagnostics_(diagnostics) {
     for (const DeclaredCount& count : counts_of(Setting::MtpLayers))
       if (count.value > mtp_.value) mtp_ = count;
   }
@@ -122,6 +125,7 @@ class NumberingCheck {
                           "set it to 0 with a config step",
                           mtp_.key, mtp_.value);
     check_experts();
+    check_routers();
   }
 
  private:
@@ -189,25 +193,50 @@ class NumberingCheck {
     if (counts.empty()) counts = counts_among(declared_experts(layout_));
     if (layout_.has(Trait::StoresMoreExperts)) counts.clear();
     std::vector<FoldItem> gapped, miscounted;
+    const auto compare = [&](std::string_view path, uint64_t length) {
+      if (!counts.empty() && !is_beside(path) &&
+          std::ranges::find(counts, length, &DeclaredCount::value) == counts.end())
+        miscounted.push_back({path, std::to_string(length)});
+    };
     for (const auto& [path, list] : numbering_.experts) {
       if (std::string gaps = gaps_in(list, 0); !gaps.empty())
         gapped.push_back({path, std::move(gaps)});
-      if (!counts.empty() && !is_beside(path) &&
-          std::ranges::find(counts, list.length(), &DeclaredCount::value) == counts.end())
-        miscounted.push_back({path, std::to_string(list.length())});
+      compare(path, list.length());
     }
+    // A stack without a router may hold something else, such as shared experts.
+    for (const auto& [module, block] : blocks_)
+      if (numbering_.experts.empty() && !block.routers.empty()) compare(module, block.count);
     for (const Fold& fold : fold_names(gapped))
       diagnostics_.report(code::kExpertGap,
                           "{} has a gap: expert {} is missing; renumber them with `rename`",
                           fold.text, gapped[fold.members.front()].kind);
     for (const Fold& fold : fold_names(miscounted)) {
-      const NumberedList& list = numbering_.experts.at(miscounted[fold.members.front()].name);
+      const uint64_t length = std::stoull(miscounted[fold.members.front()].kind);
       diagnostics_.add(
-          {code::kExpertCount, count_mismatch(counts.front(), fold.text, list.length(), "expert")});
+          {code::kExpertCount, count_mismatch(counts.front(), fold.text, length, "expert")});
+    }
+  }
+
+  void check_routers() {
+    // In a family that the table lacks, a router may have further outputs.
+    if (layout_.is_guessed()) return;
+    for (const auto& [module, block] : blocks_) {
+      for (const auto* router : block.routers) {
+        const auto& [name, weight] = *router;
+        if (weight.is_absent() || weight.shape().size() != 2 || weight.shape()[0] == block.count ||
+            layout_.is(name, Mark::ByExpertAndMore) || layout_.is(name, Mark::ByExpertColumns))
+          continue;
+        diagnostics_.report(
+            code::kRouterSize,
+            "{} routes to {}, but {} has {}; the experts step prunes both, and the config", name,
+            count_of(weight.shape()[0], "expert"), module, block.count);
+        return;
+      }
     }
   }
 
   Numbering numbering_;
+  const std::map<std::string_view, ExpertBlock> blocks_;
   const ModelLayout& layout_;
   Diagnostics& diagnostics_;
   DeclaredCount mtp_{};
@@ -215,29 +244,10 @@ class NumberingCheck {
   std::set<std::string_view> counted_;
 };
 
-void check_routers(const Tensors& tensors, const ModelLayout& layout, Diagnostics& diagnostics) {
-  // In a family that the table lacks, a router may have further outputs.
-  if (layout.is_guessed()) return;
-  for (const auto& [module, block] : expert_blocks(tensors, layout)) {
-    for (const auto* router : block.routers) {
-      const auto& [name, weight] = *router;
-      if (weight.is_absent() || weight.shape().size() != 2 || weight.shape()[0] == block.count ||
-          layout.is(name, Mark::ByExpertAndMore) || layout.is(name, Mark::ByExpertColumns))
-        continue;
-      diagnostics.report(
-          code::kRouterSize,
-          "{} routes to {}, but {} has {}; the experts step prunes both, and the config", name,
-          count_of(weight.shape()[0], "expert"), module, block.count);
-      return;
-    }
-  }
-}
-
 }  // namespace
 
 void check_numbering(const Tensors& tensors, const ModelLayout& layout, Diagnostics& diagnostics) {
   NumberingCheck(tensors, layout, diagnostics).run();
-  check_routers(tensors, layout, diagnostics);
 }
 
 }  // namespace graftfs

@@ -13,10 +13,10 @@ const Tensor* first_stored(const Ties::Group& group, const Tensors& tensors) {
   return nullptr;
 }
 
-const Json* first_given(const Json& config, const Names& keys) {
+std::pair<std::string_view, const Json*> first_given(const Json& config, const Names& keys) {
   for (const std::string& key : keys)
-    if (const Json* found = find_setting(config, key)) return found;
-  return nullptr;
+    if (const Json* found = find_setting(config, key)) return {key, found};
+  return {};
 }
 
 }  // namespace
@@ -62,13 +62,16 @@ bool Partner::has_other_type(const ModelLayout& lead) const {
 
 void Partner::compare_config(const ModelLayout& lead, std::string_view lead_label,
                              const std::string& place, Diagnostics& diagnostics) const {
-  for (const Names& keys : lead.family().trained_settings) {
-    const Json *own = first_given(layout.config(), keys), *kept = first_given(lead.config(), keys);
+  std::vector<Names> settings = lead.family().trained_settings;
+  settings.push_back(lead.keys(Setting::ChosenExperts));
+  for (const Names& keys : settings) {
+    const auto [key, own] = first_given(layout.config(), keys);
+    const Json* kept = first_given(lead.config(), keys).second;
     // Lists of different lengths come from different layer counts, which slices deal with.
     if (own != nullptr && kept != nullptr && own->size() == kept->size() && *own != *kept)
       diagnostics
           .report(code::kConfigsDiffer, "{} has another {} than {}, whose config the merge takes",
-                  label, keys.front(), lead_label)
+                  label, key, lead_label)
           .at(place);
   }
 }
@@ -105,8 +108,8 @@ void MergedTies::settle(Checkpoint& model,
     for (const Ties::Group& group : ties.groups()) {
       Ties::Group own = group;
       std::erase_if(own, [&](const std::string& name) { return was_added(name); });
-      std::ranges::stable_partition(
-          own, [&](const std::string& name) { return !layout_.is_output_head(name); });
+      std::stable_partition(own.begin(), own.end(),
+                            [&](const std::string& name) { return !layout_.is_output_head(name); });
       const Tensor shared = *first_stored(own, model.tensors);
       for (const std::string& name : group) model.tensors.emplace(name, shared);
     }

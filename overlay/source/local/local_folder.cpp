@@ -151,11 +151,10 @@ class LocalFolder final : public Folder {
 
 FolderPtr open_local_folder(const Path& path, const std::string& label,
                             const LocalFolderOptions& options, Diagnostics& diagnostics) {
-  using Names = std::vector<std::string>;
   Journal& journal = *options.files.journal;
   if (!journal.is_directory(path)) {
-    Names names = journal.recall({"parts", path.native()}, [&] {
-      Names parts = parts_of_split(path.filename());
+    auto names = journal.recall({"parts", path.native()}, [&] {
+      std::vector<std::string> parts = parts_of_split(path.filename());
       std::erase_if(parts, [&](const std::string& name) {
         return !stdfs::exists(path.parent_path() / name);
       });
@@ -165,7 +164,7 @@ FolderPtr open_local_folder(const Path& path, const std::string& label,
                                          std::move(names), options.files);
   }
   const Path root = journal.real_path(path);
-  Names names = journal.recall({"listing", root.native()}, [&] {
+  auto names = journal.recall({"listing", root.native()}, [&] {
     return FolderLister(root, label, options, diagnostics).list();
   });
   return std::make_shared<LocalFolder>(root, label, label, std::move(names), options.files);
