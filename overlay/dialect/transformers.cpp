@@ -99,7 +99,8 @@ void TransformersDialect::check(const Checkpoint& model, Diagnostics& diagnostic
 
 Checkpoint TransformersDialect::quantize(Checkpoint model, const SchemeEntry& entry,
                                          const Node& arguments, StepContext& context) const {
-  model = model.dialect->to_transformers(std::move(model));
+  const Dialect& own = *model.dialect;
+  model = own.to_transformers(std::move(model));
   if (const Node* pre = arguments.find("pre")) pre->refuse("`pre` goes only with a scheme of GGUF");
   std::optional<uint64_t> group_size;
   if (const Node* given = arguments.find("group_size")) {

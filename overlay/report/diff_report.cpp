@@ -4,6 +4,7 @@
 
 #include "base/fold.h"
 #include "base/text.h"
+#include "overlay/model/quant/format.h"
 #include "overlay/report/differences.h"
 #include "overlay/report/table.h"
 

@@ -1,5 +1,6 @@
 #include "overlay/report/terminal.h"
 
+#include <fmt/format.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
