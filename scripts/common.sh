@@ -46,11 +46,10 @@ build() {
 # llvm has the program that names the frames in a sanitizer's report.
 install_clang() { install_packages clang clang-format clang-tidy libclang-rt-dev lld llvm; }
 
-# A layer is one file, so that the libraries' templates are compiled once.
-whole_layers=(-DCMAKE_BUILD_TYPE=None -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0)
-
-# ASan and UBSan take clang, which adds them in a fraction of GCC's time. Highway falls back on
-# scalars, as under GCC 12.2, because its emulated vectors would cost clang minutes for one kernel.
-address_flags=-DHWY_BROKEN_EMU128=1
-address_options=("${whole_layers[@]}" -DGRAFTFS_SANITIZE=address,undefined -DCMAKE_CXX_COMPILER=clang++
-  -DCMAKE_CXX_FLAGS=$address_flags -DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=lld)
+# The sanitizers take clang, which adds them in a fraction of GCC's time. A layer is one file, so
+# that the libraries' templates are compiled once. Highway falls back on scalars, as under GCC 12.2,
+# because its emulated vectors would cost clang minutes for one kernel.
+sanitized_flags=-DHWY_BROKEN_EMU128=1
+sanitized_options=(-DCMAKE_BUILD_TYPE=None -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0
+  -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_CXX_FLAGS=$sanitized_flags -DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=lld)
+address_options=("${sanitized_options[@]}" -DGRAFTFS_SANITIZE=address,undefined)
