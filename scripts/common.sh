@@ -48,8 +48,10 @@ install_clang() { install_packages clang clang-format clang-tidy libclang-rt-dev
 
 # The sanitizers take clang, which adds them in a fraction of GCC's time. A layer is one file, so
 # that the libraries' templates are compiled once. Highway falls back on scalars, as under GCC 12.2,
-# because its emulated vectors would cost clang minutes for one kernel.
-sanitized_flags=-DHWY_BROKEN_EMU128=1
+# because its emulated vectors would cost clang minutes for one kernel. UBSan traps where it can,
+# since the tables for its messages would slow every start.
+sanitized_flags="-DHWY_BROKEN_EMU128=1 -fsanitize-trap=undefined -fno-sanitize-trap=vptr,function"
 sanitized_options=(-DCMAKE_BUILD_TYPE=None -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0
-  -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_CXX_FLAGS=$sanitized_flags -DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=lld)
+  -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_CXX_FLAGS="$sanitized_flags"
+  -DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=lld)
 address_options=("${sanitized_options[@]}" -DGRAFTFS_SANITIZE=address,undefined)
