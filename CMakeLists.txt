@@ -40,7 +40,7 @@ endif()
 if(GRAFTFS_SANITIZE)
   add_compile_options(-fsanitize=${GRAFTFS_SANITIZE} -fno-sanitize-recover=all -g1)
   add_link_options(-fsanitize=${GRAFTFS_SANITIZE})
-  # UBSan's tables need millions of relocations, which a movable program applies at every start.
+  # The sanitizers' tables need many relocations, which a movable program applies at every start.
   string(APPEND CMAKE_EXE_LINKER_FLAGS " -no-pie")
 endif()
 

@@ -191,9 +191,8 @@ def test_a_reader_who_may_not_open_the_source_stays_with_the_mount():
 
 def test_nopassthrough_turns_it_off(model, mnt):
     show = ("--", "sh", "-c", 'echo "$LD_PRELOAD"')
-    others = {
-        "env": os.environ | {"LD_PRELOAD": "libm.so.6", "ASAN_OPTIONS": "verify_asan_link_order=0"}
-    }
+    asan_options = os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0"
+    others = {"env": os.environ | {"LD_PRELOAD": "libm.so.6", "ASAN_OPTIONS": asan_options}}
     assert graftfs("run", model, *show, **others).stdout == f"libm.so.6:{PRELOAD}\n"
     assert graftfs("run", model, "-o", "nopassthrough", *show).stdout == "\n"
     with mounted(model, mnt, *RENAME, "-o", "nopassthrough"):
