@@ -106,8 +106,8 @@ std::vector<StepFlagHelp> step_flags() {
 
 // The flags that -o can give too, since an fstab line has no other way.
 constexpr std::string_view kFlagsAsOptions[] = {
-    "cache",     "cache_size", "threads", "view", "strict", "symlinks",  "lazy",
-    "log_level", "log_file",   "for",     "set",  "watch",  "shard_size"};
+    "cache",     "cache_size", "threads", "view", "strict", "symlinks",   "lazy",
+    "log_level", "log_file",   "for",     "set",  "watch",  "shard_size", "allow"};
 
 void parse_part(const std::string& text, Arguments& arguments) {
   if (!RE2::FullMatch(text, R"((\d+)/(\d+))", &arguments.part, &arguments.parts) ||
@@ -196,6 +196,16 @@ class CommandFlags {
                fail("--for: unknown loader '{}'{}", text, suggestion(text, loader_names()));
              loader = text;
            });
+    app_.add_option("--allow", arguments_.allowed,
+                    "Make a refusal a warning, by the code that it names")
+        ->each([](const std::string& text) {
+          if (std::ranges::count(allowable_codes(), text) == 0)
+            fail("--allow: unknown code '{}'; use one of {}", text,
+                 fmt::join(allowable_codes(), ", "));
+        })
+        ->allow_extra_args(false)
+        ->delimiter(',')
+        ->type_name("CODE");
     option("--shard-size", "SIZE", "The largest shard, as 2GB. Default: 5GB",
            [&size = arguments_.shard_size](const std::string& text) { size = text; });
     return flag("--strict", arguments_.strict, "Make warnings of a broken view errors").cache();
@@ -405,6 +415,7 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words, const T
   arguments.targets = targets_in_order(*app.get_subcommands().front(), origin);
   for (Target& target : arguments.targets) {
     target.loader = arguments.loader;
+    target.allowed = arguments.allowed;
     target.shard_size = arguments.shard_size;
   }
   arguments.mount = parse_mount_options(options);

@@ -23,6 +23,7 @@ struct Arguments {
   std::optional<uint64_t> cache_size;
   unsigned threads = 1;
   std::optional<std::string> view, loader, shard_size;
+  std::vector<std::string> allowed;
   bool strict = false;
   bool json = false;
   std::string log_level = "info";

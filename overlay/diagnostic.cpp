@@ -14,6 +14,12 @@ std::string loaders_text(const std::vector<Loader>& loaders) {
   return text;
 }
 
+std::vector<std::string_view> allowable_codes() {
+  std::vector<std::string_view> names(code::kAllowable.size());
+  std::ranges::transform(code::kAllowable, names.begin(), &Code::name);
+  return names;
+}
+
 Diagnostic& Diagnostic::at(std::string where) {
   place = std::move(where);
   return *this;
@@ -47,11 +53,22 @@ std::optional<Error> Policy::apply(Diagnostics& diagnostics) const {
       if (std::ranges::count(each.loaders, *loader) == 0) continue;
       each.loaders = {*loader};
     }
+    if (std::ranges::count(allowed, each.code.name) > 0) {
+      each.is_allowed = true;
+      each.code.severity = Severity::Advice;
+    }
     if (said.insert(each.message()).second) diagnostics.add(std::move(each));
   }
-  for (const Diagnostic& each : diagnostics.all)
-    if (each.code.severity == Severity::Error || (loader && !each.loaders.empty()))
-      return Error(each.message(), each.way_out);
+  for (const Diagnostic& each : diagnostics.all) {
+    const bool fails_loader = loader && (each.code.fails_for || !each.loaders.empty());
+    if (each.is_allowed || (each.code.severity != Severity::Error && !fails_loader)) continue;
+    const bool is_allowable = std::ranges::count(code::kAllowable, each.code) > 0;
+    return Error(
+        each.message() + (is_allowable
+                              ? fmt::format(" (`--allow {}` makes this a warning)", each.code.name)
+                              : ""),
+        each.way_out);
+  }
   for (const Diagnostic& each : diagnostics.all)
     if (strict && each.code.severity == Severity::Warning)
       return Error(each.message() + " (a warning, which --strict makes an error)", each.way_out);

@@ -1,6 +1,6 @@
 #pragma once
 
-// Diagnostics are what graftfs reports about a view. Policy applies --strict and --for to them.
+// Diagnostics are what graftfs reports about a view. Policy applies --strict, --for and --allow.
 
 #include <array>
 #include <map>
@@ -38,12 +38,13 @@ enum class Severity : uint8_t {
   Note,     // Only `plan` shows it.
   Advice,   // A warning about a view that works, or that only some loaders get wrong.
   Warning,  // The view is broken, so --strict refuses it.
-  Error     // The view is refused.
+  Error     // The view is refused, unless it allows the code.
 };
 
 struct Code {
   std::string_view name;
   Severity severity;
+  bool fails_for = false;  // Any `for` refuses it, though it names no loader.
 
   bool operator==(const Code&) const = default;
 };
@@ -79,11 +80,32 @@ inline constexpr Code kUnreadFile{"unread-file", Severity::Warning},
     kVocabularySize{"vocabulary-size", Severity::Warning},
     kSpecialToken{"special-token", Severity::Warning}, kTiedHead{"tied-head", Severity::Warning},
     kNormConvention{"norm-convention", Severity::Warning},
-    kQuantizationConfig{"quantization-config", Severity::Warning},
-    kIgnoredSetting{"ignored-setting", Severity::Warning};
+    kQuantizationConfig{"quantization-config", Severity::Warning};
 
-inline constexpr Code kUnknownPreTokenizer{"unknown-pre-tokenizer", Severity::Error};
+// What the inventory finds.
+inline constexpr Code kPartialModel{"partial-model", Severity::Note},
+    kMissingWeights{"missing-weights", Severity::Advice, true},
+    kWeightShape{"weight-shape", Severity::Warning, true};
+
+inline constexpr Code kUnknownPreTokenizer{"unknown-pre-tokenizer", Severity::Error},
+    kTokenizerStructure{"tokenizer-structure", Severity::Error},
+    kEndToken{"end-token", Severity::Error}, kIgnoredSetting{"ignored-setting", Severity::Error},
+    kLostModule{"lost-module", Severity::Error},
+    kRotatedWeights{"rotated-weights", Severity::Error},
+    kUnmergedAdapter{"unmerged-adapter", Severity::Error},
+    kZeroScale{"zero-scale", Severity::Error}, kAdapterFactors{"adapter-factors", Severity::Error},
+    kTaskHead{"task-head", Severity::Error}, kTokenRows{"token-rows", Severity::Error},
+    kBrokenResult{"broken-result", Severity::Error}, kOneRank{"one-rank", Severity::Error};
+
+// The values of `allow`.
+inline constexpr std::array kAllowable{
+    kUnknownPreTokenizer, kTokenizerStructure, kEndToken,  kIgnoredSetting, kLostModule,
+    kRotatedWeights,      kUnmergedAdapter,    kZeroScale, kAdapterFactors, kTaskHead,
+    kTokenRows,           kBrokenResult,       kOneRank,   kMissingWeights, kWeightShape,
+    kLoaderMisreads};
 }  // namespace code
+
+std::vector<std::string_view> allowable_codes();
 
 struct Diagnostic {
   Code code;
@@ -92,6 +114,7 @@ struct Diagnostic {
   std::vector<Loader> loaders = {};  // Empty if it concerns every loader.
   WayOut way_out = {};
   std::vector<std::string> tensors = {};  // The tensors that were left alone.
+  bool is_allowed = false;
 
   Diagnostic& at(std::string where);
   Diagnostic& concerning(std::vector<Loader> some);
@@ -124,9 +147,11 @@ class Diagnostics {
 
 struct Policy {
   bool strict = false;
-  std::optional<Loader> loader = {};  // The view's `for`.
+  std::optional<Loader> loader = {};      // The view's `for`.
+  std::vector<std::string> allowed = {};  // The view's `allow`.
 
-  // Drops repeats and what concerns only other loaders. Returns the error, if the view is refused.
+  // Drops repeats and what concerns only other loaders, and makes advice of what is allowed.
+  // Returns the error, if the view is refused.
   std::optional<Error> apply(Diagnostics& diagnostics) const;
 };
 

@@ -53,6 +53,7 @@ struct Checkpoint {
   std::string stem = "model";
   Metadata metadata;                        // For composed shards.
   std::optional<Loader> loader;             // The view's `for`.
+  std::vector<std::string> allowed;         // The view's `allow`.
   std::shared_ptr<const Family> overrides;  // The view's `architecture`, or null.
   // Each is reported only if its tensor reaches the finished view, since a later step may mend it.
   std::vector<std::pair<Tensor, Diagnostic>> deferred;

@@ -60,7 +60,7 @@ std::optional<Error> check_view(View& view, bool strict) {
     if (view.name != "." && !each.is_note()) each.at(fmt::format("view '{}'", view.name));
   view.diagnostics.add(found);
   note_stale_files(view);
-  return Policy{strict, model.loader}.apply(view.diagnostics);
+  return Policy{strict, model.loader, model.allowed}.apply(view.diagnostics);
 }
 
 void finish_view(View& view, const PlanOptions& options, TensorPool& pool) {

@@ -212,6 +212,7 @@ const View& Planner::build(const ViewRecipe& recipe) {
     std::erase_if(view.checkpoint.files,
                   [](const auto& file) { return describes_training(file.first); });
   if (recipe.loader) view.checkpoint.loader = recipe.loader;
+  std::ranges::copy(recipe.allowed, std::back_inserter(view.checkpoint.allowed));
   if (recipe.architecture) view.checkpoint.overrides = compile_overrides(*recipe.architecture);
   IdlePatterns patterns(recipe.architecture);
   patterns.meet(view.checkpoint.tensors);
@@ -228,8 +229,8 @@ const View& Planner::build(const ViewRecipe& recipe) {
     context.end();
   }
   // A view that is only built on must suit its own loader too.
-  if (const auto refusal = Policy{.loader = view.checkpoint.loader}.apply(view.diagnostics))
-    throw Error(*refusal);
+  const Policy policy{.loader = view.checkpoint.loader, .allowed = view.checkpoint.allowed};
+  if (const auto refusal = policy.apply(view.diagnostics)) throw Error(*refusal);
   building_.pop_back();
   return built_.emplace(recipe.name, std::move(view)).first->second;
 }

@@ -156,6 +156,8 @@ ViewRecipe parse_view(std::string name, const Node& body) {
     if (const Node* metadata = output->find("metadata")) view.metadata = *metadata;
   }
   if (const Node* loader = body.find("for")) view.loader = loader_named(loader->text());
+  if (const Node* codes = body.find("allow"))
+    for (const Node& code : codes->items()) view.allowed.push_back(code.text());
   if (const Node* given = body.find("architecture"); given != nullptr && !given->is_null())
     view.architecture = bind_keys(*given, document_keys().architecture);
   return view;
@@ -254,6 +256,8 @@ const DocumentKeys& document_keys() {
                {"steps", Takes::Steps, kOptional, "the changes, in order"},
                {"output", Takes::Output, kOptional, "how the result is laid out in files"},
                {"for", Takes::Text, kOptional, "who will load the view", loader_names(), "loader"},
+               {"allow", Takes::Texts, kOptional, "refusals that are only to be warnings",
+                allowable_codes(), "code"},
                {"architecture", Takes::Architecture, kOptional, "what graftfs should know of it"},
                {"each", Takes::Map, kOptional, "names with several values, for a view of each"}},
       .output = {{"container", Takes::Text, kOptional, "the file format, if not the model's own",
@@ -357,6 +361,7 @@ Recipe read_recipe(const Target& target, Journal& journal, Watched watched) {
   parse_views(recipe, journal);
   for (ViewRecipe& view : recipe.views) {
     if (target.loader) view.loader = loader_named(*target.loader);
+    std::ranges::copy(target.allowed, std::back_inserter(view.allowed));
     if (target.shard_size)
       view.output.shard_size = parse_shard_size(Node::of_text(*target.shard_size, "--shard-size"));
   }

@@ -25,6 +25,7 @@ struct Target {
   std::optional<std::string> loader;             // --for, which overrules the views' own.
   std::vector<std::string> assignments = {};     // From --set.
   std::optional<std::string> shard_size = {};    // It overrules the views' own too.
+  std::vector<std::string> allowed = {};         // From --allow, for every view.
   std::optional<std::string> piped_recipe = {};  // Kept, since a pipe can be read only once.
 };
 
@@ -41,6 +42,7 @@ struct ViewRecipe {
   OutputOptions output;  // Without the metadata, whose meaning depends on the container.
   std::optional<Node> metadata;
   std::optional<Loader> loader;
+  std::vector<std::string> allowed;
   std::optional<Node> architecture;
   Variables variables;                // They expand in the mergekit configs that it names too.
   bool is_of_folders = false;         // One of a sweep over `folders`.

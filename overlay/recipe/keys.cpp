@@ -37,10 +37,11 @@ Node bind_keys(Node map, const RecipeKeys& keys) {
     if (given == nullptr && key.fallback != kOptional)
       map.add(key.name, Node::of_text(std::string(key.fallback), map.place()));
     if (given == nullptr || key.choices.empty()) continue;
-    if (std::ranges::count(key.choices,
-                           key.ignores_case ? lower_case(given->text()) : given->text()) == 0) {
-      given->refuse("unknown {} '{}'; use one of {}", key.noun, given->text(),
-                    fmt::join(key.choices, ", "));
+    for (const Node& one : key.takes == Takes::Texts ? given->items() : std::vector{*given}) {
+      if (std::ranges::count(key.choices, key.ignores_case ? lower_case(one.text()) : one.text()) ==
+          0)
+        one.refuse("unknown {} '{}'; use one of {}", key.noun, one.text(),
+                   fmt::join(key.choices, ", "));
     }
   }
   return map;

@@ -60,6 +60,8 @@ Json schema_of(const RecipeKey& key) {
   Json schema{{"description", key.help}};
   const Json own = key.choices.empty() ? schema_of(key.takes) : Json{{"enum", key.choices}};
   schema["anyOf"] = Json::array({own, {{"$ref", "#/definitions/variable"}}});
+  if (key.takes == Takes::Texts && !key.choices.empty())
+    schema["anyOf"].push_back({{"type", "array"}, {"items", own}});
   if (key.ignores_case)
     schema["anyOf"].push_back({{"type", "string"}, {"pattern", in_either_case(key.choices)}});
   return schema;
