@@ -53,10 +53,8 @@ std::optional<Error> Policy::apply(Diagnostics& diagnostics) const {
       if (std::ranges::count(each.loaders, *loader) == 0) continue;
       each.loaders = {*loader};
     }
-    if (std::ranges::count(allowed, each.code.name) > 0) {
-      each.is_allowed = true;
-      each.code.severity = Severity::Advice;
-    }
+    each.is_allowed = each.is_allowed || std::ranges::count(allowed, each.code.name) > 0;
+    if (each.is_allowed) each.code.severity = std::min(each.code.severity, Severity::Advice);
     if (said.insert(each.message()).second) diagnostics.add(std::move(each));
   }
   for (const Diagnostic& each : diagnostics.all) {

@@ -46,7 +46,7 @@ struct Code {
   Severity severity;
   bool fails_for = false;  // Any `for` refuses it, though it names no loader.
 
-  bool operator==(const Code&) const = default;
+  bool operator==(const Code& other) const { return name == other.name; }
 };
 
 // Scripts rely on these names, and docs/diagnostics.md explains each.
@@ -59,7 +59,6 @@ inline constexpr Code kUnknownFamily{"unknown-family", Severity::Advice},
     kLoaderMisreads{"loader-misreads", Severity::Advice},
     kWrongLoader{"wrong-loader", Severity::Advice},
     kLittleQuantized{"little-quantized", Severity::Advice},
-    kLayerKinds{"layer-kinds", Severity::Advice}, kLayerDepth{"layer-depth", Severity::Advice},
     kExpertGroups{"expert-groups", Severity::Advice}, kUntiedHead{"untied-head", Severity::Advice},
     kConfigsDiffer{"configs-differ", Severity::Advice},
     kTokenizersDiffer{"tokenizers-differ", Severity::Advice},
@@ -83,7 +82,7 @@ inline constexpr Code kUnreadFile{"unread-file", Severity::Warning},
     kQuantizationConfig{"quantization-config", Severity::Warning};
 
 // What the inventory finds.
-inline constexpr Code kPartialModel{"partial-model", Severity::Note},
+inline constexpr Code kUnusedWeights{"unused-weights", Severity::Advice},
     kMissingWeights{"missing-weights", Severity::Advice, true},
     kWeightShape{"weight-shape", Severity::Warning, true};
 
@@ -95,14 +94,15 @@ inline constexpr Code kUnknownPreTokenizer{"unknown-pre-tokenizer", Severity::Er
     kUnmergedAdapter{"unmerged-adapter", Severity::Error},
     kZeroScale{"zero-scale", Severity::Error}, kAdapterFactors{"adapter-factors", Severity::Error},
     kTaskHead{"task-head", Severity::Error}, kTokenRows{"token-rows", Severity::Error},
-    kBrokenResult{"broken-result", Severity::Error}, kOneRank{"one-rank", Severity::Error};
+    kBrokenResult{"broken-result", Severity::Error}, kLayerDepth{"layer-depth", Severity::Error},
+    kOneRank{"one-rank", Severity::Error};
 
 // The values of `allow`.
 inline constexpr std::array kAllowable{
-    kUnknownPreTokenizer, kTokenizerStructure, kEndToken,  kIgnoredSetting, kLostModule,
-    kRotatedWeights,      kUnmergedAdapter,    kZeroScale, kAdapterFactors, kTaskHead,
-    kTokenRows,           kBrokenResult,       kOneRank,   kMissingWeights, kWeightShape,
-    kLoaderMisreads};
+    kUnknownPreTokenizer, kTokenizerStructure, kEndToken,   kIgnoredSetting, kLostModule,
+    kRotatedWeights,      kUnmergedAdapter,    kZeroScale,  kAdapterFactors, kTaskHead,
+    kTokenRows,           kBrokenResult,       kLayerDepth, kOneRank,        kMissingWeights,
+    kWeightShape,         kLoaderMisreads};
 }  // namespace code
 
 std::vector<std::string_view> allowable_codes();
@@ -114,6 +114,8 @@ struct Diagnostic {
   std::vector<Loader> loaders = {};  // Empty if it concerns every loader.
   WayOut way_out = {};
   std::vector<std::string> tensors = {};  // The tensors that were left alone.
+  // The keys of the config that a later step may correct. An empty list stands for any.
+  std::optional<std::vector<std::string>> settings = {};
   bool is_allowed = false;
 
   Diagnostic& at(std::string where);

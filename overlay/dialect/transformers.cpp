@@ -69,6 +69,7 @@ void check_against_config(const Checkpoint& model, const ModelLayout& layout,
     check_numbering(model.tensors, layout, diagnostics);
     check_lfs_pointers(model, diagnostics);
     check_token_tables(model.tensors, layout, diagnostics);
+    check_whole_model(model, layout, model.dialect == &mlx_dialect(), diagnostics);
   }
   report_deferred(model, diagnostics);
 }
@@ -142,7 +143,7 @@ bool TransformersDialect::follow_layers(Checkpoint& model, const ModelLayout& la
     return true;
   }
   if (const std::string& number = layout.family().depends_on_depth;
-      !number.empty() && stack.kind == Part::Decoder)
+      !number.empty() && stack.kind == Part::Decoder && !order.changes_nothing())
     diagnostics.report(
         code::kLayerDepth,
         "each layer works out its {} from its place or the count of layers, so those "

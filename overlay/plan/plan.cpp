@@ -56,8 +56,10 @@ std::optional<Error> check_view(View& view, bool strict) {
   for (const auto& [name, tensor] : model.tensors) tensor.dtype();  // An absent tensor throws.
   Diagnostics found;
   model.dialect->check(model, found);
+  view.blame.settle(found);
   for (Diagnostic& each : found.all)
-    if (view.name != "." && !each.is_note()) each.at(fmt::format("view '{}'", view.name));
+    if (view.name != "." && each.place.empty() && !each.is_note())
+      each.at(fmt::format("view '{}'", view.name));
   view.diagnostics.add(found);
   note_stale_files(view);
   return Policy{strict, model.loader, model.allowed}.apply(view.diagnostics);

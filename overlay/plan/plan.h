@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "overlay/container/view_file.h"
+#include "overlay/plan/blame.h"
 #include "overlay/plan/recipe.h"
 #include "overlay/plan/sources.h"
 
@@ -32,6 +33,7 @@ struct View {
   std::vector<std::string> hidden;  // Weights in other forms, left out.
   OutputOptions output;
   Diagnostics diagnostics;
+  Blame blame;
 
   // Returns a file's path relative to the mount.
   std::string path_of(const ViewFile& file) const;

@@ -203,6 +203,7 @@ const View& Planner::build(const ViewRecipe& recipe) {
                           ? built_.find(from->text().substr(kViewPrefix.size()))
                           : built_.end();
     view.changes_tensors = base != built_.end() && base->second.changes_tensors;
+    if (base != built_.end()) view.blame = base->second.blame;
     const bool is_stored = base == built_.end() && view.steps.empty();
     view.source = is_stored           ? view.checkpoint.stored->label
                   : from->is_scalar() ? from->text()
@@ -327,21 +328,27 @@ void Planner::run_step(const StepCall& call, Context context) {
   context.begin(call.name.text(), call.name.place());
   StepReport& report = context.step;
   const bool is_flag = report.place == "--" + report.step;
+  const std::string place = is_flag ? report.place : report.place + ": " + report.step;
   try {
     const TensorSnapshot before(view.checkpoint.tensors.begin(), view.checkpoint.tensors.end());
     const Step& step = find_step(call.name);
     view.checkpoint.dialect->admit(step.name);
+    Tensors tensors = std::exchange(view.checkpoint.tensors, {});
+    Checkpoint files_before = view.checkpoint;
+    view.checkpoint.tensors = std::move(tensors);
     view.checkpoint = step.apply(std::move(view.checkpoint), step.bind(call.arguments), context);
     count_changes(before, view.checkpoint.tensors, report);
     if (report.added + report.removed + report.changed > 0) {
       view.checkpoint.dialect->after_step(before, view.checkpoint);
       view.changes_tensors = true;
     }
+    view.blame.after_step(step.name, place, std::move(files_before), before, view.checkpoint,
+                          view.diagnostics);
   } catch (const MalformedValue& error) {
     throw LocatedError(is_flag ? error.what() : find_step(call.name).with_right_form(error.what()));
   } catch (Error& error) {
     if (!error.is_located) suit_to_flag(error.way_out, call);
-    error.locate(is_flag ? report.place : report.place + ": " + report.step);
+    error.locate(place);
     throw;
   }
   context.end(&call);

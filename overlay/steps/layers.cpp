@@ -201,10 +201,12 @@ Checkpoint apply_layers(Checkpoint model, const Node& arguments, StepContext& co
 
   if (!model.dialect->follow_layers(model, layout, *stack, order, context))
     if (const auto name = list.changed_kind(order, layout))
-      context.report(code::kLayerKinds,
-                     "the layers are of several kinds, and no setting follows the new order, so "
-                     "loaders will be wrong about {}",
-                     *name);
+      context
+          .report(code::kBrokenResult,
+                  "the layers are of several kinds, and no setting follows the new order, so "
+                  "loaders will be wrong about {}",
+                  *name)
+          .settings.emplace();
   return model;
 }
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from compressed_tensors.quantization import disable_quantization
@@ -12,6 +11,7 @@ from loguru import logger
 from safetensors.torch import load_file
 
 from families.adapter_jobs import adapter_trial, all_linear, on_embedding
+from families.layer_jobs import layers_trial, order_trial
 from families.running import can_generate, load, logits
 from families.trial import EXACT, NotApplicable, Subject, Trial, require_mostly_near, require_near
 
@@ -19,46 +19,6 @@ logger.disable("llmcompressor")
 logger.disable("compressed_tensors")
 
 KEPT_EXPERTS = [0, 2, 3, 5]
-DROPPED_LAYER = 2
-
-
-def layer_lists(model: Any) -> dict[str, Any]:
-    modules = model.named_modules()
-    return {name: each for name, each in modules if isinstance(each, torch.nn.ModuleList)}
-
-
-def pass_through(module: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
-    given = args[0] if args else kwargs["hidden_states"]
-    return (given, *output[1:]) if isinstance(output, tuple | list) else given
-
-
-def layers_trial(subject: Subject) -> Trial:
-    """The reference is the original, with one layer of each shortened list switched off."""
-
-    def check(folder: Path) -> None:
-        view, original = subject.load(folder), subject.load(subject.f32)
-        lengths = {name: len(layers) for name, layers in layer_lists(view).items()}
-        lists = layer_lists(original).items()
-        shortened = [each for name, each in lists if (len(each), lengths.get(name)) == (4, 3)]
-        if not shortened:
-            raise ValueError("no list of layers became shorter")
-        found = logits(view)
-        for layers in shortened:
-            layers[DROPPED_LAYER].register_forward_hook(pass_through, with_kwargs=True)
-        try:
-            require_near(found, logits(original), EXACT, "the logits")
-        except Exception:
-            # A layer that returns more than its hidden states cannot be passed through.
-            for layers in shortened:
-                del layers[DROPPED_LAYER]
-            for module in original.modules():
-                for key in ("n_layers", "num_hidden_layers"):
-                    if vars(module).get(key) == 4:
-                        setattr(module, key, 3)
-            require_near(found, logits(original), EXACT, "the logits")
-
-    logits(subject.load(subject.f32))
-    return Trial(subject.f32, ["--step", 'layers: "0,1,3"'], check)
 
 
 def experts_trial(subject: Subject) -> Trial:
@@ -146,6 +106,8 @@ TRANSFORMERS_JOBS: dict[str, Callable[[Subject], Trial]] = {
     "lora": partial(adapter_trial, options=all_linear),
     "untie": partial(adapter_trial, options=on_embedding),
     "layers": layers_trial,
+    "repeat": partial(order_trial, order=[0, 1, 2, 1, 2, 3]),
+    "reorder": partial(order_trial, order=[0, 2, 1, 3]),
     "experts": experts_trial,
     "cast": cast_trial,
     "fp8": partial(quantize_trial, scheme="fp8", preset="FP8_DYNAMIC", limit=0.05),

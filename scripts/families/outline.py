@@ -11,9 +11,9 @@ from families.tiny import Family
 
 
 class Outline:
-    def __init__(self, family: Family, config: Any) -> None:
+    def __init__(self, family: Family, config: Any, model: Any = None) -> None:
         self.family, self.config = family, config
-        self.model = family.outline(copy.deepcopy(config))
+        self.model = family.outline(copy.deepcopy(config)) if model is None else model
         self.memory: dict[str, Any] = dict(self.model.state_dict())
         transforms = get_model_conversion_mapping(self.model, add_legacy=False)
         self.renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]

@@ -16,6 +16,7 @@ CELLS = {
     Verdict.REFUSED: "refused",
     Verdict.SILENT: "**silent**",
     Verdict.FALSE_ALARM: "**false alarm**",
+    Verdict.MISSED: "missed",
     Verdict.NOT_APPLICABLE: "",
 }
 

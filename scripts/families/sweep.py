@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import io
+import re
 import shutil
 import subprocess
 import traceback
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from families.damage import DAMAGE, damaged
 from families.jobs import TRANSFORMERS_JOBS
 from families.mlx_jobs import MLX_JOBS
 from families.tiny import Family
@@ -17,6 +19,7 @@ from families.trial import Subject, Trial
 
 JOBS = {"transformers": TRANSFORMERS_JOBS, "mlx-lm": MLX_JOBS}
 LOADER_OF = {job: loader for loader, jobs in JOBS.items() for job in jobs}
+LOADER_OF |= dict.fromkeys(DAMAGE, "transformers")
 LOADERS = "transformers", "vLLM", "SGLang", "mlx-lm"
 
 
@@ -28,6 +31,7 @@ class Verdict(enum.StrEnum):
     REFUSED = "refused"
     SILENT = "broken in silence"
     FALSE_ALARM = "false alarm"
+    MISSED = "missed"  # The source's damage is not reported.
     NOT_APPLICABLE = "not applicable"
 
 
@@ -82,7 +86,20 @@ def judge(trial: Trial, loader: str, program: Path, view: Path) -> tuple[Verdict
     return Verdict.LOADERS_BUG if fails_alike else Verdict.WARNED, f"{warnings[0]} ({failure})"
 
 
+def judge_damage(subject: Subject, kind: str, program: Path) -> tuple[Verdict, str]:
+    folder = damaged(subject, kind)
+    command = [program, "plan", folder, "--for", "transformers"]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
+    if done.returncode == 2 and re.search("--allow (missing-weights|weight-shape)", done.stderr):
+        return Verdict.RIGHT, ""
+    if failure := failure_of(lambda: subject.load(folder)):
+        return Verdict.MISSED, failure
+    return Verdict.NOT_APPLICABLE, "transformers does without it"
+
+
 def run_job(subject: Subject, job: str, program: Path) -> Outcome:
+    if job in DAMAGE:
+        return Outcome(subject.family.name, job, *judge_damage(subject, job, program))
     loader, trials = LOADER_OF[job], []
     if failure := failure_of(lambda: trials.append(JOBS[loader][job](subject))):
         return Outcome(subject.family.name, job, Verdict.NOT_APPLICABLE, failure)

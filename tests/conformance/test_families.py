@@ -13,11 +13,13 @@ from quantized import quantize
 from tiny_models import TOKENS, distance, load, logits, make, publish_transposed
 from torch_models import tensors_in
 
-# One for each kind of fact in the table, and then a seeded sample of the rest.
+# Outside a checkout there is no commit, and the seed is empty.
+COMMIT = subprocess.run(["git", "-C", ROOT, "rev-parse", "HEAD"], capture_output=True, text=True)
+# One for each kind of fact in the table, and then a sample of the rest that each commit draws anew.
 SAMPLES = {
     "names and ties": ["gemma3", "whisper", "bert", "t5", "mamba", "nomic_bert"],
     "experts": ["qwen3_next", "deepseek_v3", "gemma4_text", "nemotron_h", "llama4", "granitemoe"],
-    "seeded": ["--sample", "10", "--seed", "1"],
+    "seeded": ["--sample", "10", "--seed", COMMIT.stdout.strip()],
 }
 
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// These check a model's tensors against its config. Their warnings fail --strict, so each keeps
+// These check a model's tensors against its config. A finding can refuse a view, so each keeps
 // quiet unless the names and the config follow a convention that it knows.
 
 #include "overlay/model/layout/model_layout.h"
@@ -9,6 +9,11 @@ namespace graftfs {
 
 // Finds gaps and wrong counts among layers and experts, and MTP layers that are only declared.
 void check_numbering(const Tensors& tensors, const ModelLayout& layout, Diagnostics& diagnostics);
+
+// Compares the tensors with those that the config implies. `has_own_names` says that the model is
+// for a loader that renames and turns tensors in its own ways.
+void check_whole_model(const Checkpoint& model, const ModelLayout& layout, bool has_own_names,
+                       Diagnostics& diagnostics);
 
 // Compares embeddings and heads with the size of the vocabulary and with the tie flag.
 void check_token_tables(const Tensors& tensors, const ModelLayout& layout,

@@ -140,6 +140,7 @@ void Family::read_fact(const std::string& key, const Json& value) {
       for (const Json& leaf : leaves) fused_into.emplace(leaf.get<std::string>(), whole);
   } else if (!(read("like", like) || read("prefix", prefix) ||
                read("other_prefixes", other_prefixes) || read("ties", ties) ||
+               read("older_endings", older_endings) || read("wrappers", wrappers) ||
                read("routers", routers) || read("expert_parts", expert_parts) ||
                read("mlx_parts", mlx_parts) || read("projection_synonyms", projection_synonyms) ||
                read("converts_into", converts_into) || read("implied_lists", implied_lists) ||
@@ -192,6 +193,12 @@ const Family& find_family(std::string_view model_type, std::string_view model_cl
     add_facts(facts, written_table().value(model_type, Json()));
     return facts;
   });
+}
+
+Json inventory_entry(std::string_view name) {
+  static const auto entries = members_of(kInventories);
+  const auto found = entries.find(name);
+  return found != entries.end() ? Json::parse(found->second) : Json::object();
 }
 
 const Json& gguf_table() {

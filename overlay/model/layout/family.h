@@ -136,6 +136,8 @@ class Family {
   std::string like;    // The model_type that a recipe's model is like.
   std::string prefix;  // A backbone's names lack this prefix.
   std::vector<std::pair<std::string, std::string>> other_prefixes;  // Each with the usual one.
+  ByName<std::string> older_endings;  // Each with the ending that transformers reads it as.
+  Names wrappers;                     // The modules that trainers put around a model or its layers.
   std::vector<Names> ties;
   std::vector<std::pair<std::string, Names>> stacks;  // By the key that counts each.
   std::vector<NameRule> renames, mlx_renames;
@@ -168,6 +170,9 @@ bool is_known_family(std::string_view model_type);
 
 // Returns the facts of the common decoder, extended for the model_type and then for the class.
 const Family& find_family(std::string_view model_type, std::string_view model_class = {});
+
+// Returns an entry of inventory.json, which inventory.h explains, or an empty object.
+Json inventory_entry(std::string_view name);
 
 // What the table says of llama.cpp is in gguf.json. A model_type's entry is a JSON merge patch,
 // over the entry `*` and those that it is `like`.

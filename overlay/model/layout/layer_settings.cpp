@@ -72,7 +72,7 @@ class LayerSettings {
       if (const Json& kinds = value_at(section, "layer_types");
           is_decoder() && !last.empty() && kinds.is_array() && !kinds.empty() &&
           kinds.back() != last)
-        diagnostics_.report(code::kLayerSetting,
+        diagnostics_.report(code::kBrokenResult,
                             "loaders make this family's last layer {}, whatever layer_types says; "
                             "end the order with one",
                             last);
@@ -134,7 +134,7 @@ class LayerSettings {
         reorder_object(key, value);
       else if (value == true && key == "scale_attn_by_inverse_layer_idx" &&
                !keeps_period(UINT64_MAX))
-        diagnostics_.report(code::kLayerSetting,
+        diagnostics_.report(code::kLayerDepth,
                             "{} is on, so a layer that moves scales its attention differently",
                             key);
       else if (is_one_of(key, {"moe_layer_start_index", "moe_layer_end_index"}))
@@ -238,7 +238,7 @@ class LayerSettings {
         diagnostics_.report(code::kStepNote, "{}, for a loader that ignores {}",
                             misfit(key, number), period->list);
       else if (!move_offset(number, period->offset, section))
-        diagnostics_.add({code::kLayerSetting, misfit(key, number)});
+        refuse(key, number).settings->emplace_back(period->list);
     }
   }
 
@@ -250,7 +250,7 @@ class LayerSettings {
       if (!value.is_number_unsigned()) continue;
       const auto early = layers_before(value.get<uint64_t>() + past, key, value);
       if (early && *early < past)  // An end of -1 would mean the last layer.
-        diagnostics_.add({code::kLayerSetting, misfit(key, value.get<uint64_t>())});
+        refuse(key, value.get<uint64_t>());
       else if (early)
         set(key, value, *early - past);
     }
@@ -263,7 +263,7 @@ class LayerSettings {
     const auto is_early = [&](uint64_t source) { return source < boundary; };
     if (std::ranges::is_partitioned(order_.sources, is_early))
       return std::ranges::count_if(order_.sources, is_early);
-    diagnostics_.add({code::kLayerSetting, misfit(key, value.get<uint64_t>())});
+    refuse(key, value.get<uint64_t>());
     return std::nullopt;
   }
 
@@ -286,6 +286,12 @@ class LayerSettings {
     return true;
   }
 
+  Diagnostic& refuse(std::string_view key, uint64_t number) {
+    return diagnostics_.add({.code = code::kBrokenResult,
+                             .text = misfit(key, number),
+                             .settings = Names{std::string(key)}});
+  }
+
   static std::string misfit(std::string_view key, uint64_t number) {
     return fmt::format("{} is {}, which cannot describe the new order of layers", key, number);
   }
@@ -303,6 +309,11 @@ std::vector<std::vector<uint64_t>> LayerOrder::places() const {
   std::vector<std::vector<uint64_t>> result(old_count);
   for (size_t place = 0; place < sources.size(); ++place) result[sources[place]].push_back(place);
   return result;
+}
+
+bool LayerOrder::changes_nothing() const {
+  return sources.size() == old_count &&
+         std::ranges::adjacent_find(sources, std::greater_equal()) == sources.end();
 }
 
 bool reorder_layer_settings(Checkpoint& model, const ModelLayout& layout, const LayerStack& stack,

@@ -17,6 +17,7 @@ struct LayerOrder {
 
   // Returns the new numbers of each old layer below `old_count`.
   std::vector<std::vector<uint64_t>> places() const;
+  bool changes_nothing() const;
 };
 
 // Updates the layer count, and every setting that is indexed by layer, in the model's JSON files.

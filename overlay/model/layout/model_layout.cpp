@@ -64,12 +64,13 @@ ModelLayout::ModelLayout(const Checkpoint& model)
   known_ = is_known_family(model_type_);
   // An unknown wrapper takes the family of the language model inside it.
   const std::string inner = known_ ? "" : first_text(config_, "text_config.model_type");
-  family_ = &find_family(is_known_family(inner) ? inner : model_type_,
-                         first_text(config_, "architectures"));
+  family_ = &find_family(is_known_family(inner) ? inner : model_type_, model_class());
   is_encoder_decoder_ = value_at(config_, keys(Setting::EncoderDecoder).front()) == true;
   // In an encoder-decoder the usual keys count the encoder's layers, which may be the fewer.
   if (!count(Setting::DecoderLayers)) layer_count_ = count(Setting::Layers).value_or(0);
 }
+
+std::string ModelLayout::model_class() const { return first_text(config_, "architectures"); }
 
 void ModelLayout::report_guess(std::string_view what, Diagnostics& diagnostics) const {
   if (!is_guessed()) return;
@@ -188,7 +189,7 @@ std::string ModelLayout::tower_of(std::string_view name) const {
 }
 
 std::optional<bool> ModelLayout::predicts_tokens() const {
-  const std::string name = first_text(config_, "architectures");
+  const std::string name = model_class();
   if (name.empty() || name.ends_with("ForCausalLM") || name.ends_with("LMHeadModel") ||
       name.ends_with("ForConditionalGeneration"))
     return true;

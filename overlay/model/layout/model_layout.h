@@ -47,6 +47,9 @@ class ModelLayout {
   // Returns the config's model_type, unless the recipe's `like` overrides it.
   const std::string& model_type() const { return model_type_; }
 
+  // Returns the first of the config's `architectures`, or "".
+  std::string model_class() const;
+
   // Whether the table or the recipe describes this model.
   bool is_described() const { return known_ || overrides_; }
 

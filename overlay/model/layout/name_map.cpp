@@ -90,6 +90,13 @@ std::string_view NameMap::without_prefix(std::string_view name) const {
   return name;
 }
 
+std::string NameMap::modernized(std::string_view name) const {
+  for (const auto& [older, newer] : layout_.family().older_endings)
+    if (name.ends_with(older))
+      return std::string(name.substr(0, name.size() - older.size())) + newer;
+  return std::string(name);
+}
+
 std::string NameMap::canonical(std::string_view name) const {
   const Names names = in_memory(name);
   return std::string(without_prefix(names.size() == 1 ? names.front() : name));

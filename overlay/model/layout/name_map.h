@@ -42,6 +42,9 @@ class NameMap {
   // Returns the name as a checkpoint of the backbone alone has it.
   std::string_view without_prefix(std::string_view name) const;
 
+  // Returns the name with today's ending, if it has one of an older release.
+  std::string modernized(std::string_view name) const;
+
   // Returns one name for all the stored names that transformers loads as the same tensor.
   std::string canonical(std::string_view name) const;
 

@@ -1,0 +1,136 @@
+"""The sweep's jobs that drop, repeat and reorder layers."""
+
+import contextlib
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from families.running import logits
+from families.trial import EXACT, Subject, Trial, require_near
+
+DROPPED_LAYER = 2
+
+
+def layer_lists(model: Any) -> dict[str, Any]:
+    modules = model.named_modules()
+    return {name: each for name, each in modules if isinstance(each, torch.nn.ModuleList)}
+
+
+def pass_through(module: Any, args: tuple, kwargs: dict[str, Any], output: Any) -> Any:
+    given = args[0] if args else kwargs["hidden_states"]
+    return (given, *output[1:]) if isinstance(output, tuple | list) else given
+
+
+def layers_trial(subject: Subject) -> Trial:
+    """The reference is the original, with one layer of each shortened list switched off."""
+
+    def check(folder: Path) -> None:
+        view, original = subject.load(folder), subject.load(subject.f32)
+        lengths = {name: len(layers) for name, layers in layer_lists(view).items()}
+        lists = layer_lists(original).items()
+        shortened = [each for name, each in lists if (len(each), lengths.get(name)) == (4, 3)]
+        if not shortened:
+            raise ValueError("no list of layers became shorter")
+        found = logits(view)
+        for layers in shortened:
+            layers[DROPPED_LAYER].register_forward_hook(pass_through, with_kwargs=True)
+        try:
+            require_near(found, logits(original), EXACT, "the logits")
+        except Exception:
+            # A layer that returns more than its hidden states cannot be passed through.
+            for layers in shortened:
+                del layers[DROPPED_LAYER]
+            for module in original.modules():
+                for key in ("n_layers", "num_hidden_layers"):
+                    if vars(module).get(key) == 4:
+                        setattr(module, key, 3)
+            require_near(found, logits(original), EXACT, "the logits")
+
+    logits(subject.load(subject.f32))
+    return Trial(subject.f32, ["--step", 'layers: "0,1,3"'], check)
+
+
+@dataclass
+class Call:
+    """The hidden states that went into a layer, and those that came out."""
+
+    given: torch.Tensor
+    output: torch.Tensor
+
+
+def recorded_calls(
+    model: Any, replayed: dict[str, list[Any]] | None = None
+) -> dict[str, list[Any]]:
+    """Runs the model, and returns each layer's first call. A replayed layer gets that call's input."""
+    lists = {
+        name: each for name, each in layer_lists(model).items() if name in (replayed or [name])
+    }
+    calls: dict[str, list[Any]] = {
+        name: [None] * len(each) for name, each in lists.items() if replayed or len(each) == 4
+    }
+
+    def before(name: str, place: int, _: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if not replayed or (call := replayed[name][place]) is None or calls[name][place]:
+            return None
+        if args:
+            return (call.given.clone(), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": call.given.clone()}
+
+    def after(
+        name: str, place: int, _: Any, args: tuple, kwargs: dict[str, Any], output: Any
+    ) -> None:
+        given = args[0] if args else kwargs.get("hidden_states")
+        output = output[0] if isinstance(output, tuple | list) else output
+        if torch.is_tensor(given) and torch.is_tensor(output) and not calls[name][place]:
+            calls[name][place] = Call(given.clone(), output.clone())
+
+    with contextlib.ExitStack() as hooks:
+        for name in calls:
+            for place, layer in enumerate(lists[name]):
+                hooks.enter_context(
+                    layer.register_forward_pre_hook(partial(before, name, place), with_kwargs=True)
+                )
+                hooks.enter_context(
+                    layer.register_forward_hook(partial(after, name, place), with_kwargs=True)
+                )
+        logits(model)
+    return calls
+
+
+def is_in_order(layers: Any, original: Any, order: list[int]) -> bool:
+    def is_copy(layer: Any, source: Any) -> bool:
+        own, wanted = layer.state_dict(), source.state_dict()
+        shared = own.keys() & wanted.keys()
+        return bool(shared) and all(torch.equal(own[name], wanted[name]) for name in shared)
+
+    sources = [original[source] for source in order]
+    return len(layers) == len(order) and all(map(is_copy, layers, sources))
+
+
+def order_trial(subject: Subject, order: list[int]) -> Trial:
+    """Each layer of the view must hold and compute what its source does in the original."""
+    original = subject.load(subject.f32)
+    calls = recorded_calls(original)
+
+    def check(folder: Path) -> None:
+        view = subject.load(folder)
+        if not logits(view).isfinite().all():
+            raise ValueError("the logits are not finite")
+        lists = layer_lists(view)
+        moved = [
+            name for name in calls if is_in_order(lists[name], layer_lists(original)[name], order)
+        ]
+        if not moved:
+            raise ValueError("no list of layers has the new order")
+        for name in moved:
+            own = recorded_calls(view, {name: [calls[name][source] for source in order]})[name]
+            for source, call in zip(order, own, strict=True):
+                if call is not None and calls[name][source] is not None:
+                    require_near(
+                        call.output, calls[name][source].output, EXACT, f"layer {source}'s results"
+                    )
+
+    return Trial(subject.f32, ["--step", f"layers: {order}"], check)
