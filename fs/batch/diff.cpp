@@ -177,6 +177,7 @@ ViewDiff diff_views(const View* before, const View* after, Engine& engine, bool 
   std::ranges::stable_sort(diff.removed, natural_less, &NamedTensor::name);
   std::ranges::stable_sort(diff.renamed, natural_less, &Renaming::from);
   std::ranges::stable_sort(diff.changed, natural_less, &TensorPair::name);
+  diff.is_measured = with_values;
   if (with_values) diff.values = compare_values(diff.changed, engine);
   return diff;
 }

@@ -105,18 +105,55 @@ struct WorstFigures {
   }
 };
 
+// Null unless every changed tensor was compared.
 std::optional<ValueSums> total_values(const ViewDiff& diff) {
   std::optional<ValueSums> total;
-  for (const std::optional<ValueSums>& sums : diff.values)
-    if (sums) (total ? *total : total.emplace()).add(*sums);
+  for (const std::optional<ValueSums>& sums : diff.values) {
+    if (!sums) return std::nullopt;
+    (total ? *total : total.emplace()).add(*sums);
+  }
   return total;
+}
+
+struct Omission {
+  uint64_t ValueTotal::*count;
+  const char *key, *words;
+};
+
+constexpr Omission kOmissions[] = {{&ValueTotal::undecoded, "undecoded", "not decoded"},
+                                   {&ValueTotal::reshaped, "reshaped", "of another shape"},
+                                   {&ValueTotal::not_finite, "not_finite", "with NaN or infinity"},
+                                   {&ValueTotal::added, "added", "added"},
+                                   {&ValueTotal::removed, "removed", "removed"}};
+
+std::string total_text(const ValueTotal& total, const Terminal& terminal) {
+  WorstFigures worst;
+  worst.add(total.sums);
+  const std::vector<std::string> cells = worst.cells();
+  const std::string figures =
+      fmt::format("max error {}, relative RMS {}, cosine {}", cells[0], cells[1], cells[2]);
+  if (total.left_out() == 0)
+    return total.measured > 0 ? terminal.wrap("", "All changes: " + figures) : "";
+  std::string reasons;
+  for (const auto& [count, key, words] : kOmissions)
+    if (total.*count > 0)
+      reasons += fmt::format("{}{} {}", reasons.empty() ? "" : ", ", total.*count, words);
+  std::string text = terminal.wrap("", "Not measured: " + reasons);
+  if (total.measured > 0)
+    text += terminal.wrap(
+        "", fmt::format("Only {} of {}: {}", total.measured,
+                        count_of(total.measured + total.left_out(), "change"), figures));
+  return text;
 }
 
 // Each kind of change gets its own table, which leaves the width to names and figures.
 std::string changed_text(const ViewDiff& diff, FoldFunction rows_of, const Terminal& terminal) {
   std::vector<FoldItem> items;
   items.reserve(diff.changed.size());
-  for (const TensorPair& pair : diff.changed) items.push_back({pair.name, change_text(pair)});
+  for (size_t i = 0; i < diff.changed.size(); ++i)
+    items.push_back(
+        {diff.changed[i].name, change_text(diff.changed[i]) +
+                                   (diff.is_measured && !diff.values[i] ? " (not measured)" : "")});
   std::map<std::string_view, std::vector<Fold>> by_change;
   std::vector<Fold> all_rows = rows_of(items);
   if (diff.is_sorted_by_change)
@@ -126,7 +163,7 @@ std::string changed_text(const ViewDiff& diff, FoldFunction rows_of, const Termi
   std::string text;
   for (const auto& [change, rows] : by_change) {
     const size_t first = rows.front().members.front();
-    const bool measured = first < diff.values.size() && diff.values[first].has_value();
+    const bool measured = diff.is_measured && diff.values[first].has_value();
     std::vector<Column> columns{{"", Column::Kind::Text, Colour::Yellow}};
     if (measured)
       for (const char* heading : {"max error", "rel. RMS", "cosine"})
@@ -134,7 +171,7 @@ std::string changed_text(const ViewDiff& diff, FoldFunction rows_of, const Termi
     Table table(std::move(columns));
     for (const Fold& row : rows) {
       std::vector<std::string> cells;
-      if (measured && diff.values[row.members.front()]) {
+      if (measured) {
         WorstFigures worst;
         for (const size_t member : row.members)
           worst.add(diff.values[member].value_or(ValueSums{}));
@@ -209,13 +246,7 @@ std::string diff_summary(const ViewDiff& diff, const Terminal& terminal) {
   if (!diff.files.empty())
     counts += (counts.empty() ? "" : "; ") + count_of(diff.files.size(), "other file") + " changed";
   std::string text = counts.empty() ? "" : terminal.wrap("", counts);
-  if (const std::optional<ValueSums> total = total_values(diff)) {
-    WorstFigures figures;
-    figures.add(*total);
-    const std::vector<std::string> cells = figures.cells();
-    text += terminal.wrap("", fmt::format("All changes: max error {}, relative RMS {}, cosine {}",
-                                          cells[0], cells[1], cells[2]));
-  }
+  if (diff.is_measured) text += total_text(ValueTotal(diff), terminal);
   return text;
 }
 
@@ -231,6 +262,14 @@ Json values_json(const std::optional<ValueSums>& sums) {
   return {{"max_error", sums->max_error()},
           {"relative_rms", sums->relative_rms()},
           {"cosine", sums->cosine()}};
+}
+
+Json total_json(const ValueTotal& total) {
+  Json left_out = Json::object();
+  for (const auto& [count, key, words] : kOmissions) left_out[key] = total.*count;
+  return {{"tensors", total.measured},
+          {"values", total.measured > 0 ? values_json(total.sums) : Json()},
+          {"left_out", left_out}};
 }
 
 void put_view_diff(JsonWriter& writer, const ViewDiff& diff) {
@@ -259,6 +298,7 @@ void put_view_diff(JsonWriter& writer, const ViewDiff& diff) {
   writer.close();
   writer.put("unchanged", diff.unchanged);
   writer.put("values", values_json(total_values(diff)));
+  writer.put("measured", diff.is_measured ? total_json(ValueTotal(diff)) : Json());
   writer.open_list("config");
   for (const ConfigChange& change : diff.config) {
     Json row = {{"file", change.file}, {"key", change.key}};

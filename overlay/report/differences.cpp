@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "overlay/dialect/dialect.h"
+#include "overlay/model/quant/format.h"
 
 namespace graftfs {
 namespace {
@@ -76,6 +77,10 @@ void ValueSums::add(const ValueSums& other) {
   products += other.products;
 }
 
+bool ValueSums::are_finite() const {
+  return std::isfinite(error_squares + before_squares + after_squares);
+}
+
 // std::max passes over a NaN, but the sum does not.
 double ValueSums::max_error() const {
   return std::isnan(error_squares) ? kUndefinedFigure : defined_figure(largest_error);
@@ -110,6 +115,27 @@ void ViewDiff::sort_by_change() {
     values.push_back(sums[i]);
   }
   is_sorted_by_change = true;
+}
+
+ValueTotal::ValueTotal(const ViewDiff& diff)
+    : added(diff.added.size()), removed(diff.removed.size()) {
+  // Such a weight has the shape of its codes.
+  const auto is_packed = [](const Tensor& tensor) {
+    return format_of(tensor) != nullptr && !format_of(tensor)->problem.empty();
+  };
+  for (size_t i = 0; i < diff.values.size(); ++i) {
+    const auto& [name, before, after] = diff.changed[i];
+    if (const std::optional<ValueSums>& own = diff.values[i]; !own) {
+      const bool is_reshaped =
+          before.shape() != after.shape() && !is_packed(before) && !is_packed(after);
+      ++(is_reshaped ? reshaped : undecoded);
+    } else if (own->are_finite()) {
+      ++measured;
+      sums.add(*own);
+    } else {
+      ++not_finite;
+    }
+  }
 }
 
 }  // namespace graftfs

@@ -39,6 +39,7 @@ struct ValueSums {
   double largest_error = 0, error_squares = 0, before_squares = 0, after_squares = 0, products = 0;
 
   void add(const ValueSums& other);
+  bool are_finite() const;
   double max_error() const;
   double relative_rms() const;
   double cosine() const;
@@ -60,12 +61,23 @@ struct ViewDiff {
   std::vector<ConfigChange> config;
   std::vector<FileChange> files;  // Only files that hold neither weights nor a config.
 
+  bool is_measured = false;  // Values were asked for.
   bool is_sorted_by_change = false;
 
   bool same() const;
 
   // Puts the changed tensors in order of their relative RMS, the largest first.
   void sort_by_change();
+};
+
+// The figures of all tensors that have some, and how many differing tensors have none.
+struct ValueTotal {
+  explicit ValueTotal(const ViewDiff& diff);
+
+  uint64_t left_out() const { return undecoded + reshaped + not_finite + added + removed; }
+
+  ValueSums sums;
+  uint64_t measured = 0, undecoded = 0, reshaped = 0, not_finite = 0, added, removed;
 };
 
 std::string diff_text(const std::vector<ViewDiff>& diffs, bool fold, const Terminal& terminal);

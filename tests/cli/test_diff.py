@@ -1,5 +1,6 @@
 """`diff`, with figures from numpy."""
 
+import re
 import shutil
 
 import numpy as np
@@ -120,6 +121,30 @@ def test_undefined_figures_are_null(tmp_path):
         None,
         {"max_error": 1, "relative_rms": None, "cosine": None},
     ]
+
+
+def test_a_total_says_what_it_leaves_out(tmp_path):
+    ones = np.ones(4, np.float32)
+    before = dict.fromkeys(["fine", "nan", "shape"], ones) | {"gone": 5 * ones}
+    after = {"fine": 2 * ones, "nan": ones * np.inf, "shape": ones[:2], "new": 7 * ones}
+    before["complex"], after["complex"] = ones.astype(np.complex64), 2 * ones.astype(np.complex64)
+    one, two = write_model(tmp_path / "one", before), write_model(tmp_path / "two", after)
+    view = differences(one, two, "--values")
+    assert view["values"] is None and differences(one, two)["measured"] is None
+    reasons = ["undecoded", "reshaped", "not_finite", "added", "removed"]
+    assert view["measured"] == {
+        "tensors": 1,
+        "values": figures(ones, 2 * ones),
+        "left_out": dict.fromkeys(reasons, 1),
+    }
+    text = graftfs("diff", one, two, "--values", status=1).stdout
+    assert "All changes" not in text and text.splitlines()[-1].startswith("Only 1 of 6 changes")
+    # A tensor without figures must not take those of its table's other rows away.
+    assert re.search(r"fine +1 +1 +1.000000", text)
+    whole = graftfs(
+        "diff", one, one, "--step", "scale: {tensors: fine, value: 2}", "--values", status=1
+    )
+    assert whole.stdout.splitlines()[-1].startswith("All changes")
 
 
 def test_values_of_a_quantized_view(tmp_path):
