@@ -9,6 +9,7 @@
 #include "codec/state_dict.h"
 #include "codec/zip.h"
 #include "overlay/format/format.h"
+#include "overlay/format/ranks.h"
 #include "overlay/model/checkpoint.h"
 #include "overlay/source/file_names.h"
 #include "overlay/tensor/strided_view.h"
@@ -37,7 +38,6 @@ bool has_name_like(const Folder& folder, const RE2& form) {
 void refuse_distributed(const Folder& folder) {
   static const RE2 dcp(R"(([^/]*/)?[^/]*\.distcp)");
   static const RE2 deepspeed(R"(([^/]*/)?[^/]*zero_pp_rank_\d+_mp_rank_\d+_\w+_states\.pt)");
-  static const RE2 second_rank(R"(consolidated\.01\.pth|[^/]*rank_?0*1(\D.*)?\.(pt|bin))");
   const std::string& label = folder.label();
   for (const std::string& name : folder.names()) {
     if (!RE2::FullMatch(name, dcp)) continue;
@@ -56,8 +56,7 @@ void refuse_distributed(const Folder& folder) {
          deepspeed_refusal(std::ranges::binary_search(folder.names(), "latest")
                                ? python_string(label)
                                : "CHECKPOINT_FOLDER"));
-  if (folder.names().size() > 1 && has_name_like(folder, second_rank))
-    fail("{}: a distributed checkpoint, with a file for each rank; {}", label, kSaveWholeModel);
+  refuse_rank_files(folder);
 }
 
 std::string damage_of(std::string_view member) {

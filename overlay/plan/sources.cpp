@@ -50,6 +50,17 @@ std::tuple<std::string, int, bool> locate(const Path& path) {
           !error || std::filesystem::exists(std::filesystem::symlink_status(path, ignored))};
 }
 
+// A folder that cannot be listed counts as empty.
+std::vector<std::string> local_entries(const Path& folder) {
+  std::vector<std::string> names;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error); !error && entry != end(entry);
+       entry.increment(error))
+    names.push_back(entry->path().filename());
+  std::ranges::sort(names);
+  return names;
+}
+
 // Cuts "#/ema" off the name of a PyTorch file, unless a path has that whole name.
 std::optional<std::string> take_mapping_pointer(std::string& text, const Bases& bases) {
   const size_t mark = text.find("#/");
@@ -86,12 +97,14 @@ std::optional<Path> existing_path(const Node& word, const Path& base) try {
   return std::nullopt;
 }
 
-ModelSource Sources::open(const Node& source, const Bases& bases, Diagnostics& diagnostics) {
+ModelSource Sources::open(const Node& source, const Bases& bases, Diagnostics& diagnostics,
+                          bool wants_weights) {
   if (source.is_map()) bind_keys(source, document_keys().source);
   const Node& location = source.is_map() ? source.at("path") : source;
   std::string text = expand_variables(location, location.text());
   const std::optional<std::string> pointer = take_mapping_pointer(text, bases);
-  FolderPtr folder = open_location(location, text, bases, diagnostics);
+  auto [folder, place] = open_location(location, text, bases, diagnostics);
+  if (wants_weights) check_one_rank(*folder, place, diagnostics);
   if (const Node* pins = source.find("pins")) folder = with_pins(folder, *pins, bases);
   return {folder, pointer};
 }
@@ -124,8 +137,8 @@ std::string Sources::read_input(const Node& where, const Path& path) {
   }
 }
 
-FolderPtr Sources::open_location(const Node& location, const std::string& text, const Bases& bases,
-                                 Diagnostics& diagnostics) {
+Sources::Opened Sources::open_location(const Node& location, const std::string& text,
+                                       const Bases& bases, Diagnostics& diagnostics) {
   if (is_url(text)) return open_hub(location, text, without_secrets(text));
   const Path path = from_bases(location, text, bases);
   const auto [real, error, is_there] =
@@ -140,6 +153,8 @@ FolderPtr Sources::open_location(const Node& location, const std::string& text, 
   if (error != 0)
     location.refuse("{}: {}", path.lexically_normal().native(),
                     std::generic_category().message(error));
+  Journal& journal = *options_.journal;
+  const bool is_file = !journal.is_directory(path);
   FolderPtr& folder = by_location_[real];
   if (!folder) {
     add_input(location, real);
@@ -148,15 +163,21 @@ FolderPtr Sources::open_location(const Node& location, const std::string& text, 
     folder = open_local_folder(
         path, label, {options_.destination, options_.confine_links, file_options()}, diagnostics);
     folders_.push_back(folder);
-    if (!options_.journal->is_directory(path))
+    if (is_file)
       for (const std::string& part : folder->names())
-        add_input(location, options_.journal->real_path(path.parent_path() / part));
+        add_input(location, journal.real_path(path.parent_path() / part));
   }
-  return folder;
+  // A snapshot of the Hub links each file to a blob, whose name says nothing.
+  const bool is_blob = is_file && !has_source_ending(real);
+  return {
+      folder,
+      {is_blob ? path.lexically_normal() : Path(real), is_file, [&journal](const Path& parent) {
+         return journal.recall({"entries", parent.native()}, [&] { return local_entries(parent); });
+       }}};
 }
 
-FolderPtr Sources::open_hub(const Node& where, const std::string& text,
-                            const std::string& lead_in) {
+Sources::Opened Sources::open_hub(const Node& where, const std::string& text,
+                                  const std::string& lead_in) {
   return with_place(fmt::format("{}: {}", where.place(), lead_in), [&] {
     const auto location = HubLocation::parse(text);
     if (!location) {
@@ -167,7 +188,12 @@ FolderPtr Sources::open_hub(const Node& where, const std::string& text,
     if (!hub_) hub_ = std::make_shared<Hub>(file_options());
     FolderPtr folder = hub_->open(*location);
     if (std::ranges::find(folders_, folder) == folders_.end()) folders_.push_back(folder);
-    return folder;
+    const auto list = [this, location](const Path& parent) {
+      HubLocation above = *location;
+      above.subfolder = parent;
+      return entries_under(*hub_->open(above), "");
+    };
+    return Opened{folder, {location->subfolder, has_source_ending(location->subfolder), list}};
   });
 }
 

@@ -7,6 +7,7 @@
 
 #include "overlay/diagnostic.h"
 #include "overlay/format/format.h"
+#include "overlay/format/ranks.h"
 #include "overlay/recipe/node.h"
 #include "overlay/source/folder.h"
 #include "overlay/source/local/local_file.h"
@@ -58,7 +59,9 @@ class Sources {
   void read_only_headers() { options_.reads_data = false; }
 
   // Opens a source in short form, or in long form with its pins checked. It does not take `view:`.
-  ModelSource open(const Node& source, const Bases& bases, Diagnostics& diagnostics);
+  // Unless only its other files are wanted, it reports a source that is one rank's part of a model.
+  ModelSource open(const Node& source, const Bases& bases, Diagnostics& diagnostics,
+                   bool wants_weights = true);
 
   // Reads a small file that the recipe names, and counts it among the inputs.
   std::string read_input(const Node& where, const Path& path);
@@ -73,12 +76,17 @@ class Sources {
   const std::vector<FolderPtr>& folders() const { return folders_; }
 
  private:
+  struct Opened {
+    FolderPtr folder;
+    SourcePlace place;
+  };
+
   LocalFileOptions file_options() const {
     return {options_.reads_data, options_.cache, options_.journal};
   }
-  FolderPtr open_location(const Node& location, const std::string& text, const Bases& bases,
-                          Diagnostics& diagnostics);
-  FolderPtr open_hub(const Node& where, const std::string& text, const std::string& lead_in);
+  Opened open_location(const Node& location, const std::string& text, const Bases& bases,
+                       Diagnostics& diagnostics);
+  Opened open_hub(const Node& where, const std::string& text, const std::string& lead_in);
   FolderPtr with_pins(const FolderPtr& folder, const Node& pins, const Bases& bases);
 
   SourceOptions options_;

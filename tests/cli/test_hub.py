@@ -677,3 +677,11 @@ def test_any_part_of_a_split_gguf_on_the_hub_is_the_whole_model(hub, tmp_path):
     assert {name: data for name, (_, _, data) in joined.items()} == {
         name: each.tobytes() for name, each in tensors.items()
     }
+
+
+def test_one_rank_is_refused_by_what_lies_beside_it_in_the_repository(hub, donor):
+    shard = (donor / SHARDS[0]).read_bytes()
+    names = ["tp/rank0.safetensors", "tp/rank1.safetensors", "rank0.safetensors"]
+    hub.publish("org/ranks", dict.fromkeys(names, shard))
+    assert "--allow one-rank" in refusal("ls", "hf://org/ranks/tp/rank0.safetensors")
+    graftfs("ls", "hf://org/ranks/rank0.safetensors")
