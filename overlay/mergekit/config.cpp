@@ -159,11 +159,11 @@ class ConfigParser {
       SliceSource& source = slice.sources.emplace_back(parse_source(entry, true));
       const Node& range = entry.at("layer_range");
       const std::vector<Node> ends = range.items();
-      if (ends.size() != 2 || side_of(ends[0]) >= side_of(ends[1]))
+      if (ends.size() != 2 || side_of(ends[0]) > side_of(ends[1]))
         range.refuse("layer_range is [first, last + 1], as [0, 32] is for 32 layers");
       source.first_layer = side_of(ends[0]);
       const uint64_t layers = side_of(ends[1]) - source.first_layer;
-      if (slice.layers != 0 && layers != slice.layers)
+      if (slice.sources.size() > 1 && layers != slice.layers)
         range.refuse("this source has {} and the first has {}; those of a slice must agree",
                      count_of(layers, "layer"), slice.layers);
       slice.layers = layers;
@@ -185,6 +185,7 @@ class ConfigParser {
     if ((models != nullptr) == (slices != nullptr))
       body.refuse("a merge needs either `models` or `slices`, or `modules` that have one each");
     if (models != nullptr) module.slices.push_back(parse_models(*models));
+    module.is_sliced = slices != nullptr;
     if (slices != nullptr)
       for (const Node& slice : slices->items()) module.slices.push_back(parse_slice(slice));
     config_.modules.push_back(std::move(module));
@@ -238,12 +239,8 @@ class ConfigParser {
       if (const Node* multiple = find_given(*long_form, "pad_to_multiple_of"))
         choice.pad_to_multiple_of = std::max<uint64_t>(1, side_of(*multiple));
     }
-    if (source == nullptr || source->json() == "union")
-      choice.place.refuse(
-          "graftfs does not build a union of tokenizers{}; as the source, give `base` or the "
-          "model that has all the tokens",
-          source == nullptr ? ", which is mergekit's default" : "");
-    if (source->json() != "base") choice.source = reference_of(*source);
+    choice.is_union = source == nullptr || source->json() == "union";
+    if (!choice.is_union && source->json() != "base") choice.source = reference_of(*source);
     choice.has_base = base_.has_value();
     config_.tokenizer = std::move(choice);
   }

@@ -25,7 +25,7 @@ struct MergeSlice {
   Node place;
   std::vector<SliceSource> sources = {};
   std::optional<size_t> base = {};  // An index into `sources`, if the method takes a base.
-  uint64_t layers = 0;              // 0 for `models`, which have all their layers.
+  uint64_t layers = 0;  // A slice of no layers may still give the embedding or the head.
   MergeSettings settings = {};
 };
 
@@ -33,8 +33,7 @@ struct MergeModule {
   Node name;
   std::vector<MergeSlice> slices = {};
   MergeSettings settings = {};
-
-  bool is_sliced() const { return slices.front().layers != 0; }
+  bool is_sliced = false;  // If not, its one slice has all the layers of `models`.
 };
 
 // An entry of `tokenizer.tokens`.
@@ -50,6 +49,7 @@ struct TokenizerChoice {
   std::optional<ModelReference> source = {};  // If null, the base's tokenizer is used.
   std::vector<TokenSource> tokens = {};
   uint64_t pad_to_multiple_of = 1;
+  bool is_union = false;  // The base's tokenizer gains the tokens of the other models.
   bool has_base = false;  // If set, the base's rows stand in for any that a model lacks.
 };
 

@@ -6,6 +6,7 @@
 #include "overlay/model/layout/stacks.h"
 #include "overlay/model/names.h"
 #include "overlay/model/quant/format.h"
+#include "overlay/source/file_names.h"
 #include "overlay/steps/step.h"
 
 namespace graftfs {
@@ -17,11 +18,9 @@ Checkpoint load_member(const ModelReference& reference, StepContext& context) {
   if (std::ranges::any_of(model.tensors, is_quantized) ||
       find_setting(model.try_read_json(), "quantization_config") != nullptr)
     reference.source.refuse(
-        "{} is quantized; merge a view of it that has the step `dequantize`, or reorder its "
-        "layers with the step `layers`",
+        "{} is quantized; merge the unquantized model or a view that has the step `dequantize`, "
+        "or reorder its layers with the step `layers`",
         reference.label);
-  if (model.files.contains("adapter_config.json") && model.stem.starts_with("adapter"))
-    reference.source.refuse("{0} is an adapter; write it as BASE+{0}", reference.label);
   if (reference.adapter) {
     model = with_context(reference.label, [&] {
       return apply_step("lora", {{"from", *reference.adapter}}, std::move(model), context);
@@ -61,6 +60,10 @@ uint64_t Member::layer_count(std::string_view prefix) const {
   auto found = layer_counts_.find(prefix);
   if (found == layer_counts_.end()) found = layer_counts_.find(usual(prefix));
   return found != layer_counts_.end() ? found->second : 0;
+}
+
+bool Member::is_adapter() const {
+  return model.files.contains(kAdapterConfigFile) && model.stem.starts_with("adapter");
 }
 
 void Member::check_fit(const Member& lead, StepContext& context) const {

@@ -17,6 +17,8 @@ class Member : public Partner {
   // Counts the layers of a stack. MTP layers past the config's count are left out.
   uint64_t layer_count(std::string_view prefix) const;
 
+  bool is_adapter() const;
+
   // Throws unless the two are of one family, with tensors of the same kinds.
   void check_fit(const Member& lead, StepContext& context) const;
 

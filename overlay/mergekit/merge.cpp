@@ -9,6 +9,8 @@
 #include "overlay/mergekit/settings.h"
 #include "overlay/model/layout/experts.h"
 #include "overlay/model/layout/model_layout.h"
+#include "overlay/model/merge/tokens.h"
+#include "overlay/model/merge/unmergeable.h"
 #include "overlay/recipe/keys.h"
 #include "overlay/source/file_names.h"
 #include "overlay/tensor/arithmetic.h"
@@ -87,10 +89,11 @@ class Merger {
  public:
   Merger(const Node& document, MergePool& pool, StepContext& context)
       : config_(parse_merge_config(document, context)), pool_(pool), context_(context) {
-    for (const ModelReference& reference : config_.models) {
-      const Member& member = members_.emplace_back(reference, context);
-      if (members_.size() > 1) member.check_fit(lead(), context);
-    }
+    for (const ModelReference& reference : config_.models)
+      members_.emplace_back(reference, context);
+    check_adapters();
+    for (size_t i = 1; i < members_.size(); ++i) members_[i].check_fit(lead(), context);
+    whole_numbers_.emplace(lead().layout, context);
   }
 
   Checkpoint merge() && {
@@ -119,6 +122,29 @@ class Merger {
 
  private:
   const Member& lead() const { return members_.front(); }
+
+  // Merging factors can be allowed, but only between adapters of one form.
+  void check_adapters() {
+    const Tensors& tensors = lead().model.tensors;
+    const auto factor = std::ranges::find_if(
+        tensors, [](const auto& each) { return is_adapter_factor(each.first); });
+    const auto is_like_lead = [&](const Member& member) {
+      return std::ranges::equal(tensors, member.model.tensors, [](auto& one, auto& other) {
+        return one.first == other.first && one.second.shape() == other.second.shape();
+      });
+    };
+    const auto adds_models = [](const MergeModule& module) {
+      return std::ranges::any_of(module.slices, [](auto& each) { return each.sources.size() > 1; });
+    };
+    const bool has_factors =
+        factor != tensors.end() && std::ranges::any_of(config_.modules, adds_models);
+    if (const auto adapter = std::ranges::find_if(members_, &Member::is_adapter);
+        adapter != members_.end() && !(has_factors && std::ranges::all_of(members_, is_like_lead)))
+      adapter->reference.source.refuse(
+          "{0} is an adapter; write it as BASE+{0}, or merge it into its base with a `lora` step",
+          adapter->label);
+    if (has_factors) report_adapter_factor(factor->first, context_);
+  }
 
   // Returns the names that filters see, and marks the filters that match them as used.
   FilterNames filtered(const std::string& name) {
@@ -168,12 +194,13 @@ class Merger {
              lead().reference.label, shape_text(found->shape()), label,
              has_token_rows && !token_rows_ && shape.size() == own.shape().size() &&
                      std::equal(shape.begin() + 1, shape.end(), own.shape().begin() + 1)
-                 ? "the vocabularies differ, so add `tokenizer_source: base`, or name the model "
-                   "whose tokens to keep"
+                 ? "the vocabularies differ, so add `tokenizer_source` with `base`, `union` or the "
+                   "model whose tokens to keep"
                  : "only models of one size can be merged");
       if (has_token_rows && !token_rows_ && source.model != 0 &&
           compared_.insert(source.model).second)
-        check_same_tokens(lead(), member, pool_.tokenizers, context_);
+        check_same_tokens(lead().model, lead().label, member, name, member.reference.source.place(),
+                          pool_.tokenizers, context_);
       inputs.push_back(*found);
       used_.insert(found);
     }
@@ -213,7 +240,11 @@ class Merger {
     }
     if (holds_whole_numbers(own.dtype()) || element_count(own.shape()) == 0) {
       if (tensors.size() > 1) context_.leave_alone(name, "it holds no floating-point values");
-      own = in_out_dtype(tensors[place.slice->base.value_or(0)]);
+      const Tensor& kept = tensors[place.slice->base.value_or(0)];
+      for (size_t i = 0; i < tensors.size(); ++i)
+        whole_numbers_->compare(name, kept, &tensors[i],
+                                members_[place.slice->sources[i].model].label);
+      own = in_out_dtype(kept);
       return {};
     }
     const Dtype dtype = working_dtype(tensors);
@@ -302,6 +333,7 @@ class Merger {
   StepContext& context_;
   Members members_;
   std::optional<TokenRows> token_rows_;
+  std::optional<WholeNumbers> whole_numbers_;
   std::set<size_t> compared_;               // The members whose tokens have been checked.
   std::unordered_set<const Tensor*> used_;  // The members' tensors that were merged.
   std::map<std::string, TensorRule> tied_rules_;

@@ -60,7 +60,7 @@ TensorPlaces::TensorPlaces(const MergeConfig& config, const Members& members, Ch
           "{} has no module '{}'; use text_decoder, vision_tower, multi_modal_projector, encoder, "
           "decoder, default, or the start of its tensors' names",
           members.front().reference.label, module.name.text());
-    if (module.is_sliced()) slice_stack(module, model, context);
+    if (module.is_sliced) slice_stack(module, model, context);
   }
 }
 
@@ -131,7 +131,7 @@ void TensorPlaces::slice_stack(const MergeModule& module, Checkpoint& model, Ste
     for (const SliceSource& source : slice.sources) {
       const Member& member = members_[source.model];
       if (const uint64_t count = member.layer_count(stack.prefixes.front());
-          source.first_layer + slice.layers > count)
+          slice.layers > 0 && source.first_layer + slice.layers > count)
         source.place.refuse("{} has {}, and so no {}.{}; end its layer_range at {} or before",
                             member.reference.label, count_of(count, "layer"),
                             stack.prefixes.front(), std::max(count, source.first_layer), count);
@@ -145,9 +145,10 @@ void TensorPlaces::slice_stack(const MergeModule& module, Checkpoint& model, Ste
       order.push_back(like_layer(source, source.first_layer + offset, stack.prefixes.front()));
     }
   }
+  if (order.empty()) module.slices.front().place.refuse("none of these slices has a layer");
   std::vector<uint64_t> unchanged(lead_count);
   std::iota(unchanged.begin(), unchanged.end(), 0);
-  if (module.slices.size() > 1 || order != unchanged) {
+  if (stack.layers.front().slice != stack.layers.back().slice || order != unchanged) {
     for (const auto& [name, tensor] : model.tensors)
       if (!prefix &&
           (lead.layout.is(name, Mark::ByLayer) || lead.layout.is(name, Mark::ByLayerColumns)))

@@ -94,7 +94,8 @@ def test_a_blend_matches_names_and_compares_configs_as_a_merge_does(tmp_path):
 
     own, backbone = model("own", "model.", 1), model("backbone", "", 2)
     step = ("--step", f"blend: {{with: {{{backbone}: 1}}}}")
-    assert diagnostic_codes(own, *step) == ["configs-differ"]
+    half = ("--step", f"blend: {{with: {{{backbone}: 0.5}}}}")
+    assert diagnostic_codes(own, *half) == ["configs-differ"]
     graftfs("export", own, tmp_path / "out", *step, "--strict")
     assert read_tensors(tmp_path / "out") == {"model.norm.weight": random_bf16(2, 8)}
 

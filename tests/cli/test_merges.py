@@ -210,7 +210,8 @@ def test_override_architecture_is_a_way_out(tmp_path):
         ({"models": [{"model": "a"}]}, "it needs a `merge_method`"),
         (merge("a") | {"models": ["a"]}, "write this as `- model: a`"),
         (passthrough(("a", [1, 3])), "a has 2 layers, and so no model.layers.2"),
-        (passthrough(("a", [1, 1])), "layer_range is [first, last + 1]"),
+        (passthrough(("a", [2, 1])), "layer_range is [first, last + 1]"),
+        (passthrough(("a", [1, 1])), "none of these slices has a layer"),
         (
             merge("a", method="della", base_model="b", parameters={"weight": 1, "density": 0.9}),
             "make epsilon smaller",

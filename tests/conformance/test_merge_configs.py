@@ -166,12 +166,6 @@ REFUSED = {
         "{merge_method: arcee_fusion, base_model: a, models: [{model: a}, {model: b}]}",
         "does not have the merge_method 'arcee_fusion'",
     ),
-    "card: model_stock with a union": (
-        """{merge_method: model_stock, base_model: base, dtype: float32, out_dtype: bfloat16,
-        models: [{model: a}, {model: b}, {model: base}], chat_template: llama3,
-        tokenizer: {source: union}}""",
-        "does not build a union of tokenizers; as the source, give `base`",
-    ),
     "card: a key twice": (
         """{merge_method: ties, base_model: a, models: [{model: a}, {model: b}],
         parameters: {weight: 0.6, weight: 0.4}}""",
@@ -205,6 +199,22 @@ def test_a_random_config_moves_each_matrix_as_far_as_in_mergekit(root, tmp_path,
     for name in (name for name, weight in base.items() if weight.ndim == 2):
         found, wanted = (float((w[name] - base[name]).float().norm()) for w in (ours, theirs))
         assert found == pytest.approx(wanted, rel=0.06), name
+
+
+def test_slices_of_no_layers_give_the_embedding_and_the_head(root, tmp_path):
+    def sources(span, *names):
+        return {"sources": [{"model": name, "layer_range": list(span)} for name in names]}
+
+    slices = [
+        sources((0, 0), "c"),
+        sources((0, 2), "a", "b"),
+        sources((1, 1), "a"),
+        sources((2, 2), "d"),
+    ]
+    config = {"merge_method": "linear", "slices": slices, "parameters": {"weight": 1}}
+    ours, theirs = merging.both(root, config, tmp_path)
+    assert_close(ours, theirs, steps=2)
+    assert ours["lm_head.weight"].equal(weights_of(root / "d", "llama")["lm_head.weight"])
 
 
 @pytest.mark.parametrize("case", REFUSED)

@@ -61,6 +61,13 @@ CASES = {
     "padded": linear(
         ["chat", "a"], base_model="a", tokenizer={"source": "chat", "pad_to_multiple_of": 16}
     ),
+    "a union of equals": linear(["a", "b"], base_model="a", tokenizer_source="union"),
+    "a union by default": linear(["a", "chat"], base_model="a", tokenizer={}),
+    "a new token": linear(
+        ["a", "chat"],
+        base_model="a",
+        tokenizer={"source": "a", "tokens": {"<end>": {"source": "chat"}}},
+    ),
     "ties": linear(["chat", "tool"], base_model="base", tokenizer_source="tool")
     | {"merge_method": "ties", "parameters": {"density": 0.5}},
 }
@@ -114,10 +121,9 @@ def test_a_model_merged_with_itself_in_another_order_answers_as_before(root, tmp
     [
         (linear(["a", "chat"]), ["lm_head.weight", "[96, 128]", "[98, 128]", "tokenizer_source"]),
         (linear(["a", "turned"]), ["lm_head.weight", "other tokens at 96 ids", "tokenizer_source"]),
-        (linear(["a"], tokenizer={"tokens": {}}), ["union of tokenizers", "default"]),
         (
             linear(["a"], tokenizer={"source": "base", "tokens": {"<new>": {"source": "a"}}}),
-            ["adds no tokens", "<new>"],
+            ["a has no row", "<new>"],
         ),
         (linear(["a"], chat_template="chatlm"), ["did you mean 'chatml'"]),
     ],

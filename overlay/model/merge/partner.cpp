@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "overlay/model/merge/trained_settings.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
@@ -11,12 +12,6 @@ const Tensor* first_stored(const Ties::Group& group, const Tensors& tensors) {
   for (const std::string& name : group)
     if (const auto found = tensors.find(name); found != tensors.end()) return &found->second;
   return nullptr;
-}
-
-std::pair<std::string_view, const Json*> first_given(const Json& config, const Names& keys) {
-  for (const std::string& key : keys)
-    if (const Json* found = find_setting(config, key)) return {key, found};
-  return {};
 }
 
 }  // namespace
@@ -62,18 +57,12 @@ bool Partner::has_other_type(const ModelLayout& lead) const {
 
 void Partner::compare_config(const ModelLayout& lead, std::string_view lead_label,
                              const std::string& place, Diagnostics& diagnostics) const {
-  std::vector<Names> settings = lead.family().trained_settings;
-  settings.push_back(lead.keys(Setting::ChosenExperts));
-  for (const Names& keys : settings) {
-    const auto [key, own] = first_given(layout.config(), keys);
-    const Json* kept = first_given(lead.config(), keys).second;
-    // Lists of different lengths come from different layer counts, which slices deal with.
-    if (own != nullptr && kept != nullptr && own->size() == kept->size() && *own != *kept)
-      diagnostics
-          .report(code::kConfigsDiffer, "{} has another {} than {}, whose config the merge takes",
-                  label, key, lead_label)
-          .at(place);
-  }
+  for (const auto& [key, own, kept] : differing_settings(layout, lead))
+    diagnostics
+        .report(code::kConfigsDiffer,
+                "{} has another {} than {}, whose config the merge takes: {:.60}, not {:.60}",
+                label, key, lead_label, own.dump(), kept.dump())
+        .at(place);
 }
 
 void Partner::report_other_weights(const Checkpoint& lead, const std::string& place,
@@ -128,11 +117,6 @@ void MergedTies::settle(Checkpoint& model,
     };
     if (std::ranges::any_of(*ties.group_of(name), is_its_twin)) model.tensors.erase(name);
   }
-}
-
-bool holds_whole_numbers(Dtype dtype) {
-  const char kind = dtype_name(dtype).front();
-  return dtype == Dtype::BOOL || kind == 'I' || kind == 'U';
 }
 
 }  // namespace graftfs

@@ -28,7 +28,7 @@ class Partner {
   // Whether the two configs state different model types.
   bool has_other_type(const ModelLayout& lead) const;
 
-  // Reports each setting that the weights were trained for and that differs in `lead`, whose config
+  // Reports each setting that changes the answers and that differs in `lead`, whose config
   // the result takes.
   void compare_config(const ModelLayout& lead, std::string_view lead_label,
                       const std::string& place, Diagnostics& diagnostics) const;
@@ -69,8 +69,5 @@ class MergedTies {
   const ModelLayout& layout_;
   Names added_;
 };
-
-// Such tensors are counters, masks and index tables, so a weighted sum of them means nothing.
-bool holds_whole_numbers(Dtype dtype);
 
 }  // namespace graftfs
