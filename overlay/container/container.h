@@ -10,7 +10,7 @@ struct Container;
 struct OutputOptions {
   const Container* container = nullptr;  // If null, the model's dialect chooses it.
   std::optional<uint64_t> shard_size;
-  bool always_index = false;
+  bool always_index = false, one_file = false;
   std::optional<std::string> stem;
   std::optional<Metadata> metadata;
 };

@@ -1,3 +1,5 @@
+#include <re2/re2.h>
+
 #include <algorithm>
 #include <unordered_map>
 
@@ -79,6 +81,7 @@ bool shows_source_as_stored(const Checkpoint& checkpoint, const OutputOptions& o
                             const std::vector<WholeShard>& whole) {
   const StoredWeights* stored = checkpoint.stored.get();
   if (stored == nullptr || !stored->sound || (output.always_index && !stored->index) ||
+      (output.one_file && (stored->index || stored->shards.size() > 1)) ||
       output.stem.value_or(checkpoint.stem) != checkpoint.stem) {
     return false;
   }
@@ -120,24 +123,48 @@ std::vector<ViewFilePtr> numbered_files(std::string_view stem, const OutputOptio
   return files;
 }
 
+// Whether the model is for a library that reads no index, as timm and open_clip are.
+bool has_foreign_config(const Checkpoint& checkpoint) {
+  static const RE2 other_config(R"(([^/]*config|h?params|modules)\.(json|ya?ml))");
+  static const RE2 of_transformers(R"((tokenizer|generation|adapter|mergekit|.*processor)_.*)");
+  Json config = checkpoint.try_read_json();
+  if (config.contains("pretrained_cfg") || checkpoint.files.contains("open_clip_config.json"))
+    return true;
+  for (const char* key : {"model_type", "architectures", "_class_name"})
+    if (config.contains(key)) return false;
+  for (const char* key : {"quantization", "quantization_config"}) config.erase(key);
+  return !config.empty() || std::ranges::any_of(checkpoint.files, [](const auto& file) {
+    return file.first != kConfigFile && RE2::FullMatch(file.first, other_config) &&
+           !RE2::FullMatch(file.first, of_transformers);
+  });
+}
+
+bool needs_one_file(const Checkpoint& checkpoint, const OutputOptions& output) {
+  // PEFT loads an adapter from one file only.
+  if (output.one_file || output.stem.value_or(checkpoint.stem) == kAdapterStem) return true;
+  const StoredWeights* stored = checkpoint.stored.get();
+  return !output.shard_size && !output.always_index && stored != nullptr && !stored->index &&
+         stored->shards.size() <= 1 && has_foreign_config(checkpoint);
+}
+
 WeightLayout lay_out_safetensors(std::vector<SharedTensor> tensors, const Checkpoint& checkpoint,
                                  const OutputOptions& output, TensorPool& pool) {
   const std::string stem = output.stem.value_or(checkpoint.stem);
-  std::vector<SharedTensor> of_adapter;
-  if (stem == kAdapterStem) of_adapter = tensors;
+  const bool one_file = needs_one_file(checkpoint, output);
+  std::vector<SharedTensor> all;
+  if (one_file) all = tensors;
   std::vector<WholeShard> whole = take_whole_shards(tensors, checkpoint, output, pool);
   if (tensors.empty() && shows_source_as_stored(checkpoint, output, whole))
     return {stored_files(*checkpoint.stored, std::move(whole)), true};
 
   const Metadata metadata = composed_metadata(checkpoint, output);
   std::vector<FileContents> composed;
-  if (stem != kAdapterStem) {
+  if (!one_file) {
     composed = compose_shards(std::move(tensors), metadata,
                               output.shard_size.value_or(kDefaultShardSize), pool);
   } else if (whole.size() > 1 || !tensors.empty()) {
-    // PEFT loads an adapter from one file only.
     whole.clear();
-    composed.push_back(compose_single(std::move(of_adapter), metadata, pool));
+    composed.push_back(compose_single(std::move(all), metadata, pool));
   }
   return {numbered_files(stem, output, std::move(whole), std::move(composed))};
 }

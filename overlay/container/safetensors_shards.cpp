@@ -140,10 +140,8 @@ FileContents finish_shard(std::vector<TensorGroup> groups, const Metadata& metad
   for (TensorGroup& group : groups) std::ranges::move(group, std::back_inserter(tensors));
   order_for_alignment(tensors);
   const auto remainder = block_remainder(tensors);
-  FileContents shard = shard_contents(std::move(tensors), metadata, remainder ? kPageBytes : 8,
-                                      remainder.value_or(0), pool);
-  shard.caches_copies = true;  // Only an adapter's one file can have both kinds, and it is small.
-  return shard;
+  return shard_contents(std::move(tensors), metadata, remainder ? kPageBytes : 8,
+                        remainder.value_or(0), pool);
 }
 
 class ShardPacker {
@@ -330,8 +328,14 @@ std::vector<FileContents> compose_shards(std::vector<SharedTensor> tensors,
 FileContents compose_single(std::vector<SharedTensor> tensors, const Metadata& metadata,
                             TensorPool& pool) {
   std::vector<TensorGroup> groups = take_computed(tensors);
+  uint64_t copied = 0;
+  for (const SharedTensor& copy : tensors) copied += data_of(copy).size();
   if (!tensors.empty()) groups.insert(groups.begin(), std::move(tensors));
-  return finish_shard(std::move(groups), metadata, pool);
+  FileContents file = finish_shard(std::move(groups), metadata, pool);
+  // Caching a few copies lets the kernel pass the file through. Many would fill the cache.
+  file.caches_copies =
+      copied < std::max(kLargeSourceBytes, (file.tensors.back().end() - copied) / 8);
+  return file;
 }
 
 }  // namespace graftfs

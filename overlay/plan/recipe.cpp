@@ -88,7 +88,8 @@ uint64_t parse_shard_size(const Node& size) {
 
 OutputOptions parse_output(const Node& given) {
   const Node output = bind_keys(given, document_keys().output);
-  OutputOptions options{.always_index = output.at("index").text() == "always"};
+  OutputOptions options{.always_index = output.at("index").text() == "always",
+                        .one_file = output.at("index").text() == "never"};
   for (const Container* container : kContainers)
     if (const Node* name = output.find("container");
         name != nullptr && container->name == name->text())
@@ -260,13 +261,14 @@ const DocumentKeys& document_keys() {
                 allowable_codes(), "code"},
                {"architecture", Takes::Architecture, kOptional, "what graftfs should know of it"},
                {"each", Takes::Map, kOptional, "names with several values, for a view of each"}},
-      .output = {{"container", Takes::Text, kOptional, "the file format, if not the model's own",
-                  container_names()},
-                 {"shard_size", Takes::Text, kOptional, "the largest shard, such as 5GB"},
-                 {"index", Takes::Text, "auto", "when to write an index", {"auto", "always"}},
-                 {"stem", Takes::Text, kOptional, "what the names of the shards start with"},
-                 {"metadata", Takes::Map, kOptional,
-                  "the shards' __metadata__, or keys of GGUF to set or drop"}},
+      .output =
+          {{"container", Takes::Text, kOptional, "the file format, if not the model's own",
+            container_names()},
+           {"shard_size", Takes::Text, kOptional, "the largest shard, such as 5GB"},
+           {"index", Takes::Text, "auto", "when to write an index", {"auto", "always", "never"}},
+           {"stem", Takes::Text, kOptional, "what the names of the shards start with"},
+           {"metadata", Takes::Map, kOptional,
+            "the shards' __metadata__, or keys of GGUF to set or drop"}},
       .source = {{"path", Takes::Text, kRequired, "a folder, a file or a Hub model"},
                  {"pins", Takes::Text, kOptional, "a file with the SHA-256 of each of its files"}},
       .architecture = {
