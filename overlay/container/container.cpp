@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "overlay/dialect/dialect.h"
+#include "overlay/model/lora/own_adapters.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
@@ -32,9 +33,14 @@ ViewFiles lay_out(Checkpoint& checkpoint, const OutputOptions& output, TensorPoo
   WeightLayout weights = container.lay_out(pool.as_stored(std::exchange(checkpoint.tensors, {})),
                                            checkpoint, output, pool);
   ViewFiles layout{std::move(weights.files), {}};
+  std::string adapter;  // The weights of one that lies beside the model's, and still fits.
+  for (const OwnAdapter& own : own_adapters(checkpoint))
+    if (own.folder.empty() && !checkpoint.adapters.unfit.contains(own.folder))
+      adapter = own.weights;
   for (const auto& [name, file] : checkpoint.files) {
-    const bool belongs = file.content ||
-                         (name == kAdapterConfigFile && (stem == kAdapterStem || !has_tensors)) ||
+    const bool belongs = file.content || name == adapter ||
+                         (name == kAdapterConfigFile &&
+                          (stem == kAdapterStem || !has_tensors || !adapter.empty())) ||
                          (weights.as_stored && file.folder == checkpoint.stored->folder);
     if (belongs || !stands_for_weights(name)) {
       layout.files.push_back(plain_file(name, file.open(name)));

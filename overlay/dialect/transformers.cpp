@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "overlay/model/layout/checks.h"
+#include "overlay/model/lora/own_adapters.h"
 #include "overlay/model/quant/config_update.h"
 #include "overlay/model/quant/forms.h"
 #include "overlay/model/quant/loader_limits.h"
@@ -70,6 +71,7 @@ void check_against_config(const Checkpoint& model, const ModelLayout& layout,
     check_lfs_pointers(model, diagnostics);
     check_token_tables(model.tensors, layout, diagnostics);
   }
+  check_own_adapters(model, diagnostics);
   report_deferred(model, diagnostics);
 }
 

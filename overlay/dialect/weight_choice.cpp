@@ -85,7 +85,7 @@ class WeightChoice {
     if (named != nullptr)
       choose_named(*named);
     else
-      choose_by_default();
+      choose_by_default(!for_mlx_ && is_for_sentence_transformers(model));
     if (!for_mlx_) keep_fused_layers_whole(named != nullptr);
     if (chosen_.empty() && !context_.optional) refuse_empty_choice();
     if (!chosen_.empty()) shortfall_.report(values_in(chosen_), scheme_, model);
@@ -177,7 +177,7 @@ class WeightChoice {
     leave_alone(weight.first, reason, columns != 0 && columns == columns_of(weight));
   }
 
-  void choose_by_default() {
+  void choose_by_default(bool encodes_sentences) {
     for (const Entry& entry : tensors_) {
       const auto& [name, tensor] = entry;
       std::string_view reason;
@@ -189,6 +189,8 @@ class WeightChoice {
         reason = "in an MTP head";
       else if (format_of(tensor) != nullptr)
         reason = "already quantized";
+      else if (encodes_sentences && layout_.is(name, Mark::Converted))
+        reason = "sentence-transformers reads it only plain";
       else if (reason = unfit_reason(name, tensor); reason.empty())
         reason = default_reason(name);
 

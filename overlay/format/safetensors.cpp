@@ -18,7 +18,8 @@ constexpr uint64_t kMaxIndexBytes = 512 * kMiB;
 constexpr size_t kMaxShards = 20'000;
 
 bool is_secondary_weights(std::string_view name) {
-  return name.starts_with("consolidated") || name.starts_with("adapter_model");
+  return name.starts_with("consolidated") || name.starts_with("open_clip_") ||
+         name.starts_with(kAdapterStem) || name.ends_with(kMlxAdapterFile);
 }
 
 std::optional<std::string> choose_index(const Folder& folder, std::vector<std::string> indexes) {
@@ -92,13 +93,18 @@ std::optional<WeightFiles> detect_safetensors(Folder& folder, Diagnostics& diagn
     std::erase_if(indexes, is_secondary_weights);
   }
 
+  const auto exists = [&](const auto& name) {
+    return std::ranges::binary_search(folder.names(), name);
+  };
+  // The model that an adapter lies beside may be in PyTorch's format.
+  if (shards == std::vector{single_shard_name(kAdapterStem)} && exists(kConfigFile) &&
+      (exists("pytorch_model.bin") || exists("pytorch_model.bin.index.json")))
+    return std::nullopt;
+
   WeightFiles files;
   if ((files.index = choose_index(folder, indexes))) {
     read_index(folder, files);
     files.stem = files.index->substr(0, files.index->size() - kIndexEnding.size());
-    const auto exists = [&](const auto& name) {
-      return std::ranges::binary_search(folder.names(), name);
-    };
     if (!shards.empty() && std::ranges::none_of(files.shards, exists)) {
       diagnostics.report(
           code::kStaleIndex,
@@ -158,7 +164,7 @@ void complete_shards(Folder& folder, WeightFiles& files) {
 
 const Format& safetensors_format() {
   static const Format format{
-      detect_safetensors, read_safetensors, {"adapter_model.safetensors", "adapters.safetensors"}};
+      detect_safetensors, read_safetensors, {"adapter_model.safetensors", kMlxAdapterFile}};
   return format;
 }
 

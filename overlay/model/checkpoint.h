@@ -37,6 +37,13 @@ struct StoredWeights {
   std::any header = {};  // Checkpoint::header, as it was read.
 };
 
+// What the steps did with the adapters that lie in the source's folder.
+struct AdapterHistory {
+  std::optional<Digest> merged_unasked;  // The weights of the one that was merged before a step.
+  bool is_chosen = false;                // A `lora` step named one, so the others are alternatives.
+  std::map<std::string, std::string> unfit;  // By folder, why the view cannot keep it.
+};
+
 class Family;
 class Dialect;
 
@@ -55,6 +62,8 @@ struct Checkpoint {
   std::optional<Loader> loader;             // The view's `for`.
   std::vector<std::string> allowed;         // The view's `allow`.
   std::shared_ptr<const Family> overrides;  // The view's `architecture`, or null.
+  std::optional<Dtype> cast_dtype;          // What a step gave all weights, for a later config.
+  AdapterHistory adapters;
   // Each is reported only if its tensor reaches the finished view, since a later step may mend it.
   std::vector<std::pair<Tensor, Diagnostic>> deferred;
 

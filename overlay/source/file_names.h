@@ -13,6 +13,10 @@ inline constexpr std::string_view kShardEnding = ".safetensors";
 inline constexpr std::string_view kIndexEnding = ".safetensors.index.json";
 inline constexpr std::string_view kAdapterStem = "adapter_model";
 inline constexpr std::string_view kAdapterConfigFile = "adapter_config.json";
+inline constexpr std::string_view kMlxAdapterFile = "adapters.safetensors";
+inline constexpr std::string_view kAdapterWeightFiles[] = {"adapter_model.safetensors",
+                                                           kMlxAdapterFile, "adapter_model.bin"};
+inline constexpr std::string_view kSentenceModulesFile = "modules.json";
 inline constexpr std::string_view kManifestFile = "graftfs-manifest.json";
 inline constexpr std::string_view kInspectionFolder = ".graftfs";
 

@@ -3,6 +3,13 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "overlay/dialect/dialect.h"
+#include "overlay/dialect/sentence_files.h"
+#include "overlay/dialect/tokenizer_files.h"
+#include "overlay/model/lora/own_adapters.h"
+#include "overlay/model/quant/declaration.h"
+#include "overlay/model/quant/format.h"
+#include "overlay/model/quant/loader_limits.h"
 #include "overlay/recipe/selection.h"
 #include "overlay/source/file_names.h"
 #include "overlay/steps/step.h"
@@ -28,6 +35,26 @@ Json assignments(const Node& node, StepContext& context) {
   return values;
 }
 
+// A config that comes after a cast describes the weights as they were before it.
+void follow_earlier_cast(Checkpoint& model) {
+  if (!model.cast_dtype || model.try_read_json().empty()) return;
+  const bool all_floats = std::ranges::all_of(model.tensors, [](const auto& entry) {
+    return is_plain(entry.second) && is_plain_float(entry.second.dtype());
+  });
+  const bool has_integers = std::ranges::any_of(model.tensors, [](const auto& entry) {
+    return is_plain(entry.second) && !is_plain_float(entry.second.dtype());
+  });
+  declare_dtype(model, config_dtype_name(*model.cast_dtype), has_integers);
+  if (all_floats && read_declaration(model).method != QuantMethod::Other) erase_declaration(model);
+}
+
+// Whether the step has a word that ends so, as a key or in a dotted path.
+bool names_setting(const Node& arguments, std::string_view ending) {
+  bool found = false;
+  arguments.each_scalar([&](const Node& word) { found |= word.text().ends_with(ending); });
+  return found;
+}
+
 Checkpoint apply_config(Checkpoint model, const Node& arguments, StepContext& context) {
   const std::string& file = arguments.at("file").text();
   if (!is_plain_relative_path(file) || is_reserved_path(file) || file.ends_with(kIndexEnding))
@@ -51,6 +78,10 @@ Checkpoint apply_config(Checkpoint model, const Node& arguments, StepContext& co
     for (const Node& key : drop->items()) drop_path(config, key.text());
   context.report(code::kStepNote, "{} {}", model.files.contains(file) ? "edited" : "created", file);
   model.write_json(config, file);
+  if (file != kConfigFile) return model;
+  if (names_setting(arguments, "dtype")) model.cast_dtype.reset();  // The user's word holds.
+  if (names_setting(arguments, "$ref") && !names_setting(arguments, "quantization_config"))
+    follow_earlier_cast(model);
   return model;
 }
 
@@ -65,16 +96,33 @@ void filter_files(Checkpoint& holder, const Node& arguments, StepContext& contex
     for (const std::string& name : select_files(holder, *drop, context)) holder.files.erase(name);
 }
 
+// Files that belong together replace the model's as a set.
+void bring_files(Checkpoint& model, const Checkpoint& given, StepContext& context) {
+  TokenizerChange tokenizer(model, given);
+  take_sentence_files(model, given);
+  for (const auto& [name, file] : given.files) model.files[name] = file;
+  if (model.dialect->container() != transformers_dialect().container()) return;
+  if (std::ranges::any_of(given.files, [](auto& file) { return is_tokenizer_file(file.first); })) {
+    tokenizer.apply();
+    // Configs that come with the tokenizer have its ids.
+    if (!given.files.contains(file_of_end_tokens(model))) tokenizer.follow_end_token(context);
+  }
+  if (given.files.contains(kConfigFile)) follow_earlier_cast(model);
+  if (given.files.contains(kSentenceModulesFile)) follow_sentence_modules(model);
+}
+
 Checkpoint apply_files(Checkpoint model, const Node& arguments, StepContext& context) {
   if (arguments.entries().empty()) fail("it needs `from`, `keep` or `drop`");
   if (const Node* from = arguments.find("from")) {
     Checkpoint other = context.load(*from, {.kind = LoadRequest::Kind::FilesOnly});
-    std::erase_if(other.files, [](const auto& file) {
-      return file.first != kAdapterConfigFile && stands_for_weights(file.first);
+    // Another adapter's config must not replace that of the one beside the weights.
+    const bool has_adapter = std::ranges::any_of(own_adapters(model), &OwnAdapter::is_loaded);
+    std::erase_if(other.files, [&](const auto& file) {
+      return (has_adapter || file.first != kAdapterConfigFile) && stands_for_weights(file.first);
     });
     filter_files(other, arguments, context);
     context.report(code::kStepNote, "brought in {}", count_of(other.files.size(), "file"));
-    for (auto& [name, file] : other.files) model.files[name] = std::move(file);
+    bring_files(model, other, context);
   } else {
     const size_t before = model.files.size();
     filter_files(model, arguments, context);

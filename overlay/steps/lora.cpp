@@ -1,13 +1,19 @@
+#include "overlay/steps/lora.h"
+
 #include <algorithm>
 #include <map>
 #include <set>
 #include <utility>
 
+#include "overlay/dialect/adapter_files.h"
+#include "overlay/dialect/task_head.h"
+#include "overlay/format/format.h"
 #include "overlay/model/layout/ties.h"
 #include "overlay/model/lora/merge_target.h"
+#include "overlay/model/lora/own_adapters.h"
 #include "overlay/model/names.h"
-#include "overlay/model/tokenizer.h"
 #include "overlay/recipe/selection.h"
+#include "overlay/source/file_names.h"
 #include "overlay/steps/step.h"
 #include "overlay/tensor/arithmetic.h"
 #include "overlay/tensor/reshape.h"
@@ -18,12 +24,10 @@ namespace {
 // A tensor of the adapter that takes the place of the model's.
 struct SavedTensor {
   NamedTensor saved;
-  bool in_module_to_save;
+  bool in_module_to_save, in_task_head;
 };
 
 using SavedTensors = std::map<std::string, SavedTensor>;  // By stored name.
-
-constexpr const char* kAdapterTokenizer = R"({from: ADAPTER, keep: ["token*", "chat_template*"]})";
 
 // Whether the tensor is an embedding, an output head, or the bias of one.
 bool has_token_rows(const ModelLayout& layout, std::string_view name) {
@@ -78,27 +82,28 @@ SavedTensors saved_tensors(const LoraAdapter& adapter, const NameIndex& index) {
   for (const auto& [path, module] : adapter.modules)
     for (const auto& [parameter, tensor] : module.replacements)
       saved.emplace(index.whole(fmt::format("{}.{}", path, parameter)),
-                    SavedTensor{tensor, adapter.options.saves(module.path)});
+                    SavedTensor{tensor, adapter.options.saves(module.path),
+                                is_in_task_head(adapter, module)});
   return saved;
 }
 
 // An embedding or a head may change its number of rows. Returns whether one of them was replaced.
 bool replace_saved_tensors(Tensors& tensors, const ModelLayout& layout, const SavedTensors& saved,
-                           const LoraOptions& options, StepContext& context) {
+                           Diagnostics& context) {
   size_t replaced = 0;
   bool has_tokens = false;
   for (const auto& entry : saved) {
     const std::string& name = entry.first;
     const NamedTensor& own = entry.second.saved;
-    if (!tensors.contains(name) && options.adds_task_head && entry.second.in_module_to_save) {
+    if (!tensors.contains(name) && entry.second.in_task_head) {
       add_tensor(tensors, name, own.tensor);
-      context.report(code::kStepNote, "added {}; the config must name its task's class", name);
       continue;
     }
     Tensor& tensor = adapter_target(tensors, name, own);
     const bool by_token = has_token_rows(layout, name);
     tensor = with_context(name, [&] {
-      require_fit(tensor, own, by_token);
+      require_fit(tensor, own,
+                  by_token || (entry.second.in_task_head && is_of_any_task_head(name)));
       return in_dtype_of(tensor, own);
     });
     has_tokens |= by_token;
@@ -140,10 +145,11 @@ bool replace_token_rows(Tensors& tensors, const LoraAdapter& adapter, const Name
 
 // Sets `vocab_size` if the adapter changed it. Throws unless every embedding and head followed.
 void follow_vocabulary(const Tensors& before, Checkpoint& model, const ModelLayout& layout,
-                       StepContext& context) {
+                       bool drops_head, Diagnostics& context) {
   const Tensors::value_type *resized = nullptr, *behind = nullptr;
   for (const auto& entry : before) {
-    if (!layout.spans_vocabulary(entry)) continue;
+    if (!layout.spans_vocabulary(entry) || (drops_head && layout.is_output_head(entry.first)))
+      continue;
     const auto& now = *model.tensors.find(entry.first);
     (layout.spans_vocabulary(now) ? behind : resized) = &now;
   }
@@ -153,41 +159,6 @@ void follow_vocabulary(const Tensors& before, Checkpoint& model, const ModelLayo
     fail("the adapter gives {} {} rows, but has none for {}; `resize` both first", resized->first,
          size, behind->first);
   set_vocabulary_size(model, size, context);
-}
-
-// Takes the adapter's tokenizer if it trained tokens, or else warns where its chat template
-// differs.
-void follow_tokenizer(Checkpoint& model, const Checkpoint& adapter, bool trained_tokens,
-                      StepContext& context) {
-  if (!trained_tokens) {
-    if (const std::string own = chat_template_of(adapter);
-        !own.empty() && own != chat_template_of(model))
-      context
-          .report(code::kTokenizersDiffer,
-                  "the adapter was saved with another chat template than the model's; take it and "
-                  "the tokenizer with `files: {}`",
-                  kAdapterTokenizer)
-          .mended_by(further_step("files", kAdapterTokenizer));
-    return;
-  }
-  // Only the source's own files give way. A file that an earlier step chose stays.
-  const auto give_up = [&](const std::string& name) {
-    const auto old = model.files.find(name);
-    if (old != model.files.end() && model.stored && old->second.folder == model.stored->folder)
-      model.files.erase(old);
-  };
-  // Loaders prefer these files to the older forms that the adapter may have.
-  if (!chat_template_of(adapter).empty()) give_up("chat_template.jinja");
-  if (adapter.files.contains("added_tokens.json") && adapter.files.contains("tokenizer.model"))
-    give_up("tokenizer.json");
-  size_t taken = 0;
-  for (const auto& [name, file] : adapter.files) {
-    if (!is_tokenizer_file(name)) continue;
-    give_up(name);
-    taken += model.files.emplace(name, file).second ? 1 : 0;
-  }
-  if (taken > 0)
-    context.report(code::kStepNote, "took {} of the adapter's tokenizer", count_of(taken, "file"));
 }
 
 // Returns the name of the output head that the adapter changes, or "".
@@ -249,7 +220,7 @@ void rename_adapter_modules(LoraAdapter& adapter, const Node& mapping, StepConte
 
 void untie_if_changed(Checkpoint& model, const ModelLayout& layout, const Ties& ties,
                       const LoraAdapter& adapter, const std::vector<LoraTarget>& targets,
-                      SavedTensors& saved, StepContext& context) {
+                      SavedTensors& saved, Diagnostics& context) {
   std::set<std::string> merged;
   for (const LoraTarget& target : targets)
     for (const StoredRows& run : target.stored) merged.insert(run.tensors.front());
@@ -261,37 +232,116 @@ void untie_if_changed(Checkpoint& model, const ModelLayout& layout, const Ties& 
   if (guessed) layout.report_guess("the tied head is " + ties.groups().front().back(), context);
 }
 
-Checkpoint apply_lora(Checkpoint model, const Node& arguments, StepContext& context) {
-  const double strength = arguments.at("scale").number();
-  const ModelLayout layout(model);
-  const Checkpoint source =
-      context.load(arguments.at("from"), {.kind = LoadRequest::Kind::Adapter});
-  LoraAdapter adapter(source, layout);
-  if (const Node* rename = arguments.find("rename"))
-    rename_adapter_modules(adapter, *rename, context);
+void report_zero_scale(const LoraAdapter& adapter, const std::vector<LoraTarget>& targets,
+                       Diagnostics& context) {
+  const auto is_idle = [&](const LoraTarget& target) {
+    return adapter.options.alpha.of(target.setting) == 0;
+  };
+  if (const auto first = std::ranges::find_if(targets, is_idle); first != targets.end())
+    context.report(code::kZeroScale,
+                   "{}: {} is 0 for {}, such as '{}', so their factors would change nothing; set "
+                   "it to the value that the adapter was trained with",
+                   kAdapterConfigFile,
+                   adapter.from_mlx ? "lora_parameters.scale" : "lora_alpha or alpha_pattern",
+                   count_of(std::ranges::count_if(targets, is_idle), "module"), first->setting);
+}
 
+// `scale` is the user's factor for the adapter's own.
+void merge_adapter(Checkpoint& model, const ModelLayout& layout, LoraAdapter& adapter,
+                   const Checkpoint& source, const Node& scale, Diagnostics& context) {
+  const double strength = scale.number();
+  const bool has_task_head = count_task_labels(adapter).has_value();
+  unwrap_task_modules(adapter, layout);
   const Tensors before = model.tensors;
   const Ties ties(before, layout, adapted_head(adapter, layout));
   const NameIndex index(before, ties.unstored(before), layout, {Naming::Memory, Naming::Mlx});
   const std::vector<LoraTarget> targets = find_targets(adapter, index);
+  if (strength != 0) report_zero_scale(adapter, targets, context);
   SavedTensors saved = saved_tensors(adapter, index);
-  untie_if_changed(model, layout, ties, adapter, targets, saved, context);
+  // A task's class has no output head.
+  if (!has_task_head || layout.is_encoder_decoder())
+    untie_if_changed(model, layout, ties, adapter, targets, saved, context);
 
-  bool trained_tokens =
-      replace_saved_tensors(model.tensors, layout, saved, adapter.options, context);
+  bool trained_tokens = replace_saved_tensors(model.tensors, layout, saved, context);
   trained_tokens |= replace_token_rows(model.tensors, adapter, index, ties);
-  follow_vocabulary(before, model, layout, context);
-  follow_tokenizer(model, source, trained_tokens, context);
+  follow_vocabulary(before, model, layout, has_task_head, context);
+  take_adapter_files(model, source, trained_tokens, has_task_head, context);
 
   TargetMerger merger(model.tensors, layout, adapter, targets);
   for (const LoraTarget& target : targets)
-    merger.merge(target, to_f32(adapter.options.scale_of(target.setting) * strength, arguments));
+    merger.merge(target, to_f32(adapter.options.scale_of(target.setting) * strength, scale));
   context.report(code::kStepNote, "merged {} into {}", adapter.options.dora ? "DoRA" : "LoRA",
                  count_of(targets.size(), "weight"));
+  follow_task_head(model, adapter, source, context);
+}
+
+// Settles what becomes of the model's own adapters. Returns false if `source` is merged already.
+bool choose_adapter(Checkpoint& model, const Checkpoint& source, const Node& arguments,
+                    Diagnostics& context) {
+  const std::vector<OwnAdapter> own = own_adapters(model);
+  AdapterHistory& history = model.adapters;
+  if (own.empty() && !history.merged_unasked) return true;
+  const std::optional<Digest> identity = adapter_identity(source);
+  if (history.merged_unasked) {
+    const bool is_same = identity == history.merged_unasked;
+    if (!is_same || arguments.at("scale").number() != 1)
+      context.report(code::kUnmergedAdapter,
+                     "an earlier step merged the whole adapter that lies beside the weights; put "
+                     "the `lora` steps first");
+    if (is_same) return false;
+  }
+  for (const OwnAdapter& adapter : own) {
+    if (model.files.at(adapter.weights).open(adapter.weights)->traits().digest == identity) {
+      forget_adapter(model, adapter);
+      history.is_chosen = true;
+    } else if (adapter.is_loaded()) {
+      history.unfit.emplace(adapter.folder, "`lora` names another, perhaps in its place");
+    }
+  }
+  return true;
+}
+
+Checkpoint apply_lora(Checkpoint model, const Node& arguments, StepContext& context) {
+  const ModelLayout layout(model);
+  const Checkpoint source =
+      context.load(arguments.at("from"), {.kind = LoadRequest::Kind::Adapter});
+  if (!choose_adapter(model, source, arguments, context)) return model;
+  LoraAdapter adapter(source, layout);
+  if (const Node* rename = arguments.find("rename"))
+    rename_adapter_modules(adapter, *rename, context);
+  merge_adapter(model, layout, adapter, source, arguments.at("scale"), context);
   return model;
 }
 
 }  // namespace
+
+void merge_loaded_adapter(Checkpoint& model, Diagnostics& diagnostics) {
+  for (const OwnAdapter& own : own_adapters(model)) {
+    if (!own.is_loaded() || model.adapters.unfit.contains(own.folder)) continue;
+    try {
+      const ModelLayout layout(model);
+      if (value_at(layout.config(), "has_lora_adapter") == true)
+        fail("the model turns it on only for some inputs");
+      Diagnostics found;
+      Checkpoint source = CheckpointReader(1, false).read(
+          {model.stored->folder}, {.kind = LoadRequest::Kind::Adapter}, found);
+      source.files = model.files;  // A step may have edited its config.
+      LoraAdapter adapter(source, layout);
+      Checkpoint merged = model;
+      found.report(code::kStepNote,
+                   "transformers loads the adapter beside the weights, so it is merged first");
+      merge_adapter(merged, layout, adapter, source, Node::of_plain("1", own.source), found);
+      forget_adapter(merged, own);
+      merged.adapters.merged_unasked = adapter_identity(source);
+      model = std::move(merged);
+      diagnostics.add(found);
+    } catch (const OutOfDescriptors&) {
+      throw;
+    } catch (const Error& error) {
+      model.adapters.unfit[own.folder] = fmt::format("merging it failed ({})", error.what());
+    }
+  }
+}
 
 Step lora_step() {
   return {"lora",

@@ -1,4 +1,6 @@
 #include "base/text.h"
+#include "overlay/model/lora/own_adapters.h"
+#include "overlay/steps/lora.h"
 #include "overlay/steps/step.h"
 
 // Each step has a line here. STEP(x) stands for the function x_step, which returns the step.
@@ -54,6 +56,15 @@ Checkpoint apply_step(const std::string& name,
   const std::string place = arguments.front().second.place();
   const Step& step = find_step(Node::of_text(name, place));
   return step.apply(std::move(model), step.bind(Node::of_map(arguments, place)), context);
+}
+
+Checkpoint Step::apply(Checkpoint model, const Node& arguments, StepContext& context) const {
+  // After these an adapter still fits. `lora` may be about to merge it in its own way.
+  if (!is_one_of(name, {"cast", "config", "dequantize", "expect", "files", "lora"}))
+    merge_loaded_adapter(model, context);
+  if (is_one_of(name, {"experts", "layers"}))
+    outgrow_other_adapters(model, fmt::format("it does not fit after `{}`", name), false, context);
+  return change(std::move(model), arguments, context);
 }
 
 Node Step::bind(const Node& arguments) const {

@@ -16,7 +16,10 @@ struct Step {
   RecipeKeys keys;
   // Gets the arguments as bind() returns them. It sees headers and configs, never tensor data. An
   // Error that it throws gets the step's place and name put in front.
-  Checkpoint (*apply)(Checkpoint model, const Node& arguments, StepContext& context);
+  Checkpoint (*change)(Checkpoint model, const Node& arguments, StepContext& context);
+
+  // Runs `change`, once the model's own adapter is merged if the step needs that.
+  Checkpoint apply(Checkpoint model, const Node& arguments, StepContext& context) const;
 
   // Returns the arguments in long form, checked against `keys` and with their defaults.
   Node bind(const Node& arguments) const;

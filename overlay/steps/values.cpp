@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "overlay/dialect/dialect.h"
+#include "overlay/model/lora/own_adapters.h"
 #include "overlay/model/quant/forms.h"
 #include "overlay/model/quant/stored_weights.h"
 #include "overlay/recipe/selection.h"
@@ -55,6 +56,18 @@ std::vector<std::string> tensors_to_cast(const Tensors& tensors, const Node& arg
   return names;
 }
 
+// Tells the config, and any that comes later, if all weights now have this dtype.
+void declare_if_whole(Checkpoint& model, Dtype dtype, bool even_if_absent) {
+  const bool whole = std::ranges::all_of(model.tensors, [&](const auto& entry) {
+    const Tensor& tensor = entry.second;
+    return is_plain(tensor) && (tensor.dtype() == dtype || !is_castable(tensor.dtype()));
+  });
+  if (!whole) return;
+  model.cast_dtype = dtype;
+  if (model.files.contains(kConfigFile))
+    declare_dtype(model, config_dtype_name(dtype), even_if_absent);
+}
+
 Checkpoint apply_cast(Checkpoint model, const Node& arguments, StepContext& context) {
   const Dtype dtype = target_dtype(arguments);
   refuse_unknown_quantization(model);
@@ -76,13 +89,8 @@ Checkpoint apply_cast(Checkpoint model, const Node& arguments, StepContext& cont
     fail(step_key("optional", "true"),
          "none of the tensors is floating point; leave the step out, or mark it `optional: true`");
 
-  const bool whole = std::ranges::all_of(model.tensors, [&](const auto& entry) {
-    const Tensor& tensor = entry.second;
-    return is_plain(tensor) && (tensor.dtype() == dtype || !is_castable(tensor.dtype()));
-  });
   // Without a declared dtype, transformers takes the first shard's, which may hold only integers.
-  if (whole && model.files.contains(kConfigFile))
-    declare_dtype(model, config_dtype_name(dtype), has_integers);
+  declare_if_whole(model, dtype, has_integers);
   return model;
 }
 
@@ -120,12 +128,32 @@ Checkpoint apply_dequantize(Checkpoint model, const Node& arguments, StepContext
     fail(step_key("optional", "true"),
          "no {} is quantized; leave the step out, or mark it `optional: true`",
          patterns != nullptr ? "tensor that matches" : "tensor");
+  if (found) declare_if_whole(model, dtype, false);
   return model;
+}
+
+// The refusal is thrown at once, since a conversion would fail on an adapter for a lesser reason.
+void refuse_to_quantize_adapter(const Checkpoint& model, std::string_view scheme,
+                                StepContext& context) {
+  if (!holds_only_an_adapter(model)) return;
+  context.report(code::kAdapterFactors,
+                 "this is an adapter, and no loader reads its factors once they are quantized; "
+                 "merge it first, as in `BASE --lora {} --quantize {}`",
+                 model.stored ? model.stored->label : "ADAPTER", scheme);
+  if (auto refusal = Policy{.allowed = model.allowed}.apply(context)) throw Error(*refusal);
 }
 
 Checkpoint apply_quantize(Checkpoint model, const Node& arguments, StepContext& context) {
   const SchemeEntry& scheme = find_scheme(lower_case(arguments.at("scheme").text()));
-  return dialect_of(scheme.family).quantize(std::move(model), scheme, arguments, context);
+  refuse_to_quantize_adapter(model, scheme.name, context);
+  if (const bool is_mlx = scheme.family == SchemeFamily::Mlx;
+      is_mlx || scheme.family == SchemeFamily::Ggml)
+    outgrow_other_adapters(model, is_mlx ? "mlx-lm does not read it" : "GGUF has no place for it",
+                           is_mlx, context);
+  std::vector<std::string> allowed = model.allowed;  // A conversion makes a new checkpoint.
+  model = dialect_of(scheme.family).quantize(std::move(model), scheme, arguments, context);
+  model.allowed = std::move(allowed);
+  return model;
 }
 
 }  // namespace

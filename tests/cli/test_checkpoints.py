@@ -186,7 +186,7 @@ def test_weights_in_other_forms_are_hidden_once_tensors_change(source, mnt, inde
     hidden = [
         "pytorch_model.bin", "pytorch_model-00001-of-00002.bin", "pytorch_model.bin.index.json",
         "consolidated.00.pth", "tf_model.h5", "flax_model.msgpack", "Tiny-Q4_K_M.gguf",
-        "onnx/model.onnx", "original/params.json", "adapter_config.json", "adapter_model.bin",
+        "onnx/model.onnx", "original/params.json", "adapter_model.bin",
         "consolidated.safetensors.index.json",
     ]  # fmt: skip
     for name in passed + hidden:

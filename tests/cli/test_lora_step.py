@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from harness import (
+    diagnostic_codes,
     graftfs,
     mounted,
     read_config,
@@ -218,10 +219,9 @@ def test_keys_that_only_record_the_training_are_passed_over(base, tmp_path):
     graftfs("diff", base, "--lora", plain, base, "--lora", noted)
 
 
-def test_another_chat_template_is_advice(base, tmp_path):
+def test_a_template_that_an_earlier_step_chose_stays(base, tmp_path):
     adapter = write_adapter(tmp_path / "adapter", PAIR)
     (adapter / "chat_template.jinja").write_text("{{ new }}")
-    (base / "tokenizer_config.json").write_text(json.dumps({"chat_template": "{{ old }}"}))
-    assert "chat template" in graftfs("plan", base, "--lora", adapter, "--strict").stderr
-    (adapter / "chat_template.jinja").write_text("{{ old }}")
-    assert not graftfs("plan", base, "--lora", adapter).stderr
+    (base / "tokenizer_config.json").write_text("{}")
+    edit = "config: {file: tokenizer_config.json, set: {chat_template: mine}}"
+    assert diagnostic_codes(base, "--step", edit, "--lora", adapter) == ["tokenizers-differ"]

@@ -16,6 +16,10 @@ namespace {
 constexpr double kDefaultRankAndAlpha = 8;
 constexpr size_t kMaxLoraExpressions = 1000;
 constexpr size_t kMaxModulesToSave = 10'000;
+constexpr std::pair<std::string_view, std::string_view> kTasksWithHeads[] = {
+    {"SEQ_CLS", "SequenceClassification"},
+    {"TOKEN_CLS", "TokenClassification"},
+    {"QUESTION_ANS", "QuestionAnswering"}};
 
 bool is_known_lora_option(std::string_view key) {
   static const std::set<std::string_view> known = {
@@ -151,8 +155,10 @@ LoraOptions::LoraOptions(const Json& config)
       fan_in_fan_out(lora_flag(config, "fan_in_fan_out")),
       keeps_tie(lora_flag(config, "ensure_weight_tying")) {
   check_lora_options(config);
-  const std::string task = lora_text(config, "task_type", "");
-  adds_task_head = task == "SEQ_CLS" || task == "TOKEN_CLS" || task == "QUESTION_ANS";
+  base_class = text_at(config, "auto_mapping.base_model_class");
+  const std::string task_type = lora_text(config, "task_type", "");
+  for (const auto& [type, ending] : kTasksWithHeads)
+    if (task_type == type || (task_type.empty() && base_class.ends_with(ending))) task = ending;
   unsigned major = 0, minor = 0;
   RE2::PartialMatch(lora_text(config, "peft_version", ""), R"(^(\d+)\.(\d+))", &major, &minor);
   knows_stack_axes = major > 0 || minor >= 19;

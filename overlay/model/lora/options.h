@@ -47,7 +47,10 @@ struct LoraOptions {
 
   PerModuleSetting rank, alpha;
   bool rank_stabilized, dora, has_bias, fan_in_fan_out, keeps_tie;
-  bool adds_task_head;  // The task has a head that a language model lacks.
+  // How the class's name ends, as in "TokenClassification". Empty unless the task has a head that
+  // a language model lacks.
+  std::string task;
+  std::string base_class;  // PEFT records it only for an adapter without a task_type.
   // Before 0.19, PEFT took a stack's last axis for the outputs, whatever it was.
   bool knows_stack_axes;
   std::vector<std::string> modules_to_save, target_parameters;

@@ -28,6 +28,8 @@ class LoaderCheck {
     check_method(*quantized->first, compressed);
     check_limits(has_decoding_flag(declaration.config));
     if (compressed) {
+      if (is_for_sentence_transformers(model_))
+        check_sentence_model(has_decoding_flag(declaration.config));
       check_partial_blocks();
       // transformers decodes what it converts by the first group, and passes plain weights on
       // only if that is FP8.
@@ -91,6 +93,15 @@ class LoaderCheck {
                [&](std::string_view name, const Tensor& tensor) {
                  return limit.is_hit(layout_, name, tensor);
                });
+  }
+
+  void check_sentence_model(bool decodes_on_load) {
+    report({Loader::Transformers}, "sentence-transformers does not get the weight decoded",
+           "`dequantize`, and then `quantize` with one scheme and its default choice of weights",
+           [&](std::string_view name, const Tensor& tensor) {
+             return decodes_on_load ? is_quantized_and_converted(layout_, name, tensor)
+                                    : format_of(tensor) != nullptr;
+           });
   }
 
   void check_partial_blocks() {

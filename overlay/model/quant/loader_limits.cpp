@@ -5,7 +5,9 @@
 #include <tuple>
 
 #include "overlay/model/layout/experts.h"
+#include "overlay/model/quant/declaration.h"
 #include "overlay/model/quant/format.h"
+#include "overlay/source/file_names.h"
 
 namespace graftfs {
 namespace {
@@ -209,6 +211,30 @@ void update_decoding_flag(Json& config, const Tensors& tensors, const ModelLayou
       if (limit.remedy == LoaderLimit::Remedy::Decode &&
           limit.is_hit(layout, kind.first->first, kind.first->second))
         config[kDecodingFlag] = true;
+}
+
+bool is_for_sentence_transformers(const Checkpoint& model) {
+  return model.files.contains(kSentenceModulesFile) &&
+         model.loader.value_or(Loader::Transformers) == Loader::Transformers;
+}
+
+bool is_quantized_and_converted(const ModelLayout& layout, std::string_view name,
+                                const Tensor& tensor) {
+  return format_of(tensor) != nullptr && layout.is(name, Mark::Converted);
+}
+
+void follow_sentence_modules(Checkpoint& model) {
+  if (!is_for_sentence_transformers(model) || model.try_read_json().empty()) return;
+  const ModelLayout layout(model);
+  Declaration declaration = read_declaration(model);
+  if (declaration.method != QuantMethod::CompressedTensors ||
+      value_at(declaration.config, "config_groups").size() > 1 ||
+      std::ranges::any_of(model.tensors, [&](const auto& entry) {
+        return is_quantized_and_converted(layout, entry.first, entry.second);
+      }))
+    return;
+  declaration.config[kDecodingFlag] = true;
+  write_declaration(model, declaration);
 }
 
 bool has_decoding_flag(const Json& config) { return value_at(config, kDecodingFlag) == true; }

@@ -51,6 +51,15 @@ std::span<const LoaderLimit> loader_limits();
 void update_decoding_flag(Json& config, const Tensors& tensors, const ModelLayout& layout);
 bool has_decoding_flag(const Json& config);
 
+// compressed-tensors decodes weights in a hook on the model's call, which sentence-transformers
+// goes around. So its models need `dequantize`, which misreads a weight that loading cuts or joins.
+bool is_for_sentence_transformers(const Checkpoint& model);
+bool is_quantized_and_converted(const ModelLayout& layout, std::string_view name,
+                                const Tensor& tensor);
+
+// Sets `dequantize` for such a model, if transformers can follow it.
+void follow_sentence_modules(Checkpoint& model);
+
 // Reports what some loaders get wrong in a safetensors model that others may read correctly.
 void check_loaders(const Checkpoint& model, const ModelLayout& layout, Diagnostics& diagnostics);
 

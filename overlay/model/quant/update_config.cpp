@@ -222,6 +222,7 @@ std::optional<QuantMethod> update_quantization_config(const TensorSnapshot& befo
   if (!changes.arrived.empty() || !changes.departed.empty()) {
     update_declaration(declaration, changes);
     write_declaration(checkpoint, declaration);
+    follow_sentence_modules(checkpoint);
   }
   return adopted;
 }

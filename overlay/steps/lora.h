@@ -1,0 +1,11 @@
+#pragma once
+
+#include "overlay/recipe/context.h"
+
+namespace graftfs {
+
+// transformers loads a model with the adapter that lies beside its weights. This merges that
+// adapter, or records in the model why it cannot be merged.
+void merge_loaded_adapter(Checkpoint& model, Diagnostics& diagnostics);
+
+}  // namespace graftfs
