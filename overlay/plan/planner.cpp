@@ -9,10 +9,12 @@
 #include "overlay/dialect/dialect.h"
 #include "overlay/mergekit/merge.h"
 #include "overlay/model/layout/family.h"
+#include "overlay/model/lora/own_adapters.h"
 #include "overlay/plan/flag_advice.h"
 #include "overlay/recipe/node.h"
 #include "overlay/recipe/selection.h"
 #include "overlay/source/file_names.h"
+#include "overlay/steps/lora.h"
 #include "overlay/steps/step.h"
 
 namespace graftfs {
@@ -114,6 +116,11 @@ class Planner::Context final : public StepContext {
       with_place(fmt::format("{}: {}: {}", source.place(), step.step,
                              source.is_scalar() ? source.text() : "its source"),
                  [&] { model.dialect->admit(step.step); });
+    // A donor's or a partner's weights are those that it answers with.
+    if (request.kind == LoadRequest::Kind::Model) {
+      merge_loaded_adapter(model, *this);
+      check_own_adapters(model, *this);
+    }
     return model;
   }
   Path resolve_path(const Node& where, std::string_view path) override {
@@ -280,7 +287,9 @@ Checkpoint Planner::load(const Node& source, const LoadRequest& request, const C
     if (const auto path = find_yaml_source(source, context.bases))
       return load_merge_file(source, *path, context);
   Diagnostics& diagnostics = context.view.diagnostics;
-  return reader_.read(sources_.open(source, context.bases, diagnostics), request, diagnostics);
+  const bool wants_weights = request.kind != LoadRequest::Kind::FilesOnly;
+  return reader_.read(sources_.open(source, context.bases, diagnostics, wants_weights), request,
+                      diagnostics);
 }
 
 Checkpoint Planner::load_merge_file(const Node& source, const Path& path, Context context) {

@@ -61,7 +61,7 @@ class Sources {
   // Opens a source in short form, or in long form with its pins checked. It does not take `view:`.
   // Unless only its other files are wanted, it reports a source that is one rank's part of a model.
   ModelSource open(const Node& source, const Bases& bases, Diagnostics& diagnostics,
-                   bool wants_weights = true);
+                   bool wants_weights);
 
   // Reads a small file that the recipe names, and counts it among the inputs.
   std::string read_input(const Node& where, const Path& path);

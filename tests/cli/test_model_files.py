@@ -13,6 +13,7 @@ from harness import (
     read_tree,
     refusal,
     write_model,
+    write_recipe,
     write_shard,
 )
 from shards import listing, recipe_for
@@ -318,3 +319,27 @@ def test_index_never_gives_one_file(tmp_path, export, steps):
     wanted = read_tensors(export(recipe_for(model, *steps)))
     out = export(recipe_for(model, *steps, index="never", shard_size="100"))
     assert listing(out) == ["model.safetensors"] and read_tensors(out) == wanted
+
+
+USES = {
+    "graft": lambda other: {
+        "from": "a",
+        "steps": [{"strip": "*.1.*"}, {"graft": {"from": other, "tensors": "*.1.*"}}],
+    },
+    "merge": lambda other: {
+        "merge_method": "linear",
+        "models": [{"model": other}, {"model": "a"}],
+        "parameters": {"weight": 1},
+    },
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_partner_has_its_adapter_merged(tmp_path, use):
+    write_base(tmp_path / "a")
+    tuned = write_adapter(write_base(tmp_path / "tuned"))
+    graftfs("export", tuned, tmp_path / "merged", "--lora", tuned)
+    for other in "tuned", "merged":
+        recipe = write_recipe(tmp_path / "recipe.json", USES[use](other))
+        graftfs("export", recipe, tmp_path / f"with-{other}")
+    assert read_tensors(tmp_path / "with-tuned") == read_tensors(tmp_path / "with-merged")
