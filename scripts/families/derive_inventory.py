@@ -1,4 +1,4 @@
-"""The tensors that a config implies, and their shapes: what stays true of all a family's samples."""
+"""The tensors that a config implies, and their shapes: what is true of all a family's samples."""
 
 import re
 from collections import defaultdict

@@ -64,7 +64,7 @@ class Call:
 def recorded_calls(
     model: Any, replayed: dict[str, list[Any]] | None = None
 ) -> dict[str, list[Any]]:
-    """Runs the model, and returns each layer's first call. A replayed layer gets that call's input."""
+    """Returns each layer's first call in a pass. A replayed layer gets that call's input."""
     lists = {
         name: each for name, each in layer_lists(model).items() if name in (replayed or [name])
     }

@@ -159,9 +159,9 @@ class Prober:
             seen = found.setdefault(path + type(section).attribute_map.get(key, key), set())
             return spy(lookup(section, key), seen)
 
-        with mock.patch.object(PreTrainedConfig, "__getattribute__", noting):
-            with contextlib.suppress(Exception):
-                self.family.outline(config)
+        tracing = mock.patch.object(PreTrainedConfig, "__getattribute__", noting)
+        with tracing, contextlib.suppress(Exception):
+            self.family.outline(config)
         return found
 
     def note_names(self, outline: Outline, names: set[str]) -> None:

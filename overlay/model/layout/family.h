@@ -149,7 +149,7 @@ class Family {
   std::string depends_on_depth, last_layer_type;
   std::string output_scale;                // Its default follows the tie flag.
   uint64_t sglang_mtp_layer = UINT64_MAX;  // SGLang knows this MTP layer by its number.
-  std::vector<Names> trained_settings;     // Settings that no shape reveals, with synonyms.
+  std::vector<Names> trained_settings;     // Settings that have several names.
 
  private:
   struct Patterns {
