@@ -8,11 +8,14 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-DEPS = Path(os.environ.get("GRAFTFS_DEPS", Path(__file__).resolve().parent.parent / ".deps"))
+ROOT = Path(__file__).resolve().parent.parent
+DEPS = Path(os.environ.get("GRAFTFS_DEPS", ROOT / ".deps"))
 PROGRAMS = DEPS / "llama.cpp" / "bin"
 CORES = len(os.sched_getaffinity(0))
 
-sys.path[1:1] = [str(DEPS / "converter"), str(DEPS / "converter" / "gguf-py")]
+PIN = re.findall(r"==(\S+)", (ROOT / "tests" / "converter.txt").read_text())[0]
+CONVERTER = DEPS / f"converter-{PIN}"
+sys.path[1:1] = [str(CONVERTER), str(CONVERTER / "gguf-py")]
 
 
 def run(program: str, *words: object) -> str:

@@ -13,9 +13,11 @@ from unittest import mock
 
 import needs
 import numpy as np
-from harness import TIMEOUT
+from harness import ROOT, TIMEOUT
 
-sys.path[1:1] = [str(needs.DEPS / "converter"), str(needs.DEPS / "converter" / "gguf-py")]
+PIN = re.search(r"==(\S+)", (ROOT / "tests" / "converter.txt").read_text())[1]
+CONVERTER = needs.DEPS / f"converter-{PIN}"
+sys.path[1:1] = [str(CONVERTER), str(CONVERTER / "gguf-py")]
 
 import gguf  # noqa: E402
 
