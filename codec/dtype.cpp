@@ -40,7 +40,7 @@ constexpr auto kBlockTypeFacts = std::to_array({
     block_type("IQ1_S", 256, 50),   block_type("IQ4_NL", 32, 18),   block_type("IQ3_S", 256, 110),
     block_type("IQ2_S", 256, 82),   block_type("IQ4_XS", 256, 136), block_type("IQ1_M", 256, 56),
     block_type("TQ1_0", 256, 54),   block_type("TQ2_0", 256, 66),   block_type("MXFP4", 32, 17),
-    block_type("NVFP4", 64, 36),    block_type("Q1_0", 128, 18),
+    block_type("NVFP4", 64, 36),    block_type("Q1_0", 128, 18),    block_type("Q2_0", 64, 18),
 });
 
 const DtypeFacts& facts_of(Dtype dtype) {

@@ -62,6 +62,7 @@ enum class Dtype : uint8_t {
   MXFP4,
   NVFP4,
   Q1_0,
+  Q2_0,
 };
 
 using Shape = std::vector<uint64_t>;

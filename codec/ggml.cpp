@@ -119,6 +119,7 @@ constexpr auto kBlockFormats = std::to_array<BlockFormat>({
     {Dtype::IQ4_XS, 0, 1},
     {Dtype::TQ1_0, 52, 1},
     {Dtype::TQ2_0, 64, 1},
+    {Dtype::Q2_0, 0, 1},
 });
 
 BlockFormat block_format(Dtype dtype) {

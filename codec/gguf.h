@@ -25,7 +25,7 @@ inline constexpr auto kGgmlTypes = std::to_array<std::pair<uint32_t, Dtype>>({
     {22, Dtype::IQ2_S},   {23, Dtype::IQ4_XS}, {24, Dtype::I8},      {25, Dtype::I16},
     {26, Dtype::I32},     {27, Dtype::I64},    {28, Dtype::F64},     {29, Dtype::IQ1_M},
     {30, Dtype::BF16},    {34, Dtype::TQ1_0},  {35, Dtype::TQ2_0},   {39, Dtype::MXFP4},
-    {40, Dtype::NVFP4},   {41, Dtype::Q1_0},
+    {40, Dtype::NVFP4},   {41, Dtype::Q1_0},   {42, Dtype::Q2_0},    {43, Dtype::F8_E4M3},
 });
 
 // Throws for a dtype that ggml lacks.

@@ -10,6 +10,9 @@
 
 namespace graftfs {
 
+// The tests of the program compare newer types with llama.cpp's Python package.
+inline constexpr uint32_t kLastTypeOfLibggml = 41;
+
 class Libggml {
  public:
   bool is_there() const { return library_ != nullptr; }

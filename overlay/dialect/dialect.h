@@ -2,7 +2,7 @@
 
 #include "codec/scheme.h"
 #include "overlay/model/layout/layer_settings.h"
-#include "overlay/recipe/context.h"
+#include "overlay/recipe/selection.h"
 
 namespace graftfs {
 
@@ -55,6 +55,19 @@ class Dialect {
   // Runs before `grafted` joins the model, and copies the `settings` that the model lacks.
   virtual void before_graft(Checkpoint& model, const Checkpoint& donor, const Tensors& grafted,
                             const Names& settings, Diagnostics& diagnostics) const = 0;
+
+  // Returns the endings of the tensors that scale a weight, if they are tensors of their own.
+  virtual Names scales_of(const Tensors& /*tensors*/, const std::string& /*weight*/) const {
+    return {};
+  }
+
+  // Returns the names of other forms of a weight, such as a fused one, which it would replace.
+  virtual Names rivals_of(std::string_view /*weight*/) const { return {}; }
+
+  // Runs before tensors of `source`, which may be the model itself, get these names in the model.
+  virtual void before_moves(Checkpoint& /*model*/, const Checkpoint& /*source*/,
+                            const std::vector<Renaming>& /*moves*/,
+                            Diagnostics& /*diagnostics*/) const {}
 
   // Returns the settings stored with the tensors, for reports. Null if they are in separate files.
   virtual Json header(const Checkpoint& /*model*/) const { return nullptr; }

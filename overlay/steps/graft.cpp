@@ -1,6 +1,8 @@
+#include <set>
+
 #include "overlay/dialect/dialect.h"
 #include "overlay/model/layout/family.h"
-#include "overlay/recipe/selection.h"
+#include "overlay/steps/moves.h"
 #include "overlay/steps/step.h"
 
 namespace graftfs {
@@ -17,27 +19,51 @@ void check_donor(const Checkpoint& model, const Checkpoint& donor) {
   }
 }
 
+// Gives the tensors their new names, and returns the old and new name of each.
+std::vector<Renaming> rename_grafted(Tensors& grafted, const Checkpoint& donor, const Node* mapping,
+                                     StepContext& context) {
+  std::vector<Renaming> moves;
+  if (mapping != nullptr)
+    moves = with_scales(donor, grafted, map_names(grafted, *mapping, context));
+  std::set<std::string> unmoved;
+  for (const auto& entry : grafted) unmoved.insert(unmoved.end(), entry.first);
+  for (const Renaming& move : moves) unmoved.erase(move.from);
+  rename_tensors(grafted, moves);
+  for (const std::string& name : unmoved) moves.push_back({name, name});
+  return moves;
+}
+
+// Returns the model's tensors that must go for the grafted ones, with their scales.
+Tensors replaced_by(const Tensors& grafted, const Checkpoint& model) {
+  Names names;
+  for (const auto& entry : grafted) {
+    if (model.tensors.contains(entry.first)) names.push_back(entry.first);
+    for (std::string& rival : model.dialect->rivals_of(entry.first))
+      if (model.tensors.contains(rival)) names.push_back(std::move(rival));
+  }
+  return with_scales(model, names);
+}
+
 Checkpoint apply_graft(Checkpoint model, const Node& arguments, StepContext& context) {
   const Node& patterns = arguments.at("tensors");
   const bool replace = arguments.at("replace").boolean();
   const Checkpoint donor = context.load(arguments.at("from"), wanting(patterns));
   check_donor(model, donor);
-  Tensors grafted;
-  for (const std::string& name : select_tensors(donor.tensors, patterns, context))
-    grafted.insert(grafted.end(), *donor.tensors.find(name));
-  if (const Node* mapping = arguments.find("rename"))
-    rename_tensors(grafted, map_names(grafted, *mapping, context));
+  Tensors grafted = with_scales(donor, select_tensors(donor.tensors, patterns, context));
+  const auto moves = rename_grafted(grafted, donor, arguments.find("rename"), context);
   Names settings;
   if (const Node* keys = arguments.find("config"))
     for (const Node& key : keys->items()) settings.push_back(key.text());
   model.dialect->before_graft(model, donor, grafted, settings, context);
+  model.dialect->before_moves(model, donor, moves, context);
 
-  for (auto& [name, tensor] : grafted) {
-    if (model.tensors.erase(name) > 0 && !replace)
+  for (const auto& entry : replaced_by(grafted, model)) {
+    if (!replace)
       fail(step_key("replace", "true"),
-           "the target already has '{}'; strip it first, or say `replace: true`", name);
-    add_tensor(model.tensors, name, std::move(tensor));
+           "the target already has '{}'; strip it first, or say `replace: true`", entry.first);
+    model.tensors.erase(entry.first);
   }
+  for (auto& [name, tensor] : grafted) add_tensor(model.tensors, name, std::move(tensor));
   return model;
 }
 

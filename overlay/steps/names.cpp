@@ -1,34 +1,42 @@
 // The steps that change only which names a model has.
 
+#include "overlay/dialect/dialect.h"
 #include "overlay/model/layout/ties.h"
-#include "overlay/recipe/selection.h"
+#include "overlay/steps/moves.h"
 #include "overlay/steps/step.h"
 
 namespace graftfs {
 namespace {
 
+Tensors selected_with_scales(const Checkpoint& model, const Node& arguments, StepContext& context) {
+  return with_scales(model, select_tensors(model.tensors, arguments.at("tensors"), context));
+}
+
+std::vector<Renaming> begin_moves(Checkpoint& model, const Node& mapping, StepContext& context) {
+  auto moves = with_scales(model, model.tensors, map_names(model.tensors, mapping, context));
+  model.dialect->before_moves(model, model, moves, context);
+  return moves;
+}
+
 Checkpoint apply_strip(Checkpoint model, const Node& arguments, StepContext& context) {
-  for (const std::string& name : select_tensors(model.tensors, arguments.at("tensors"), context))
-    model.tensors.erase(name);
+  for (const auto& entry : selected_with_scales(model, arguments, context))
+    model.tensors.erase(entry.first);
   return model;
 }
 
 Checkpoint apply_keep(Checkpoint model, const Node& arguments, StepContext& context) {
-  Tensors kept;
-  for (const std::string& name : select_tensors(model.tensors, arguments.at("tensors"), context))
-    kept.insert(kept.end(), model.tensors.extract(name));
-  model.tensors = std::move(kept);
+  model.tensors = selected_with_scales(model, arguments, context);
   return model;
 }
 
 Checkpoint apply_rename(Checkpoint model, const Node& arguments, StepContext& context) {
-  rename_tensors(model.tensors, map_names(model.tensors, arguments, context));
+  rename_tensors(model.tensors, begin_moves(model, arguments, context));
   return model;
 }
 
 Checkpoint apply_copy(Checkpoint model, const Node& arguments, StepContext& context) {
   const ModelLayout layout(model);
-  for (const auto& [from, to] : map_names(model.tensors, arguments, context)) {
+  for (const auto& [from, to] : begin_moves(model, arguments, context)) {
     add_tensor(model.tensors, to, model.tensors.at(from));
     if (layout.is(from, Mark::InputEmbedding) && layout.is_output_head(to)) {
       untie(model, Ties(model.tensors, layout), layout, context);

@@ -94,6 +94,7 @@ TEST_F(AgainstLibggml, DecodesTheSameValues) {
 
 TEST_F(AgainstLibggml, EveryTypeHasTheSameSize) {
   for (const auto& [number, dtype] : kGgmlTypes) {
+    if (number > kLastTypeOfLibggml) continue;
     EXPECT_STRCASEEQ(dtype_name(dtype).data(),
                      ggml.find<const char*(uint32_t)>("ggml_type_name")(number));
     EXPECT_EQ(dtype_block(dtype), ggml.find<int64_t(uint32_t)>("ggml_blck_size")(number));
@@ -105,6 +106,7 @@ TEST_F(AgainstLibggml, FindsTheScalesThatGgmlChecks) {
   const auto is_valid = ggml.find<bool(uint32_t, const void*, size_t)>("ggml_validate_row_data");
   testing::internal::CaptureStderr();
   for (const auto& [number, dtype] : kGgmlTypes) {
+    if (number > kLastTypeOfLibggml) continue;
     for (size_t place = 0; is_block_type(dtype) && place < dtype_width(dtype); ++place) {
       Blob block(dtype_width(dtype));
       block[place] = std::byte{0x7C};

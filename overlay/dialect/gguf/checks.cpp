@@ -1,8 +1,7 @@
-
 #include <algorithm>
 #include <set>
 
-#include "overlay/dialect/gguf/gguf_model.h"
+#include "overlay/dialect/gguf/block_keys.h"
 
 namespace graftfs {
 namespace {
@@ -12,10 +11,9 @@ class GgufCheck {
   GgufCheck(const Checkpoint& model, Diagnostics& diagnostics)
       : tensors_(model.tensors),
         gguf_(gguf_of(model)),
-        family_(gguf_.family()),
         diagnostics_(diagnostics),
         count_(gguf_.count("block_count")),
-        layers_(count_ - std::min(count_, gguf_.count(kMtpBlocksKey))) {
+        layers_(gguf_.layers()) {
     for (const auto& entry : tensors_) {
       const auto block = block_of(entry.first);
       if (!block) continue;
@@ -27,10 +25,12 @@ class GgufCheck {
   void run() {
     check_numbers();
     check_vocabulary();
-    if (family_.empty()) return;
+    check_full_layers(gguf_, diagnostics_);
+    if (gguf_.family().empty()) return;
     check_mtp_head();
     check_whole_blocks();
-    check_depth();
+    check_recurrent_blocks();
+    if (const auto fault = depth_fault(gguf_)) diagnostics_.add({code::kLayerSetting, *fault});
   }
 
  private:
@@ -92,27 +92,25 @@ class GgufCheck {
     }
   }
 
-  void check_depth() {
-    // llama.cpp takes DeepSeek at these depths for its Lite model.
-    if (std::ranges::count(family_.value("depths_without_query_rank", Json::array()),
-                           Json(count_)) > 0 &&
-        gguf_.count("attention.q_lora_rank") > 0)
+  void check_recurrent_blocks() {
+    const Json* period = find_period(gguf_);
+    if (period == nullptr || gguf_.count("ssm.inner_size") == 0 || layers_ > kMaxGgufLayers) return;
+    const std::vector<bool> is_full = full_layers(gguf_, *period, layers_);
+    for (const auto& [number, weights] : blocks_) {
+      if (number >= layers_ ||
+          !weights.contains(is_full[number] ? "ssm_out.weight" : "attn_output.weight"))
+        continue;
       diagnostics_.report(
           code::kLayerSetting,
-          "llama.cpp cannot load this model with {} layers, where it expects no q_lora_rank",
-          count_);
-    const Json* period = find_path(family_, "period");
-    if (period == nullptr || lacks_window(gguf_, *period)) return;
-    if (const uint64_t each = period_of(gguf_, *period); each == 1 || each > layers_)
-      diagnostics_.report(
-          code::kLayerSetting,
-          "llama.cpp stops on this model, since {} of its layers have full attention",
-          each == 1 ? "all" : "none");
+          "the keys give block {} {} attention, but it has the weights of the other "
+          "kind; `layers` keeps them in step",
+          number, is_full[number] ? "full" : "linear");
+      return;
+    }
   }
 
   const Tensors& tensors_;
   const GgufModel& gguf_;
-  const Json& family_;
   Diagnostics& diagnostics_;
   uint64_t count_, layers_;
   std::map<uint64_t, Weights> blocks_;
@@ -121,7 +119,9 @@ class GgufCheck {
 }  // namespace
 
 void check_gguf(const Checkpoint& model, Diagnostics& diagnostics) {
+  diagnostics.add(gguf_of(model).unreported);
   GgufCheck(model, diagnostics).run();
+  check_gguf_inventory(model, diagnostics);
 }
 
 }  // namespace graftfs

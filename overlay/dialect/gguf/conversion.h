@@ -42,6 +42,15 @@ struct TransformContext {
 // Applies the transform that the architecture table calls `name`.
 Tensor transformed(std::string_view name, const Tensor& tensor, const TransformContext& context);
 
+inline constexpr std::string_view kPoolingKey = "pooling_type";
+inline constexpr std::string_view kEmbeddingConfigFile = "embedding_config.json";
+
+// Adds an embedding model's pooling and dense layers, and reports what GGUF cannot hold.
+void add_embedding_modules(const Checkpoint& source, Checkpoint& result, Diagnostics& diagnostics);
+
+// Whether a conversion takes settings from a file of this name, beside the config and tokenizer.
+bool changes_answers(std::string_view file);
+
 struct TokenizerKeys {
   GgufKeys keys;
   mode_t mode = 0444;

@@ -6,17 +6,49 @@
 
 #include "base/error.h"
 #include "codec/gguf.h"
+#include "overlay/dialect/gguf/block_keys.h"
+#include "overlay/dialect/gguf/companions.h"
 #include "overlay/dialect/gguf/conversion.h"
 #include "overlay/dialect/transformers.h"
 #include "overlay/model/layout/experts.h"
 #include "overlay/model/layout/family.h"
 #include "overlay/model/layout/ties.h"
 #include "overlay/model/quant/forms.h"
+#include "overlay/model/sentence_model.h"
 #include "overlay/tensor/arithmetic.h"
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {
 namespace {
+
+constexpr std::string_view kSamplingFile = "generation_config.json";
+
+void add_sampling(const Checkpoint& source, GgufModel& gguf) {
+  // Each key after "general.sampling.", with its name in the file. The first that is there wins.
+  constexpr auto kSampling = std::to_array<std::tuple<const char*, const char*, GgufType>>({
+      {"temp", "temperature", GgufType::F32},
+      {"top_k", "top_k", GgufType::I32},
+      {"top_p", "top_p", GgufType::F32},
+      {"min_p", "min_p", GgufType::F32},
+      {"penalty_repeat", "penalty_repeat", GgufType::F32},
+      {"penalty_repeat", "repetition_penalty", GgufType::F32},
+      {"penalty_last_n", "penalty_last_n", GgufType::I32},
+      {"xtc_probability", "xtc_probability", GgufType::F32},
+      {"xtc_threshold", "xtc_threshold", GgufType::F32},
+      {"mirostat", "mirostat", GgufType::I32},
+      {"mirostat_tau", "mirostat_tau", GgufType::F32},
+      {"mirostat_eta", "mirostat_eta", GgufType::F32},
+      {"sequence", "sequence", GgufType::String},
+  });
+  Json config = source.try_read_json(kSamplingFile);
+  // llama.cpp takes the likeliest token at a temperature of 0.
+  if (value_at(config, "do_sample") == false) config["temperature"] = 0;
+  for (const auto& [key, name, type] : kSampling)
+    if (const Json& value = value_at(config, name); !value.is_null() && !value.is_array())
+      gguf.keys.emplace(fmt::format("general.sampling.{}", key),
+                        with_context(fmt::format("{}: {}", kSamplingFile, name),
+                                     [&, own = type] { return GgufValue(own, value); }));
+}
 
 void add_factors(Checkpoint& model, const char* name, const Json& factors) {
   const GgufValue encoded(GgufType::F32, factors);
@@ -64,6 +96,22 @@ void add_long_rope(const ModelSettings& settings, Checkpoint& model) {
                               GgufValue(GgufType::F32, scale));
 }
 
+// llama.cpp scales YaRN's rotations by 1 + 0.1 ln(factor), and then by this key.
+void add_yarn_scale(const ModelSettings& settings, GgufModel& gguf) {
+  const double log = std::log(settings.number("rope.factor"));
+  const auto scale_at = [&](double weight) { return 1 + 0.1 * weight * std::max(log, 0.0); };
+  const auto has = [&](const char* name) { return settings.find(name) > 0; };
+  double scale = scale_at(1);
+  if (has("rope.attention_factor"))
+    scale = settings.number("rope.attention_factor");
+  else if (has("rope.mscale") && has("rope.mscale_all_dim"))
+    scale =
+        scale_at(settings.number("rope.mscale")) / scale_at(settings.number("rope.mscale_all_dim"));
+  if (scale != scale_at(1))
+    gguf.keys.emplace(gguf.own_key("rope.scaling.attn_factor"),
+                      GgufValue(GgufType::F32, scale / (1 + 0.1 * log)));
+}
+
 // Llama 3's scaling and LongRoPE are tensors in GGUF: a divisor for each frequency.
 void add_rope_factors(const ModelSettings& settings, Checkpoint& model) {
   const Json& type = settings.find("rope.rope_type");
@@ -74,8 +122,9 @@ void add_rope_factors(const ModelSettings& settings, Checkpoint& model) {
 // Gives a model's tensors llama.cpp's names and layout, with quantized weights decoded.
 class TensorConverter {
  public:
-  TensorConverter(const ModelLayout& layout, const TransformContext& context, Tensors& result)
-      : layout_(layout), context_(context), result_(result) {}
+  TensorConverter(const ModelLayout& layout, const TransformContext& context,
+                  const Rotations& rotations, Tensors& result)
+      : layout_(layout), context_(context), rotations_(rotations), result_(result) {}
 
   void add(const std::string& name, const Tensor& tensor) {
     const auto targets = layout_.names().in_gguf(name);
@@ -89,10 +138,13 @@ class TensorConverter {
     if (layout_.is(name, Mark::Mtp) && cut_at_layer(name))
       mtp_blocks = std::max(mtp_blocks, cut_at_layer(name)->number + 1);
     const auto expert = cut_at_expert(name);
-    if (!expert) return place(*targets, plain(tensor));
+    const bool is_rotated = rotations_.tensors.contains(name);
+    if (!expert) return place(*targets, plain(tensor), is_rotated);
     Stack& stack = stacks_[targets->front().name];
     stack.source = fmt::format("{}N{}", expert->prefix, expert->rest);
     stack.targets = *targets;
+    if (std::exchange(stack.is_rotated, is_rotated) != is_rotated && !stack.experts.empty())
+      fail("{} gives a Hadamard rotation to only some of these experts", kRotationsFile);
     if (!stack.experts.emplace(expert->number, plain(tensor)).second)
       fail("that expert is there twice");
   }
@@ -105,10 +157,11 @@ class TensorConverter {
              count_of(each.experts.size(), "expert"), count);
       std::vector<Tensor> parts;
       for (const auto& entry : each.experts) parts.push_back(entry.second);
-      place(each.targets, with_context(each.source, [&] { return stack(parts); }));
+      place(each.targets, with_context(each.source, [&] { return stack(parts); }), each.is_rotated);
     }
   }
 
+  Names rotated;
   uint64_t mtp_blocks = 0;
   uint64_t of_towers = 0, of_mtp = 0;  // These count the tensors that are left out.
 
@@ -117,6 +170,7 @@ class TensorConverter {
     std::string source;  // With N for the expert's number.
     std::vector<NameMap::GgufName> targets;
     std::map<uint64_t, Tensor> experts;
+    bool is_rotated = false;
   };
 
   Tensor plain(const Tensor& tensor) const {
@@ -127,10 +181,13 @@ class TensorConverter {
     return decode(tensor, tensor.dtype());
   }
 
-  void place(const std::vector<NameMap::GgufName>& targets, const Tensor& source) {
+  void place(const std::vector<NameMap::GgufName>& targets, const Tensor& source, bool is_rotated) {
     for (const auto& [name, transforms] : targets) {
       Tensor tensor = source;
-      for (const std::string_view word : transforms) tensor = transformed(word, tensor, context_);
+      // A rotation mixes the columns, so llama.cpp reorders the input in their stead.
+      for (const std::string_view word : transforms)
+        if (!is_rotated || word != "value_columns") tensor = transformed(word, tensor, context_);
+      if (is_rotated) rotated.push_back(name);
       if (!takes_part_in_mix(name, tensor)) tensor = cast_tensor(tensor, Dtype::F32);
       add_tensor(result_, name, std::move(tensor));
     }
@@ -138,17 +195,25 @@ class TensorConverter {
 
   const ModelLayout& layout_;
   const TransformContext& context_;
+  const Rotations& rotations_;
   Tensors& result_;
   std::map<std::string, Stack> stacks_;
 };
-
-// This is llama.cpp's own limit.
-constexpr uint64_t kMaxGgufLayers = 512;
 
 std::string one_line(const Json& value) {
   std::string text = dump_json(value);
   std::erase(text, '\n');
   return text;
+}
+
+// A family whose attention may look both ways has another entry for that.
+const Json& entry_for(const ModelLayout& layout) {
+  const Json& family = gguf_family(layout.model_type());
+  const std::string other = text_at(family, "bidirectional");
+  return !other.empty() &&
+                 ModelSettings(layout.config(), family).find("use_bidirectional_attention") == true
+             ? gguf_family(other)
+             : family;
 }
 
 class Converter {
@@ -157,7 +222,7 @@ class Converter {
       : source_(source),
         layout_(layout),
         diagnostics_(diagnostics),
-        family_(gguf_family(layout.model_type())),
+        family_(entry_for(layout)),
         settings_(layout.config(), family_),
         gguf_(result_.header.emplace<GgufModel>()) {}
 
@@ -166,9 +231,14 @@ class Converter {
       fail("this model's norms and convolutions are in MLX's form; start from the Hub's layout");
     choose_rope();
     check_assumptions();
+    check_window();
     write_keys();
+    add_sampling(source_, gguf_);
+    add_embedding_modules(source_, result_, diagnostics_);
     add_tensors();
+    if (const Json* period = find_path(family_, "period")) write_layer_kinds(*period);
     add_rope_factors(settings_, result_);
+    if (family_.contains("scales_yarn")) add_yarn_scale(settings_, gguf_);
     add_tokenizer();
     return std::move(result_);
   }
@@ -188,6 +258,9 @@ class Converter {
     for (const auto& [name, allowed] : family_.at("assumes").items()) {
       const Json& value = settings_.find(name);
       if (value.is_null() || std::ranges::count(allowed, value) > 0) continue;
+      if (const Json& ratio = family_.at("moot_at_one").value(name, Json());
+          ratio.is_string() && settings_.evaluate(ratio.get<std::string>()) == 1)
+        continue;
       diagnostics_
           .report(code::kIgnoredSetting,
                   "would answer differently, since it computes as if {} were {}, and not {:.100}",
@@ -195,13 +268,26 @@ class Converter {
           .concerning({Loader::LlamaCpp});
     }
     if (family_.contains("advice")) diagnostics_.add({code::kLongContext, family_.at("advice")});
+  }
+
+  // Whether one of Qwen's layers has the sliding window.
+  bool switches_window_on() const {
+    if (!family_.contains("window_from") || settings_.find("use_sliding_window") != true)
+      return false;
+    if (const Json& types = settings_.find("layer_types"); types.is_array())
+      return std::ranges::count(types, Json("sliding_attention")) > 0;
+    return settings_.evaluate(text_at(family_, "window_from")) <
+           settings_.count("num_hidden_layers");
+  }
+
+  void check_window() {
     const Json& window = settings_.find("sliding_window");
-    if (family_.contains("ignores_window") && window.is_number() &&
-        window < settings_.find("max_position_embeddings"))
-      diagnostics_.report(code::kLongContext,
-                          "llama.cpp ignores this family's sliding window, so it answers "
+    if (!window.is_number() || window >= settings_.find("max_position_embeddings")) return;
+    if (const bool is_on = switches_window_on(); is_on || family_.contains("ignores_window"))
+      diagnostics_.report(is_on ? code::kIgnoredSetting : code::kLongContext,
+                          "llama.cpp ignores this family's sliding window{}, so it answers "
                           "differently past {} tokens",
-                          one_line(window));
+                          is_on ? ", which use_sliding_window switches on" : "", one_line(window));
   }
 
   void write_keys() {
@@ -210,6 +296,8 @@ class Converter {
     gguf_.keys.emplace("general.type", GgufValue(GgufType::String, "model"));
     gguf_.mode =
         source_.files.at(std::string(kConfigFile)).open(std::string(kConfigFile))->traits().mode;
+    for (const auto& [name, file] : source_.files)
+      if (changes_answers(name)) gguf_.mode &= file.open(name)->traits().mode;
     for (const GgufType type : kListedGgufTypes) {
       const Json listed = family_.value(gguf_type_name(type), Json::object());
       for (const auto& entry : listed.items()) {
@@ -223,11 +311,22 @@ class Converter {
     const uint64_t layers = settings_.count("num_hidden_layers");
     if (layers > kMaxGgufLayers)
       fail("llama.cpp reads at most {} layers, and not {}", kMaxGgufLayers, layers);
-    if (const Json* period = find_path(family_, "period"))
-      set_period(gguf_, *period, full_layers(*period, layers));
+    // Only a model's own code reads the second of these.
+    if (settings_.find("is_causal") == false ||
+        (settings_.find("use_bidirectional_attention") == true &&
+         (family_.contains("takes_dense") || !settings_.find("auto_map").is_null())))
+      gguf_.keys.emplace(gguf_.own_key("attention.causal"), GgufValue(GgufType::Bool, false));
   }
 
-  std::vector<bool> full_layers(const Json& period, uint64_t layers) const {
+  void write_layer_kinds(const Json& period) {
+    // A list that has a key of its own does not get in the way of builds that read the period.
+    if (period.at("list") != period.at("key") && settings_.find("layer_types").is_array())
+      gguf_.keys.emplace(gguf_.own_key(text_at(period, "list")),
+                         GgufValue(GgufType::Bool, std::vector(gguf_.count("block_count"), false)));
+    set_full_layers(gguf_, period, full_by_config(period, gguf_.layers()), diagnostics_);
+  }
+
+  std::vector<bool> full_by_config(const Json& period, uint64_t layers) const {
     const Json& types = settings_.find("layer_types");
     if (!types.is_array()) {
       const std::string from = period.at("from");
@@ -245,12 +344,15 @@ class Converter {
   void add_tensors() {
     Tensors& tensors = result_.tensors;
     const TransformContext context{settings_, gguf_};
-    TensorConverter named(layout_, context, tensors);
+    const Rotations rotations = find_rotations(source_, diagnostics_);
+    TensorConverter named(layout_, context, rotations, tensors);
     for (const auto& entry : source_.tensors)
       with_context(entry.first, [&] { named.add(entry.first, entry.second); });
     named.stack_experts();
-    // llama.cpp would take the embedding for a missing head.
-    const bool needs_head = !Ties(source_.tensors, layout_).are_on();
+    write_rotations(result_, rotations, named.rotated, diagnostics_);
+    // llama.cpp would take the embedding for a missing head, which does not matter if it pools.
+    const bool needs_head =
+        !Ties(source_.tensors, layout_).are_on() && gguf_.count(kPoolingKey) == 0;
     for (const auto& [name, what] :
          {std::pair{"token_embd.weight", "embedding"},
           {"output_norm.weight", "final norm"},
@@ -301,6 +403,11 @@ class Converter {
 
 }  // namespace
 
+bool changes_answers(std::string_view file) {
+  return is_one_of(file, {kSamplingFile, kRotationsFile, kEmbeddingConfigFile}) ||
+         describes_sentence_model(file);
+}
+
 Checkpoint convert_to_gguf(const Checkpoint& source, const ModelLayout& layout,
                            Diagnostics& diagnostics) {
   if (source.read_json().empty()) fail("GGUF needs the model's config.json");
@@ -308,7 +415,8 @@ Checkpoint convert_to_gguf(const Checkpoint& source, const ModelLayout& layout,
   if (gguf_family(layout.model_type()).empty()) {
     Names known;
     for (const auto& entry : gguf_table().items())
-      if (!gguf_family(entry.key()).empty()) known.push_back(entry.key());
+      if (!gguf_family(entry.key()).empty() && !entry.key().starts_with('~'))
+        known.push_back(entry.key());
     fail("graftfs cannot make GGUF of the model_type '{:.100}'; it knows {}", layout.model_type(),
          fmt::join(known, ", "));
   }

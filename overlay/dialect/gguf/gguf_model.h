@@ -2,16 +2,22 @@
 
 #include <sys/types.h>
 
+#include <set>
+
 #include "codec/gguf_value.h"
 #include "codec/scheme.h"
 #include "overlay/model/layout/layer_settings.h"
 #include "overlay/model/names.h"
-#include "overlay/recipe/context.h"
+#include "overlay/recipe/selection.h"
 
 namespace graftfs {
 
 inline constexpr std::string_view kPreTokenizerKey = "tokenizer.ggml.pre";
 inline constexpr std::string_view kPaddingKey = "graftfs.padding";
+inline constexpr std::string_view kGgufEmbedding = "token_embd.weight", kGgufHead = "output.weight";
+
+// This is llama.cpp's own limit.
+inline constexpr uint64_t kMaxGgufLayers = 512;
 
 // Whether the key describes one file's layout, and not the model.
 inline bool describes_gguf_file(std::string_view key) {
@@ -28,6 +34,10 @@ struct GgufModel {
   mode_t mode = 0444;  // No wider than that of the files which the keys came from.
   // If set, the view is refused unless the recipe has named its pre-tokenizer.
   bool unknown_pre = false;
+  // What steps removed that llama.cpp would do without in silence, such as a bias or the head.
+  std::set<std::string> dropped = {};
+  // What the upkeep after a step found. The check of the finished view reports it.
+  Diagnostics unreported = {};
 
   std::string architecture() const;
 
@@ -40,6 +50,9 @@ struct GgufModel {
   // These take a key without the architecture. An absent count is 0.
   uint64_t count(std::string_view key) const;
   void set_count(std::string_view key, uint64_t count);
+
+  // Counts the blocks that are not MTP heads.
+  uint64_t layers() const;
 
   // Returns the keys for reports. A long array is shown as its length and hash.
   Json summary() const;
@@ -58,24 +71,6 @@ inline constexpr std::string_view kMtpBlocksKey = "nextn_predict_layers";
 std::optional<NumberedName> block_of(std::string_view name);
 bool is_mtp_block(const Tensors& tensors, uint64_t number);
 
-// Records which layers have full attention, in the key that the family's `period` names. Throws
-// unless they come at a fixed interval, since llama.cpp knows no other pattern.
-void set_period(GgufModel& gguf, const Json& period, const std::vector<bool>& is_full);
-uint64_t period_of(const GgufModel& gguf, const Json& period);
-
-// Whether the family's window is switched off, so that every layer has full attention.
-bool lacks_window(const GgufModel& gguf, const Json& period);
-std::vector<bool> every_so_many(uint64_t period, uint64_t layers);
-
-// llama.cpp divides Gemma 3's attention scores by the root of this, whatever the config said.
-double assumed_query_scalar(const GgufModel& gguf);
-
-// Brings the keys in line with layers that have just been put in a new order.
-void reorder_block_keys(Checkpoint& model, const LayerOrder& order);
-
-// Updates the block count if a step added or removed blocks at the end.
-void update_block_count(const TensorSnapshot& before, Checkpoint& model);
-
 // Converts a transformers model to llama.cpp's names, layout and keys. Matrices keep their dtypes.
 // Throws, with the cause, if the model cannot be converted.
 Checkpoint convert_to_gguf(const Checkpoint& source, const ModelLayout& layout,
@@ -92,5 +87,11 @@ void edit_gguf_keys(const Node& metadata, GgufModel& gguf, StepContext& context)
 
 // Reports where the keys and tensors are at odds, so that llama.cpp would not run the model.
 void check_gguf(const Checkpoint& model, Diagnostics& diagnostics);
+
+// Reports the weights that are missing, or have another shape than the keys give them.
+void check_gguf_inventory(const Checkpoint& model, Diagnostics& diagnostics);
+
+// Adds to `dropped` what the step that found `before` has removed.
+void note_dropped(const TensorSnapshot& before, Checkpoint& model);
 
 }  // namespace graftfs

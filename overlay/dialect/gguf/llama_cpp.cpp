@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
-#include "overlay/dialect/gguf/gguf_model.h"
+#include "overlay/dialect/gguf/block_keys.h"
+#include "overlay/dialect/gguf/companions.h"
+#include "overlay/dialect/gguf/conversion.h"
 #include "overlay/dialect/transformers.h"
 #include "overlay/model/quant/stored_weights.h"
 #include "overlay/model/tokenizer.h"
@@ -28,6 +30,31 @@ Checkpoint converted_for_llama_cpp(Checkpoint model, Diagnostics& diagnostics) {
   return converted;
 }
 
+// Returns where each tensor of the blocks was, before they were put in this order.
+std::vector<Renaming> moves_of_blocks(const Tensors& tensors, const LayerOrder& order) {
+  std::vector<Renaming> moves;
+  for (const auto& entry : tensors) {
+    const auto block = block_of(entry.first);
+    if (!block) continue;
+    const uint64_t source = block->number < order.sources.size()
+                                ? order.sources[block->number]
+                                : block->number - order.sources.size() + order.old_count;
+    moves.push_back({fmt::format("{}.{}{}", kBlockPrefix, source, block->rest), entry.first});
+  }
+  return moves;
+}
+
+// A weight whose scale was dropped lacks it under any name, and one that replaces it does not.
+void carry_dropped_scales(GgufModel& gguf, const GgufModel& source,
+                          const std::vector<Renaming>& moves) {
+  const std::set<std::string> given = source.dropped;  // A copy, since the source may be the model.
+  for (const Renaming& move : moves) {
+    const std::string scale = std::string(module_of(move.to)) + ".scale";
+    gguf.dropped.erase(scale);
+    if (given.contains(std::string(module_of(move.from)) + ".scale")) gguf.dropped.insert(scale);
+  }
+}
+
 class LlamaCppDialect final : public Dialect {
   std::string_view container() const override { return "gguf"; }
 
@@ -43,6 +70,8 @@ class LlamaCppDialect final : public Dialect {
 
   void after_step(const TensorSnapshot& before, Checkpoint& model) const override {
     update_block_count(before, model);
+    settle_listed_names(model);
+    note_dropped(before, model);
   }
 
   void check(const Checkpoint& model, Diagnostics& diagnostics) const override {
@@ -102,9 +131,16 @@ class LlamaCppDialect final : public Dialect {
 
   bool follow_layers(Checkpoint& model, const ModelLayout& /*layout*/, const LayerStack& /*stack*/,
                      const LayerOrder& order, Diagnostics& diagnostics) const override {
-    const GgufModel& gguf = gguf_of(model);
-    reorder_block_keys(model, {order.sources, order.old_count, gguf.count(kMtpBlocksKey)});
-    if (gguf.family().empty())
+    GgufModel& gguf = gguf_of(model);
+    const auto moves = moves_of_blocks(model.tensors, order);
+    carry_listed_names(gguf, gguf, moves, diagnostics);
+    carry_dropped_scales(gguf, gguf, moves);
+    const bool could_run = !depth_fault(gguf);
+    reorder_block_keys(model, {order.sources, order.old_count, gguf.count(kMtpBlocksKey)},
+                       diagnostics);
+    if (const auto fault = depth_fault(gguf); fault && could_run)
+      diagnostics.add({code::kBrokenResult, *fault});
+    if (gguf.family().empty() && find_period(gguf) == nullptr)
       diagnostics.report(code::kUnknownFamily,
                          "graftfs does not know the architecture '{:.100}', and guessed that "
                          "llama.cpp works nothing out from a layer's number, such as which have a "
@@ -140,10 +176,24 @@ class LlamaCppDialect final : public Dialect {
     }
   }
 
+  Names scales_of(const Tensors& tensors, const std::string& weight) const override {
+    return scale_endings(tensors, weight);
+  }
+
+  Names rivals_of(std::string_view weight) const override { return rival_names(weight); }
+
+  void before_moves(Checkpoint& model, const Checkpoint& source, const std::vector<Renaming>& moves,
+                    Diagnostics& diagnostics) const override {
+    carry_block_keys(model, source, moves, diagnostics);
+    carry_listed_names(gguf_of(model), gguf_of(source), moves, diagnostics);
+    carry_dropped_scales(gguf_of(model), gguf_of(source), moves);
+  }
+
   Json header(const Checkpoint& model) const override { return gguf_of(model).summary(); }
 
   bool fills_header(std::string_view file) const override {
-    return is_tokenizer_file(file) || (contains(file, "-00001-of-") && file.ends_with(kGgufEnding));
+    return is_tokenizer_file(file) || changes_answers(file) ||
+           (contains(file, "-00001-of-") && file.ends_with(kGgufEnding));
   }
 
   std::optional<Metadata> edit_metadata(Checkpoint& model, const Node& metadata,

@@ -11,7 +11,8 @@ namespace {
 constexpr uint32_t kMxfp4FileType = 38, kQuantizationVersion = 2;
 
 bool is_attention_value(std::string_view name) {
-  return contains_any(name, {"attn_v.weight", "attn_qkv.weight", "attn_kv_b.weight"});
+  return contains_any(
+      name, {"attn_v.weight", "attn_qkv.weight", "attn_qkv_gate.weight", "attn_kv_b.weight"});
 }
 
 // The first and last eighth of the layers get more bits, and so does every third in between.

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "codec/arithmetic.h"
+#include "overlay/dialect/gguf/block_keys.h"
 #include "overlay/dialect/gguf/conversion.h"
 #include "overlay/tensor/arithmetic.h"
 #include "overlay/tensor/job.h"

@@ -175,10 +175,15 @@ const Family& find_family(std::string_view model_type, std::string_view model_cl
 //   architecture           llama.cpp's name for it.
 //   defaults, derived      Settings that a config may leave out, and those that follow from others.
 //   assumes                The values that a setting may have, since llama.cpp does not read it.
+//   moot_at_one            For some of those, an expression at 1 of which any value will do.
 //   u32, i32, f32, ...     Keys of that type, each with an expression over the settings.
 //   rope                   The types of RoPE that it may have, each with a further patch.
 //   period                 The key that says which layers have full attention: every so many.
 //                          `from` is the setting that a config without `layer_types` has for it.
+//                          `list` is the key that may instead have a flag for each layer.
+//   periods                The same, for architectures that graftfs only edits.
+//   bidirectional          The entry for a config whose attention looks both ways.
+//   window_from            The first layer that `use_sliding_window` gives a window.
 //   tensors, layer, mtp    By module: "NAME TRANSFORM..." for each tensor that it becomes.
 //   biases                 The new names that may have one.
 //
