@@ -37,15 +37,21 @@ def run(name, *args, **options):
     return done.stdout.decode(errors="replace")
 
 
-def convert(folder, out, outtype="bf16", pre=None):
-    """The converter knows a BPE tokenizer by its hash, so it must be told of one made here."""
+def convert(folder, out, outtype="bf16", pre=None, *flags, fuse=False):
+    """The converter knows a BPE tokenizer by its hash, so it must be told of one made here.
+
+    The programs cannot load the weights that it would fuse in Qwen3.5.
+    """
     import convert_hf_to_gguf
     from conversion.base import TextModel
+    from conversion.qwen import Qwen3_5TextModel
 
-    words = ["convert", str(folder), "--outtype", outtype, "--outfile", str(out)]
+    words = ["convert", str(folder), "--outtype", outtype, "--outfile", str(out), *flags]
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(sys, "argv", words))
         patches.enter_context(mock.patch.object(logging, "basicConfig"))
+        if not fuse:
+            patches.enter_context(mock.patch.object(Qwen3_5TextModel, "_SHARED_INPUT_MERGES", ()))
         if pre:
             patches.enter_context(
                 mock.patch.object(TextModel, "get_vocab_base_pre", lambda *_: pre)
@@ -86,6 +92,14 @@ def last_logits(model, text, scratch):
     return np.fromfile(f"{stem}.bin", np.float32), np.fromfile(
         f"{stem}-tokens.bin", np.int32
     ).tolist()
+
+
+def embedding(model, text, scratch):
+    """What llama-embedding prints, which it may lose as it exits on a busy machine."""
+    flags = ["-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", 256, "-t", 1, "--no-warmup"]
+    out = ["--embedding", "--save-logits", "--logits-output-dir", scratch]
+    run("llama-debug", "-m", model, "-p", text, *flags, *out)
+    return np.fromfile(scratch / f"llamacpp-{model.stem}-embeddings.bin", np.float32)
 
 
 def read(path):

@@ -3,7 +3,7 @@
 import llama_cpp
 import pytest
 from gguf_models import assert_answers_like, exported, write_family
-from harness import graftfs, mounted, refusal, write_recipe
+from harness import diagnostic_codes, graftfs, mounted, refusal, write_recipe
 from quantized import differing
 
 F16 = ["--quantize", "gguf-f16"]
@@ -28,13 +28,25 @@ def test_layers(family, order, tmp_path):
     graftfs("diff", edited, exported(tmp_path / "plain", tmp_path / "plain.gguf", *F16))
 
 
-@pytest.mark.parametrize(
-    ("family", "order", "cause"),
-    [("qwen3.5", "0-3,3", "whole groups of 4"), ("deepseek-v3", "1,0", "dense layers before")],
-)
-def test_an_order_that_llama_cpp_cannot_know_is_refused(family, order, cause, tmp_path):
-    whole = exported(write_family(tmp_path / "source", family), tmp_path / "whole.gguf", *F16)
-    assert cause in refusal("plan", whole, "--layers", order)
+def test_an_order_without_a_period_gets_the_converters_list(tmp_path):
+    source, order = write_family(tmp_path / "source", "qwen3.5"), ["--layers", "0-3,3,1"]
+    graftfs("export", source, plain := tmp_path / "plain", *order)
+    keys, tensors = llama_cpp.read(
+        llama_cpp.convert(plain, tmp_path / "b.gguf", pre="qwen35", fuse=True)
+    )
+    fused = llama_cpp.convert(source, tmp_path / "a.gguf", pre="qwen35", fuse=True)
+    assert "blk.0.attn_qkv_gate.weight" in tensors and diagnostic_codes(fused) == []
+    graftfs("export", fused, edited := tmp_path / "edited.gguf", *order)
+    assert differing(llama_cpp.read(edited)[1], tensors) == []
+    graftfs("export", plain, converted := tmp_path / "converted.gguf", *F16)
+    for model in (edited, converted):
+        name = "qwen35.attention.recurrent_layers"
+        assert llama_cpp.read(model)[0][name] == keys[name]
+        assert diagnostic_codes(model) == ["loader-misreads"]
+
+    # A block that replaces another takes the place of its fused weights too.
+    graft = f"graft: {{from: {converted}, tensors: 'blk.0.*', replace: true}}"
+    assert diagnostic_codes(fused, "--step", graft) == []
 
 
 def test_gemma_keeps_its_attention_scale_at_the_depth_that_llama_cpp_goes_by(tmp_path):

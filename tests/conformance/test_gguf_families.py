@@ -12,6 +12,7 @@ import transformers
 from gguf_models import (
     FAMILIES,
     PROSE,
+    YARN,
     as_transformers_4,
     assert_answers_like,
     edit_config,
@@ -19,7 +20,7 @@ from gguf_models import (
     exported,
     write_family,
 )
-from harness import graftfs, mounted, refusal, report, write_recipe
+from harness import diagnostic_codes, mounted, refusal, report, write_recipe
 from quantized import differing
 
 MIXES = ["gguf-q8_0", "gguf-q4_0", "gguf-q4_k_s", "gguf-q4_k_m", "gguf-q5_k_m", "gguf-q6_k"]
@@ -53,6 +54,7 @@ def test_bf16_is_what_the_converter_writes(family, made, tmp_path):
         llama_cpp.convert(source, tmp_path / "theirs.gguf", pre=pre)
     )
     assert_same_tensors(tensors, their_tensors)
+    assert diagnostic_codes(tmp_path / "theirs.gguf") == []
     read = {name: value for name, value in their_keys.items() if not name.startswith(UNREAD)}
     for name in ("general.architecture", "general.file_type", "general.quantization_version"):
         read[name] = their_keys[name]
@@ -205,6 +207,12 @@ def test_a_quantized_source_is_decoded(scheme, made, tmp_path):
     ("family", "changes"),
     [
         ("gemma-3", {"query_pre_attn_scalar": 256}),
+        ("gemma-3", {"hidden_activation": "gelu_new", "attn_logit_softcapping": 0.5}),
+        ("gpt-oss", {"hidden_act": "gelu"}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 2}),
+        ("qwen2", {"rope_parameters": YARN | {"attention_factor": 1.5}}),
+        ("qwen2", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 3.0}}),
+        ("qwen3-moe", {"norm_topk_prob": False, "num_experts_per_tok": 4}),
         (
             "gemma-3",
             {"layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2},
@@ -254,14 +262,106 @@ def test_unusual_settings_are_followed_too(family, changes, tmp_path):
         ("llama-2", {"hidden_act": "gelu"}),
         ("deepseek-v3", {"rope_interleave": False}),
         ("gpt-oss", {"swiglu_limit": 5}),
+        ("qwen3-moe", {"use_sliding_window": True, "sliding_window": 8}),
     ],
 )
-def test_a_setting_that_llama_cpp_ignores_is_named(family, setting, made):
+def test_a_setting_that_llama_cpp_ignores_is_refused(family, setting, made):
     flags = ["--step", json.dumps({"config": {"set": setting}}), "--quantize", "gguf-bf16"]
-    [name] = setting
-    assert f"as if {name} were" in graftfs("plan", made(family), *flags).stderr
-    for demand in (["--strict"], ["--for", "llama.cpp"]):
-        assert name in refusal("plan", made(family), *flags, *demand)
+    assert next(iter(setting)) in refusal("plan", made(family), *flags)
+    assert "ignored-setting" in diagnostic_codes(made(family), *flags, "--allow", "ignored-setting")
+
+
+def test_sampling_defaults_are_the_converters(made, tmp_path):
+    def sampling(model):
+        return {
+            name: value for name, value in llama_cpp.read(model)[0].items() if ".sampling." in name
+        }
+
+    source = shutil.copytree(made("qwen3"), tmp_path / "source")
+    settings = {
+        "temperature": 0.6,
+        "top_k": 20,
+        "top_p": 1,
+        "repetition_penalty": 1.05,
+        "min_p": None,
+    }
+    (source / "generation_config.json").write_text(json.dumps(settings))
+    ours = sampling(exported(source, tmp_path / "ours.gguf", "--quantize", "gguf-bf16"))
+    assert len(ours) == 4
+    assert ours == sampling(llama_cpp.convert(source, tmp_path / "theirs.gguf", pre="qwen2"))
+
+    (source / "generation_config.json").write_text('{"do_sample": false}')
+    greedy = exported(source, tmp_path / "greedy.gguf", "--quantize", "gguf-bf16")
+    assert sampling(greedy) == {"general.sampling.temp": (["FLOAT32"], 0)}
+
+
+def write_rotations(folder, names, **changes):
+    signs = {str(width): [(-1) ** (n * n // 3) for n in range(width)] for width in (256, 192)}
+    manifest = {
+        "schema_version": 1,
+        "kind": "hadamard-weight-fold",
+        "status": "requires-matching-runtime",
+        "transform": {
+            "name": "normalized-signed-sylvester-walsh-hadamard",
+            "block_size": 64,
+            "sign_mode": "explicit",
+        },
+        "signs": signs,
+        "tensors": [
+            {"name": f"model.{name}.weight", "axis": -1}
+            | ({"role": "inverse-after-lookup"} if "embed" in name else {})
+            for name in names
+        ],
+    }
+    (folder / "hadamard_packing.json").write_text(json.dumps(manifest | changes))
+
+
+def rotations_of(model):
+    keys = llama_cpp.read(model)[0]
+    return {
+        name: (types, sorted(value) if name.endswith("_names") else value)
+        for name, (types, value) in keys.items()
+        if name.startswith("prism.")
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "names", "changes"),
+    [
+        ("qwen3.5", ["layers.1.linear_attn.out_proj", "layers.3.self_attn.q_proj"], {}),
+        ("qwen3-moe", ["layers.0.mlp.experts.up_proj"], {}),
+        (
+            "qwen3",
+            ["embed_tokens", "layers.0.mlp.up_proj"],
+            {"schema_version": 3, "tied_output": True},
+        ),
+    ],
+)
+def test_rotated_weights_get_the_converters_keys(family, names, changes, made, tmp_path):
+    source = shutil.copytree(made(family), tmp_path / "source")
+    write_rotations(source, names, **changes)
+    ours = exported(source, tmp_path / "ours.gguf", "--quantize", "gguf-bf16")
+    theirs = llama_cpp.convert(source, tmp_path / "theirs.gguf", pre=FAMILIES[family][1])
+    assert rotations_of(ours) == rotations_of(theirs) != {}
+    assert_same_tensors(llama_cpp.read(ours)[1], llama_cpp.read(theirs)[1])
+
+
+def test_a_rotation_follows_its_weight_into_gguf_or_is_refused(made, tmp_path):
+    source, flags = shutil.copytree(made("qwen3"), tmp_path / "source"), ["--quantize", "gguf-bf16"]
+    write_rotations(source, ["layers.0.mlp.up_proj"])
+    moved = exported(source, tmp_path / "moved.gguf", "--layers", "1,0,0", *flags)
+    _, names = rotations_of(moved)["prism.hadamard.weight_names"]
+    assert names == ["blk.1.ffn_up.weight", "blk.2.ffn_up.weight"]
+
+    graft = f"graft: {{from: {made('qwen3')}, tensors: '*.0.mlp.up_proj.*', replace: true}}"
+    assert "rotated-weights" in refusal("plan", source, "--step", graft, *flags)
+    for names, changes in [
+        (["layers.0.mlp.up_proj"], {"schema_version": 4}),
+        (["layers.0.mlp.up_proj"], {"signs": {"64": [1] * 64}}),
+        (["layers.0.mlp.unheard_of"], {}),
+    ]:
+        write_rotations(source, names, **changes)
+        assert "rotated-weights" in refusal("plan", source, *flags)
 
 
 @pytest.mark.parametrize(

@@ -218,16 +218,12 @@ void check_full_layers(const GgufModel& gguf, Diagnostics& diagnostics) {
                        "llama.cpp b9222 does not read the list {}, and gives full attention to the "
                        "last of every {} layers; this model needs a newer build",
                        list, each);
-  if (const uint64_t usual = period->at("usual"); period->contains("ollama_reads_only_list") &&
-                                                  list_of_kinds(gguf, *period) == nullptr &&
-                                                  is_full != every_so_many(usual, layers))
-    diagnostics
-        .report(code::kLoaderMisreads,
-                "Ollama 0.24 gives full attention to the last of every {} layers, unlike "
-                "llama.cpp; for Ollama, set {} in `output: {{metadata: ...}}` to a list that is "
-                "true for each layer with a window",
-                usual, list)
-        .mended_by(view_key("output"));
+  if (const uint64_t usual = period->at("usual");
+      period->contains("fixed_in_ollama") && is_full != every_so_many(usual, layers))
+    diagnostics.report(code::kLoaderMisreads,
+                       "Ollama 0.24 gives full attention to the last of every {0} layers, whatever "
+                       "the keys say; for Ollama, drop or repeat whole groups of {0}",
+                       usual);
 }
 
 std::optional<std::string> depth_fault(const GgufModel& gguf) {

@@ -152,8 +152,8 @@ Names rival_names(std::string_view name) {
   static constexpr auto kFusions = std::to_array<std::pair<std::string_view, std::string_view>>({
       {"attn_qkv_gate", "attn_qkv"},
       {"attn_qkv_gate", "attn_gate"},
-      {"ssm_beta_alpha_cat", "ssm_beta"},
-      {"ssm_beta_alpha_cat", "ssm_alpha"},
+      {"ssm_beta_alpha", "ssm_beta"},
+      {"ssm_beta_alpha", "ssm_alpha"},
       {"ffn_gate_up_exps", "ffn_gate_exps"},
       {"ffn_gate_up_exps", "ffn_up_exps"},
       {"attn_qkv", "attn_q"},

@@ -314,7 +314,7 @@ class Converter {
     // Only a model's own code reads the second of these.
     if (settings_.find("is_causal") == false ||
         (settings_.find("use_bidirectional_attention") == true &&
-         (family_.contains("takes_dense") || !settings_.find("auto_map").is_null())))
+         (family_.contains("is_encoder") || !settings_.find("auto_map").is_null())))
       gguf_.keys.emplace(gguf_.own_key("attention.causal"), GgufValue(GgufType::Bool, false));
   }
 
@@ -350,9 +350,10 @@ class Converter {
       with_context(entry.first, [&] { named.add(entry.first, entry.second); });
     named.stack_experts();
     write_rotations(result_, rotations, named.rotated, diagnostics_);
-    // llama.cpp would take the embedding for a missing head, which does not matter if it pools.
-    const bool needs_head =
-        !Ties(source_.tensors, layout_).are_on() && gguf_.count(kPoolingKey) == 0;
+    // llama.cpp would take the embedding for a missing head, which an embedding model never uses.
+    const bool needs_head = !Ties(source_.tensors, layout_).are_on() &&
+                            !source_.files.contains(kSentenceModulesFile) &&
+                            gguf_.count(kPoolingKey) == 0;
     for (const auto& [name, what] :
          {std::pair{"token_embd.weight", "embedding"},
           {"output_norm.weight", "final norm"},

@@ -107,7 +107,7 @@ class EmbeddingWriter {
 
   // llama.cpp takes up to two bare matrices, which must lead back to the model's own width.
   bool add_dense() {
-    if (!gguf_.family().contains("takes_dense") || dense_.size() > 2) return false;
+    if (!gguf_.family().contains("is_encoder") || dense_.size() > 2) return false;
     std::vector<Tensor> matrices;
     uint64_t width = gguf_.count("embedding_length");
     for (const SentenceModule* module : dense_) {

@@ -18,7 +18,7 @@ constexpr auto kStandIns = std::to_array<std::pair<std::string_view, std::string
     {"attn_output attn_q_norm attn_k_norm", "ssm_out"},
     {"attn_qkv", "attn_q attn_qkv_gate"},
     {"attn_gate", "attn_output attn_qkv_gate"},
-    {"ssm_alpha ssm_beta", "attn_output ssm_beta_alpha_cat ssm_ba"},
+    {"ssm_alpha ssm_beta", "attn_output ssm_beta_alpha ssm_ba"},
     {"ssm_conv1d ssm_a ssm_norm ssm_out", "attn_output"},
     {"ffn_gate ffn_up ffn_down", "ffn_gate_inp"},
     {"ffn_gate_exps ffn_up_exps", "ffn_down ffn_gate_up_exps"},
@@ -76,13 +76,17 @@ class GgufInventory {
 
   void find_missing() {
     const bool is_known = !family_.empty();
+    // Other programs than llama.cpp have names of their own.
+    const bool has_layers = std::ranges::any_of(
+        tensors_, [](const auto& entry) { return cut_at_layer(entry.first).has_value(); });
+    if (!is_known && has_layers && !has_name_with("blk.")) return;
     // CodeShell may have only a head.
     if ((is_known || gguf_.keys.contains("tokenizer.ggml.tokens")) &&
         architecture_ != "codeshell" && !tensors_.contains(kGgufEmbedding))
       missing_.emplace_back(kGgufEmbedding);
     if (is_known && !tensors_.contains("output_norm.weight"))
       missing_.emplace_back("output_norm.weight");
-    if (!has_name_with("blk."))
+    if (is_known ? blocks_.empty() : !has_layers)
       missing_.push_back(fmt::format("its {}", count_of(gguf_.layers(), "layer")));
     else if (gguf_.count("expert_count") > 1 && !has_name_with("_exps.") &&
              !has_name_with(".ffn_down.0.") &&

@@ -27,6 +27,7 @@ Checkpoint converted_for_llama_cpp(Checkpoint model, Diagnostics& diagnostics) {
   drop_leftover_scales(model.tensors);
   Checkpoint converted = convert_to_gguf(model, layout, diagnostics);
   converted.loader = named;
+  converted.allowed = std::move(model.allowed);
   return converted;
 }
 
@@ -75,7 +76,6 @@ class LlamaCppDialect final : public Dialect {
   }
 
   void check(const Checkpoint& model, Diagnostics& diagnostics) const override {
-    check_gguf(model, diagnostics);
     if (std::ranges::any_of(model.files,
                             [](const auto& file) { return is_tokenizer_file(file.first); }))
       diagnostics
@@ -95,6 +95,7 @@ class LlamaCppDialect final : public Dialect {
           .report(code::kWrongLoader,
                   "does not load a folder that holds only GGUF; leave out `for`, or say llama.cpp")
           .concerning({*model.loader});
+    check_gguf(model, diagnostics);
   }
 
   Checkpoint to_transformers(Checkpoint /*model*/) const override {

@@ -47,10 +47,7 @@ Json as_typed(const Node& given, Json value) {
 
 void set_key(const std::string& key, const Node& given, const Json& value, GgufModel& gguf) {
   const auto old = gguf.keys.find(key);
-  // This key is a period, or else a list of flags.
-  const bool is_new =
-      old == gguf.keys.end() || (key == gguf.own_key("attention.sliding_window_pattern") &&
-                                 old->second.count().has_value() != value.is_array());
+  const bool is_new = old == gguf.keys.end();
   if (!is_new && old->second.count().has_value() != value.is_array())
     fail("it holds {}, and keeps its type", value.is_array() ? "one value" : "an array");
   const GgufType type = is_new ? type_of_new_key(key, value, gguf) : old->second.type();

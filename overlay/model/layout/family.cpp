@@ -223,7 +223,7 @@ void check_gguf_entry(const Json& entry) {
                          "bidirectional",
                          "window_from",
                          "scales_yarn",
-                         "takes_dense",
+                         "is_encoder",
                          "takes_rotations",
                          "ignores_window",
                          "keeps_mxfp4",
