@@ -273,7 +273,6 @@ void carry_block_keys(Checkpoint& model, const Checkpoint& source,
                       const std::vector<Renaming>& moves, Diagnostics& diagnostics) {
   const std::map<uint64_t, uint64_t> origins = block_origins(model, source, moves);
   if (origins.empty()) return;
-  const GgufModel given = gguf_of(source);  // A copy, since the source may be the model.
   GgufModel& gguf = gguf_of(model);
   const auto blocks = block_sizes(model.tensors);
   for (auto& [key, value] : gguf.keys) {
@@ -286,7 +285,8 @@ void carry_block_keys(Checkpoint& model, const Checkpoint& source,
     for (const auto& [block, origin] : origins) {
       if (!has_all && block >= entries.size()) break;
       while (entries.size() <= block) entries.push_back(Json(entries.back()));
-      if (Json entry = value_for_block(given, key, value.type(), origin); !entry.is_null())
+      if (Json entry = value_for_block(gguf_of(source), key, value.type(), origin);
+          !entry.is_null())
         entries[block] = std::move(entry);
       else if (!blocks.contains(block))
         diagnostics.report(code::kBrokenResult,

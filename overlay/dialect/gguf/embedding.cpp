@@ -1,5 +1,7 @@
 // Gives a GGUF model the pooling and the dense layers of a sentence-transformers model.
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "codec/safetensors.h"

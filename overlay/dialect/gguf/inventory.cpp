@@ -1,5 +1,7 @@
 // Compares the tensors of a GGUF model with those that its keys imply.
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "base/text.h"
@@ -93,7 +95,8 @@ class GgufInventory {
              gguf_.layers() > gguf_.count("leading_dense_block_count"))
       missing_.push_back(fmt::format("its {}", count_of(gguf_.count("expert_count"), "expert")));
     const Names needed = family_weights();
-    for (const auto& [number, kinds] : blocks_) find_missing_in(number, kinds, needed);
+    for (const auto& [number, kinds] : blocks_)
+      if (number < kMaxGgufLayers) find_missing_in(number, kinds, needed);
     for (const std::string& name : gguf_.dropped)
       if (!tensors_.contains(name) &&
           (name.ends_with(".weight") ||
@@ -139,7 +142,7 @@ class GgufInventory {
     return value.is_number_integer() && value > 0 ? value.get<uint64_t>() : 0;
   }
 
-  // A side of 0 may have any length. The first few hold for every architecture.
+  // A side of 0 may have any length. Only a few shapes are the same in every architecture.
   ByName<Shape> shapes_of(uint64_t block) const {
     const auto count = [&](std::string_view key) { return count_for(block, key); };
     const uint64_t width = count("embedding_length");
@@ -215,6 +218,7 @@ class GgufInventory {
       if (rest.ends_with(".bias") && expected.size() > 1) expected.pop_back();
       if (fits(tensor.shape(), expected) || count++ > 0) continue;
       Names sides;
+      sides.reserve(expected.size());
       for (const uint64_t side : expected) sides.push_back(side > 0 ? std::to_string(side) : "*");
       first = fmt::format("{} is {}, but the keys make it [{}]", name, shape_text(tensor.shape()),
                           fmt::join(sides, ", "));

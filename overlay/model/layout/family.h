@@ -183,6 +183,7 @@ const Family& find_family(std::string_view model_type, std::string_view model_cl
 //                          `list` is the key that may instead have a flag for each layer.
 //   periods                The same, for architectures that graftfs only edits.
 //   bidirectional          The entry for a config whose attention looks both ways.
+//                          Its name starts with ~, since it is no model_type.
 //   window_from            The first layer that `use_sliding_window` gives a window.
 //   tensors, layer, mtp    By module: "NAME TRANSFORM..." for each tensor that it becomes.
 //   biases                 The new names that may have one.
