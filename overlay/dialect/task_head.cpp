@@ -52,16 +52,10 @@ bool is_of_language_head(std::string_view name, const ModelLayout& layout) {
                     "mask_predictions", "pred_layer", "lm_loss"});
 }
 
-std::string declared_class(const Json& config) {
-  const Json& names = value_at(config, "architectures");
-  return names.is_array() && !names.empty() && names[0].is_string() ? names[0].get<std::string>()
-                                                                    : "";
-}
-
 // Returns "" if the class is unknown.
 std::string class_for_task(std::string_view task, const ModelLayout& layout, const Json& given,
                            const LoraOptions& options) {
-  const std::string own = declared_class(layout.config()), ending = fmt::format("For{}", task);
+  const std::string own = layout.model_class(), ending = fmt::format("For{}", task);
   for (const std::string& name :
        {options.base_class, declared_class(given), own,
         std::string(leaf_of(text_at(layout.config(), "auto_map.AutoModel" + ending)))})
@@ -133,7 +127,7 @@ void report_unsaved_modules(const Tensors& tensors, std::string_view task,
 void drop_former_head(Tensors& tensors, const LoraAdapter& adapter, const ModelLayout& layout) {
   const std::string_view task = adapter.options.task;
   const bool is_backbone = layout.predicts_tokens() == false &&
-                           declared_class(layout.config()).ends_with("Model") &&
+                           layout.model_class().ends_with("Model") &&
                            !layout.is_encoder_decoder() && layout.family().renames.empty();
   const bool is_wrapped = wraps_backbone_anew(task, layout);
   const std::string prefix =
@@ -178,7 +172,7 @@ void unwrap_task_modules(LoraAdapter& adapter, const ModelLayout& layout) {
   if (!wraps_backbone_anew(adapter.options.task, layout)) return;
   for (auto& [path, module] : std::exchange(adapter.modules, {}))
     adapter.modules.emplace(path.starts_with(kQuestionPrefix) &&
-                                    !contains(declared_class(layout.config()), kAnswersQuestions)
+                                    !contains(layout.model_class(), kAnswersQuestions)
                                 ? path.substr(kQuestionPrefix.size())
                                 : path,
                             std::move(module));
@@ -189,7 +183,7 @@ void follow_task_head(Checkpoint& model, const LoraAdapter& adapter, const Check
   const std::string& task = adapter.options.task;
   const ModelLayout layout(model);
   if (task.empty() || layout.config().empty()) return;
-  const std::string own = declared_class(layout.config());
+  const std::string own = layout.model_class();
   // A class of the model's own, such as a reward model's, has its head already.
   const bool keeps_class =
       contains(own, task) || (contains(own, "Reward") && task == kClassifiesText);

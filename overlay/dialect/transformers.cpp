@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "overlay/dialect/rotations.h"
 #include "overlay/model/layout/checks.h"
 #include "overlay/model/lora/own_adapters.h"
 #include "overlay/model/quant/config_update.h"
@@ -98,6 +99,7 @@ void TransformersDialect::check(const Checkpoint& model, Diagnostics& diagnostic
         .concerning({Loader::LlamaCpp})
         .mended_by(further_step("quantize", "gguf-q8_0"));
   check_loaders(model, layout, diagnostics);
+  check_rotations(model, diagnostics);
 }
 
 Checkpoint TransformersDialect::quantize(Checkpoint model, const SchemeEntry& entry,

@@ -5,10 +5,10 @@
 #include <vector>
 
 #include "overlay/model/checkpoint.h"
+#include "overlay/source/file_names.h"
 
 namespace graftfs {
 
-inline constexpr std::string_view kSentenceModulesFile = "modules.json";
 
 struct SentenceModule {
   std::string kind;    // Such as "Pooling". A class of another package keeps its whole name.

@@ -150,10 +150,7 @@ Checkpoint apply_quantize(Checkpoint model, const Node& arguments, StepContext& 
       is_mlx || scheme.family == SchemeFamily::Ggml)
     outgrow_other_adapters(model, is_mlx ? "mlx-lm does not read it" : "GGUF has no place for it",
                            is_mlx, context);
-  std::vector<std::string> allowed = model.allowed;  // A conversion makes a new checkpoint.
-  model = dialect_of(scheme.family).quantize(std::move(model), scheme, arguments, context);
-  model.allowed = std::move(allowed);
-  return model;
+  return dialect_of(scheme.family).quantize(std::move(model), scheme, arguments, context);
 }
 
 }  // namespace

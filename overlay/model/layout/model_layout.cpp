@@ -48,6 +48,8 @@ const Json& section_at(const Json& config, const std::string& section) {
   return section.empty() ? config : value_at(config, section);
 }
 
+std::string declared_class(const Json& config) { return first_text(config, "architectures"); }
+
 const Json* find_setting(const Json& config, std::string_view key) {
   for (const std::string& section : language_sections(config))
     if (const Json& value = value_at(section_at(config, section), key); !value.is_null())
@@ -69,8 +71,6 @@ ModelLayout::ModelLayout(const Checkpoint& model)
   // In an encoder-decoder the usual keys count the encoder's layers, which may be the fewer.
   if (!count(Setting::DecoderLayers)) layer_count_ = count(Setting::Layers).value_or(0);
 }
-
-std::string ModelLayout::model_class() const { return first_text(config_, "architectures"); }
 
 void ModelLayout::report_guess(std::string_view what, Diagnostics& diagnostics) const {
   if (!is_guessed()) return;

@@ -27,6 +27,9 @@ Names language_sections(const Json& config);
 Json& section_at(Json& config, const std::string& section);
 const Json& section_at(const Json& config, const std::string& section);
 
+// Returns the first of the config's `architectures`, or "".
+std::string declared_class(const Json& config);
+
 // Returns a key's value from the first language section that has it, or null.
 const Json* find_setting(const Json& config, std::string_view key);
 
@@ -47,8 +50,7 @@ class ModelLayout {
   // Returns the config's model_type, unless the recipe's `like` overrides it.
   const std::string& model_type() const { return model_type_; }
 
-  // Returns the first of the config's `architectures`, or "".
-  std::string model_class() const;
+  std::string model_class() const { return declared_class(config_); }
 
   // Whether the table or the recipe describes this model.
   bool is_described() const { return known_ || overrides_; }
