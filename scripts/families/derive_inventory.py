@@ -258,6 +258,7 @@ def derive_inventory(prober: Prober, survey: Survey) -> dict[tuple[str, str, str
     for name, (template, _) in learner.templates.items():
         names[template].append(name)
     parts: dict[tuple[str, str, str], Facts] = defaultdict(dict)
+    groups: dict[str, int] = {}
     for template, members in names.items():
         rules = parts[survey.owners[members[0]]]
         for holder in lists_in(template):
@@ -267,7 +268,7 @@ def derive_inventory(prober: Prober, survey: Survey) -> dict[tuple[str, str, str
         if survey.optional & set(members) or not learner.is_in_every_entry(template):
             condition = UNKNOWN
         elif members[0] in survey.in_memory:
-            condition = UNKNOWN + re.sub(r"\W", "", members[0].split(".")[-2])
+            condition = f"?m{groups.setdefault(learner.condition(template), len(groups))}"
         else:
             condition = learner.condition(template)
         rules[template] = [shape, condition] if condition else shape

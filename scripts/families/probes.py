@@ -14,7 +14,7 @@ import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.initialization import no_init_weights
 
-from families.derive_counts import LAYER_COUNT, LAYERS
+from families.derive_counts import EXPERT_COUNT, LAYER_COUNT, LAYERS
 from families.outline import Outline, operations
 from families.sizes import Settings
 from families.table import shape_of
@@ -187,7 +187,7 @@ class Prober:
                 target not in outline.memory
                 or not outline.memory[target].is_floating_point()
                 or any(re.search(each, target) for each in ignored)
-                or (is_shared and re.search(r"\.\d+\.", target))
+                or (is_shared and (owner[0] or re.search(r"\.\d+\.", target)))
             ):
                 survey.optional.add(name)
             if name not in outline.saved:
@@ -233,13 +233,14 @@ class Prober:
         if isinstance(value, dict):
             return [[None]]
         if value is None:
-            return [[48, 2, True, 0.5, [1], [1] * LAYERS, "other"], [False]]
+            return [[48, 2, True, 0.5, [1], [1] * LAYERS, *sorted(seen), "other"], [False]]
         if value and not is_numbering(key, value) and all(type(each) is str for each in value):
             kinds = sorted({*value, *seen, *(get(self.usual, key) or ())})
             kinds += ["other"] * (len(kinds) == 1)
             return [[[kind] * len(value)] for kind in kinds] + [
                 [(kinds * len(value))[: len(value)]],
                 [value[1:] + value[:1]],
+                [value + value[:3]],
             ]
         doubled = [2 * each if type(each) is int else each for each in value]
         return [[[*value, *(value[-1:] or [1])], value[:-1]], [value[1:]], [doubled], [None]]
@@ -259,7 +260,9 @@ class Prober:
                     if self.add(settings, parent=origin, key=key, is_resized=resized):
                         break
             if len(self.survey.samples) == count and origin is self.survey.samples[0]:
-                self.survey.fixed += [] if isinstance(value, dict) else [key]
+                self.survey.fixed += (
+                    [] if isinstance(value, dict) or key.endswith("_config") else [key]
+                )
 
     def keys_of(self, settings: Settings) -> dict[str, set[Any]]:
         """The keys that are read, without the config's methods and what it works out."""
@@ -270,7 +273,8 @@ class Prober:
             if (section := sections.get(path + dot)) is None or IDLE.search(leaf):
                 continue
             if leaf in vars(section) or not hasattr(section, leaf):
-                keys[key] = seen
+                named = re.findall(r"'(\w+)'", str(type(section).__annotations__.get(leaf)))
+                keys[key] = seen | set(named if get(settings, key) is None else ())
                 if isinstance(inner := get(settings, key), dict) and key + "." not in sections:
                     keys |= {f"{key}.{k}": set() for k in inner if str(k).isidentifier()}
         return keys
@@ -343,11 +347,13 @@ class Prober:
             self.mix(origin, {key: sizes[key] for key in sizes if key not in switches})
         for _ in range(min(MIXED_SAMPLES, 3 * len(others))):
             self.mix(first, sizes | others)
-        # Published sizes show rounding that small ones hide.
+        # Published sizes show rounding and periods that small ones hide.
         widths = {key: [get(self.usual, key)] for key in sizes if key not in switches}
         self.mix(
             first, {k: v for k, v in widths.items() if type(v[0]) in (int, float)}, is_resized=True
         )
+        few = {key: get(self.base, key) for key in sizes if EXPERT_COUNT.search(key)}
+        self.add(changed(self.usual, few))
         self.survey.optional |= self.always_tied()
         return self.survey
 

@@ -355,6 +355,7 @@ def test_a_rotation_follows_its_weight_into_gguf_or_is_refused(made, tmp_path):
 
     graft = f"graft: {{from: {made('qwen3')}, tensors: '*.0.mlp.up_proj.*', replace: true}}"
     assert "rotated-weights" in refusal("plan", source, "--step", graft, *flags)
+    assert "rotated-weights" in refusal("plan", source, "--layers", "1,0")
     for names, changes in [
         (["layers.0.mlp.up_proj"], {"schema_version": 4}),
         (["layers.0.mlp.up_proj"], {"signs": {"64": [1] * 64}}),

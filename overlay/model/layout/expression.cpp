@@ -47,7 +47,7 @@ std::optional<uint64_t> Evaluator::size(std::string_view expression) const {
   std::vector<std::string_view> parts = split_at(expression, " if ");
   if (parts.size() > 1 && holds(parts[1]) != true) return std::nullopt;
   const Value value = sum(parts[0], 0);
-  if (!value || !value->is_number() || !(*value > 0 && *value < kLargestSize)) return std::nullopt;
+  if (!value || !value->is_number() || !(*value >= 0 && *value < kLargestSize)) return std::nullopt;
   return static_cast<uint64_t>(value->get<double>());
 }
 

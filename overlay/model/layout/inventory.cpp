@@ -52,8 +52,7 @@ void add_part(Inventory& inventory, const std::shared_ptr<const ConfiguredPart>&
       const Side length = size(part->facts.value(name.substr(0, at + 1) + ".", "?"));
       tensor.lengths.push_back(length <= kLongestCheckedList ? length : Side());
     }
-    tensor.is_in_memory =
-        condition.size() > 1 && condition[0] == '?' && !parse_unsigned(condition.substr(1));
+    tensor.is_in_memory = condition.starts_with("?m");
     if (!is_sure || !place.is_needed) condition = "?";
     if (condition != "?")
       tensor.group = fmt::format("{} {} {}", first, name.substr(0, name.find('#') + 1), condition);

@@ -17,7 +17,8 @@
 //   assumes             Unless this holds, nothing is known but the ranks.
 //
 // Tensors with the same condition come and go together, even where it is unknown. The condition `?`
-// is that of an optional tensor, and `?MODULE` that of a form which only a loaded model has.
+// is that of an optional tensor, and one that starts with `?m` that of a form which only a loaded
+// model has.
 
 #include <functional>
 

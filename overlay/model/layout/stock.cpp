@@ -117,8 +117,8 @@ class StockTaking {
   }
 
   // Also finds a tensor under any other name by which transformers loads it.
-  Match match(std::string_view name) {
-    if (const Match exact = match_exactly(name); exact.implied != nullptr) return exact;
+  Match match(std::string_view given) {
+    if (const Match exact = match_exactly(given); exact.implied != nullptr) return exact;
     const NameMap names = layout_.names();
     if (!std::exchange(knows_all_spellings_, true))
       for (const bool is_in_memory : {true, false})
@@ -127,7 +127,13 @@ class StockTaking {
             add_spelling(with_each(names.canonical(with_each(each.name, "#", kPlaceholder)),
                                    kPlaceholder, "#"),
                          each);
-    return match_exactly(names.canonical(names.modernized(name)));
+    // It adds or drops the prefix of a backbone, as the class needs.
+    const std::string name = names.modernized(given);
+    for (const std::string& each : {name, fmt::format("{}.{}", layout_.family().prefix, name),
+                                    std::string(names.without_prefix(name))})
+      if (const Match found = match_exactly(names.canonical(each)); found.implied != nullptr)
+        return found;
+    return {};
   }
 
   void count(const Tensors::value_type& entry) {
@@ -142,7 +148,7 @@ class StockTaking {
     const ImpliedTensor& implied = *found.implied;
     if (is_past(implied, 0, found.layer)) return;
     if (!is_past(implied, 1, found.entry)) held_[&implied][found.layer].push_back(found.entry);
-    if (implied.is_in_memory && is_routed_expert(name)) stacked_.insert(found.layer);
+    if (implied.is_in_memory && is_routed_expert(name)) as_in_memory_.insert(found.layer);
     if (!is_stranger && !has_its_shape(entry, implied))
       found_.misshapen.emplace_back(&entry, &implied);
   }
@@ -164,7 +170,7 @@ class StockTaking {
   bool has_its_shape(const Tensors::value_type& entry, const ImpliedTensor& implied) const {
     const auto& [name, tensor] = entry;
     if (tensor.is_absent() || fits(tensor.shape(), implied)) return true;
-    if (std::ranges::count(tensor.shape(), 0) > 0) return false;
+    if (tensor.shape() == Shape{0}) return false;
     // Codes that graftfs cannot read have a shape of their own. bitsandbytes makes them a column.
     if ((leeway_.is_packed || tensor.quantized() != nullptr) &&
         (!is_plain_float(tensor.dtype()) || (tensor.shape().size() == 2 && tensor.shape()[1] == 1)))
@@ -207,19 +213,30 @@ class StockTaking {
     return found.implied != nullptr && held_[found.implied].contains(found.layer);
   }
 
+  // A bias is cut or joined as its weight is, and the table has only the weight's rule.
+  Names names_in_memory(const std::string& name) const {
+    if (!name.ends_with("bias")) return layout_.names().in_memory(name);
+    Names names = layout_.names().in_memory(with_each(name, "bias", "weight"));
+    for (std::string& each : names) each = with_each(each, "weight", "bias");
+    return names;
+  }
+
   // Whether loaders can do without it, or make it from what the model has.
   bool is_made_up_for(const Shortage& shortage) {
     const ImpliedTensor& implied = *shortage.implied;
     const std::string name = shortage.name();
     const bool is_in_layer = !implied.lengths.empty();
-    if (layout_.is(name, Mark::Buffer)) return true;
+    if (layout_.is(name, Mark::Buffer) ||
+        (implied.shape && std::ranges::count(*implied.shape, Side(0)) > 0))
+      return true;
     if (leeway_.has_own_names) {
       const auto layer = cut_at_layer(name);
       if (strange_layers_.contains(layer ? layer->number : kAnyNumber)) return true;
     }
-    const Names in_memory = layout_.names().in_memory(name);
+    const Names in_memory = names_in_memory(name);
     if (is_in_layer && is_routed_expert(in_memory.front()) &&
-        (cut_at_expert(name) ? stacked_ : unstacked_).contains(shortage.layer))
+        ((!implied.is_in_memory && as_in_memory_.contains(shortage.layer)) ||
+         (cut_at_expert(name) ? stacked_ : unstacked_).contains(shortage.layer)))
       return true;
     if (in_memory.front() != name && implied.lengths.size() < 2 &&
         std::ranges::all_of(in_memory, [&](const auto& part) { return is_held(part); }))
@@ -280,7 +297,7 @@ class StockTaking {
   std::set<std::pair<std::string_view, uint64_t>> groups_;  // Those that a layer has a part of.
   std::map<std::string_view, std::set<uint64_t>> layers_;   // By list.
   // The layers that have strangers, and those whose experts are in another form than is saved.
-  std::set<uint64_t> strange_layers_, stacked_, unstacked_;
+  std::set<uint64_t> strange_layers_, as_in_memory_, stacked_, unstacked_;
   Stock found_;
 };
 
@@ -295,9 +312,10 @@ std::string Shortage::name() const {
 }
 
 bool fits(const Shape& shape, const ImpliedTensor& implied) {
-  return !implied.shape || std::ranges::equal(shape, *implied.shape, [](uint64_t found, Side side) {
-    return side ? found == *side : found > 0;
-  });
+  return !implied.shape ||
+         std::ranges::equal(shape, *implied.shape, [&](uint64_t found, Side side) {
+           return side ? found == *side : found > 0 || shape.size() > 1;
+         });
 }
 
 Stock take_stock(const Tensors& tensors, const ModelLayout& layout, const Inventory& inventory,

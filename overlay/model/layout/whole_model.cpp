@@ -97,6 +97,24 @@ void report_missing(const Stock& stock, const Inventory& inventory, bool is_for_
   advise_rename(diagnostic, stock, *example);
 }
 
+// Lightning puts a model under the name of its backbone, which only transformers sees through.
+void check_doubled_prefix(const Tensors& tensors, const ModelLayout& layout,
+                          const Inventory& inventory, Diagnostics& diagnostics) {
+  const std::string lead = layout.family().prefix + ".", doubled = lead + lead;
+  const auto first = tensors.lower_bound(doubled);
+  if (first == tensors.end() || !first->first.starts_with(doubled) ||
+      std::ranges::any_of(inventory.tensors,
+                          [&](auto& each) { return each.name.starts_with(doubled); }))
+    return;
+  const Renaming cure{lead + "*", "*"};
+  diagnostics
+      .report(code::kMissingWeights,
+              "will not find weights under names such as {:.200}; `rename: {}` mends them",
+              first->first, cure.text())
+      .concerning({Loader::Vllm, Loader::Sglang, Loader::MlxLm})
+      .mended_by(further_step("rename", cure.text()));
+}
+
 std::string_view cause_of(const Shape& shape, const std::vector<Side>& wanted) {
   if (std::ranges::count(shape, 0) > 0)
     return "ZeRO-3 and FSDP leave weights empty unless they are gathered before saving";
@@ -193,6 +211,8 @@ void check_whole_model(const Checkpoint& model, const ModelLayout& layout, bool 
   // These two loaders read only the language model.
   if (!has_own_names && layout.loader() != Loader::LlamaCpp)
     report_missing(stock, *inventory, false, diagnostics);
+  if (stock.missing.empty() && layout.loader() != Loader::LlamaCpp)
+    check_doubled_prefix(model.tensors, layout, *inventory, diagnostics);
   report_unused(stock, *inventory, diagnostics);
 }
 
