@@ -112,6 +112,8 @@ def write_with_tokenizer(folder: Path, model: Path) -> None:
             vocab_size=500,
             model_type="bpe",
             byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
             minloglevel=2,
         )
 

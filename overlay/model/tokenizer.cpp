@@ -8,11 +8,10 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "overlay/model/tokenizer_settings.h"
 
 namespace graftfs {
 namespace {
-
-constexpr std::string_view kTokenizerConfigFile = "tokenizer_config.json";
 
 void put_token(Vocabulary& vocabulary, uint64_t id, std::string_view token) {
   if (id >= kMaxTokens) fail("the token id {} is past the limit of {}", id, kMaxTokens);
@@ -124,17 +123,10 @@ bool is_tokenizer_file(std::string_view name) {
   return RE2::FullMatch({name.data(), name.size()}, form);
 }
 
-std::string chat_template_of(const Checkpoint& model) {
-  if (const auto file = model.files.find("chat_template.jinja"); file != model.files.end())
-    if (const DataPtr data = file->second.open(file->first); data->size() <= kMaxJsonBytes)
-      return read_all(*data);
-  const Json config = model.try_read_json(kTokenizerConfigFile);
-  const Json* text = find_path(config, "chat_template");
-  if (text != nullptr && text->is_array())
-    for (const Json& named : *text)
-      if (const Json* name = find_path(named, "name"); name != nullptr && *name == "default")
-        return named.value("template", Json()).is_string() ? named.value("template", "") : "";
-  return text != nullptr && text->is_string() ? text->get<std::string>() : "";
+std::string chat_template_of(const Checkpoint& model) try {
+  return tokenizer_chat_templates(model)["default"];
+} catch (const Json::exception&) {
+  return "";
 }
 
 uint64_t token_hash(std::string_view token) {

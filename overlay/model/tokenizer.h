@@ -10,7 +10,7 @@ inline constexpr uint64_t kMaxTokens = 4'000'000;
 
 bool is_tokenizer_file(std::string_view name);
 
-// Returns the model's default chat template, or "".
+// Returns the tokenizer's default chat template, or "".
 std::string chat_template_of(const Checkpoint& model);
 
 // A 64-bit hash of each token by its id, and 0 for an id that has none.

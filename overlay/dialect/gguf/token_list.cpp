@@ -1,10 +1,8 @@
 #include "overlay/dialect/gguf/token_list.h"
 
 #include <re2/re2.h>
-#include <sentencepiece_processor.h>
 
 #include <algorithm>
-#include <unordered_map>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -14,21 +12,8 @@
 namespace graftfs {
 namespace {
 
-using Document = nlohmann::json;
-
-constexpr std::string_view kSpacePiece = "▁";
-// llama.cpp's converter gives these scores.
-constexpr float kAddedScore = -1000, kUnusedScore = -10000;
-
-bool has_step(const Document& structure, const char* component, const auto& test) {
-  return std::ranges::any_of(tokenizer_steps(structure, component), test);
-}
-
-// Some publishers leave their control tokens unmarked.
-bool looks_special(const std::string& text) {
-  static const RE2 form(R"((?s)<\|.*\|>|<｜.*｜>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\])");
-  return RE2::FullMatch(text, form);
-}
+// llama.cpp's converter gives this score.
+constexpr float kUnusedScore = -10000;
 
 class TokenReader {
  public:
@@ -38,38 +23,17 @@ class TokenReader {
     list_.tokens.resize(count);
   }
 
-  TokenList read(const Json& config) && {
+  TokenList read() && {
     const bool has_json = read_file("tokenizer.json", &TokenReader::parse_document);
-    const Document kind = list_.structure.value("model", Document::object());
-    const bool is_bpe = kind.value("type", list_.merges.empty() ? "" : "BPE") == "BPE";
-    const auto is_byte_level = [](const Document& step) {
-      return step.value("type", "") == "ByteLevel";
-    };
-    list_.is_byte_level = is_bpe && (has_step(list_.structure, "pre_tokenizer", is_byte_level) ||
-                                     has_step(list_.structure, "decoder", is_byte_level));
-    gather_added_tokens(config);
-    const bool falls_back_on_bytes = is_bpe && kind.value("byte_fallback", false);
-    if (!list_.is_byte_level) read_file("tokenizer.model", &TokenReader::parse_pieces);
-    if (!pieces_.empty() && (!falls_back_on_bytes || pieces_agree())) {
-      list_.tokens = std::move(pieces_);
-    } else if (has_json && !list_.is_byte_level) {
-      if (!falls_back_on_bytes)
-        fail(
-            "tokenizer.json is neither byte-level BPE nor made from SentencePiece, and graftfs "
-            "converts only those");
-      score_by_merges();
-    } else if (!has_json) {
-      list_.is_byte_level = read_file("vocab.json", &TokenReader::parse_vocabulary) &&
-                            read_file("merges.txt", &TokenReader::parse_merges);
-      if (!list_.is_byte_level)
-        fail(
-            "GGUF holds the tokenizer, but the model has no tokenizer.json or tokenizer.model; add "
-            "one with `files`");
-    }
-    if (past_count_ && list_.is_byte_level)
+    TokenizerSettings settings = read_tokenizer_settings(model_, list_.structure);
+    if (!has_json) read_older_files();
+    list_.settings = std::move(settings);
+    if (has_json) choose_kind();
+    if (past_count_ && list_.kind == TokenizerKind::ByteLevel)
       fail("the tokenizer has the id {}, but vocab_size is {}", *past_count_, list_.tokens.size());
-    if (has_json) list_.prepends_space = document_prepends_space();
-    put_added_tokens();
+    if (past_count_ && !list_.settings.added.contains(*past_count_))
+      list_.differs(
+          fmt::format("it has the id {}, but vocab_size is {}", *past_count_, list_.tokens.size()));
     return std::move(list_);
   }
 
@@ -87,12 +51,75 @@ class TokenReader {
     return true;
   }
 
+  void read_older_files() {
+    if (read_file("tokenizer.model", &TokenReader::parse_pieces)) {
+      const size_t count = list_.tokens.size();
+      list_ = std::move(pieces_);
+      if (list_.tokens.size() > count) past_count_ = count;
+      list_.tokens.resize(count);
+    } else if (!read_file("vocab.json", &TokenReader::parse_vocabulary) ||
+               !read_file("merges.txt", &TokenReader::parse_merges)) {
+      fail(
+          "GGUF holds the tokenizer, but the model has no tokenizer.json or tokenizer.model; add "
+          "one with `files`");
+    }
+  }
+
+  bool has_byte_level_step(const char* component) const {
+    return std::ranges::any_of(
+        tokenizer_steps(list_.structure, component),
+        [](const nlohmann::json& step) { return step.value("type", "") == "ByteLevel"; });
+  }
+
+  void choose_kind() {
+    const nlohmann::json model = list_.structure.value("model", nlohmann::json::object());
+    // The oldest files name no type.
+    const std::string type = model.value("type", unigrams_ > 0          ? "Unigram"
+                                                 : list_.merges.empty() ? ""
+                                                                        : "BPE");
+    if (type != "BPE" && type != "Unigram")
+      fail(
+          "tokenizer.json is neither byte-level BPE nor in SentencePiece's style, and graftfs "
+          "converts only those");
+    if (type == "BPE" && (has_byte_level_step("pre_tokenizer") || has_byte_level_step("decoder")))
+      return;
+    for (Token& token : list_.tokens)
+      if (is_byte_token(token.text)) token.type = TokenType::Byte;
+    list_.kind = type == "BPE" ? TokenizerKind::Pieces : TokenizerKind::Unigram;
+    if (list_.kind == TokenizerKind::Unigram) {
+      if (const nlohmann::json id = model.value("unk_id", nlohmann::json());
+          id.is_number_unsigned() && id < list_.tokens.size())
+        list_.tokens[list_.unknown_id.emplace(id)].type = TokenType::Unknown;
+    } else if (read_file("tokenizer.model", &TokenReader::parse_pieces) && pieces_agree()) {
+      list_.tokens = std::move(pieces_.tokens);
+    } else {
+      score_by_merges(list_);
+    }
+  }
+
+  // transformers reads tokenizer.json, which may have been extended after tokenizer.model was made.
+  bool pieces_agree() {
+    pieces_.tokens.resize(list_.tokens.size());
+    for (size_t id = 0; id < list_.tokens.size(); ++id)
+      if (pieces_.tokens[id].text != list_.tokens[id].text && !list_.settings.added.contains(id))
+        return false;
+    return pieces_.kind == TokenizerKind::Pieces;
+  }
+
   void put_plain(const Json& id, const std::string& text) {
     if (!id.is_number_unsigned()) fail("the id of the token '{:.100}' is not a whole number", text);
     if (id < list_.tokens.size())
       list_.tokens[id] = {text};
-    else
+    else if (!past_count_)
       past_count_ = id;
+  }
+
+  // Each entry of a Unigram vocabulary is a text and then its score.
+  void put_unigram_part(const Json& part) {
+    if (part.is_string())
+      put_plain(unigrams_++, part);
+    else if (unigrams_ > 0 && unigrams_ <= list_.tokens.size())
+      list_.tokens[unigrams_ - 1].score = part;
   }
 
   void add_merge_part(std::string part, bool is_first) {
@@ -109,6 +136,7 @@ class TokenReader {
       if (keys.size() < 3 || keys[0] != "model") return false;
       if (keys[1] == "vocab" && keys.size() == 3 && !value.is_structured())
         put_plain(value, keys[2]);
+      if (keys[1] == "vocab" && keys.size() == 4) put_unigram_part(value);
       if (keys[1] == "merges" && keys.size() == 3 && !value.is_structured())
         list_.merges.push_back(value);
       if (keys[1] == "merges" && keys.size() == 4) add_merge_part(value, parts++ % 2 == 0);
@@ -117,26 +145,7 @@ class TokenReader {
   }
 
   void parse_pieces(const std::string& bytes, const std::string& origin) {
-    sentencepiece::SentencePieceProcessor pieces;
-    if (!pieces.LoadFromSerializedProto(bytes).ok()) fail("{}: not a SentencePiece model", origin);
-    for (int id = 0; id < pieces.GetPieceSize(); ++id) {
-      const TokenType type = pieces.IsUnknown(id)   ? TokenType::Unknown
-                             : pieces.IsControl(id) ? TokenType::Control
-                             : pieces.IsUnused(id)  ? TokenType::Unused
-                             : pieces.IsByte(id)    ? TokenType::Byte
-                                                    : TokenType::Normal;
-      pieces_.push_back({pieces.IdToPiece(id), pieces.GetScore(id), type});
-    }
-    pieces_.resize(list_.tokens.size());
-    const std::vector<std::string> sample = pieces.EncodeAsPieces("a");
-    list_.prepends_space = !sample.empty() && sample.front().starts_with(kSpacePiece);
-  }
-
-  // transformers reads tokenizer.json, which may have been extended after tokenizer.model was made.
-  bool pieces_agree() const {
-    for (size_t id = 0; id < pieces_.size(); ++id)
-      if (pieces_[id].text != list_.tokens[id].text && !added_.contains(id)) return false;
-    return true;
+    pieces_ = with_context(origin, [&] { return read_piece_model(bytes); });
   }
 
   void parse_vocabulary(const std::string& text, const std::string& origin) {
@@ -152,96 +161,71 @@ class TokenReader {
       if (contains(line, " ") && !line.starts_with("#version")) list_.merges.emplace_back(line);
   }
 
-  // transformers saves no tokenizer.model. llama.cpp joins the pair whose result has the highest
-  // score, so the order of the merges gives the scores back.
-  void score_by_merges() {
-    static const RE2 byte_form("<0x[0-9A-F]{2}>");
-    std::unordered_map<std::string_view, Token*> by_text;
-    for (Token& token : list_.tokens) {
-      token.score = -static_cast<float>(list_.merges.size());
-      if (RE2::FullMatch(token.text, byte_form)) token.type = TokenType::Byte;
-      by_text.emplace(token.text, &token);
-    }
-    for (size_t rank = list_.merges.size(); rank-- > 0;) {
-      std::erase(list_.merges[rank], ' ');
-      if (const auto found = by_text.find(list_.merges[rank]); found != by_text.end())
-        found->second->score = -static_cast<float>(rank);
-    }
-  }
-
-  bool document_prepends_space() const {
-    const auto prepends = [](const Document& step) {
-      const std::string type = step.value("type", "");
-      return type == "Prepend" ||
-             (type == "Metaspace" && step.value("prepend_scheme", "") != "never" &&
-              step.value("add_prefix_space", true));
-    };
-    return has_step(list_.structure, "normalizer", prepends) ||
-           has_step(list_.structure, "pre_tokenizer", prepends);
-  }
-
-  void gather_added_tokens(const Json& config) {
-    const Json listed = model_.read_json("added_tokens.json");
-    for (const auto& [text, id] : listed.items()) added_[id] = {text, false, false};
-    const Json described = config.value("added_tokens_decoder", Json::object());
-    for (const auto& [id, token] : described.items())
-      added_[parse_unsigned(id).value_or(kMaxTokens)] = {token.at("content"),
-                                                         token.value("special", false), true};
-    // Where the files disagree on a token, transformers trusts tokenizer.json.
-    for (const Document& token : list_.structure.value("added_tokens", Document::array()))
-      if (Added& known = added_[token.at("id")];
-          !known.is_in_config || token.at("content") != known.text)
-        known = {token.at("content"), token.value("special", false), false};
-  }
-
-  void put_added_tokens() {
-    for (auto& [id, added] : added_) {
-      if (id >= list_.tokens.size()) {
-        list_.left_out.push_back(added.text);
-        continue;
-      }
-      Token& token = list_.tokens[id];
-      const bool is_own = token.type == TokenType::Control || token.type == TokenType::Unknown;
-      if (is_own && token.text == added.text && !added.is_in_config) continue;
-      const bool is_control = added.is_special || looks_special(added.text);
-      if (!is_control) RE2::GlobalReplace(&added.text, std::string(kSpacePiece), " ");
-      token = {added.text, kAddedScore, is_control ? TokenType::Control : TokenType::UserDefined};
-    }
-    for (size_t id = 0; id < list_.tokens.size(); ++id)
-      if (list_.tokens[id].text.empty())
-        list_.tokens[id] = {fmt::format("[PAD{}]", id), kUnusedScore, TokenType::Unused};
-  }
-
-  struct Added {
-    std::string text;
-    bool is_special, is_in_config;
-  };
-
   const Checkpoint& model_;
   TokenList list_;
-  std::vector<Token> pieces_;  // From tokenizer.model.
-  std::map<uint64_t, Added> added_;
+  TokenList pieces_;  // From tokenizer.model.
+  uint64_t unigrams_ = 0;
   std::optional<uint64_t> past_count_;
 };
 
-void add_steps(const Document& step, std::vector<Document>& steps) {
-  if (!step.is_object()) return;
-  if (step.value("type", "") != "Sequence") return steps.push_back(step);
-  for (const Document& member : step)
-    if (member.is_array())
-      for (const Document& inner : member) add_steps(inner, steps);
+// llama.cpp aborts on a text that is there twice, so a repeat becomes an unused row like any gap.
+void fill_unused_rows(TokenList& list) {
+  const auto ids = list.ids_by_text();
+  bool has_repeat = false;
+  for (size_t id = 0; id < list.tokens.size(); ++id) {
+    Token& token = list.tokens[id];
+    if (!token.text.empty()) {
+      if (ids.at(token.text) == id) continue;
+      if (!std::exchange(has_repeat, true))
+        list.differs(fmt::format("it has two ids for '{:.100}'", token.text));
+    }
+    token = {fmt::format("[PAD{}]", id), kUnusedScore, TokenType::Unused};
+  }
 }
 
 }  // namespace
 
-TokenList read_token_list(const Checkpoint& model, const Json& config, uint64_t count) {
-  return TokenReader(model, count).read(config);
+void TokenList::differs(std::string_view cause) {
+  diagnostics.report(code::kTokenizerStructure,
+                     "llama.cpp would give other tokens than the model's tokenizer, since {}",
+                     cause);
 }
 
-std::vector<Document> tokenizer_steps(const Document& structure, const char* component) {
-  std::vector<Document> steps;
-  add_steps(structure.value(component, Document()), steps);
-  return steps;
+std::unordered_map<std::string_view, uint64_t> TokenList::ids_by_text() const {
+  std::unordered_map<std::string_view, uint64_t> ids(tokens.size());
+  for (size_t id = 0; id < tokens.size(); ++id)
+    if (!tokens[id].text.empty()) ids.emplace(tokens[id].text, id);
+  return ids;
+}
+
+TokenList read_token_list(const Checkpoint& model, std::string_view model_type, uint64_t count) {
+  TokenList list = TokenReader(model, count).read();
+  match_structure(list, model_type);
+  put_added_tokens(list, model_type);
+  fill_unused_rows(list);
+  return list;
+}
+
+bool is_marker_token(std::string_view text) {
+  // Code Llama's markers begin with a space.
+  if (text.starts_with(kSpacePiece)) text.remove_prefix(kSpacePiece.size());
+  return text.size() > 2 && ((text.front() == '<' && text.back() == '>') ||
+                             (text.front() == '[' && text.back() == ']'));
+}
+
+bool is_byte_token(std::string_view text) {
+  return text.size() == 6 && text.starts_with("<0x") &&
+         text.find_first_not_of("0123456789ABCDEF", 3) == 5 && text.back() == '>';
+}
+
+std::vector<std::string_view> utf8_characters(std::string_view text) {
+  std::vector<std::string_view> characters;
+  for (size_t start = 0, end = 1; start < text.size(); ++end) {
+    if (end < text.size() && (static_cast<uint8_t>(text[end]) & 0xC0) == 0x80) continue;
+    characters.push_back(text.substr(start, end - start));
+    start = end;
+  }
+  return characters;
 }
 
 }  // namespace graftfs
