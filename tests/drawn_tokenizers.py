@@ -6,21 +6,33 @@ Each function writes one into a folder, and returns its own way to encode a text
 import io
 import json
 
+import llama_cpp
 import sentencepiece
 import tokenizers
 import transformers
 from gguf_models import CORPUS, LLAMA, PROSE, splitting, steps_of
+from harness import report
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers, processors, trainers
 
-LINES = [*CORPUS[:12], *CORPUS[-10:], "x = 1020 + 2010,  y =    3;\tit's (a-b)"]
+LINES = [*CORPUS[1:], "x = 1020 + 2010,  y =    3;\tit's (a-b)"]
 ORDINARY = [
-    "\n".join([PROSE, *CORPUS[10:16], LINES[-1]]) + " ",
+    "\n".join([PROSE, *CORPUS[:2], LINES[-1]]) + " ",
     "The other, with 2010 and weather:  ﬁne ｗide ½ ² Привет,\r\n\tthere  \n\nA ing the,x ",
 ]
 MARKED = "<s>so <sep> and<sep>x </s> <think>\n it</s>"
+PRE_TOKENIZERS = ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "qwen35", "gpt-4o", "tekken", "deepseek-v3"]
 MARKERS = ["<unk>", "<s>", "</s>"]
 WORDS = [",", "1", "\n", "the", "ther", "here", "ing", "é", "  ", "▁▁", "▁the", "Привет", "½"]
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+
+
+def llama_ids(model, text):
+    """Unlike llama.cpp's other programs, llama-tokenize adds an end token only with a first one."""
+    ids = llama_cpp.token_ids(model, text)
+    keys = report("ls", model)["views"][0]["metadata"]
+    if keys["tokenizer.ggml.add_eos_token"] and not keys["tokenizer.ggml.add_bos_token"]:
+        ids.append(keys["tokenizer.ggml.eos_token_id"])
+    return ids
 
 
 def mostly(draw, usual, *others, odds=0.12):
@@ -29,14 +41,14 @@ def mostly(draw, usual, *others, odds=0.12):
 
 
 def added_tokens(draw):
-    texts = mostly(draw, [], *(draw.sample(WORDS, count) for count in (1, 1, 2)), odds=0.4)
+    texts = mostly(draw, [], *(draw.sample(WORDS, count) for count in (1, 1, 3)), odds=0.4)
     flags = ["lstrip", "rstrip", "single_word"]
     return [
         AddedToken(
             text,
             normalized=draw.random() < 0.5,
             special=draw.random() < 0.3,
-            **{flag: draw.random() < 0.03 for flag in flags},
+            **{flag: draw.random() < 0.02 for flag in flags},
         )
         for text in texts + draw.sample(["<sep>", "<think>"], draw.randrange(3))
     ]
@@ -85,10 +97,10 @@ def finish(draw, folder, tokenizer):
 
 
 def byte_level(draw, folder):
-    pre = draw.choice(["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "qwen35", "deepseek-v3"])
+    pre = draw.choice(PRE_TOKENIZERS)
     affix = mostly(draw, {}, {"end_of_word_suffix": "</w>"}, odds=0.03)
     options = mostly(draw, {}, {"dropout": 0.5}, {"unk_token": "<unk>"}, {"byte_fallback": True})
-    ignores = mostly(draw, pre == "llama-bpe", True, False)
+    ignores = mostly(draw, pre in ("llama-bpe", "tekken"), True, False)
     tokenizer = tokenizers.Tokenizer(models.BPE(ignore_merges=ignores, **affix, **options))
     # It learns merges across words, so that another way to cut the text gives other ids.
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(splitting())
@@ -219,7 +231,10 @@ def converted(draw, folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens(added_tokens(draw))
-    if draw.random() < 0.5:
+    # transformers loses a piece with a character that has none, and graftfs then follows the model.
+    vocabulary = {processor.id_to_piece(id) for id in range(len(processor))}
+    loses = any(set(piece) - vocabulary for piece in vocabulary if "<" not in piece)
+    if draw.random() < 0.5 or loses:
         (folder / "tokenizer.model").unlink()
     tokenizer.save_pretrained(folder)
     return transformers.AutoTokenizer.from_pretrained(folder).encode

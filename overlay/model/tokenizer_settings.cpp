@@ -159,7 +159,8 @@ ChatTemplates tokenizer_chat_templates(const Checkpoint& model) {
     const std::string bytes = read_small_file(*data, data->origin());
     templates[name] = with_context(data->origin(), [&] { return as_text_file(bytes); });
   }
-  return templates.empty() ? templates_under_key(model.try_read_json(kTokenizerConfigFile)) : templates;
+  return templates.empty() ? templates_under_key(model.try_read_json(kTokenizerConfigFile))
+                           : templates;
 }
 
 ChatTemplates chat_templates(const Checkpoint& model) {

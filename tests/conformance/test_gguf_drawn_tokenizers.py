@@ -4,9 +4,8 @@ import os
 import random
 import shutil
 
-import llama_cpp
 import pytest
-from drawn_tokenizers import KINDS, MARKED, ORDINARY
+from drawn_tokenizers import KINDS, MARKED, ORDINARY, llama_ids
 from gguf_models import write_family
 from harness import graftfs, report
 
@@ -31,7 +30,7 @@ def verdict(kind, seed, weights, folder):
     # With a prefix, llama.cpp also puts a space after each marker, which `plan` notes.
     prefixes = report("ls", model)["views"][0]["metadata"]["tokenizer.ggml.add_space_prefix"]
     for text in ORDINARY if prefixes else [*ORDINARY, MARKED]:
-        if (ids := encode(text)) is not None and llama_cpp.token_ids(model, text) != ids:
+        if (ids := encode(text)) is not None and llama_ids(model, text) != ids:
             return "wrong"
     return "same"
 

@@ -39,6 +39,7 @@ class AddedTokenPlacer {
     check_stripping();
     for (const auto& [id, added] : added_) put(id, added);
     check_overlaps();
+    check_order_of_matching();
     for (const auto& [cause, text] : faults_)
       list_.differs(fmt::format("its added token '{:.100}' {}", text, cause));
     if (rules_.prefix == SpacePrefix::AtStart ||
@@ -89,13 +90,13 @@ class AddedTokenPlacer {
     for (const uint64_t id : list_.whole_pieces) {
       if (id >= list_.tokens.size()) break;
       const std::string& text = list_.tokens[id].text;
-      pieces_.insert(id);
       if (list_.kind == TokenizerKind::Unigram) {
         // Its score makes it win. But unlike a plain token, it is spared by the normalizer.
         if (!rules_.charsmap.empty() && !RE2::FullMatch(text, plain_ascii))
           refuse(text, "is a user-defined piece, which is not normalized");
       } else if (!stands_alone(text)) {
-        has_marker_piece_ |= added_.try_emplace(id, AddedToken{text}).second;
+        added_.try_emplace(id, AddedToken{.text = text, .is_normalized = true});
+        has_marker_piece_ = true;
       }
     }
   }
@@ -161,10 +162,17 @@ class AddedTokenPlacer {
       return;
     }
     const bool is_word = !is_marker_token(added.text);
+    // Unless it is normalized, such a token matches no space. So only the model itself gives it.
+    const bool misses_spaces = is_pieces && is_word && contains(added.text, kSpacePiece) &&
+                               !(added.is_normalized && rules_.normalizer_escapes) &&
+                               !list_.whole_pieces.contains(id);
+    if (misses_spaces && !is_in_vocabulary)
+      refuse(added.text, "has a ▁ that does not stand for a space");
+    if (misses_spaces && is_in_vocabulary && !list_.has_scores) return;
     if (is_pieces && is_word && !resumes_as_llama_cpp_does(id, added)) {
       // As a plain token, it does not end the run of text.
-      if ((pieces_.contains(id) || rules_.prefix == SpacePrefix::AtStart) && !normalizes() &&
-          stands_alone(added.text)) {
+      if ((list_.whole_pieces.contains(id) || rules_.prefix == SpacePrefix::AtStart) &&
+          !normalizes() && stands_alone(added.text)) {
         token = {added.text, is_in_vocabulary ? token.score : 0};
         return;
       }
@@ -172,12 +180,8 @@ class AddedTokenPlacer {
     }
     const bool is_control = added.is_special || looks_special(added.text);
     token = {added.text, kAddedScore, is_control ? TokenType::Control : TokenType::UserDefined};
-    if (is_pieces && !is_control && contains(added.text, kSpacePiece)) {
-      if (is_word && !is_in_vocabulary && !(added.is_normalized && rules_.normalizer_escapes))
-        refuse(added.text, "has a ▁ that does not stand for a space");
-      RE2::GlobalReplace(&token.text, std::string(kSpacePiece), " ");
-    }
-    if (is_word) words_.emplace_back(token.text);
+    if (is_pieces && !is_control) RE2::GlobalReplace(&token.text, std::string(kSpacePiece), " ");
+    if (is_word) words_.emplace(token.text, added.is_normalized);
   }
 
   bool normalizes() const { return rules_.squeezes_spaces || !rules_.charsmap.empty(); }
@@ -186,18 +190,18 @@ class AddedTokenPlacer {
     if (normalizes() || (added.is_normalized && rules_.normalizer_prefixes)) return false;
     return rules_.prefix == SpacePrefix::Never ||
            (rules_.prefix == SpacePrefix::Always && list_.kind == TokenizerKind::Pieces &&
-            !pieces_.contains(id));
+            !list_.whole_pieces.contains(id));
   }
 
   // Where two tokens overlap in a text, the tokenizer takes the first, and llama.cpp the longer.
   void check_overlaps() {
     std::unordered_map<std::string_view, std::string_view> longest_with_start;
-    for (const std::string_view word : words_)
+    for (const auto& [word, is_normalized] : words_)
       for (size_t size = 1; size < std::min(word.size(), kLongestOverlap); ++size)
         if (std::string_view& longest = longest_with_start[word.substr(0, size)];
             longest.size() < word.size())
           longest = word;
-    for (const std::string_view word : words_)
+    for (const auto& [word, is_normalized] : words_)
       for (size_t size = 1; size < std::min(word.size(), kLongestOverlap); ++size)
         if (const auto next = longest_with_start.find(word.substr(word.size() - size));
             next != longest_with_start.end() && next->second != word &&
@@ -206,14 +210,33 @@ class AddedTokenPlacer {
           return refuse(word, "ends as another begins, and llama.cpp would prefer that one");
   }
 
+  // The tokenizer finds the tokens that are not normalized first, even inside longer ones.
+  void check_order_of_matching() {
+    std::unordered_set<std::string_view> early, starts;
+    for (const auto& [word, is_normalized] : words_) {
+      if (is_normalized) continue;
+      early.insert(word);
+      for (size_t size = 1; size < std::min(word.size(), kLongestOverlap); ++size)
+        starts.insert(word.substr(0, size));
+    }
+    for (const auto& [word, is_normalized] : words_) {
+      if (!is_normalized || early.empty() || word.size() > kLongestOverlap) continue;
+      for (size_t from = 0; from < word.size(); ++from)
+        for (size_t to = from + 1; to <= word.size(); ++to)
+          if (const std::string_view part = word.substr(from, to - from);
+              early.contains(part) || (from > 0 && to == word.size() && starts.contains(part)))
+            return refuse(word, "overlaps one that is matched before it, as it is not normalized");
+    }
+  }
+
   TokenList& list_;
   const TextRules& rules_;
   std::map<uint64_t, AddedToken>& added_;
   std::string_view model_type_;
-  std::unordered_set<uint64_t> pieces_;  // SentencePiece puts no space after these.
   bool has_marker_piece_ = false;
   std::optional<std::unordered_set<std::string>> merging_;
-  std::vector<std::string_view> words_;  // The added tokens that ordinary text may hold.
+  // The added tokens that ordinary text may hold, and whether each is normalized.
+  std::map<std::string_view, bool> words_;
   std::map<std::string_view, std::string> faults_;
 };
 

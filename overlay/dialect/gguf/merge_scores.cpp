@@ -1,6 +1,9 @@
 // `tokenizers` joins the pair that is first among the merges. llama.cpp joins any pair that spells
 // a token, by that token's score. A token forms in a text just as it does alone, so the two agree
-// if its score follows the merge that completes it, and no token stops one join short.
+// if its score follows the merge that completes it, and no token that it can find stops one join
+// short.
+
+#include <re2/re2.h>
 
 #include <algorithm>
 
@@ -65,16 +68,17 @@ void score_by_merges(TokenList& list) {
   }
 
   MergeRanks ranks(list.merges);
-  const auto is_token = [&](std::string_view part) { return ids.contains(part); };
   const Token* unreached = nullptr;
   for (size_t id = 0; id < list.tokens.size(); ++id) {
     Token& token = list.tokens[id];
-    if (token.text.size() > kLongestPiece || list.settings.added.contains(id)) continue;
+    if (token.text.size() > kLongestPiece || list.whole_pieces.contains(id)) continue;
     std::vector<std::string_view> parts = utf8_characters(token.text);
     const std::optional<size_t> last = ranks.join(parts);
     if (last && parts.size() == 1) token.score = scores[*last];
-    if (parts.size() == 2 && std::ranges::all_of(parts, is_token) && !is_marker_token(token.text))
-      unreached = &token;
+    if (parts.size() != 2 || is_marker_token(token.text) || list.settings.added.contains(id))
+      continue;
+    // With a plain space in it, the token reads the same, but llama.cpp never finds it in a text.
+    if (RE2::GlobalReplace(&token.text, std::string(kSpacePiece), " ") == 0) unreached = &token;
   }
   if (unreached != nullptr)
     list.differs(fmt::format("no merge of tokenizer.json joins the halves of its token '{:.100}'",

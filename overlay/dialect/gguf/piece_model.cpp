@@ -81,6 +81,7 @@ TokenList read_piece_model(const std::string& bytes) {
       normalizer(model.bytes(proto::kNormalizer));
 
   TokenList list;
+  list.has_scores = true;
   const uint64_t algorithm = trainer.number(proto::kAlgorithm, proto::kUnigram);
   list.kind = algorithm == proto::kUnigram ? TokenizerKind::Unigram : TokenizerKind::Pieces;
   const std::vector<std::string_view> pieces = model.all(proto::kPieces);
@@ -92,7 +93,7 @@ TokenList read_piece_model(const std::string& bytes) {
         number >= 1 && number <= 6 ? static_cast<TokenType>(number) : TokenType::Normal;
     if (type == TokenType::Unknown) list.unknown_id = id;
     if (type == TokenType::UserDefined) {
-      list.whole_pieces.push_back(id);
+      list.whole_pieces.insert(id);
       type = TokenType::Normal;
     }
     list.tokens.push_back({library.IdToPiece(id), library.GetScore(id), type});

@@ -92,8 +92,7 @@ class TokenReader {
         list_.tokens[list_.unknown_id.emplace(id)].type = TokenType::Unknown;
     } else if (read_file("tokenizer.model", &TokenReader::parse_pieces) && pieces_agree()) {
       list_.tokens = std::move(pieces_.tokens);
-    } else {
-      score_by_merges(list_);
+      list_.has_scores = true;
     }
   }
 

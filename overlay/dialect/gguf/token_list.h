@@ -2,6 +2,7 @@
 
 // A tokenizer in GGUF's terms, and the stages that bring it there.
 
+#include <set>
 #include <unordered_map>
 
 #include "overlay/model/tokenizer_settings.h"
@@ -39,13 +40,14 @@ struct TokenList {
   TokenizerKind kind = TokenizerKind::ByteLevel;
   std::vector<Token> tokens;
   std::vector<std::string> merges;  // The two parts, with a space between.
+  bool has_scores = false;          // The scores are those of tokenizer.model.
   // tokenizer.json without its vocabulary and merges. Empty if there is none.
   nlohmann::json structure = nlohmann::json::object();
   TokenizerSettings settings;
   TextRules rules;
   std::optional<std::string_view> pre;  // Null if llama.cpp has no known name for it.
   std::optional<uint64_t> unknown_id;   // Unigram gives this token for a character that it lacks.
-  std::vector<uint64_t> whole_pieces;   // SentencePiece's user-defined pieces.
+  std::set<uint64_t> whole_pieces;      // SentencePiece's user-defined pieces.
   bool strips_like_phi3 = false;
   Diagnostics diagnostics;
 

@@ -217,24 +217,41 @@ class StructureMatcher {
 
   // A step that only cuts the text changes nothing if no token reaches across such a cut.
   bool has_token_across(const RE2& cut) const {
-    for (size_t id = 0; id < list_.tokens.size(); ++id)
-      if (const Token& token = list_.tokens[id];
-          token.type == TokenType::Normal && RE2::PartialMatch(token.text, cut) &&
-          !list_.settings.added.contains(id) && !is_marker_token(token.text))
-        return true;
-    return false;
+    return std::ranges::any_of(list_.tokens, [&](const Token& token) {
+      return token.type == TokenType::Normal && !is_marker_token(token.text) &&
+             RE2::PartialMatch(token.text, cut);
+    });
   }
 
   void read_metaspace(const TokenizerStep& step) {
     const std::string scheme =
         step.value("add_prefix_space", true) ? step.value("prepend_scheme", "always") : "never";
     if (rules_.prefix != SpacePrefix::Never || scheme == "never") return;
+    rules_.prefix = scheme == "first" ? SpacePrefix::AtStart : SpacePrefix::UnlessSpaced;
     // With this step, a text that begins with a space gets another all the same.
-    const TokenizerStep doubling = replacing_step("Regex", R"(\A▁)", "▁▁");
-    rules_.prefix = scheme == "first" ? SpacePrefix::AtStart
-                    : rules_.normalizer_escapes && take_normalizer(doubling)
-                        ? SpacePrefix::Always
-                        : SpacePrefix::UnlessSpaced;
+    if (scheme == "always" && rules_.normalizer_escapes &&
+        take_normalizer(replacing_step("Regex", R"(\A▁)", "▁▁"))) {
+      rules_.prefix = SpacePrefix::Always;
+      rules_.normalizer_prefixes = true;
+    }
+  }
+
+  // transformers writes SentencePiece's user-defined pieces as a split at their escaped texts.
+  bool read_whole_pieces(const TokenizerStep& step) {
+    static const RE2 literal(R"(((?:\\[^A-Za-z0-9]|[^\\|.*+?()\[\]{}^$])+)(?:\||$))"),
+        escaped(R"((?s)\\(.))");
+    if (step.value("behavior", "") != "Isolated" || step.value("invert", false)) return false;
+    const std::string pattern = step.at("pattern").value("Regex", "");
+    const auto ids = list_.ids_by_text();
+    re2::StringPiece rest(pattern);
+    size_t longest = SIZE_MAX;
+    for (std::string text; RE2::Consume(&rest, literal, &text);) {
+      RE2::GlobalReplace(&text, escaped, R"(\1)");
+      const size_t length = utf8_characters(text).size();
+      if (!ids.contains(text) || length > std::exchange(longest, length)) return false;
+      list_.whole_pieces.insert(ids.at(text));
+    }
+    return !pattern.empty() && rest.empty();
   }
 
   void read_pre_tokenizers() {
@@ -252,8 +269,9 @@ class StructureMatcher {
         is_known = !has_token_across(beside_digit);
       } else if (type == "Split") {
         // Gemma splits at spaces when none are left.
-        is_known = escapes && step.at("pattern").value("String", "") == " " &&
-                   !step.value("invert", false);
+        const bool is_idle =
+            step.at("pattern").value("String", "") == " " && !step.value("invert", false);
+        is_known = escapes && (is_idle || (pre_tokenizers_.size() <= 2 && read_whole_pieces(step)));
       }
       if (!is_known) refuse_step("pre_tokenizer", step);
     }
@@ -263,6 +281,9 @@ class StructureMatcher {
   void match_unigram() {
     if (model_.value("byte_fallback", false))
       list_.differs("tokenizer.json is a Unigram model that falls back on bytes");
+    // `tokenizers` replaces "\r\n" as one character, which matters unless spaces are squeezed.
+    if (!list_.structure.empty() && !rules_.charsmap.empty() && !rules_.squeezes_spaces)
+      list_.differs("tokenizer.json has a Precompiled normalizer, and keeps extra whitespace");
     if (!list_.unknown_id) list_.differs("it is a Unigram model without an unknown token");
     if (rules_.squeezes_spaces && rules_.prefix == SpacePrefix::Never)
       list_.differs("it removes extra whitespace, but puts no space before the text");
@@ -274,8 +295,10 @@ class StructureMatcher {
       list_.differs("it normalizes text, as by NFKC, which llama.cpp does only for Unigram");
     if (rules_.squeezes_spaces)
       list_.differs("it removes extra whitespace, which llama.cpp does only for Unigram");
-    if (model_.value("ignore_merges", false))
+    // Beside user-defined pieces, this setting serves only to find those.
+    if (model_.value("ignore_merges", false) && list_.whole_pieces.empty())
       list_.differs("the model of tokenizer.json has ignore_merges");
+    if (!list_.has_scores) score_by_merges(list_);
     if (!list_.structure.empty() && !model_.value("byte_fallback", false)) {
       list_.differs("the model of tokenizer.json has no byte_fallback");
     } else {
