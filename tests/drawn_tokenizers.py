@@ -20,7 +20,17 @@ ORDINARY = [
     "The other, with 2010 and weather:  ﬁne ｗide ½ ² Привет,\r\n\tthere  \n\nA ing the,x ",
 ]
 MARKED = "<s>so <sep> and<sep>x </s> <think>\n it</s>"
-PRE_TOKENIZERS = ["gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "qwen35", "gpt-4o", "tekken", "deepseek-v3"]
+PRE_TOKENIZERS = [
+    "gpt-2",
+    "smollm",
+    "llama-bpe",
+    "dbrx",
+    "qwen2",
+    "qwen35",
+    "gpt-4o",
+    "tekken",
+    "deepseek-v3",
+]
 MARKERS = ["<unk>", "<s>", "</s>"]
 WORDS = [",", "1", "\n", "the", "ther", "here", "ing", "é", "  ", "▁▁", "▁the", "Привет", "½"]
 BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
@@ -35,13 +45,13 @@ def llama_ids(model, text):
     return ids
 
 
-def mostly(draw, usual, *others, odds=0.12):
+def mostly(draw, usual, *others, odds=0.08):
     """So that most tokenizers have at most one oddity, which no other then hides."""
     return draw.choice(others) if draw.random() < odds else usual
 
 
 def added_tokens(draw):
-    texts = mostly(draw, [], *(draw.sample(WORDS, count) for count in (1, 1, 3)), odds=0.4)
+    texts = mostly(draw, [], *(draw.sample(WORDS, count) for count in (1, 1, 3)), odds=0.3)
     flags = ["lstrip", "rstrip", "single_word"]
     return [
         AddedToken(
@@ -81,7 +91,7 @@ def odd_normalizers(draw):
 def odd_pre_tokenizers(draw):
     odd = [pre_tokenizers.Digits(True), pre_tokenizers.Digits(False), pre_tokenizers.Punctuation()]
     odd += [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Split(" ", "merged_with_previous")]
-    return mostly(draw, [], *([each] for each in odd), odds=0.2)
+    return mostly(draw, [], *([each] for each in odd), odds=0.12)
 
 
 def finish(draw, folder, tokenizer):
@@ -138,7 +148,7 @@ def metaspace(draw, folder):
         [20, 8, 1, 1],
     )[0]
     tokenizer = tokenizers.Tokenizer(kind)
-    learning = [pre_tokenizers.Metaspace(split=draw.random() < 0.7)]
+    learning = [pre_tokenizers.Metaspace(split=draw.random() < 0.85)]
     learning += draw.choice([[], [pre_tokenizers.Digits(True)]])
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(learning)
     tokenizer.train_from_iterator(LINES, trainer)

@@ -48,6 +48,12 @@ def keys_of(*target):
     return report("ls", *target)["views"][0]["metadata"]
 
 
+def notes_on(source):
+    [view] = report("plan", source, *Q8)["views"]
+    assert view["warnings"] == []
+    return view["steps"][0]["notes"]
+
+
 def assert_refused(code, source):
     assert f"--allow {code}" in refusal("plan", source, *Q8)
     assert code in diagnostic_codes(source, *Q8, "--allow", code)
@@ -105,6 +111,9 @@ def test_phi_3_drops_spaces_after_special_tokens_only_if_its_tokenizer_does(tmp_
     write_tokenizer(source, "dbrx")
     ids = llama_cpp.token_ids(exported(source, tmp_path / "bpe.gguf", *Q8), text)
     assert ids == tokenizers.Tokenizer.from_file(str(source / "tokenizer.json")).encode(text).ids
+    before = notes_on(source)
+    edit_config(source, adding("<|im_sep|>", lstrip=True, rstrip=True), "tokenizer.json")
+    assert len(notes_on(source)) == len(before) + 1
 
 
 @pytest.mark.parametrize(
@@ -176,11 +185,11 @@ def test_qwen2s_slow_files_give_the_same_keys(with_tokenizer):
 
 def test_what_llama_cpp_will_do_beside_special_tokens_is_noted(with_tokenizer):
     pieces, bytewise = with_tokenizer("Llama"), with_tokenizer("llama-bpe")
-    assert diagnostic_codes(pieces, *Q8) == diagnostic_codes(bytewise, *Q8) == []
+    assert notes_on(pieces) == notes_on(bytewise) == []
     configure(pieces, legacy=False)
     late = {"id": 900, "content": "<late>", "rstrip": True}
     edit_config(bytewise, lambda file: file["added_tokens"].append(late), "tokenizer.json")
-    assert diagnostic_codes(pieces, *Q8) == diagnostic_codes(bytewise, *Q8) == ["step-note"]
+    assert len(notes_on(pieces)) == len(notes_on(bytewise)) == 1
 
 
 def adding(*texts, **flags):
@@ -202,7 +211,13 @@ def adding(*texts, **flags):
         ("qwen2", adding("<tool>", rstrip=True)),
         ("qwen2", adding("tool", single_word=True)),
         ("qwen2", adding("xy", "yzz")),
-        ("qwen2", lambda file: [adding("qxq")(file), file["added_tokens"].append({"id": 795, "content": "xq", "normalized": False})]),
+        (
+            "qwen2",
+            lambda file: [
+                adding("qxqz")(file),
+                file["added_tokens"].append({"id": 795, "content": "xq", "normalized": False}),
+            ],
+        ),
         ("qwen2", adding("<think>")),
         ("Llama", lambda file: file.update(normalizer={"type": "NFKC"})),
         ("Llama", lambda file: file.update(pre_tokenizer={"type": "Whitespace"})),
@@ -322,6 +337,12 @@ def test_llama_cpp_stops_at_every_end_token(generation, config, ends, with_token
     configure(source, "generation_config.json", eos_token_id=generation)
     # It knows <|endoftext|> by its text, and <|im_end|> is the tokenizer's own.
     assert end_ids(exported(source, source.with_suffix(".gguf"), *Q8)) == ends | {700, 702}
+
+
+def test_a_model_without_an_end_token_does_not_stop_at_a_comma(with_tokenizer):
+    source = with_tokenizer("qwen2")
+    configure(source, eos_token=None)
+    assert end_ids(exported(source, source.with_suffix(".gguf"), *Q8)) == {700, 702}
 
 
 def test_end_tokens_that_llama_cpp_knows_need_no_key(with_tokenizer):

@@ -163,12 +163,12 @@ class AddedTokenPlacer {
     }
     const bool is_word = !is_marker_token(added.text);
     // Unless it is normalized, such a token matches no space. So only the model itself gives it.
-    const bool misses_spaces = is_pieces && is_word && contains(added.text, kSpacePiece) &&
+    const bool misses_spaces = is_pieces && contains(added.text, kSpacePiece) &&
                                !(added.is_normalized && rules_.normalizer_escapes) &&
                                !list_.whole_pieces.contains(id);
-    if (misses_spaces && !is_in_vocabulary)
+    if (is_word && misses_spaces && !is_in_vocabulary)
       refuse(added.text, "has a ▁ that does not stand for a space");
-    if (misses_spaces && is_in_vocabulary && !list_.has_scores) return;
+    if (is_word && misses_spaces && is_in_vocabulary && !list_.has_scores) return;
     if (is_pieces && is_word && !resumes_as_llama_cpp_does(id, added)) {
       // As a plain token, it does not end the run of text.
       if ((list_.whole_pieces.contains(id) || rules_.prefix == SpacePrefix::AtStart) &&
@@ -180,7 +180,9 @@ class AddedTokenPlacer {
     }
     const bool is_control = added.is_special || looks_special(added.text);
     token = {added.text, kAddedScore, is_control ? TokenType::Control : TokenType::UserDefined};
-    if (is_pieces && !is_control) RE2::GlobalReplace(&token.text, std::string(kSpacePiece), " ");
+    // SentencePiece's own pieces do match spaces.
+    if (is_pieces && (misses_spaces ? list_.has_scores && !is_control : is_word || !is_control))
+      RE2::GlobalReplace(&token.text, std::string(kSpacePiece), " ");
     if (is_word) words_.emplace(token.text, added.is_normalized);
   }
 

@@ -68,6 +68,7 @@ void score_by_merges(TokenList& list) {
   }
 
   MergeRanks ranks(list.merges);
+  const bool ignores_merges = list.structure.at("model").value("ignore_merges", false);
   const Token* unreached = nullptr;
   for (size_t id = 0; id < list.tokens.size(); ++id) {
     Token& token = list.tokens[id];
@@ -75,13 +76,16 @@ void score_by_merges(TokenList& list) {
     std::vector<std::string_view> parts = utf8_characters(token.text);
     const std::optional<size_t> last = ranks.join(parts);
     if (last && parts.size() == 1) token.score = scores[*last];
-    if (parts.size() != 2 || is_marker_token(token.text) || list.settings.added.contains(id))
+    if (parts.size() < 2 || is_marker_token(token.text) || list.settings.added.contains(id))
       continue;
+    // With ignore_merges, a text that is just this token gives it, and llama.cpp would not.
+    if (ignores_merges) unreached = &token;
     // With a plain space in it, the token reads the same, but llama.cpp never finds it in a text.
-    if (RE2::GlobalReplace(&token.text, std::string(kSpacePiece), " ") == 0) unreached = &token;
+    if (parts.size() == 2 && RE2::GlobalReplace(&token.text, std::string(kSpacePiece), " ") == 0)
+      unreached = &token;
   }
   if (unreached != nullptr)
-    list.differs(fmt::format("no merge of tokenizer.json joins the halves of its token '{:.100}'",
+    list.differs(fmt::format("the merges of tokenizer.json do not lead to its token '{:.100}'",
                              unreached->text));
 }
 

@@ -102,7 +102,7 @@ class TokenReader {
     for (size_t id = 0; id < list_.tokens.size(); ++id)
       if (pieces_.tokens[id].text != list_.tokens[id].text && !list_.settings.added.contains(id))
         return false;
-    return pieces_.kind == TokenizerKind::Pieces;
+    return pieces_.kind == TokenizerKind::Pieces && pieces_.diagnostics.all.empty();
   }
 
   void put_plain(const Json& id, const std::string& text) {

@@ -31,7 +31,8 @@ enum class SpacePrefix : uint8_t { Never, AtStart, UnlessSpaced, Always };
 struct TextRules {
   SpacePrefix prefix = SpacePrefix::Never;
   bool squeezes_spaces = false;
-  std::string charsmap;  // SentencePiece's compiled table of replacements.
+  bool composes = false;  // It normalizes to NFC.
+  std::string charsmap;   // SentencePiece's compiled table of replacements.
   // These say what the normalizer has done by the time that normalized added tokens are matched.
   bool normalizer_prefixes = false, normalizer_escapes = false;
 };

@@ -20,27 +20,29 @@ constexpr std::pair<const char*, const char*> kSpecialTokens[] = {
     {"sep", "seperator"}, {"pad", "padding"}, {"mask", "mask"}};
 
 // llama.cpp stops at these texts, whatever the keys say.
-constexpr std::string_view kKnownEndTokens[] = {"</s>",
-                                                "<eos>",
-                                                "[EOS]",
-                                                "<|endoftext|>",
-                                                "<|end_of_text|>",
-                                                "<|im_end|>",
-                                                "<|end|>",
-                                                "<|eot_id|>",
-                                                "<|eom_id|>",
-                                                "<end_of_turn>",
-                                                "<turn|>",
-                                                "<EOT>",
-                                                "_<EOT>",
-                                                "[EOT]",
-                                                "<|return|>",
-                                                "<|call|>",
-                                                "<|calls|>",
-                                                "<|flush|>",
-                                                "<|tool_response>",
-                                                "<end_of_utterance>",
-                                                "<｜end▁of▁sentence｜>"};
+bool is_known_end_token(std::string_view text) {
+  return is_one_of(text, {"</s>",
+                          "<eos>",
+                          "[EOS]",
+                          "<|endoftext|>",
+                          "<|end_of_text|>",
+                          "<|im_end|>",
+                          "<|end|>",
+                          "<|eot_id|>",
+                          "<|eom_id|>",
+                          "<end_of_turn>",
+                          "<turn|>",
+                          "<EOT>",
+                          "_<EOT>",
+                          "[EOT]",
+                          "<|return|>",
+                          "<|call|>",
+                          "<|calls|>",
+                          "<|flush|>",
+                          "<|tool_response>",
+                          "<end_of_utterance>",
+                          "<｜end▁of▁sentence｜>"});
+}
 
 class TokenizerWriter {
  public:
@@ -57,9 +59,11 @@ class TokenizerWriter {
     put_vocabulary();
     put_text_rules();
     find_special_tokens();
+    find_first_end();
     put_frame("bos", list_.settings.frame.before);
     put_frame("eos", list_.settings.frame.after);
     find_further_ends();
+    if (!special_.contains("eos")) avoid_assumed_end();
     for (const auto& [name, id] : special_)
       put(fmt::format("ggml.{}_token_id", name), {GgufType::U32, id});
     put_templates();
@@ -97,6 +101,10 @@ class TokenizerWriter {
     result_.unknown_pre = !list_.pre;
     const TextRules& rules = list_.rules;
     put("ggml.add_space_prefix", {GgufType::Bool, rules.prefix != SpacePrefix::Never});
+    if (rules.composes) put("ggml.normalizer.nfc", {GgufType::Bool, true});
+    if (const Json& cleans = value_at(list_.settings.config, "clean_up_tokenization_spaces");
+        cleans.is_boolean())
+      put("ggml.clean_spaces", {GgufType::Bool, cleans});
     if (list_.kind == TokenizerKind::Unigram) {
       put("ggml.remove_extra_whitespaces", {GgufType::Bool, rules.squeezes_spaces});
       if (!rules.charsmap.empty())
@@ -124,7 +132,9 @@ class TokenizerWriter {
     }
     if (list_.kind == TokenizerKind::Unigram && list_.unknown_id)
       special_["unknown"] = *list_.unknown_id;
+  }
 
+  void find_first_end() {
     std::vector<uint64_t>& ends = ends_.ids;
     std::erase_if(ends, [&](uint64_t id) { return id >= list_.tokens.size(); });
     const auto eos = special_.find("eos");
@@ -171,14 +181,19 @@ class TokenizerWriter {
                                "llama.cpp would not stop at the stop_strings of {}, since GGUF "
                                "holds only end tokens",
                                GenerationEnds::kFile);
+    // The last is taken first. llama.cpp also writes "eot" to close a turn, so one that it finds by
+    // itself stays for as long as it can.
     std::vector<const char*> free_keys{"eom", "eot"};
+    if (std::ranges::any_of(Words{"<|end|>", "<|im_end|>", "<|eot_id|>", "<end_of_turn>"},
+                            [&](std::string_view text) { return ids_.contains(text); }))
+      std::ranges::reverse(free_keys);
     for (const uint64_t id : ends_.ids) {
       const std::string& text = list_.tokens[id].text;
       const auto holds_it = [&](const char* key) {
         return special_.contains(key) && special_.at(key) == id;
       };
-      const bool stops = std::ranges::count(kKnownEndTokens, text) > 0 || holds_it("eos") ||
-                         holds_it("eot") || holds_it("eom");
+      const bool stops =
+          is_known_end_token(text) || holds_it("eos") || holds_it("eot") || holds_it("eom");
       if (is_never_an_end(text) || (!stops && free_keys.empty())) {
         list_.diagnostics.report(
             code::kEndToken, "llama.cpp would not stop at the end token '{:.100}' ({}), since {}",
@@ -191,6 +206,23 @@ class TokenizerWriter {
       special_[free_keys.back()] = id;
       free_keys.pop_back();
     }
+  }
+
+  // Without the key, llama.cpp stops at a fixed id, which is often a comma.
+  void avoid_assumed_end() {
+    constexpr std::array<uint64_t, 3> kAssumed{11, 2, 1};
+    const uint64_t assumed = kAssumed.at(static_cast<size_t>(list_.kind));
+    const auto is_harmless = [](const Token& token) {
+      return token.type == TokenType::Unused || is_known_end_token(token.text);
+    };
+    if (assumed >= list_.tokens.size() || is_harmless(list_.tokens[assumed])) return;
+    if (const auto other = std::ranges::find_if(list_.tokens, is_harmless);
+        other != list_.tokens.end())
+      special_["eos"] = other - list_.tokens.begin();
+    else
+      list_.diagnostics.report(code::kStepNote,
+                               "the model names no end token, so llama.cpp stops at '{:.100}'",
+                               list_.tokens[assumed].text);
   }
 
   void put_templates() {

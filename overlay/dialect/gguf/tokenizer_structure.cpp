@@ -121,8 +121,8 @@ class StructureMatcher {
         model_(list.structure.value("model", nlohmann::json::object())),
         normalizers_(tokenizer_steps(list.structure, "normalizer")),
         pre_tokenizers_(tokenizer_steps(list.structure, "pre_tokenizer")) {
-    // llama.cpp does not compose accents, but nearly all text is NFC already.
-    std::erase(normalizers_, TokenizerStep{{"type", "NFC"}});
+    // llama.cpp seldom composes accents, but nearly all text is NFC already.
+    rules_.composes = std::erase(normalizers_, TokenizerStep{{"type", "NFC"}}) > 0;
     // For these families, transformers disregards the class that the config names.
     if (!is_one_of(model_type, {"mistral", "mixtral", "phi3"}) || is_byte_level())
       class_ = text_at(list.settings.config, "tokenizer_class");
@@ -295,9 +295,6 @@ class StructureMatcher {
       list_.differs("it normalizes text, as by NFKC, which llama.cpp does only for Unigram");
     if (rules_.squeezes_spaces)
       list_.differs("it removes extra whitespace, which llama.cpp does only for Unigram");
-    // Beside user-defined pieces, this setting serves only to find those.
-    if (model_.value("ignore_merges", false) && list_.whole_pieces.empty())
-      list_.differs("the model of tokenizer.json has ignore_merges");
     if (!list_.has_scores) score_by_merges(list_);
     if (!list_.structure.empty() && !model_.value("byte_fallback", false)) {
       list_.differs("the model of tokenizer.json has no byte_fallback");
