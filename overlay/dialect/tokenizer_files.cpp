@@ -5,18 +5,19 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "overlay/model/layout/end_tokens.h"
 #include "overlay/model/layout/model_layout.h"
+#include "overlay/model/tokenizer_settings.h"
 
 namespace graftfs {
 namespace {
 
 namespace tokenizer_set {
 
-constexpr std::string_view kSettings = "tokenizer_config.json", kRoles = "special_tokens_map.json",
-                           kAdded = "added_tokens.json", kWhole = "tokenizer.json",
-                           kGeneration = "generation_config.json";
+constexpr std::string_view kSettings = kTokenizerConfigFile, kRoles = "special_tokens_map.json",
+                           kAdded = "added_tokens.json", kWhole = "tokenizer.json";
 constexpr const char *kAddedKey = "added_tokens_decoder", *kTemplateKey = "chat_template",
-                     *kEndRole = "eos_token", *kEndKey = "eos_token_id";
+                     *kEndRole = "eos_token";
 
 // Whether the file holds the tokens, in any of the forms that a tokenizer may have side by side.
 bool holds_tokens(std::string_view name) {
@@ -100,33 +101,6 @@ std::optional<uint64_t> find_token(const Checkpoint& model, const std::string& t
   const auto found = std::ranges::find(vocabulary, token_hash(text));
   if (found == vocabulary.end()) return std::nullopt;
   return found - vocabulary.begin();
-}
-
-// An unreadable file is replaced, since no loader could use it either.
-void replace_json(Checkpoint& model, const Json& value, std::string_view name) {
-  if (model.try_read_json(name).empty()) model.files.erase(std::string(name));
-  model.write_json(value, name);
-}
-
-// Lists the ids at which `generate` stops.
-std::vector<uint64_t> end_ids(const Checkpoint& model) {
-  Json ids = value_at(read_object(model, kGeneration), kEndKey);
-  if (const Json config = model.try_read_json(); ids.is_null())
-    if (const Json* declared = find_setting(config, kEndKey)) ids = *declared;
-  std::vector<uint64_t> numbers;
-  for (const Json& id : ids)  // Iterating over a number visits the number.
-    if (id.is_number_unsigned()) numbers.push_back(id.get<uint64_t>());
-  return numbers;
-}
-
-void set_end_ids(Checkpoint& model, const std::vector<uint64_t>& ids) {
-  const std::string_view file = file_of_end_tokens(model);
-  if (ids == end_ids(model) || !model.files.contains(file)) return;
-  Json config = read_object(model, file);
-  for (const std::string& path : language_sections(config))
-    if (Json& section = section_at(config, path); path.empty() || section.contains(kEndKey))
-      section[kEndKey] = ids.size() == 1 ? Json(ids.front()) : Json(ids);
-  replace_json(model, config, file);
 }
 
 }  // namespace tokenizer_set
@@ -262,7 +236,7 @@ void TokenizerChange::follow_end_token(Diagnostics& diagnostics) {
                          text);
     return;
   }
-  std::vector<uint64_t> ids = end_ids(model_);
+  std::vector<uint64_t> ids = generation_ends(model_).ids;
   if (std::ranges::count(ids, *id) > 0 || (text == old && id == find_token(old_, old))) return;
   // An id that now stands for another token must not end the text.
   std::erase_if(ids, [&](uint64_t each) {
@@ -270,22 +244,16 @@ void TokenizerChange::follow_end_token(Diagnostics& diagnostics) {
            old_tokens_[each] != new_tokens_[each];
   });
   ids.insert(ids.begin(), *id);
-  set_end_ids(model_, ids);
+  set_end_tokens(model_, ids);
   diagnostics.report(code::kStepNote, "generation now stops at {:.100}", text);
 }
 
-std::string_view file_of_end_tokens(const Checkpoint& model) {
-  using tokenizer_set::kGeneration;
-  return model.files.contains(kGeneration) ? kGeneration : kConfigFile;
-}
-
 void take_end_tokens(Checkpoint& model, const Checkpoint& given) {
-  using namespace tokenizer_set;
-  if (!given.files.contains(kGeneration)) return;
-  std::vector<uint64_t> ids = end_ids(model);
-  for (const uint64_t id : end_ids(given))
+  if (!given.files.contains(kGenerationConfigFile)) return;
+  std::vector<uint64_t> ids = generation_ends(model).ids;
+  for (const uint64_t id : generation_ends(given).ids)
     if (std::ranges::count(ids, id) == 0) ids.push_back(id);
-  set_end_ids(model, ids);
+  set_end_tokens(model, ids);
 }
 
 std::optional<uint64_t> special_token_id(const Checkpoint& model, std::string_view role) {

@@ -42,9 +42,6 @@ class TokenizerChange {
   bool changes_vocabulary_ = false, changes_template_ = false;
 };
 
-// Returns the name of the config that tells `generate` where to stop.
-std::string_view file_of_end_tokens(const Checkpoint& model);
-
 // Makes generation stop at the end tokens of the generation config in `given` too.
 void take_end_tokens(Checkpoint& model, const Checkpoint& given);
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "overlay/mergekit/tokenizer_editor.h"
+#include "overlay/model/layout/end_tokens.h"
 #include "overlay/model/merge/tokens.h"
 
 namespace graftfs {
@@ -37,7 +38,7 @@ std::optional<uint64_t> same_token_in(const Vocabulary& to, const Vocabulary& fr
 
 // Lets `visit` see, and change, each id of a token in a model's configs.
 void visit_token_ids(Checkpoint& model, const std::function<void(Json& id)>& visit) {
-  for (const std::string_view file : {kConfigFile, kGenerationSettingsFile}) {
+  for (const std::string_view file : {kConfigFile, kGenerationConfigFile}) {
     Json config = model.try_read_json(file);
     if (!config.is_object() || config.empty()) continue;
     for (const std::string& section : language_sections(config))
@@ -47,20 +48,6 @@ void visit_token_ids(Checkpoint& model, const std::function<void(Json& id)>& vis
           for (Json& id : value) visit(id);
     model.write_json(config, file);
   }
-}
-
-const std::string& end_token_key(const ModelLayout& layout) {
-  return *std::ranges::find_if(layout.keys(Setting::SpecialTokens),
-                               [](const std::string& key) { return key.starts_with("eos"); });
-}
-
-// Returns the list of ids at which generation stops.
-Json end_ids_of(const Checkpoint& model, const ModelLayout& layout) {
-  const std::string& key = end_token_key(layout);
-  Json ids = value_at(model.try_read_json(kGenerationSettingsFile), key);
-  if (const Json* stated = find_setting(layout.config(), key); ids.is_null() && stated != nullptr)
-    ids = *stated;
-  return ids.is_array() ? ids : ids.is_null() ? Json::array() : Json::array({ids});
 }
 
 class TokenizerMerger {
@@ -144,10 +131,10 @@ class TokenizerMerger {
   // Returns the ids without a row that the configs mention, and whether each needs a trained one.
   std::map<uint64_t, bool> mentioned_ids() const {
     std::map<uint64_t, bool> ids;
-    const Json ends = end_ids_of(model_, ModelLayout(model_));
+    const std::vector<uint64_t> ends = generation_ends(model_).ids;
     visit_token_ids(model_, [&](const Json& id) {
       if (id.is_number_unsigned() && id >= own_rows_ && id < chosen_->size())
-        ids[id.get<uint64_t>()] = std::find(ends.begin(), ends.end(), id) != ends.end();
+        ids[id.get<uint64_t>()] = std::ranges::count(ends, id.get<uint64_t>()) > 0;
     });
     return ids;
   }
@@ -213,22 +200,17 @@ class TokenizerMerger {
 
   // The merged model may end its answers as any of its models did.
   void add_end_tokens(const Vocabulary& result) {
-    const ModelLayout layout(model_);
-    Json ids = end_ids_of(model_, layout);
+    std::vector<uint64_t> ids = generation_ends(model_).ids;
     const size_t count = ids.size();
     for (size_t i = 1; i < members_.size(); ++i)
-      for (const Json& own : end_ids_of(members_[i].model, members_[i].layout))
+      for (const uint64_t own : generation_ends(members_[i].model).ids)
         if (const auto id = same_token_in(result, vocabulary(i), own);
-            id && std::find(ids.begin(), ids.end(), Json(*id)) == ids.end())
+            id && std::ranges::count(ids, *id) == 0)
           ids.push_back(*id);
     if (ids.size() == count) return;
-    const std::string_view file =
-        model_.files.contains(kGenerationSettingsFile) ? kGenerationSettingsFile : kConfigFile;
-    Json config = model_.read_json(file);
-    make_path(config, end_token_key(layout)) = ids;
-    model_.write_json(config, file);
-    context_.report(code::kStepNote, "{} has the end tokens of all the models, {}", file,
-                    ids.dump());
+    set_end_tokens(model_, ids);
+    context_.report(code::kStepNote, "{} has the end tokens of all the models, [{}]",
+                    file_of_end_tokens(model_), fmt::join(ids, ","));
   }
 
   const TokenizerChoice& choice_;

@@ -6,6 +6,7 @@
 #include "overlay/dialect/dialect.h"
 #include "overlay/dialect/sentence_files.h"
 #include "overlay/dialect/tokenizer_files.h"
+#include "overlay/model/layout/end_tokens.h"
 #include "overlay/model/lora/own_adapters.h"
 #include "overlay/model/quant/declaration.h"
 #include "overlay/model/quant/format.h"

@@ -32,9 +32,9 @@ def test_the_manual_explains_every_code():
     sections = (ROOT / "docs/diagnostics.md").read_text().split("\n## ")
     headings = {
         "Note": ["Notes"],
-        "Advice": ["Advice", "Always refused"],
+        "Advice": ["Advice", "Refusals"],
         "Warning": ["A broken view"],
-        "Error": ["Always refused"],
+        "Error": ["Refusals"],
     }
     assert len(codes) > 30
     for code, severity in codes:

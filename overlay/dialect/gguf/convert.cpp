@@ -10,6 +10,7 @@
 #include "overlay/dialect/gguf/companions.h"
 #include "overlay/dialect/gguf/conversion.h"
 #include "overlay/dialect/transformers.h"
+#include "overlay/model/layout/end_tokens.h"
 #include "overlay/model/layout/experts.h"
 #include "overlay/model/layout/family.h"
 #include "overlay/model/layout/ties.h"
@@ -20,8 +21,6 @@
 
 namespace graftfs {
 namespace {
-
-constexpr std::string_view kSamplingFile = "generation_config.json";
 
 void add_sampling(const Checkpoint& source, GgufModel& gguf) {
   // Each key after "general.sampling.", with its name in the file. The first that is there wins.
@@ -40,13 +39,13 @@ void add_sampling(const Checkpoint& source, GgufModel& gguf) {
       {"mirostat_eta", "mirostat_eta", GgufType::F32},
       {"sequence", "sequence", GgufType::String},
   });
-  Json config = source.try_read_json(kSamplingFile);
+  Json config = source.try_read_json(kGenerationConfigFile);
   // llama.cpp takes the likeliest token at a temperature of 0.
   if (value_at(config, "do_sample") == false) config["temperature"] = 0;
   for (const auto& [key, name, type] : kSampling)
     if (const Json& value = value_at(config, name); !value.is_null() && !value.is_array())
       gguf.keys.emplace(fmt::format("general.sampling.{}", key),
-                        with_context(fmt::format("{}: {}", kSamplingFile, name),
+                        with_context(fmt::format("{}: {}", kGenerationConfigFile, name),
                                      [&, own = type] { return GgufValue(own, value); }));
 }
 
@@ -405,7 +404,7 @@ class Converter {
 }  // namespace
 
 bool changes_answers(std::string_view file) {
-  return is_one_of(file, {kSamplingFile, kRotationsFile, kEmbeddingConfigFile}) ||
+  return is_one_of(file, {kGenerationConfigFile, kRotationsFile, kEmbeddingConfigFile}) ||
          describes_sentence_model(file);
 }
 

@@ -180,7 +180,7 @@ class TokenizerWriter {
       list_.diagnostics.report(code::kEndToken,
                                "llama.cpp would not stop at the stop_strings of {}, since GGUF "
                                "holds only end tokens",
-                               GenerationEnds::kFile);
+                               kGenerationConfigFile);
     // The last is taken first. llama.cpp also writes "eot" to close a turn, so one that it finds by
     // itself stays for as long as it can.
     std::vector<const char*> free_keys{"eom", "eot"};
@@ -258,7 +258,7 @@ TokenizerKeys tokenizer_keys(const Checkpoint& model, const ModelSettings& setti
   for (const auto& [own, in_gguf] : kSpecialTokens)
     hasher.add(dump_json(settings.find(fmt::format("{}_token_id", own))));
   for (const auto& [name, file] : model.files) {
-    if (!is_tokenizer_file(name) && name != GenerationEnds::kFile) continue;
+    if (!is_tokenizer_file(name) && name != kGenerationConfigFile) continue;
     const DataPtr data = file.open(name);
     hasher.add(name).add(data->traits().digest);
     mode &= data->traits().mode;

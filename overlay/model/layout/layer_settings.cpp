@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "overlay/model/layout/end_tokens.h"
 #include "overlay/model/names.h"
 
 namespace graftfs {
@@ -321,7 +322,7 @@ bool reorder_layer_settings(Checkpoint& model, const ModelLayout& layout, const 
   LayerSettings settings(layout, stack, order, diagnostics);
   for (const auto& [file, reorder] :
        {std::pair{kConfigFile, &LayerSettings::reorder_config},
-        {"generation_config.json", &LayerSettings::reorder_generation_config},
+        {kGenerationConfigFile, &LayerSettings::reorder_generation_config},
         {"params.json", &LayerSettings::reorder_params}}) {
     Json value = model.try_read_json(file);
     if (value.empty()) continue;

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "overlay/model/layout/end_tokens.h"
 
 namespace graftfs {
 
@@ -15,8 +16,8 @@ void take_tokenizer(const Checkpoint& source, Checkpoint& model) {
   const ModelLayout layout(source);
   const bool has_config = !layout.config().empty(), has_tokenizer = has_tokenizer_files(source);
   const auto is_taken = [&](const auto& file) {
-    return file.first == kGenerationSettingsFile ? has_config
-                                                 : has_tokenizer && is_tokenizer_file(file.first);
+    return file.first == kGenerationConfigFile ? has_config
+                                               : has_tokenizer && is_tokenizer_file(file.first);
   };
   std::erase_if(model.files, is_taken);
   std::ranges::copy_if(source.files, std::inserter(model.files, model.files.end()), is_taken);

@@ -7,8 +7,6 @@
 
 namespace graftfs {
 
-inline constexpr std::string_view kGenerationSettingsFile = "generation_config.json";
-
 bool has_tokenizer_files(const Checkpoint& model);
 
 // Gives `model` the tokenizer of `source`, if that has one, and its special tokens and defaults for
