@@ -148,7 +148,8 @@ class TokenizerWriter {
 
   // Without these keys, llama.cpp adds a token for some kinds of tokenizer.
   void put_frame(const std::string& role, const std::vector<Json>& tokens) {
-    const std::optional<uint64_t> id = tokens.empty() ? std::nullopt : id_of(tokens.front());
+    std::optional<uint64_t> id;
+    if (!tokens.empty()) id = id_of(tokens.front());
     put(fmt::format("ggml.add_{}_token", role), {GgufType::Bool, id.has_value()});
     if (!list_.settings.frame.is_understood || tokens.size() > 1)
       list_.differs("its post_processor does more than put one token at either end of the text");
@@ -156,15 +157,15 @@ class TokenizerWriter {
       list_.differs(fmt::format("it adds the token {:.100}, which the model has no row for",
                                 tokens.front().dump()));
     if (!id) return;
-    special_[role] = *id;
+    const uint64_t added = special_[role] = *id;
     // llama.cpp has one key for the token that it adds and the one that a template names.
     const std::optional<uint64_t> named = id_of(list_.settings.special_token(role));
     const auto uses_it = [&](const auto& each) { return contains(each.second, role + "_token"); };
-    if (named && named != id && std::ranges::any_of(templates_, uses_it))
+    if (named && *named != added && std::ranges::any_of(templates_, uses_it))
       list_.differs(
           fmt::format("it adds '{:.100}' to each text, but its chat template has '{:.100}' "
                       "for {}_token",
-                      list_.tokens[*id].text, list_.tokens[*named].text, role));
+                      list_.tokens[added].text, list_.tokens[*named].text, role));
   }
 
   // In the formats of gpt-oss and Gemma 4, these two do not end an answer, whatever the keys say.
