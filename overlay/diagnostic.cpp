@@ -57,15 +57,21 @@ std::optional<Error> Policy::apply(Diagnostics& diagnostics) const {
     if (each.is_allowed) each.code.severity = std::min(each.code.severity, Severity::Advice);
     if (said.insert(each.message()).second) diagnostics.add(std::move(each));
   }
-  for (const Diagnostic& each : diagnostics.all) {
-    const bool fails_loader = loader && (each.code.fails_for || !each.loaders.empty());
-    if (each.is_allowed || (each.code.severity != Severity::Error && !fails_loader)) continue;
-    const bool is_allowable = std::ranges::count(code::kAllowable, each.code) > 0;
-    return Error(
-        each.message() + (is_allowable
-                              ? fmt::format(" (`--allow {}` makes this a warning)", each.code.name)
-                              : ""),
-        each.way_out);
+  const auto refuses = [&](const Diagnostic& each) {
+    return !each.is_allowed &&
+           (each.code.severity == Severity::Error || (loader && !each.loaders.empty()));
+  };
+  const auto fails_for = [&](const Diagnostic& each) {
+    return !each.is_allowed && loader && each.code.fails_for;
+  };
+  // Missing weights are often only the effect of another refusal.
+  auto found = std::ranges::find_if(diagnostics.all, refuses);
+  if (found == diagnostics.all.end()) found = std::ranges::find_if(diagnostics.all, fails_for);
+  if (found != diagnostics.all.end()) {
+    std::string message = found->message();
+    if (std::ranges::count(code::kAllowable, found->code) > 0)
+      message += fmt::format(" (`--allow {}` makes this a warning)", found->code.name);
+    return Error(message, found->way_out);
   }
   for (const Diagnostic& each : diagnostics.all)
     if (strict && each.code.severity == Severity::Warning)

@@ -25,7 +25,8 @@ Shapes = dict[str, tuple[int, ...]]
 TIE_FLAG = "tie_word_embeddings"
 # Settings that make no tensor, which would only cost time.
 IDLE = re.compile(
-    r"eps|drop|initializer|init_|theta|_std|token_id|per_layer_config|rope_param|rope_scaling|loss|label|dtype"
+    r"_eps(ilon)?$|dropout|pdrop|initializer|theta|_std$|token_id|dtype|label2id|id2label"
+    r"|layerdrop|drop_path_rate|_loss_(coef|weight|reduction)|per_layer_config|rope_parameters|rope_scaling"
     r"|^(model_type|architectures|transformers_version|use_cache|tie_word_embeddings)$"
 )
 MIXED_SAMPLES, MOST_ORIGINS = 12, 8

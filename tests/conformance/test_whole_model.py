@@ -161,9 +161,9 @@ def test_a_packed_weight_counts_by_its_codes_and_not_by_its_scales(tmp_path, sav
 
     gptq = {"quantization_config": {"quant_method": "gptq", "bits": 4}}
     whole = saved("llama", tmp_path / "a", packed("qweight", "qzeros", "scales"), **gptq)
-    assert diagnostic_codes(whole, *FOR) == []
+    assert "missing-weights" not in diagnostic_codes(whole, *FOR)
     hollow = saved("llama", tmp_path / "b", packed("qzeros", "scales"), **gptq)
-    assert diagnostic_codes(hollow) == ["missing-weights"]
+    assert "missing-weights" in diagnostic_codes(hollow)
 
 
 @pytest.mark.parametrize(

@@ -32,13 +32,17 @@ TEST(Policy, DecidesBySeverityAndLoader) {
       {code::kLayerCount, {}, {"said", "refused", "said", "refused"}},
       {code::kLoaderMisreads, {Sglang, Vllm}, {"said", "said", "refused", "refused"}},
       {code::kLoaderMisreads, {Transformers}, {"said", "said", "dropped", "dropped"}},
-      {code::kIgnoredSetting, {LlamaCpp}, {"said", "refused", "dropped", "dropped"}},
+      {code::kIgnoredSetting, {LlamaCpp}, {"refused", "refused", "dropped", "dropped"}},
+      {code::kMissingWeights, {}, {"said", "said", "refused", "refused"}},
+      {code::kWeightShape, {}, {"said", "refused", "refused", "refused"}},
       {code::kUnknownPreTokenizer, {}, {"refused", "refused", "refused", "refused"}}};
   for (const Row& row : rows) {
     std::vector<std::string> fates;
     for (const Policy& policy : {Policy{}, Policy{true}, Policy{false, Vllm}, Policy{true, Vllm}})
       fates.push_back(fate_of(row.code, row.loaders, policy));
     EXPECT_EQ(fates, row.fates) << row.code.name;
+    const Policy lenient{.strict = true, .allowed = {std::string(row.code.name)}};
+    EXPECT_EQ(fate_of(row.code, row.loaders, lenient), "said") << row.code.name;
   }
 }
 
@@ -51,7 +55,8 @@ TEST(Policy, NamesOnlyTheChosenLoaderAndKeepsTheWayOut) {
       .mended_by(further_step("cast", "f16"));
   const std::optional<Error> refusal = Policy{true, Loader::LlamaCpp}.apply(diagnostics);
   ASSERT_TRUE(refusal);
-  EXPECT_STREQ(refusal->what(), "view 'a': llama.cpp would misread w");
+  EXPECT_THAT(refusal->what(),
+              testing::StartsWith("view 'a': llama.cpp would misread w (`--allow"));
   EXPECT_EQ(refusal->way_out.key, "cast");
 }
 

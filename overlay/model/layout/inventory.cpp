@@ -76,7 +76,9 @@ std::optional<Inventory> find_inventory(const ModelLayout& layout) {
   const std::string model_type = text_at(config, "model_type"), model_class = layout.model_class();
   Json family = inventory_entry(model_class);
   if (family.value("model_type", "") != model_type) family = inventory_entry(model_type);
-  if (!family.contains("parts")) return std::nullopt;
+  // A config that names neither a class nor a width is a stub, and implies nothing.
+  if (!family.contains("parts") || (model_class.empty() && !layout.count(Setting::HiddenSize)))
+    return std::nullopt;
   const bool is_own = family.at("class") == model_class;
   const Json head = family.value("kin", Json::object()).value(model_class, Json());
   if (!is_own && head.is_null() && !model_class.empty()) return std::nullopt;

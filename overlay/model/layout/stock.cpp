@@ -129,10 +129,13 @@ class StockTaking {
                          each);
     // It adds or drops the prefix of a backbone, as the class needs.
     const std::string name = names.modernized(given);
-    for (const std::string& each : {name, fmt::format("{}.{}", layout_.family().prefix, name),
-                                    std::string(names.without_prefix(name))})
-      if (const Match found = match_exactly(names.canonical(each)); found.implied != nullptr)
-        return found;
+    const Names forms{name, fmt::format("{}.{}", layout_.family().prefix, name),
+                      std::string(names.without_prefix(name))};
+    for (const bool is_renamed : {false, true})
+      for (const std::string& form : forms)
+        if (const Match found = match_exactly(is_renamed ? names.canonical(form) : form);
+            found.implied != nullptr)
+          return found;
     return {};
   }
 
@@ -314,7 +317,8 @@ std::string Shortage::name() const {
 bool fits(const Shape& shape, const ImpliedTensor& implied) {
   return !implied.shape ||
          std::ranges::equal(shape, *implied.shape, [&](uint64_t found, Side side) {
-           return side ? found == *side : found > 0 || shape.size() > 1;
+           // Some families take a size of 0 to mean their default.
+           return side ? found == *side || *side == 0 : found > 0 || shape.size() > 1;
          });
 }
 
