@@ -83,6 +83,7 @@ inline constexpr Code kUnreadFile{"unread-file", Severity::Warning},
 
 // What the inventory finds.
 inline constexpr Code kUnusedWeights{"unused-weights", Severity::Advice},
+    kTokenCount{"token-count", Severity::Advice, true},
     kMissingWeights{"missing-weights", Severity::Advice, true},
     kWeightShape{"weight-shape", Severity::Warning, true};
 
@@ -99,10 +100,10 @@ inline constexpr Code kUnknownPreTokenizer{"unknown-pre-tokenizer", Severity::Er
 
 // The values of `allow`.
 inline constexpr std::array kAllowable{
-    kUnknownPreTokenizer, kTokenizerStructure, kEndToken,   kIgnoredSetting, kLostModule,
-    kRotatedWeights,      kUnmergedAdapter,    kZeroScale,  kAdapterFactors, kTaskHead,
-    kTokenRows,           kBrokenResult,       kLayerDepth, kOneRank,        kMissingWeights,
-    kWeightShape,         kLoaderMisreads};
+    kUnknownPreTokenizer, kTokenizerStructure, kEndToken,      kIgnoredSetting, kLostModule,
+    kRotatedWeights,      kUnmergedAdapter,    kZeroScale,     kAdapterFactors, kTaskHead,
+    kTokenRows,           kBrokenResult,       kLayerDepth,    kOneRank,        kMissingWeights,
+    kWeightShape,         kTokenCount,         kLoaderMisreads};
 }  // namespace code
 
 std::vector<std::string_view> allowable_codes();

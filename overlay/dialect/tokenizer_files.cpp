@@ -248,6 +248,17 @@ void TokenizerChange::follow_end_token(Diagnostics& diagnostics) {
   diagnostics.report(code::kStepNote, "generation now stops at {:.100}", text);
 }
 
+void check_token_rows(const Checkpoint& model, const ModelLayout& layout,
+                      Diagnostics& diagnostics) {
+  const auto rows = layout.count(Setting::VocabularySize);
+  if (!model.has_new_tokens || !rows) return;
+  if (const size_t tokens = tokenizer_set::try_vocabulary(model).size(); tokens > *rows)
+    diagnostics.report(code::kTokenCount,
+                       "the tokenizer has {}, but the model has rows for {}, so the others stop "
+                       "it; `resize` the embedding and the head, or bring another tokenizer",
+                       count_of(tokens, "token"), *rows);
+}
+
 void take_end_tokens(Checkpoint& model, const Checkpoint& given) {
   if (!given.files.contains(kGenerationConfigFile)) return;
   std::vector<uint64_t> ids = generation_ends(model).ids;

@@ -3,6 +3,7 @@
 // A tokenizer is several files, some of which overrule others, so it is replaced as a set.
 
 #include "overlay/model/checkpoint.h"
+#include "overlay/model/layout/model_layout.h"
 #include "overlay/model/tokenizer.h"
 
 namespace graftfs {
@@ -41,6 +42,9 @@ class TokenizerChange {
   Vocabulary old_tokens_, new_tokens_;  // Empty if unknown, or if their files are the same.
   bool changes_vocabulary_ = false, changes_template_ = false;
 };
+
+// Reports tokens that steps have left without a row.
+void check_token_rows(const Checkpoint& model, const ModelLayout& layout, Diagnostics& diagnostics);
 
 // Makes generation stop at the end tokens of the generation config in `given` too.
 void take_end_tokens(Checkpoint& model, const Checkpoint& given);

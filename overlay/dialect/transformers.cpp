@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "overlay/dialect/rotations.h"
+#include "overlay/dialect/tokenizer_files.h"
 #include "overlay/model/layout/checks.h"
 #include "overlay/model/lora/own_adapters.h"
 #include "overlay/model/quant/config_update.h"
@@ -100,6 +101,7 @@ void TransformersDialect::check(const Checkpoint& model, Diagnostics& diagnostic
         .mended_by(further_step("quantize", "gguf-q8_0"));
   check_loaders(model, layout, diagnostics);
   check_rotations(model, diagnostics);
+  check_token_rows(model, layout, diagnostics);
 }
 
 Checkpoint TransformersDialect::quantize(Checkpoint model, const SchemeEntry& entry,

@@ -55,8 +55,9 @@ struct Checkpoint {
   std::map<std::string, OtherFile, std::less<>> files;
   std::shared_ptr<const StoredWeights> stored;  // Null for a view without `from`.
   const Dialect* dialect = &transformers_dialect();
-  bool is_converted = false;  // A step gave it that dialect, so its shards may not say so.
-  std::any header;            // Settings stored with the tensors. Only the dialect can read them.
+  bool is_converted = false;    // A step gave it that dialect, so its shards may not say so.
+  std::any header;              // Settings stored with the tensors. Only the dialect can read them.
+  bool has_new_tokens = false;  // A step replaced the tokenizer, or changed the count of rows.
   std::string stem = "model";
   Metadata metadata;                        // For composed shards.
   std::optional<Loader> loader;             // The view's `for`.

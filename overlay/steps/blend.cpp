@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "codec/arithmetic.h"
+#include "overlay/dialect/sentence_files.h"
 #include "overlay/model/merge/tokens.h"
 #include "overlay/model/merge/trained_settings.h"
 #include "overlay/model/merge/unmergeable.h"
@@ -120,6 +121,7 @@ void inherit_settings(const BlendSource& heir, Checkpoint& model, Diagnostics& d
     diagnostics.report(code::kStepNote, "the config is now that of {}", heir.label);
   }
   take_tokenizer(heir.model, model);
+  take_sentence_files(model, heir.model);
   if (const auto file = heir.model.files.find(kAdapterConfigFile);
       file != heir.model.files.end() && model.files.contains(kAdapterConfigFile))
     model.files[file->first] = file->second;

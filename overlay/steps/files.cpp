@@ -105,6 +105,7 @@ void bring_files(Checkpoint& model, const Checkpoint& given, StepContext& contex
   if (model.dialect->container() != transformers_dialect().container()) return;
   if (std::ranges::any_of(given.files, [](auto& file) { return is_tokenizer_file(file.first); })) {
     tokenizer.apply();
+    model.has_new_tokens = model.has_new_tokens || tokenizer.count_past_rows();
     // Configs that come with the tokenizer have its ids.
     if (!given.files.contains(file_of_end_tokens(model))) tokenizer.follow_end_token(context);
   }

@@ -187,6 +187,9 @@ def default_of(prober: Prober, samples: list[Sample], key: str, is_tested: bool)
     usual = omitted(samples[0])
     if usual is None or usual in ([], ()):
         return None
+    # A flag that the config works out itself may follow from a setting that was never changed.
+    if isinstance(usual, bool | str) and prober.declared_default(key) != usual:
+        return UNKNOWN
     if not isinstance(usual, int | float | str):
         return UNKNOWN if is_tested else None
     if all(omitted(each) == usual for each in samples[-4:] + resized[-5:]):

@@ -3,6 +3,7 @@ from the most similar one."""
 
 import contextlib
 import importlib
+import inspect
 import json
 import re
 from dataclasses import dataclass
@@ -53,6 +54,15 @@ def pattern_of(expression: str) -> str:
     return "re:.*(?:" + re.sub(r"(?<=\.)\d+", r"\\d+", expression) + ").*"
 
 
+def unseen_modules(family: Family, survey: Survey) -> list[str]:
+    """A pattern for the layers that the class's code can build, and that no sample had."""
+    source = inspect.getsource(importlib.import_module(family.model_class.__module__))
+    built = re.findall(r"self\.(\w+) = \(?\s*[\w.]*(?:Linear|Norm|Conv|Embedding\b)\w*\(", source)
+    unseen = set(built).difference(*(name.split(".") for name in survey.owners))
+    unseen = {each for each in unseen if "rotary" not in each}
+    return [rf"\.({'|'.join(sorted(unseen))})\."] if unseen else []
+
+
 def inventory_from(prober: Prober, survey: Survey) -> Inventory:
     family, found = prober.family, derive_inventory(prober, survey)
     free = {
@@ -65,7 +75,8 @@ def inventory_from(prober: Prober, survey: Survey) -> Inventory:
     for (name, section, model_type, prefix), facts in sorted(found.items()):
         row = [prefix, section.removesuffix("."), *[model_type] * (section in free)]
         parts.append((name, facts, row))
-    more = {"kin": kin_of(family, survey), "ignored": sorted(set(map(pattern_of, survey.ignored)))}
+    ignored = {*survey.ignored, *unseen_modules(family, survey)}
+    more = {"kin": kin_of(family, survey), "ignored": sorted(set(map(pattern_of, ignored)))}
     return Inventory(parts, {key: value for key, value in more.items() if value})
 
 

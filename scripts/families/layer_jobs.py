@@ -55,47 +55,44 @@ def layers_trial(subject: Subject) -> Trial:
 
 @dataclass
 class Call:
-    """The hidden states that went into a layer, and those that came out."""
+    """The states that went into a layer, by place or keyword, and the first that came out."""
 
-    given: torch.Tensor
-    output: torch.Tensor
+    given: dict[int | str, torch.Tensor]
+    output: torch.Tensor | None = None
 
 
-def recorded_calls(
-    model: Any, replayed: dict[str, list[Any]] | None = None
-) -> dict[str, list[Any]]:
-    """Returns each layer's first call in a pass. A replayed layer gets that call's input."""
-    lists = {
-        name: each for name, each in layer_lists(model).items() if name in (replayed or [name])
-    }
-    calls: dict[str, list[Any]] = {
-        name: [None] * len(each) for name, each in lists.items() if replayed or len(each) == 4
-    }
+Calls = dict[str, list[Call | None]]  # By list of layers.
+
+
+def recorded_calls(model: Any, replayed: Calls | None = None) -> Calls:
+    """Returns each layer's first call in a pass. A replayed layer gets that call's states, and
+    the masks and positions that its own model makes."""
+    lists = layer_lists(model)
+    names = replayed or [name for name, each in lists.items() if len(each) == 4]
+    calls: Calls = {name: [None] * len(lists[name]) for name in names}
 
     def before(name: str, place: int, _: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        if not replayed or (call := replayed[name][place]) is None or calls[name][place]:
+        if calls[name][place]:
             return None
-        if args:
-            return (call.given.clone(), *args[1:]), kwargs
-        return args, kwargs | {"hidden_states": call.given.clone()}
+        given: dict[Any, Any] = dict(enumerate(args)) | kwargs
+        if replayed and (call := replayed[name][place]):
+            given |= {key: each.clone() for key, each in call.given.items()}
+        states = {k: v.clone() for k, v in given.items() if torch.is_tensor(v) and v.ndim == 3}
+        calls[name][place] = Call(states)
+        return tuple(given[at] for at in range(len(args))), {key: given[key] for key in kwargs}
 
-    def after(
-        name: str, place: int, _: Any, args: tuple, kwargs: dict[str, Any], output: Any
-    ) -> None:
-        given = args[0] if args else kwargs.get("hidden_states")
+    def after(name: str, place: int, _: Any, args: tuple, output: Any) -> None:
         output = output[0] if isinstance(output, tuple | list) else output
-        if torch.is_tensor(given) and torch.is_tensor(output) and not calls[name][place]:
-            calls[name][place] = Call(given.clone(), output.clone())
+        call = calls[name][place]
+        if call and call.given and call.output is None and torch.is_tensor(output):
+            call.output = output.clone()
 
     with contextlib.ExitStack() as hooks:
         for name in calls:
             for place, layer in enumerate(lists[name]):
-                hooks.enter_context(
-                    layer.register_forward_pre_hook(partial(before, name, place), with_kwargs=True)
-                )
-                hooks.enter_context(
-                    layer.register_forward_hook(partial(after, name, place), with_kwargs=True)
-                )
+                start, end = partial(before, name, place), partial(after, name, place)
+                hooks.enter_context(layer.register_forward_pre_hook(start, with_kwargs=True))
+                hooks.enter_context(layer.register_forward_hook(end))
         logits(model)
     return calls
 
@@ -125,12 +122,10 @@ def order_trial(subject: Subject, order: list[int]) -> Trial:
         ]
         if not moved:
             raise ValueError("no list of layers has the new order")
-        for name in moved:
-            own = recorded_calls(view, {name: [calls[name][source] for source in order]})[name]
-            for source, call in zip(order, own, strict=True):
-                if call is not None and calls[name][source] is not None:
-                    require_near(
-                        call.output, calls[name][source].output, EXACT, f"layer {source}'s results"
-                    )
+        wanted = {name: [calls[name][source] for source in order] for name in moved}
+        for name, found in recorded_calls(view, wanted).items():
+            for place, (call, source) in enumerate(zip(found, wanted[name], strict=True)):
+                if call and source and call.output is not None and source.output is not None:
+                    require_near(call.output, source.output, EXACT, f"layer {place}'s results")
 
     return Trial(subject.f32, ["--step", f"layers: {order}"], check)

@@ -145,6 +145,10 @@ class Prober:
             value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).get(word)
         return value
 
+    def declared_default(self, key: str) -> Any:
+        path, dot, leaf = key.rpartition(".")
+        return getattr(type(dict(sections_of(self.config(self.base))).get(path + dot)), leaf, None)
+
     def reads(self, settings: Settings) -> dict[str, set[Any]]:
         """The keys that building the model reads, each with what it is compared with."""
         found: dict[str, set[Any]] = {}

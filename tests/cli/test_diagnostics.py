@@ -138,13 +138,13 @@ def test_a_pattern_of_architecture_must_match_at_some_step(tmp_path, pattern, co
 
 
 @pytest.mark.parametrize(
-    ("order", "codes"), [("0,2", []), ("2,0", ["layer-setting"]), ("2", ["layer-setting"])]
+    ("order", "codes"), [("0,2", []), ("2,0", ["broken-result"]), ("2", ["broken-result"])]
 )
 def test_ernies_last_layer_of_experts_follows_or_is_reported(tmp_path, order, codes):
     tensors = {f"model.layers.{i}.mlp.w": random_bf16(i, 8, 8) for i in range(3)}
     config = {"num_hidden_layers": 3, "moe_layer_end_index": [1, 1]}
     source = write_model(tmp_path / "m", tensors, config=config)
-    assert diagnostic_codes(source, "--layers", order) == codes
+    assert diagnostic_codes(source, "--layers", order, "--allow", "broken-result") == codes
 
 
 def test_a_blend_names_what_is_wrong_with_its_partner(tmp_path):

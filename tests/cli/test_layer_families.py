@@ -129,8 +129,9 @@ def test_other_json_files_follow(tmp_path):
     assert read_config(out, "params.json") == {"n_layers": 2}
 
 
-def test_kinds_of_layers_that_no_setting_explains_are_warned_of(tmp_path):
+def test_kinds_of_layers_that_no_setting_explains_are_refused(tmp_path):
     tensors = layers(range(4)) | {"model.layers.1.extra.weight": np.ones(1, np.float32)}
-    said = export(tmp_path, tensors, {"num_hidden_layers": 4}, "--layers", "1-", "--strict")[2]
+    source = write_model(tmp_path / "source", tensors, config={"num_hidden_layers": 4})
+    said = graftfs("plan", source, "--layers", "1-", status=2).stderr
     assert "model.layers.0.extra.weight" in said
     assert not graftfs("plan", tmp_path / "source", "--layers", "0-2").stderr

@@ -230,9 +230,8 @@ def test_what_mergekit_ignores_is_pointed_out(tmp_path):
     weights = [{"filter": "self_atn", "value": 2}, {"value": 1}]
     config = merge("a", "b", dtpye="float32", parameters={"weight": weights, "normalise": False})
     [view] = report("plan", write_recipe(tmp_path / "merge.yaml", config), "--strict")["views"]
-    for text, part in zip(
-        view["warnings"], ["'dtype'?", "'normalize'?", "'self_atn'"], strict=True
-    ):
+    idle = [each["message"] for each in view["diagnostics"] if each["code"] == "no-effect"]
+    for text, part in zip(idle, ["'dtype'?", "'normalize'?", "'self_atn'"], strict=True):
         assert part in text
 
 

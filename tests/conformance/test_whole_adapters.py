@@ -152,6 +152,17 @@ def test_an_adapter_brings_its_pooling_prompts_and_dense_layers(tmp_path, senten
     assert not (tmp_path / "out" / "3_Dense").exists()
 
 
+def test_a_blend_takes_the_modules_of_its_only_source_or_says_so(tmp_path, sentence_model):
+    other = tmp_path / "other"
+    more = modules.Pooling(128, "cls"), modules.Dense(128, 16)
+    encoder(sentence_model, *more).save_pretrained(str(other), create_model_card=False)
+    step = f"blend: {{with: {{{other}: %s}}}}"
+    graftfs("export", sentence_model, tmp_path / "out", "--step", step % 1)
+    torch.testing.assert_close(embedding(tmp_path / "out"), embedding(other), rtol=0, atol=1e-5)
+    assert diagnostic_codes(sentence_model, "--step", step % 1) == []
+    assert "configs-differ" in diagnostic_codes(sentence_model, "--step", step % 0.5)
+
+
 @pytest.mark.parametrize("scheme", ["fp8", "w4a16", "nvfp4"])
 def test_a_quantized_sentence_model_encodes(tmp_path, sentence_model, scheme):
     graftfs("export", sentence_model, tmp_path / "out", "--quantize", scheme, "--for=transformers")

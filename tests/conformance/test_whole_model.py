@@ -59,6 +59,9 @@ FAULTS = {
     "biases": ("llama", None, {"attention_bias": True}, "missing-weights"),
     "the tie flag": ("llama", without("lm_head"), {"tie_word_embeddings": ...}, "missing-weights"),
     "a dense layer": ("qwen3_moe", None, {"mlp_only_layers": [1]}, "missing-weights"),
+    "an older class": (
+        "llama", without(UP), {"architectures": ["LLaMAForCausalLM"]}, "missing-weights",
+    ),
     "flat": ("llama", changed(UP, torch.flatten), {}, "weight-shape"),
     "empty": ("llama", changed(UP, lambda each: each.new_empty(0)), {}, "weight-shape"),
     "a rank's part": ("llama", changed(UP, lambda each: each[:64]), {}, "weight-shape"),
@@ -99,6 +102,68 @@ def test_what_transformers_loads_passes(tmp_path, saved, name):
     source = saved(kind, tmp_path / "m", edit, **settings)
     load(kind, source)
     assert diagnostic_codes(source, *FOR, "--strict") == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "task", "settings", "stored"),
+    [
+        ("t5", "Seq2SeqLM", {"feed_forward_proj": "gated-gelu"}, {"is_gated_act": ...}),
+        (
+            "deberta",
+            "MaskedLM",
+            {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]},
+            {"pos_att_type": "c2p|p2c"},
+        ),
+    ],
+)
+def test_a_setting_in_its_older_form_raises_no_alarm(tmp_path, kind, task, settings, stored):
+    sizes = dict(vocab_size=32, hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
+    auto = getattr(transformers, f"AutoModelFor{task}")
+    config = transformers.AutoConfig.for_model(kind, **sizes, **settings)
+    auto.from_config(config).save_pretrained(tmp_path)
+    config = {k: v for k, v in (read_config(tmp_path) | stored).items() if v is not ...}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert not any(auto.from_pretrained(tmp_path, output_loading_info=True)[1].values())
+    assert diagnostic_codes(tmp_path, *FOR) == []
+
+
+def test_a_model_of_sentence_transformers_needs_no_head(tmp_path, saved):
+    source = saved("llama", tmp_path / "m", without("lm_head"), tie_word_embeddings=...)
+    assert diagnostic_codes(source) == ["missing-weights"]
+    (source / "modules.json").write_text("[]")
+    assert diagnostic_codes(source) == []
+
+
+def test_the_names_of_mlx_pass_for_mlx_lm_alone(tmp_path, saved):
+    source = saved("llama", tmp_path / "m", renamed("^", "language_model."))
+    save_file(
+        load_file(source / "model.safetensors"), source / "model.safetensors", {"format": "mlx"}
+    )
+    assert diagnostic_codes(source) == []
+    assert "--allow missing-weights" in refusal("plan", source, *FOR)
+
+
+def test_tokens_that_steps_leave_without_a_row_are_reported(tmp_path, saved):
+    source, other = saved("llama", tmp_path / "m"), tmp_path / "other"
+    other.mkdir()
+    words = {"type": "WordLevel", "unk_token": "0", "vocab": {str(n): n for n in range(100)}}
+    (other / "tokenizer.json").write_text(json.dumps({"model": words}))
+    bring = "--step", f"files: {{from: {other}}}"
+    grow = "--step", "resize: {tensors: [model.embed_tokens.weight, lm_head.weight], size: 100}"
+    assert diagnostic_codes(source, *bring) == ["token-count"]
+    assert diagnostic_codes(source, *bring, *grow) == []
+
+
+def test_a_period_that_the_order_breaks_is_written_as_a_list(tmp_path, saved):
+    source = saved("gemma3", tmp_path / "m")
+    config = read_config(source)
+    del config["text_config"]["layer_types"]
+    config["text_config"] |= {"sliding_window_pattern": 2, "_sliding_window_pattern": 2}
+    (source / "config.json").write_text(json.dumps(config))
+    kinds = load("gemma3", source).config.text_config.layer_types
+    graftfs("export", source, tmp_path / "out", "--layers", "1,0", *FOR)
+    assert load("gemma3", tmp_path / "out").config.text_config.layer_types == kinds[::-1] != kinds
+    assert "loader-misreads" in refusal("plan", source, "--layers", "1,0", "--for", "mlx-lm")
 
 
 def test_experts_may_be_saved_as_they_lie_in_memory(tmp_path):

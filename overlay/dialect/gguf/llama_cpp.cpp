@@ -23,6 +23,11 @@ Checkpoint converted_for_llama_cpp(Checkpoint model, Diagnostics& diagnostics) {
   check_against_config(model, layout, found);
   // The notes concern the source's loaders, and not llama.cpp.
   std::erase_if(found.all, std::mem_fn(&Diagnostic::is_note));
+  for (Diagnostic& each : found.all) {
+    if (each.code != code::kUnusedWeights) continue;
+    each.code = code::kBrokenResult;
+    each.text = "llama.cpp may use weights that the source does not: " + each.text;
+  }
   diagnostics.add(found);
   drop_leftover_scales(model.tensors);
   Checkpoint converted = convert_to_gguf(model, layout, diagnostics);

@@ -10,9 +10,9 @@ namespace graftfs {
 // Finds gaps and wrong counts among layers and experts, and MTP layers that are only declared.
 void check_numbering(const Tensors& tensors, const ModelLayout& layout, Diagnostics& diagnostics);
 
-// Compares the tensors with those that the config implies. `has_own_names` says that the model is
-// for a loader that renames and turns tensors in its own ways.
-void check_whole_model(const Checkpoint& model, const ModelLayout& layout, bool has_own_names,
+// Compares the tensors with those that the config implies. mlx-lm renames and turns tensors in its
+// own ways.
+void check_whole_model(const Checkpoint& model, const ModelLayout& layout, bool is_of_mlx,
                        Diagnostics& diagnostics);
 
 // Compares embeddings and heads with the size of the vocabulary and with the tie flag.

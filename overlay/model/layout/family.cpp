@@ -17,13 +17,16 @@ constexpr std::string_view kMarkKeys =
     "read_at_start sees_images plain_in_servers latent_up narrow sglang_decoder mlx_plain "
     "mlx_eight_bits mlx_shifted by_layer by_layer_columns first_layer_only by_expert "
     "by_expert_and_more by_expert_columns expert_blocks expert_numbers in_mtp in_vision in_audio "
-    "in_encoder buffer before_layers token_rows token_columns mergekit_projector mergekit_vision "
+    "in_encoder buffer spare before_layers token_rows token_columns mergekit_projector "
+    "mergekit_vision "
     "mergekit_encoder mergekit_shared";
 constexpr std::string_view kTraitKeys =
     "tied_by_default tie_scales_output counts_otherwise periods_have_offsets "
-    "one_expert_is_dense stacks_experts stores_more_experts reads_only_stacks experts_stay_plain "
+    "numbers_hybrids one_expert_is_dense stacks_experts stores_more_experts reads_only_stacks "
+    "experts_stay_plain "
     "interleaves_experts transformers_mixes_dtypes "
-    "mlx_needs_stacks mlx_keeps_latent mlx_reads_packed mlx_shifts_norms sglang_skips_mxfp4 "
+    "mlx_needs_stacks mlx_keeps_latent mlx_reads_packed mlx_shifts_norms mlx_reads_period "
+    "sglang_skips_mxfp4 "
     "sglang_quantizes_mtp";
 constexpr std::string_view kSettingKeys =
     "layers encoder_layers decoder_layers tower_layers mtp_layers experts chosen_experts "

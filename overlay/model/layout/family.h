@@ -59,6 +59,7 @@ enum class Mark : uint8_t {
   InAudio,
   InEncoder,
   Buffer,        // Loaders compute it themselves.
+  Spare,         // Checkpoints often lack it, and the model answers the same.
   BeforeLayers,  // The input goes through it before the first layer.
   TokenRows,     // Applies only to a tensor with a row for each token.
   TokenColumns,
@@ -74,6 +75,7 @@ enum class Trait : uint8_t {
   TieScalesOutput,     // The tie flag does more than tie the head.
   CountsOtherwise,     // The config's count of layers is not the length of any list.
   PeriodsHaveOffsets,  // Layer i is the odd one if i % period == offset. Zamba's keys differ.
+  NumbersHybrids,      // The nth hybrid layer uses the nth adapter of a shared block.
   OneExpertIsDense,    // Loaders build no router and no list for a single expert.
   StacksExperts,       // transformers stacks the experts as it loads.
   StoresMoreExperts,   // One list holds the experts for text and then those for images.
@@ -85,6 +87,7 @@ enum class Trait : uint8_t {
   MlxKeepsLatent,
   MlxReadsPacked,
   MlxShiftsNorms,
+  MlxReadsPeriod,  // mlx-lm goes by the period of full attention, and ignores `layer_types`.
   SglangSkipsMxfp4,
   SglangQuantizesMtp,
 };

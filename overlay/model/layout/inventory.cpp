@@ -71,7 +71,7 @@ Json backbone_of(const std::string& model_type) {
 
 }  // namespace
 
-std::optional<Inventory> find_inventory(const ModelLayout& layout) {
+std::optional<Inventory> find_inventory(const ModelLayout& layout, bool needs_heads) {
   const Json& config = layout.config();
   const std::string model_type = text_at(config, "model_type"), model_class = layout.model_class();
   Json family = inventory_entry(model_class);
@@ -79,7 +79,8 @@ std::optional<Inventory> find_inventory(const ModelLayout& layout) {
   // A config that names neither a class nor a width is a stub, and implies nothing.
   if (!family.contains("parts") || (model_class.empty() && !layout.count(Setting::HiddenSize)))
     return std::nullopt;
-  const bool is_own = family.at("class") == model_class;
+  // Older configs have spellings such as LLaMAForCausalLM.
+  const bool is_own = lower_case(text_at(family, "class")) == lower_case(model_class);
   const Json head = family.value("kin", Json::object()).value(model_class, Json());
   if (!is_own && head.is_null() && !model_class.empty()) return std::nullopt;
 
@@ -92,7 +93,7 @@ std::optional<Inventory> find_inventory(const ModelLayout& layout) {
   for (const Json& part : parts) {
     const bool has_heads = &part == &parts.front();
     PartPlace place{.prefix = part[1],
-                    .is_needed = is_own || !has_heads,
+                    .is_needed = (is_own && needs_heads) || !has_heads,
                     .is_for_text = !has_towers || is_language(part)};
     const Json* section = &section_at(config, part[2].get<std::string>());
     // An older config has the settings of its language model at the top.

@@ -7,7 +7,7 @@
 //   parts               Each as [entry, prefix, section of the config, model_type of that section].
 //                       The first has the heads. The model_type is given only if it may vary.
 //   kin                 The classes with the same backbone, each with the weight of its head, or
-//   "". ignored             Patterns of stored names that transformers knows and does not use.
+//   "". ignored             Patterns of further names that transformers knows.
 //
 // A part's entry is a JSON merge patch over the one that it is `like`. Its values are expressions,
 // which expression.h explains, and a `#` in a name is a place in a list:
@@ -47,6 +47,6 @@ struct Inventory {
 };
 
 // Returns null unless the table knows the config's class.
-std::optional<Inventory> find_inventory(const ModelLayout& layout);
+std::optional<Inventory> find_inventory(const ModelLayout& layout, bool needs_heads);
 
 }  // namespace graftfs

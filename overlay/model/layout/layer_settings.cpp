@@ -68,7 +68,10 @@ class LayerSettings {
       Json& section = section_at(config, path);
       if (!section.is_object()) continue;
       if (is_decoder() && path == stack_.sections.back()) write_implied_lists(section);
+      const Json before = section;
       reorder_section(section);
+      if (is_decoder()) check_kinds(before, section);
+      if (layout_.has(Trait::NumbersHybrids)) check_hybrids(value_at(before, "layers_block_type"));
       const std::string& last = layout_.family().last_layer_type;
       if (const Json& kinds = value_at(section, "layer_types");
           is_decoder() && !last.empty() && kinds.is_array() && !kinds.empty() &&
@@ -102,6 +105,49 @@ class LayerSettings {
  private:
   bool is_decoder() const { return stack_.kind == Part::Decoder; }
 
+  void check_hybrids(const Json& kinds) {
+    if (!kinds.is_array()) return;
+    auto next = kinds.begin();
+    for (const uint64_t source : order_.sources) {
+      if (source >= kinds.size() || kinds[source] != "hybrid") continue;
+      next = std::find(next, kinds.end(), "hybrid");
+      if (std::cmp_not_equal(next - kinds.begin(), source)) {
+        diagnostics_.report(code::kBrokenResult,
+                            "each hybrid layer finds its weights by its place among them, so "
+                            "only the last ones can be dropped, and none moved or repeated");
+        return;
+      }
+      ++next;
+    }
+  }
+
+  // Reports the loaders that cannot run the kinds of layers in their new order.
+  void check_kinds(const Json& before, const Json& after) {
+    const auto attends = [](const Json& section) {
+      const auto is_attention = [](const Json& kind) {
+        return kind != "linear_attention" && kind != "mamba" && kind != "conv";
+      };
+      return std::ranges::any_of(value_at(section, "layer_types"), is_attention) ||
+             !value_at(section, "attn_layer_indices").empty();
+    };
+    if (attends(before) && !attends(after))
+      diagnostics_.report(code::kLoaderMisreads, "cannot generate once no layer has attention")
+          .concerning({Loader::Transformers});
+    const Json &old = value_at(before, "layer_types"), &now = value_at(after, "layer_types");
+    if (!layout_.has(Trait::MlxReadsPeriod) || !old.is_array() || old.empty()) return;
+    const size_t period = std::find(old.begin(), old.end(), "full_attention") - old.begin() + 1;
+    for (size_t place = 0; place < now.size() && period <= old.size(); ++place) {
+      if ((now[place] == "full_attention") == ((place + 1) % period == 0)) continue;
+      diagnostics_
+          .report(code::kLoaderMisreads,
+                  "ignores layer_types, and gives full attention to one layer in {}, which is "
+                  "wrong for layer {}",
+                  period, place)
+          .concerning({Loader::MlxLm});
+      return;
+    }
+  }
+
   // Where the config has no list, loaders repeat a pattern, which the new order may break.
   void write_implied_lists(Json& section) const {
     Json periods = layout_.family().implied_lists;
@@ -109,13 +155,20 @@ class LayerSettings {
         cycle.is_array() && !cycle.empty() && cycle.size() != order_.old_count &&
         !keeps_period(cycle.size()))
       periods["block_types"] = std::exchange(section["block_types"], nullptr);
-    for (const auto& [key, period] : periods.items()) {
-      const auto overrules = [&, &list = key, size = period.size()](const LayerPeriod& own) {
-        return own.list == list && section.value(own.key, Json(size)) != size;
-      };
-      if (!section.value(key, Json()).empty() || keeps_period(period.size()) ||
-          std::ranges::any_of(kLayerPeriods, overrules))
-        continue;
+    for (auto& [key, period] : periods.get_ref<Json::object_t&>()) {
+      // The config may have a period of its own, whose last layer is the odd one too.
+      bool is_known = true;
+      for (const LayerPeriod& own : kLayerPeriods) {
+        const Json& size = value_at(section, own.key);
+        if (own.list != key || size.is_null() || size == period.size()) continue;
+        is_known = size.is_number_unsigned() && size > 1 && size <= order_.old_count &&
+                   own.key.ends_with("pattern") && period.front() == "sliding_attention";
+        if (!is_known) break;
+        Json::array_t kinds(size.get<size_t>(), period.front());
+        kinds.back() = period.back();
+        period = std::move(kinds);
+      }
+      if (!is_known || !section.value(key, Json()).empty() || keeps_period(period.size())) continue;
       Json& list = section[key] = Json::array();
       for (uint64_t layer = 0; layer < order_.old_count; ++layer)
         list.push_back(period[layer % period.size()]);

@@ -225,6 +225,7 @@ std::optional<bool> is_conv1d(const Tensors& tensors, std::string_view name) {
 }
 
 void set_vocabulary_size(Checkpoint& model, uint64_t size, Diagnostics& diagnostics) {
+  model.has_new_tokens = true;
   Json config = model.read_json();
   const ModelLayout layout(model);
   for (const Declared& each : layout.declared(Setting::VocabularySize)) {

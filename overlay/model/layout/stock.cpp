@@ -229,7 +229,7 @@ class StockTaking {
     const ImpliedTensor& implied = *shortage.implied;
     const std::string name = shortage.name();
     const bool is_in_layer = !implied.lengths.empty();
-    if (layout_.is(name, Mark::Buffer) ||
+    if (layout_.is(name, Mark::Buffer) || layout_.is(name, Mark::Spare) ||
         (implied.shape && std::ranges::count(*implied.shape, Side(0)) > 0))
       return true;
     if (leeway_.has_own_names) {

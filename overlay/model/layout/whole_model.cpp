@@ -6,6 +6,7 @@
 #include "overlay/model/layout/checks.h"
 #include "overlay/model/layout/stock.h"
 #include "overlay/model/names.h"
+#include "overlay/source/file_names.h"
 
 namespace graftfs {
 namespace {
@@ -187,9 +188,12 @@ void check_ungathered(const Tensors& tensors, const ModelLayout& layout, Diagnos
 
 }  // namespace
 
-void check_whole_model(const Checkpoint& model, const ModelLayout& layout, bool has_own_names,
+void check_whole_model(const Checkpoint& model, const ModelLayout& layout, bool is_of_mlx,
                        Diagnostics& diagnostics) {
-  const std::optional<Inventory> inventory = find_inventory(layout);
+  const bool has_own_names = is_of_mlx && (!layout.loader() || layout.loader() == Loader::MlxLm ||
+                                           layout.loader() == Loader::LlamaCpp);
+  // sentence-transformers loads the backbone, whatever class the config names.
+  const auto inventory = find_inventory(layout, !model.files.contains(kSentenceModulesFile));
   const Json& config = layout.config();
   const auto is_declared = [&](const char* key) { return find_setting(config, key) != nullptr; };
   const Leeway leeway{

@@ -3,10 +3,17 @@
 #include <algorithm>
 
 #include "overlay/model/merge/trained_settings.h"
+#include "overlay/model/sentence_model.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
 namespace {
+
+Names pooling_of(const Checkpoint& model) {
+  for (const SentenceModule& module : read_sentence_model(model).modules)
+    if (module.kind == "Pooling") return pooling_modes(module);
+  return {};
+}
 
 const Tensor* first_stored(const Ties::Group& group, const Tensors& tensors) {
   for (const std::string& name : group)
@@ -67,8 +74,17 @@ void Partner::compare_config(const ModelLayout& lead, std::string_view lead_labe
 
 void Partner::report_other_weights(const Checkpoint& lead, const std::string& place,
                                    Diagnostics& diagnostics) const {
+  if (pooling_of(model) != pooling_of(lead))
+    diagnostics
+        .report(code::kConfigsDiffer,
+                "{} has another pooling than the result takes: [{}], not [{}]", label,
+                fmt::join(pooling_of(model), ", "), fmt::join(pooling_of(lead), ", "))
+        .at(place);
   for (const auto& [name, file] : model.files) {
-    if (!holds_weights_of_a_part(name) || !lead.files.contains(name)) continue;
+    const auto kept = lead.files.find(name);
+    if (!holds_weights_of_a_part(name) || kept == lead.files.end() ||
+        kept->second.folder == file.folder)
+      continue;
     diagnostics
         .report(code::kUnmergedWeights,
                 "{} holds weights too, and stays that of the first model; merge the "
