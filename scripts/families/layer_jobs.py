@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from families.running import logits
+from families.running import can_generate, logits
 from families.trial import EXACT, Subject, Trial, require_near
 
 DROPPED_LAYER = 2
@@ -35,6 +35,8 @@ def layers_trial(subject: Subject) -> Trial:
         if not shortened:
             raise ValueError("no list of layers became shorter")
         found = logits(view)
+        if not can_generate(view) and can_generate(original):
+            raise ValueError("it does not generate")
         for layers in shortened:
             layers[DROPPED_LAYER].register_forward_hook(pass_through, with_kwargs=True)
         try:
@@ -77,7 +79,8 @@ def recorded_calls(model: Any, replayed: Calls | None = None) -> Calls:
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs
         if replayed and (call := replayed[name][place]):
             given |= {key: each.clone() for key, each in call.given.items()}
-        states = {k: v.clone() for k, v in given.items() if torch.is_tensor(v) and v.ndim == 3}
+        tensors = ((key, each) for key, each in given.items() if torch.is_tensor(each))
+        states = {k: v.clone() for k, v in tensors if k in (0, "hidden_states") or v.ndim == 3}
         calls[name][place] = Call(states)
         return tuple(given[at] for at in range(len(args))), {key: given[key] for key in kwargs}
 

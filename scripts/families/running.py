@@ -57,6 +57,7 @@ def logits(model: Any) -> torch.Tensor:
 def can_generate(model: Any) -> bool:
     """An encoder-decoder calls its encoder itself there, outside the model's own pass."""
     inputs = {key: value for key, value in inputs_of(model).items() if "decoder" not in key}
+    inputs.pop("use_cache", None)
     try:
         model.generate(**inputs, max_new_tokens=1, decoder_start_token_id=TOKENS[0])
     except Exception:

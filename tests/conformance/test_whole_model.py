@@ -120,11 +120,12 @@ def test_a_setting_in_its_older_form_raises_no_alarm(tmp_path, kind, task, setti
     sizes = dict(vocab_size=32, hidden_size=16, num_hidden_layers=1, num_attention_heads=2)
     auto = getattr(transformers, f"AutoModelFor{task}")
     config = transformers.AutoConfig.for_model(kind, **sizes, **settings)
-    auto.from_config(config).save_pretrained(tmp_path)
-    config = {k: v for k, v in (read_config(tmp_path) | stored).items() if v is not ...}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert not any(auto.from_pretrained(tmp_path, output_loading_info=True)[1].values())
-    assert diagnostic_codes(tmp_path, *FOR) == []
+    source = tmp_path / "m"
+    auto.from_config(config).save_pretrained(source)
+    config = {k: v for k, v in (read_config(source) | stored).items() if v is not ...}
+    (source / "config.json").write_text(json.dumps(config))
+    assert not any(auto.from_pretrained(source, output_loading_info=True)[1].values())
+    assert diagnostic_codes(source, *FOR) == []
 
 
 def test_a_model_of_sentence_transformers_needs_no_head(tmp_path, saved):

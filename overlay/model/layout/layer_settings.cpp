@@ -128,7 +128,8 @@ class LayerSettings {
         return kind != "linear_attention" && kind != "mamba" && kind != "conv";
       };
       return std::ranges::any_of(value_at(section, "layer_types"), is_attention) ||
-             !value_at(section, "attn_layer_indices").empty();
+             !value_at(section, "attn_layer_indices").empty() ||
+             !value_at(section, "full_attn_idxs").empty();
     };
     if (attends(before) && !attends(after))
       diagnostics_.report(code::kLoaderMisreads, "cannot generate once no layer has attention")

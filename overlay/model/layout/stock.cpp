@@ -22,21 +22,18 @@ struct NameKind {
   void read(std::string_view name) {
     text.clear();
     numbers.clear();
-    for (size_t start = 0, end = 0; start <= name.size(); start = end + 1) {
-      end = std::min(name.find('.', start), name.size());
-      std::string_view word = name.substr(start, end - start);
-      if (start > 0) text += '.';
-      if (constexpr std::string_view kLead = "expert_"; word.starts_with(kLead)) {
-        text += kLead;
-        word.remove_prefix(kLead.size());
-      }
-      const bool may_count = !word.empty() && word.front() <= '9';
-      const auto number = !may_count    ? std::nullopt
-                          : word == "#" ? kAnyNumber
-                                        : parse_unsigned(word);
-      if (number) numbers.push_back(*number);
-      text += number ? "#" : word;
+    size_t copied = 0;
+    for (size_t at = 1; at < name.size(); ++at) {
+      if (name[at] > '9' || (name[at] < '0' && name[at] != '#')) continue;
+      if (name[at - 1] != '.' && !name.substr(0, at).ends_with(".expert_")) continue;
+      const std::string_view word = name.substr(at, name.find('.', at) - at);
+      const auto number = word == "#" ? kAnyNumber : parse_unsigned(word);
+      if (!number) continue;
+      numbers.push_back(*number);
+      text.append(name.substr(copied, at - copied)) += '#';
+      copied = at += word.size();
     }
+    text.append(name.substr(copied));
   }
 };
 
@@ -141,11 +138,11 @@ class StockTaking {
 
   void count(const Tensors::value_type& entry) {
     const auto& [name, tensor] = entry;
-    const std::string_view leaf = leaf_of(name);
     Match found = match(name);
     const bool is_stranger = found.implied == nullptr;
     // The codes of a packed weight have a name of their own, such as qweight.
-    if (is_stranger && leeway_.is_packed && !contains_any(leaf, {"bias", "scale", "zero", "idx"}))
+    if (is_stranger && leeway_.is_packed &&
+        !contains_any(leaf_of(name), {"bias", "scale", "zero", "idx"}))
       found = match(std::string(parent_of(name)) + ".weight");
     if (found.implied == nullptr) return meet_stranger(entry);
     const ImpliedTensor& implied = *found.implied;

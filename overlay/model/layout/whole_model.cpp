@@ -173,17 +173,18 @@ bool check_wrappers(const Tensors& tensors, const ModelLayout& layout, Diagnosti
   return false;
 }
 
-void check_ungathered(const Tensors& tensors, const ModelLayout& layout, Diagnostics& diagnostics) {
-  for (const auto& [name, tensor] : tensors) {
-    if (tensor.is_absent() || tensor.shape().size() != 1 || !is_plain_float(tensor.dtype()))
-      continue;
-    if (!name.ends_with("_flat_param") && !layout.is(name, Mark::InputEmbedding) &&
-        !(name.ends_with(".weight") && (tensor.shape()[0] == 0 || name.ends_with("_proj.weight"))))
-      continue;
-    diagnostics.report(code::kWeightShape, "{:.200} has the shape {}; {}", name,
-                       shape_text(tensor.shape()), cause_of(tensor.shape(), {Side(), Side()}));
-    return;
-  }
+// Returns whether the tensor is flat or empty, as its name alone shows.
+bool check_ungathered(const Tensors::value_type& entry, const ModelLayout& layout,
+                      Diagnostics& diagnostics) {
+  const auto& [name, tensor] = entry;
+  if (tensor.is_absent() || tensor.shape().size() != 1 || !is_plain_float(tensor.dtype()))
+    return false;
+  if (!name.ends_with("_flat_param") && !layout.is(name, Mark::InputEmbedding) &&
+      !(name.ends_with(".weight") && (tensor.shape()[0] == 0 || name.ends_with("_proj.weight"))))
+    return false;
+  diagnostics.report(code::kWeightShape, "{:.200} has the shape {}; {}", name,
+                     shape_text(tensor.shape()), cause_of(tensor.shape(), {Side(), Side()}));
+  return true;
 }
 
 }  // namespace
@@ -207,10 +208,15 @@ void check_whole_model(const Checkpoint& model, const ModelLayout& layout, bool 
   if ((!inventory || leeway.has_own_names) && !layout.model_type().empty() &&
       check_wrappers(model.tensors, layout, diagnostics))
     return;
-  if (!inventory) return check_ungathered(model.tensors, layout, diagnostics);
+  if (!inventory) {
+    for (const auto& entry : model.tensors)
+      if (check_ungathered(entry, layout, diagnostics)) break;
+    return;
+  }
   const Stock stock = take_stock(model.tensors, layout, *inventory, leeway);
   report_misshapen(stock, diagnostics);
-  if (stock.misshapen.empty()) check_ungathered(model.tensors, layout, diagnostics);
+  for (const auto* stranger : stock.strangers)
+    if (!stock.misshapen.empty() || check_ungathered(*stranger, layout, diagnostics)) break;
   report_missing(stock, *inventory, true, diagnostics);
   // These two loaders read only the language model.
   if (!has_own_names && layout.loader() != Loader::LlamaCpp)
