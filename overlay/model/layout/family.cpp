@@ -22,7 +22,8 @@ constexpr std::string_view kMarkKeys =
     "mergekit_encoder mergekit_shared";
 constexpr std::string_view kTraitKeys =
     "tied_by_default tie_scales_output counts_otherwise periods_have_offsets "
-    "numbers_hybrids one_expert_is_dense stacks_experts stores_more_experts reads_only_stacks "
+    "numbers_hybrids needs_no_attention one_expert_is_dense stacks_experts stores_more_experts "
+    "reads_only_stacks "
     "experts_stay_plain "
     "interleaves_experts transformers_mixes_dtypes "
     "mlx_needs_stacks mlx_keeps_latent mlx_reads_packed mlx_shifts_norms mlx_reads_period "

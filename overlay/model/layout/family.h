@@ -76,6 +76,7 @@ enum class Trait : uint8_t {
   CountsOtherwise,     // The config's count of layers is not the length of any list.
   PeriodsHaveOffsets,  // Layer i is the odd one if i % period == offset. Zamba's keys differ.
   NumbersHybrids,      // The nth hybrid layer uses the nth adapter of a shared block.
+  NeedsNoAttention,    // transformers generates even if no layer has attention.
   OneExpertIsDense,    // Loaders build no router and no list for a single expert.
   StacksExperts,       // transformers stacks the experts as it loads.
   StoresMoreExperts,   // One list holds the experts for text and then those for images.

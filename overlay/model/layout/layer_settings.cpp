@@ -45,6 +45,18 @@ bool lists_layer_numbers(std::string_view key, const Json& list) {
   });
 }
 
+// Whether the settings give attention to any layer, by its kind or by its number.
+bool lists_attention(const Json& section) {
+  for (const char* key :
+       {"layer_types", "layers_block_type", "block_types", "attn_layer_indices", "full_attn_idxs"})
+    for (const Json& entry : value_at(section, key))
+      if (!entry.is_string() ||
+          !is_one_of(entry.get_ref<const std::string&>(),
+                     {"linear_attention", "mamba", "conv", "recurrent", "moe", "mlp"}))
+        return true;
+  return false;
+}
+
 class LayerSettings {
  public:
   LayerSettings(const ModelLayout& layout, const LayerStack& stack, const LayerOrder& order,
@@ -123,15 +135,7 @@ class LayerSettings {
 
   // Reports the loaders that cannot run the kinds of layers in their new order.
   void check_kinds(const Json& before, const Json& after) {
-    const auto attends = [](const Json& section) {
-      const auto is_attention = [](const Json& kind) {
-        return kind != "linear_attention" && kind != "mamba" && kind != "conv";
-      };
-      return std::ranges::any_of(value_at(section, "layer_types"), is_attention) ||
-             !value_at(section, "attn_layer_indices").empty() ||
-             !value_at(section, "full_attn_idxs").empty();
-    };
-    if (attends(before) && !attends(after))
+    if (lists_attention(before) && !lists_attention(after) && !layout_.has(Trait::NeedsNoAttention))
       diagnostics_.report(code::kLoaderMisreads, "cannot generate once no layer has attention")
           .concerning({Loader::Transformers});
     const Json &old = value_at(before, "layer_types"), &now = value_at(after, "layer_types");
