@@ -171,11 +171,11 @@ std::optional<uint64_t> count_task_labels(const LoraAdapter& adapter) {
 void unwrap_task_modules(LoraAdapter& adapter, const ModelLayout& layout) {
   if (!wraps_backbone_anew(adapter.options.task, layout)) return;
   for (auto& [path, module] : std::exchange(adapter.modules, {}))
-    adapter.modules.emplace(path.starts_with(kQuestionPrefix) &&
-                                    !contains(layout.model_class(), kAnswersQuestions)
-                                ? path.substr(kQuestionPrefix.size())
-                                : path,
-                            std::move(module));
+    adapter.modules.emplace(
+        path.starts_with(kQuestionPrefix) && !contains(layout.model_class(), kAnswersQuestions)
+            ? path.substr(kQuestionPrefix.size())
+            : path,
+        std::move(module));
 }
 
 void follow_task_head(Checkpoint& model, const LoraAdapter& adapter, const Checkpoint& source,

@@ -9,7 +9,6 @@
 
 namespace graftfs {
 
-
 struct SentenceModule {
   std::string kind;    // Such as "Pooling". A class of another package keeps its whole name.
   std::string folder;  // Empty, or with a final slash.

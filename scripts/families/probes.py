@@ -79,6 +79,10 @@ def changed(settings: Settings, changes: Settings) -> Settings:
     return settings
 
 
+def is_size(value: Any) -> bool:
+    return type(value) in (int, float) and value > 0
+
+
 def is_numbering(key: str, items: list[Any]) -> bool:
     numbers = all(type(each) is int for each in items) and len(set(items)) == len(items)
     return numbers or "section" in key
@@ -255,7 +259,7 @@ class Prober:
             value, count = get(origin.settings, key), len(self.survey.samples)
             value = list(value) if isinstance(value, tuple) else value
             for place, values in enumerate(self.choices(key, value, seen)):
-                resizes = place == 0 and type(value) in (int, float) and value > 0
+                resizes = place == 0 and is_size(value)
                 for other in (each for each in values if each != value):
                     settings = changed(origin.settings, {key: other})
                     # Null often stands for the default, which is not a value of its own.
@@ -328,7 +332,7 @@ class Prober:
         singles = [each for each in samples[1:] if each.shapes != first.shapes]
         switches = {each.key for each in singles if each.shapes.keys() != first.shapes.keys()}
         # A setting that brings new tensors may bring new settings.
-        known, origins = kinds(first), []
+        known, origins = kinds(first), list[Sample]()
         for each in singles:
             if not kinds(each) <= known:
                 known, origins = known | kinds(each), [*origins, each]
