@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "base/text.h"
 #include "overlay/model/layout/experts.h"
@@ -83,7 +84,9 @@ bool read_rotation(const Json& manifest, Rotations& rotations) {
   if (mode != "explicit") return mode == "identity";
   for (const auto& [width, signs] : value_at(manifest, "signs").items()) {
     if (!signs.is_array() || parse_unsigned(width) != signs.size() ||
-        !std::ranges::all_of(signs, [](const Json& sign) { return sign == 1 || sign == -1; }))
+        !std::ranges::all_of(signs, [](const Json& sign) {
+          return sign.is_number() && std::abs(sign.get<double>()) == 1;
+        }))
       return false;
     rotations.signs.emplace(signs.size(), signs);
   }

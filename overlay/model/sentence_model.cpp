@@ -59,7 +59,8 @@ std::vector<std::string> pooling_modes(const SentenceModule& pooling) {
                                    {"pooling_mode_mean_sqrt_len_tokens", "mean_sqrt_len_tokens"},
                                    {"pooling_mode_weightedmean_tokens", "weightedmean"},
                                    {"pooling_mode_lasttoken", "lasttoken"}})
-    if (const Json& value = value_at(pooling.config, flag); value == true || value == 1)
+    if (const Json& value = value_at(pooling.config, flag);
+        value == (value.is_boolean() ? Json(true) : Json(1)))
       modes.emplace_back(mode);
   if (modes.empty()) modes.emplace_back("mean");
   return modes;

@@ -177,7 +177,8 @@ std::vector<bool> full_layers(const GgufModel& gguf, const Json& period, uint64_
   if (list == nullptr || lacks_window(gguf, period))
     return every_so_many(period_of(gguf, period), layers);
   std::vector<bool> is_full;
-  for (const Json& flag : list->json()) is_full.push_back(flag == false || flag == 0);
+  for (const Json& flag : list->json())
+    is_full.push_back(flag == (flag.is_boolean() ? Json(false) : Json(0)));
   is_full.resize(layers, true);
   return is_full;
 }

@@ -131,7 +131,7 @@ class StructureMatcher {
   void match() {
     for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"})
       if (const auto value = model_.find(key);
-          value != model_.end() && !value->is_null() && *value != 0 && *value != "")
+          value != model_.end() && !value->is_null() && *value != 0 && *value != nlohmann::json(""))
         list_.differs(fmt::format("the model of tokenizer.json has {}", key));
     is_byte_level() ? match_byte_level() : match_pieces();
     if (!normalizers_.empty()) refuse_step("normalizer", normalizers_.front());

@@ -31,7 +31,9 @@ std::optional<Json> calculate(const std::optional<Json>& left, char operation,
 
 // As Python has it.
 bool is_truthy(const Json& value) {
-  return !value.empty() && value != false && value != 0 && value != Json("");
+  if (value.is_boolean()) return value.get<bool>();
+  if (value.is_string()) return !value.get_ref<const std::string&>().empty();
+  return !value.empty() && value != 0;
 }
 
 // Transformers lets each layer have its own value of any setting.

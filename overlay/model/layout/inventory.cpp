@@ -66,7 +66,7 @@ void add_part(Inventory& inventory, const std::shared_ptr<const ConfiguredPart>&
 // Returns the entry for a model that another has inside it, or null.
 Json backbone_of(const std::string& model_type) {
   const Json parts = inventory_entry(model_type).value("parts", Json());
-  return parts.size() == 2 && parts[1][2] == "" ? parts[1][0] : Json();
+  return parts.size() == 2 && parts[1][2].get<std::string>().empty() ? parts[1][0] : Json();
 }
 
 }  // namespace
@@ -106,7 +106,7 @@ std::optional<Inventory> find_inventory(const ModelLayout& layout, bool needs_he
       add_part(inventory, std::make_shared<ConfiguredPart>(config, *section, part_named(name)),
                place);
   }
-  if (!is_own && head.is_string() && head != "")
+  if (!is_own && head.is_string() && !head.get<std::string>().empty())
     add_part(inventory, std::make_shared<ConfiguredPart>(config, config, Json{{head, "?, ?"}}), {});
   for (ImpliedTensor& tensor : inventory.tensors)
     tensor.is_for_text = tensor.is_for_text || layout.is_head(tensor.name);

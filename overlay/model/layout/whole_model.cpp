@@ -24,18 +24,18 @@ std::string some_names(const Names& names) {
 }
 
 // A rename of the words in which two names differ.
-struct Renaming {
+struct RenameCure {
   std::string from, to;
-  size_t shared_words = 0;
+  ptrdiff_t shared_words = 0;
 
   std::string text() const { return Json{{from, to}}.dump(); }
 };
 
-Renaming renaming_between(std::string_view name, std::string_view wanted) {
+RenameCure renaming_between(std::string_view name, std::string_view wanted) {
   const std::vector<std::string_view> from = split_at(name, "."), to = split_at(wanted, ".");
-  const size_t last =
+  const ptrdiff_t last =
       std::mismatch(from.rbegin(), from.rend(), to.rbegin(), to.rend()).first - from.rbegin();
-  const size_t first =
+  const ptrdiff_t first =
       std::mismatch(from.begin(), from.end() - last, to.begin(), to.end() - last).first -
       from.begin();
   const auto pattern = [&](const std::vector<std::string_view>& words) {
@@ -46,7 +46,7 @@ Renaming renaming_between(std::string_view name, std::string_view wanted) {
     if (last > 0) own.emplace_back("*");
     return fmt::format("{}", fmt::join(own, "."));
   };
-  Renaming renaming{pattern(from), pattern(to), first + last};
+  RenameCure renaming{pattern(from), pattern(to), first + last};
   // Where a word must be put in, the pattern cannot tell at which dot.
   if (renaming.from.empty() || renaming.to.empty() || renaming.from == "*.*") return {};
   return renaming;
@@ -55,15 +55,15 @@ Renaming renaming_between(std::string_view name, std::string_view wanted) {
 // Finds the stranger that is most like a missing tensor, in its name and its shape.
 void advise_rename(Diagnostic& diagnostic, const Stock& stock, const Shortage& shortage) {
   const std::string wanted = shortage.name();
-  Renaming best;
+  RenameCure best;
   std::string_view example;
   for (const auto* entry : stock.strangers) {
     const auto& [name, tensor] = *entry;
     if (leaf_of(name) != leaf_of(wanted) ||
         (!tensor.is_absent() && !fits(tensor.shape(), *shortage.implied)))
       continue;
-    if (Renaming renaming = renaming_between(name, wanted);
-        renaming.shared_words > std::max<size_t>(best.shared_words, 1)) {
+    if (RenameCure renaming = renaming_between(name, wanted);
+        renaming.shared_words > std::max<ptrdiff_t>(best.shared_words, 1)) {
       best = std::move(renaming);
       example = name;
     }
@@ -107,7 +107,7 @@ void check_doubled_prefix(const Tensors& tensors, const ModelLayout& layout,
       std::ranges::any_of(inventory.tensors,
                           [&](auto& each) { return each.name.starts_with(doubled); }))
     return;
-  const Renaming cure{lead + "*", "*"};
+  const RenameCure cure{lead + "*", "*"};
   diagnostics
       .report(code::kMissingWeights,
               "will not find weights under names such as {:.200}; `rename: {}` mends them",
@@ -159,8 +159,8 @@ bool check_wrappers(const Tensors& tensors, const ModelLayout& layout, Diagnosti
     for (const std::string& wrapper : layout.family().wrappers) {
       const bool is_first = name.starts_with(wrapper + ".");
       if (!is_first && !(wrapper.starts_with('_') && contains(name, "." + wrapper + "."))) continue;
-      const Renaming cure =
-          is_first ? Renaming{wrapper + ".*", "*"} : Renaming{"*." + wrapper + ".*", "*.*"};
+      const RenameCure cure =
+          is_first ? RenameCure{wrapper + ".*", "*"} : RenameCure{"*." + wrapper + ".*", "*.*"};
       diagnostics
           .report(code::kMissingWeights,
                   "names such as {:.200} still have a trainer's `{}`, so loaders will not find "
