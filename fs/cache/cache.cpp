@@ -198,14 +198,14 @@ bool Cache::holds(const Digest& key, std::string_view name) const {
 
 Cache::Listing Cache::list() const {
   if (!std::filesystem::exists(folder_)) return {{}, limit_};
-  const Inventory inventory(folder_);
+  const CacheInventory inventory(folder_);
   return {inventory.items(), inventory.limit(limit_)};
 }
 
 std::vector<CacheItem> Cache::prune() const {
   if (!std::filesystem::exists(folder_)) return {};
   if (limit_.value_or(0) == 0) std::filesystem::remove_all(folder_ / kNotesFolder);
-  const Inventory inventory(folder_);
+  const CacheInventory inventory(folder_);
   const LockFile locks(folder_);
   std::vector<CacheItem> evicted;
   uint64_t total = inventory.total();

@@ -70,7 +70,7 @@ void write_total(const File& file, uint64_t total) {
 
 }  // namespace
 
-Inventory::Inventory(const Path& folder)
+CacheInventory::CacheInventory(const Path& folder)
     : overhead_(kOwnFoldersBytes + disk_bytes_of(folder / kNotesFolder)), reach_(overhead_) {
   const LockFile locks(folder);
   for (const Path& path : children_of(folder)) {
@@ -86,7 +86,7 @@ Inventory::Inventory(const Path& folder)
   std::ranges::sort(items_, {}, &CacheItem::last_used);
 }
 
-uint64_t Inventory::total() const {
+uint64_t CacheInventory::total() const {
   uint64_t total = overhead_;
   for (const CacheItem& item : items_) total += item.charge();
   return total;
@@ -107,7 +107,7 @@ bool evict(const Path& folder, const LockFile& locks, const Digest& key) {
 
 uint64_t Quota::count() {
   const Clock::time_point start = Clock::now();
-  const Inventory inventory(folder_);
+  const CacheInventory inventory(folder_);
   limit_ = inventory.limit(wanted_limit_);
   unused_.clear();
   unused_bytes_ = 0;

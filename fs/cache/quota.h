@@ -29,9 +29,9 @@ struct CacheItem {
 };
 
 // What a cache held at one moment. Taking it locks nothing, so it holds nobody up.
-class Inventory {
+class CacheInventory {
  public:
-  explicit Inventory(const Path& folder);
+  explicit CacheInventory(const Path& folder);
 
   // Least recently used first.
   const std::vector<CacheItem>& items() const { return items_; }
