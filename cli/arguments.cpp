@@ -10,7 +10,6 @@
 
 #include "base/budget.h"
 #include "base/text.h"
-#include "cli/commands.h"
 #include "codec/scheme.h"
 #include "overlay/report/terminal.h"
 #include "overlay/steps/step.h"
@@ -118,11 +117,13 @@ void parse_part(const std::string& text, Arguments& arguments) {
 // Declares one command and its flags, which fill in `arguments` as they are parsed.
 class CommandFlags {
  public:
-  CommandFlags(CLI::App& parent, Arguments& arguments, const char* name, const char* help,
-               Command* command)
+  CommandFlags(CLI::App& parent, Arguments& arguments, const char* name, const char* help)
       : app_(*parent.add_subcommand(name, help)), arguments_(arguments) {
     app_.footer("");
-    app_.callback([&arguments, command] { arguments.command = command; });
+    app_.callback([&arguments, &parent, name] {
+      arguments.command =
+          parent.get_parent() ? fmt::format("{} {}", parent.get_name(), name) : name;
+    });
     static const std::vector<std::string_view> levels{"debug", "info", "warning", "error"};
     app_.add_option("--log-level", arguments.log_level, one_of(levels))
         ->check(
@@ -235,28 +236,32 @@ class CommandFlags {
 };
 
 void declare_commands(CLI::App& app, Arguments& arguments) {
-  const auto command = [&](const char* name, Command* run, const char* help) {
-    return CommandFlags(app, arguments, name, help, run);
+  const auto command = [&](const char* name, const char* help) {
+    return CommandFlags(app, arguments, name, help);
   };
   constexpr const char* kUnfolded = "Do not fold repeated layers into one row";
-  command("mount", run_mount, "Show the changed model in a folder")
+  command("mount", "Show the changed model in a folder")
       .targets()
       .folder("The mount point")
       .serving()
+      .flag("--warm", arguments.warm, "Start to fill the cache at once")
       .flag("-f,--foreground", arguments.foreground, "Stay in the foreground");
-  command("unmount", run_unmount, "Unmount, and wait for the daemon to end")
+  command("unmount", "Unmount, and wait for the daemon to end")
       .alias("umount")
       .folder("The mount point")
       .flag("--force", arguments.force, "Even if files are open, which then fail");
-  command("run", run_run, "Mount while `-- CMD...` runs; {} is the folder")
+  command("run", "Mount while `-- CMD...` runs; {} is the folder")
       .targets()
       .serving()
+      .flag("--thin", arguments.thin, "Give CMD a thin folder, which has no weights")
+      .flag("--no-warm", arguments.no_warm, "Compute nothing until it is read")
       .flag("--no-mount", arguments.no_mount, "Use real files, as without FUSE")
       .flag("--linger", arguments.linger, "After CMD, serve open files until they close");
-  command("export", run_export, "Write the same bytes as real files")
+  command("export", "Write the same bytes as real files")
       .targets()
       .folder("A new or empty folder, or NAME.gguf")
       .symlinks()
+      .flag("--thin", arguments.thin, "Write graftfs.json in place of the weights")
       .flag("--manifest", arguments.write_manifest, "Add graftfs-manifest.json")
       .flag("--force", arguments.force, "Replace the one model that DIR holds")
       .option("--umask", "MASK", "As 022. Default: the modes of the inputs",
@@ -266,14 +271,14 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
                   fail("--umask: expected an octal mask from 000 to 077, but found '{}'", text);
               })
       .json();
-  command("plan", run_plan, "Say what each step does and what it costs").targets().json();
-  command("ls", run_ls, "List tensors")
+  command("plan", "Say what each step does and what it costs").targets().json();
+  command("ls", "List tensors")
       .targets()
       .option("PATTERN", "", "Only the tensors that match",
               [&](const std::string& text) { arguments.pattern = text; })
       .flag("--all", arguments.all, kUnfolded)
       .json();
-  command("diff", run_diff, "Compare two targets")
+  command("diff", "Compare two targets")
       .targets({"A", "B"})
       .flag("--values", arguments.values, "Measure how far the values differ")
       .option("--sort", "ORDER",
@@ -285,34 +290,29 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
               })
       .flag("--all", arguments.all, kUnfolded)
       .json();
-  command("verify", run_verify, "Read every byte, and check pins, values and cache")
+  command("verify", "Read every byte, and check pins, values and cache")
       .targets()
       .option("--manifest", "FILE", "Write the provenance record",
               [&](const std::string& text) { arguments.manifest = text; })
       .json();
-  command("warm", run_warm, "Fill the cache")
+  command("warm", "Fill the cache")
       .targets()
       .option("--part", "I/N", "Do one share of the work; I counts from 0",
               [&](const std::string& text) { parse_part(text, arguments); })
       .flag("--copies", arguments.copies, "Also cache shards that need no computation")
       .json();
-  command("status", run_status, "Show how a mount is doing").folder("The mount point").json();
-  command("reload", run_reload, "Make a mount read its recipe again")
-      .folder("The mount point")
-      .json();
-  command("restart", run_restart, "Replace a mount's server, with files open")
-      .folder("The mount point")
-      .json();
-  command("steps", run_steps, "List the steps, or explain one")
+  command("status", "Show how a mount is doing").folder("The mount point").json();
+  command("reload", "Make a mount read its recipe again").folder("The mount point").json();
+  command("restart", "Replace a mount's server, with files open").folder("The mount point").json();
+  command("steps", "List the steps, or explain one")
       .option("NAME", "", "A step, such as graft",
               [&](const std::string& text) { arguments.step = text; });
-  command("schema", run_schema, "Print a JSON Schema for recipes");
+  command("schema", "Print a JSON Schema for recipes");
 
   CLI::App& cache =
       *app.add_subcommand("cache", "Show or trim the cache")->require_subcommand(1)->footer("");
-  CommandFlags(cache, arguments, "ls", "List what the cache holds", run_cache_ls).cache().json();
-  CommandFlags(cache, arguments, "prune", "Evict what is not in use, down to --cache-size if given",
-               run_cache_prune)
+  CommandFlags(cache, arguments, "ls", "List what the cache holds").cache().json();
+  CommandFlags(cache, arguments, "prune", "Evict what is not in use, down to --cache-size if given")
       .cache()
       .json();
 }
@@ -341,6 +341,15 @@ std::vector<Target> targets_in_order(const CLI::App& command, const Target* orig
     }
   }
   return targets;
+}
+
+void take_targets(const CLI::App& command, const Target* origin, Arguments& arguments) {
+  arguments.targets = targets_in_order(command, origin);
+  for (Target& target : arguments.targets) {
+    target.loader = arguments.loader;
+    target.allowed = arguments.allowed;
+    target.shard_size = arguments.shard_size;
+  }
 }
 
 // Moves `-o` lists out of the words: flags go back in as flags, and the rest are returned.
@@ -412,13 +421,29 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words, const T
     refuse_unknown_flag(app);
     fail("{}; see `graftfs {}`", error.what(), help);
   }
-  arguments.targets = targets_in_order(*app.get_subcommands().front(), origin);
-  for (Target& target : arguments.targets) {
-    target.loader = arguments.loader;
-    target.allowed = arguments.allowed;
-    target.shard_size = arguments.shard_size;
-  }
+  take_targets(*app.get_subcommands().front(), origin, arguments);
   arguments.mount = parse_mount_options(options);
+  return arguments;
+}
+
+Arguments parse_open_arguments(std::vector<std::string> words, const Target& origin) {
+  Arguments arguments{.words = words};
+  arguments.threads = Budget::own().threads;
+  CLI::App app;
+  app.set_help_flag();
+  CommandFlags(app, arguments, "open", "")
+      .targets()
+      .flag("--lazy", arguments.lazy, "")
+      .flag("--store", arguments.store, "");
+  try {
+    std::ranges::reverse(words);
+    words.emplace_back("open");
+    app.parse(words);
+  } catch (const CLI::ParseError& error) {
+    refuse_unknown_flag(app);
+    fail("{}", error.what());
+  }
+  take_targets(*app.get_subcommands().front(), &origin, arguments);
   return arguments;
 }
 

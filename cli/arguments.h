@@ -9,15 +9,12 @@
 
 namespace graftfs {
 
-struct Arguments;
-using Command = int(const Arguments&);
-
 // A parsed command line. Each command reads the fields of the flags it takes.
 struct Arguments {
   std::vector<std::string> words;  // As they were typed, without the program's name.
-  Command* command = nullptr;
-  std::vector<Target> targets;  // Two for diff.
-  Path folder;                  // DIR
+  std::string command;             // As "mount" or "cache ls".
+  std::vector<Target> targets;     // Two for diff.
+  Path folder;                     // DIR
 
   std::optional<Path> cache;
   std::optional<uint64_t> cache_size;
@@ -38,6 +35,8 @@ struct Arguments {
   bool force = false;
   bool no_mount = false;
   bool linger = false;
+  bool thin = false;
+  bool warm = false, no_warm = false;
   std::optional<mode_t> umask;
   std::vector<std::string> program;
   bool write_manifest = false;
@@ -55,11 +54,17 @@ struct Arguments {
   // warm
   unsigned part = 0, parts = 1;
   bool copies = false;
+
+  // The library
+  bool store = false;
 };
 
 // Null if the command line only asked for help or the version, which has been printed. If another
 // process was given this command line, `origin` has its working folder and piped recipe.
 std::optional<Arguments> parse_arguments(std::vector<std::string> words,
                                          const Target* origin = nullptr);
+
+// Parses the target and flags that the library is given. `origin` is as above.
+Arguments parse_open_arguments(std::vector<std::string> words, const Target& origin);
 
 }  // namespace graftfs

@@ -13,6 +13,7 @@ inline constexpr int kExitFound = 1;  // diff found differences, or verify a fau
 inline constexpr int kExitFailure = 2;
 
 // Each returns the exit status, or throws.
+using Command = int(const Arguments&);
 Command run_mount, run_unmount, run_run, run_export, run_plan, run_ls, run_diff, run_verify,
     run_warm, run_status, run_reload, run_restart, run_cache_ls, run_cache_prune, run_steps,
     run_schema;

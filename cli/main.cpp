@@ -1,5 +1,7 @@
 #include <spdlog/spdlog.h>
 
+#include <map>
+
 #include "cli/commands.h"
 #include "cli/process.h"
 #include "fs/fuse/adviser.h"
@@ -15,7 +17,16 @@ int main(int argc, char** argv) {
     const std::optional<Arguments> arguments = parse_arguments(words);
     if (!arguments) return kExitSuccess;
     start_log(*arguments);
-    return arguments->command(*arguments);
+    const std::map<std::string_view, Command*> commands{
+        {"mount", run_mount},       {"unmount", run_unmount},
+        {"run", run_run},           {"export", run_export},
+        {"plan", run_plan},         {"ls", run_ls},
+        {"diff", run_diff},         {"verify", run_verify},
+        {"warm", run_warm},         {"status", run_status},
+        {"reload", run_reload},     {"restart", run_restart},
+        {"steps", run_steps},       {"schema", run_schema},
+        {"cache ls", run_cache_ls}, {"cache prune", run_cache_prune}};
+    return commands.at(arguments->command)(*arguments);
   } catch (const std::bad_alloc&) {
     spdlog::error("out of memory");
   } catch (const std::exception& error) {
