@@ -7,13 +7,13 @@
 #ifndef GRAFTFS_H
 #define GRAFTFS_H
 
-// NOLINTBEGIN(modernize-*, readability-identifier-naming): this is C.
 #include <stddef.h>
 #include <stdint.h>
 
 #ifdef __cplusplus
 extern "C" {
 #endif
+#pragma GCC visibility push(default)
 
 typedef struct graftfs_view graftfs_view;
 
@@ -80,9 +80,9 @@ int graftfs_write_thin_folder(graftfs_view* view, const char* folder);
 /* How many bytes this process has computed for the view, repeats included. */
 uint64_t graftfs_computed_bytes(const graftfs_view* view);
 
+#pragma GCC visibility pop
 #ifdef __cplusplus
 }
 #endif
-// NOLINTEND(modernize-*, readability-identifier-naming)
 
 #endif

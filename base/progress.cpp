@@ -15,6 +15,8 @@ namespace {
 
 constexpr size_t kProgressColumns = 80;
 
+bool is_progress_enabled = false;
+
 std::string clock_text(uint64_t seconds) {
   if (seconds < 3600) return fmt::format("{}:{:02}", seconds / 60, seconds % 60);
   return fmt::format("{}:{:02}:{:02}", seconds / 3600, seconds / 60 % 60, seconds % 60);
@@ -35,8 +37,12 @@ void draw_progress_line(std::string line) {
 
 }  // namespace
 
+void Progress::enable() { is_progress_enabled = true; }
+
 Progress::Progress(std::string label, uint64_t total_bytes)
-    : label_(std::move(label)), total_(total_bytes), visible_(::isatty(STDERR_FILENO) != 0) {}
+    : label_(std::move(label)),
+      total_(total_bytes),
+      visible_(is_progress_enabled && ::isatty(STDERR_FILENO) != 0) {}
 
 Progress::~Progress() {
   if (drawn_) draw_progress_line({});

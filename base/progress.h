@@ -6,9 +6,12 @@
 
 namespace graftfs {
 
-// A bar with rate and time left, drawn on stderr when that is a terminal. Thread-safe.
+// A bar with rate and time left, drawn on stderr. Thread-safe.
 class Progress {
  public:
+  // No bar is drawn unless a program calls this at its start, and stderr is a terminal.
+  static void enable();
+
   Progress(std::string label, uint64_t total_bytes);
   ~Progress();
   void advance(uint64_t bytes);

@@ -1,5 +1,9 @@
 find_package(CLI11 REQUIRED)
 
+# The library takes the same flags.
+add_library(graftfs_arguments STATIC arguments.cpp)
+target_link_libraries(graftfs_arguments PUBLIC graftfs_fs PRIVATE CLI11::CLI11)
+
 if(GRAFTFS_MOUNT)
   file(GLOB sources CONFIGURE_DEPENDS mount/*.cpp)
   add_library(graftfs_mount_commands STATIC ${sources})
@@ -11,8 +15,8 @@ else()
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-list(FILTER sources EXCLUDE REGEX "/without_mount.cpp$")
+list(FILTER sources EXCLUDE REGEX "/(arguments|without_mount).cpp$")
 add_executable(graftfs ${sources})
-target_link_libraries(graftfs PRIVATE graftfs_mount_commands graftfs_fs graftfs_highway_runtime
-                      CLI11::CLI11)
+target_link_libraries(graftfs PRIVATE graftfs_mount_commands graftfs_arguments
+                      graftfs_highway_runtime)
 set_target_properties(graftfs PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

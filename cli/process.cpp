@@ -14,6 +14,7 @@
 #include <atomic>
 
 #include "base/budget.h"
+#include "base/progress.h"
 #include "base/text.h"
 
 namespace graftfs {
@@ -85,6 +86,7 @@ class Sink final : public spdlog::sinks::base_sink<std::mutex> {
 }  // namespace
 
 void prepare_process() {
+  Progress::enable();
   ::getrlimit(RLIMIT_NOFILE, &original_open_files);
   const rlimit raised{original_open_files.rlim_max, original_open_files.rlim_max};
   ::setrlimit(RLIMIT_NOFILE, &raised);

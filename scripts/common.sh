@@ -53,5 +53,5 @@ install_clang() { install_packages clang clang-format clang-tidy libclang-rt-dev
 sanitized_flags="-DHWY_BROKEN_EMU128=1 -fsanitize-trap=undefined -fno-sanitize-trap=vptr,function"
 sanitized_options=(-DCMAKE_BUILD_TYPE=None -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0
   -DCMAKE_CXX_COMPILER=clang++ -DCMAKE_CXX_FLAGS="$sanitized_flags"
-  -DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=lld)
+  -DCMAKE_{EXE,SHARED}_LINKER_FLAGS=-fuse-ld=lld)
 address_options=("${sanitized_options[@]}" -DGRAFTFS_SANITIZE=address,undefined)

@@ -76,6 +76,8 @@ OpenTarget::OpenTarget(const Target& target, std::shared_ptr<Cache> cache,
     : cache_(std::move(cache)),
       threads_(options.threads),
       plan_(make_plan(target, plan_options(cache_, options))) {
+  if (options.needs_one_view && plan_.views.size() != 1)
+    fail("the recipe has {}; choose one with --view", count_of(plan_.views.size(), "view"));
   // A replay has readers waiting, and the predecessor has given the warnings.
   const bool is_replay = options.serving && options.serving->is_replay;
   if (!is_replay) report_warnings(plan_, options);
@@ -85,6 +87,12 @@ OpenTarget::OpenTarget(const Target& target, std::shared_ptr<Cache> cache,
 
 Engine& OpenTarget::engine(Purpose purpose) {
   return engine_ ? *engine_ : engine_.emplace(cache_, threads_, purpose);
+}
+
+void OpenTarget::end_engine() {
+  // The last reductions may still be on their way into the cache.
+  if (engine_) engine_->stop(std::chrono::seconds(20));
+  engine_.reset();
 }
 
 }  // namespace graftfs

@@ -28,6 +28,7 @@ struct OpenOptions {
   // PlanOptions explains these two.
   std::optional<std::string> single_file = {};
   bool finds_all_inputs = false;
+  bool needs_one_view = false;
   // Set if the views will be served, in which case a refused view of `folders` may be left out.
   std::optional<PlanRequest> serving = {};
   bool watch = false;  // The server will plan again when the folders change.
@@ -47,6 +48,8 @@ class OpenTarget {
   Cache& cache() const { return *cache_; }
   // The threads that compute the views. The first call starts them and sets their purpose.
   Engine& engine(Purpose purpose = Purpose::Read);
+  // Ends those threads, until engine() is called again. No work may be under way.
+  void end_engine();
 
  private:
   const std::shared_ptr<Cache> cache_;

@@ -2,6 +2,8 @@
 # are in libexec, because `pip install --target` drops lib.
 set(own_folder ${SKBUILD_DATA_DIR}/libexec/graftfs)
 install(TARGETS graftfs DESTINATION ${SKBUILD_DATA_DIR}/bin)
+install(TARGETS graftfs_api LIBRARY DESTINATION ${own_folder}
+                            PUBLIC_HEADER DESTINATION ${SKBUILD_DATA_DIR}/include)
 if(GRAFTFS_MOUNT)
   install(TARGETS graftfs_preload DESTINATION ${own_folder})
 endif()
@@ -12,8 +14,8 @@ install(FILES ../graftfs.zsh RENAME _graftfs
         DESTINATION ${SKBUILD_DATA_DIR}/share/zsh/site-functions)
 
 if(GRAFTFS_CARRIED)
-  set_target_properties(graftfs PROPERTIES SKIP_BUILD_RPATH ON INSTALL_RPATH ""
-                                           INSTALL_RPATH_USE_LINK_PATH OFF)
+  set_target_properties(graftfs graftfs_api PROPERTIES SKIP_BUILD_RPATH ON INSTALL_RPATH ""
+                                                       INSTALL_RPATH_USE_LINK_PATH OFF)
   # It is loaded at its first use, so auditwheel would not see it.
   file(REAL_PATH ${GRAFTFS_CARRIED}/lib/libcurl.so.4 libcurl)
   install(PROGRAMS ${libcurl} RENAME libcurl.so.4 DESTINATION ${own_folder})

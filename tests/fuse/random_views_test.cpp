@@ -4,11 +4,10 @@
 #include <unistd.h>
 
 #include <cstring>
-#include <fstream>
 #include <future>
 
 #include "base/error.h"
-#include "tests/fuse/eager_model.h"
+#include "tests/eager_model.h"
 
 namespace graftfs {
 namespace {
@@ -113,17 +112,8 @@ void check_random_view() {
   Random random(
       *rc::gen::noShrink(rc::gen::resize(rc::kNominalSize, rc::gen::arbitrary<uint64_t>())));
   Workspace workspace;
-  eager::Model model = eager::random_model(random, "base");
-  const eager::Model donor = eager::random_model(random, "donor");
-  eager::write_model(random, model, workspace.root / "base");
-  eager::write_model(random, donor, workspace.root / "donor");
-  Json recipe{{"from", "base"}, {"steps", Json::array()}};
-  for (uint64_t left = below(random, 12); left > 0; --left)
-    recipe["steps"].push_back(eager::apply_random_step(random, model, donor));
-  if (below(random, 2) == 0) recipe["steps"].push_back(eager::apply_quantize(random, model));
-  if (below(random, 3) == 0) recipe["output"] = {{"shard_size", 1 + below(random, 200'000)}};
-  std::ofstream(workspace.root / "recipe.json") << recipe;
-  RC_LOG() << recipe << '\n';
+  const eager::Model model = eager::write_random_recipe(random, workspace.root);
+  RC_LOG() << read_file(workspace.root / "recipe.json", kMiB) << '\n';
   check_mount(random, workspace, model);
   check_mount(random, workspace, model);  // From whatever the first has cached.
 }

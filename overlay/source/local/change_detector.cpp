@@ -9,10 +9,19 @@
 #include <thread>
 
 namespace graftfs {
-namespace {
 
 // One instance serves the process, since a user may have only a few.
-struct Watches {
+struct WriteWatch::Watches {
+  // Never destroyed, since a file may be let go as the process ends. A forked child gets its own,
+  // or it would take its parent's events.
+  static Watches& own() {
+    static std::mutex choosing;
+    static Watches* watches = nullptr;
+    const std::lock_guard lock(choosing);
+    if (watches == nullptr || watches->process != ::getpid()) watches = new Watches;
+    return *watches;
+  }
+
   struct Counts {
     uint64_t holders = 0;
     WriteWatch::Events events;
@@ -35,47 +44,37 @@ struct Watches {
     }
   }
 
+  const pid_t process = ::getpid();
   std::mutex mutex;
   int fd = ::inotify_init1(IN_NONBLOCK | IN_CLOEXEC);
   std::map<int, Counts> by_watch;
 };
 
-Watches& process_watches() {
-  // Never destroyed, since a file may be let go as the process ends.
-  static Watches& watches = *new Watches;
-  return watches;
-}
-
-}  // namespace
-
-WriteWatch::WriteWatch(const File& file, bool with_attributes) {
-  Watches& watches = process_watches();
-  const std::lock_guard lock(watches.mutex);
-  watch_ = ::inotify_add_watch(watches.fd, file.proc_path().c_str(),
+WriteWatch::WriteWatch(const File& file, bool with_attributes) : watches_(Watches::own()) {
+  const std::lock_guard lock(watches_.mutex);
+  watch_ = ::inotify_add_watch(watches_.fd, file.proc_path().c_str(),
                                IN_MODIFY | IN_CLOSE_WRITE | (with_attributes ? IN_ATTRIB : 0));
-  const bool is_first = ++watches.by_watch[watch_].holders == 1;
-  if (!is_active() && is_first && (watches.fd < 0 || errno == ENOSPC)) {
+  const bool is_first = ++watches_.by_watch[watch_].holders == 1;
+  if (!is_active() && is_first && (watches_.fd < 0 || errno == ENOSPC)) {
     spdlog::warn(
         "{}: cannot watch it for writes, so only its timestamps will show a change; raise the "
         "limit {}",
         file.path().native(),
-        watches.fd < 0 ? "fs.inotify.max_user_instances" : "fs.inotify.max_user_watches");
+        watches_.fd < 0 ? "fs.inotify.max_user_instances" : "fs.inotify.max_user_watches");
   }
 }
 
 WriteWatch::~WriteWatch() {
-  Watches& watches = process_watches();
-  const std::lock_guard lock(watches.mutex);
-  if (--watches.by_watch[watch_].holders > 0) return;
-  watches.by_watch.erase(watch_);
-  ::inotify_rm_watch(watches.fd, watch_);
+  const std::lock_guard lock(watches_.mutex);
+  if (--watches_.by_watch[watch_].holders > 0) return;
+  watches_.by_watch.erase(watch_);
+  ::inotify_rm_watch(watches_.fd, watch_);
 }
 
 WriteWatch::Events WriteWatch::events() const {
-  Watches& watches = process_watches();
-  const std::lock_guard lock(watches.mutex);
-  watches.drain();
-  return watches.by_watch[watch_].events;
+  const std::lock_guard lock(watches_.mutex);
+  watches_.drain();
+  return watches_.by_watch[watch_].events;
 }
 
 ChangeDetector::ChangeDetector(const File& file, ReadLease& lease)

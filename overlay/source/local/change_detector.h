@@ -36,6 +36,9 @@ class WriteWatch {
   Events events() const;
 
  private:
+  struct Watches;
+
+  Watches& watches_;
   int watch_;
 };
 

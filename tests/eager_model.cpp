@@ -1,4 +1,4 @@
-#include "tests/fuse/eager_model.h"
+#include "tests/eager_model.h"
 
 #include <cstring>
 #include <fstream>
@@ -155,8 +155,6 @@ Json change_values(Random& random, Array& array, const std::string& name) {
   return step;
 }
 
-}  // namespace
-
 Model random_model(Random& random, const std::string& prefix) {
   Model model;
   for (uint64_t left = 1 + below(random, 10); left > 0; --left)
@@ -164,6 +162,7 @@ Model random_model(Random& random, const std::string& prefix) {
   return model;
 }
 
+// In one to three shards, with tensors in any order and headers of any length.
 void write_model(Random& random, const Model& model, const Path& folder) {
   std::filesystem::create_directories(folder);
   std::map<std::string, std::vector<std::string>> shards;
@@ -192,6 +191,8 @@ void write_model(Random& random, const Model& model, const Path& folder) {
   std::ofstream(folder / "config.json") << "{}";
 }
 
+// Changes `model` and returns the step that does the same, or null if the step that it drew does
+// not apply. The donor is in the folder "donor".
 Json apply_random_step(Random& random, Model& model, const Model& donor) {
   const std::string name =
       std::next(model.begin(), static_cast<ptrdiff_t>(below(random, model.size())))->first;
@@ -201,6 +202,7 @@ Json apply_random_step(Random& random, Model& model, const Model& donor) {
                    : change_values(random, model.at(name), name);
 }
 
+// The same for `quantize`, which must come last.
 Json apply_quantize(Random& random, Model& model) {
   constexpr std::array kSchemes{"mlx-q3", "mlx-q4", "fp8", "nvfp4"};
   const auto scheme = make_scheme(kSchemes.at(below(random, kSchemes.size())));
@@ -217,6 +219,22 @@ Json apply_quantize(Random& random, Model& model) {
   }
   if (names.empty()) return {};
   return {{"quantize", {{"scheme", scheme->facts().name}, {"tensors", names}}}};
+}
+
+}  // namespace
+
+Model write_random_recipe(Random& random, const Path& folder) {
+  Model model = random_model(random, "base");
+  const Model donor = random_model(random, "donor");
+  write_model(random, model, folder / "base");
+  write_model(random, donor, folder / "donor");
+  Json recipe{{"from", "base"}, {"steps", Json::array()}};
+  for (uint64_t left = below(random, 12); left > 0; --left)
+    recipe["steps"].push_back(apply_random_step(random, model, donor));
+  if (below(random, 2) == 0) recipe["steps"].push_back(apply_quantize(random, model));
+  if (below(random, 3) == 0) recipe["output"] = {{"shard_size", 1 + below(random, 200'000)}};
+  std::ofstream(folder / "recipe.json") << recipe;
+  return model;
 }
 
 }  // namespace graftfs::eager
