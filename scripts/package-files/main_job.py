@@ -13,6 +13,7 @@ from importlib import resources
 from pathlib import Path
 
 import graftfs
+from graftfs import _library
 
 sys.path.append(str(Path(__file__).parent.parent / "demo-files"))
 import make_models  # noqa: E402
@@ -60,6 +61,16 @@ def check_preload_library() -> None:
     assert status["views"][0]["shared_pages"]["read_bytes"], status
 
 
+def check_library() -> None:
+    """Reads in this process. No framework is installed, so it takes the bare bytes."""
+    assert Path(sys.prefix, "include/graftfs.h").is_file()
+    handle = _library.Handle([*JOB, "--cache-size=0"], None)
+    tensors = [tensor for tensor in handle.tensors() if tensor.is_computed]
+    graftfs.export(RECIPE, "out")
+    stored = b"".join(path.read_bytes() for path in Path("out").glob("*.safetensors"))
+    assert tensors and all(bytes(data) in stored for data in handle.read(tensors))
+
+
 def main(mode: str) -> None:
     has_fuse = {"mounted": True, "passthrough": True, "without-fuse": False}[mode]
     assert os.path.exists("/dev/fuse") == (os.getuid() == 0) == has_fuse
@@ -76,6 +87,7 @@ def main(mode: str) -> None:
         assert "quantization_config" in json.loads((folder / "config.json").read_text())
     with graftfs.mount("./base", quantize="fp8") as folder:
         assert sums(folder) != expected, "the adapter changed nothing"
+    check_library()
     if has_fuse:
         check_preload_library()
     if mode == "passthrough":
