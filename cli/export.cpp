@@ -4,8 +4,10 @@
 #include "cli/commands.h"
 #include "cli/process.h"
 #include "fs/batch/manifest.h"
+#include "fs/batch/thin.h"
 #include "overlay/format/format.h"
 #include "overlay/source/file_names.h"
+#include "overlay/source/remote/download.h"
 
 namespace graftfs {
 namespace {
@@ -25,6 +27,22 @@ void require_sound_zips(const Plan& plan, unsigned threads) {
       fail("{}: {}", use.file->facts().label, *damage);
 }
 
+void check_thin_flags(const Arguments& arguments, bool as_one_file) {
+  if (as_one_file)
+    fail("{}: --thin writes a folder, and that is the name of a file", arguments.folder.native());
+  if (arguments.symlinks) fail("--symlinks: a thin folder has no shards to link");
+  if (arguments.write_manifest)
+    fail("--manifest: a thin folder has no weights to hash; `verify --manifest` writes one for it");
+}
+
+// No weights are downloaded, since the Hub lists their hashes.
+Plan lasting_thin_plan(const OpenTarget& target, unsigned threads) {
+  std::vector<ViewFilePtr> copied = files_behind_thin(target.plan());
+  std::erase_if(copied, [](const ViewFilePtr& file) { return !file->tensors.empty(); });
+  prepare_hub_files(source_uses(copied), false);
+  return thin_plan(target, true, threads);
+}
+
 }  // namespace
 
 int run_export(const Arguments& arguments) {
@@ -36,15 +54,18 @@ int run_export(const Arguments& arguments) {
                     ? std::filesystem::weakly_canonical(given.parent_path()) / given.filename()
                     : std::filesystem::weakly_canonical(given);
   if (!folder.has_filename()) folder = folder.parent_path();
+  if (arguments.thin) check_thin_flags(arguments, as_one_file);
   mend_killed_export(folder);
   check_export_place(folder, arguments.force, as_one_file);
   OpenOptions wanted = open_options(arguments);
   wanted.destination = folder;
+  wanted.lazy = arguments.thin;
   if (as_one_file) wanted.single_file = arguments.folder;
   wanted.finds_all_inputs = is_occupied(folder);
   OpenTarget target(arguments.targets.front(), open_cache(arguments.cache, arguments.cache_size),
                     wanted);
-  const Plan& plan = target.plan();
+  const Plan thin = arguments.thin ? lasting_thin_plan(target, arguments.threads) : Plan();
+  const Plan& plan = arguments.thin ? thin : target.plan();
   if (as_one_file) require_one_file(folder, plan, arguments);
   check_export_place(folder, arguments.force, as_one_file, plan);
   require_sound_zips(plan, arguments.threads);

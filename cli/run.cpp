@@ -18,6 +18,7 @@
 #include "cli/read_only_binds.h"
 #include "cli/run_folder.h"
 #include "fs/batch/real_files.h"
+#include "fs/batch/thin.h"
 #include "fs/fuse/kernel_mount.h"
 #include "fs/fuse/shared_pages.h"
 #include "overlay/source/remote/download.h"
@@ -201,16 +202,8 @@ Path parent_for_links(Cache& cache) {
   return cache.run_folders();
 }
 
-int run_on_real_files(const Arguments& arguments, const std::string& name) {
-  const std::shared_ptr<Cache> cache = open_cache(arguments.cache, arguments.cache_size);
-  FilesByPath files = [&] {
-    const DefaultSignals interruptible({SIGTERM, SIGINT, SIGHUP, SIGQUIT});
-    const Plan plan = plan_to_serve(arguments, cache);
-    if (arguments.lazy) prepare_hub_files(source_uses(all_files(plan)), false);
-    return files_by_path(plan);
-  }();
-  // With --linger the readers are other processes, which no namespace of the command's would bind.
-  const bool binds = !arguments.linger && ReadOnlyBinds::are_possible(temporary_folder());
+int run_on_files(const Arguments& arguments, const std::string& name, FilesByPath files,
+                 const std::shared_ptr<Cache>& cache, bool binds) {
   catch_forwarded_signals();
   const RunFolder folder(binds ? temporary_folder() : parent_for_links(*cache), name);
   std::atomic<int> ending = 0;
@@ -241,6 +234,41 @@ int run_on_real_files(const Arguments& arguments, const std::string& name) {
   const int status = run_program(arguments.program, folder.path(), false,
                                  binds ? &*read_only : nullptr, must_stop);
   return real->finish() ? kExitFailure : status;
+}
+
+int run_on_real_files(const Arguments& arguments, const std::string& name) {
+  const std::shared_ptr<Cache> cache = open_cache(arguments.cache, arguments.cache_size);
+  FilesByPath files = [&] {
+    const DefaultSignals interruptible({SIGTERM, SIGINT, SIGHUP, SIGQUIT});
+    const Plan plan = plan_to_serve(arguments, cache);
+    if (arguments.lazy) prepare_hub_files(source_uses(all_files(plan)), false);
+    return files_by_path(plan);
+  }();
+  // With --linger the readers are other processes, which no namespace of the command's would bind.
+  const bool binds = !arguments.linger && ReadOnlyBinds::are_possible(temporary_folder());
+  return run_on_files(arguments, name, std::move(files), cache, binds);
+}
+
+int run_on_thin_folder(const Arguments& arguments, const std::string& name) {
+  const std::shared_ptr<Cache> cache = open_cache(arguments.cache, arguments.cache_size);
+  std::vector<ViewFilePtr> downloads;  // They keep their bytes in the cache for the command.
+  FilesByPath files = [&] {
+    const DefaultSignals interruptible({SIGTERM, SIGINT, SIGHUP, SIGQUIT});
+    OpenOptions options = open_options(arguments);
+    options.lazy = true;
+    options.serving = PlanRequest();
+    const OpenTarget target(arguments.targets.front(), cache, options);
+    if (std::ranges::any_of(target.plan().folders, &Folder::is_remote))
+      downloads = files_behind_thin(target.plan());
+    // The command could not find the weights anywhere else.
+    if (!cache->is_writable())
+      std::erase_if(downloads, [](const ViewFilePtr& file) { return !file->tensors.empty(); });
+    prepare_hub_files(source_uses(downloads), false);
+    return files_by_path(thin_plan(target, false));
+  }();
+  if (arguments.cache) ::setenv("GRAFTFS_CACHE", cache_folder(arguments.cache).c_str(), 1);
+  // In a mount namespace of its own, the command would see some sources under other identities.
+  return run_on_files(arguments, name, std::move(files), open_cache({}, 0), false);
 }
 
 int run_on_mount(const Arguments& arguments, const std::string& name) {
@@ -281,7 +309,9 @@ int run_run(const Arguments& arguments) {
     fail("run needs a command after `--`, as in: graftfs run MODEL -- ls -l {{}}");
   const char* need = need_for_mount(arguments);
   if (arguments.no_mount && need != nullptr) fail("--no-mount: {} needs a mount", need);
+  if (arguments.thin && need != nullptr) fail("--thin: {} needs a mount", need);
   const std::string name = run_folder_name(arguments);
+  if (arguments.thin) return run_on_thin_folder(arguments, name);
   try {
     if (!arguments.no_mount) return run_on_mount(arguments, name);
   } catch (const CannotMount& error) {

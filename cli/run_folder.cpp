@@ -163,6 +163,7 @@ std::string run_folder_name(const Arguments& arguments) {
     if (from != nullptr && from->is_scalar() && !from->text().starts_with("view:"))
       source = resolved(*from);
   }
+  if (recipe.thin) source = recipe.thin->parent_path();
 
   Hasher hasher;
   hasher.add(::geteuid()).add(arguments.view.value_or(""));

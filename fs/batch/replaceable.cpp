@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "fs/batch/export.h"
 #include "overlay/model/tokenizer.h"
+#include "overlay/plan/thin_record.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
@@ -79,7 +80,8 @@ class OldExport {
   OldExport(const Path& target, const OldContent& old, const Plan& plan)
       : target_(target), old_(old), new_(files_by_path(plan)) {
     for (const auto& [path, file] : new_) {
-      if (!file->tensors.empty() || is_weights(path)) new_model_folders_.insert(folder_of(path));
+      if (!file->tensors.empty() || is_weights(path) || Path(path).filename() == kThinRecordFile)
+        new_model_folders_.insert(folder_of(path));
       has_npy_ |= path.ends_with(".npy");
     }
   }
@@ -105,8 +107,12 @@ class OldExport {
         target_.native(), what, path);
   }
 
+  // The record of a thin folder stands for its weights.
   bool is_weights(const std::string& path) const {
     const std::string name = Path(path).filename();
+    if (name == kThinRecordFile)
+      return stdfs::is_regular_file(target_ / path) &&
+             is_thin_record(read_file(target_ / path, kMaxJsonBytes));
     return (name.ends_with(kShardEnding) || has_weights_extension(name) ||
             (has_npy_ && name.ends_with(".npy"))) &&
            !describes_training(name) && !name.starts_with('.');
@@ -146,6 +152,7 @@ class OldExport {
         R"(|(diffusion_)?pytorch_model(\.(fp|bf)\d+)?\.bin|model\.onnx|tf_model\.h5)"
         R"(|flax_model\.msgpack|rust_model\.ot|.*\.npy)");
     std::string name = Path(path).filename();
+    if (name == kThinRecordFile || name == kThinDecoyFile) return "model";
     RE2::Replace(&name, numbers, "");
     const std::set<std::string>& indexed = indexed_shards(folder_of(path));
     if (indexed.contains(Path(path).filename())) return "model";

@@ -10,6 +10,7 @@
 #include "overlay/dialect/dialect.h"
 #include "overlay/plan/flag_advice.h"
 #include "overlay/plan/planner.h"
+#include "overlay/plan/thin_plan.h"
 #include "overlay/source/file_names.h"
 #include "overlay/source/local/local_folder.h"
 
@@ -153,12 +154,12 @@ void add_inputs_of_other_views(const Recipe& recipe, Planner& planner, Sources& 
   }
 }
 
-void fill_plan(Plan& plan, const Target& target, const PlanOptions& options) {
+void fill_plan(Plan& plan, const std::string& name, const PlanOptions& options) {
   const Recipe& recipe = *plan.basis.recipe;
   plan.basis.watched = recipe.watched;
   if (recipe.views.empty() && !options.allows_no_views)
-    fail("{}: no folder that matches '{}' holds a whole model; `mount --watch` waits for one",
-         target.name, recipe.watched.patterns_without_folders().front());
+    fail("{}: no folder that matches '{}' holds a whole model; `mount --watch` waits for one", name,
+         recipe.watched.patterns_without_folders().front());
   Sources sources(options.sources);
   Planner planner(plan.basis, sources);
   std::vector<const ViewRecipe*> shown;
@@ -212,17 +213,26 @@ Plan make_plan(const Target& target, const PlanOptions& options) {
   const std::shared_ptr<Journal>& journal = options.sources.journal;
   const auto recipe = std::make_shared<Recipe>(read_recipe(target, *journal, options.watched));
   if (options.single_file) choose_container_by_name(*recipe, options);
-  Plan plan{.basis = {recipe, journal}};
+  Plan plan = recipe->thin && !options.single_file
+                  ? plan_thin_folder(*recipe->thin, target, options)
+                  : plan_recipe(recipe, target.name, options);
+  plan.basis.planning_time = std::chrono::steady_clock::now() - start;
+  return plan;
+}
+
+Plan plan_recipe(std::shared_ptr<const Recipe> recipe, const std::string& name,
+                 const PlanOptions& options) {
+  const bool is_of_flags = recipe->is_of_flags;
+  Plan plan{.basis = {std::move(recipe), options.sources.journal}};
   try {
-    fill_plan(plan, target, options);
-    plan.basis.planning_time = std::chrono::steady_clock::now() - start;
+    fill_plan(plan, name, options);
   } catch (Error& error) {
-    if (recipe->is_of_flags) error.reword(error.what() + advice_for_flags(error.way_out));
+    if (is_of_flags) error.reword(error.what() + advice_for_flags(error.way_out));
     throw;
   }
   for (View& view : plan.views)
     for (Diagnostic& each : view.diagnostics.all)
-      if (recipe->is_of_flags) each.text += advice_for_flags(each.way_out);
+      if (is_of_flags) each.text += advice_for_flags(each.way_out);
   return plan;
 }
 

@@ -51,6 +51,7 @@ struct PlanBasis {
   std::map<Path, Node> merge_configs;  // The config files, as they were read.
   Watched watched;                     // The config files, and what the recipe watches.
   std::chrono::nanoseconds planning_time{};
+  std::shared_ptr<Resolutions> resolutions = std::make_shared<Resolutions>();
 };
 
 // The views of `folders` that were refused, by name, each with its error.
@@ -93,6 +94,9 @@ struct PlanOptions {
 };
 
 Plan make_plan(const Target& target, const PlanOptions& options);
+// The same for a recipe that has been read. `name` is for errors.
+Plan plan_recipe(std::shared_ptr<const Recipe> recipe, const std::string& name,
+                 const PlanOptions& options);
 
 // Returns the ranges that the files read from each source, sorted by the source's label.
 std::vector<SourceUse> source_uses(const std::vector<ViewFilePtr>& files);

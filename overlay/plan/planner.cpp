@@ -11,6 +11,8 @@
 #include "overlay/model/layout/family.h"
 #include "overlay/model/lora/own_adapters.h"
 #include "overlay/plan/flag_advice.h"
+#include "overlay/plan/thin_plan.h"
+#include "overlay/plan/thin_record.h"
 #include "overlay/recipe/node.h"
 #include "overlay/recipe/selection.h"
 #include "overlay/source/file_names.h"
@@ -107,7 +109,9 @@ class Planner::Context final : public StepContext {
   Context(Planner& planner, const ViewRecipe& of, View& built)
       : recipe(of),
         view(built),
-        bases{planner.sources_.options().journal.get(), planner.recipe_.base},
+        bases{planner.sources_.options().journal.get(),
+              planner.recipe_.base,
+              {&planner.recipe_.meanings, planner.basis_.resolutions.get(), of.name}},
         planner_(planner) {}
 
   Checkpoint load(const Node& source, const LoadRequest& request) override {
@@ -126,7 +130,10 @@ class Planner::Context final : public StepContext {
   Path resolve_path(const Node& where, std::string_view path) override {
     return graftfs::resolve_path(where, path, bases);
   }
-  bool exists(const Path& path) override { return bases.journal->exists(path); }
+  bool exists(const Path& path) override {
+    return bases.words.resolve(RecipeWord::Kind::Exists, path,
+                               [&] { return bases.journal->exists(path) ? "yes" : "no"; }) == "yes";
+  }
   std::string read_input(const Node& where, const Path& path) override {
     return planner_.sources_.read_input(where, path);
   }
@@ -276,37 +283,78 @@ View Planner::take(const ViewRecipe& recipe, const std::vector<const ViewRecipe*
     if (std::ranges::count(shown, name, &ViewRecipe::name) == 0)
       view.diagnostics.add(std::exchange(base.diagnostics, {}));
   }
+  if (recipe_.checked_for) view.checkpoint.loader = recipe_.checked_for;
   return view;
 }
 
 Checkpoint Planner::load(const Node& source, const LoadRequest& request, const Context& context) {
-  if (source.is_scalar() && source.text().starts_with(kViewPrefix))
-    return build(find_view(source, source.text().substr(kViewPrefix.size()))).checkpoint;
+  if (source.is_scalar() && source.text().starts_with(kViewPrefix)) {
+    const ViewRecipe& other = find_view(source, source.text().substr(kViewPrefix.size()));
+    basis_.resolutions->by_view[context.recipe.name].views.insert(other.name);
+    return build(other).checkpoint;
+  }
   if (is_merge_config(source)) return merge(source, context);
   if (request.kind == LoadRequest::Kind::Model || request.may_be_merge)
-    if (const auto path = find_yaml_source(source, context.bases))
+    if (const auto path = find_merge_file(source, context))
       return load_merge_file(source, *path, context);
   Diagnostics& diagnostics = context.view.diagnostics;
   const bool wants_weights = request.kind != LoadRequest::Kind::FilesOnly;
-  return reader_.read(sources_.open(source, context.bases, diagnostics, wants_weights), request,
-                      diagnostics);
+  const auto [opened, location] = sources_.open(source, context.bases, diagnostics, wants_weights);
+  Folder& folder = *opened.folder;
+  if (wants_weights && !folder.is_remote())
+    if (const auto record = find_thin_record(location, *context.bases.journal))
+      return load_thin(source, *record, context);
+  const bool has_record = holds_thin_record(folder);
+  if (has_record && wants_weights && std::ranges::none_of(folder.names(), is_loaded_as_weights))
+    source.refuse("{} is a thin folder, which is a source only once it is downloaded", location);
+  Checkpoint model = reader_.read(opened, request, diagnostics);
+  // It tells of other weights than those of this view.
+  if (has_record) model.files.erase(std::string(kThinRecordFile));
+  return model;
+}
+
+Checkpoint Planner::load_thin(const Node& source, const Path& record, const Context& context) {
+  if (!thin_models_.contains(record)) {
+    basis_.watched.add_file(record);
+    thin_models_.emplace(
+        record, with_place(source.place(), [&] { return load_thin_folder(record, sources_); }));
+  }
+  const Checkpoint& model = thin_models_.at(record);
+  context.view.steps.push_back({"thin folder", source.place(), model.tensors.size()});
+  return model;
+}
+
+std::optional<Path> Planner::find_merge_file(const Node& source, const Context& context) const {
+  const Node* given = source.is_scalar()
+                          ? context.bases.words.recall(RecipeWord::Kind::Merge, source.text())
+                          : nullptr;
+  return given != nullptr ? Path(given->at("file").text())
+                          : find_yaml_source(source, context.bases);
 }
 
 Checkpoint Planner::load_merge_file(const Node& source, const Path& path, Context context) {
   Journal& journal = *context.bases.journal;
-  const Path file = journal.real_path(path);
-  const auto [merged, is_new] = context.merged_files->try_emplace(file);
-  if (merged->second) return *merged->second;
-  if (!is_new) source.refuse("{} merges itself", source.text());
-  sources_.add_input(source, file);
-  if (!basis_.merge_configs.contains(path)) {
+  WordScope words = context.bases.words;
+  const Node* given = words.recall(RecipeWord::Kind::Merge, source.text());
+  const Path file = given != nullptr ? path : journal.real_path(path);
+  if (given == nullptr) sources_.add_input(source, file);
+  if (given == nullptr && !basis_.merge_configs.contains(path)) {
     basis_.watched.add_file(path);
     basis_.merge_configs.emplace(path, read_yaml(path, source.text(), journal));
   }
-  const Node config = expander_.expand(basis_.merge_configs.at(path), context.recipe.variables);
+  const Node config =
+      given != nullptr ? given->at("config")
+                       : expander_.expand(basis_.merge_configs.at(path), context.recipe.variables);
   if (!is_merge_config(config))
     source.refuse("{} has no `merge_method`, so it is no mergekit config", source.text());
-  context.bases = {&journal, path.parent_path(), recipe_.working_folder};
+  words.record(RecipeWord::Kind::Merge, source.text(), [&] {
+    return Node::of_map({{"file", source.with_text(file)}, {"config", config}}, "");
+  });
+  const auto [merged, is_new] = context.merged_files->try_emplace(file);
+  if (merged->second) return *merged->second;
+  if (!is_new) source.refuse("{} merges itself", source.text());
+  words.config = file;
+  context.bases = {&journal, path.parent_path(), words, recipe_.working_folder};
   return merged->second.emplace(merge(config, context));
 }
 

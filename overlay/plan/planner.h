@@ -31,7 +31,9 @@ class Planner {
 
   const View& build(const ViewRecipe& recipe);
   Checkpoint load(const Node& source, const LoadRequest& request, const Context& context);
+  std::optional<Path> find_merge_file(const Node& source, const Context& context) const;
   Checkpoint load_merge_file(const Node& source, const Path& path, Context context);
+  Checkpoint load_thin(const Node& source, const Path& record, const Context& context);
   Checkpoint merge(const Node& config, Context context);
   void run_step(const StepCall& call, Context context);
   void fit_to_container(const Context& context);
@@ -43,6 +45,7 @@ class Planner {
   std::set<std::string> mentioned_;  // The views that others may be built on.
   bool may_pin_ = false;
   std::map<std::string, View> built_;
+  std::map<Path, Checkpoint> thin_models_;  // By their records.
   std::vector<std::string> building_;
   size_t merges_under_way_ = 0;
   Expander expander_;

@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "overlay/mergekit/config.h"
+#include "overlay/plan/thin_record.h"
 #include "overlay/source/file_names.h"
 #include "overlay/steps/step.h"
 
@@ -143,10 +144,6 @@ void parse_steps(const Node& steps, std::vector<StepCall>& calls) {
   }
 }
 
-Loader loader_named(std::string_view name) {
-  return std::ranges::find(kLoaders, name, &LoaderNames::in_recipe)->loader;
-}
-
 ViewRecipe parse_view(std::string name, const Node& body) {
   bind_keys(body, document_keys().view);
   ViewRecipe view{.name = std::move(name), .body = body};
@@ -251,6 +248,10 @@ std::vector<std::string_view> loader_names() {
   return names;
 }
 
+Loader loader_named(std::string_view name) {
+  return std::ranges::find(kLoaders, name, &LoaderNames::in_recipe)->loader;
+}
+
 const DocumentKeys& document_keys() {
   static const DocumentKeys keys{
       .view = {{"from", Takes::Source, kOptional, "the model to start from"},
@@ -344,6 +345,9 @@ Recipe read_recipe(const Target& target, Journal& journal, Watched watched) {
   const std::string label = target.piped_recipe ? "recipe" : target.name;
   if (target.piped_recipe) {
     given = Node::parse(*target.piped_recipe, label);
+  } else if (const auto thin = find_thin_record(path, journal)) {
+    if (target.flags.empty() && target.assignments.empty() && !target.shard_size)
+      recipe.thin = thin;
   } else if (!is_url(target.name) && has_recipe_ending(path) &&
              !journal.is_directory(path, kUntilReload)) {
     recipe.watched.add_file(path);

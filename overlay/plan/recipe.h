@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "overlay/container/container.h"
+#include "overlay/plan/resolutions.h"
 #include "overlay/plan/watch.h"
 #include "overlay/recipe/keys.h"
 #include "overlay/recipe/variables.h"
@@ -59,6 +60,11 @@ struct Recipe {
   std::set<std::string> unused_settings;
   Watched watched;
   std::vector<ViewRecipe> views;  // None if its `folders` match nothing.
+  // The record of the thin folder that the target is, unless flags change its view.
+  std::optional<Path> thin;
+  // These two belong to the recipe in such a record.
+  Meanings meanings;
+  std::optional<Loader> checked_for;  // Unlike a view's loader, the steps do not see it.
 };
 
 struct DocumentKeys {
@@ -67,6 +73,8 @@ struct DocumentKeys {
 
 const DocumentKeys& document_keys();
 std::vector<std::string_view> loader_names();
+// `name` must be one of those.
+Loader loader_named(std::string_view name);
 
 bool has_recipe_ending(const Path& path);
 Node read_yaml(const Path& path, const std::string& label, Journal& journal);

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "overlay/plan/recipe.h"
+#include "overlay/plan/thin_record.h"
 #include "overlay/source/file_names.h"
 #include "overlay/source/local/local_folder.h"
-#include "overlay/source/pins.h"
 #include "overlay/source/remote/hub.h"
 
 namespace graftfs {
@@ -72,19 +72,33 @@ std::optional<std::string> take_mapping_pointer(std::string& text, const Bases& 
   return pointer;
 }
 
+Node node_of_pins(const Pins& pins) {
+  Node all = Node::of_map({}, "");
+  for (const auto& [name, pin] : pins) {
+    Node one = Node::of_map({{"sha256", Node::of_text(to_hex(pin.sha256), "")}}, "");
+    if (pin.size) one.add("size", Node::of_plain(std::to_string(*pin.size), ""));
+    all.add(name, std::move(one));
+  }
+  return all;
+}
+
 }  // namespace
 
 Path resolve_path(const Node& where, std::string_view text, const Bases& bases) {
-  return from_bases(where, local_path(where, text), bases);
+  return bases.words.resolve(RecipeWord::Kind::Path, std::string(text), [&] {
+    return from_bases(where, local_path(where, text), bases).string();
+  });
 }
 
 std::optional<Path> find_yaml_source(const Node& source, const Bases& bases) {
-  if (!source.is_scalar()) return std::nullopt;
+  if (!source.is_scalar() || bases.words.recall(RecipeWord::Kind::Source, source.text()) != nullptr)
+    return std::nullopt;
   const std::string text = expand_variables(source, source.text());
   if (is_url(text)) return std::nullopt;
   const Path path = from_bases(source, text, bases);
   Journal& journal = *bases.journal;
-  if (!has_recipe_ending(path) || !journal.exists(path) || journal.is_directory(path))
+  if (!has_recipe_ending(path) || !journal.exists(path) || journal.is_directory(path) ||
+      find_thin_record(path, journal))
     return std::nullopt;
   return path;
 }
@@ -97,32 +111,54 @@ std::optional<Path> existing_path(const Node& word, const Path& base) try {
   return std::nullopt;
 }
 
-ModelSource Sources::open(const Node& source, const Bases& bases, Diagnostics& diagnostics,
-                          bool wants_weights) {
+std::pair<ModelSource, std::string> Sources::open(const Node& source, const Bases& bases,
+                                                  Diagnostics& diagnostics, bool wants_weights) {
   if (source.is_map()) bind_keys(source, document_keys().source);
   const Node& location = source.is_map() ? source.at("path") : source;
-  std::string text = expand_variables(location, location.text());
+  const Node* given = bases.words.recall(RecipeWord::Kind::Source, location.text());
+  std::string text = given != nullptr ? given->text() : expand_variables(location, location.text());
   const std::optional<std::string> pointer = take_mapping_pointer(text, bases);
-  auto [folder, place] = open_location(location, text, bases, diagnostics);
-  if (wants_weights) check_one_rank(*folder, place, diagnostics);
+  Opened opened = open_location(location, text, bases, diagnostics);
+  bases.words.record(RecipeWord::Kind::Source, location.text(), [&] {
+    return location.with_text(pointer ? opened.location + '#' + *pointer : opened.location);
+  });
+  FolderPtr& folder = opened.folder;
+  if (options_.on_open) options_.on_open(*folder);
+  if (wants_weights) check_one_rank(*folder, opened.place, diagnostics);
   if (const Node* pins = source.find("pins")) folder = with_pins(folder, *pins, bases);
-  return {folder, pointer};
+  return {{folder, pointer}, opened.location};
+}
+
+void Sources::adopt(const std::vector<FolderPtr>& folders, const std::vector<Path>& inputs) {
+  folders_.insert(folders_.end(), folders.begin(), folders.end());
+  inputs_.insert(inputs_.end(), inputs.begin(), inputs.end());
 }
 
 FolderPtr Sources::with_pins(const FolderPtr& folder, const Node& pins, const Bases& bases) {
   const std::string& text = pins.text();
   const size_t mark = text.find("#/");
-  const std::string name = local_path(pins, text.substr(0, mark));
-  const Path path = from_bases(pins, name, bases);
+  const Node* given = bases.words.recall(RecipeWord::Kind::Pins, text);
+  const std::string name =
+      given != nullptr ? given->at("file").text() : local_path(pins, text.substr(0, mark));
+  const Path path = given != nullptr ? Path(name) : from_bases(pins, name, bases);
   const std::string pointer = mark == text.npos ? "" : text.substr(mark + 1);
-  FolderPtr& pinned = by_pins_[{folder.get(), path.native() + "#" + pointer}];
-  if (pinned) return pinned;
-  const std::string content = read_input(pins, path);
-  return pinned = with_place(pins.place(), [&] {
-           return check_pins(
-               folder, parse_pins(content, pointer, name), name,
-               {options_.reads_data, options_.cache.get(), options_.threads, *options_.journal});
-         });
+  auto& pinned = by_pins_[{folder.get(), path.native() + "#" + pointer}];
+  if (!pinned.first) {
+    const std::string content =
+        given != nullptr ? dump_json(given->at("pins").json()) : read_input(pins, path);
+    pinned = with_place(pins.place(), [&] {
+      const Pins listed = parse_pins(content, given != nullptr ? "" : pointer, name);
+      const PinOptions options{options_.reads_data, options_.cache.get(), options_.threads,
+                               *options_.journal};
+      return std::pair(check_pins(folder, listed, name, options), listed);
+    });
+  }
+  bases.words.record(RecipeWord::Kind::Pins, text, [&] {
+    return Node::of_map(
+        {{"file", pins.with_text(path.lexically_normal())}, {"pins", node_of_pins(pinned.second)}},
+        "");
+  });
+  return pinned.first;
 }
 
 std::string Sources::read_input(const Node& where, const Path& path) {
@@ -169,11 +205,12 @@ Sources::Opened Sources::open_location(const Node& location, const std::string& 
   }
   // A snapshot of the Hub links each file to a blob, whose name says nothing.
   const bool is_blob = is_file && !has_source_ending(real);
-  return {
-      folder,
-      {is_blob ? path.lexically_normal() : Path(real), is_file, [&journal](const Path& parent) {
-         return journal.recall({"entries", parent.native()}, [&] { return local_entries(parent); });
-       }}};
+  const auto list = [&journal](const Path& parent) {
+    return journal.recall({"entries", parent.native()}, [&] { return local_entries(parent); });
+  };
+  return {folder,
+          {is_blob ? path.lexically_normal() : Path(real), is_file, list},
+          is_file ? journal.real_path(path.parent_path()) / path.filename() : Path(real)};
 }
 
 Sources::Opened Sources::open_hub(const Node& where, const std::string& text,
@@ -193,7 +230,9 @@ Sources::Opened Sources::open_hub(const Node& where, const std::string& text,
       above.subfolder = parent;
       return entries_under(*hub_->open(above), "");
     };
-    return Opened{folder, {location->subfolder, has_source_ending(location->subfolder), list}};
+    return Opened{folder,
+                  {location->subfolder, has_source_ending(location->subfolder), list},
+                  folder->label()};
   });
 }
 

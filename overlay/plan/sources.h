@@ -8,9 +8,11 @@
 #include "overlay/diagnostic.h"
 #include "overlay/format/format.h"
 #include "overlay/format/ranks.h"
+#include "overlay/plan/resolutions.h"
 #include "overlay/recipe/node.h"
 #include "overlay/source/folder.h"
 #include "overlay/source/local/local_file.h"
+#include "overlay/source/pins.h"
 
 namespace graftfs {
 
@@ -29,6 +31,9 @@ struct SourceOptions {
   // Leaves out non-weight links that lead out of their source, for mounts that others can read.
   bool confine_links = false;
   std::shared_ptr<Journal> journal = std::make_shared<Journal>();
+  // If set, it sees each folder before anything is read from it.
+  std::function<void(Folder&)> on_open = {};
+  std::vector<Path> thin_chain = {};  // The records of the thin folders that are being opened.
 };
 
 // Where relative paths start. Those of a mergekit config may also start at the working folder, as
@@ -36,13 +41,14 @@ struct SourceOptions {
 struct Bases {
   Journal* journal;
   Path own;
+  WordScope words;
   std::optional<Path> working = {};
 };
 
 // Expands a path of the recipe, and makes it absolute.
 Path resolve_path(const Node& where, std::string_view text, const Bases& bases);
 
-// Returns the file that a source names, if it is a local YAML or JSON file.
+// Returns the file that a source names, if it is a local YAML or JSON file of no thin folder.
 std::optional<Path> find_yaml_source(const Node& source, const Bases& bases);
 
 // Returns the absolute path that a word of a recipe names, if a file or folder is there.
@@ -60,8 +66,12 @@ class Sources {
 
   // Opens a source in short form, or in long form with its pins checked. It does not take `view:`.
   // Unless only its other files are wanted, it reports a source that is one rank's part of a model.
-  ModelSource open(const Node& source, const Bases& bases, Diagnostics& diagnostics,
-                   bool wants_weights);
+  // Also returns its absolute path, or its URL at one commit.
+  std::pair<ModelSource, std::string> open(const Node& source, const Bases& bases,
+                                           Diagnostics& diagnostics, bool wants_weights);
+
+  // Counts what another plan has opened among this one's.
+  void adopt(const std::vector<FolderPtr>& folders, const std::vector<Path>& inputs);
 
   // Reads a small file that the recipe names, and counts it among the inputs.
   std::string read_input(const Node& where, const Path& path);
@@ -79,6 +89,7 @@ class Sources {
   struct Opened {
     FolderPtr folder;
     SourcePlace place;
+    std::string location;
   };
 
   LocalFileOptions file_options() const {
@@ -91,7 +102,7 @@ class Sources {
 
   SourceOptions options_;
   std::map<std::string, FolderPtr> by_location_;
-  std::map<std::pair<const Folder*, std::string>, FolderPtr> by_pins_;
+  std::map<std::pair<const Folder*, std::string>, std::pair<FolderPtr, Pins>> by_pins_;
   std::shared_ptr<Hub> hub_;  // Made when a source first needs it.
   std::vector<FolderPtr> folders_;
   std::vector<Path> inputs_;

@@ -1,0 +1,217 @@
+#include "fs/batch/thin.h"
+
+#include <fcntl.h>
+
+#include <algorithm>
+
+#include "base/buffer.h"
+#include "base/text.h"
+#include "overlay/plan/thin_plan.h"
+#include "overlay/plan/thin_record.h"
+#include "overlay/source/file_hash.h"
+#include "overlay/source/file_names.h"
+
+namespace graftfs {
+namespace {
+
+// A loader might take such files for the weights, and they may be larger than those.
+bool is_left_out_of_thin(const ViewFile& file) {
+  const std::string& path = file.path;
+  if (!file.tensors.empty()) return false;
+  if (path == kThinRecordFile || path == kManifestFile) return true;
+  if (path.ends_with(".json") && !contains(path, "/")) return false;
+  return stands_for_weights(path) || is_training_state(path);
+}
+
+// Where they find no safetensors, vLLM and SGLang load any other *.bin or *.pt, and they do not
+// miss the weights of a quantized model.
+bool may_pass_for_weights(const ViewFilePtr& file) {
+  const std::string& path = file->path;
+  return !contains(path, "/") && (path.ends_with(".bin") || path.ends_with(".pt")) &&
+         path != "training_args.bin";
+}
+
+// Without its base's weights beside it, transformers may put the adapter on another base.
+void refuse_own_adapter(const View& view) {
+  const auto has = [&](std::string_view name) {
+    return std::ranges::any_of(view.files, [&](const ViewFilePtr& file) {
+      return file->path == name && file->tensors.empty();
+    });
+  };
+  if (has(kAdapterConfigFile) && std::ranges::any_of(kAdapterWeightFiles, has))
+    fail(
+        "{}: a thin folder cannot hold the adapter that lies beside the weights; merge it, with "
+        "`--lora` or a `lora` step, or leave it out with `files: {{drop: \"adapter*\"}}`",
+        view.source);
+}
+
+// The flags that overrule a view's keys become those keys.
+Node body_with_flags(const ViewRecipe& view) {
+  const auto text = [](std::string_view word) { return Node::of_text(std::string(word), ""); };
+  Node body = view.body.without("for").without("allow");
+  if (view.loader)
+    body.add("for",
+             text(std::ranges::find(kLoaders, *view.loader, &LoaderNames::loader)->in_recipe));
+  std::vector<Node> codes;
+  for (const std::string& code : std::set(view.allowed.begin(), view.allowed.end()))
+    codes.push_back(text(code));
+  if (!codes.empty()) body.add("allow", Node::of_list(std::move(codes), ""));
+  if (view.output.shard_size) {
+    const Node* given = body.find("output");
+    Node output =
+        given != nullptr && given->is_map() ? given->without("shard_size") : Node::of_map({}, "");
+    output.add("shard_size", text(std::to_string(*view.output.shard_size)));
+    body = body.without("output");
+    body.add("output", std::move(output));
+  }
+  return body;
+}
+
+// Only the view and those that it is built on are recorded.
+void add_recipe(ThinRecord& record, const PlanBasis& basis) {
+  std::vector<std::string> names{record.view};
+  std::set<std::string> urls;
+  for (size_t next = 0; next < names.size(); ++next) {
+    const auto found = basis.resolutions->by_view.find(names[next]);
+    if (found == basis.resolutions->by_view.end()) continue;
+    for (const RecipeWord& word : found->second.words) {
+      record.meanings.emplace(word, basis.resolutions->meanings.at(word));
+      if (is_url(word.text)) urls.insert(word.text);
+    }
+    for (const std::string& other : found->second.views)
+      if (std::ranges::count(names, other) == 0) names.push_back(other);
+  }
+  const auto scrub = [&](const Node& word) {
+    const std::string bare = is_url(word.text()) ? without_secrets(word.text()) : "";
+    return urls.contains(bare) ? word.with_text(bare) : word;
+  };
+  for (auto& [word, meaning] : record.meanings) meaning = meaning.with_scalars(scrub);
+  Node views = Node::of_map({}, "");
+  for (const ViewRecipe& view : basis.recipe->views)
+    if (std::ranges::count(names, view.name) > 0)
+      views.add(view.name, body_with_flags(view).with_scalars(scrub));
+  record.recipe = names.size() == 1 && record.view == "." ? views.at(".")
+                                                          : Node::of_map({{"views", views}}, "");
+}
+
+std::vector<ThinEntry> source_entries(const std::vector<ViewFilePtr>& files, bool hashes,
+                                      CacheStore& cache, unsigned threads) {
+  std::map<std::string, const SourceFile*> by_name;
+  for (const SourceUse& use : source_uses(files)) {
+    const std::string& label = use.file->facts().label;
+    const bool is_local = !is_url(label) && use.file->local() != nullptr;
+    by_name.emplace(thin_source_name(is_local ? use.file->local()->path().native() : label),
+                    use.file);
+  }
+  std::vector<ThinEntry> entries;
+  std::vector<const SourceFile*> unknown;
+  std::vector<size_t> places;
+  for (const auto& [name, file] : by_name) {
+    const SourceFile::Facts& facts = file->facts();
+    if (hashes && !facts.sha256 && file->missing_bytes({{0, facts.size}}) == 0) {
+      unknown.push_back(file);
+      places.push_back(entries.size());
+    }
+    entries.push_back({name, facts.size, facts.identity, facts.sha256});
+  }
+  const std::vector<Digest> found = file_sha256s(unknown, &cache, threads);
+  for (size_t i = 0; i < found.size(); ++i) entries[places[i]].sha256 = found[i];
+  return entries;
+}
+
+// The record tells of every file, and repeats the recipe.
+mode_t mode_of_record(const View& view, const PlanBasis& basis) {
+  mode_t mode = 0444;
+  for (const ViewFilePtr& file : view.files)
+    if (!is_left_out_of_thin(*file)) mode &= file->mode;
+  const auto narrow = [&](const Path& path) {
+    if (struct stat status{}; ::stat(path.c_str(), &status) == 0) mode &= status.st_mode;
+  };
+  if (basis.recipe->file) narrow(*basis.recipe->file);
+  for (const auto& [path, config] : basis.merge_configs) narrow(path);
+  return mode | S_IRUSR;
+}
+
+void write_plain_file(const ViewFile& file, const Path& path) {
+  std::filesystem::create_directories(path.parent_path());
+  const File out(path, O_WRONLY | O_CREAT | O_EXCL, file.mode | S_IWUSR);
+  Buffer buffer(std::min(file.size, kMiB));
+  for (uint64_t offset = 0; offset < file.size; offset += kMiB) {
+    const Bytes piece = buffer.bytes().first(std::min(kMiB, file.size - offset));
+    file.read(offset, piece);
+    out.write(offset, piece);
+  }
+}
+
+}  // namespace
+
+std::vector<ViewFilePtr> files_behind_thin(const Plan& plan) {
+  std::vector<ViewFilePtr> files = all_files(plan);
+  std::erase_if(files, [](const ViewFilePtr& file) { return is_left_out_of_thin(*file); });
+  return files;
+}
+
+Plan thin_plan(const OpenTarget& target, bool hashes_sources, unsigned threads) {
+  const Plan& full = target.plan();
+  std::ranges::for_each(full.views, refuse_own_adapter);
+  Plan thin{.basis = full.basis, .folders = full.folders, .inputs = full.inputs};
+  for (const View& view : full.views) {
+    ThinRecord record{.version = GRAFTFS_VERSION, .view = view.name};
+    add_recipe(record, full.basis);
+    std::vector<ViewFilePtr> kept, unhashed;
+    for (const ViewFilePtr& file : view.files) {
+      if (is_left_out_of_thin(*file)) continue;
+      const bool is_weights = !file->tensors.empty();
+      ThinEntry entry{file->path, file->size, file->digest};
+      if (file->is_small())
+        entry.sha256 = content_sha256(*file);
+      else
+        unhashed.push_back(file);
+      (is_weights ? record.weights : record.files).push_back(std::move(entry));
+      if (!is_weights) kept.push_back(file);
+    }
+    record.sources = source_entries(unhashed, hashes_sources, target.cache(), threads);
+    for (const ThinEntry& source : record.sources)
+      if (!is_url(source.path))
+        thin.inputs.push_back(std::filesystem::weakly_canonical(source.path));
+
+    const auto add = [&](std::string_view name, std::string text) {
+      kept.push_back(plain_file(std::string(name),
+                                inline_data(std::move(text), mode_of_record(view, full.basis))));
+    };
+    if (std::ranges::any_of(kept, may_pass_for_weights))
+      add(kThinDecoyFile,
+          "This thin folder has no weights. This file keeps a loader without graftfs from taking\n"
+          "another file for them.\n");
+    // It comes last, so that a folder which has it is complete.
+    add(kThinRecordFile, thin_record_text(record));
+    thin.views.push_back({.name = view.name, .folder = view.folder, .files = std::move(kept)});
+  }
+  return thin;
+}
+
+void write_thin_folder(OpenTarget& target, const Path& folder) {
+  namespace stdfs = std::filesystem;
+  std::error_code error;
+  if (stdfs::exists(folder, error) && !(stdfs::is_directory(folder) && stdfs::is_empty(folder)))
+    fail("{}: a thin folder needs a new or empty folder", folder.native());
+  const Plan plan = thin_plan(target, false);
+  const bool is_new = stdfs::create_directories(folder, error);
+  if (error) fail("{}: cannot create: {}", folder.native(), error.message());
+  std::set<Path> made;
+  try {
+    for (const View& view : plan.views) {
+      for (const ViewFilePtr& file : view.files) {
+        const Path path = view.path_of(*file);
+        made.insert(folder / *path.begin());
+        write_plain_file(*file, folder / path);
+      }
+    }
+  } catch (...) {
+    for (const Path& path : made) stdfs::remove_all(path, error);
+    if (is_new) stdfs::remove(folder, error);
+    throw;
+  }
+}
+
+}  // namespace graftfs
