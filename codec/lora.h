@@ -14,17 +14,22 @@ class PackedFactor {
  public:
   static constexpr size_t kPanelColumns = 32;
 
+  // The even and the odd columns lie apart, as they do when pairs of BF16 are widened.
+  struct alignas(64) PanelRow {
+    float even[kPanelColumns / 2], odd[kPanelColumns / 2];
+  };
+
   // `values` is [rank, columns].
   PackedFactor(std::span<const float> values, size_t rank);
 
   size_t rank() const { return rank_; }
   size_t columns() const { return columns_; }
-  // As [panels, rank, kPanelColumns], the last panel padded with zeros.
-  std::span<const float> panels() const { return panels_; }
+  // As [panels, rank], the last panel padded with zeros.
+  std::span<const PanelRow> panels() const { return panels_; }
 
  private:
   size_t rank_, columns_;
-  std::vector<float> panels_;
+  std::vector<PanelRow> panels_;
 };
 
 // delta[i, j] = scale * sum(left[k, i] * right[k, j]). The sum starts at zero and takes one fused

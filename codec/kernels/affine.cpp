@@ -49,18 +49,28 @@ bool quantize_affine_groups(const GroupRun& run, Bytes stored_biases) {
   return encode_tiles<T>(run, [&](const std::byte* values, size_t first, size_t groups,
                                   std::byte* codes) GRAFTFS_INLINE {
     Peak peak;
+    Words paired_peak = words(0);
     for (size_t group = 0; group < groups; ++group) {
       Floats low = floats(std::numeric_limits<float>::max());
       Floats high = hn::Neg(low);
-      visit_group<T>(values + group * group_size * kWidth<T>, group_size,
-                     [&](size_t, Floats x) GRAFTFS_INLINE {
-                       low = hn::Min(low, x);
-                       high = hn::Max(high, x);
-                       peak.add(x);
-                     });
+      const std::byte* start = values + group * group_size * kWidth<T>;
+      if (is_paired<T>(group_size)) {
+        visit_pairs(start, group_size, [&](size_t, Words pairs) GRAFTFS_INLINE {
+          low = hn::Min(low, hn::Min(even_of(pairs), odd_of(pairs)));
+          high = hn::Max(high, hn::Max(even_of(pairs), odd_of(pairs)));
+          paired_peak = PickLargerHalves()(paired_peak, pair_magnitudes(pairs));
+        });
+      } else {
+        visit_group<T>(start, group_size, [&](size_t, Floats x) GRAFTFS_INLINE {
+          low = hn::Min(low, x);
+          high = hn::Max(high, x);
+          peak.add(x);
+        });
+      }
       lows.set(group, low);
       highs.set(group, high);
     }
+    peak.add(larger_of_pair(paired_peak));
     lows.pad(groups);
     highs.pad(groups);
 
@@ -80,12 +90,11 @@ bool quantize_affine_groups(const GroupRun& run, Bytes stored_biases) {
       prefetch_next_tile<T>(values + group * group_size * kWidth<T>, group_size);
       const Floats divisor = floats(divisors[group]);
       const Floats bias = floats(biases[group]);
-      visit_group<T>(values + group * group_size * kWidth<T>, group_size,
-                     [&](size_t i, Floats x) GRAFTFS_INLINE {
-                       // No value lies before the grid's start, so only its end needs a clamp.
-                       const Floats steps = hn::Min((x - bias) / divisor, floats(top_code));
-                       store_unsigned<uint8_t>(integer_code(steps), codes + i);
-                     });
+      encode_group<T>(values + group * group_size * kWidth<T>, group_size, codes,
+                      [&](Floats x) GRAFTFS_INLINE {
+                        // No value lies before the grid's start, so only its end needs a clamp.
+                        return integer_code(hn::Min((x - bias) / divisor, floats(top_code)));
+                      });
     }
     return true;
   });

@@ -9,7 +9,7 @@
 #define HWY_TARGET_INCLUDE "codec/kernels/arithmetic.cpp"
 #include <hwy/foreach_target.h>
 
-#include "codec/kernels/floats-inl.h"
+#include "codec/kernels/pairs-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace graftfs::HWY_NAMESPACE {
@@ -49,9 +49,7 @@ bool linear_kernel(Dtype dtype, ConstBytes in, float factor, float addend, Bytes
 float largest_magnitude_kernel(Dtype dtype, ConstBytes in) {
   return with_plain_float(dtype, [in]<Dtype T>(DtypeTag<T>) HWY_ATTR {
     Peak peak;
-    for_each_vector(in.size() / kWidth<T>, [&](size_t i, size_t lanes) GRAFTFS_INLINE {
-      peak.add(load<T>(in.data() + i * kWidth<T>, lanes));
-    });
+    add_to_peak<T>(in.data(), in.size() / kWidth<T>, peak);
     return peak.value();
   });
 }

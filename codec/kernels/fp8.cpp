@@ -8,6 +8,7 @@
 #define HWY_TARGET_INCLUDE "codec/kernels/fp8.cpp"
 #include <hwy/foreach_target.h>
 
+#include "codec/kernels/pairs-inl.h"
 #include "codec/kernels/rules-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -40,13 +41,68 @@ HWY_INLINE void visit_runs(const Stripe& stripe, const Visit& visit) {
 }
 
 template <Dtype T>
+HWY_INLINE void divide_and_encode(const std::byte* values, size_t count, float divisor,
+                                  std::byte* codes) {
+  for_each_vector(count, [&](size_t i, size_t lanes) GRAFTFS_INLINE {
+    const Floats x = load<T>(values + i * kWidth<T>, lanes);
+    store_codes(Fp8Rule<T>::code(x / floats(divisor)), codes + i, lanes);
+  });
+}
+
+// Gives the same codes for BF16 from 16-bit integers, and returns how many. It stops at a vector
+// with a subnormal code, which about one weight in 10,000 has.
+//
+// The bits of a quotient are the difference of the operands' bits, less a correction that is
+// proportional to the gap between their fractions, with one slope for each sign of that gap. No
+// quotient of 8-bit significands is within 1/510 of a step from a tie, so slopes of 15 bits round
+// them all correctly.
+HWY_INLINE size_t subtract_and_encode(const std::byte* values, size_t count, float divisor,
+                                      std::byte* codes) {
+  const hn::ScalableTag<int16_t> tag;
+  const hn::Rebind<int8_t, decltype(tag)> byte_tag;
+  const auto all = [tag](int n) GRAFTFS_INLINE { return hn::Set(tag, static_cast<int16_t>(n)); };
+  constexpr int kBinade = 128, kBelowHalf = 7;
+  const int bits = std::bit_cast<int>(divisor) >> 16, fraction = bits % kBinade;
+  const int slope = (65536 * fraction / (kBinade + fraction) + 1) / 2;
+  const int slope_below = -(65536 * (kBinade - fraction) / (kBinade + fraction) + 1) / 2;
+
+  size_t i = 0;
+  for (; i + hn::Lanes(tag) <= count; i += hn::Lanes(tag)) {
+    const auto x = hn::LoadU(tag, reinterpret_cast<const int16_t*>(values) + i);
+    const auto size = x & all(0x7FFF);
+    const auto gap = (x & all(kBinade - 1)) - all(fraction);
+    const auto correction =
+        hn::Max(hn::MulFixedPoint15(gap, all(slope)), hn::MulFixedPoint15(gap, all(slope_below)));
+    // With E4M3's bias of 7, this is the code in sixteenths, and just under half a code more.
+    const auto fine = size - all(bits - 7 * kBinade - kBelowHalf) - correction;
+    // The four binades under the first normal one are moved to the least integers.
+    const auto moved = fine + all(INT16_MIN + 3 * kBinade - kBelowHalf);
+    if (HWY_UNLIKELY(!hn::AllFalse(tag, moved < all(INT16_MIN + 4 * kBinade)))) break;
+    const auto nearest = hn::ShiftRight<4>(fine + (hn::ShiftRight<4>(fine) & all(1)));
+    const auto code = hn::Max(nearest, all(0)) | hn::ShiftRight<8>(x ^ size);
+    hn::StoreU(hn::DemoteTo(byte_tag, code), byte_tag, reinterpret_cast<int8_t*>(codes) + i);
+  }
+  return i;
+}
+
+template <Dtype T>
+HWY_INLINE void encode_run(const std::byte* values, size_t count, float divisor, std::byte* codes) {
+  // Under a smaller divisor, subnormal values would matter and quotients could pass 448.
+  if (T != Dtype::BF16 || divisor < 0x1p-100F)
+    return divide_and_encode<T>(values, count, divisor, codes);
+  for (size_t i = 0; i < count; i += kPairedLanes) {
+    i += subtract_and_encode(values + i * kWidth<T>, count - i, divisor, codes + i);
+    divide_and_encode<T>(values + i * kWidth<T>, std::min(kPairedLanes, count - i), divisor,
+                         codes + i);
+  }
+}
+
+template <Dtype T>
 bool quantize_stripe(const Stripe stripe) {
   Peak peaks[kStripeBlocks];
   visit_runs(stripe, [&](size_t block, size_t first, size_t count) GRAFTFS_INLINE {
     Peak peak = peaks[block];
-    for_each_vector(count, [&](size_t i, size_t lanes) GRAFTFS_INLINE {
-      peak.add(load<T>(stripe.values + (first + i) * kWidth<T>, lanes));
-    });
+    add_to_peak<T>(stripe.values + first * kWidth<T>, count, peak);
     peaks[block] = peak;
   });
 
@@ -59,11 +115,7 @@ bool quantize_stripe(const Stripe stripe) {
   }
 
   visit_runs(stripe, [&](size_t block, size_t first, size_t count) GRAFTFS_INLINE {
-    const Floats divisor = floats(divisors[block]);
-    for_each_vector(count, [&](size_t i, size_t lanes) GRAFTFS_INLINE {
-      const Floats x = load<T>(stripe.values + (first + i) * kWidth<T>, lanes);
-      store_codes(Fp8Rule<T>::code(x / divisor), stripe.codes + first + i, lanes);
-    });
+    encode_run<T>(stripe.values + first * kWidth<T>, count, divisors[block], stripe.codes + first);
   });
   return true;
 }

@@ -11,6 +11,7 @@
 #include <algorithm>
 
 #include "codec/kernels/codes-inl.h"
+#include "codec/kernels/pairs-inl.h"
 #include "codec/quantize.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -30,6 +31,38 @@ HWY_INLINE void visit_group(const std::byte* group, size_t group_size, const Vis
       visit(start + lane, load<T>(group + (start + lane) * kWidth<T>));
     start += kSmallestGroup;
   } while (start < group_size);
+}
+
+// Whether a group can be read as whole vectors of pairs.
+template <Dtype T>
+HWY_INLINE bool is_paired(size_t group_size) {
+  return T == Dtype::BF16 && (kPairedLanes <= kSmallestGroup || kPairedLanes <= group_size);
+}
+
+// Calls `visit(first, pairs)` for each vector of such a group.
+template <typename Visit>
+HWY_INLINE void visit_pairs(const std::byte* group, size_t group_size, const Visit& visit) {
+  size_t start = 0;
+  do {
+    visit(start, load_pairs(group + start * kWidth<Dtype::BF16>));
+    start += kPairedLanes;
+  } while (start < group_size);
+}
+
+// Stores `code_of(values)` for a group, a byte each.
+template <Dtype T, typename CodeOf>
+HWY_INLINE void encode_group(const std::byte* group, size_t group_size, std::byte* codes,
+                             const CodeOf& code_of) {
+  if (is_paired<T>(group_size)) {
+    visit_pairs(group, group_size, [&](size_t i, Words pairs) GRAFTFS_INLINE {
+      const Words even = code_of(even_of(pairs)), odd = code_of(odd_of(pairs));
+      store_unsigned<uint16_t>((even & words(0xFF)) | hn::ShiftLeft<8>(odd), codes + i);
+    });
+  } else {
+    visit_group<T>(group, group_size, [&](size_t i, Floats x) GRAFTFS_INLINE {
+      store_unsigned<uint8_t>(code_of(x), codes + i);
+    });
+  }
 }
 
 // The first stage waits for memory and the last for arithmetic, so the last prefetches the next
@@ -55,7 +88,18 @@ class GroupExtremes {
   // One lane for each of the kLanes groups from `first`.
   template <size_t kGroups = kLanes, typename Pick>
   HWY_INLINE Floats reduce(size_t first, [[maybe_unused]] const Pick& pick) const {
-#if HWY_TARGET != HWY_SCALAR
+#if HWY_TARGET == HWY_AVX2
+    // Here a shuffle across the halves of a vector is slow, so only the last round has any.
+    if constexpr (kGroups == 2 || kGroups == 4) {
+      const Floats a = reduce<kGroups / 2>(first, pick);
+      const Floats b = reduce<kGroups / 2>(first + 4 / kGroups, pick);
+      return pick(hn::InterleaveLower(FloatTag(), a, b), hn::InterleaveUpper(FloatTag(), a, b));
+    } else if constexpr (kGroups == 8) {
+      const Floats low = reduce<4>(first, pick), high = reduce<4>(first + 4, pick);
+      return pick(hn::ConcatLowerLower(FloatTag(), high, low),
+                  hn::ConcatUpperUpper(FloatTag(), high, low));
+    }
+#elif HWY_TARGET != HWY_SCALAR
     if constexpr (kGroups > 1) {
       const Floats low = reduce<kGroups / 2>(first, pick);
       const Floats high = reduce<kGroups / 2>(first + kGroups / 2, pick);

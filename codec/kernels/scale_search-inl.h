@@ -27,6 +27,13 @@ HWY_INLINE Floats nearest_level(Floats value, float least, float most) {
          floats(kRounder);
 }
 
+// Whether the CPU's own rounding gives what nearest_level does, for all values up to `farthest`.
+// Highway's emulation of it misses near a half.
+HWY_INLINE bool rounds_natively(Floats farthest) {
+  return HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128 &&
+         hn::AllTrue(FloatTag(), magnitude_of(farthest) < floats(0x1p21F));
+}
+
 HWY_INLINE int nearest_integer(float value) {
   return static_cast<int>(std::bit_cast<uint32_t>(value + kRounder) & 0x7FFFFF) - 0x400000;
 }
@@ -50,11 +57,12 @@ class RangeFitter {
   HWY_INLINE RangeFitter() : best_{floats(0), floats(0), floats(0), floats(0)}, proposed_(best_) {}
 
   HWY_INLINE void start(const Columns<32>& x, float top) {
-    Floats squares = floats(0), least = floats(0);
+    Floats squares = floats(0);
+    least_ = floats(0);
     most_ = x[0];
     for (size_t i = 0; i < 32; ++i) {
       squares += x[i] * x[i];
-      least = hn::Min(least, x[i]);
+      least_ = hn::Min(least_, x[i]);
       most_ = hn::Max(most_, x[i]);
     }
     const Floats rms = hn::Sqrt(squares / floats(32));
@@ -64,10 +72,11 @@ class RangeFitter {
       sum_w_ += weights_[i];
       sum_x_ += weights_[i] * x[i];
     }
-    const auto is_flat = most_ == least;
-    const Floats inverse = hn::IfThenZeroElse(is_flat, floats(top) / (most_ - least));
-    best_ = {hn::IfThenZeroElse(is_flat, floats(1) / inverse), least, inverse, least};
-    for (size_t i = 0; i < 32; ++i) levels_.set(i, nearest_level(inverse * (x[i] - least), 0, top));
+    const auto is_flat = most_ == least_;
+    const Floats inverse = hn::IfThenZeroElse(is_flat, floats(top) / (most_ - least_));
+    best_ = {hn::IfThenZeroElse(is_flat, floats(1) / inverse), least_, inverse, least_};
+    for (size_t i = 0; i < 32; ++i)
+      levels_.set(i, nearest_level(inverse * (x[i] - least_), 0, top));
     // Nothing beats an error of zero.
     least_error_ = hn::IfThenZeroElse(is_flat, error_of(x, best_));
   }
@@ -76,14 +85,24 @@ class RangeFitter {
   HWY_INLINE void propose(const Columns<32>& x, float range, float top) {
     const Floats origin = best_.offset, inverse = floats(range) / (most_ - origin);
     Floats sum_l = floats(0), sum_ll = floats(0), sum_lx = floats(0);
+    const auto add_levels = [&](const auto& level_of) GRAFTFS_INLINE {
 #pragma GCC unroll 4
-    for (size_t i = 0; i < 32; ++i) {
-      const Floats level = nearest_level(inverse * (x[i] - origin), 0, top);
-      const Floats weighted = weights_[i] * level;
-      sum_l += weighted;
-      sum_ll += weighted * level;
-      sum_lx += weighted * x[i];
-      levels_.set(i, level);
+      for (size_t i = 0; i < 32; ++i) {
+        const Floats level = level_of(inverse * (x[i] - origin));
+        const Floats weighted = weights_[i] * level;
+        sum_l += weighted;
+        sum_ll += weighted * level;
+        sum_lx += weighted * x[i];
+        levels_.set(i, level);
+      }
+    };
+    // The largest value comes out near `range`, so only the least can be far off.
+    if (rounds_natively(inverse * (least_ - origin))) {
+      add_levels([top](Floats value) GRAFTFS_INLINE {
+        return hn::Round(hn::Clamp(value, floats(0), floats(top)));
+      });
+    } else {
+      add_levels([top](Floats value) GRAFTFS_INLINE { return nearest_level(value, 0, top); });
     }
     determinant_ = sum_w_ * sum_ll - sum_l * sum_l;
     const Floats offset = (sum_ll * sum_x_ - sum_l * sum_lx) / determinant_;
@@ -116,7 +135,7 @@ class RangeFitter {
   }
 
   Columns<32> weights_, levels_;
-  Floats most_, sum_w_, sum_x_, least_error_, determinant_;
+  Floats least_, most_, sum_w_, sum_x_, least_error_, determinant_;
   Fit best_, proposed_;
 };
 

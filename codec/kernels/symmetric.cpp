@@ -11,6 +11,7 @@
 #include <hwy/foreach_target.h>
 
 #include "codec/kernels/groups-inl.h"
+#include "codec/kernels/nvfp4_steps-inl.h"
 #include "codec/kernels/rules-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -27,18 +28,42 @@ HWY_INLINE void store_scales(const ByteScales& scales, Bytes out, size_t first, 
   store_codes(scales.stored, &out[first], count);
 }
 
-// Returns the largest magnitude of all.
-template <Dtype T>
-HWY_NOINLINE float find_peaks(const std::byte* values, size_t groups, size_t group_size,
-                              GroupExtremes& peaks) {
-  Peak overall;
-  for (size_t group = 0; group < groups; ++group, values += group_size * kWidth<T>) {
-    Peak peak;
-    visit_group<T>(values, group_size, [&](size_t, Floats x) GRAFTFS_INLINE { peak.add(x); });
-    peaks.set(group, peak.lanes());
-    overall.add(peak.lanes());
+// For magnitudes, among which it keeps a NaN.
+struct PickLargerBits {
+  HWY_INLINE Floats operator()(Floats a, Floats b) const {
+    return hn::BitCast(FloatTag(), hn::Max(hn::BitCast(IntTag(), a), hn::BitCast(IntTag(), b)));
   }
-  peaks.pad(groups);
+};
+
+// Leaves the largest magnitude of each group in `peaks`, and returns the largest of all. Short
+// groups gain from a `group_size` that is a constant.
+template <Dtype T, typename Size>
+HWY_NOINLINE float find_peaks(const std::byte* values, size_t groups, Size group_size,
+                              float* peaks) {
+  GroupExtremes lanes;
+  for (size_t group = 0; group < groups; ++group, values += group_size * kWidth<T>) {
+    if (is_paired<T>(group_size)) {
+      Words largest = pair_magnitudes(load_pairs(values));
+      visit_pairs(values, group_size, [&](size_t, Words pairs) GRAFTFS_INLINE {
+        largest = PickLargerHalves()(largest, pair_magnitudes(pairs));
+      });
+      lanes.set(group, from_bits(largest));
+    } else {
+      Peak peak;
+      visit_group<T>(values, group_size, [&](size_t, Floats x) GRAFTFS_INLINE { peak.add(x); });
+      lanes.set(group, peak.lanes());
+    }
+  }
+  lanes.pad(groups);
+
+  Peak overall;
+  for (size_t group = 0; group < groups; group += kLanes) {
+    const Floats found = T == Dtype::BF16
+                             ? larger_of_pair(bits_of(lanes.reduce(group, PickLargerHalves())))
+                             : lanes.reduce(group, PickLargerBits());
+    overall.add(found);
+    store_aligned(found, peaks + group);
+  }
   return overall.value();
 }
 
@@ -46,7 +71,7 @@ template <Dtype T, typename Rule>
 HWY_NOINLINE bool quantize_groups(const GroupRun& run, const Rule rule,
                                   float peak_limit = std::numeric_limits<float>::infinity()) {
   const size_t group_size = run.group_size;
-  GroupExtremes peaks;
+  HWY_ALIGN float peaks[kTileGroups];
   HWY_ALIGN float divisors[kTileGroups];
 
   return encode_tiles<T>(run, [&](const std::byte* values, size_t first, size_t groups,
@@ -54,7 +79,7 @@ HWY_NOINLINE bool quantize_groups(const GroupRun& run, const Rule rule,
     if (!(find_peaks<T>(values, groups, group_size, peaks) < peak_limit)) return false;
 
     for (size_t group = 0; group < groups; group += kLanes) {
-      const auto scales = rule.scales(peaks.reduce(group, PickLarger()));
+      const auto scales = rule.scales(load_aligned(peaks + group));
       store_scales<T>(scales, run.scales, first + group, groups - group);
       store_aligned(scales.divisor, divisors + group);
     }
@@ -62,10 +87,31 @@ HWY_NOINLINE bool quantize_groups(const GroupRun& run, const Rule rule,
     for (size_t group = 0; group < groups; ++group, codes += group_size) {
       prefetch_next_tile<T>(values + group * group_size * kWidth<T>, group_size);
       const Floats divisor = floats(divisors[group]);
-      visit_group<T>(values + group * group_size * kWidth<T>, group_size,
-                     [&](size_t i, Floats x) GRAFTFS_INLINE {
-                       store_unsigned<uint8_t>(rule.code(x / divisor), codes + i);
-                     });
+      encode_group<T>(values + group * group_size * kWidth<T>, group_size, codes,
+                      [&](Floats x) GRAFTFS_INLINE { return rule.code(x / divisor); });
+    }
+    return true;
+  });
+}
+
+HWY_NOINLINE bool quantize_nvfp4_by_steps(const GroupRun& run, float global_scale) {
+  constexpr Dtype T = Dtype::BF16;
+  constexpr std::integral_constant<size_t, kSmallestGroup> group_size;
+  const Nvfp4Rule<T> rule{global_scale};
+  const Nvfp4Steps steps(global_scale);
+  HWY_ALIGN float peaks[kTileGroups];
+
+  return encode_tiles<T>(run, [&](const std::byte* values, size_t first, size_t groups,
+                                  std::byte* codes) GRAFTFS_INLINE {
+    if (!std::isfinite(find_peaks<T>(values, groups, group_size, peaks))) return false;
+    const Bytes scales = run.scales.subspan(first, groups);
+    for (size_t group = 0; group < groups; group += kLanes)
+      store_scales<T>(rule.scales(load_aligned(peaks + group)), scales, group, groups - group);
+    for (const std::byte scale : scales) {
+      prefetch_next_tile<T>(values, kSmallestGroup);
+      steps.encode(values, scale, codes);
+      values += kSmallestGroup * kWidth<T>;
+      codes += kSmallestGroup;
     }
     return true;
   });
@@ -77,6 +123,8 @@ bool symmetric_kernel(const GroupRun& run, SymmetricFormat format, float global_
       case SymmetricFormat::Integer:
         return quantize_groups<T>(run, IntegerRule<T>{static_cast<float>(1U << (run.bits - 1))});
       case SymmetricFormat::Nvfp4:
+        if (T == Dtype::BF16 && Nvfp4Steps::suits(global_scale))
+          return quantize_nvfp4_by_steps(run, global_scale);
         return quantize_groups<T>(run, Nvfp4Rule<T>{global_scale});
       case SymmetricFormat::Mxfp4:
         return quantize_groups<T>(run, Mxfp4Rule<T>(), Mxfp4Rule<T>::kPeakLimit);

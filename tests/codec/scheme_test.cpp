@@ -60,15 +60,15 @@ std::vector<OddBuffer> encode_in_runs(const Scheme& scheme, Dtype dtype, const S
   return parts;
 }
 
-void expect_as_modelled(const Scheme& scheme, Dtype dtype, const Shape& shape,
-                        const Values& weight) {
+void expect_as_modelled(const Scheme& scheme, Dtype dtype, const Shape& shape, const Values& weight,
+                        const std::vector<uint64_t>& steps = {1, 19, 100000}) {
   SCOPED_TRACE(fmt::format("{} {} in groups of {}", dtype_name(dtype), shape_text(shape),
                            scheme.facts().group_size));
   const std::vector<Blob> expected = SchemeModel(scheme, dtype).encode(weight, shape);
   const float peak = SchemeModel::peak_of(weight);
   OddBuffer in(stored(dtype, weight));
   on_every_target([&] {
-    for (const uint64_t step : {1, 19, 100000}) {
+    for (const uint64_t step : steps) {
       const auto parts = encode_in_runs(scheme, dtype, shape, in.bytes(), peak, step);
       ASSERT_EQ(parts.size(), expected.size());
       for (size_t i = 0; i < parts.size(); ++i)
@@ -142,6 +142,40 @@ TEST(Schemes, Fp8TakesRowsOfAnyLength) {
       expect_as_modelled(*make_scheme("fp8"), dtype, shape, weight);
       expect_as_modelled(*make_scheme("fp8-block"), dtype, shape, weight);
     }
+  }
+}
+
+// Appends groups that start with `peak`. The rest are both zeros, and then each BF16 value of
+// either sign in the `binades` below the peak.
+void append_sweep(Values& weight, uint64_t peak, uint64_t binades, size_t group_size) {
+  const Format format = format_of(Dtype::BF16);
+  const auto append = [&](uint64_t code) {
+    if (weight.size() % group_size == 0)
+      weight.push_back(static_cast<float>(value_of(format, peak)));
+    weight.push_back(static_cast<float>(value_of(format, code)));
+  };
+  for (const uint64_t sign : {0, 0x8000}) {
+    append(sign);
+    for (uint64_t code = peak - binades * 128; code < peak; ++code) append(sign + code);
+  }
+  while (weight.size() % group_size != 0) append(0);
+}
+
+TEST(Schemes, Fp8RoundsEveryQuotientOfBf16) {
+  constexpr uint64_t kColumns = 5184;
+  Values weight;
+  for (uint64_t fraction = 0; fraction < 128; ++fraction)
+    append_sweep(weight, (21 + fraction * 11 % 234) * 128 + fraction, 20, kColumns);
+  expect_as_modelled(*make_scheme("fp8"), Dtype::BF16, {128, kColumns}, weight, {128});
+}
+
+TEST(Schemes, Nvfp4RoundsEveryBf16UnderEveryScale) {
+  // The first gives a global scale of 1, under which quotients can be ties.
+  for (const uint64_t largest : {0x4528, 0x3DCD}) {
+    Values weight;
+    for (uint64_t peak = largest; peak > largest - 19 * 128; peak -= 13)
+      append_sweep(weight, peak, 5, 16);
+    expect_as_modelled(*make_scheme("nvfp4"), Dtype::BF16, {1, weight.size()}, weight, {100000});
   }
 }
 
