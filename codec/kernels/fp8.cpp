@@ -90,10 +90,11 @@ HWY_INLINE void encode_run(const std::byte* values, size_t count, float divisor,
   // Under a smaller divisor, subnormal values would matter and quotients could pass 448.
   if (T != Dtype::BF16 || divisor < 0x1p-100F)
     return divide_and_encode<T>(values, count, divisor, codes);
-  for (size_t i = 0; i < count; i += kPairedLanes) {
+  // A row with a far outlier has many subnormal codes, and stopping at each would be slower.
+  constexpr size_t kDivided = 64;
+  for (size_t i = 0; i < count; i += kDivided) {
     i += subtract_and_encode(values + i * kWidth<T>, count - i, divisor, codes + i);
-    divide_and_encode<T>(values + i * kWidth<T>, std::min(kPairedLanes, count - i), divisor,
-                         codes + i);
+    divide_and_encode<T>(values + i * kWidth<T>, std::min(kDivided, count - i), divisor, codes + i);
   }
 }
 
