@@ -30,6 +30,7 @@ def graftfs(*args, status=0, **options):
     if (
         args[:1] in [("mount",), ("unmount",), ("run",), ("status",), ("reload",), ("restart",)]
         and "--no-mount" not in args
+        and "--thin" not in args
     ):
         needs.require(needs.MOUNT)
     options.setdefault("timeout", TIMEOUT)

@@ -1,11 +1,13 @@
 #include "fs/batch/thin.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <algorithm>
 
 #include "base/buffer.h"
 #include "base/text.h"
+#include "overlay/mergekit/config.h"
 #include "overlay/plan/thin_plan.h"
 #include "overlay/plan/thin_record.h"
 #include "overlay/source/file_hash.h"
@@ -48,7 +50,10 @@ void refuse_own_adapter(const View& view) {
 // The flags that overrule a view's keys become those keys.
 Node body_with_flags(const ViewRecipe& view) {
   const auto text = [](std::string_view word) { return Node::of_text(std::string(word), ""); };
-  Node body = view.body.without("for").without("allow");
+  Node body = Node::of_map({}, "");
+  for (const auto& [key, value] : view.body.entries())
+    if (!is_one_of(key.text(), {"for", "allow"}))
+      body.add(key.text(), is_merge_config(value) ? without_ignored_keys(value) : value);
   if (view.loader)
     body.add("for",
              text(std::ranges::find(kLoaders, *view.loader, &LoaderNames::loader)->in_recipe));
@@ -67,7 +72,7 @@ Node body_with_flags(const ViewRecipe& view) {
   return body;
 }
 
-// Only the view and those that it is built on are recorded.
+// Only the view and those that it is built on are recorded, and no URL keeps its query.
 void add_recipe(ThinRecord& record, const PlanBasis& basis) {
   std::vector<std::string> names{record.view};
   std::set<std::string> urls;
@@ -94,28 +99,47 @@ void add_recipe(ThinRecord& record, const PlanBasis& basis) {
                                                           : Node::of_map({{"views", views}}, "");
 }
 
-std::vector<ThinEntry> source_entries(const std::vector<ViewFilePtr>& files, bool hashes,
-                                      CacheStore& cache, unsigned threads) {
-  std::map<std::string, const SourceFile*> by_name;
-  for (const SourceUse& use : source_uses(files)) {
-    const std::string& label = use.file->facts().label;
-    const bool is_local = !is_url(label) && use.file->local() != nullptr;
-    by_name.emplace(thin_source_name(is_local ? use.file->local()->path().native() : label),
-                    use.file);
+// Knows the hashes of files that several views share.
+class ThinHashes {
+ public:
+  ThinHashes(const Plan& plan, bool of_sources, CacheStore& cache, unsigned threads) {
+    if (!of_sources) return;
+    std::vector<ViewFilePtr> files = files_behind_thin(plan);
+    std::erase_if(files, [](const ViewFilePtr& file) { return file->is_small(); });
+    std::vector<const SourceFile*> present;
+    for (const SourceUse& use : source_uses(files))
+      if (use.file->missing_bytes({{0, use.file->facts().size}}) == 0) present.push_back(use.file);
+    const std::vector<Digest> hashes = file_sha256s(present, &cache, threads);
+    for (size_t i = 0; i < hashes.size(); ++i) sources_.emplace(present[i], hashes[i]);
   }
+
+  std::optional<Digest> of(const SourceFile& file) const {
+    const auto known = sources_.find(&file);
+    return known != sources_.end() ? known->second : file.facts().sha256;
+  }
+
+  Digest of(const ViewFile& file) {
+    if (!files_.contains(file.digest)) files_.emplace(file.digest, content_sha256(file));
+    return files_.at(file.digest);
+  }
+
+ private:
+  std::map<const SourceFile*, Digest> sources_;
+  std::map<Digest, Digest> files_;
+};
+
+std::vector<ThinEntry> source_entries(const std::vector<ViewFilePtr>& files,
+                                      const ThinHashes& hashes) {
   std::vector<ThinEntry> entries;
-  std::vector<const SourceFile*> unknown;
-  std::vector<size_t> places;
-  for (const auto& [name, file] : by_name) {
-    const SourceFile::Facts& facts = file->facts();
-    if (hashes && !facts.sha256 && file->missing_bytes({{0, facts.size}}) == 0) {
-      unknown.push_back(file);
-      places.push_back(entries.size());
-    }
-    entries.push_back({name, facts.size, facts.identity, facts.sha256});
+  for (const SourceUse& use : source_uses(files)) {
+    const SourceFile::Facts& facts = use.file->facts();
+    const File* local = is_url(facts.label) ? nullptr : use.file->local();
+    entries.push_back({thin_source_name(local != nullptr ? local->path().native() : facts.label),
+                       facts.size, facts.identity, hashes.of(*use.file)});
   }
-  const std::vector<Digest> found = file_sha256s(unknown, &cache, threads);
-  for (size_t i = 0; i < found.size(); ++i) entries[places[i]].sha256 = found[i];
+  std::ranges::sort(entries, {}, &ThinEntry::path);
+  const auto is_same = [](const ThinEntry& a, const ThinEntry& b) { return a.path == b.path; };
+  entries.erase(std::unique(entries.begin(), entries.end(), is_same), entries.end());
   return entries;
 }
 
@@ -125,7 +149,10 @@ mode_t mode_of_record(const View& view, const PlanBasis& basis) {
   for (const ViewFilePtr& file : view.files)
     if (!is_left_out_of_thin(*file)) mode &= file->mode;
   const auto narrow = [&](const Path& path) {
-    if (struct stat status{}; ::stat(path.c_str(), &status) == 0) mode &= status.st_mode;
+    struct stat status {};
+    if (::stat(path.c_str(), &status) != 0) return;
+    mode &= status.st_mode;
+    if ((status.st_mode & S_IROTH) == 0 && status.st_gid != ::getegid()) mode &= S_IRUSR;
   };
   if (basis.recipe->file) narrow(*basis.recipe->file);
   for (const auto& [path, config] : basis.merge_configs) narrow(path);
@@ -154,6 +181,7 @@ std::vector<ViewFilePtr> files_behind_thin(const Plan& plan) {
 Plan thin_plan(const OpenTarget& target, bool hashes_sources, unsigned threads) {
   const Plan& full = target.plan();
   std::ranges::for_each(full.views, refuse_own_adapter);
+  ThinHashes hashes(full, hashes_sources, target.cache(), threads);
   Plan thin{.basis = full.basis, .folders = full.folders, .inputs = full.inputs};
   for (const View& view : full.views) {
     ThinRecord record{.version = GRAFTFS_VERSION, .view = view.name};
@@ -164,13 +192,13 @@ Plan thin_plan(const OpenTarget& target, bool hashes_sources, unsigned threads) 
       const bool is_weights = !file->tensors.empty();
       ThinEntry entry{file->path, file->size, file->digest};
       if (file->is_small())
-        entry.sha256 = content_sha256(*file);
+        entry.sha256 = hashes.of(*file);
       else
         unhashed.push_back(file);
       (is_weights ? record.weights : record.files).push_back(std::move(entry));
       if (!is_weights) kept.push_back(file);
     }
-    record.sources = source_entries(unhashed, hashes_sources, target.cache(), threads);
+    record.sources = source_entries(unhashed, hashes);
     for (const ThinEntry& source : record.sources)
       if (!is_url(source.path))
         thin.inputs.push_back(std::filesystem::weakly_canonical(source.path));

@@ -9,6 +9,10 @@ namespace graftfs {
 namespace {
 
 constexpr size_t kMaxMergedModels = 1000;
+constexpr std::string_view kMergeKeys[] = {
+    "merge_method",  "models", "slices",    "modules",   "base_model",
+    "parameters",    "dtype",  "out_dtype", "tokenizer", "tokenizer_source",
+    "chat_template", "seed",   "name"};
 
 const MergeMethod& method_named(const Node& name) {
   std::vector<std::string_view> names;
@@ -39,11 +43,7 @@ class ConfigParser {
     for (const char* key : {"steps", "views", "from"})
       if (const Node* found = document.find(key))
         found->refuse("`{}` belongs in a recipe, which names this config in its `from`", key);
-    pass_over_other_keys(
-        document,
-        {"merge_method", "models", "slices", "modules", "base_model", "parameters", "dtype",
-         "out_dtype", "tokenizer", "tokenizer_source", "chat_template", "seed", "name"},
-        context_);
+    pass_over_other_keys(document, {std::begin(kMergeKeys), std::end(kMergeKeys)}, context_);
     config_.method = &method_named(document.at("merge_method"));
     if (const Node* base = find_given(document, "base_model")) base_ = model_named(*base);
     config_.settings = settings_in(document, false);
@@ -251,6 +251,13 @@ class ConfigParser {
 };
 
 }  // namespace
+
+Node without_ignored_keys(const Node& config) {
+  Node known = config;
+  for (const auto& [key, value] : config.entries())
+    if (std::ranges::count(kMergeKeys, key.text()) == 0) known = known.without(key.text());
+  return known;
+}
 
 MergeConfig parse_merge_config(const Node& document, StepContext& context) {
   return ConfigParser(document, context).parse();

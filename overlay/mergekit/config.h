@@ -71,6 +71,9 @@ inline constexpr std::string_view kDefaultModule = "default";
 
 inline bool is_merge_config(const Node& node) { return node.find("merge_method") != nullptr; }
 
+// Leaves out the keys at a config's top that mean nothing to a merge.
+Node without_ignored_keys(const Node& config);
+
 MergeConfig parse_merge_config(const Node& document, StepContext& context);
 
 }  // namespace graftfs

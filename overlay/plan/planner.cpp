@@ -314,6 +314,8 @@ Checkpoint Planner::load(const Node& source, const LoadRequest& request, const C
 }
 
 Checkpoint Planner::load_thin(const Node& source, const Path& record, const Context& context) {
+  if (const Node* pins = source.find("pins"))
+    pins->refuse("a thin folder takes no pins, since it checks its sources itself");
   if (!thin_models_.contains(record)) {
     basis_.watched.add_file(record);
     thin_models_.emplace(
@@ -348,7 +350,8 @@ Checkpoint Planner::load_merge_file(const Node& source, const Path& path, Contex
   if (!is_merge_config(config))
     source.refuse("{} has no `merge_method`, so it is no mergekit config", source.text());
   words.record(RecipeWord::Kind::Merge, source.text(), [&] {
-    return Node::of_map({{"file", source.with_text(file)}, {"config", config}}, "");
+    return Node::of_map(
+        {{"file", source.with_text(file)}, {"config", without_ignored_keys(config)}}, "");
   });
   const auto [merged, is_new] = context.merged_files->try_emplace(file);
   if (merged->second) return *merged->second;

@@ -221,9 +221,10 @@ class ThinFolder {
       if (content_sha256(*file) == entry.sha256) return file;
     }
     if (!file) refuse(entry.path, "is no longer among the files of its sources");
-    if (const SourceFile* source = file->whole_source())
-      refuse(source->facts().label, "has changed");
-    refuse(entry.path, "would now have other bytes, since a file that it is made from has changed");
+    const SourceFile* source = file->whole_source();
+    refuse(entry.path,
+           fmt::format("would now have other bytes, since {} or this record has changed",
+                       source != nullptr ? source->facts().label : "a file that it is made from"));
   }
 
   // Files that the sources have gained are no part of the view.

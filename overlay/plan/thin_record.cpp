@@ -134,7 +134,9 @@ std::string look_for_thin_record(const Path& path) {
   for (const Path& entry : stdfs::directory_iterator(record.parent_path(), ignored)) {
     const std::string name = entry.filename();
     if (is_loaded_as_weights(name)) weights = name;
-    may_be_model |= has_source_ending(name) && !describes_training(name) && name != kThinDecoyFile;
+    may_be_model |=
+        stdfs::is_directory(entry, ignored) ||
+        (has_source_ending(name) && !describes_training(name) && name != kThinDecoyFile);
   }
   if (!is_named && !weights.empty()) return {};
   const std::string label = record.lexically_normal();

@@ -223,3 +223,23 @@ def without_pins(value: Any) -> Any:
     if isinstance(value, dict):
         return value["path"] if "pins" in value else {k: without_pins(v) for k, v in value.items()}
     return [without_pins(item) for item in value] if isinstance(value, list) else value
+
+
+# A thin folder whose record has every kind of resolved word.
+THIN = """
+views:
+  mix: {from: merge.json}
+  small:
+    from: view:mix
+    architecture: {like: llama}
+    steps:
+      - config: {set: {revision: 1.10, seed: {$ref: "sources/third/tokenizer.json#/seed"}}}
+      - quantize: fp8
+"""
+THIN_MERGE = {
+    "merge_method": "linear",
+    "models": [
+        {"model": "sources/model+sources/lora", "parameters": {"weight": "${w}"}},
+        {"model": pinned("other"), "parameters": {"weight": 1}},
+    ],
+}

@@ -1,4 +1,4 @@
-"""Records what a release makes: the table of keys and hashes, a cache and a manifest.
+"""Records what a release makes: the table of keys and hashes, a cache, a manifest, a thin folder.
 
 Run it as root, in tests/, with the program of the release:
 
@@ -30,6 +30,8 @@ DATA = Path(__file__).parent / "data"
 TABLE = DATA / "outputs.tsv"
 DISK = DATA / "disk.ext4.xz"
 MANIFEST = DATA / "graftfs-manifest.json"
+THIN = DATA / "thin-1.json"  # The record of a thin folder in format 1, and the hashes of its view.
+THIN_ROOT = "/released"
 NO_KEY = "-"
 
 Rows = dict[str, tuple[str, str]]  # The key and SHA-256 of each file of a case.
@@ -106,6 +108,17 @@ def export_with_manifest(root: Path, out: Path) -> Path:
     return out / MANIFEST.name
 
 
+def record_thin(root: Path) -> None:
+    (root / "merge.json").write_text(json.dumps(cases.THIN_MERGE))
+    (root / "thin.yaml").write_text(cases.THIN)
+    flags = "--view", "small", "--set", "w=0.25", "--shard-size", "8kB", "--cache-size", "0"
+    graftfs("export", "thin.yaml", "thin", "--thin", *flags, cwd=root)
+    graftfs("export", "thin.yaml", "full", *flags, cwd=root)
+    text = (root / "thin" / "graftfs.json").read_text().replace(str(root.resolve()), THIN_ROOT)
+    sample = {"graftfs.json": json.loads(text), "hashes": hashes(root / "full")}
+    THIN.write_text(json.dumps(sample, indent=2) + "\n")
+
+
 def record_table(root: Path) -> None:
     if not TABLE.exists():
         TABLE.write_text("case\tfile\tkey\tsha256\n")
@@ -164,6 +177,8 @@ def main() -> None:
                 record_cache(root, release)
         if not MANIFEST.exists():
             shutil.copyfile(export_with_manifest(root, root / "out"), MANIFEST)
+        if not THIN.exists():
+            record_thin(root)
 
 
 if __name__ == "__main__":

@@ -201,3 +201,10 @@ def test_the_released_manifest_pins_an_export(root, tmp_path):
     shard.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     message = refusal("export", target, tmp_path / "refused")
     assert shard.name in message and "SHA-256" in message
+
+
+def test_the_released_thin_folder_gives_its_view(root, tmp_path):
+    sample = json.loads(record.THIN.read_text().replace(record.THIN_ROOT, str(root)))
+    thin = write_recipe(tmp_path / "graftfs.json", sample["graftfs.json"])
+    graftfs("export", thin, tmp_path / "out")
+    assert hashes(tmp_path / "out") == sample["hashes"]
