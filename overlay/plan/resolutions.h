@@ -12,11 +12,11 @@ namespace graftfs {
 
 struct RecipeWord {
   enum class Kind : uint8_t {
-    Source,  // Stands for an absolute path, or a place on the Hub at one commit.
-    Merge,   // For {file, config}: a mergekit config, with the view's variables expanded.
-    Pins,    // For {file, pins}, with the pins as {NAME: {sha256, size}}.
-    Path,    // For an absolute path.
-    Exists   // The word is an absolute path, and this is whether anything was there.
+    Source,     // Stands for an absolute path, or a place on the Hub at one commit.
+    Merge,      // For {file, config}: a mergekit config, with the view's variables expanded.
+    Pins,       // For {file, pins}, with the pins as {NAME: {sha256, size}}.
+    OtherPath,  // For an absolute path.
+    Exists      // The word is an absolute path, and this is whether anything was there.
   };
 
   Kind kind;

@@ -85,7 +85,7 @@ Node node_of_pins(const Pins& pins) {
 }  // namespace
 
 Path resolve_path(const Node& where, std::string_view text, const Bases& bases) {
-  return bases.words.resolve(RecipeWord::Kind::Path, std::string(text), [&] {
+  return bases.words.resolve(RecipeWord::Kind::OtherPath, std::string(text), [&] {
     return from_bases(where, local_path(where, text), bases).string();
   });
 }
