@@ -156,13 +156,13 @@ def measure(program: Path, only: str = "") -> list[Row]:
 
 
 def table(rows: list[Row]) -> str:
-    lines = [f"{'kernel':<20}{'GB/s':>7}{'reference':>11}{'x reference':>13}{'x memcpy':>10}"]
+    lines = ["| kernel | GB/s | reference, GB/s | ratio | of `memcpy` |", "|---|--:|--:|--:|--:|"]
     for row in sorted(rows, key=lambda row: row.name.partition("/")[0], reverse=True):
         lines.append(
-            f"{row.name:<20}{row.rate:>7.2f}{row.reference_rate:>11.3f}"
-            f"{row.rate / row.reference_rate:>13.1f}{row.rate / row.memcpy_rate:>10.2f}"
+            f"| {row.name} | {row.rate:.2f} | {row.reference_rate:.3f} "
+            f"| {row.rate / row.reference_rate:.1f}× | {row.rate / row.memcpy_rate:.2f}× |"
         )
-    lines += [f"{'memcpy':<20}{row.memcpy_rate:>7.2f}" for row in rows[:1]]
+    lines += [f"| `memcpy` | {row.memcpy_rate:.2f} | | | |" for row in rows[:1]]
     return "\n".join(lines)
 
 

@@ -6,6 +6,7 @@ import os
 import shutil
 import struct
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,38 +14,60 @@ import sentencepiece
 import torch
 from safetensors.torch import load_file, save_file
 
-HIDDEN, INNER, KEYS, VOCABULARY = 2048, 5632, 256, 32000
-LAYERS = 22  # With these sizes, 2.2 GB.
-MERGE_LAYERS = 3  # 0.53 GB
-SHARD_BYTES = 500_000_000
 LORA_RANK = 16
 INDEX = "model.safetensors.index.json"
-PROJECTIONS = {
-    "self_attn.q_proj": (HIDDEN, HIDDEN),
-    "self_attn.k_proj": (KEYS, HIDDEN),
-    "self_attn.v_proj": (KEYS, HIDDEN),
-    "self_attn.o_proj": (HIDDEN, HIDDEN),
-    "mlp.gate_proj": (INNER, HIDDEN),
-    "mlp.up_proj": (INNER, HIDDEN),
-    "mlp.down_proj": (HIDDEN, INNER),
-}
 
 Shapes = dict[str, tuple[int, ...]]
 
 
-def llama_shapes(layers: int) -> Shapes:
-    shapes: Shapes = {"model.embed_tokens.weight": (VOCABULARY, HIDDEN)}
-    norms = {"input_layernorm": (HIDDEN,), "post_attention_layernorm": (HIDDEN,)}
-    for layer in range(layers):
-        for name, shape in (PROJECTIONS | norms).items():
+@dataclass(frozen=True)
+class Size:
+    """By default, 2.2 GB."""
+
+    hidden: int = 2048
+    inner: int = 5632
+    keys: int = 256
+    vocabulary: int = 32000
+    layers: int = 22
+    shard_bytes: int = 500_000_000
+    experts: int = 1093  # In each layer of the giant.
+
+    @property
+    def projections(self) -> dict[str, tuple[int, int]]:
+        hidden, inner, keys = self.hidden, self.inner, self.keys
+        return {
+            "self_attn.q_proj": (hidden, hidden),
+            "self_attn.k_proj": (keys, hidden),
+            "self_attn.v_proj": (keys, hidden),
+            "self_attn.o_proj": (hidden, hidden),
+            "mlp.gate_proj": (inner, hidden),
+            "mlp.up_proj": (inner, hidden),
+            "mlp.down_proj": (hidden, inner),
+        }
+
+    @property
+    def small(self) -> "Size":
+        """For the slowest peers. By default, 0.21 GB."""
+        return replace(self, layers=2, vocabulary=min(self.vocabulary, 4096))
+
+
+TINY = Size(hidden=256, inner=512, keys=64, vocabulary=512, shard_bytes=8_000_000, experts=6)
+
+
+def llama_shapes(size: Size) -> Shapes:
+    vector, table = (size.hidden,), (size.vocabulary, size.hidden)
+    shapes: Shapes = {"model.embed_tokens.weight": table}
+    norms = {"input_layernorm": vector, "post_attention_layernorm": vector}
+    for layer in range(size.layers):
+        for name, shape in (size.projections | norms).items():
             shapes[f"model.layers.{layer}.{name}.weight"] = shape
-    return shapes | {"model.norm.weight": (HIDDEN,), "lm_head.weight": (VOCABULARY, HIDDEN)}
+    return shapes | {"model.norm.weight": vector, "lm_head.weight": table}
 
 
-def in_shards(shapes: Shapes) -> Iterator[Shapes]:
+def in_shards(shapes: Shapes, shard_bytes: int) -> Iterator[Shapes]:
     shard: Shapes = {}
     for name, shape in shapes.items():
-        if 2 * sum(map(math.prod, [shape, *shard.values()])) > SHARD_BYTES:
+        if 2 * sum(map(math.prod, [shape, *shard.values()])) > shard_bytes:
             yield shard
             shard = {}
         shard[name] = shape
@@ -55,12 +78,12 @@ def write_index(folder: Path, weight_map: dict[str, str]) -> None:
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2))
 
 
-def write_weights(folder: Path, shapes: Shapes, seed: int) -> None:
+def write_weights(folder: Path, size: Size, shapes: Shapes, seed: int) -> None:
     """Each tensor is a stretch of one pool, since drawing 20 GB would take minutes."""
     largest = max(map(math.prod, shapes.values()))
     pool = (torch.randn(2 * largest, generator=torch.manual_seed(seed)) * 0.02).bfloat16()
     places = np.random.default_rng(seed)
-    shards = list(in_shards(shapes))
+    shards = list(in_shards(shapes, size.shard_bytes))
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
@@ -73,18 +96,18 @@ def write_weights(folder: Path, shapes: Shapes, seed: int) -> None:
     write_index(folder, weight_map)
 
 
-def write_llama(folder: Path, layers: int = LAYERS, seed: int = 0) -> None:
-    write_weights(folder, llama_shapes(layers), seed)
+def write_llama(folder: Path, size: Size, seed: int = 0) -> None:
+    write_weights(folder, size, llama_shapes(size), seed)
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "dtype": "bfloat16",
-        "hidden_size": HIDDEN,
-        "intermediate_size": INNER,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 4,
-        "num_hidden_layers": layers,
-        "vocab_size": VOCABULARY,
+        "hidden_size": size.hidden,
+        "intermediate_size": size.inner,
+        "num_attention_heads": size.hidden // 64,
+        "num_key_value_heads": size.keys // 64,
+        "num_hidden_layers": size.layers,
+        "vocab_size": size.vocabulary,
         "tie_word_embeddings": False,
     }
     (folder / "config.json").write_text(json.dumps(config))
@@ -127,22 +150,22 @@ def write_finetune(folder: Path, base: Path, seed: int) -> None:
         save_file(moved, folder / shard.name, {"format": "pt"})
 
 
-def write_donor(folder: Path) -> None:
+def write_donor(folder: Path, size: Size) -> None:
     """A head of 1.5% of the model, as Qwen3.6's is, in a shard with a tensor that stays behind."""
-    head = {f"mtp.{name}.weight": (HIDDEN, HIDDEN) for name in ("fc", "q", "k", "v")}
-    write_weights(folder, {"body.weight": (INNER, HIDDEN), **head}, seed=2)
+    head = {f"mtp.{name}.weight": (size.hidden, size.hidden) for name in ("fc", "q", "k", "v")}
+    write_weights(folder, size, {"body.weight": (size.inner, size.hidden), **head}, seed=2)
 
 
-def write_adapter(folder: Path) -> None:
+def write_adapter(folder: Path, size: Size) -> None:
     torch.manual_seed(3)
     tensors = {}
-    for layer in range(LAYERS):
-        for name, (rows, columns) in PROJECTIONS.items():
+    for layer in range(size.layers):
+        for name, (rows, columns) in size.projections.items():
             module = f"base_model.model.model.layers.{layer}.{name}"
             tensors[f"{module}.lora_A.weight"] = torch.randn(LORA_RANK, columns) * 0.02
             tensors[f"{module}.lora_B.weight"] = torch.randn(rows, LORA_RANK) * 0.02
     save_file(tensors, folder / "adapter_model.safetensors")
-    targets = [name.partition(".")[2] for name in PROJECTIONS]
+    targets = [name.partition(".")[2] for name in size.projections]
     config = {"peft_type": "LORA", "r": LORA_RANK, "lora_alpha": 32, "target_modules": targets}
     (folder / "adapter_config.json").write_text(json.dumps(config))
 
@@ -172,15 +195,16 @@ def write_experts(folder: Path, layers: int, experts: int, shape: list[int], sha
     (folder / "config.json").write_text(json.dumps({"num_hidden_layers": layers}))
 
 
-def write_giant(folder: Path, layers: int = 61) -> None:
+def write_giant(folder: Path, size: Size, layers: int = 61) -> None:
     """With 61 layers, 200,080 tensors and 1.05 TB."""
-    write_experts(folder, layers, 1093, [1280, 2048], shards=layers)
+    write_experts(folder, layers, size.experts, [1280, 2048], shards=layers)
 
 
-def write_deep(folder: Path) -> None:
+def write_deep(folder: Path, size: Size) -> None:
     """100,400 tensors in 200 layers, so small that a view packs most of them into one shard."""
-    write_experts(folder, 200, 167, [16, 128], shards=10)
+    write_experts(folder, 200, min(size.experts, 167), [16, 128], shards=10)
 
 
-def write_matrix(folder: Path) -> None:
-    write_weights(folder, {"model.layers.0.mlp.down_proj.weight": (4096, 14336)}, seed=4)
+def write_matrix(folder: Path, size: Size) -> None:
+    shape = (2 * size.hidden, 7 * size.hidden)
+    write_weights(folder, size, {"model.layers.0.mlp.down_proj.weight": shape}, seed=4)

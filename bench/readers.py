@@ -64,6 +64,16 @@ def by_safe_open(folder: Path) -> None:
                 consume(file.get_tensor(name))
 
 
+def by_library(folder: Path, **options: Any) -> None:
+    """Takes the tensors of a view of the folder in this process."""
+    import graftfs
+
+    with graftfs.open(folder, **options) as view:
+        for _, tensor in view.items():
+            consume(tensor)
+            del tensor
+
+
 def by_transformers(folder: Path) -> None:
     import transformers
 
@@ -105,12 +115,13 @@ def by_eight_ranks(folder: Path) -> None:
 
 
 NAME_ORDER, THREADS, POPULATE = "`safe_open`", "16 threads of `pread`", "`MAP_POPULATE`"
+PRETRAINED = "`from_pretrained`"
 READERS: dict[str, Reader] = {
     NAME_ORDER: by_safe_open,
     THREADS: by_streams,
     "16 threads with `O_DIRECT`": partial(by_streams, flags=os.O_DIRECT),
     POPULATE: partial(by_mmap, flags=mmap.MAP_POPULATE),
-    "`from_pretrained`": by_transformers,
+    PRETRAINED: by_transformers,
     "`mx.load`": by_mlx,
     "whole-file `read()`": by_read,
     "eight strided ranks": by_eight_ranks,

@@ -28,12 +28,13 @@ def replace_server(rig: Rig, target: Sequence[object], by_crash: bool) -> Run:
                 rig.graftfs("unmount", rig.mnt)
                 rig.graftfs("mount", *target, rig.mnt)
             with open(os.open(shard, os.O_RDONLY | os.O_DIRECT), "rb") as file:
-                os.preadv(file.fileno(), [mmap.mmap(-1, 4096)], (turn + 1) << 20)
+                os.preadv(file.fileno(), [mmap.mmap(-1, 4096)], (turn + 1) * step)
 
     rig.reset(spare=False)
     rig.graftfs("mount", *target, rig.mnt)
     try:
         shard = max(shards_of(rig.mnt), key=os.path.getsize)
+        step = shard.stat().st_size // (TIMES + 1) // 4096 * 4096
         return timed(replace_and_read)
     finally:
         rig.graftfs("unmount", "--force", rig.mnt)

@@ -16,6 +16,7 @@ from load import touch_spare_memory
 from readers import Reader, by_mmap, shards_of
 
 NOBODY = 65534
+HERE = Path(__file__).resolve().parent
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,14 @@ class Run:
     seconds: float
     peak_bytes: int = 0  # Of the daemon.
     more_page_cache: float | None = None  # As a share of the model.
+    # These two are for a load in the loader's process.
+    written_bytes: int | None = None
+    private_bytes: int | None = None  # The peak, beyond the tensors that the loader holds.
+    computed_bytes: int | None = None  # If set, it is what the measure compares.
+
+    @property
+    def figure(self) -> float:
+        return self.seconds if self.computed_bytes is None else self.computed_bytes / 1e9
 
 
 def timed(work: Callable[[], object]) -> Run:
@@ -38,19 +47,26 @@ def run_promptly(command: list[str], environment: dict[str, str] | None = None) 
     return subprocess.check_output(command, timeout=900, env=environment, text=True)
 
 
-def evict(folder: Path) -> None:
+def evict(folder: Path, but: Sequence[Path]) -> None:
     """Takes the large files below it out of the page cache."""
+    kept = {path.stat().st_ino for model in but for path in shards_of(model)}
     os.sync()
     large = ("*.safetensors", "*.gguf", "*.bin", "shard")
     for path in [path for pattern in large for path in folder.rglob(pattern)]:
         with open(path, "rb") as file:
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            if os.fstat(file.fileno()).st_ino not in kept:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class Rig:
-    def __init__(self, program: Path, folder: Path) -> None:
-        self.program, self.folder = program, folder
+    def __init__(self, program: Path, folder: Path, is_tiny: bool) -> None:
+        self.program, self.folder, self.is_tiny = program, folder, is_tiny
         self.mnt, self.cache, self.out = folder / "mnt", folder / "cache", folder / "out"
+        self.environment = os.environ | {
+            "GRAFTFS_CACHE": str(self.cache),
+            "GRAFTFS_PROGRAM": str(program),
+            "PYTHONPATH": str(HERE.parent / "python"),
+        }
         self.mnt.mkdir(parents=True, exist_ok=True)
         folder.chmod(0o755)
         os.chown(self.mnt, NOBODY, NOBODY)
@@ -86,10 +102,9 @@ class Rig:
             draft.rename(folder)
         return folder
 
-    def graftfs(self, *words: object) -> None:
+    def graftfs(self, *words: object) -> str:
         command = [str(word) for word in (self.program, *words)]
-        environment = os.environ | {"GRAFTFS_CACHE": str(self.cache)}
-        run_promptly(command, environment)
+        return run_promptly(command, self.environment)
 
     def reset(
         self, warm: Sequence[Path] = (), cached: Sequence[object] = (), spare: bool = True
@@ -101,11 +116,10 @@ class Rig:
         if cached:
             self.graftfs("warm", *cached)
         gc.collect()
-        evict(self.folder)
+        evict(self.folder, but=warm)
         for folder in dict.fromkeys(warm):
             by_mmap(folder)
-            by_mmap(folder)
-        if spare:
+        if spare and not self.is_tiny:
             touch_spare_memory(5)
 
     def export(self, target: Sequence[object], out: Path, warm: Sequence[Path]) -> Run:
@@ -122,21 +136,34 @@ class Rig:
         target: Sequence[object] = (),
         views: Sequence[str] = (".",),
         unprivileged: bool = False,
+        flags: Sequence[object] = (),
     ) -> Run:
         """Loads in the command of `run`, or without a target in a plain one. The time is that until
-        the command starts and that of the loads, and leaves out its imports."""
+        the command starts and that of the loads, and leaves out its imports. `flags` are
+        those of load.py."""
         folders = [f"{{}}/{view}" if target else model for view in views]
-        load = [sys.executable, Path(__file__).with_name("load.py"), reader, *folders]
+        load = [sys.executable, HERE / "load.py", reader, *folders, *flags]
+        load += ["--spare-gib=0"] if self.is_tiny else []
         words: list[object] = ["bash", "-c", 'echo $EPOCHREALTIME; exec "$@"', "bash", *load]
         if target:
             cache = "--cache-size=0" if unprivileged else f"--cache={self.cache}"
             program: Sequence[object] = self.as_nobody if unprivileged else [self.program]
             words = [*program, "run", *target, cache, "--", *words]
         start = time.time()
-        started, report = run_promptly([str(word) for word in words]).splitlines()
+        started, *_, report = run_promptly(list(map(str, words)), self.environment).splitlines()
         cost = json.loads(report)
-        size = sum(map(os.path.getsize, shards_of(model)))
-        return Run(float(started) - start + cost["seconds"], 0, cost["page_cache_bytes"] / size)
+        return Run(
+            float(started) - start + cost["seconds"],
+            more_page_cache=cost["page_cache_bytes"] / sum(map(os.path.getsize, shards_of(model))),
+            written_bytes=cost.get("written_bytes"),
+            private_bytes=cost.get("private_bytes"),
+        )
+
+    def load_in_ranks(self, model: Path, options: dict[str, str], count: int) -> Run:
+        """Counts what all the ranks compute."""
+        words = [sys.executable, HERE / "ranks.py", count, model, json.dumps(options)]
+        said = run_promptly(list(map(str, words)), self.environment)
+        return Run(0, computed_bytes=int(said.splitlines()[-1]))
 
     def load_view(self, target: Sequence[object], read: Reader, unprivileged: bool = False) -> Run:
         """From the mount command to the last byte."""
