@@ -61,7 +61,8 @@ void Pace::run(const std::function<void()>& task) {
 Workers::Workers(const char* name, unsigned least, unsigned most, Tasks tasks)
     : name_(name),
       most_(most),
-      most_prefetching_(tasks == Tasks::Compute ? most : ceil_div(most, 2)) {
+      most_prefetching_(tasks == Tasks::Compute ? most : ceil_div(most, 2)),
+      most_spare_(tasks == Tasks::Compute ? 1 : most) {
   try {
     const std::lock_guard lock(mutex_);
     while (threads_.size() < least) add_thread();
@@ -78,7 +79,10 @@ void Workers::add_thread() {
 
 size_t Workers::startable() const {
   if (paused_) return 0;
-  return queues_[0].size() + std::min<size_t>(queues_[1].size(), most_prefetching_ - running_[1]);
+  const size_t spare =
+      std::min<size_t>(queues_[2].size(), most_spare_ - std::min(most_spare_, running_[2]));
+  return queues_[0].size() +
+         std::min<size_t>(queues_[1].size() + spare, most_prefetching_ - running_[1] - running_[2]);
 }
 
 void Workers::submit(Urgency urgency, Task task) {
@@ -86,7 +90,7 @@ void Workers::submit(Urgency urgency, Task task) {
     const std::lock_guard lock(mutex_);
     if (stopped_) return;
     queues_[static_cast<size_t>(urgency)].push_back(std::move(task));
-    if (threads_.size() < std::min<size_t>(most_, running_[0] + running_[1] + startable())) {
+    if (threads_.size() < std::min<size_t>(most_, running() + startable())) {
       try {
         add_thread();
       } catch (const Error&) {
@@ -100,6 +104,11 @@ void Workers::submit(Urgency urgency, Task task) {
 bool Workers::is_idle() const {
   const std::lock_guard lock(mutex_);
   return task_count() == 0;
+}
+
+void Workers::set_spare_threads(unsigned count) {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(most_spare_, count) < count) woken_.notify_all();
 }
 
 void Workers::set_paused(bool paused) {
@@ -131,7 +140,7 @@ void Workers::run() {
   while (true) {
     woken_.wait(lock, [&] { return stopped_ || startable() > 0; });
     if (stopped_) return;
-    const size_t urgency = queues_[0].empty() ? 1 : 0;
+    const size_t urgency = !queues_[0].empty() ? 0 : !queues_[1].empty() ? 1 : 2;
     Task task = std::move(queues_[urgency].front());
     queues_[urgency].pop_front();
     ++running_[urgency];
@@ -146,8 +155,8 @@ void Workers::run() {
     lock.lock();
     --running_[urgency];
     idled_.notify_all();
-    // A prefetch that was over its share may start now, while this thread takes a demand.
-    if (urgency == 1 && startable() > 1) woken_.notify_one();
+    // A task that was over its share may start now, while this thread takes a more urgent one.
+    if (urgency > 0 && startable() > 1) woken_.notify_one();
   }
 }
 

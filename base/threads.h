@@ -40,11 +40,12 @@ class Pace {
   std::atomic<std::chrono::steady_clock::time_point> due_{};
 };
 
-enum class Urgency : uint8_t { Demand, Prefetch };
+// A reader waits for a demand, and is about to need a prefetch. Nobody has asked for spare work.
+enum class Urgency : uint8_t { Demand, Prefetch, Spare };
 
 using Moment = std::chrono::steady_clock::time_point;
 
-// Threads that run tasks, demand before prefetch. A task reports its own errors. Thread-safe.
+// Threads that run tasks, the most urgent first. A task reports its own errors. Thread-safe.
 class Workers {
  public:
   using Task = std::function<void()>;
@@ -59,6 +60,8 @@ class Workers {
   void submit(Urgency urgency, Task task);
   // Whether no task is running or waiting.
   bool is_idle() const;
+  // How many spare tasks a pool that computes may run at once. At first, it is one.
+  void set_spare_threads(unsigned count);
   // While paused, no task starts, so that a test can choose their order.
   void set_paused(bool paused);
 
@@ -69,9 +72,10 @@ class Workers {
 
  private:
   void add_thread();
-  // These two need `mutex_`.
+  // These three need `mutex_`.
+  size_t running() const { return running_[0] + running_[1] + running_[2]; }
   size_t task_count() const {
-    return running_[0] + running_[1] + queues_[0].size() + queues_[1].size();
+    return running() + queues_[0].size() + queues_[1].size() + queues_[2].size();
   }
   size_t startable() const;
   void run();
@@ -82,8 +86,9 @@ class Workers {
 
   mutable std::mutex mutex_;  // Never held while a task runs or is destroyed.
   std::condition_variable woken_, idled_;
-  std::array<std::deque<Task>, 2> queues_;  // By urgency, as is `running_`.
-  std::array<unsigned, 2> running_{};
+  std::array<std::deque<Task>, 3> queues_;  // By urgency, as is `running_`.
+  std::array<unsigned, 3> running_{};
+  unsigned most_spare_;
   bool paused_ = false, stopped_ = false;
   std::vector<std::jthread> threads_;
 };

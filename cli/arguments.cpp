@@ -105,8 +105,8 @@ std::vector<StepFlagHelp> step_flags() {
 
 // The flags that -o can give too, since an fstab line has no other way.
 constexpr std::string_view kFlagsAsOptions[] = {
-    "cache",     "cache_size", "threads", "view", "strict", "symlinks",   "lazy",
-    "log_level", "log_file",   "for",     "set",  "watch",  "shard_size", "allow"};
+    "cache",    "cache_size", "threads", "view",  "strict",     "symlinks", "lazy", "log_level",
+    "log_file", "for",        "set",     "watch", "shard_size", "allow",    "warm"};
 
 void parse_part(const std::string& text, Arguments& arguments) {
   if (!RE2::FullMatch(text, R"((\d+)/(\d+))", &arguments.part, &arguments.parts) ||

@@ -12,6 +12,11 @@ namespace {
 
 using Role = KeeperLink::Role;
 
+Warming warming_for(const Arguments& arguments) {
+  if (arguments.warm) return Warming::EveryView;
+  return arguments.command == "run" && !arguments.no_warm ? Warming::SoleView : Warming::None;
+}
+
 ServerOptions server_options(const Arguments& arguments, const Path& folder,
                              const std::shared_ptr<KeeperLink>& keeper) {
   const std::shared_ptr<Cache> cache = open_cache(arguments.cache, arguments.cache_size);
@@ -19,8 +24,8 @@ ServerOptions server_options(const Arguments& arguments, const Path& folder,
   const auto plan = [arguments, cache, folder](const PlanRequest& request) {
     return plan_to_serve(arguments, cache, folder, request);
   };
-  return {folder, arguments.mount, cache, arguments.threads, arguments.symlinks, arguments.watch,
-          plan};
+  return {folder,          arguments.mount,        cache, arguments.threads, arguments.symlinks,
+          arguments.watch, warming_for(arguments), plan};
 }
 
 // A command line stays valid in every release, so a successor parses it again. The record also has

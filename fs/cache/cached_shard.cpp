@@ -123,6 +123,22 @@ class PartialShard {
     sums_.write(chunk.first_piece * kSumBytes, std::as_bytes(std::span(missing)));
   }
 
+  // Writes what is stored to the disk, a slice at a time. A process cannot end during a sync, so
+  // the sync must find little to do.
+  void flush() const {
+    constexpr off_t kSlice = 16 * kMiB;
+    const auto ask = [&](off_t offset, unsigned flags) {
+      // The kernel reports a failed write once, so the sync would not find it again.
+      if (::sync_file_range(part_.fd(), offset, kSlice, flags) != 0 &&
+          (errno == EIO || errno == ENOSPC || errno == EDQUOT))
+        fail_errno(part_.path(), "write");
+    };
+    for (off_t offset = 0; std::cmp_less(offset, chunks_.file().size); offset += kSlice) {
+      ask(offset, SYNC_FILE_RANGE_WRITE);
+      if (offset > 0) ask(offset - kSlice, SYNC_FILE_RANGE_WAIT_AFTER);
+    }
+  }
+
   // Checks every piece and turns the files into a finished shard. If any chunks are unsound, it
   // returns them instead.
   std::vector<size_t> publish(unsigned threads) const {
@@ -133,6 +149,7 @@ class PartialShard {
       if (!extent.is_computed() && !file.is_mixed())
         part_.write(extent.offset, bytes_of(read_all(*extent.data)));
     part_.resize(file.size);
+    flush();
     FinishedShard::seal(part_);
     std::vector<size_t> unsound;
     std::mutex mutex;
@@ -354,6 +371,15 @@ uint64_t CachedShard::stored_bytes() {
   return counted_bytes_ = bytes;
 }
 
+// The disk works while the rest is computed, so that the file is finished sooner.
+void CachedShard::flush_ahead(const PartialShard& files) try {
+  files.flush();
+} catch (const Error& error) {
+  files.discard();
+  const std::lock_guard role(role_mutex_);
+  stop_writing(error.what());
+}
+
 bool CachedShard::publish_or_release(bool closing, unsigned threads) {
   // A copy is compared with its sources, which is not worth a download.
   if (finished() && (chunks_->file().computed() ||
@@ -364,6 +390,7 @@ bool CachedShard::publish_or_release(bool closing, unsigned threads) {
   // The disk decides: a process that was killed may have left every chunk but no finished file,
   // and a load that misses just before a store clears that chunk's bit in `present_`.
   const auto files = finished() ? nullptr : partial();
+  if (files && is_speculative() && state() == State::Writing) flush_ahead(*files);
   const bool all_listed = files && all_present(files->listed_chunks());
   if (all_listed) claim();
 

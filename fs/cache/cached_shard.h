@@ -64,6 +64,11 @@ class CachedShard {
   // What stored_bytes() said last.
   uint64_t counted_bytes() const { return counted_bytes_; }
 
+  // A file is speculative while it is filled ahead of any load. Nobody should wait for it.
+  void note_warming() { is_warmed_ = true; }
+  void note_load() { is_loaded_ = true; }
+  bool is_speculative() const { return is_warmed_ && !is_loaded_; }
+
   enum class Claim : uint8_t { Writing, Finished, Busy, NoRoom };
   // Tries to become the one process that writes this file.
   Claim claim();
@@ -77,6 +82,7 @@ class CachedShard {
 
   std::shared_ptr<PartialShard> partial();
   void stop_writing(std::string_view failure);
+  void flush_ahead(const PartialShard& files);
 
   const std::shared_ptr<const ChunkMap> chunks_;
   const bool needs_checksums_ = false;
@@ -84,6 +90,7 @@ class CachedShard {
   std::shared_ptr<CacheEntry> entry_;
   std::atomic<uint64_t> counted_bytes_ = 0;
   std::atomic<int64_t> vouched_time_ = 0;  // The checked change time of the last closed file.
+  std::atomic<bool> is_warmed_ = false, is_loaded_ = false;
 
   // Held to change state, which may wait for the disk. Taken before `mutex_`.
   std::mutex role_mutex_;

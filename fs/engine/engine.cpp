@@ -134,8 +134,9 @@ bool Engine::stop(std::chrono::milliseconds timeout) {
   const Moment soon = std::min(start + timeout, Moment::clock::now() + std::chrono::seconds(1));
   const bool have_ended =
       std::ranges::all_of(pools, [&](Workers* pool) { return pool->wait_until_idle(soon); });
-  return writes.workers().wait_until_idle(start + timeout) && janitor.finish(start + timeout) &&
-         background.wait_until_idle(start + timeout) && have_ended;
+  if (!writes.workers().wait_until_idle(start + timeout)) return false;
+  const bool has_published = janitor.finish(start + timeout);
+  return background.wait_until_idle(start + timeout) && has_published && have_ended;
 }
 
 }  // namespace graftfs

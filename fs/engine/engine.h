@@ -98,6 +98,8 @@ class Engine {
   // How far the kernel reads ahead of a reader.
   std::atomic<uint64_t> readahead = 128 * kKiB;
   std::atomic<uint64_t> next_file_number = 0, reductions_computed = 0;
+  // When a reader last asked for weights.
+  std::atomic<Moment> last_read = Moment();
   PieceMemory pieces{budget};
   Workers background{"graftfs-tidy", 1, 4};
   Janitor janitor{budget.shards_at_once};

@@ -92,8 +92,8 @@ uint64_t CopyReader::prefetch(ByteRange range) {
 
 class ComputedReader::Chunk final : public ChunkWork {
  public:
-  Chunk(std::shared_ptr<ComputedReader> reader, size_t index)
-      : ChunkWork(reader->shard_, index), reader_(std::move(reader)) {}
+  Chunk(std::shared_ptr<ComputedReader> reader, size_t index, Urgency urgency)
+      : ChunkWork(reader->shard_, index), reader_(std::move(reader)), urgency_(urgency) {}
 
   std::optional<Pieces> recall() override {
     return gather([&](size_t slot) {
@@ -102,8 +102,9 @@ class ComputedReader::Chunk final : public ChunkWork {
   }
 
   void keep(const WorkResult& result, const Workers::Task& done) override {
-    for (size_t slot = 0; const Piece& piece : result.pieces)
-      reader_->engine_.pieces.add(reader_->piece_key(index_, slot++), piece);
+    // Spare work must not evict the pieces that wait for a reader.
+    for (size_t slot = 0; urgency_ != Urgency::Spare && slot < result.pieces.size(); ++slot)
+      reader_->engine_.pieces.add(reader_->piece_key(index_, slot), result.pieces[slot]);
     if (!result.is_fresh) return done();
     ++reader_->stats_->chunks_computed;
     reader_->stats_->bytes_computed += shard_->chunks().chunk_bytes(index_);
@@ -112,6 +113,7 @@ class ComputedReader::Chunk final : public ChunkWork {
 
  private:
   const std::shared_ptr<ComputedReader> reader_;
+  const Urgency urgency_;
 };
 
 PieceMemory::Key ComputedReader::piece_key(size_t index, size_t slot) const {
@@ -119,8 +121,8 @@ PieceMemory::Key ComputedReader::piece_key(size_t index, size_t slot) const {
 }
 
 void ComputedReader::schedule(size_t index, Urgency urgency, Moment arrival, Scheduler::Then then) {
-  engine_.scheduler.schedule(std::make_shared<Chunk>(shared_from_this(), index), urgency, arrival,
-                             std::move(then));
+  engine_.scheduler.schedule(std::make_shared<Chunk>(shared_from_this(), index, urgency), urgency,
+                             arrival, std::move(then));
 }
 
 void ComputedReader::restart() {
@@ -171,6 +173,16 @@ uint64_t ComputedReader::prefetch(ByteRange range) {
       schedule(index, Urgency::Prefetch, Moment::clock::now(), nullptr);
   }
   return index == chunks.chunk_count() ? left : 0;
+}
+
+// A file's writes start in order, so an empty one tells when the chunk's has had its turn.
+void ComputedReader::compute_ahead(size_t index, const IoQueue::Then& then) {
+  schedule(index, Urgency::Spare, Moment::clock::now(),
+           [this, index, then](const WorkResult& result) {
+             if (!result.error.empty()) return then(shard_->chunks().describe(index, result.error));
+             if (!result.is_fresh && !shard_->has(index)) write_behind(index, result.pieces, [] {});
+             engine_.writes.submit(this, {0, [then] { then(""); }, nullptr});
+           });
 }
 
 void ComputedReader::write_behind(size_t index, const Pieces& pieces, const Workers::Task& done) {

@@ -50,6 +50,8 @@ class ComputedReader : public std::enable_shared_from_this<ComputedReader> {
   // Schedules about `range.length` bytes of chunks from `range.offset` on. Returns how much of that
   // length is left over at the end of the file.
   uint64_t prefetch(ByteRange range);
+  // Puts a chunk into the cache as spare work. `then` is called once it has failed or been written.
+  void compute_ahead(size_t index, const IoQueue::Then& then);
   // A loader has opened the file, and may read all of it again.
   void restart();
 

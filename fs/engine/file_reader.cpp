@@ -147,6 +147,8 @@ void FileReader::try_to_finish(bool wants_backing, const Workers::Task& then) {
 void FileReader::read(uint64_t offset, uint64_t length, const std::shared_ptr<Reply>& reply) {
   if (offset >= file().size || length == 0) return reply->send({});
   const Read read{{offset, std::min(length, file().size - offset)}, reply, Moment::clock::now()};
+  if (!file().is_small()) setup_.engine.last_read = read.arrival;
+  if ((requested_ += read.range.length) > file().size / 2) cached_->note_load();
   const bool is_copy =
       !computed_ || total_length(file().copied_ranges(read.range)) == read.range.length;
   is_copy ? read_copy(read) : gather(read);
@@ -156,6 +158,18 @@ void FileReader::read(uint64_t offset, uint64_t length, const std::shared_ptr<Re
   const auto next = successor_.lock();
   if (next && rest > 0 && loaded_ > file().size / 2 && !next->whole_in_cache())
     next->prefetch({next->file().data_start, rest});
+}
+
+// The janitor lets the claim go again, finishes a file that is full, and checks one that is
+// finished.
+CachedShard::Claim FileReader::claim_ahead() {
+  cached_->note_warming();
+  const CachedShard::Claim claim = cached_->claim();
+  const auto shard = cached_->finished();
+  if (claim == CachedShard::Claim::Writing ||
+      (shard && shard->trust() != FinishedShard::Trust::Vouched))
+    setup_.engine.janitor.watch(cached_);
+  return claim;
 }
 
 // Prefetched pieces must stay in memory until their reader comes.

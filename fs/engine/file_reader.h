@@ -63,6 +63,12 @@ class FileReader : public std::enable_shared_from_this<FileReader> {
             const Opened& then);
   void read(uint64_t offset, uint64_t length, const std::shared_ptr<Reply>& reply);
 
+  // These two fill a computed file before anyone reads it. The claim waits for the cache's disk.
+  CachedShard::Claim claim_ahead();
+  void compute_ahead(size_t chunk, const IoQueue::Then& then) {
+    computed_->compute_ahead(chunk, then);
+  }
+
  private:
   // A read that lies within the file and is not empty.
   struct Read {
@@ -98,7 +104,7 @@ class FileReader : public std::enable_shared_from_this<FileReader> {
   std::weak_ptr<FileReader> successor_;
   std::once_flag inputs_found_, clone_tried_;
   Inputs inputs_;
-  std::atomic<uint64_t> loaded_ = 0;
+  std::atomic<uint64_t> requested_ = 0, loaded_ = 0;  // The second leaves out the header.
 };
 
 }  // namespace graftfs

@@ -2,6 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "base/parallel.h"
@@ -91,12 +92,17 @@ Janitor::Janitor(unsigned threads)
 bool Janitor::finish(std::chrono::steady_clock::time_point deadline) {
   thread_.request_stop();
   std::unique_lock lock(mutex_);
-  return woken_.wait_until(lock, deadline, [&] { return has_ended_; });
+  const auto is_speculative = [](const auto& shard) { return shard->is_speculative(); };
+  woken_.wait_until(lock, deadline, [&] {
+    return has_ended_ || (!in_hand_.empty() && std::ranges::all_of(in_hand_, is_speculative) &&
+                          std::ranges::all_of(watched_, is_speculative));
+  });
+  return has_ended_;
 }
 
 void Janitor::watch(const std::shared_ptr<CachedShard>& shard) {
   const std::lock_guard lock(mutex_);
-  if (watched_.insert(shard).second) woken_.notify_one();
+  if (watched_.insert(shard).second) woken_.notify_all();
 }
 
 void Janitor::run(const std::stop_token& stop) {
@@ -109,13 +115,21 @@ void Janitor::run(const std::stop_token& stop) {
       closing = stop.stop_requested();
       shards.assign(watched_.begin(), watched_.end());
       watched_.clear();
+      for (const auto& shard : shards)
+        if (!closing || !shard->is_speculative()) in_hand_.insert(shard.get());
     }
     parallel_for(shards.size(), threads_, [&](size_t i) {
+      CachedShard& shard = *shards[i];
+      const unsigned threads = shard.is_speculative() ? ceil_div(threads_, 2) : threads_;
       try {
-        if (shards[i]->publish_or_release(closing, threads_)) watch(shards[i]);
+        if (!(closing && shard.is_speculative()) && shard.publish_or_release(closing, threads))
+          watch(shards[i]);
       } catch (const std::exception& error) {
         spdlog::warn("{}", error.what());
       }
+      const std::lock_guard lock(mutex_);
+      in_hand_.erase(&shard);
+      woken_.notify_all();
     });
   }
   const std::lock_guard lock(mutex_);

@@ -69,7 +69,7 @@ class Janitor {
 
   void watch(const std::shared_ptr<CachedShard>& shard);
   // Publishes whatever is full, so that the next mount finds it finished, as the destructor does.
-  // False if that has not ended by the deadline.
+  // It neither starts on a speculative shard nor waits for one. False if it is still at work.
   bool finish(std::chrono::steady_clock::time_point deadline);
 
  private:
@@ -79,6 +79,7 @@ class Janitor {
   std::mutex mutex_;
   std::condition_variable_any woken_;
   std::set<std::shared_ptr<CachedShard>> watched_;
+  std::set<const CachedShard*> in_hand_;  // Those of this round that it is not yet done with.
   bool has_ended_ = false;
   std::jthread thread_;
 };

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/threads.h"
+#include "fs/engine/warmer.h"
 #include "fs/fuse/kernel_mount.h"
 #include "fs/fuse/processes.h"
 #include "fs/fuse/session.h"
@@ -85,6 +86,21 @@ struct Server::State {
     keeper->allow_drops();
     if (!is_first) ++keeper->header().restarts;
     session->begin();
+    warm();
+  }
+
+  // A view's files are in the order of their names, in which loaders read them.
+  void warm() {
+    const std::lock_guard lock(warming_mutex);
+    const ServedViews views = generations.wanted();
+    Warmer::Files files;
+    if (options.warming == Warming::EveryView ||
+        (options.warming == Warming::SoleView && views.size() == 1)) {
+      for (const auto& [folder, view] : views)
+        for (const auto& file : view->files())
+          if (file->reader->file().computed()) files.push_back(file->reader);
+    }
+    warmer.fill(std::move(files));
   }
 
   void take_over() {
@@ -145,6 +161,7 @@ struct Server::State {
   // False if a thread is still at work, and so may use any of this.
   bool stop() {
     clock = {};
+    warmer.stop();
     // The session ends first, so that no reader waits for the slow steps below.
     if (session) session->end();
     const bool has_looked = operations.direct_readers.stop();
@@ -153,7 +170,7 @@ struct Server::State {
     const bool has_engine_stopped = engine.stop(kFlushTimeout);
     const Moment deadline = Moment::clock::now() + kThreadTimeout;
     return has_looked && has_engine_stopped && reloader.workers().wait_until_idle(deadline) &&
-           swapper.wait_until_idle(deadline);
+           swapper.wait_until_idle(deadline) && warmer.workers().wait_until_idle(deadline);
   }
 
   const ServerOptions options;
@@ -165,11 +182,14 @@ struct Server::State {
   Engine engine{options.cache, options.threads};
   Generations generations{engine, keeper->ledger(), keeper, options.symlinks, options.mount.settle};
   ViewRecords::Restored restored;  // Until the takeover.
+  std::mutex warming_mutex;        // So that the warmer's last list is that of the newest views.
+  Warmer warmer{engine};
   Reloader reloader{{generations, keeper->ledger(), keeper, keeper->header().reloads_requested,
                      options.make_plan,
                      [this] {
                        swap_due();
                        swaps.hurry();
+                       warm();
                      },
                      options.mount.settle, options.watch}};
   Operations operations;
@@ -208,6 +228,7 @@ void Server::leave() {
   const bool can_resend = state.session->can_resend();
   state.session->stop_receivers();
   state.clock = {};
+  state.warmer.stop();
   const Moment deadline =
       Moment::clock::now() + (can_resend ? kLastAnswersTimeout : state.options.mount.recovery);
   while (state.operations.pending.has_any() && Moment::clock::now() < deadline) {

@@ -6,6 +6,9 @@
 
 namespace graftfs {
 
+// Which views are computed into the cache before anyone reads them.
+enum class Warming : uint8_t { None, SoleView, EveryView };
+
 struct ServerOptions {
   Path folder;  // Canonical.
   MountOptions mount;
@@ -13,6 +16,7 @@ struct ServerOptions {
   unsigned threads = 1;
   bool symlinks = false;
   bool watch = false;
+  Warming warming = Warming::None;
   MakePlan make_plan;
 };
 

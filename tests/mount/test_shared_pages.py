@@ -97,7 +97,9 @@ def test_random_mappings_and_reads_equal_the_export_without_privilege(steps, is_
         if is_warm:
             shell(*user, "warm", model, *flags)
         reader = ("/usr/bin/python3", home / "random_reader.py", "{}", home / "out", 1)
-        [view] = json.loads(shell(*user, "run", model, *flags, "--", *reader).stdout)["views"]
+        [view] = json.loads(shell(*user, "run", model, *flags, "--no-warm", "--", *reader).stdout)[
+            "views"
+        ]
         assert view["passthrough_opens"] == view["errors"] == 0
         if shares:
             assert (
