@@ -114,8 +114,10 @@ bool Warmer::wait_for_turn(Round& round, const CachedShard& shard) {
     if (!has_room()) continue;
     Moment due = engine_.last_read.load() + kQuietTime;
     if (spare == 0) due = std::max(due, last_start_ + SpareCores::kPeriod);
-    if (Moment::clock::now() >= due) return true;
-    round.changed.wait_until(lock, due, [&] { return round.is_over.load(); });
+    const Moment now = Moment::clock::now();
+    if (now >= due) return true;
+    round.changed.wait_until(lock, std::min(due, now + SpareCores::kPeriod),
+                             [&] { return round.is_over.load(); });
   }
 }
 

@@ -108,18 +108,19 @@ TEST_F(Warmed, AReaderOvertakesItAndNothingIsComputedTwice) {
 TEST_F(Warmed, NothingStartsWhileAReaderReads) {
   Engine engine(cache, 2);
   const auto reader = counted_file(engine, [] {});
-  std::latch looked(3);
+  read_through(*reader, 0, 1);
+  ASSERT_NE(engine.last_read.load(), Moment());
+  engine.last_read = Moment::clock::now() + 600s;  // As if the reads went on.
+  std::latch looked(1);
   std::atomic<int> looks = 0;
-  const auto read_and_count = [&] {
-    if (++looks > 3) return 2;
-    read_through(*reader, 0, 1);
-    EXPECT_EQ(passes, 0);
-    looked.count_down();
+  Warmer warmer(engine, [&] {
+    if (++looks == 3) looked.count_down();
     return 2;
-  };
-  Warmer warmer(engine, read_and_count);
+  });
   warmer.fill({reader});
   looked.wait();
+  EXPECT_EQ(passes, 0);
+  engine.last_read = Moment();
   wait_until_finished(*reader);
 }
 
