@@ -140,7 +140,8 @@ class Measures:
             rig.reset([model])
             return rig.load_in_command(NAME_ORDER, model, target, flags=["--after=5"])
 
-        ours, peer = partial(after_a_pause, fp8), partial(after_a_pause, ())
+        ours: Side = partial(after_a_pause, fp8)
+        peer: Side = partial(after_a_pause, ())
         yield Measure("fp8 under `run`, read 5 s after the start", ORIGINAL, 1, ours, peer)
 
         def whole_command(folder: Path, target: Target = ()) -> Side:
