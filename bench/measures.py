@@ -1,7 +1,6 @@
 """What is compared with what, and the ratio that each comparison should reach."""
 
 import json
-import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,9 +20,8 @@ from readers import (
     THREADS,
     Reader,
     by_safe_open,
-    shards_of,
 )
-from rig import Rig, Run, timed
+from rig import Rig, Run, size_of, timed
 
 Side = Callable[[], Run]
 Target = Sequence[object]
@@ -429,10 +427,7 @@ class Measures:
                 "large", partial(models.write_llama, size=replace(self.size, layers=224))
             )
             run = self.view([large, "--quantize", "mlx-q4"])()
-            small_size, large_size = (
-                sum(map(os.path.getsize, shards_of(m))) for m in (self.model, large)
-            )
-            return Run(run.seconds * small_size / large_size, run.peak_bytes)
+            return Run(run.seconds * size_of(self.model) / size_of(large), run.peak_bytes)
 
         name, peer_view = "20 GB to mlx-q4, cold, per 2.2 GB", self.view(self.quantized("mlx-q4"))
         yield Measure(

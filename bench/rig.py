@@ -47,6 +47,10 @@ def run_promptly(command: list[str], environment: dict[str, str] | None = None) 
     return subprocess.check_output(command, timeout=900, env=environment, text=True)
 
 
+def size_of(model: Path) -> int:
+    return sum(map(os.path.getsize, shards_of(model)))
+
+
 def evict(folder: Path, but: Sequence[Path]) -> None:
     """Takes the large files below it out of the page cache."""
     kept = {path.stat().st_ino for model in but for path in shards_of(model)}
@@ -120,7 +124,8 @@ class Rig:
         for folder in dict.fromkeys(warm):
             by_mmap(folder)
         if spare and not self.is_tiny:
-            touch_spare_memory(5)
+            is_small = 0 < sum(map(size_of, warm)) < 1e9
+            touch_spare_memory(2 if is_small else 5)
 
     def export(self, target: Sequence[object], out: Path, warm: Sequence[Path]) -> Run:
         self.reset(warm)
@@ -154,7 +159,7 @@ class Rig:
         cost = json.loads(report)
         return Run(
             float(started) - start + cost["seconds"],
-            more_page_cache=cost["page_cache_bytes"] / sum(map(os.path.getsize, shards_of(model))),
+            more_page_cache=cost["page_cache_bytes"] / size_of(model),
             written_bytes=cost.get("written_bytes"),
             private_bytes=cost.get("private_bytes"),
         )
