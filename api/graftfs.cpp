@@ -1,12 +1,12 @@
 #include "api/graftfs.h"
 
 #include <spdlog/sinks/base_sink.h>
-#include <spdlog/spdlog.h>
 
 #include <deque>
 
 #include "api/library_view.h"
 #include "api/tensor_memory.h"
+#include "base/log.h"
 #include "base/text.h"
 
 struct graftfs_view : graftfs::LibraryView {
@@ -90,8 +90,8 @@ graftfs_view* graftfs_open(const char* const* words, size_t count, const char* r
   library_call([&] {
     static std::once_flag started;
     std::call_once(started, [] {
-      spdlog::set_default_logger(std::make_shared<spdlog::logger>("", Messages::own()));
-      spdlog::set_level(spdlog::level::debug);
+      logger().sinks() = {Messages::own()};
+      logger().set_level(spdlog::level::debug);
     });
     Target origin{.working_folder = std::filesystem::current_path()};
     if (recipe != nullptr) origin.piped_recipe = recipe;

@@ -1,9 +1,9 @@
 #include "api/library_view.h"
 
 #include <pthread.h>
-#include <spdlog/spdlog.h>
 
 #include "api/tensor_memory.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "fs/batch/thin.h"
 
@@ -50,7 +50,7 @@ OpenOptions library_options(const Arguments& arguments, bool warns) {
                       .strict = arguments.strict,
                       .lazy = arguments.lazy,
                       .needs_one_view = true};
-  if (warns) options.warn = [](const std::string& text) { spdlog::warn("{}", text); };
+  if (warns) options.warn = [](const std::string& text) { logger().warn("{}", text); };
   return options;
 }
 

@@ -1,12 +1,12 @@
 #include "base/threads.h"
 
 #include <pthread.h>
-#include <spdlog/spdlog.h>
 
 #include <utility>
 
 #include "base/bytes.h"
 #include "base/error.h"
+#include "base/log.h"
 
 namespace graftfs {
 
@@ -36,7 +36,7 @@ std::jthread keep_calling(const char* name, std::chrono::milliseconds pause,
       try {
         action();
       } catch (const std::exception& error) {
-        spdlog::error("{}", error.what());
+        logger().error("{}", error.what());
       }
     }
   });
@@ -149,7 +149,7 @@ void Workers::run() {
       task();
     } catch (const std::exception& error) {
       // A dead daemon would take its readers down.
-      spdlog::error("{}", error.what());
+      logger().error("{}", error.what());
     }
     task = nullptr;
     lock.lock();

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <spdlog/spdlog.h>
-
+#include "base/log.h"
 #include "cli/arguments.h"
 #include "fs/keeper/keeper.h"
 #include "fs/target/open_target.h"
@@ -27,7 +26,7 @@ inline OpenOptions open_options(const Arguments& arguments, Reads reads = Reads:
           .lazy = arguments.lazy,
           .confine_links = arguments.mount.admits_others(),
           .watch = arguments.watch,
-          .warn = [](const std::string& text) { spdlog::warn("{}", text); }};
+          .warn = [](const std::string& text) { logger().warn("{}", text); }};
 }
 
 inline OpenTarget open_target(const Arguments& arguments, Reads reads) {

@@ -1,7 +1,7 @@
-#include <spdlog/spdlog.h>
 
 #include <map>
 
+#include "base/log.h"
 #include "cli/commands.h"
 #include "cli/process.h"
 #include "fs/fuse/adviser.h"
@@ -28,9 +28,9 @@ int main(int argc, char** argv) {
         {"cache ls", run_cache_ls}, {"cache prune", run_cache_prune}};
     return commands.at(arguments->command)(*arguments);
   } catch (const std::bad_alloc&) {
-    spdlog::error("out of memory");
+    logger().error("out of memory");
   } catch (const std::exception& error) {
-    spdlog::error("{}", error.what());
+    logger().error("{}", error.what());
   }
   return kExitFailure;
 }

@@ -5,7 +5,6 @@
 #include <malloc.h>
 #include <poll.h>
 #include <spdlog/sinks/base_sink.h>
-#include <spdlog/spdlog.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <syslog.h>
@@ -14,6 +13,7 @@
 #include <atomic>
 
 #include "base/budget.h"
+#include "base/log.h"
 #include "base/progress.h"
 #include "base/text.h"
 
@@ -137,9 +137,8 @@ int exit_status_of(int wait_status) {
 }
 
 void start_log(const Arguments& arguments) {
-  spdlog::set_default_logger(
-      std::make_shared<spdlog::logger>("", std::make_shared<Sink>(arguments.log_file)));
-  spdlog::set_level(spdlog::level::from_str(arguments.log_level));
+  logger().sinks() = {std::make_shared<Sink>(arguments.log_file)};
+  logger().set_level(spdlog::level::from_str(arguments.log_level));
 }
 
 void log_to_journal() {

@@ -1,4 +1,3 @@
-#include <spdlog/spdlog.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -11,6 +10,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/json_string.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "base/threads.h"
 #include "cli/commands.h"
@@ -99,8 +99,8 @@ std::vector<std::string> program_environment(const std::string& folder, bool sha
   if (!shares_pages) return variables;
   const std::string library = find_preload_library();
   if (library.empty() || contains_any(library, {" ", ":"})) {
-    spdlog::warn("loads will be slower, since libgraftfs-preload.so {}",
-                 library.empty() ? "is not installed" : "has a space or a colon in its path");
+    logger().warn("loads will be slower, since libgraftfs-preload.so {}",
+                  library.empty() ? "is not installed" : "has a space or a colon in its path");
     return variables;
   }
   const char* others = std::getenv("LD_PRELOAD");
@@ -136,7 +136,7 @@ pid_t start_program(std::vector<std::string> words, std::vector<std::string> var
          error == -ESTALE ? "one of its files has just been replaced; try again"
                           : std::strerror(-error));
   }
-  spdlog::error("{}: cannot run: {}", words[0], std::strerror(error));
+  logger().error("{}: cannot run: {}", words[0], std::strerror(error));
   return child;
 }
 
@@ -145,7 +145,7 @@ int wait_forwarding_signals(pid_t child, const std::atomic<bool>& must_stop) {
   bool is_stopping = false;
   while (::waitpid(child, &status, WNOHANG) == 0) {
     if (must_stop && !std::exchange(is_stopping, true)) {
-      spdlog::error("stopping the command, since the model that it has may be wrong");
+      logger().error("stopping the command, since the model that it has may be wrong");
       ::kill(child, SIGTERM);
     }
     const siginfo_t signal = next_signal();
@@ -174,7 +174,8 @@ int run_program(const std::vector<std::string>& words, const std::string& folder
                 const ReadOnlyBinds* binds, const std::atomic<bool>& must_stop) {
   CommandLine line = with_folder(words, folder);
   if (!line.names_folder)
-    spdlog::warn("the command has no {}, so it finds the view only by the variable GRAFTFS_FOLDER");
+    logger().warn(
+        "the command has no {}, so it finds the view only by the variable GRAFTFS_FOLDER");
   return wait_forwarding_signals(
       start_program(std::move(line.words), program_environment(folder, shares_pages), binds),
       must_stop);
@@ -316,7 +317,7 @@ int run_run(const Arguments& arguments) {
     if (!arguments.no_mount) return run_on_mount(arguments, name);
   } catch (const CannotMount& error) {
     if (need != nullptr) fail("{} needs a mount, but {}; {}", need, error.cause, error.advice);
-    spdlog::warn("cannot mount ({}), so the view is made of real files", error.cause);
+    logger().warn("cannot mount ({}), so the view is made of real files", error.cause);
   }
   return run_on_real_files(arguments, name);
 }

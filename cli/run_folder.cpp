@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <re2/re2.h>
-#include <spdlog/spdlog.h>
 #include <sys/file.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -11,6 +10,7 @@
 #include <csignal>
 #include <set>
 
+#include "base/log.h"
 #include "base/text.h"
 #include "base/threads.h"
 #include "fs/cache/finished_shard.h"
@@ -92,11 +92,12 @@ bool sweep(const Path& folder, const File& claim) try {
   const Path kept = folder.parent_path() / fmt::format("saved-{:.8}-{}", to_hex(random_digest()),
                                                        folder.filename().native());
   stdfs::rename(folder, kept);
-  spdlog::warn("files were saved into the folder of `run`, which ends with it; they are kept in {}",
-               kept.native());
+  logger().warn(
+      "files were saved into the folder of `run`, which ends with it; they are kept in {}",
+      kept.native());
   return true;
 } catch (const std::exception& error) {
-  spdlog::warn("{}: cannot be removed: {}", folder.native(), error.what());
+  logger().warn("{}: cannot be removed: {}", folder.native(), error.what());
   return false;
 }
 

@@ -1,12 +1,12 @@
 // The commands that give an order to a running mount.
 
 #include <poll.h>
-#include <spdlog/spdlog.h>
 #include <sys/syscall.h>
 
 #include <csignal>
 #include <thread>
 
+#include "base/log.h"
 #include "base/mount_table.h"
 #include "base/text.h"
 #include "cli/commands.h"
@@ -32,7 +32,7 @@ File find_daemon(const Path& folder) {
     if (answer.pid_namespace != own_pid_namespace()) return {};
     return File::adopt(static_cast<int>(::syscall(SYS_pidfd_open, answer.pid, 0)), "the daemon");
   } catch (const Error& error) {
-    spdlog::debug("{}", error.what());
+    logger().debug("{}", error.what());
     return {};
   }
 }

@@ -1,10 +1,10 @@
 #include <fcntl.h>
-#include <spdlog/spdlog.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <sys/wait.h>
 
+#include "base/log.h"
 #include "base/mount_table.h"
 #include "base/threads.h"
 #include "cli/commands.h"
@@ -39,7 +39,7 @@ int keep_mount(const Arguments& arguments, const std::optional<std::vector<int>>
   catch_signals({SIGTERM, SIGINT, SIGHUP, SIGPIPE});
   keeper.mount();
   on_ready();
-  spdlog::info("serving {} on {}", arguments.targets.front().name, folder.native());
+  logger().info("serving {} on {}", arguments.targets.front().name, folder.native());
   for (int signal = 0; signal != SIGTERM && signal != SIGINT;) {
     signal = next_signal().si_signo;
     if (signal == SIGHUP) keeper.request_reload();

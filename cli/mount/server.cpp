@@ -1,8 +1,8 @@
 
 #include <fcntl.h>
-#include <spdlog/spdlog.h>
 #include <sys/prctl.h>
 
+#include "base/log.h"
 #include "cli/commands.h"
 #include "cli/process.h"
 #include "fs/fuse/server.h"
@@ -57,7 +57,7 @@ Arguments launch_arguments(const Ledger& ledger) {
     if (!log_file.empty()) arguments->log_file = log_file;
     start_log(*arguments);
   } catch (const Error& error) {
-    spdlog::warn("{}", error.what());  // Readers do not depend on the log.
+    logger().warn("{}", error.what());  // Readers do not depend on the log.
   }
   return std::move(*arguments);
 }
@@ -125,7 +125,7 @@ void take_over(const File& socket, int shared_id) {
   Server server({}, server_options(arguments, arguments.folder, keeper), keeper);
   catch_server_signals();
   start_or_exit(server, socket);
-  spdlog::info("a new server has taken over {}", arguments.folder.native());
+  logger().info("a new server has taken over {}", arguments.folder.native());
   serve_until_told(server, *keeper);
 }
 

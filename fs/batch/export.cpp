@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <linux/fs.h>
-#include <spdlog/spdlog.h>
 #include <sys/file.h>
 #include <sys/syscall.h>
 #include <sys/xattr.h>
@@ -15,6 +14,7 @@
 
 #include "base/digest.h"
 #include "base/file.h"
+#include "base/log.h"
 #include "base/mount_table.h"
 #include "base/parallel.h"
 #include "base/progress.h"
@@ -132,8 +132,8 @@ class Staging {
       if (root_.parent_path() == target_) end_switch(target_);
       remove_root();
     } catch (const std::exception& error) {
-      spdlog::warn("{}: some of its files are links into {}, which the next export mends: {}",
-                   target_.native(), root_.native(), error.what());
+      logger().warn("{}: some of its files are links into {}, which the next export mends: {}",
+                    target_.native(), root_.native(), error.what());
     }
     std::error_code ignored;
     for (const Path& folder : created_) stdfs::remove(folder, ignored);
@@ -226,8 +226,8 @@ class Staging {
     if (!error) return;
     const Path rest = fmt::format("{}-{:.8}", root_.native(), to_hex(random_digest()));
     stdfs::rename(root_, rest, ignored);
-    spdlog::warn("some old files could not be removed ({}), and are in {}", error.message(),
-                 (ignored ? root_ : rest).native());
+    logger().warn("some old files could not be removed ({}), and are in {}", error.message(),
+                  (ignored ? root_ : rest).native());
   }
 
   const Path target_;
@@ -267,11 +267,11 @@ void warn_of_unlike_modes(const Path& folder) {
     return fmt::format("{} has mode {:o}", path.lexically_relative(folder).native(),
                        static_cast<unsigned>(std::filesystem::status(path).permissions()));
   };
-  spdlog::warn("the files differ in who can read them, as their inputs do: {}, and {}; {}",
-               described(closed), described(open),
-               std::filesystem::is_symlink(closed) || std::filesystem::is_symlink(open)
-                   ? "a link has its source's mode, so change that, or leave out --symlinks"
-                   : "--umask 022 opens all to everyone, and --umask 077 keeps all private");
+  logger().warn("the files differ in who can read them, as their inputs do: {}, and {}; {}",
+                described(closed), described(open),
+                std::filesystem::is_symlink(closed) || std::filesystem::is_symlink(open)
+                    ? "a link has its source's mode, so change that, or leave out --symlinks"
+                    : "--umask 022 opens all to everyone, and --umask 077 keeps all private");
 }
 
 }  // namespace

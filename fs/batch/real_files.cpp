@@ -2,10 +2,10 @@
 
 #include <fcntl.h>
 #include <linux/fs.h>
-#include <spdlog/spdlog.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "base/log.h"
 #include "base/progress.h"
 #include "base/text.h"
 #include "base/threads.h"
@@ -64,7 +64,7 @@ class LentShard {
         lent->shard_->file().status().st_nlink == 2 && !cache.is_used_elsewhere(job.shard->key());
     return is_alone ? std::move(lent) : nullptr;
   } catch (const Error& error) {
-    spdlog::debug("{}", error.what());
+    logger().debug("{}", error.what());
     return nullptr;
   }
 
@@ -88,7 +88,7 @@ class LentShard {
       if (shard_->file().status().st_nlink > 1 && is_still_linked(shard_->file()))
         ::unlink(shard_->file().path().c_str());
     } catch (const Error& error) {
-      spdlog::warn("{}", error.what());
+      logger().warn("{}", error.what());
     }
   }
 
@@ -112,7 +112,7 @@ class LentShard {
       Engine engine(cache, threads, Purpose::Read);
       if (entry.try_lock()) copy_into_cache(engine, entry, job_.file, [](uint64_t) {});
     } catch (const Error& error) {
-      spdlog::warn("{} leaves the cache, since it is being written: {}", job_.path, error.what());
+      logger().warn("{} leaves the cache, since it is being written: {}", job_.path, error.what());
     }
     entry.unlock();
     if (is_still_linked(shard_->file())) ::unlink(shard_->file().path().c_str());
@@ -187,7 +187,7 @@ void RealFiles::fill_cache() {
     if (source != nullptr && !source->is_download() && !job.is_done()) unchanged += job.file->size;
   }
   if (unchanged >= kGiB)
-    spdlog::info(
+    logger().info(
         "the cache takes a copy of {} of unchanged files, once, since the command could write to "
         "them through links; --symlinks takes that risk",
         human_size(unchanged));
@@ -196,8 +196,8 @@ void RealFiles::fill_cache() {
   finish_jobs(engine, jobs, Refusals::Record, options_.poll);
   for (const CacheJob* job : jobs)
     if (!job->refusal.empty())
-      return spdlog::warn("{}; until then, each run writes it anew, in {}", job->refusal,
-                          folder_.parent_path().native());
+      return logger().warn("{}; until then, each run writes it anew, in {}", job->refusal,
+                           folder_.parent_path().native());
 }
 
 void RealFiles::discard_unfinished() {
@@ -281,7 +281,7 @@ void RealFiles::look() {
   for (Shared& file : shared_) {
     if (!file.has_changed) {
       const std::optional<std::string> change = file.backing.find_change();
-      if (change) spdlog::error("{}", changed_under_reader(file.path, *change));
+      if (change) logger().error("{}", changed_under_reader(file.path, *change));
       file.has_changed = change.has_value();
     } else if (file.settling.is_over(file.backing, options_.settle) &&
                !std::exchange(has_told_, true)) {

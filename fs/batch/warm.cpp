@@ -1,10 +1,9 @@
 #include "fs/batch/warm.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <thread>
 
+#include "base/log.h"
 #include "base/parallel.h"
 #include "base/progress.h"
 #include "base/text.h"
@@ -100,7 +99,7 @@ void warn_of_passing_identity(const std::vector<CacheJob*>& jobs) {
   for (const CacheJob* job : jobs) {
     for (const SourceFile* source : job->file->sources()) {
       if (!source->facts().ends_with_mount) continue;
-      return spdlog::warn(
+      return logger().warn(
           "{}: on this file system a file's identity lasts only until the next remount, so other "
           "hosts, containers and later mounts will not use what is warmed; pin the source",
           source->facts().label);
@@ -124,7 +123,7 @@ void finish_jobs(Engine& engine, std::vector<CacheJob*> waiting, Refusals refusa
   for (uint64_t round = 0; !waiting.empty(); ++round, std::erase_if(waiting, is_over)) {
     poll();
     if (round == kRoundsBeforeNotice)
-      spdlog::info("waiting for another process that is writing {}", waiting.front()->path);
+      logger().info("waiting for another process that is writing {}", waiting.front()->path);
     if (round > 0) std::this_thread::sleep_for(std::chrono::milliseconds(100));
     // One file takes one writer at a time, and ends with a sync that needs no core.
     parallel_for(waiting.size(), engine.budget.shards_at_once, [&](size_t i) {

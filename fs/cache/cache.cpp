@@ -1,12 +1,12 @@
 #include "fs/cache/cache.h"
 
 #include <fcntl.h>
-#include <spdlog/spdlog.h>
 #include <unistd.h>
 
 #include <utility>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "fs/cache/finished_shard.h"
 
 namespace graftfs {
@@ -57,10 +57,10 @@ class Cache::Entry final : public CacheEntry {
         replace_file(folder_ / kEntryRecordFile, encode_entry_record(record));
       });
     } catch (const OutOfDescriptors& error) {
-      spdlog::warn("{}", error.what());
+      logger().warn("{}", error.what());
       return false;
     } catch (const std::exception& error) {
-      spdlog::debug("{}", error.what());
+      logger().debug("{}", error.what());
       return false;
     }
   }
@@ -125,7 +125,7 @@ bool Cache::open_locks() {
     create_folder();
     open_lock_file();
   } catch (const Error& error) {
-    spdlog::warn("going on without a cache: {}", error.what());
+    logger().warn("going on without a cache: {}", error.what());
     unusable_ = true;
   }
   return !unusable_;
@@ -163,7 +163,7 @@ void Cache::remember(const Digest& key, std::string_view note) {
     create_private_folder(folder_ / kNotesFolder);
     replace_file(folder_ / kNotesFolder / to_hex(key), encode_note(key, note));
   } catch (const Error& error) {
-    spdlog::debug("{}", error.what());
+    logger().debug("{}", error.what());
   }
 }
 

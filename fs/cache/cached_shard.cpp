@@ -1,13 +1,13 @@
 #include "fs/cache/cached_shard.h"
 
 #include <fcntl.h>
-#include <spdlog/spdlog.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <utility>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "fs/cache/chunk_map.h"
@@ -320,7 +320,7 @@ void CachedShard::stop_writing(std::string_view failure) {
   if (!failure.empty()) {
     retry_after_ = Clock::now() + kRetryAfterFailure;
     if (!std::exchange(warned_, true))
-      spdlog::warn("{} is not cached: {}", chunks_->file().path, failure);
+      logger().warn("{} is not cached: {}", chunks_->file().path, failure);
   }
   // Whoever writes next may replace the files.
   std::shared_ptr<PartialShard> closed;
@@ -421,8 +421,8 @@ bool CachedShard::publish_or_release(bool closing, unsigned threads) {
     full->discard();
   }
   if (!unsound.empty()) {
-    spdlog::warn("{}: {} in the cache had been damaged, and will be computed again",
-                 chunks_->file().path, count_of(unsound.size(), "chunk"));
+    logger().warn("{}: {} in the cache had been damaged, and will be computed again",
+                  chunks_->file().path, count_of(unsound.size(), "chunk"));
   }
   find_finished();
   const std::lock_guard role(role_mutex_);

@@ -1,12 +1,12 @@
 #include "fs/cache/finished_shard.h"
 
 #include <fcntl.h>
-#include <spdlog/spdlog.h>
 #include <unistd.h>
 
 #include <array>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/parallel.h"
 #include "fs/cache/quota.h"
 
@@ -32,7 +32,7 @@ std::optional<std::string> read_stamp(const Path& entry) try {
 void write_stamp(const Path& entry, int64_t time) try {
   replace_file(entry / kStampFile, std::to_string(time));
 } catch (const Error& error) {
-  spdlog::debug("{}", error.what());
+  logger().debug("{}", error.what());
 }
 
 }  // namespace
@@ -182,8 +182,8 @@ bool FinishedShard::read(uint64_t offset, Bytes out) const {
 void FinishedShard::drop() const {
   const Path path = entry_ / kFinishedShardFile;
   if (leads_to(path, file_) && ::unlink(path.c_str()) == 0)
-    spdlog::warn("{} was damaged or cannot be checked, and has been dropped from the cache",
-                 path.native());
+    logger().warn("{} was damaged or cannot be checked, and has been dropped from the cache",
+                  path.native());
 }
 
 bool leads_to(const Path& path, const File& file) {

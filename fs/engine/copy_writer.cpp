@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <linux/fs.h>
 #include <linux/magic.h>
-#include <spdlog/spdlog.h>
 #include <sys/ioctl.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -11,6 +10,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/parallel.h"
 
 namespace graftfs {
@@ -140,7 +140,7 @@ void clone_into_cache(Cache& cache, CachedShard& shard, std::string_view label) 
         if (run.source == nullptr) copy_run(file, run, out);
     });
   } catch (const Error& error) {
-    spdlog::debug("{}", error.what());
+    logger().debug("{}", error.what());
     std::error_code ignored;
     std::filesystem::remove_all(entry->folder(), ignored);
   }

@@ -1,9 +1,9 @@
 #include "fs/engine/read_stats.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <ctime>
+
+#include "base/log.h"
 
 namespace graftfs {
 
@@ -23,7 +23,7 @@ void ReadStats::record_error(const std::string& message) {
     last_errors_.push_back({now, message});
     if (last_errors_.size() > kKept) last_errors_.pop_front();
   }
-  spdlog::error("{}", message);
+  logger().error("{}", message);
 }
 
 void ReadStats::record_refusal(std::string message) {

@@ -1,7 +1,6 @@
 #include "fs/engine/scheduler.h"
 
-#include <spdlog/spdlog.h>
-
+#include "base/log.h"
 #include "fs/engine/engine.h"
 #include "overlay/tensor/reduction.h"
 
@@ -12,7 +11,7 @@ namespace {
 void tell(const Scheduler::Then& then, const WorkResult& result) try {
   if (then) then(result);
 } catch (const std::exception& error) {
-  spdlog::error("{}", error.what());
+  logger().error("{}", error.what());
 }
 
 }  // namespace

@@ -1,9 +1,8 @@
 #include "fs/engine/warmer.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 
+#include "base/log.h"
 #include "fs/cache/cache.h"
 
 namespace graftfs {
@@ -18,7 +17,7 @@ struct Warmer::Round {
 
   void note_done(const void* file, const std::string& error) {
     // The reader that comes to this chunk gets the error, and reports it.
-    if (!error.empty()) spdlog::debug("not computed ahead: {}", error);
+    if (!error.empty()) logger().debug("not computed ahead: {}", error);
     {
       const std::lock_guard lock(mutex);
       --under_way;
@@ -87,7 +86,9 @@ bool Warmer::try_to_fill(const std::shared_ptr<Round>& round, FileReader& file) 
     // During the wait, a write may have failed, or the janitor may have let another process write.
     if (shard.state() == CachedShard::State::Reading) claim = file.claim_ahead();
     if (claim != CachedShard::Claim::Writing || shard.has(index)) continue;
-    last_start_ = Moment::clock::now();
+    const auto bytes =
+        std::max(static_cast<int64_t>(shard.chunks().chunk_bytes(index)), kTrickleBytes / 64);
+    next_trickle_ = Moment::clock::now() + SpareCores::kPeriod * bytes / kTrickleBytes;
     {
       const std::lock_guard lock(round->mutex);
       ++round->under_way;
@@ -98,14 +99,14 @@ bool Warmer::try_to_fill(const std::shared_ptr<Round>& round, FileReader& file) 
   return claim != CachedShard::Claim::Busy;
 }
 
-// With no core to spare, one chunk starts in each period, so that the cache fills in the end. But
+// With no core to spare, a trickle goes on, so that the cache fills in the end. But
 // that would keep the writer's lock, so it is not done while another process may be waiting for it.
 bool Warmer::wait_for_turn(Round& round, const CachedShard& shard) {
   for (;;) {
     const unsigned spare = std::min(count_spare_(), engine_.budget.threads);
     const unsigned width = std::max(spare, 1U);
     if (spare == 0 && engine_.cache->is_used_elsewhere(shard.key()))
-      last_start_ = Moment::clock::now();
+      next_trickle_ = Moment::clock::now() + SpareCores::kPeriod;
     engine_.compute.set_spare_threads(width);
     const auto has_room = [&] { return round.under_way < width; };
     std::unique_lock lock(round.mutex);
@@ -113,7 +114,7 @@ bool Warmer::wait_for_turn(Round& round, const CachedShard& shard) {
     if (round.is_over) return false;
     if (!has_room()) continue;
     Moment due = engine_.last_read.load() + kQuietTime;
-    if (spare == 0) due = std::max(due, last_start_ + SpareCores::kPeriod);
+    if (spare == 0) due = std::max(due, next_trickle_);
     const Moment now = Moment::clock::now();
     if (now >= due) return true;
     round.changed.wait_until(lock, std::min(due, now + SpareCores::kPeriod),

@@ -31,6 +31,9 @@ class Warmer {
  private:
   struct Round;
 
+  // What is computed in one period of SpareCores while no core is spare.
+  static constexpr int64_t kTrickleBytes = kMiB;
+
   void fill_all(const std::shared_ptr<Round>& round, Files files);
   // False if another process is writing the file, so that it has to be tried again.
   bool try_to_fill(const std::shared_ptr<Round>& round, FileReader& file);
@@ -41,7 +44,7 @@ class Warmer {
   // These three belong to the worker.
   SpareCores spare_;
   const std::function<unsigned()> count_spare_;
-  Moment last_start_;
+  Moment next_trickle_;
 
   std::mutex mutex_;  // Only for `round_`. Taken before a round's, and the worker's.
   std::shared_ptr<Round> round_;

@@ -1,10 +1,9 @@
 #include "fs/engine/write_behind.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <utility>
 
+#include "base/log.h"
 #include "base/parallel.h"
 #include "base/threads.h"
 
@@ -37,7 +36,7 @@ void WriteBehind::drain(const void* file) {
     try {
       write.run();
     } catch (const std::exception& error) {
-      spdlog::warn("{}", error.what());
+      logger().warn("{}", error.what());
     }
     const uint64_t bytes = std::exchange(write, {}).bytes;
     lock.lock();
@@ -125,7 +124,7 @@ void Janitor::run(const std::stop_token& stop) {
         if (!(closing && shard.is_speculative()) && shard.publish_or_release(closing, threads))
           watch(shards[i]);
       } catch (const std::exception& error) {
-        spdlog::warn("{}", error.what());
+        logger().warn("{}", error.what());
       }
       const std::lock_guard lock(mutex_);
       in_hand_.erase(&shard);

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <spawn.h>
-#include <spdlog/spdlog.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -13,6 +12,7 @@
 #include <csignal>
 #include <utility>
 
+#include "base/log.h"
 #include "base/parallel.h"
 
 namespace graftfs {
@@ -52,7 +52,7 @@ Adviser::Adviser(const Path& folder, Engine& engine) : folder_(folder), engine_(
   try {
     std::tie(socket_, helper_socket_) = socket_pair(SOCK_SEQPACKET, kAdviserName);
   } catch (const Error& error) {
-    spdlog::debug("{}", error.what());
+    logger().debug("{}", error.what());
   }
 }
 

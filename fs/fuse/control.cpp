@@ -1,12 +1,12 @@
 #include "fs/fuse/control.h"
 
 #include <fcntl.h>
-#include <spdlog/spdlog.h>
 #include <sys/vfs.h>
 
 #include <future>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/mount_table.h"
 #include "base/threads.h"
 #include "fs/fuse/kernel_mount.h"
@@ -73,7 +73,7 @@ bool is_dead_mount(const Path& folder) {
 
 void prepare_mount_point(const Path& folder) {
   while (is_dead_mount(folder)) {
-    spdlog::info("{}: clearing a mount whose daemon has died", folder.native());
+    logger().info("{}: clearing a mount whose daemon has died", folder.native());
     unmount(folder, Unmounting::Detach);
   }
   if (const auto entry = find_mount(folder); entry && entry->type == kMountType)

@@ -1,9 +1,8 @@
 #include "fs/fuse/direct_readers.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 
+#include "base/log.h"
 #include "fs/fuse/processes.h"
 
 namespace graftfs {
@@ -40,7 +39,7 @@ void DirectReaders::note(const Inode& inode, pid_t process, const Backing& backi
   keeper_.ledger().put(direct_key(inode.number),
                        Json::array({use.processes, use.kept_shards, sources}));
 } catch (const Error& error) {
-  spdlog::warn("{}", error.what());  // Only a successor needs the record.
+  logger().warn("{}", error.what());  // Only a successor needs the record.
 }
 
 void DirectReaders::resume(const std::map<uint64_t, ServedViewPtr>& views) {

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <spawn.h>
-#include <spdlog/spdlog.h>
 #include <sys/mount.h>
 #include <sys/socket.h>
 #include <sys/sysmacros.h>
@@ -13,6 +12,7 @@
 #include <cstring>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/mount_table.h"
 #include "base/text.h"
 #include "base/threads.h"
@@ -109,7 +109,7 @@ KernelMount::~KernelMount() {
     if (!ended && entry && entry->device == device_)
       unmount(folder_, aborts_ ? Unmounting::Abort : Unmounting::Detach);
   } catch (const std::exception& error) {
-    spdlog::warn("{}", error.what());
+    logger().warn("{}", error.what());
   }
 }
 

@@ -1,10 +1,9 @@
 #include "fs/fuse/operations.h"
 
-#include <spdlog/spdlog.h>
-
 #include <climits>
 #include <cstring>
 
+#include "base/log.h"
 #include "fs/fuse/control.h"
 #include "fs/fuse/processes.h"
 
@@ -46,7 +45,7 @@ void Operations::guarded(fuse_req_t request, Arguments... arguments) noexcept {
   try {
     (static_cast<Operations*>(fuse_req_userdata(request))->*Method)(request, arguments...);
   } catch (const std::exception& error) {
-    spdlog::error("{}", error.what());
+    logger().error("{}", error.what());
     if (!is_deferred) refuse(request, EIO);
   }
 }
@@ -175,7 +174,7 @@ bool Operations::admit(fuse_req_t request, const Inode& inode, pid_t process) {
     return true;
   loads_.forget(inode, process);
   inode.view->loaders().note_refusal(process);
-  spdlog::warn(
+  logger().warn(
       "{}: cannot be opened by process {}, which was loading the view when it was replaced",
       inode.file->reader->label(), process);
   defer(request)->fail();

@@ -1,9 +1,10 @@
 #include "fs/fuse/passthrough.h"
 
-#include <spdlog/spdlog.h>
 #include <sys/ioctl.h>
 
 #include <cstring>
+
+#include "base/log.h"
 
 namespace graftfs {
 namespace {
@@ -80,8 +81,8 @@ Passthrough::Wants Passthrough::wants(const ServedFile& file) {
 void Passthrough::begin_passing(const Inode& inode, const Backing& backing, Opens& opens) {
   opens.backing_id = std::max(0, register_backing(channel_, backing.file()->fd()));
   if (opens.backing_id == 0)
-    return spdlog::debug("{}: no passthrough: {}", backing.file()->path().native(),
-                         std::strerror(errno));
+    return logger().debug("{}: no passthrough: {}", backing.file()->path().native(),
+                          std::strerror(errno));
   ledger_.put("last backing id", opens.backing_id);
   opens.shard = backing.shard;
   if (opens.shard) opens.kept_shard = keeper_.keep(opens.shard->file());

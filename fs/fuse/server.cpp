@@ -1,9 +1,8 @@
 #include "fs/fuse/server.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 
+#include "base/log.h"
 #include "base/threads.h"
 #include "fs/engine/warmer.h"
 #include "fs/fuse/kernel_mount.h"
@@ -69,7 +68,7 @@ struct Server::State {
                     keeper->ledger(), [this] { keeper->tell(Message::Kind::Unmounted); });
     keeper->header().can_resend = session->can_resend();
     if (const std::string& why = operations.passthrough.why_off(); !why.empty())
-      spdlog::debug("no kernel passthrough: {}", why);
+      logger().debug("no kernel passthrough: {}", why);
     if (is_first && set_readahead(keeper->header().device, readahead))
       keeper->ledger().put("readahead", readahead);
     if (const Json raised = keeper->ledger().get("readahead"); !raised.is_null())
@@ -104,7 +103,7 @@ struct Server::State {
   }
 
   void take_over() {
-    if (!restored.loss.empty()) spdlog::error("{}", restored.loss);
+    if (!restored.loss.empty()) logger().error("{}", restored.loss);
     const auto outage = Moment::clock::now().time_since_epoch() -
                         std::chrono::nanoseconds(keeper->header().served_until);
     for (const auto& [generation, view] : restored.by_generation) view->loaders().leave_out(outage);
@@ -128,7 +127,7 @@ struct Server::State {
           for (const auto& file : view->files()) check_hub_files(file->reader->sources());
         },
         [](const std::string& error) {
-          if (!error.empty()) spdlog::error("{}", error);
+          if (!error.empty()) logger().error("{}", error);
         });
   }
 
@@ -206,7 +205,7 @@ Server::Server(std::optional<Plan> plan, ServerOptions options, std::shared_ptr<
 // be writing is made to survive a crash.
 Server::~Server() {
   if (state_->stop()) return;
-  spdlog::debug("ending with a thread still at work");
+  logger().debug("ending with a thread still at work");
   std::ignore = state_.release();
   ::on_exit([](int status, void* /*argument*/) { ::_exit(status); }, nullptr);
 }

@@ -2,13 +2,13 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <spdlog/spdlog.h>
 #include <sys/auxv.h>
 
 #include <algorithm>
 #include <csignal>
 #include <map>
 
+#include "base/log.h"
 #include "base/threads.h"
 #include "fs/fuse/kernel_mount.h"
 #include "fs/handover/shared_state.h"
@@ -96,9 +96,9 @@ class Keeper::State {
         server_->has_ended() ? recover() : restart();
       }
     } catch (const Stopped&) {
-      spdlog::debug("ending the mount");
+      logger().debug("ending the mount");
     } catch (const std::exception& error) {
-      spdlog::error("{}: {}; the mount is ended", options_.folder.native(), error.what());
+      logger().error("{}: {}; the mount is ended", options_.folder.native(), error.what());
       has_given_up = true;
     }
     header().is_ending = true;
@@ -114,14 +114,14 @@ class Keeper::State {
   // Readers wait from the first death until a server has answered what was left unanswered. The
   // deadline bounds all of that, however many servers it takes.
   void recover() {
-    spdlog::warn("the server {}", server_->fate());
+    logger().warn("the server {}", server_->fate());
     require_no_lost_request();
     if (server_->has_recovered) deadline_ = from_now(recovery_time());
     bool takes_installed = false;
     int kills = 0;
     for (milliseconds pause{}; Moment::clock::now() < deadline_;) {
       if (start(takes_installed ? installed_ : program_.proc_path())) return;
-      spdlog::warn("a new server {}", server_->fate());
+      logger().warn("a new server {}", server_->fate());
       if (server_->was_killed() && ++kills < kKillsWithoutPause) continue;
       // An upgrade may have removed the libraries of the program that was running.
       takes_installed = !takes_installed;
@@ -189,7 +189,7 @@ class Keeper::State {
   void restart() {
     const uint64_t request = header().restarts_requested;
     const std::string error = replace_server();
-    if (!error.empty()) spdlog::error("restart refused: {}", error);
+    if (!error.empty()) logger().error("restart refused: {}", error);
     auto& text = header().restart_error;
     text[error.copy(text.data(), text.size() - 1)] = '\0';
     header().restarts_finished = request;
@@ -253,7 +253,8 @@ class Keeper::State {
     if (!message) return from.end();
     switch (message->kind) {
       case Keep:
-        if (!message->file) spdlog::warn("cannot hold a file for a new server; raise `ulimit -Hn`");
+        if (!message->file)
+          logger().warn("cannot hold a file for a new server; raise `ulimit -Hn`");
         kept_[message->id] = {std::move(message->file), from.pid()};
         break;
       case Fetch:

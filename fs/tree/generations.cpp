@@ -1,6 +1,6 @@
 #include "fs/tree/generations.h"
 
-#include <spdlog/spdlog.h>
+#include "base/log.h"
 
 namespace graftfs {
 namespace {
@@ -154,10 +154,10 @@ void Generations::swap_due(const FindMappers& find_mappers) {
   for (const Retirement& old : retiring) {
     old.view->retire();
     searches_.erase(old.view->generation());
-    spdlog::info("view '{}' was {}", old.view->view().name,
-                 !old.successor         ? "removed"
-                 : old.view->is_stale() ? "rebuilt from its changed sources"
-                                        : "rebuilt from the new recipe");
+    logger().info("view '{}' was {}", old.view->view().name,
+                  !old.successor         ? "removed"
+                  : old.view->is_stale() ? "rebuilt from its changed sources"
+                                         : "rebuilt from the new recipe");
   }
 }
 

@@ -1,6 +1,6 @@
 #include "fs/tree/reloader.h"
 
-#include <spdlog/spdlog.h>
+#include "base/log.h"
 
 namespace graftfs {
 namespace {
@@ -93,7 +93,7 @@ void Reloader::reload() {
     setup_.on_offer();
   } catch (const std::exception& failure) {
     error = failure.what();
-    spdlog::error("reload refused, the old views are still being served: {}", error);
+    logger().error("reload refused, the old views are still being served: {}", error);
   }
   const std::lock_guard lock(mutex_);
   state_.finished = before.requested;
@@ -128,7 +128,7 @@ void Reloader::save(const ReloadState& state, unsigned attempts) const try {
   setup_.ledger.put("reload", Json::array({state.finished, state.failures, state.error, attempts}));
   setup_.ledger.put("left out", state.left_out);
 } catch (const Error& failure) {
-  spdlog::warn("{}", failure.what());
+  logger().warn("{}", failure.what());
 }
 
 // A change must be the same at two looks, so that a file which is being saved is not read.
@@ -147,7 +147,7 @@ void Reloader::watch() try {
   next_retry_ = after_pause(basis_.planning_time);
   if (const uint64_t own = request(); own == now.finished + 1) own_request_ = own;
 } catch (const std::exception& failure) {
-  spdlog::error("cannot look for changes: {}", failure.what());
+  logger().error("cannot look for changes: {}", failure.what());
 }
 
 void Reloader::heal() {
@@ -181,8 +181,8 @@ bool Reloader::try_to_heal(const std::set<std::string>& views) try {
   return true;
 } catch (const std::exception& failure) {
   if (views.size() == 1)
-    spdlog::error("view '{}' cannot be rebuilt from its changed sources: {}", *views.begin(),
-                  failure.what());
+    logger().error("view '{}' cannot be rebuilt from its changed sources: {}", *views.begin(),
+                   failure.what());
   return false;
 }
 

@@ -3,10 +3,10 @@
 #include <fcntl.h>
 #include <glob.h>
 #include <re2/re2.h>
-#include <spdlog/spdlog.h>
 
 #include <algorithm>
 
+#include "base/log.h"
 #include "base/text.h"
 #include "overlay/format/format.h"
 #include "overlay/model/tokenizer.h"
@@ -196,7 +196,7 @@ Watched::Folder Watched::look_at(const Path& path, const Folder& known) {
     now.why_half = fmt::format(
         "only some of its shards have been saved again; if they do belong together, {}",
         files.by_name.contains(index_name("model")) ? "`touch` its index" : "run `graftfs reload`");
-    spdlog::warn("{} is left out: {}", path.lexically_normal().native(), now.why_half);
+    logger().warn("{} is left out: {}", path.lexically_normal().native(), now.why_half);
   } catch (const OutOfDescriptors&) {
     throw;
   } catch (const std::runtime_error&) {

@@ -1,12 +1,13 @@
 #include "overlay/source/local/change_detector.h"
 
-#include <spdlog/spdlog.h>
 #include <sys/inotify.h>
 #include <unistd.h>
 
 #include <array>
 #include <map>
 #include <thread>
+
+#include "base/log.h"
 
 namespace graftfs {
 
@@ -56,7 +57,7 @@ WriteWatch::WriteWatch(const File& file, bool with_attributes) : watches_(Watche
                                IN_MODIFY | IN_CLOSE_WRITE | (with_attributes ? IN_ATTRIB : 0));
   const bool is_first = ++watches_.by_watch[watch_].holders == 1;
   if (!is_active() && is_first && (watches_.fd < 0 || errno == ENOSPC)) {
-    spdlog::warn(
+    logger().warn(
         "{}: cannot watch it for writes, so only its timestamps will show a change; raise the "
         "limit {}",
         file.path().native(),

@@ -1,13 +1,13 @@
 #include "overlay/source/remote/client.h"
 
 #include <re2/re2.h>
-#include <spdlog/spdlog.h>
 
 #include <algorithm>
 #include <chrono>
 #include <thread>
 #include <utility>
 
+#include "base/log.h"
 #include "base/text.h"
 
 namespace graftfs {
@@ -95,8 +95,8 @@ class Retries {
                                ? fmt::format("{}; try again in {} s", fault.what(), asked->count())
                                : fmt::format("{}; gave up at the deadline", fault.what()));
     }
-    spdlog::log(wait > seconds(1) ? spdlog::level::warn : spdlog::level::debug,
-                "{}; trying again in {} s", fault.what(), wait.count());
+    logger().log(wait > seconds(1) ? spdlog::level::warn : spdlog::level::debug,
+                 "{}; trying again in {} s", fault.what(), wait.count());
     std::this_thread::sleep_for(wait);
   }
 

@@ -1,7 +1,6 @@
 #include "overlay/source/remote/download.h"
 
-#include <spdlog/spdlog.h>
-
+#include "base/log.h"
 #include "base/parallel.h"
 #include "base/text.h"
 #include "overlay/source/remote/hub_file.h"
@@ -46,8 +45,8 @@ void make_room_for(const std::vector<FileDownload>& downloads) {
     fail("{}, and {} has no room either; choose a larger --cache-size or another --cache", problem,
          overflow_folder().string());
   }
-  spdlog::warn("{}, so it goes to {} and will be downloaded again next time", problem,
-               overflow_folder().string());
+  logger().warn("{}, so it goes to {} and will be downloaded again next time", problem,
+                overflow_folder().string());
 }
 
 void download_lacking(const std::vector<FileDownload>& downloads, uint64_t total) {

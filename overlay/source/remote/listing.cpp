@@ -1,10 +1,9 @@
 #include "overlay/source/remote/listing.h"
 
-#include <spdlog/spdlog.h>
-
 #include <set>
 
 #include "base/json.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "overlay/source/remote/location.h"
 
@@ -211,9 +210,9 @@ RepositoryListing list_repository(HubClient& client, CacheStore* cache,
   } catch (const HubUnavailable& error) {
     if (!cached) throw;
     if (!client.settings().offline) {
-      spdlog::warn("{}: the Hub does not answer; using the cached commit {}", repository,
-                   cached->commit);
-      spdlog::debug("{}", error.what());
+      logger().warn("{}: the Hub does not answer; using the cached commit {}", repository,
+                    cached->commit);
+      logger().debug("{}", error.what());
     }
     return std::move(*cached);
   }

@@ -1,13 +1,13 @@
 #include "overlay/source/remote/range_store.h"
 
 #include <fcntl.h>
-#include <spdlog/spdlog.h>
 #include <unistd.h>
 
 #include <algorithm>
 
 #include "base/buffer.h"
 #include "base/error.h"
+#include "base/log.h"
 #include "base/text.h"
 
 namespace graftfs {
@@ -65,7 +65,7 @@ void RangeStore::catch_up() {
     try {
       log_file_.read(replayed_, text.bytes());
     } catch (const Error& error) {
-      spdlog::debug("{}", error.what());
+      logger().debug("{}", error.what());
       return;
     }
     replayed_ += log_.replay(text.bytes(), index_, history_);
@@ -98,14 +98,14 @@ bool RangeStore::load(const StoredBlock& block, Bytes out) {
     file.read(block.offset, out);
     sound = log_.checksum(block.offset, out) == block.checksum;
   } catch (const Error& error) {
-    spdlog::debug("{}", error.what());
+    logger().debug("{}", error.what());
   }
   const std::lock_guard lock(mutex_);
   if (sound) {
     index_.mark_checked(block, change_time);
     return true;
   }
-  spdlog::debug("{}: damaged at byte {}", file.path().string(), block.offset);
+  logger().debug("{}: damaged at byte {}", file.path().string(), block.offset);
   index_.remove(block);
   if (!block.temporary) append(log_.withdrawal(block));
   return false;
@@ -149,7 +149,7 @@ void RangeStore::drop_damaged(const Ranges& ranges) {
 // A lost entry only costs a download, so failure is not an error.
 void RangeStore::append(const std::string& entry) const {
   if (::write(log_file_.fd(), entry.data(), entry.size()) < 0) {
-    spdlog::debug("{}: cannot append", log_file_.path().string());
+    logger().debug("{}: cannot append", log_file_.path().string());
   }
 }
 
@@ -190,8 +190,8 @@ bool RangeStore::write_to_cache(const StoredBlock& block, ConstBytes bytes) {
     }
     data_.write(block.offset, bytes);
   } catch (const Error& error) {
-    spdlog::warn("{}; the rest of this download is kept in {} for now", error.what(),
-                 overflow_folder().string());
+    logger().warn("{}; the rest of this download is kept in {} for now", error.what(),
+                  overflow_folder().string());
     return cache_usable_ = false;
   }
   append(log_.entry(block));
