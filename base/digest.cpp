@@ -7,8 +7,10 @@
 #include <openssl/sha.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cstring>
+#include <utility>
 
 #include "base/error.h"
 
@@ -39,18 +41,34 @@ uint64_t leading_bits(const Digest& digest) {
 }
 
 struct Hasher::State {
+  void hash(ConstBytes bytes) {
+    is_sha1 ? SHA1_Update(&sha1, bytes.data(), bytes.size())
+            : SHA256_Update(&sha256, bytes.data(), bytes.size());
+  }
+  void flush() { hash({pending.data(), std::exchange(pending_size, 0)}); }
+
   bool is_sha1;
   SHA_CTX sha1;
   SHA256_CTX sha256;
+  // The fields of a key gather here, since a call of the library costs more than hashing one.
+  std::array<std::byte, 256> pending;
+  size_t pending_size = 0;
 };
 
-Hasher::Hasher(bool is_sha1) : state_(new State{is_sha1}, [](State* state) { delete state; }) {
+Hasher::Hasher(bool is_sha1) : state_(new State, [](State* state) { delete state; }) {
+  state_->is_sha1 = is_sha1;
   is_sha1 ? SHA1_Init(&state_->sha1) : SHA256_Init(&state_->sha256);
 }
 
 Hasher& Hasher::update(ConstBytes bytes) {
-  state_->is_sha1 ? SHA1_Update(&state_->sha1, bytes.data(), bytes.size())
-                  : SHA256_Update(&state_->sha256, bytes.data(), bytes.size());
+  State& state = *state_;
+  if (bytes.size() > state.pending.size() - state.pending_size) {
+    state.flush();
+    state.hash(bytes);
+  } else {
+    std::ranges::copy(bytes, state.pending.begin() + state.pending_size);
+    state.pending_size += bytes.size();
+  }
   return *this;
 }
 
@@ -62,6 +80,7 @@ Hasher& Hasher::add(const Digest& digest) { return update(std::as_bytes(std::spa
 
 Digest Hasher::finish() {
   Digest digest{};
+  state_->flush();
   state_->is_sha1 ? SHA1_Final(digest.data(), &state_->sha1)
                   : SHA256_Final(digest.data(), &state_->sha256);
   return digest;

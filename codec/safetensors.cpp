@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cstring>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -15,46 +16,101 @@
 namespace graftfs {
 namespace {
 
+using namespace std::string_view_literals;
+
 constexpr size_t kMaxHeaderNesting = 100;
 constexpr size_t kMaxMetadataKeys = 100'000;
 
-// Turns the parser's events into calls that know their depth. A DOM of a large header would
-// cost several times its text.
+// Turns JSON into calls that know their depth. A DOM of a large header would cost several times
+// its text.
+//
+// Most headers have only objects, lists, plain strings and counts, which are read here several
+// times faster than by the library. At anything else, such as an escape or a mistake, the library
+// reads the text from its start, and the events that have been handled are left out.
 class EventReader : public nlohmann::json_sax<nlohmann::json> {
  public:
   void read(std::string_view json) {
-    // The parser would take a NUL for the end of the text.
+    // The library would take a NUL for the end of the text.
     if (json.find('\0') != std::string_view::npos) fail("invalid JSON: it holds a NUL byte");
+    rest_ = json;
+    if (read_plain_value() && peek() == '\0') return;
+    repeats_ = handled_;
     nlohmann::json::sax_parse(json, static_cast<json_sax*>(this));
   }
 
  protected:
-  enum class Event : uint8_t { Null, Count, Text, Other, Object, List };
+  enum class Event : uint8_t { Null, Count, Text, Other, Object, List, Key, Close };
 
   // `depth` is the number of containers around the value, and `keys_[depth - 1]` its key.
   virtual void on_value(Event event, size_t depth) = 0;
   virtual void on_close(size_t /*depth*/) {}
 
   std::vector<std::string> keys_;
-  std::string text_;
+  std::string_view text_;
   uint64_t count_ = 0;
 
  private:
   bool emit(Event event) {
-    if (keys_.empty() && event != Event::Object) fail("the JSON is not an object");
-    on_value(event, keys_.size());
+    if (repeats_ > 0) {
+      --repeats_;
+      return true;
+    }
+    ++handled_;
+    if (event == Event::Key) {
+      keys_.back() = text_;
+    } else if (event == Event::Close) {
+      keys_.pop_back();
+      on_close(keys_.size());
+    } else {
+      if (keys_.empty() && event != Event::Object) fail("the JSON is not an object");
+      on_value(event, keys_.size());
+      if (event != Event::Object && event != Event::List) return true;
+      if (keys_.size() == kMaxHeaderNesting) fail("JSON nested over {} deep", kMaxHeaderNesting);
+      keys_.emplace_back();
+    }
     return true;
   }
-  bool open(Event event) {
+
+  // Skips spaces, and returns the next byte, or NUL at the end.
+  char peek() {
+    for (; !rest_.empty(); rest_.remove_prefix(1))
+      if (const char c = rest_[0]; c != ' ' && c != '\n' && c != '\t' && c != '\r') return c;
+    return '\0';
+  }
+  bool take(char mark) {
+    if (peek() != mark) return false;
+    rest_.remove_prefix(1);
+    return true;
+  }
+
+  // These return false where the library must take over.
+  bool read_plain_value() {
+    if (take('{')) return read_plain_items(Event::Object, '}');
+    if (take('[')) return read_plain_items(Event::List, ']');
+    return peek() == '"' ? read_plain_string(Event::Text) : read_plain_count();
+  }
+  bool read_plain_items(Event event, char closing) {
     emit(event);
-    if (keys_.size() == kMaxHeaderNesting) fail("JSON nested over {} deep", kMaxHeaderNesting);
-    keys_.emplace_back();
-    return true;
+    if (take(closing)) return emit(Event::Close);
+    do {
+      if (event == Event::Object && !(read_plain_string(Event::Key) && take(':'))) return false;
+      if (!read_plain_value()) return false;
+    } while (take(','));
+    return take(closing) && emit(Event::Close);
   }
-  bool close() {
-    keys_.pop_back();
-    on_close(keys_.size());
-    return true;
+  bool read_plain_string(Event event) {
+    if (!take('"')) return false;
+    text_ = rest_.substr(0, plain_json_length(rest_));
+    rest_.remove_prefix(text_.size());
+    return rest_.starts_with('"') && take('"') && emit(event);
+  }
+  bool read_plain_count() {
+    const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), count_);
+    const size_t digits = end - rest_.data();
+    if (error != std::errc() || (digits > 1 && rest_[0] == '0')) return false;
+    rest_.remove_prefix(digits);
+    const char next = peek();
+    return (next == ',' || next == ']' || next == '}') && emit(Event::Count);
   }
 
   bool null() override { return emit(Event::Null); }
@@ -73,17 +129,20 @@ class EventReader : public nlohmann::json_sax<nlohmann::json> {
     return emit(Event::Text);
   }
   bool key(std::string& value) override {
-    keys_.back() = value;
-    return true;
+    text_ = value;
+    return emit(Event::Key);
   }
-  bool start_object(size_t /*size*/) override { return open(Event::Object); }
-  bool start_array(size_t /*size*/) override { return open(Event::List); }
-  bool end_object() override { return close(); }
-  bool end_array() override { return close(); }
+  bool start_object(size_t /*size*/) override { return emit(Event::Object); }
+  bool start_array(size_t /*size*/) override { return emit(Event::List); }
+  bool end_object() override { return emit(Event::Close); }
+  bool end_array() override { return emit(Event::Close); }
   bool parse_error(size_t position, const std::string& /*token*/,
                    const nlohmann::json::exception& /*error*/) override {
     fail("invalid JSON at byte {}", position);
   }
+
+  std::string_view rest_;
+  size_t handled_ = 0, repeats_ = 0;
 };
 
 class HeaderReader final : public EventReader {
@@ -91,7 +150,7 @@ class HeaderReader final : public EventReader {
   Header header;
 
  private:
-  bool in_metadata() const { return keys_[0] == "__metadata__"; }
+  bool in_metadata() const { return keys_[0] == "__metadata__"sv; }
 
   void on_value(Event event, size_t depth) override {
     if (depth == 0) return;
@@ -101,13 +160,13 @@ class HeaderReader final : public EventReader {
       dtype_.reset();
       shape_.reset();
       offsets_.reset();
-    } else if (keys_[1] == "dtype") {
+    } else if (keys_[1] == "dtype"sv) {
       if (event != Event::Text) refuse("its dtype is not text");
       dtype_ = parse_dtype(text_);
       if (!dtype_ || is_block_type(*dtype_)) refuse(fmt::format("unknown dtype '{:.40}'", text_));
-    } else if (keys_[1] == "shape") {
+    } else if (keys_[1] == "shape"sv) {
       on_list(shape_, event, depth);
-    } else if (keys_[1] == "data_offsets") {
+    } else if (keys_[1] == "data_offsets"sv) {
       on_list(offsets_, event, depth);
     }
   }
@@ -122,7 +181,7 @@ class HeaderReader final : public EventReader {
 
   void on_list(std::optional<Shape>& list, Event event, size_t depth) {
     if (depth == 2 && event == Event::List) {
-      list.emplace();
+      list.emplace().reserve(2);
     } else if (depth == 3 && event == Event::Count) {
       if (list->size() == kMaxRank)
         refuse(fmt::format("{} has over {} numbers", keys_[1], kMaxRank));
@@ -162,13 +221,13 @@ class HeaderReader final : public EventReader {
 
 class IndexReader final : public EventReader {
  public:
-  using Visit = std::function<void(std::string&&, const std::string&)>;
+  using Visit = std::function<void(std::string&&, std::string_view)>;
   explicit IndexReader(const Visit& visit) : visit_(visit) {}
   bool has_map = false;
 
  private:
   void on_value(Event event, size_t depth) override {
-    if (depth == 0 || keys_[0] != "weight_map") return;
+    if (depth == 0 || keys_[0] != "weight_map"sv) return;
     if (event != (depth == 1 ? Event::Object : Event::Text))
       fail("weight_map must map tensor names to file names");
     if (depth == 1 && std::exchange(has_map, true)) fail("it has weight_map twice");
@@ -195,6 +254,31 @@ void check_tiling(const std::vector<HeaderEntry>& entries, uint64_t data_size) {
 }
 
 constexpr size_t kLengthBytes = sizeof(uint64_t);
+
+// Calls `text` and `number` with the pieces that follow the name in a header's entry.
+void spell_entry(Dtype dtype, const Shape& shape, uint64_t begin, uint64_t end, const auto& text,
+                 const auto& number) {
+  text(R"(:{"dtype":")"sv);
+  text(dtype_name(dtype));
+  text(R"(","shape":[)"sv);
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (axis > 0) text(","sv);
+    number(shape[axis]);
+  }
+  text(R"(],"data_offsets":[)"sv);
+  number(begin);
+  text(","sv);
+  number(end);
+  text("]}"sv);
+}
+
+constexpr size_t kMaxDigits = 20;
+
+size_t digit_count(uint64_t number) {
+  size_t digits = 1;
+  for (uint64_t power = 10; digits < kMaxDigits && number >= power; power *= 10) ++digits;
+  return digits;
+}
 
 }  // namespace
 
@@ -229,7 +313,8 @@ Header parse_header(std::string_view json, uint64_t data_size) {
   HeaderReader reader;
   reader.read(json);
   auto& entries = reader.header.entries;
-  std::ranges::stable_sort(entries, {}, [](const auto& e) { return std::pair(e.begin, e.end); });
+  const auto place = [](const HeaderEntry& entry) { return std::pair(entry.begin, entry.end); };
+  if (!std::ranges::is_sorted(entries, {}, place)) std::ranges::stable_sort(entries, {}, place);
   std::unordered_set<std::string_view> names(entries.size());
   for (const HeaderEntry& entry : entries)
     if (!names.insert(entry.name).second) fail("tensor '{}' is in the header twice", entry.name);
@@ -238,7 +323,7 @@ Header parse_header(std::string_view json, uint64_t data_size) {
 }
 
 void parse_index(std::string_view json,
-                 const std::function<void(std::string&&, const std::string&)>& visit) {
+                 const std::function<void(std::string&&, std::string_view)>& visit) {
   IndexReader reader(visit);
   reader.read(json);
   if (!reader.has_map) fail("it has no weight_map");
@@ -247,11 +332,19 @@ void parse_index(std::string_view json,
 void append_header_entry(std::string& out, std::string_view name, Dtype dtype, const Shape& shape,
                          uint64_t begin, uint64_t end) {
   append_json_string(out, name);
-  out.append(R"(:{"dtype":")").append(dtype_name(dtype)).append(R"(","shape":[)");
-  for (size_t axis = 0; axis < shape.size(); ++axis)
-    out.append(axis == 0 ? "" : ",").append(fmt::format_int(shape[axis]).c_str());
-  out.append(R"(],"data_offsets":[)").append(fmt::format_int(begin).c_str());
-  out.append(",").append(fmt::format_int(end).c_str()).append("]}");
+  // Making room once is far quicker than appending each piece.
+  const size_t size = out.size();
+  size_t room = size;
+  spell_entry(
+      dtype, shape, begin, end, [&](std::string_view text) { room += text.size(); },
+      [&](uint64_t) { room += kMaxDigits; });
+  out.resize(room);
+  char* next = out.data() + size;
+  spell_entry(
+      dtype, shape, begin, end,
+      [&](std::string_view text) { next += text.copy(next, text.size()); },
+      [&](uint64_t number) { next = std::to_chars(next, next + kMaxDigits, number).ptr; });
+  out.resize(next - out.data());
 }
 
 HeaderWriter::HeaderWriter(const Metadata& metadata) : text_(kLengthBytes, '\0') {
@@ -286,10 +379,11 @@ std::string HeaderWriter::finish(uint64_t modulus, uint64_t remainder) && {
 
 uint64_t HeaderWriter::entry_bound(std::string_view name, Dtype dtype, const Shape& shape,
                                    uint64_t file_size) {
-  thread_local std::string entry;
-  entry = ",";
-  append_header_entry(entry, name, dtype, shape, file_size, file_size);
-  return entry.size();
+  uint64_t size = 1 + json_string_size(name);  // With the comma before it.
+  spell_entry(
+      dtype, shape, file_size, file_size, [&](std::string_view text) { size += text.size(); },
+      [&](uint64_t number) { size += digit_count(number); });
+  return size;
 }
 
 }  // namespace graftfs

@@ -64,6 +64,6 @@ class HeaderWriter {
 
 // Calls `visit(tensor, file)` for each entry of an index's weight_map.
 void parse_index(std::string_view json,
-                 const std::function<void(std::string&&, const std::string&)>& visit);
+                 const std::function<void(std::string&&, std::string_view)>& visit);
 
 }  // namespace graftfs

@@ -57,12 +57,13 @@ std::vector<WholeShard> take_whole_shards(std::vector<SharedTensor>& tensors,
     return entry->tensor.shard_holding(entry->name);
   };
   std::unordered_map<const Shard*, size_t> survivors;
-  for (const SharedTensor& entry : tensors) ++survivors[home(entry)];
+  for (const SharedTensor& entry : tensors)
+    if (const Shard* shard = home(entry)) ++survivors[shard];
   std::erase_if(survivors, [&](const auto& count) {
     const auto& [shard, surviving] = count;
-    return shard == nullptr || surviving != shard->tensor_count ||
-           !may_show_whole(*shard, checkpoint, output);
+    return surviving != shard->tensor_count || !may_show_whole(*shard, checkpoint, output);
   });
+  if (survivors.empty()) return {};
   std::vector<SharedTensor> kept =
       take_if(tensors, [&](const SharedTensor& entry) { return survivors.contains(home(entry)); });
   sort_by_source(kept);

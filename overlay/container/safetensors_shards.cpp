@@ -31,28 +31,41 @@ struct IndexLine {
   const ViewFile* shard;
 };
 
-TextItems index_items(const std::vector<ViewFilePtr>& shards, bool in_order) {
-  std::vector<IndexLine> lines;
+constexpr std::string_view kIndexIndent = "\n    ", kIndexColon = ": ",
+                           kIndexClosing = "\n  }\n}\n";
+
+std::string index_opening(const std::vector<ViewFilePtr>& shards) {
   uint64_t total_size = 0;
-  for (const ViewFilePtr& shard : shards) {
+  for (const ViewFilePtr& shard : shards) total_size += shard->size - shard->data_start;
+  return fmt::format("{{\n  \"metadata\": {{\n    \"total_size\": {}\n  }},\n  \"weight_map\": {{",
+                     total_size);
+}
+
+TextItems index_items(const std::vector<ViewFilePtr>& shards) {
+  std::vector<IndexLine> lines;
+  for (const ViewFilePtr& shard : shards)
     for (const PlacedTensor& entry : shard->tensors)
       lines.push_back({entry.named.get(), shard.get()});
-    total_size += shard->size - shard->data_start;
-  }
   lines.shrink_to_fit();
-  if (in_order)
-    std::ranges::sort(
-        lines, {}, [](const IndexLine& line) -> auto& { return line.tensor->name; });
+  std::ranges::sort(
+      lines, {}, [](const IndexLine& line) -> auto& { return line.tensor->name; });
   const size_t count = lines.size();
-  return json_members(
-      fmt::format("{{\n  \"metadata\": {{\n    \"total_size\": {}\n  }},\n  \"weight_map\": {{",
-                  total_size),
-      count, "\n  }\n}\n", [lines = std::move(lines)](size_t line, std::string& out) {
-        out += "\n    ";
-        append_json_string(out, lines[line].tensor->name);
-        out += ": ";
-        append_json_string(out, lines[line].shard->path);
-      });
+  return json_members(index_opening(shards), count, std::string(kIndexClosing),
+                      [lines = std::move(lines)](size_t line, std::string& out) {
+                        append_json_string(out.append(kIndexIndent), lines[line].tensor->name);
+                        append_json_string(out.append(kIndexColon), lines[line].shard->path);
+                      });
+}
+
+uint64_t index_size(const std::vector<ViewFilePtr>& shards) {
+  uint64_t size = index_opening(shards).size() + kIndexClosing.size(), lines = 0;
+  for (const ViewFilePtr& shard : shards) {
+    const uint64_t rest = kIndexIndent.size() + kIndexColon.size() + json_string_size(shard->path);
+    for (const PlacedTensor& entry : shard->tensors) size += json_string_size(entry.name()) + rest;
+    lines += shard->tensors.size();
+  }
+  const uint64_t commas = std::max<uint64_t>(lines, 1) - 1;
+  return size + commas;
 }
 
 // A run this long is worth the padding that lets a file system share its blocks.
@@ -61,40 +74,55 @@ constexpr uint64_t kLargeRunBytes = 64 * kKiB;
 constexpr uint64_t kLargeSourceBytes = 64 * kMiB;
 
 // A group is one copied tensor, or the outputs of one job. It stays in one shard.
-using TensorGroup = std::vector<SharedTensor>;
+using TensorGroup = std::span<SharedTensor>;
 
-const Data& data_of(const SharedTensor& entry) { return *entry->tensor.data(); }
+const Data& data_of(const SharedTensor& entry) { return entry->tensor.data_ref(); }
 
-const JobData* job_output(const SharedTensor& entry) {
-  return dynamic_cast<const JobData*>(&data_of(entry));
-}
+const JobData* job_output(const SharedTensor& entry) { return as_job_data(data_of(entry)); }
 
 const SourceFile* source_of(const SharedTensor& entry) {
   const auto span = data_of(entry).as_span();
   return span ? span->file : nullptr;
 }
 
-std::vector<TensorGroup> group_by_job(std::vector<SharedTensor> computed) {
-  std::vector<TensorGroup> groups;
-  std::unordered_map<const Job*, size_t> places;
-  for (SharedTensor& entry : computed) {
-    const JobData* output = job_output(entry);
-    const size_t place = output == nullptr
-                             ? groups.size()
-                             : places.try_emplace(&output->job(), groups.size()).first->second;
-    if (place == groups.size()) groups.emplace_back();
-    groups[place].push_back(std::move(entry));
+// Sorts `places`, and the tensors with them. Each has the `index` of its tensor.
+void put_in_order(std::vector<SharedTensor>& tensors, auto& places) {
+  if (std::ranges::is_sorted(places)) return;
+  std::ranges::sort(places);
+  std::vector<SharedTensor> sorted;
+  sorted.reserve(tensors.size());
+  for (const auto& place : places) sorted.push_back(std::move(tensors[place.index]));
+  tensors = std::move(sorted);
+}
+
+// Brings the outputs of each job together, where the first of them is.
+std::vector<TensorGroup> group_by_job(std::vector<SharedTensor>& computed) {
+  struct Place {
+    // Codes go before scales, so the scales are already computed when a reader reaches them.
+    uint32_t first, output, index;
+
+    auto operator<=>(const Place&) const = default;
+  };
+  std::vector<Place> places;
+  places.reserve(computed.size());
+  std::unordered_map<const Job*, uint32_t> firsts(computed.size() / 2);
+  for (const SharedTensor& entry : computed) {
+    const auto index = static_cast<uint32_t>(places.size());
+    const JobData* data = job_output(entry);
+    places.push_back(data == nullptr ? Place{index, 0, index}
+                                     : Place{firsts.try_emplace(&data->job(), index).first->second,
+                                             static_cast<uint32_t>(data->output()), index});
   }
-  // Codes go before scales, so the scales are already computed when a reader reaches them.
-  for (TensorGroup& group : groups) {
-    if (group.size() > 1)
-      std::ranges::stable_sort(group, {},
-                               [](const auto& entry) { return job_output(entry)->output(); });
+  put_in_order(computed, places);
+  std::vector<TensorGroup> groups;
+  for (size_t start = 0, end = 0; start < places.size(); start = end) {
+    while (end < places.size() && places[end].first == places[start].first) ++end;
+    groups.push_back(TensorGroup(computed).subspan(start, end - start));
   }
   return groups;
 }
 
-uint64_t group_cost(const TensorGroup& group) {
+uint64_t group_cost(TensorGroup group) {
   uint64_t cost = 0;
   for (const SharedTensor& entry : group) cost += data_of(entry).size();
   if (const JobData* output = job_output(group.front())) {
@@ -133,11 +161,13 @@ FileContents finish_shard(std::vector<TensorGroup> groups, const Metadata& metad
                           TensorPool& pool) {
   // Reading a header reads ahead into the first job, so a cheap one goes there.
   if (data_of(groups.front().front()).traits().computed) {
-    const auto cheapest = std::ranges::min_element(groups, {}, group_cost);
+    std::vector<uint64_t> costs(groups.size());
+    std::ranges::transform(groups, costs.begin(), group_cost);
+    const auto cheapest = groups.begin() + (std::ranges::min_element(costs) - costs.begin());
     std::rotate(groups.begin(), cheapest, cheapest + 1);
   }
   std::vector<SharedTensor> tensors;
-  for (TensorGroup& group : groups) std::ranges::move(group, std::back_inserter(tensors));
+  for (const TensorGroup group : groups) std::ranges::move(group, std::back_inserter(tensors));
   order_for_alignment(tensors);
   const auto remainder = block_remainder(tensors);
   return shard_contents(std::move(tensors), metadata, remainder ? kPageBytes : 8,
@@ -157,13 +187,13 @@ class ShardPacker {
     for (const SharedTensor& entry : group) {
       const auto& [name, tensor] = *entry;
       header += HeaderWriter::entry_bound(name, tensor.dtype(), tensor.shape(), limit_);
-      data += tensor.data()->size();
+      data += data_of(entry).size();
     }
     const bool may_pad =
         !data_of(group.front()).traits().computed && data_ + data >= kLargeRunBytes;
     const uint64_t full_header = empty_header_ + header_ + header + (may_pad ? kPageBytes : 0);
     if (full_header + data_ + data > limit_ || full_header > kMaxHeaderBytes) close();
-    open_.push_back(std::move(group));
+    open_.push_back(group);
     header_ += header;
     data_ += data;
   }
@@ -186,11 +216,11 @@ class ShardPacker {
 };
 
 // Leaves the copies in `tensors`, in source order, and returns the rest.
-std::vector<TensorGroup> take_computed(std::vector<SharedTensor>& tensors) {
+std::vector<SharedTensor> take_computed(std::vector<SharedTensor>& tensors) {
   std::vector<SharedTensor> computed =
       take_if(tensors, [](const SharedTensor& entry) { return data_of(entry).traits().computed; });
   sort_by_source(tensors);
-  return group_by_job(std::move(computed));
+  return computed;
 }
 
 // Zip headers lie between the tensors of a PyTorch file, so one shard can keep the page offsets
@@ -251,21 +281,16 @@ DataPtr index_text(const std::vector<ViewFilePtr>& shards) {
     traits.mode &= shard->mode;
   }
   traits.digest = hasher.finish();
-  const TextItems items = index_items(shards, false);
-  std::string text;
-  for (size_t item = 0; item < items.count; ++item, traits.size += text.size()) {
-    text.clear();
-    items.append(item, text);
-  }
-  return listed_text(traits, [shards] { return index_items(shards, true); });
+  traits.size = index_size(shards);
+  return listed_text(traits, [shards] { return index_items(shards); });
 }
 
 std::vector<SharedTensor> take_if(std::vector<SharedTensor>& tensors,
                                   const std::function<bool(const SharedTensor&)>& matches) {
-  const auto tail = std::stable_partition(tensors.begin(), tensors.end(), std::not_fn(matches));
-  std::vector<SharedTensor> taken(std::make_move_iterator(tail),
-                                  std::make_move_iterator(tensors.end()));
-  tensors.erase(tail, tensors.end());
+  std::vector<SharedTensor> taken;
+  for (SharedTensor& entry : tensors)
+    if (matches(entry)) taken.push_back(std::move(entry));
+  std::erase(tensors, nullptr);
   return taken;
 }
 
@@ -291,20 +316,16 @@ void sort_by_source(std::vector<SharedTensor>& copies) {
                                   span->offset, span->length, i}
                           : Place{.scattered = true, .index = i});
   }
-  std::ranges::sort(places);
-  std::vector<SharedTensor> sorted;
-  sorted.reserve(copies.size());
-  for (const Place& place : places) sorted.push_back(std::move(copies[place.index]));
-  copies = std::move(sorted);
+  put_in_order(copies, places);
 }
 
 std::vector<FileContents> compose_shards(std::vector<SharedTensor> tensors,
                                          const Metadata& metadata, uint64_t shard_size,
                                          TensorPool& pool) {
-  std::vector<TensorGroup> jobs = take_computed(tensors);
+  std::vector<SharedTensor> computed = take_computed(tensors);
   ShardPacker packer(metadata, shard_size, pool);
   for (auto& [place, group] : take_page_groups(tensors, shard_size)) {
-    for (SharedTensor& copy : group) packer.add({std::move(copy)});
+    for (SharedTensor& copy : group) packer.add({&copy, 1});
     packer.close();
   }
 
@@ -317,20 +338,21 @@ std::vector<FileContents> compose_shards(std::vector<SharedTensor> tensors,
         std::min(packer.open_bytes(), bytes_by_source[source]) >= kLargeSourceBytes) {
       packer.close();
     }
-    packer.add({std::move(copy)});
+    packer.add({&copy, 1});
   }
   packer.close();
-  for (TensorGroup& job : jobs) packer.add(std::move(job));
+  for (const TensorGroup job : group_by_job(computed)) packer.add(job);
   packer.close();
   return std::move(packer.shards);
 }
 
 FileContents compose_single(std::vector<SharedTensor> tensors, const Metadata& metadata,
                             TensorPool& pool) {
-  std::vector<TensorGroup> groups = take_computed(tensors);
+  std::vector<SharedTensor> computed = take_computed(tensors);
+  std::vector<TensorGroup> groups = group_by_job(computed);
   uint64_t copied = 0;
   for (const SharedTensor& copy : tensors) copied += data_of(copy).size();
-  if (!tensors.empty()) groups.insert(groups.begin(), std::move(tensors));
+  if (!tensors.empty()) groups.emplace(groups.begin(), tensors);
   FileContents file = finish_shard(std::move(groups), metadata, pool);
   // Caching a few copies lets the kernel pass the file through. Many would fill the cache.
   file.caches_copies =

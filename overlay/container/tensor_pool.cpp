@@ -31,7 +31,7 @@ SharedTensor TensorPool::share(std::string name, const Tensor& tensor) {
   };
   if (!shares_) return make();
   const void* body = tensor.quantized();
-  if (body == nullptr) body = tensor.data().get();
+  if (body == nullptr) body = &tensor.data_ref();
   return find_or_add(
       tensors_, mixed_hash(std::hash<std::string>()(name), body),
       [&](const SharedTensor& known) { return known->tensor == tensor && known->name == name; },
@@ -51,20 +51,28 @@ PlacedTensors TensorPool::share(std::vector<PlacedTensor> tensors) {
 std::vector<SharedTensor> TensorPool::as_stored(Tensors tensors) {
   std::vector<SharedTensor> stored;
   stored.reserve(tensors.size());
+  bool is_in_order = true;
+  const auto add = [&](std::string name, const Tensor& tensor) {
+    is_in_order = is_in_order && (stored.empty() || stored.back()->name < name);
+    stored.push_back(share(std::move(name), tensor));
+  };
   while (!tensors.empty()) {
     const auto entry = tensors.extract(tensors.begin());
     const Quantized* weight = entry.mapped().quantized();
     if (weight == nullptr) {
-      stored.push_back(share(std::move(entry.key()), entry.mapped()));
+      add(std::move(entry.key()), entry.mapped());
       continue;
     }
-    for (const QuantizedPart& part : weight->parts)
-      stored.push_back(
-          share(fmt::format("{}{}", module_of(entry.key()), part.suffix), part.tensor));
+    const std::string_view module = module_of(entry.key());
+    for (const QuantizedPart& part : weight->parts) {
+      std::string name;
+      name.reserve(module.size() + part.suffix.size());
+      add(std::move(name.append(module).append(part.suffix)), part.tensor);
+    }
   }
+  if (is_in_order) return stored;
   // The list is nearly sorted already, which suits a merge sort.
-  if (!std::ranges::is_sorted(stored, {}, &NamedTensor::name))
-    std::ranges::stable_sort(stored, {}, &NamedTensor::name);
+  std::ranges::stable_sort(stored, {}, &NamedTensor::name);
   const auto twin = std::ranges::adjacent_find(stored, {}, &NamedTensor::name);
   if (twin != stored.end())
     fail("two tensors would be called '{}', one of them part of a quantized weight", (*twin)->name);

@@ -12,7 +12,7 @@ struct PlacedTensor {
 
   const std::string& name() const { return named->name; }
   const Tensor& tensor() const { return named->tensor; }
-  uint64_t end() const { return offset + tensor().data()->size(); }
+  uint64_t end() const { return offset + tensor().data_ref().size(); }
 
   bool operator==(const PlacedTensor&) const = default;
 };

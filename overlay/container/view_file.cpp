@@ -9,8 +9,8 @@ namespace graftfs {
 namespace {
 
 // Makes any data the output of a job, so that it can be cut into chunks.
-DataPtr as_job_output(const DataPtr& data) {
-  if (dynamic_cast<const JobData*>(data.get()) != nullptr) return data;
+DataPtr as_job_output(DataPtr data) {
+  if (as_job_data(*data) != nullptr) return data;
   const auto copy = [](const Pass& pass) {
     std::ranges::copy(pass.in[0], pass.out[0].begin());
     return true;
@@ -160,18 +160,20 @@ ViewFilePtr tensor_file(std::string path, FileContents contents) {
   file.extents.reserve(file.tensors.size() + 1);
   append_extent(file, {.data = std::move(contents.header)});
   const bool has_jobs = std::ranges::any_of(file.tensors, [](const PlacedTensor& entry) {
-    return entry.tensor().data()->traits().computed && entry.end() > entry.offset;
+    return entry.tensor().data_ref().traits().computed && entry.end() > entry.offset;
   });
-  std::unordered_map<const Job*, uint32_t> numbers;
+  std::unordered_map<const Job*, uint32_t> numbers(has_jobs ? file.tensors.size() : 0);
   for (const PlacedTensor& entry : file.tensors) {
     pad_to(file, entry.offset);
     Extent extent{.data = entry.tensor().data()};
     if (has_jobs && extent.data->size() > 0 &&
         (contents.caches_copies || extent.data->traits().computed)) {
-      extent.data = as_job_output(extent.data);
+      extent.data = as_job_output(std::move(extent.data));
       const auto& output = static_cast<const JobData&>(*extent.data);
       const auto [number, is_new] = numbers.try_emplace(&output.job(), file.jobs.size());
-      if (is_new) file.jobs.push_back({&output.job(), {}});
+      if (is_new)
+        file.jobs.emplace_back(FileJob{&output.job(), {}})
+            .extents.reserve(output.job().outputs().size());
       extent.job = number->second;
       extent.output = output.output();
       file.jobs[extent.job].extents.push_back(file.extents.size());

@@ -22,14 +22,17 @@ class ExpertMover {
 
   MovedExperts run(Diagnostics& diagnostics) {
     std::set<std::string> holders;
-    for (const std::string& name : chosen_)
-      if (const std::string_view holder = holder_to_move(name); !holder.empty())
+    auto entry = tensors_.end();
+    for (const std::string& name : chosen_) {
+      entry = find_after(tensors_, entry, name);
+      if (const std::string_view holder = holder_to_move(name, entry->second); !holder.empty())
         holders.emplace(holder);
+    }
     for (const std::string& holder : holders) move(holder);
     std::erase_if(chosen_, [&](const std::string& name) { return moved_.contains(name); });
     outcome_.chosen.swap(chosen_);
     std::ranges::move(chosen_, std::back_inserter(outcome_.chosen));
-    std::ranges::sort(outcome_.chosen);
+    if (!std::ranges::is_sorted(outcome_.chosen)) std::ranges::sort(outcome_.chosen);
     if (parted_ != 0)
       diagnostics.report(code::kStepNote, "{} of experts became {}", count_of(parted_, "stack"),
                          for_mlx_ ? "switch_mlp projections" : "one weight for each expert");
@@ -49,8 +52,8 @@ class ExpertMover {
            layout_.family().mlx_parts.contains(leaf_of(module_of(name)));
   }
 
-  std::string_view holder_to_move(const std::string& name) const {
-    if (is_stack_to_part(name, tensors_.at(name))) return parent_of(module_of(name));
+  std::string_view holder_to_move(const std::string& name, const Tensor& tensor) const {
+    if (is_stack_to_part(name, tensor)) return parent_of(module_of(name));
     if (!for_mlx_ || !(layout_.has(Trait::MlxNeedsStacks) || layout_.loader() == Loader::MlxLm))
       return {};
     const auto expert = cut_at_expert(name);

@@ -20,6 +20,8 @@ class Shortfall {
   // `columns` is 0 unless another group size might take the weight.
   void add(const Tensors::value_type& weight, uint64_t columns, std::string reason);
 
+  bool is_empty() const { return values_ == 0; }
+
   // Defers advice to the finished view if more values were left alone than `taken`.
   void report(uint64_t taken, const Scheme::Facts& scheme, Checkpoint& model) const;
 
@@ -88,7 +90,8 @@ class WeightChoice {
       choose_by_default(!for_mlx_ && is_for_sentence_transformers(model));
     if (!for_mlx_) keep_fused_layers_whole(named != nullptr);
     if (chosen_.empty() && !context_.optional) refuse_empty_choice();
-    if (!chosen_.empty()) shortfall_.report(values_in(chosen_), scheme_, model);
+    if (!chosen_.empty() && !shortfall_.is_empty())
+      shortfall_.report(values_in(chosen_), scheme_, model);
     std::vector<std::string> names;
     names.reserve(chosen_.size());
     for (const Entry* entry : chosen_) {
@@ -178,6 +181,10 @@ class WeightChoice {
   }
 
   void choose_by_default(bool encodes_sentences) {
+    // Each limit that could leave weights alone, and whether it applies to one that is chosen.
+    std::vector<std::pair<const LoaderLimit*, bool>> limits;
+    for (const LoaderLimit& limit : loader_limits())
+      if (may_skip_for(limit)) limits.emplace_back(&limit, false);
     for (const Entry& entry : tensors_) {
       const auto& [name, tensor] = entry;
       std::string_view reason;
@@ -202,26 +209,32 @@ class WeightChoice {
         if (!name.ends_with("bias")) leave_alone(name, std::string(reason));
         continue;
       }
-      if (const uint64_t columns = columns_of(entry); columns % scheme_.group_size != 0)
+      if (const uint64_t columns = columns_of(entry); columns % scheme_.group_size != 0) {
         fall_short(
             entry, columns,
             fmt::format("groups of {} do not divide its {} columns", scheme_.group_size, columns));
-      else
-        chosen_.push_back(&entry);
+        continue;
+      }
+      chosen_.push_back(&entry);
+      for (auto& [limit, applies] : limits) applies = applies || limit->applies(layout_, name);
     }
-    for (const LoaderLimit& limit : loader_limits())
-      if (limit.concerns(layout_, scheme_.name, scheme_.group_size)) skip_within(limit);
+    for (const auto& [limit, applies] : limits)
+      if (applies) skip_within(*limit);
+  }
+
+  bool may_skip_for(const LoaderLimit& limit) const {
+    using enum LoaderLimit::Remedy;
+    return limit.remedy != None && limit.remedy != Decode &&
+           (limit.remedy != SkipIfAsked || layout_.loader()) &&
+           limit.concerns(layout_, scheme_.name, scheme_.group_size);
   }
 
   void skip_within(const LoaderLimit& limit) {
-    using enum LoaderLimit::Remedy;
-    const bool asked = layout_.loader().has_value();
-    if (limit.remedy == None || limit.remedy == Decode || (limit.remedy == SkipIfAsked && !asked))
-      return;
     std::vector<const Entry*> plain, kept;
     for (const Entry* entry : chosen_)
       (limit.applies(layout_, entry->first) ? plain : kept).push_back(entry);
-    if (limit.remedy == SkipIfFew && (asked ? kept.empty() : values_in(plain) > values_in(kept)))
+    if (limit.remedy == LoaderLimit::Remedy::SkipIfFew &&
+        (layout_.loader() ? kept.empty() : values_in(plain) > values_in(kept)))
       return;
     const std::string reason = fmt::format("for {}, {}", loaders_text(limit.loaders), limit.cause);
     for (const Entry* entry : plain) fall_short(*entry, 0, reason);

@@ -86,6 +86,7 @@ void Reading::parse_headers(const std::function<std::any(const SourceFilePtr&)>&
                                        ? wanted_shards(files, request_)
                                        : std::vector(files.shards.size(), true);
   outcomes_.resize(wanted.size());
+  found_.reserve(files.indexed.size());
   std::vector<KnownHeaders::value_type*> unread;
   for (size_t i = 0; i < wanted.size(); ++i) {
     if (!wanted[i]) continue;

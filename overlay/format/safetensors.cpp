@@ -35,13 +35,17 @@ void read_index(Folder& folder, WeightFiles& files) {
   if (data->size() > kMaxIndexBytes)
     fail("{}: larger than the limit of {} bytes", data->origin(), kMaxIndexBytes);
   const std::string json = read_all(*data);
-  std::map<std::string, uint32_t> numbers;
+  std::map<std::string, uint32_t, std::less<>> numbers;
+  auto place = numbers.end();  // Of the last entry's shard, which most entries share.
   with_context(data->origin(), [&] {
-    parse_index(json, [&](std::string&& tensor, const std::string& entry) {
-      const std::string shard = entry.starts_with("./") ? entry.substr(2) : entry;
-      const auto [place, is_new] = numbers.try_emplace(shard, numbers.size());
-      if (is_new && !is_plain_relative_path(shard))
-        fail("the entry '{}' for tensor '{}' leaves the folder", entry, tensor);
+    parse_index(json, [&](std::string&& tensor, std::string_view entry) {
+      const std::string_view shard = entry.starts_with("./") ? entry.substr(2) : entry;
+      if (place == numbers.end() || place->first != shard) place = numbers.find(shard);
+      if (place == numbers.end()) {
+        if (!is_plain_relative_path(shard))
+          fail("the entry '{}' for tensor '{}' leaves the folder", entry, tensor);
+        place = numbers.emplace(shard, numbers.size()).first;
+      }
       if (numbers.size() > kMaxShards) fail("more than {}", count_of(kMaxShards, "shard"));
       if (files.indexed.size() == kMaxTensors)
         fail("more than {}", count_of(kMaxTensors, "tensor"));

@@ -19,7 +19,7 @@ std::string without_numbers(std::string_view name) {
       kind[word] = '0';
       length = word + 1;
     }
-    is_number = letter == '.' || (is_number && letter >= '0' && letter <= '9');
+    is_number = letter == '.' || (is_number && is_digit(letter));
     if (place < name.size()) kind[length++] = letter;
     if (letter == '.') word = length;
   }

@@ -13,6 +13,8 @@ namespace graftfs {
 std::string_view leaf_of(std::string_view module);
 std::string_view parent_of(std::string_view module);
 
+constexpr bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
+
 // Replaces each numeric component with 0.
 std::string without_numbers(std::string_view name);
 
@@ -26,6 +28,7 @@ struct NumberedName {
 // Cuts at the first number whose prefix is accepted.
 std::optional<NumberedName> cut_at_number(std::string_view name, const auto& accept) {
   for (size_t dot = name.find('.'); dot != name.npos; dot = name.find('.', dot + 1)) {
+    if (dot + 1 == name.size() || !is_digit(name[dot + 1])) continue;
     const std::string_view digits = name.substr(dot + 1, name.find('.', dot + 1) - dot - 1);
     const auto number = parse_unsigned(digits);
     if (number && accept(name.substr(0, dot)))

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <typeinfo>
 
 #include "overlay/tensor/data.h"
 
@@ -77,6 +78,11 @@ class JobData final : public Data {
 
   const Job& job_;
 };
+
+// Returns null unless the data is an output of a job. This is quicker than a dynamic_cast.
+inline const JobData* as_job_data(const Data& data) {
+  return typeid(data) == typeid(JobData) ? static_cast<const JobData*>(&data) : nullptr;
+}
 
 // One computation with all its outputs.
 class Job {

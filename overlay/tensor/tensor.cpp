@@ -1,5 +1,7 @@
 #include "overlay/tensor/tensor.h"
 
+#include <algorithm>
+#include <array>
 #include <mutex>
 #include <set>
 
@@ -43,14 +45,23 @@ Tensor::Tensor(Kind kind, Dtype dtype, Shape shape, std::shared_ptr<const void> 
     : body_(std::move(body)) {
   static std::mutex mutex;
   static auto& forms = *new std::set<Form>;
+  // The forms that this thread met last need neither the lock nor a search.
+  thread_local std::array<const Form*, 8> recent{};
+  for (const Form* form : recent) {
+    form_ = form;
+    if (form != nullptr && form->kind == kind && form->dtype == dtype && form->shape == shape)
+      return;
+  }
   if (shape.size() > kMaxRank) fail("a tensor may have at most {} axes", kMaxRank);
   const std::lock_guard lock(mutex);
   form_ = &*forms.insert({kind, dtype, std::move(shape)}).first;
+  std::shift_right(recent.begin(), recent.end(), 1);
+  recent.front() = form_;
 }
 
 Tensor::Tensor(Dtype dtype, Shape shape, DataPtr data)
     : Tensor(Kind::Plain, dtype, std::move(shape), std::move(data)) {
-  if (const Data& own = *this->data(); byte_size(dtype, form_->shape) != own.size())
+  if (const Data& own = data_ref(); byte_size(dtype, form_->shape) != own.size())
     fail("{} is not the size of {} {}", own.origin(), dtype_name(dtype), shape_text(form_->shape));
 }
 
@@ -91,12 +102,14 @@ Dtype Tensor::dtype() const { return present().dtype; }
 
 const Shape& Tensor::shape() const { return present().shape; }
 
-DataPtr Tensor::data() const {
+DataPtr Tensor::data() const { return {body_, &data_ref()}; }
+
+const Data& Tensor::data_ref() const {
   if (present().kind == Kind::Quantized) {
     fail("{} is a quantized weight; put a `dequantize` step before this one",
          quantized()->parts.front().tensor.data()->origin());
   }
-  return std::static_pointer_cast<const Data>(body_);
+  return *static_cast<const Data*>(body_.get());
 }
 
 const Quantized* Tensor::quantized() const {
@@ -108,6 +121,11 @@ std::string_view Tensor::stored_name() const { return as_stored(body_.get()).ten
 const Shard* Tensor::shard_holding(std::string_view name) const {
   return form_->kind == Kind::Stored && stored_name() == name ? as_stored(body_.get()).shard
                                                               : nullptr;
+}
+
+Tensors::iterator find_after(Tensors& tensors, Tensors::iterator last, std::string_view name) {
+  if (last != tensors.end() && ++last != tensors.end() && last->first == name) return last;
+  return tensors.find(name);
 }
 
 std::string_view module_of(std::string_view name) {

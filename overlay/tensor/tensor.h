@@ -39,6 +39,8 @@ class Tensor {
   const Shape& shape() const;
   // Throws for a quantized weight, pointing to `dequantize`.
   DataPtr data() const;
+  // The same without a share in it, which is quicker. It lives as long as the tensor.
+  const Data& data_ref() const;
   // Null unless it is a quantized weight.
   const Quantized* quantized() const;
   // The name that the tensor has in its shard. It must have come from stored().
@@ -74,6 +76,9 @@ struct Quantized {
 
 // By name. A quantized weight is one entry, under `P.weight`.
 using Tensors = std::map<std::string, Tensor, std::less<>>;
+
+// Like find(), but quick if the name directly follows `last`, which may be end().
+Tensors::iterator find_after(Tensors& tensors, Tensors::iterator last, std::string_view name);
 
 // Holds the entries of Tensors in less memory, for a copy that is only read.
 using TensorSnapshot = std::vector<Tensors::value_type>;

@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 
 #include <array>
+#include <nlohmann/json.hpp>
 
 #include "base/error.h"
 
@@ -174,13 +175,48 @@ TEST(Safetensors, ReadsOnlyTheWeightMapOfAnIndex) {
   std::map<std::string, std::string> files;
   const auto read = [&](std::string_view json) {
     return refusal_of([&] {
-      parse_index(json, [&](std::string&& name, const std::string& file) { files[name] = file; });
+      parse_index(json, [&](std::string&& name, std::string_view file) { files[name] = file; });
     });
   };
   EXPECT_EQ(read(R"({"metadata":{"a":"x"},"weight_map":{"b":"y","c":"z"}})"), "accepted");
   EXPECT_THAT(files, ElementsAre(Pair("b", "y"), Pair("c", "z")));
   EXPECT_THAT(read(R"({"metadata":{}})"), HasSubstr("no weight_map"));
   EXPECT_THAT(read(R"({"weight_map":{"a":1}})"), HasSubstr("must map"));
+}
+
+TEST(Safetensors, ListsEachEntryOnceWhereverTheJsonStopsBeingPlain) {
+  for (const char* value :
+       {R"("\n")", "\"é\"", "-1", "1.5", "1e3", "18446744073709551616", "null"}) {
+    for (const std::string& json :
+         {fmt::format(R"({{"a":[1,{}],"weight_map":{{"b":"y","c":"z"}}}})", value),
+          fmt::format(R"({{"weight_map":{{"b":"y","c":"z"}},"a":{{"d":{}}}}})", value),
+          std::string(R"({"weight_map":{"b":"y","\u0063":"z"}})")}) {
+      std::string listed;
+      parse_index(json,
+                  [&](std::string&& name, std::string_view file) { (listed += name) += file; });
+      EXPECT_EQ(listed, "bycz") << json;
+    }
+  }
+  for (const char* rest :
+       {"01}", "1,}", "[1,]}", "[1}}", "1 2}", "1}x", "1", "\"\t\"}", "\"\xff\"}"}) {
+    const std::string json = std::string(R"({"weight_map":{},"a":)") + rest;
+    EXPECT_THAT(refusal_of([&] { parse_index(json, nullptr); }), HasSubstr("invalid JSON")) << json;
+  }
+}
+
+TEST(Safetensors, EscapesAnyByteAtAnyPlaceOfANameAndCountsIt) {
+  for (int byte = 0; byte < 256; ++byte) {
+    for (size_t place = 0; place < 19; ++place) {
+      std::string name(19, 'a'), entry;
+      name[place] = static_cast<char>(byte);
+      const uint64_t size = UINT64_MAX >> (byte % 64);
+      append_header_entry(entry, name, Dtype::U8, {9, 10}, size, size);
+      const std::string quoted =
+          nlohmann::json(name).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+      ASSERT_EQ(entry, quoted + entry_json("", "U8", "[9,10]", size, size).substr(2));
+      ASSERT_EQ(HeaderWriter::entry_bound(name, Dtype::U8, {9, 10}, size), 1 + entry.size());
+    }
+  }
 }
 
 }  // namespace

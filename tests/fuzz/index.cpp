@@ -10,7 +10,7 @@ using namespace graftfs;
 
 FUZZ_TARGET(index) {
   std::map<std::string, std::string> entries;
-  parse_index(input, [&](std::string&& tensor, const std::string& file) {
+  parse_index(input, [&](std::string&& tensor, std::string_view file) {
     if (is_plain_relative_path(file)) {
       const Path joined = Path("/model") / file;
       require(joined.lexically_normal() == joined && is_within(joined, "/model"));

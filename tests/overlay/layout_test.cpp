@@ -65,6 +65,19 @@ TEST(Table, LaysAFamilyOverTheCommonDecoder) {
   EXPECT_TRUE(gpt2.marks("h.0.ln_1.weight", Mark::Norm));
 }
 
+TEST(Layout, FindsTheKindOfANameWhateverWasAskedBefore) {
+  const ModelLayout layout(model_of(Json::object(), {}));
+  const Names names{"",      "7",    "a.1.b", "a.23.b", "a..b",  "a.1x.b", "a.x1.b", "a.1.2.b",
+                    "a.1.c", "a.1.", "a.1",   "a.1.b.", "3.a.b", "fc0.b",  "fc1.b",  "a.00.b"};
+  for (const std::string& first : names)
+    for (const std::string& second : names)
+      for (const std::string& name : {std::string("z"), first, std::string("z"), second})
+        ASSERT_EQ(layout.kind_of(name), without_numbers(name)) << name << " after " << first;
+  // This is more than a layout remembers.
+  for (int i = 0; i < 10'000; ++i)
+    ASSERT_EQ(layout.kind_of(fmt::format("a{0}.{0}", i)), fmt::format("a{}.0", i));
+}
+
 TEST(Layout, EveryKeyForLayersIsFollowedAndChecked) {
   for (const std::string& key : find_family("").keys.at(Setting::Layers)) {
     for (const std::string section : {"", "text_config", "llm_config"}) {

@@ -97,6 +97,7 @@ bool is_transposed_stack(const Tensors& tensors, const ModelLayout& layout,
 std::map<std::string_view, ExpertBlock> expert_blocks(const Tensors& tensors,
                                                       const ModelLayout& layout) {
   std::map<std::string_view, ExpertBlock> blocks;
+  auto last = blocks.end();
   const bool has_blocks = layout.family().has(Mark::ExpertBlocks);
   for (const auto& [name, tensor] : tensors) {
     uint64_t count = 0;
@@ -106,9 +107,12 @@ std::map<std::string_view, ExpertBlock> expert_blocks(const Tensors& tensors,
       count = tensor.shape().front();
     if (count == 0 && !(has_blocks && layout.is(name, Mark::ExpertBlocks))) continue;
     std::string_view module = std::string_view(name).substr(0, name.find(kExpertsWord));
-    if (module == name) module = parent_of(module_of(name));
-    if (NameMap::is_mlx_stack(name) && !is_routed_expert(name)) module = parent_of(module);
-    uint64_t& known = blocks[module].count;
+    if (module == name) {
+      module = parent_of(module_of(name));
+      if (NameMap::is_mlx_stack(name)) module = parent_of(module);
+    }
+    if (last == blocks.end() || last->first != module) last = blocks.try_emplace(module).first;
+    uint64_t& known = last->second.count;
     known = std::max(known, count);
   }
   for (auto& [module, block] : blocks)

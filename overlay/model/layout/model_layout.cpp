@@ -1,6 +1,8 @@
 #include "overlay/model/layout/model_layout.h"
 
 #include <algorithm>
+#include <span>
+#include <utility>
 
 #include "overlay/model/names.h"
 
@@ -13,6 +15,21 @@ std::string first_text(const Json& config, std::string_view path) {
   const Json* value = find_path(config, path);
   if (value != nullptr && value->is_array() && !value->empty()) value = &value->front();
   return value != nullptr && value->is_string() ? value->get<std::string>() : "";
+}
+
+// Cuts a result of without_numbers() at its numbers, and leaves them out.
+std::vector<std::string_view> around_numbers(std::string_view kind) {
+  std::vector<std::string_view> pieces;
+  size_t start = 0;
+  for (size_t at = 0; at < kind.size(); ++at) {
+    if (kind[at] != '0' || (at > 0 && kind[at - 1] != '.') ||
+        (at + 1 < kind.size() && kind[at + 1] != '.'))
+      continue;
+    pieces.push_back(kind.substr(start, at - start));
+    start = at + 1;
+  }
+  pieces.push_back(kind.substr(start));
+  return pieces;
 }
 
 // A model of several parts has a dtype in the config of each.
@@ -111,18 +128,44 @@ std::optional<uint64_t> ModelLayout::count(Setting setting) const {
   return std::nullopt;
 }
 
+bool ModelLayout::KindAnswers::includes(std::string_view name) const {
+  for (const std::string_view piece : std::span(pieces).first(pieces.size() - 1)) {
+    if (!name.starts_with(piece)) return false;
+    size_t end = piece.size();
+    while (end < name.size() && is_digit(name[end])) ++end;
+    if (end == piece.size()) return false;
+    name.remove_prefix(end);
+  }
+  return name == pieces.back();
+}
+
+ModelLayout::KindAnswers& ModelLayout::find_kind(std::string_view name) const {
+  if (last_kind_ != nullptr && name == last_name_) return *last_kind_;
+  KindAnswers* const last = std::exchange(last_kind_, nullptr);
+  last_name_ = name;
+  // A pass over the tensors meets the kinds in the same order in each layer and each expert.
+  if (last != nullptr && last->next != nullptr && last->next->includes(name))
+    return *(last_kind_ = last->next);
+
+  const bool is_full = kinds_.size() == kMaxRememberedKinds;
+  if (is_full) kinds_.clear();
+  auto& [text, kind] = *kinds_.try_emplace(without_numbers(name)).first;
+  if (kind.pieces.empty()) {
+    kind.text = text;
+    kind.pieces = around_numbers(text);
+  }
+  if (last != nullptr && !is_full) last->next = &kind;
+  return *(last_kind_ = &kind);
+}
+
 bool ModelLayout::table_says(std::string_view name, Mark mark) const {
-  if (last_answers_ == nullptr || name != last_name_) {
-    if (answers_.size() == kMaxRememberedKinds) answers_.clear();
-    last_name_ = name;
-    last_answers_ = &answers_[without_numbers(name)];
-  }
+  KindAnswers& kind = find_kind(name);
   const auto bit = static_cast<size_t>(mark);
-  if (!last_answers_->known[bit]) {
-    last_answers_->known[bit] = true;
-    last_answers_->values[bit] = family_->marks(name, mark);
+  if (!kind.known[bit]) {
+    kind.known[bit] = true;
+    kind.values[bit] = family_->marks(name, mark);
   }
-  return last_answers_->values[bit];
+  return kind.values[bit];
 }
 
 bool ModelLayout::is(std::string_view name, Mark mark) const {

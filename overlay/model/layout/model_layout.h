@@ -75,6 +75,9 @@ class ModelLayout {
   const Json& value(Setting setting) const;
   std::optional<uint64_t> count(Setting setting) const;
 
+  // A quicker without_numbers(). The result is valid until the next question about a name.
+  std::string_view kind_of(std::string_view name) const { return find_kind(name).text; }
+
   bool has(Trait trait) const { return family_->traits.contains(trait); }
   bool is(std::string_view name, Mark mark) const;
   bool is_embedding(std::string_view name) const;
@@ -105,10 +108,17 @@ class ModelLayout {
   bool spans_vocabulary(const Tensors::value_type& entry) const;
 
  private:
-  struct Answers {
+  // What the table says of the names that differ only in their numbers.
+  struct KindAnswers {
+    std::string_view text;                 // With the numbers set to 0.
+    std::vector<std::string_view> pieces;  // What lies before, between and after the numbers.
     std::bitset<static_cast<size_t>(Mark::MergekitShared) + 1> known, values;
+    KindAnswers* next = nullptr;  // The kind that was last asked about after this one.
+
+    bool includes(std::string_view name) const;
   };
 
+  KindAnswers& find_kind(std::string_view name) const;
   bool table_says(std::string_view name, Mark mark) const;
 
   Json config_;
@@ -119,10 +129,10 @@ class ModelLayout {
   const Family* family_;
   std::shared_ptr<const Family> overrides_;
 
-  // Keyed by the name with its numbers set to 0, since a large model has many tensors of few kinds.
-  mutable std::unordered_map<std::string, Answers> answers_;
+  // Keyed by their text. A large model has many tensors of few kinds.
+  mutable std::unordered_map<std::string, KindAnswers> kinds_;
   mutable std::string last_name_;
-  mutable Answers* last_answers_ = nullptr;
+  mutable KindAnswers* last_kind_ = nullptr;
 };
 
 // Whether it is a tower or an MTP head.

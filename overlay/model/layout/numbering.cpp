@@ -33,6 +33,8 @@ struct Numbering {
   NumberedLists layers, experts;
   bool names_mtp = false;
   bool marks_mtp = false;  // A recipe may mark a head that has no such name.
+  // The start of the last name, through its first number, if no later name can add to that.
+  std::string_view counted;
 
   Numbering(const Tensors& tensors, const ModelLayout& layout) {
     for (const auto& [name, tensor] : tensors) {
@@ -46,16 +48,19 @@ struct Numbering {
   }
 
   void add(std::string_view name) {
-    bool outermost = true;
-    for (size_t dot = name.find('.'); dot != std::string_view::npos;
-         dot = name.find('.', dot + 1)) {
+    if (!name.starts_with(counted)) counted = {};
+    bool outermost = counted.empty(), is_settled = true;
+    for (size_t dot = name.find('.', counted.empty() ? 0 : counted.size() - 1);
+         dot != std::string_view::npos; dot = name.find('.', dot + 1)) {
       uint32_t number = 0;
       const char* const stop = name.data() + name.size();
       const auto [end, error] = std::from_chars(name.data() + dot + 1, stop, number);
       if (error != std::errc() || end == stop || *end != '.') continue;
       const std::string_view path = name.substr(0, dot);
       if (leaf_of(path) == "experts") {
-        experts[path].numbers.insert(number);
+        // The names are in order, so the list is mostly the last.
+        const bool is_last = !experts.empty() && experts.rbegin()->first == path;
+        (is_last ? experts.rbegin()->second : experts[path]).numbers.insert(number);
       } else if (outermost &&
                  is_one_of(leaf_of(path), {"layers", "layer", "h", "blocks", "block"})) {
         NumberedList& list = layers[path];
@@ -64,7 +69,9 @@ struct Numbering {
             list.holds_blocks ||
             is_one_of(owner_word(path), {"model", "transformer", "language_model"}) ||
             contains_any(name.substr(dot), {"attn", "ttention", "mixer", "mlp", "ffn"});
+        is_settled = list.holds_blocks;
       }
+      if (outermost && is_settled) counted = name.substr(0, end + 1 - name.data());
       outermost = false;
     }
   }

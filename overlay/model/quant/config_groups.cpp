@@ -115,14 +115,16 @@ class ConfigGroupUpdate {
   // Finds the weights that the config gives wrong settings, unless it did so before the step too.
   WeightsByKey find_unserved() const {
     const SettingsIndex index(declaration_);
-    const std::unordered_set<QuantChanges::Entry> arrived(changes_.arrived.begin(),
-                                                          changes_.arrived.end());
+    const auto has_arrived = [&](QuantChanges::Entry entry) {
+      return std::ranges::binary_search(changes_.arrived, entry->first, {},
+                                        &Tensors::value_type::first);
+    };
     WeightsByKey unserved;
     for (const auto& [key, weights] : members_) {
       for (const auto* entry : weights) {
         const QuantFormat& format = *format_of(entry->second);
         if (!is_served(changes_.layout, index, entry->first, format) &&
-            (arrived.contains(entry) || is_served(changes_.layout, old_, entry->first, format)))
+            (has_arrived(entry) || is_served(changes_.layout, old_, entry->first, format)))
           unserved[key].push_back(entry);
       }
     }

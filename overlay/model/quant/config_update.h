@@ -30,7 +30,7 @@ struct QuantChanges {
 
   const Tensors& now;
   const ModelLayout& layout;
-  std::vector<Entry> arrived, departed;
+  std::vector<Entry> arrived, departed;  // In name order.
   bool first = false;  // The declaration is new to this model, so every tensor has arrived.
 
  private:

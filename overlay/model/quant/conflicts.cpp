@@ -36,10 +36,12 @@ void tally_ignore_list(const Tensors& tensors, const ModelLayout& layout, const 
                        const Declaration& declaration, const SettingsIndex& settings,
                        ConflictTally& tally) {
   const ModuleRules rules = ignore_rules(list, declaration.method);
+  // Outside compressed-tensors, a model's own code decides which of its layers are quantized.
+  const bool by_class = declaration.method == QuantMethod::CompressedTensors;
   std::set<std::string_view> quantized_leaves;
   for (const auto& [name, tensor] : tensors) {
-    if (format_of(tensor) == nullptr) continue;
-    quantized_leaves.insert(leaf_of(module_of(name)));
+    if (tensor.quantized() == nullptr) continue;
+    if (!by_class) quantized_leaves.insert(leaf_of(module_of(name)));
     if (rules.covers(module_of(name)))
       tally.add("is quantized, but the config's ignore list covers it", name);
   }
@@ -51,10 +53,8 @@ void tally_ignore_list(const Tensors& tensors, const ModelLayout& layout, const 
         std::ranges::any_of(layout.names().modules_in_memory(name, tensor),
                             [&](const std::string& alias) { return rules.covers(alias); }))
       continue;
-    // Outside compressed-tensors, a model's own code decides which of its layers are quantized.
-    const bool expected = declaration.method == QuantMethod::CompressedTensors
-                              ? settings.find(names.back()) && layout.is_linear(name)
-                              : quantized_leaves.contains(leaf_of(module_of(name)));
+    const bool expected = by_class ? settings.find(names.back()) && layout.is_linear(name)
+                                   : quantized_leaves.contains(leaf_of(module_of(name)));
     if (expected) tally.add("is not quantized, but the config's ignore list lacks it", name);
   }
 }

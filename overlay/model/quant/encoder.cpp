@@ -156,12 +156,13 @@ class Encoder {
   std::shared_ptr<const Scheme> scheme_;
   Recognizer recognizer_;
   // A large model has many weights of few shapes.
-  std::map<std::pair<Dtype, Shape>, Layout> layouts_;
+  std::map<std::tuple<Dtype, Shape>, Layout, std::less<>> layouts_;
 };
 
 Encoder::Layout& Encoder::layout_of(Dtype dtype, const Shape& shape) {
-  Layout& layout = layouts_[{dtype, shape}];
-  if (layout.method) return layout;
+  if (const auto known = layouts_.find(std::tie(dtype, shape)); known != layouts_.end())
+    return known->second;
+  Layout layout{};
   const auto kernel = [scheme = scheme_, dtype, shape](const Pass& pass) {
     EncodeRun run{dtype, shape, pass.in[0], 0};
     if (const auto& reductions = pass.job.reductions(); !reductions.empty())
@@ -181,7 +182,7 @@ Encoder::Layout& Encoder::layout_of(Dtype dtype, const Shape& shape) {
   for (const SchemePart& part : layout.parts)
     spec.outputs.push_back({byte_size(part.dtype, part.shape), part.unit_bytes});
   layout.method = method_of(std::move(spec));
-  return layout;
+  return layouts_[{dtype, shape}] = std::move(layout);
 }
 
 Tensor Encoder::encode(const Tensor& weight, const ReductionPtr& magnitude) {
@@ -225,8 +226,9 @@ void encode_weights(Tensors& tensors, const Names& names,
   // The weights that a server fuses share a global scale. Without one, all are a single set.
   const bool shares = scheme->facts().needs_shared_magnitude;
   std::map<std::string, FusedSet> sets;
+  auto found = tensors.end();
   for (const std::string& name : names)
-    if (const auto found = tensors.find(name); found != tensors.end())
+    if (found = find_after(tensors, found, name); found != tensors.end())
       sets[shares ? layout.names().fused_matrix(name).value_or(name) : ""].push_back(&*found);
   Encoder encoder(scheme);
   for (const auto& [fused, set] : sets) {

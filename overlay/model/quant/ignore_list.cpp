@@ -99,7 +99,7 @@ class IgnoreListUpdate {
   // A tied head has no tensor, but it is a linear layer to the loader.
   bool needs_implied_head(bool list_is_new) const {
     const auto quantized_head = [](const Tensors::value_type& entry) {
-      return format_of(entry.second) != nullptr && leaf_of(module_of(entry.first)) == kUsualHead;
+      return leaf_of(module_of(entry.first)) == kUsualHead && format_of(entry.second) != nullptr;
     };
     const bool lost = std::ranges::any_of(
         changes_.departed, [&](const auto* entry) { return quantized_head(*entry); });

@@ -21,7 +21,7 @@ bool has_mark(const ModelLayout& layout, std::string_view name) {
 
 // Loaders drop the layers past the count, unless they use them to speculate.
 bool is_expert_with(const ModelLayout& layout, std::string_view name, Trait trait) {
-  return is_routed_expert(name) && layout.has(trait) && !layout.is_mtp(name);
+  return layout.has(trait) && is_routed_expert(name) && !layout.is_mtp(name);
 }
 
 bool mlx_takes_apart(const ModelLayout& layout, std::string_view name) {
@@ -58,14 +58,19 @@ bool LoaderLimit::is_hit(const ModelLayout& layout, std::string_view name,
 
 std::vector<WeightKind> kinds_of_weights(const Tensors& tensors, const ModelLayout& layout) {
   std::vector<WeightKind> kinds;
-  std::map<std::tuple<std::string, const QuantFormat*, Shape, bool>, size_t> places;
+  std::map<std::tuple<std::string, const QuantFormat*, Shape, bool>, size_t, std::less<>> places;
   for (const auto& entry : tensors) {
     const auto& [name, tensor] = entry;
     if (tensor.is_absent() || tensor.shape().size() < 2) continue;
-    const auto [place, is_new] = places.try_emplace(
-        {without_numbers(name), format_of(tensor), tensor.shape(), layout.is_mtp(name)},
-        kinds.size());
-    if (is_new) kinds.push_back({&entry, 0});
+    const QuantFormat* format = format_of(tensor);
+    const bool is_mtp = layout.is_mtp(name);
+    const std::string_view kind = layout.kind_of(name);
+    const auto key = std::tie(kind, format, tensor.shape(), is_mtp);
+    auto place = places.find(key);
+    if (place == places.end()) {
+      place = places.emplace(key, kinds.size()).first;
+      kinds.push_back({&entry, 0});
+    }
     ++kinds[place->second].count;
   }
   return kinds;
