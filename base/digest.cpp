@@ -7,7 +7,6 @@
 #include <openssl/sha.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <charconv>
 #include <cstring>
 #include <utility>
@@ -46,6 +45,16 @@ struct Hasher::State {
             : SHA256_Update(&sha256, bytes.data(), bytes.size());
   }
   void flush() { hash({pending.data(), std::exchange(pending_size, 0)}); }
+  // Inlined, it copies a field of a fixed size without a call.
+  [[gnu::always_inline]] void append(ConstBytes bytes) {
+    if (bytes.size() > pending.size() - pending_size) {
+      flush();
+      hash(bytes);
+    } else if (!bytes.empty()) {
+      std::memcpy(&pending[pending_size], bytes.data(), bytes.size());
+      pending_size += bytes.size();
+    }
+  }
 
   bool is_sha1;
   SHA_CTX sha1;
@@ -61,22 +70,21 @@ Hasher::Hasher(bool is_sha1) : state_(new State, [](State* state) { delete state
 }
 
 Hasher& Hasher::update(ConstBytes bytes) {
-  State& state = *state_;
-  if (bytes.size() > state.pending.size() - state.pending_size) {
-    state.flush();
-    state.hash(bytes);
-  } else {
-    std::ranges::copy(bytes, state.pending.begin() + state.pending_size);
-    state.pending_size += bytes.size();
-  }
+  state_->append(bytes);
   return *this;
 }
 
 Hasher& Hasher::add(std::string_view text) { return add(text.size()).update(bytes_of(text)); }
 
-Hasher& Hasher::add(uint64_t number) { return update(std::as_bytes(std::span(&number, 1))); }
+Hasher& Hasher::add(uint64_t number) {
+  state_->append(std::as_bytes(std::span(&number, 1)));
+  return *this;
+}
 
-Hasher& Hasher::add(const Digest& digest) { return update(std::as_bytes(std::span(digest))); }
+Hasher& Hasher::add(const Digest& digest) {
+  state_->append(std::as_bytes(std::span(digest)));
+  return *this;
+}
 
 Digest Hasher::finish() {
   Digest digest{};

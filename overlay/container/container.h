@@ -11,6 +11,7 @@ struct OutputOptions {
   const Container* container = nullptr;  // If null, the model's dialect chooses it.
   std::optional<uint64_t> shard_size;
   bool always_index = false, one_file = false;
+  unsigned threads = 1;  // How many may lay out the files. No byte depends on it.
   std::optional<std::string> stem;
   std::optional<Metadata> metadata;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "base/parallel.h"
 #include "base/text.h"
 #include "overlay/container/container.h"
 #include "overlay/container/safetensors_shards.h"
@@ -112,15 +113,16 @@ std::vector<ViewFilePtr> numbered_files(std::string_view stem, const OutputOptio
   const size_t total = whole.size() + composed.size();
   if (total > kMaxViewShards)
     fail("the view would have over {}; raise shard_size", count_of(kMaxViewShards, "shard"));
-  std::vector<ViewFilePtr> files;
-  const auto next_name = [&] {
-    return total == 1 ? single_shard_name(stem) : shard_name(stem, files.size() + 1, total);
-  };
-  for (WholeShard& entry : whole)
-    files.push_back(whole_shard_file(next_name(), *entry.shard, std::move(entry.tensors)));
-  for (FileContents& shard : composed) files.push_back(tensor_file(next_name(), std::move(shard)));
+  std::vector<ViewFilePtr> files(total);
+  parallel_for(total, output.threads, [&](size_t at) {
+    std::string name = total == 1 ? single_shard_name(stem) : shard_name(stem, at + 1, total);
+    files[at] =
+        at < whole.size()
+            ? whole_shard_file(std::move(name), *whole[at].shard, std::move(whole[at].tensors))
+            : tensor_file(std::move(name), std::move(composed[at - whole.size()]));
+  });
   if (total > 1 || (total == 1 && output.always_index))
-    files.push_back(plain_file(index_name(stem), index_text(files)));
+    files.push_back(plain_file(index_name(stem), index_text(files, output.threads)));
   return files;
 }
 
@@ -162,7 +164,7 @@ WeightLayout lay_out_safetensors(std::vector<SharedTensor> tensors, const Checkp
   std::vector<FileContents> composed;
   if (!one_file) {
     composed = compose_shards(std::move(tensors), metadata,
-                              output.shard_size.value_or(kDefaultShardSize), pool);
+                              output.shard_size.value_or(kDefaultShardSize), output.threads, pool);
   } else if (whole.size() > 1 || !tensors.empty()) {
     whole.clear();
     composed.push_back(compose_single(std::move(all), metadata, pool));

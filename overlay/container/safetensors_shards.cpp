@@ -1,11 +1,13 @@
 #include "overlay/container/safetensors_shards.h"
 
 #include <algorithm>
+#include <atomic>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
 
 #include "base/json_string.h"
+#include "base/parallel.h"
 #include "overlay/source/file_names.h"
 #include "overlay/tensor/listed_text.h"
 #include "overlay/tensor/reduction.h"
@@ -57,15 +59,17 @@ TextItems index_items(const std::vector<ViewFilePtr>& shards) {
                       });
 }
 
-uint64_t index_size(const std::vector<ViewFilePtr>& shards) {
-  uint64_t size = index_opening(shards).size() + kIndexClosing.size(), lines = 0;
-  for (const ViewFilePtr& shard : shards) {
-    const uint64_t rest = kIndexIndent.size() + kIndexColon.size() + json_string_size(shard->path);
-    for (const PlacedTensor& entry : shard->tensors) size += json_string_size(entry.name()) + rest;
-    lines += shard->tensors.size();
-  }
-  const uint64_t commas = std::max<uint64_t>(lines, 1) - 1;
-  return size + commas;
+uint64_t index_size(const std::vector<ViewFilePtr>& shards, unsigned threads) {
+  std::atomic<uint64_t> members = 0;  // Each with a comma, which the last lacks.
+  parallel_for(shards.size(), threads, [&](size_t at) {
+    const ViewFile& shard = *shards[at];
+    const uint64_t rest =
+        kIndexIndent.size() + kIndexColon.size() + json_string_size(shard.path) + 1;
+    uint64_t size = 0;
+    for (const PlacedTensor& entry : shard.tensors) size += json_string_size(entry.name()) + rest;
+    members += size;
+  });
+  return index_opening(shards).size() + (members > 0 ? members - 1 : 0) + kIndexClosing.size();
 }
 
 // A run this long is worth the padding that lets a file system share its blocks.
@@ -176,11 +180,8 @@ FileContents finish_shard(std::vector<TensorGroup> groups, const Metadata& metad
 
 class ShardPacker {
  public:
-  ShardPacker(const Metadata& metadata, uint64_t limit, TensorPool& pool)
-      : metadata_(metadata),
-        pool_(pool),
-        limit_(limit),
-        empty_header_(HeaderWriter(metadata).finish().size() + 8) {}
+  ShardPacker(const Metadata& metadata, uint64_t limit)
+      : limit_(limit), empty_header_(HeaderWriter(metadata).finish().size() + 8) {}
 
   void add(TensorGroup group) {
     uint64_t header = 0, data = 0;
@@ -199,17 +200,15 @@ class ShardPacker {
   }
 
   void close() {
-    if (!open_.empty()) shards.push_back(finish_shard(std::exchange(open_, {}), metadata_, pool_));
+    if (!open_.empty()) shards.push_back(std::exchange(open_, {}));
     header_ = data_ = 0;
   }
 
   uint64_t open_bytes() const { return data_; }
 
-  std::vector<FileContents> shards;
+  std::vector<std::vector<TensorGroup>> shards;
 
  private:
-  const Metadata& metadata_;
-  TensorPool& pool_;
   uint64_t limit_, empty_header_;
   std::vector<TensorGroup> open_;
   uint64_t header_ = 0, data_ = 0;
@@ -272,7 +271,7 @@ FileContents shard_contents(std::vector<SharedTensor> tensors, const Metadata& m
 }
 
 // The index's size does not depend on the order of its lines, so they are sorted only on a read.
-DataPtr index_text(const std::vector<ViewFilePtr>& shards) {
+DataPtr index_text(const std::vector<ViewFilePtr>& shards, unsigned threads) {
   Data::Traits traits;
   Hasher hasher;
   hasher.add("index");
@@ -281,16 +280,18 @@ DataPtr index_text(const std::vector<ViewFilePtr>& shards) {
     traits.mode &= shard->mode;
   }
   traits.digest = hasher.finish();
-  traits.size = index_size(shards);
+  traits.size = index_size(shards, threads);
   return listed_text(traits, [shards] { return index_items(shards); });
 }
 
 std::vector<SharedTensor> take_if(std::vector<SharedTensor>& tensors,
                                   const std::function<bool(const SharedTensor&)>& matches) {
   std::vector<SharedTensor> taken;
+  taken.reserve(tensors.size());
   for (SharedTensor& entry : tensors)
     if (matches(entry)) taken.push_back(std::move(entry));
   std::erase(tensors, nullptr);
+  tensors.shrink_to_fit();
   return taken;
 }
 
@@ -321,10 +322,11 @@ void sort_by_source(std::vector<SharedTensor>& copies) {
 
 std::vector<FileContents> compose_shards(std::vector<SharedTensor> tensors,
                                          const Metadata& metadata, uint64_t shard_size,
-                                         TensorPool& pool) {
+                                         unsigned threads, TensorPool& pool) {
   std::vector<SharedTensor> computed = take_computed(tensors);
-  ShardPacker packer(metadata, shard_size, pool);
-  for (auto& [place, group] : take_page_groups(tensors, shard_size)) {
+  ShardPacker packer(metadata, shard_size);
+  auto page_groups = take_page_groups(tensors, shard_size);
+  for (auto& [place, group] : page_groups) {
     for (SharedTensor& copy : group) packer.add({&copy, 1});
     packer.close();
   }
@@ -343,7 +345,11 @@ std::vector<FileContents> compose_shards(std::vector<SharedTensor> tensors,
   packer.close();
   for (const TensorGroup job : group_by_job(computed)) packer.add(job);
   packer.close();
-  return std::move(packer.shards);
+  std::vector<FileContents> shards(packer.shards.size());
+  parallel_for(shards.size(), threads, [&](size_t at) {
+    shards[at] = finish_shard(std::move(packer.shards[at]), metadata, pool);
+  });
+  return shards;
 }
 
 FileContents compose_single(std::vector<SharedTensor> tensors, const Metadata& metadata,

@@ -10,14 +10,14 @@ namespace graftfs {
 FileContents shard_contents(std::vector<SharedTensor> tensors, const Metadata& metadata,
                             uint64_t modulus, uint64_t remainder, TensorPool& pool);
 
-DataPtr index_text(const std::vector<ViewFilePtr>& shards);
+DataPtr index_text(const std::vector<ViewFilePtr>& shards, unsigned threads);
 
 // Puts tensors, given in name order, into files of at most `shard_size`: the copies in source
 // order, then the computed tensors job by job, in files of their own. Large copies from PyTorch's
 // files come first, grouped so that they keep their places in their pages.
 std::vector<FileContents> compose_shards(std::vector<SharedTensor> tensors,
                                          const Metadata& metadata, uint64_t shard_size,
-                                         TensorPool& pool);
+                                         unsigned threads, TensorPool& pool);
 
 // Puts the copies and then the computed tensors into one file of any size.
 FileContents compose_single(std::vector<SharedTensor> tensors, const Metadata& metadata,

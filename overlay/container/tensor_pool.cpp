@@ -42,6 +42,7 @@ PlacedTensors TensorPool::share(std::vector<PlacedTensor> tensors) {
   if (!shares_) return PlacedTensors(std::move(tensors));
   size_t hash = 0;
   for (const PlacedTensor& entry : tensors) hash = mixed_hash(hash, entry.named.get());
+  const std::lock_guard lock(lists_mutex_);
   return find_or_add(
       lists_, hash, [&](const PlacedTensors& known) { return std::ranges::equal(known, tensors); },
       [&] { return PlacedTensors(std::move(tensors)); });

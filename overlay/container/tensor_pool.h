@@ -1,5 +1,6 @@
 #pragma once
 
+#include <mutex>
 #include <span>
 
 #include "overlay/tensor/tensor.h"
@@ -34,6 +35,7 @@ class TensorPool {
   explicit TensorPool(bool has_several_views) : shares_(has_several_views) {}
 
   SharedTensor share(std::string name, const Tensor& tensor);
+  // Several threads may call this one at once.
   PlacedTensors share(std::vector<PlacedTensor> tensors);
 
   // Splits each quantized weight into its stored parts, and returns all tensors sorted by name.
@@ -44,6 +46,7 @@ class TensorPool {
   // Both are keyed by a hash of the value.
   std::unordered_multimap<size_t, SharedTensor> tensors_;
   std::unordered_multimap<size_t, PlacedTensors> lists_;
+  std::mutex lists_mutex_;
 };
 
 // Places the tensors back to back, starting at `offset`.

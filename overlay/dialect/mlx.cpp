@@ -38,7 +38,7 @@ void encode_precise_weights(Names& names, Tensors& tensors, const ModelLayout& l
     precise.push_back(name);
     return true;
   });
-  encode_weights(tensors, precise, scheme, layout);
+  encode_weights(tensors, std::move(precise), scheme, layout);
 }
 
 // In some families, mlx-lm takes stacked experts to mean that the whole model is converted.

@@ -108,7 +108,9 @@ class Planner::Context final : public StepContext {
       : recipe(of),
         view(built),
         bases{planner.sources_.options().journal.get(), planner.recipe_.base},
-        planner_(planner) {}
+        planner_(planner) {
+    threads = planner.sources_.options().threads;
+  }
 
   Checkpoint load(const Node& source, const LoadRequest& request) override {
     Checkpoint model = planner_.load(source, request, *this);

@@ -40,6 +40,7 @@ class StepContext : public Diagnostics {
 
   // The step had `optional: true`, which is gone from its arguments.
   bool optional = false;
+  unsigned threads = 1;  // How many the step may use. They must end before it returns.
 };
 
 // Returns the JSON value of `node`, with every `{$ref}`, `{$path}` and `{$text}` in it resolved.

@@ -1,5 +1,7 @@
 #include "overlay/model/layout/stock.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <numeric>
 #include <set>

@@ -1,5 +1,7 @@
 // Says how a model differs from its inventory, and what the likely cure is.
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "base/fold.h"

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <unordered_map>
 
 #include "overlay/model/names.h"
 #include "overlay/model/quant/config_update.h"
@@ -32,75 +33,88 @@ class ConflictTally {
   std::map<std::string_view, Kind> kinds_;
 };
 
-void tally_ignore_list(const Tensors& tensors, const ModelLayout& layout, const Json& list,
-                       const Declaration& declaration, const SettingsIndex& settings,
-                       ConflictTally& tally) {
-  const ModuleRules rules = ignore_rules(list, declaration.method);
-  // Outside compressed-tensors, a model's own code decides which of its layers are quantized.
-  const bool by_class = declaration.method == QuantMethod::CompressedTensors;
-  std::set<std::string_view> quantized_leaves;
-  for (const auto& [name, tensor] : tensors) {
-    if (tensor.quantized() == nullptr) continue;
-    if (!by_class) quantized_leaves.insert(leaf_of(module_of(name)));
-    if (rules.covers(module_of(name)))
-      tally.add("is quantized, but the config's ignore list covers it", name);
+class ConflictCheck {
+ public:
+  ConflictCheck(Declaration declaration, const ModelLayout& layout)
+      : declaration_(std::move(declaration)), settings_(declaration_), layout_(layout) {
+    if (declaration_.method == QuantMethod::Undeclared || declaration_.method == QuantMethod::Mlx)
+      return;
+    // Only the first list is checked, so that no weight counts twice.
+    const std::vector<Json*> lists = ignore_lists(declaration_);
+    ignored_ = ignore_rules(lists.empty() ? Json::array() : *lists.front(), declaration_.method);
   }
-  if (!rules.understood() || declaration.method == QuantMethod::Other) return;
-  for (const auto& [name, tensor] : tensors) {
-    const std::vector<std::string> names =
-        names_to_ignore(layout, name, tensor, declaration.method);
-    if (names.empty() || rules.covers(names.back()) ||
-        std::ranges::any_of(layout.names().modules_in_memory(name, tensor),
-                            [&](const std::string& alias) { return rules.covers(alias); }))
-      continue;
-    const bool expected = by_class ? settings.find(names.back()) && layout.is_linear(name)
-                                   : quantized_leaves.contains(leaf_of(module_of(name)));
-    if (expected) tally.add("is not quantized, but the config's ignore list lacks it", name);
-  }
-}
 
-void tally_fused_layers(const Tensors& tensors, const ModelLayout& layout, ConflictTally& tally) {
-  std::map<std::string, const Tensors::value_type*> firsts;
-  for (const auto& entry : tensors) {
+  void run(const Tensors& tensors, Diagnostics& diagnostics) {
+    std::vector<const Entry*> plain;
+    for (const Entry& entry : tensors) {
+      if (const QuantFormat* format = format_of(entry.second))
+        check_quantized(entry.first, *format);
+      else if (ignored_)
+        plain.push_back(&entry);
+      if (ignored_ && !entry.second.is_absent()) check_fused(entry);
+    }
+    if (ignored_ && ignored_->understood() && declaration_.method != QuantMethod::Other)
+      for (const Entry* entry : plain) check_plain(entry->first, entry->second);
+    tally_.report(diagnostics);
+  }
+
+ private:
+  using Entry = Tensors::value_type;
+
+  // Outside compressed-tensors, a model's own code decides which of its layers are quantized.
+  bool goes_by_config() const { return declaration_.method == QuantMethod::CompressedTensors; }
+
+  void check_quantized(std::string_view name, const QuantFormat& format) {
+    if (!goes_by_config()) quantized_leaves_.insert(leaf_of(module_of(name)));
+    if (ignored_ && ignored_->covers(module_of(name)))
+      tally_.add("is quantized, but the config's ignore list covers it", name);
+    if (declaration_.method == QuantMethod::Undeclared)
+      return tally_.add("is quantized, but the config declares no quantization", name);
+    if (declaration_.method == QuantMethod::Other ||
+        format.declaration->method == QuantMethod::Undeclared)
+      return;
+    if (!format.problem.empty())
+      tally_.add("can be moved but not decoded: ", name, format.problem);
+    else if (!is_served(layout_, settings_, name, format))
+      tally_.add("is not quantized as the config says", name);
+  }
+
+  void check_plain(std::string_view name, const Tensor& tensor) {
+    const Names names = names_to_ignore(layout_, name, tensor, declaration_.method);
+    if (names.empty() || ignored_->covers(names.back()) ||
+        std::ranges::any_of(layout_.names().modules_in_memory(name, tensor),
+                            [&](const std::string& alias) { return ignored_->covers(alias); }))
+      return;
+    if (goes_by_config() ? settings_.find(names.back()) && layout_.is_linear(name)
+                         : quantized_leaves_.contains(leaf_of(module_of(name))))
+      tally_.add("is not quantized, but the config's ignore list lacks it", name);
+  }
+
+  void check_fused(const Entry& entry) {
     const auto& [name, tensor] = entry;
-    auto layer = tensor.is_absent() ? std::nullopt : layout.names().fused_layer(name, tensor);
-    if (!layer) continue;
-    const auto* first = firsts.try_emplace(firsts.end(), std::move(*layer), &entry)->second;
+    auto layer = layout_.names().fused_layer(name, tensor);
+    if (!layer) return;
+    const Entry* first = firsts_.try_emplace(std::move(*layer), &entry).first->second;
     const QuantFormat *one = format_of(tensor), *other = format_of(first->second);
     if (one != other && (!one || !other || one->settings->key != other->settings->key))
-      tally.add("is not quantized like a weight that servers fuse it with: ", name, first->first);
+      tally_.add("is not quantized like a weight that servers fuse it with: ", name, first->first);
   }
-}
+
+  Declaration declaration_;
+  const SettingsIndex settings_;
+  const ModelLayout& layout_;
+  std::optional<ModuleRules> ignored_;  // Null for a method without ignore lists and fused layers.
+  std::set<std::string_view> quantized_leaves_;
+  std::unordered_map<std::string, const Entry*> firsts_;  // The first weight of each fused layer.
+  ConflictTally tally_;
+};
 
 }  // namespace
 
 void check_quantization_config(const Checkpoint& checkpoint, const ModelLayout& layout,
                                Diagnostics& diagnostics) {
-  if (!checkpoint.files.contains(kConfigFile)) return;
-  Declaration declaration = read_declaration(checkpoint);
-  const bool declared = declaration.method != QuantMethod::Undeclared;
-  const SettingsIndex settings(declaration);
-  ConflictTally tally;
-  for (const auto& [name, tensor] : checkpoint.tensors) {
-    const QuantFormat* format = format_of(tensor);
-    if (format == nullptr || declaration.method == QuantMethod::Other) continue;
-    if (!declared)
-      tally.add("is quantized, but the config declares no quantization", name);
-    else if (format->declaration->method == QuantMethod::Undeclared)
-      continue;
-    else if (!format->problem.empty())
-      tally.add("can be moved but not decoded: ", name, format->problem);
-    else if (!is_served(layout, settings, name, *format))
-      tally.add("is not quantized as the config says", name);
-  }
-  if (declared && declaration.method != QuantMethod::Mlx) {
-    // Only the first list is checked, so that no weight counts twice.
-    const std::vector<Json*> lists = ignore_lists(declaration);
-    tally_ignore_list(checkpoint.tensors, layout, lists.empty() ? Json::array() : *lists.front(),
-                      declaration, settings, tally);
-    tally_fused_layers(checkpoint.tensors, layout, tally);
-  }
-  tally.report(diagnostics);
+  if (checkpoint.files.contains(kConfigFile))
+    ConflictCheck(read_declaration(checkpoint), layout).run(checkpoint.tensors, diagnostics);
 }
 
 }  // namespace graftfs

@@ -5,6 +5,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
+#include "base/parallel.h"
 #include "codec/arithmetic.h"
 #include "overlay/model/quant/declaration.h"
 #include "overlay/model/quant/forms.h"
@@ -138,6 +139,13 @@ class Encoder {
         recognizer_(std::ranges::find(weight_forms(), scheme_->facts().family, &WeightForm::schemes)
                         ->declare(scheme_->facts())) {}
 
+  // Whether it has encoded a weight of this dtype and shape. Encoding another such weight changes
+  // nothing in the encoder, so several threads may do that at once.
+  bool knows(const Tensor& weight) const {
+    const Dtype dtype = weight.dtype();
+    return layouts_.contains(std::tie(dtype, weight.shape()));
+  }
+
   // `magnitude` is the largest in the weight's fused set, for a scheme that needs one.
   Tensor encode(const Tensor& weight, const ReductionPtr& magnitude);
 
@@ -205,6 +213,8 @@ Tensor Encoder::encode(const Tensor& weight, const ReductionPtr& magnitude) {
   return quantized;
 }
 
+constexpr size_t kWeightsPerTask = 1024;
+
 using FusedSet = std::vector<Tensors::value_type*>;
 
 ReductionPtr shared_magnitude(const FusedSet& set) {
@@ -221,8 +231,8 @@ ReductionPtr shared_magnitude(const FusedSet& set) {
 
 }  // namespace
 
-void encode_weights(Tensors& tensors, const Names& names,
-                    const std::shared_ptr<const Scheme>& scheme, const ModelLayout& layout) {
+void encode_weights(Tensors& tensors, Names names, const std::shared_ptr<const Scheme>& scheme,
+                    const ModelLayout& layout, unsigned threads) {
   // The weights that a server fuses share a global scale. Without one, all are a single set.
   const bool shares = scheme->facts().needs_shared_magnitude;
   std::map<std::string, FusedSet> sets;
@@ -230,13 +240,28 @@ void encode_weights(Tensors& tensors, const Names& names,
   for (const std::string& name : names)
     if (found = find_after(tensors, found, name); found != tensors.end())
       sets[shares ? layout.names().fused_matrix(name).value_or(name) : ""].push_back(&*found);
+  names = Names();  // Their memory serves the jobs.
+
   Encoder encoder(scheme);
+  const auto encode = [&](Tensors::value_type& weight, const ReductionPtr& magnitude) {
+    weight.second =
+        with_context(weight.first, [&] { return encoder.encode(weight.second, magnitude); });
+  };
+  std::vector<std::pair<Tensors::value_type*, ReductionPtr>> known;
   for (const auto& [fused, set] : sets) {
     const ReductionPtr magnitude = shares ? shared_magnitude(set) : nullptr;
-    for (auto* weight : set)
-      weight->second =
-          with_context(weight->first, [&] { return encoder.encode(weight->second, magnitude); });
+    for (auto* weight : set) {
+      if (encoder.knows(weight->second))
+        known.emplace_back(weight, magnitude);
+      else
+        encode(*weight, magnitude);
+    }
   }
+  parallel_for(ceil_div(known.size(), kWeightsPerTask), threads, [&](size_t task) {
+    const size_t end = std::min(known.size(), (task + 1) * kWeightsPerTask);
+    for (size_t at = task * kWeightsPerTask; at < end; ++at)
+      encode(*known[at].first, known[at].second);
+  });
 }
 
 }  // namespace graftfs

@@ -40,8 +40,8 @@ Declaration declare_compressed_tensors(const Scheme::Facts& scheme);
 Declaration declare_mlx(const Scheme::Facts& scheme);
 
 // Quantizes each named plain weight that the model has. The codes are computed when read.
-void encode_weights(Tensors& tensors, const Names& names,
-                    const std::shared_ptr<const Scheme>& scheme, const ModelLayout& layout);
+void encode_weights(Tensors& tensors, Names names, const std::shared_ptr<const Scheme>& scheme,
+                    const ModelLayout& layout, unsigned threads = 1);
 
 // Converts a BF16, F16 or F32 tensor to one of these dtypes, or to a type of encode_blocks.
 Tensor encode_ggml(const Tensor& tensor, Dtype dtype);
