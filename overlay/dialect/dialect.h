@@ -28,7 +28,7 @@ class Dialect {
   virtual void after_step(const TensorSnapshot& before, Checkpoint& model) const = 0;
 
   // Reports where a finished model is at odds with itself or with its loaders.
-  virtual void check(const Checkpoint& model, Diagnostics& diagnostics) const = 0;
+  virtual void check(const Checkpoint& model, Diagnostics& diagnostics, unsigned threads) const = 0;
 
   // Converts a model to the dialect that conversions start from. Throws if graftfs cannot.
   virtual Checkpoint to_transformers(Checkpoint model) const = 0;

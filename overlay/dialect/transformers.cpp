@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/parallel.h"
 #include "base/text.h"
 #include "overlay/dialect/rotations.h"
 #include "overlay/dialect/tokenizer_files.h"
@@ -65,14 +66,24 @@ const Dialect& transformers_dialect() {
 }
 
 void check_against_config(const Checkpoint& model, const ModelLayout& layout,
-                          Diagnostics& diagnostics) {
+                          Diagnostics& diagnostics, unsigned threads) {
   if (!is_adapter_checkpoint(model)) {
-    if (has_readable_config(model, diagnostics))
-      check_quantization_config(model, layout, diagnostics);
-    check_numbering(model.tensors, layout, diagnostics);
-    check_lfs_pointers(model, diagnostics);
-    check_token_tables(model.tensors, layout, diagnostics);
-    check_whole_model(model, layout, model.dialect == &mlx_dialect(), diagnostics);
+    // Each task has its own layout and its own lists, and only the first reads files.
+    const ModelLayout second(model);
+    Diagnostics quantization, numbering, pointers, inventory;
+    parallel_for(2, threads, [&](size_t task) {
+      if (task == 0) {
+        if (has_readable_config(model, quantization))
+          check_quantization_config(model, layout, quantization);
+        check_lfs_pointers(model, pointers);
+      } else {
+        check_numbering(model.tensors, second, numbering);
+        check_token_tables(model.tensors, second, inventory);
+        check_whole_model(model, second, model.dialect == &mlx_dialect(), inventory);
+      }
+    });
+    for (const Diagnostics* found : {&quantization, &numbering, &pointers, &inventory})
+      diagnostics.add(*found);
   }
   check_own_adapters(model, diagnostics);
   report_deferred(model, diagnostics);
@@ -90,9 +101,10 @@ void TransformersDialect::after_step(const TensorSnapshot& before, Checkpoint& m
   model.dialect = model.is_converted ? &mlx_dialect() : &dialect_as_stored(model);
 }
 
-void TransformersDialect::check(const Checkpoint& model, Diagnostics& diagnostics) const {
+void TransformersDialect::check(const Checkpoint& model, Diagnostics& diagnostics,
+                                unsigned threads) const {
   const ModelLayout layout(model);
-  check_against_config(model, layout, diagnostics);
+  check_against_config(model, layout, diagnostics, threads);
   if (model.loader == Loader::LlamaCpp)
     diagnostics
         .report(code::kWrongLoader,

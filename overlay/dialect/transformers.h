@@ -17,7 +17,7 @@ class TransformersDialect : public Dialect {
   std::string_view container() const override { return "safetensors"; }
   void after_read(Checkpoint& model) const override;
   void after_step(const TensorSnapshot& before, Checkpoint& model) const override;
-  void check(const Checkpoint& model, Diagnostics& diagnostics) const override;
+  void check(const Checkpoint& model, Diagnostics& diagnostics, unsigned threads) const override;
   Checkpoint to_transformers(Checkpoint model) const override { return model; }
   Checkpoint quantize(Checkpoint model, const SchemeEntry& entry, const Node& arguments,
                       StepContext& context) const override;
@@ -42,7 +42,7 @@ class TransformersDialect : public Dialect {
 // Runs the checks that hold for every loader. A conversion runs them too, before it replaces the
 // names and the config that they need.
 void check_against_config(const Checkpoint& model, const ModelLayout& layout,
-                          Diagnostics& diagnostics);
+                          Diagnostics& diagnostics, unsigned threads = 1);
 
 // Returns the weights that a `quantize` step takes, in name order, and reports the ones it leaves
 // alone. Throws if no loader would read the choice, or if it is empty and the step is not optional.

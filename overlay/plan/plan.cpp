@@ -51,23 +51,23 @@ void note_stale_files(View& view) {
 }
 
 // Adds what the checks find, and returns why the view is refused, if it is.
-std::optional<Error> check_view(View& view, bool strict) {
+std::optional<Error> check_view(View& view, const PlanOptions& options) {
   const Checkpoint& model = view.checkpoint;
   for (const auto& [name, tensor] : model.tensors) tensor.dtype();  // An absent tensor throws.
   Diagnostics found;
-  model.dialect->check(model, found);
+  model.dialect->check(model, found, options.sources.threads);
   view.blame.settle(found);
   for (Diagnostic& each : found.all)
     if (view.name != "." && each.place.empty() && !each.is_note())
       each.at(fmt::format("view '{}'", view.name));
   view.diagnostics.add(found);
   note_stale_files(view);
-  return Policy{strict, model.loader, model.allowed}.apply(view.diagnostics);
+  return Policy{options.strict, model.loader, model.allowed}.apply(view.diagnostics);
 }
 
 void finish_view(View& view, const PlanOptions& options, TensorPool& pool) {
   if (!options.view && view.name != ".") view.folder = view.name;
-  const std::optional<Error> refusal = check_view(view, options.strict);
+  const std::optional<Error> refusal = check_view(view, options);
   if (options.keeps_tensors)
     for (const auto& [name, tensor] : view.checkpoint.tensors)
       view.tensors.push_back(pool.share(name, tensor));

@@ -80,7 +80,8 @@ class LlamaCppDialect final : public Dialect {
     note_dropped(before, model);
   }
 
-  void check(const Checkpoint& model, Diagnostics& diagnostics) const override {
+  void check(const Checkpoint& model, Diagnostics& diagnostics,
+             unsigned /*threads*/) const override {
     if (std::ranges::any_of(model.files,
                             [](const auto& file) { return is_tokenizer_file(file.first); }))
       diagnostics

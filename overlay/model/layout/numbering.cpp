@@ -33,7 +33,7 @@ struct Numbering {
   NumberedLists layers, experts;
   bool names_mtp = false;
   bool marks_mtp = false;  // A recipe may mark a head that has no such name.
-  // The start of the last name, through its first number, if no later name can add to that.
+  // The start of the last name, through the numbers that no later name can add to.
   std::string_view counted;
 
   Numbering(const Tensors& tensors, const ModelLayout& layout) {
@@ -58,9 +58,7 @@ struct Numbering {
       if (error != std::errc() || end == stop || *end != '.') continue;
       const std::string_view path = name.substr(0, dot);
       if (leaf_of(path) == "experts") {
-        // The names are in order, so the list is mostly the last.
-        const bool is_last = !experts.empty() && experts.rbegin()->first == path;
-        (is_last ? experts.rbegin()->second : experts[path]).numbers.insert(number);
+        experts[path].numbers.insert(number);
       } else if (outermost &&
                  is_one_of(leaf_of(path), {"layers", "layer", "h", "blocks", "block"})) {
         NumberedList& list = layers[path];
@@ -71,7 +69,7 @@ struct Numbering {
             contains_any(name.substr(dot), {"attn", "ttention", "mixer", "mlp", "ffn"});
         is_settled = list.holds_blocks;
       }
-      if (outermost && is_settled) counted = name.substr(0, end + 1 - name.data());
+      if (is_settled) counted = name.substr(0, end + 1 - name.data());
       outermost = false;
     }
   }

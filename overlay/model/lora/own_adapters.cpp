@@ -29,15 +29,17 @@ std::vector<OwnAdapter> own_adapters(const Checkpoint& model) {
 
 bool holds_only_an_adapter(const Checkpoint& model) {
   if (model.stem == kAdapterStem) return true;
-  size_t factors = 0;
-  for (const auto& [name, tensor] : model.tensors) {
-    if (contains(name, ".base_layer.") && !contains_any(name, {"embed", "head"})) return false;
-    if (contains(name, "lora") &&
-        contains_any(lower_case(name),
-                     {".lora_a", ".lora_b", ".lora_up.", ".lora_down.", ".lora_embedding"}))
-      ++factors;
-  }
-  return factors > model.tensors.size() / 2;
+  const auto is_factor = [](std::string_view name) {
+    return contains(name, "lora") &&
+           contains_any(lower_case(name),
+                        {".lora_a", ".lora_b", ".lora_up.", ".lora_down.", ".lora_embedding"});
+  };
+  const auto is_of_base = [](std::string_view name) {
+    return contains(name, ".base_layer.") && !contains_any(name, {"embed", "head"});
+  };
+  const auto name = &Tensors::value_type::first;
+  return std::ranges::count_if(model.tensors, is_factor, name) > std::ssize(model.tensors) / 2 &&
+         std::ranges::none_of(model.tensors, is_of_base, name);
 }
 
 std::optional<Digest> adapter_identity(const Checkpoint& adapter) {

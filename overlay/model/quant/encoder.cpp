@@ -248,6 +248,7 @@ void encode_weights(Tensors& tensors, Names names, const std::shared_ptr<const S
         with_context(weight.first, [&] { return encoder.encode(weight.second, magnitude); });
   };
   std::vector<std::pair<Tensors::value_type*, ReductionPtr>> known;
+  known.reserve(tensors.size());
   for (const auto& [fused, set] : sets) {
     const ReductionPtr magnitude = shares ? shared_magnitude(set) : nullptr;
     for (auto* weight : set) {
