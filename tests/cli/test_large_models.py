@@ -47,6 +47,15 @@ def test_a_merge_of_many_experts_converts_as_each_model_does(tmp_path, method, s
     assert tensors(config) == tensors(base)
 
 
+def test_many_weights_are_planned_alike_on_any_number_of_threads(tmp_path):
+    model = write_mixture(tmp_path / "model", experts=800)
+    words = ["ls", model, "--quantize", "nvfp4", "--shard-size", "4MB"]
+    [alone], [together] = (report(*words, "--threads", n)["views"] for n in (1, 4))
+    assert together == alone
+    assert len([each for each in together["tensors"] if ".experts." in each["name"]]) >= 2400
+    assert "BF16" not in {each["dtype"] for each in alone["tensors"] if ".experts." in each["name"]}
+
+
 def test_very_many_added_tokens(tmp_path):
     """If each of them cost a look at all the others, this would take many minutes."""
     count = 20_000 if needs.SANITIZED else 500_000
