@@ -151,7 +151,7 @@ ModelLayout::KindAnswers& ModelLayout::find_kind(std::string_view name) const {
   if (is_full) kinds_.clear();
   auto& [text, kind] = *kinds_.try_emplace(without_numbers(name)).first;
   if (kind.pieces.empty()) {
-    kind.text = text;
+    kind.text = &text;
     kind.pieces = around_numbers(text);
   }
   if (last != nullptr && !is_full) last->next = &kind;

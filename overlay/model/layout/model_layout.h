@@ -76,7 +76,7 @@ class ModelLayout {
   std::optional<uint64_t> count(Setting setting) const;
 
   // A quicker without_numbers(). The result is valid until the next question about a name.
-  std::string_view kind_of(std::string_view name) const { return find_kind(name).text; }
+  const std::string& kind_of(std::string_view name) const { return *find_kind(name).text; }
 
   bool has(Trait trait) const { return family_->traits.contains(trait); }
   bool is(std::string_view name, Mark mark) const;
@@ -110,7 +110,7 @@ class ModelLayout {
  private:
   // What the table says of the names that differ only in their numbers.
   struct KindAnswers {
-    std::string_view text;                 // With the numbers set to 0.
+    const std::string* text = nullptr;     // With the numbers set to 0.
     std::vector<std::string_view> pieces;  // What lies before, between and after the numbers.
     std::bitset<static_cast<size_t>(Mark::MergekitShared) + 1> known, values;
     KindAnswers* next = nullptr;  // The kind that was last asked about after this one.

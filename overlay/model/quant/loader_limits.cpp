@@ -64,8 +64,7 @@ std::vector<WeightKind> kinds_of_weights(const Tensors& tensors, const ModelLayo
     if (tensor.is_absent() || tensor.shape().size() < 2) continue;
     const QuantFormat* format = format_of(tensor);
     const bool is_mtp = layout.is_mtp(name);
-    const std::string_view kind = layout.kind_of(name);
-    const auto key = std::tie(kind, format, tensor.shape(), is_mtp);
+    const auto key = std::tie(layout.kind_of(name), format, tensor.shape(), is_mtp);
     auto place = places.find(key);
     if (place == places.end()) {
       place = places.emplace(key, kinds.size()).first;
