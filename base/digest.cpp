@@ -9,6 +9,7 @@
 
 #include <charconv>
 #include <cstring>
+#include <utility>
 
 #include "base/error.h"
 
@@ -39,29 +40,55 @@ uint64_t leading_bits(const Digest& digest) {
 }
 
 struct Hasher::State {
+  void hash(ConstBytes bytes) {
+    is_sha1 ? SHA1_Update(&sha1, bytes.data(), bytes.size())
+            : SHA256_Update(&sha256, bytes.data(), bytes.size());
+  }
+  void flush() { hash({pending.data(), std::exchange(pending_size, 0)}); }
+  // Inlined, it copies a field of a fixed size without a call.
+  [[gnu::always_inline]] void append(ConstBytes bytes) {
+    if (bytes.size() > pending.size() - pending_size) {
+      flush();
+      hash(bytes);
+    } else if (!bytes.empty()) {
+      std::memcpy(&pending[pending_size], bytes.data(), bytes.size());
+      pending_size += bytes.size();
+    }
+  }
+
   bool is_sha1;
   SHA_CTX sha1;
   SHA256_CTX sha256;
+  // The fields of a key gather here, since a call of the library costs more than hashing one.
+  std::array<std::byte, 256> pending;
+  size_t pending_size = 0;
 };
 
-Hasher::Hasher(bool is_sha1) : state_(new State{is_sha1}, [](State* state) { delete state; }) {
+Hasher::Hasher(bool is_sha1) : state_(new State, [](State* state) { delete state; }) {
+  state_->is_sha1 = is_sha1;
   is_sha1 ? SHA1_Init(&state_->sha1) : SHA256_Init(&state_->sha256);
 }
 
 Hasher& Hasher::update(ConstBytes bytes) {
-  state_->is_sha1 ? SHA1_Update(&state_->sha1, bytes.data(), bytes.size())
-                  : SHA256_Update(&state_->sha256, bytes.data(), bytes.size());
+  state_->append(bytes);
   return *this;
 }
 
 Hasher& Hasher::add(std::string_view text) { return add(text.size()).update(bytes_of(text)); }
 
-Hasher& Hasher::add(uint64_t number) { return update(std::as_bytes(std::span(&number, 1))); }
+Hasher& Hasher::add(uint64_t number) {
+  state_->append(std::as_bytes(std::span(&number, 1)));
+  return *this;
+}
 
-Hasher& Hasher::add(const Digest& digest) { return update(std::as_bytes(std::span(digest))); }
+Hasher& Hasher::add(const Digest& digest) {
+  state_->append(std::as_bytes(std::span(digest)));
+  return *this;
+}
 
 Digest Hasher::finish() {
   Digest digest{};
+  state_->flush();
   state_->is_sha1 ? SHA1_Final(digest.data(), &state_->sha1)
                   : SHA256_Final(digest.data(), &state_->sha256);
   return digest;

@@ -112,7 +112,9 @@ class Planner::Context final : public StepContext {
         bases{planner.sources_.options().journal.get(),
               planner.recipe_.base,
               {&planner.recipe_.meanings, planner.basis_.resolutions.get(), of.name}},
-        planner_(planner) {}
+        planner_(planner) {
+    threads = planner.sources_.options().threads;
+  }
 
   Checkpoint load(const Node& source, const LoadRequest& request) override {
     Checkpoint model = planner_.load(source, request, *this);
