@@ -3,6 +3,10 @@
     with graftfs.mount({"from": "./base", "steps": [{"lora": "./adapter"}]}) as folder:
         model = AutoModelForCausalLM.from_pretrained(folder)
 
+Or read it in this process, with no mount:
+
+    model = graftfs.load(AutoModelForCausalLM, "./base", lora="./adapter")
+
 A target is a recipe as a dict, the path of a recipe, or a model. Keywords are the command's flags,
 so `cache_size="20G"` is `--cache-size 20G`. Warnings go to the logger "graftfs".
 """
@@ -19,9 +23,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ._command import Command, Error, Target
+from ._command import LOG, Command, Error, Target
+from ._slices import Slice
+from ._transformers import load
+from ._view import View, open
 
-__all__ = ["Error", "Target", "diff", "export", "ls", "mount", "plan", "verify", "warm"]
+__all__ = [
+    "Error", "Slice", "Target", "View",
+    "diff", "export", "load", "ls", "mount", "open", "plan", "verify", "warm",
+]  # fmt: skip
 
 # The command of `run`. It names the folder, and ends when its socket does, so the mount cannot
 # outlive this process however that dies.
@@ -133,3 +143,11 @@ def warm(target: Target, **options: Any) -> dict[str, Any]:
 def export(target: Target, folder: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     """Writes the files that a mount would show."""
     return _report("export", [target], options, "--", os.fspath(folder))
+
+
+def _register_with_vllm() -> None:
+    """vLLM calls this whenever it starts, so a release that the loader does not fit must go on."""
+    try:
+        from . import _vllm  # noqa: F401
+    except ImportError as error:
+        LOG.warning("this vLLM cannot have --load-format graftfs: %s", error)

@@ -15,11 +15,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, Union
 
-from ._flags import as_json, flags_of
+from ._flags import as_json, flags_of, word_of
 
 Target = Union[Mapping[str, Any], str, "os.PathLike[str]"]
 
-_LOG = logging.getLogger("graftfs")
+LOG = logging.getLogger("graftfs")
 _LOG_LINE = re.compile(r"(?:graftfs: (debug|info|warning|error): )?(.*)")
 
 
@@ -60,8 +60,7 @@ class Command:
                     recipes.append(file.fileno())
                     words.append(f"/dev/fd/{file.fileno()}")
                 else:
-                    path = os.fsdecode(target)
-                    words.append(f"./{path}" if path.startswith("-") else path)
+                    words.append(word_of(target))
             for option in options.items():
                 words += flags_of(*option)
             # In a session of its own, a Ctrl-C that Python catches does not end the mount.
@@ -89,7 +88,7 @@ class Command:
                 if level == "error" and not self.is_serving:
                     self._error = message
                 else:
-                    _LOG.log(getattr(logging, level.upper()), "%s", message)
+                    LOG.log(getattr(logging, level.upper()), "%s", message)
         self.process.wait()
 
     def wait(self) -> int:

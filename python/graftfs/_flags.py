@@ -11,6 +11,12 @@ from typing import Any
 _TAKES_A_LIST = ("keep", "layers")
 # A map gives these flags once for each of its items. For any other keyword, it is a step's keys.
 _TAKES_PAIRS = ("graft", "rename")
+# The keywords of `open`, for calls that hand all others to a loader.
+_OF_OPEN = (
+    "set", "threads", "view", "for_", "allow", "shard_size", "strict", "cache", "cache_size",
+    "store", "lazy", "log_level", "strip", "keep", "rename", "graft", "layers", "lora", "cast",
+    "dequantize", "quantize", "step",
+)  # fmt: skip
 
 
 def _plain(value: Any) -> Any:
@@ -29,6 +35,17 @@ def _plain(value: Any) -> Any:
 def as_json(value: Any) -> str:
     # YAML has no escapes for surrogate pairs.
     return json.dumps(_plain(value), ensure_ascii=False)
+
+
+def word_of(target: str | os.PathLike[str]) -> str:
+    path = os.fsdecode(target)
+    return f"./{path}" if path.startswith("-") else path
+
+
+def split_keywords(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that `open` takes, and the others."""
+    ours = {key: value for key, value in keywords.items() if key in _OF_OPEN}
+    return ours, {key: value for key, value in keywords.items() if key not in ours}
 
 
 def flags_of(keyword: str, value: Any) -> Iterator[str]:
