@@ -150,7 +150,7 @@ class Handle:
     def write_thin_folder(self, folder: os.PathLike[str]) -> None:
         self._conclude(self._library.graftfs_write_thin_folder(self._view, os.fsencode(folder)))
 
-    def _fill(self, parts: Sequence[tuple[int, int, int, int | None]]) -> Iterable[_Part]:
+    def _fill(self, parts: Sequence[Any]) -> Iterable[_Part]:
         array = (_Part * len(parts))(*parts)
         self._conclude(self._library.graftfs_read(self._view, array, len(parts)))
         return array

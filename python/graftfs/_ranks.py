@@ -32,7 +32,8 @@ class Ranks:
 
     def __init__(self, group: Any) -> None:
         self._group = group
-        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self.rank: int = 0 if group is None else group.rank()
+        self.size: int = 1 if group is None else group.size()
         # A forked child is no rank, and must not use its parent's connections.
         self._member = os.getpid() if self.size > 1 else None
         self._meeting = 0
@@ -98,7 +99,7 @@ class Ranks:
         return str(self._store.get(key).decode(errors="replace"))
 
     def broadcast(self, data: Sequence[memoryview], owner: int) -> bool:
-        """Fills `data` with the owner's. Returns False, having done nothing, once they are apart."""
+        """Fills `data` with the owner's. Once the ranks are apart, it only returns False."""
         import torch
         import torch.distributed as dist
 

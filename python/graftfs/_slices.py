@@ -127,7 +127,11 @@ def _gather(data: memoryview, width: int, shape: list[int], picks: list[range]) 
     is_run = picks[-1].step == 1 and counts[-1] * width >= _SHORTEST_RUN
     axis = len(counts) - 1 if is_run else counts.index(max(counts))
     from_strides, to_strides = _strides(shape), _strides(counts)
-    from_step, to_step, count = picks[axis].step * from_strides[axis], to_strides[axis], counts[axis]
+    from_step, to_step, count = (
+        picks[axis].step * from_strides[axis],
+        to_strides[axis],
+        counts[axis],
+    )
     starts = [pick[:1] if n == axis else pick for n, pick in enumerate(picks)]
     places = [range(len(pick)) for pick in starts]
     for start, place in zip(_offsets(starts, from_strides), _offsets(places, to_strides)):

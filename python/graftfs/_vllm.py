@@ -89,7 +89,7 @@ class GraftfsLoader(DefaultModelLoader):
 
 
 def _headers_in(folder: Any) -> dict[str, Any]:
-    """vLLM learns from these which layers GPTQ and AWQ left plain, and a dtype with no config."""
+    """vLLM asks these if a head is tied, which layers AWQ left plain, and what the dtype is."""
     if not _is_thin(folder):
         return dict(_headers_in_files(folder))
     with open(folder) as view:
@@ -97,5 +97,6 @@ def _headers_in(folder: Any) -> dict[str, Any]:
     return {name: {"dtype": at.get_dtype(), "shape": at.get_shape()} for name, at in slices.items()}
 
 
-if _headers_in_files := getattr(vllm_configs, "_read_safetensors_metadata_in_dir", None):
+_headers_in_files: Any = getattr(vllm_configs, "_read_safetensors_metadata_in_dir", None)
+if _headers_in_files:
     vllm_configs._read_safetensors_metadata_in_dir = _headers_in

@@ -17,12 +17,7 @@ import tiny_models
 import torch
 from mounts import children_of, differing, exported, has_ended, layered_model, shell, wait_until
 
-
-@pytest.fixture(autouse=True)
-def program(monkeypatch, tmp_path):
-    monkeypatch.setenv("GRAFTFS_PROGRAM", str(harness.PROGRAM))
-    monkeypatch.setenv("PYTHONPATH", str(harness.ROOT / "python"))
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("package")
 
 
 @pytest.fixture
