@@ -122,10 +122,12 @@ def test_remote_code(llama, tmp_path, monkeypatch):
     assert torch.equal(logits(model), 2 * logits(llama))
 
 
-@pytest.mark.parametrize("place", ["adapter", "base"])
-def test_an_adapter_alone_or_beside_the_weights(llama, place):
-    expected = logits(adapt(llama, place, target_modules=["q_proj"]))
-    assert torch.equal(logits(same_as_the_export(f"./{place}")), expected)
+def test_an_adapter_alone_or_beside_the_weights(llama):
+    tuned = adapt(llama, "adapter", target_modules=["q_proj"])
+    assert torch.equal(logits(same_as_the_export("./adapter")), logits(tuned))
+    tuned.save_pretrained("base")
+    with pytest.raises(graftfs.Error, match="merge it"):
+        graftfs.load(AutoModelForCausalLM, "./base")
 
 
 def test_steps_as_keywords_and_an_open_view(llama):
