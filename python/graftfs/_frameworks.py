@@ -18,7 +18,7 @@ _NAMES = {
     "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu",
     "F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz",
 }  # fmt: skip
-_SUB_BYTE = ("F4", "F6_E2M3", "F6_E3M2")
+_SUB_BYTE = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 # memoryview's code for an element of each width.
 FORMATS: dict[int, Any] = {1: "B", 2: "H", 4: "I", 8: "Q"}
 
@@ -33,7 +33,10 @@ def is_packed(tensor: Stored) -> bool:
 def shown_shape(tensor: Stored) -> tuple[int, ...]:
     if not is_packed(tensor):
         return tensor.shape
-    row, rest = divmod(tensor.size, math.prod(tensor.shape[:-1]) or 1)
+    if tensor.dtype in _SUB_BYTE:
+        row, rest = divmod(tensor.shape[-1] * _SUB_BYTE[tensor.dtype], 8)
+    else:
+        row, rest = divmod(tensor.size, math.prod(tensor.shape[:-1]) or 1)
     if rest:
         raise Error(f"the rows of {tensor.name}, which is {tensor.dtype}, are not whole bytes")
     return (*tensor.shape[:-1], row)

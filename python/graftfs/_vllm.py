@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import logging
 import os
 import time
 from collections.abc import Iterator
@@ -17,6 +18,9 @@ from vllm.transformers_utils import config as vllm_configs
 
 from ._flags import split_keywords
 from ._view import open
+
+# vLLM shows the notes of its own loggers only.
+_LOG = logging.getLogger("vllm.graftfs")
 
 
 def _is_thin(folder: str | os.PathLike[str]) -> bool:
@@ -86,6 +90,7 @@ class GraftfsLoader(DefaultModelLoader):
         self._in_use.callback(items.close)
         for name, tensor in items:
             yield source.prefix + name, tensor
+        _LOG.info("graftfs computed %d bytes on this rank", view.computed_bytes)
 
 
 def _headers_in(folder: Any) -> dict[str, Any]:

@@ -118,17 +118,22 @@ def test_each_dtype_is_as_the_frameworks_own_reader_gives_it(tmp_path, framework
                     assert name != "matrix" or facts(part[1:]) == facts(expected[1:])
 
 
-def test_ggufs_blocks_are_rows_of_bytes(smollm):
-    options = {"layers": "0", "quantize": "gguf-q8_0", "strip": "model.embed_tokens.*"}
-    graftfs.export(smollm, "out", **options)
-    with graftfs.open(smollm, "np", **options) as view:
-        for tensor in gguf.GGUFReader("out/model.gguf").tensors:
-            part = view.get_slice(tensor.name)
-            assert part.get_dtype() == tensor.tensor_type.name
-            assert np.array_equal(view.get_tensor(tensor.name), tensor.data)
-            assert np.array_equal(part[3:90:7], tensor.data[3:90:7])
+def test_ggufs_blocks_are_rows_of_bytes():
+    values = np.random.default_rng(0).standard_normal((20, 64), np.float32)
+    blocks = gguf.quantize(values, gguf.GGMLQuantizationType.Q8_0)
+    writer = gguf.GGUFWriter("model.gguf", "llama")
+    writer.add_tensor("output.weight", blocks, raw_dtype=gguf.GGMLQuantizationType.Q8_0)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    with graftfs.open("model.gguf", "np") as view:
+        part = view.get_slice("output.weight")
+        assert (part.get_dtype(), part.get_shape()) == ("Q8_0", [20, 64])
+        for index in (..., 3, slice(1, 19, 7), (None, -1, ..., None)):
+            assert facts(part[index]) == facts(blocks[index])
         with pytest.raises(graftfs.Error, match="whole rows"):
-            view.get_slice("blk.0.attn_q.weight")[:, :32]
+            part[:, :32]
 
 
 def random_index(draw, shape):
@@ -170,8 +175,8 @@ def test_a_slice_computes_only_its_rows_and_holds_only_itself(model):
     codes = np.frombuffer(exported_bytes(model, quantize="fp8")[WEIGHT], np.uint8).reshape(256, -1)
     with graftfs.open(model, quantize="fp8") as view:
         assert raw(view.get_slice(WEIGHT)[2:4]) == codes[2:4].tobytes()
+        assert 0 < view.computed_bytes < 3 * 2048
         assert raw(view.get_slice(WEIGHT)[::100]) == codes[::100].tobytes()
-        assert 0 < view.computed_bytes < 6 * 2048
         column = view.get_slice(WEIGHT)[:, 8:16]
     assert raw(column) == codes[:, 8:16].tobytes() and column.untyped_storage().size() == 256 * 8
 

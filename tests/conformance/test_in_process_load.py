@@ -5,8 +5,8 @@ import os
 import re
 import sys
 import sysconfig
-import tempfile
 from pathlib import Path
+from unittest import mock
 
 import graftfs
 import harness
@@ -20,13 +20,6 @@ from tiny_models import logits
 from transformers import AutoModelForCausalLM
 
 pytestmark = pytest.mark.usefixtures("package")
-
-
-@pytest.fixture(autouse=True)
-def leaves_no_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    yield
-    assert not list(tmp_path.glob("graftfs-*"))
 
 
 @pytest.fixture
@@ -44,7 +37,9 @@ def adapt(model, folder, **keywords):
 def same_as_the_export(recipe, auto=AutoModelForCausalLM, **keywords):
     graftfs.export(recipe, "out", cache_size="0")
     expected, their_info = auto.from_pretrained("out", output_loading_info=True, **keywords)
-    model, info = graftfs.load(auto, recipe, output_loading_info=True, **keywords)
+    with mock.patch("tempfile.tempdir", os.getcwd()):
+        model, info = graftfs.load(auto, recipe, output_loading_info=True, **keywords)
+    assert not list(Path().glob("graftfs-*"))
     assert type(model).__name__ == type(expected).__name__ and info == their_info
     assert not info["missing_keys"]
     assert model.config.to_diff_dict() == expected.config.to_diff_dict()
@@ -147,7 +142,7 @@ def test_steps_as_keywords_and_an_open_view(llama):
 def test_no_flag_of_a_view_falls_through_to_transformers():
     flags = set(re.findall(r"^  --([a-z-]+)", harness.graftfs("warm", "--help").stdout, re.M))
     keywords = {"for_" if flag == "for" else flag.replace("-", "_"): 1 for flag in flags}
-    assert set(graftfs._flags.split_keywords(keywords)[1]) <= {"json", "part", "symlinks"}
+    assert set(graftfs._flags.split_keywords(keywords)[1]) <= {"json", "part", "copies"}
 
 
 def test_a_source_that_changes_during_the_load(llama):
@@ -170,7 +165,7 @@ ANSWER = """if True:
         tokenizer = AutoTokenizer.from_pretrained(view.folder)
         model = graftfs.load(AutoModelForCausalLM, view, dtype="auto")
     assert model.model.layers[0].self_attn.q_proj.weight.dtype == torch.float8_e4m3fn
-    prompt = tokenizer("Paris is the capital of", return_tensors="pt")
+    prompt = tokenizer("The capital of France is", return_tensors="pt")
     print(tokenizer.decode(model.generate(**prompt, max_new_tokens=1, do_sample=False)[0, -1:]))"""
 
 
@@ -211,4 +206,4 @@ def test_a_plain_user_with_no_fuse_and_no_room_for_a_copy(smollm):
         done = shell(
             *enter, *places, *as_user(65534), python, "-c", ANSWER, model, folder / "adapter"
         )
-    assert done.stdout == " France\n"
+    assert done.stdout == " Paris\n"

@@ -133,12 +133,13 @@ def test_an_error_on_one_rank_is_raised_on_all(model, tmp_path):
 
     def read(rank, group):
         source = {"path": copy if rank == 1 else model, "pins": pins}
-        view = graftfs.open({"from": source}, quantize="fp8")
+        view = graftfs.open({"from": source, "steps": [{"quantize": "fp8"}]})
         if rank == 1:
             for file in copy.glob("*.safetensors"):
                 os.truncate(file, 100)
         return digests(view.items(group=group))
 
     errors = on_each_rank(read)
-    assert all(isinstance(error, graftfs.Error) and str(copy) in str(error) for error in errors)
+    for error in errors:
+        assert isinstance(error, graftfs.Error) and str(copy) in str(error)
     assert str(errors[0]).startswith("rank 1: ")
