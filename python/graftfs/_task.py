@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import threading
 from collections.abc import Callable
@@ -17,9 +18,8 @@ class Task(Generic[_Result]):
     its own, so a forked child makes the call again if its parent had not finished.
     """
 
-    def __init__(self, call: Callable[[], _Result], outlives_python: bool = False) -> None:
+    def __init__(self, call: Callable[[], _Result]) -> None:
         self._call = call
-        self._is_daemon = outlives_python
         self._locks: dict[int, threading.Lock] = {}
         self._results: list[_Result] = []
         self._error: BaseException | None = None
@@ -40,9 +40,8 @@ class Task(Generic[_Result]):
         """Returns a lock that is held until the call has ended."""
         ended = threading.Lock()
         ended.acquire()
-        threading.Thread(
-            target=self._run, args=[ended], name="graftfs", daemon=self._is_daemon
-        ).start()
+        # A Ctrl-C can break Thread.start halfway. An exit does not wait for this kind of thread.
+        _thread.start_new_thread(self._run, (ended,))
         return ended
 
     def result(self, meanwhile: Callable[[], None] = lambda: None) -> _Result:

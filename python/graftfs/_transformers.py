@@ -11,7 +11,7 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,8 @@ _REFUSED = {
     "state_dict": "the view gives the tensors",
 }
 
-_views: dict[str, View] = {}
+# What `load_state_dict` gives for each stand-in, by the device that it is asked for.
+_readers: dict[str, Callable[[Any], dict[str, Any]]] = {}
 
 
 def load(model_class: Any, target: Target | View, /, *args: Any, **keywords: Any) -> Any:
@@ -82,13 +83,18 @@ def _with_weights(view: View, folder: Path) -> Iterator[None]:
         # peft has readers of its own, and an adapter is small.
         save_file(dict(view.items()), folder / "adapter_model.safetensors")
     _patch_reader()
-    (folder / _INDEX).unlink(missing_ok=True)
+    first_file = view.keys()
+    if (folder / _INDEX).exists():
+        files = json.loads((folder / _INDEX).read_bytes())["weight_map"]
+        first = min(files.values())
+        first_file = sorted(name for name in files if files[name] == first)
+        (folder / _INDEX).unlink()
     (folder / _STAND_IN).touch(exist_ok=False)
-    _views[str(folder / _STAND_IN)] = view
+    _readers[str(folder / _STAND_IN)] = functools.partial(_state_dict, view, first_file)
     try:
         yield
     finally:
-        del _views[str(folder / _STAND_IN)]
+        del _readers[str(folder / _STAND_IN)]
 
 
 def _patch_reader() -> None:
@@ -101,16 +107,15 @@ def _patch_reader() -> None:
 
     @functools.wraps(original)
     def load_state_dict(checkpoint_file: Any, *args: Any, **keywords: Any) -> Any:
-        view = _views.get(os.fspath(checkpoint_file))
-        if view is None:
-            return original(checkpoint_file, *args, **keywords)
-        return _state_dict(view, keywords.get("map_location"))
+        if read := _readers.get(os.fspath(checkpoint_file)):
+            return read(keywords.get("map_location"))
+        return original(checkpoint_file, *args, **keywords)
 
     load_state_dict.reads_views = True  # type: ignore[attr-defined]
     modeling_utils.load_state_dict = load_state_dict
 
 
-def _state_dict(view: View, device: Any) -> dict[str, Any]:
+def _state_dict(view: View, first_file: list[str], device: Any) -> dict[str, Any]:
     import torch
 
     if device is None:
@@ -118,9 +123,10 @@ def _state_dict(view: View, device: Any) -> dict[str, Any]:
         return {name: view.get_slice(name) for name in view.keys()}  # noqa: SIM118
     if str(device) != "meta":
         return {name: tensor.to(device) for name, tensor in view.items()}
+    # Where the config has no dtype, transformers takes that of the first of these.
     return {
-        name: torch.empty(shown_shape(tensor), dtype=torch_dtype(tensor), device="meta")
-        for name, tensor in sorted(view._tensors.items())
+        tensor.name: torch.empty(shown_shape(tensor), dtype=torch_dtype(tensor), device="meta")
+        for tensor in map(view._find, first_file)
     }
 
 

@@ -79,10 +79,9 @@ class View:
         else:
             word, recipe, source = word_of(target), None, target
         self._name = _folder_name(source)
-        # Planning may download for long, so an exit after a Ctrl-C does not wait for it.
+        # Planning may download for long. The task keeps no reference that would delay `close`.
         opened: list[Handle] = []
-        planning = Task(lambda: opened.append(Handle([word, *flags], recipe)), outlives_python=True)
-        planning.result(log_messages)
+        Task(lambda: opened.append(Handle([word, *flags], recipe))).result(log_messages)
         handle = opened.pop()
         self._open: Handle | None = handle
         self._tensors = {tensor.name: tensor for tensor in handle.tensors()}

@@ -10,7 +10,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -207,7 +206,7 @@ def test_the_iterator_stays_a_little_ahead(tmp_path, small_batches):
         items, weight = view.items(), 64 * 2048 * 4
         next(items)
         wait_until(lambda: view.computed_bytes >= 2 * weight)
-        wait_until(lambda: "graftfs" not in [thread.name for thread in threading.enumerate()])
+        time.sleep(0.3)
         assert view.computed_bytes < 5 * weight
 
 

@@ -78,10 +78,14 @@ def test_families(tmp_path, kind, steps, keywords):
 
 def test_the_dtype_of_the_weights_and_the_generation_config(llama):
     llama.generation_config.repetition_penalty = 1.25
-    llama.half().save_pretrained("half")
+    llama.save_pretrained("half")
+    tensors = {name: tensor.numpy() for name, tensor in llama.half().state_dict().items()}
+    # The first file decides, and it does not hold the first name.
+    head = {"lm_head.weight": tensors.pop("lm_head.weight").astype("float32")}
     config = harness.read_config(Path("half"))
     del config["dtype"]
-    Path("half/config.json").write_text(json.dumps(config))
+    os.remove("half/model.safetensors")
+    harness.write_model(Path("half"), tensors, head, config=config)
     model = same_as_the_export("./half", transformers.LlamaForCausalLM)
     assert model.dtype == torch.float16 and model.generation_config.repetition_penalty == 1.25
     assert model.name_or_path == model.config.name_or_path == model.model.name_or_path == "./half"
@@ -165,7 +169,7 @@ ANSWER = """if True:
         tokenizer = AutoTokenizer.from_pretrained(view.folder)
         model = graftfs.load(AutoModelForCausalLM, view, dtype="auto")
     assert model.model.layers[0].self_attn.q_proj.weight.dtype == torch.float8_e4m3fn
-    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    prompt = tokenizer("London is in England, and Paris is in", return_tensors="pt")
     print(tokenizer.decode(model.generate(**prompt, max_new_tokens=1, do_sample=False)[0, -1:]))"""
 
 
@@ -206,4 +210,4 @@ def test_a_plain_user_with_no_fuse_and_no_room_for_a_copy(smollm):
         done = shell(
             *enter, *places, *as_user(65534), python, "-c", ANSWER, model, folder / "adapter"
         )
-    assert done.stdout == " Paris\n"
+    assert done.stdout == " France\n"
