@@ -40,6 +40,10 @@ def _installed_program() -> str:
     return next(filter(os.path.isfile, places), "graftfs")
 
 
+def program() -> str:
+    return os.environ.get("GRAFTFS_PROGRAM") or _installed_program()
+
+
 class Command:
     def __init__(
         self,
@@ -49,7 +53,7 @@ class Command:
         last_words: Sequence[str],
         output: Any,
     ) -> None:
-        words = [os.environ.get("GRAFTFS_PROGRAM") or _installed_program(), name]
+        words = [program(), name]
         recipes = []
         with contextlib.ExitStack() as files:
             for target in targets:

@@ -7,11 +7,12 @@ import functools
 import logging
 import operator
 import os
+import shutil
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any, NamedTuple
 
-from ._command import LOG, Error
+from ._command import LOG, Error, program
 
 
 class _Tensor(ctypes.Structure):
@@ -72,9 +73,11 @@ class _Memory(ctypes.Array):
 
 
 @functools.cache
-def _load(program: str | None) -> ctypes.CDLL:
-    beside = [os.path.realpath(program)] if program else []
-    places = [os.path.join(os.path.dirname(file), "libgraftfs.so") for file in [*beside, __file__]]
+def _load(program: str) -> ctypes.CDLL:
+    """The program's own, as a build or a wheel places it, or else the system's."""
+    found = shutil.which(program)
+    folder = os.path.dirname(os.path.realpath(found or program))
+    places = [f"{folder}/{each}/libgraftfs.so" for each in (".", "../libexec/graftfs") if found]
     try:
         library = ctypes.CDLL(next(filter(os.path.isfile, places), "libgraftfs.so.0"))
     except OSError as error:
@@ -86,7 +89,7 @@ def _load(program: str | None) -> ctypes.CDLL:
 
 
 def _library() -> ctypes.CDLL:
-    return _load(os.environ.get("GRAFTFS_PROGRAM"))
+    return _load(program())
 
 
 def log_messages(library: ctypes.CDLL | None = None) -> None:
