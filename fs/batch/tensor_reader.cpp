@@ -9,6 +9,8 @@ namespace graftfs {
 namespace {
 
 constexpr uint64_t kMovedBlockBytes = 4 * kMiB;
+// Computing this much between two runs costs less than scheduling them apart.
+constexpr uint64_t kLongestComputedGap = 16 * kKiB;
 // Work under way holds no memory of its own, and this much keeps a disk busy.
 constexpr size_t kLoadingWindow = 48;
 
@@ -62,12 +64,16 @@ class TensorReader::Rows final : public Work {
         first_(reader.stores_ ? chunk_.first_unit : UINT64_MAX),
         end_(reader.stores_ ? chunk_.first_unit + chunk_.units : 0) {}
 
-  // `offset` counts in the job's output.
-  void want(size_t slot, uint64_t offset, Bytes out) {
-    wants_.push_back({slot, offset, out});
+  // `offset` counts in the job's output. Declines a run that lies far from the earlier ones.
+  bool want(size_t slot, uint64_t offset, Bytes out) {
     const uint64_t unit_bytes = job_.outputs()[output_of(slot)].unit_bytes;
-    first_ = std::min(first_, offset / unit_bytes);
-    end_ = std::max(end_, ceil_div(offset + out.size(), unit_bytes));
+    const uint64_t first = offset / unit_bytes, end = ceil_div(offset + out.size(), unit_bytes);
+    const uint64_t gap = kLongestComputedGap / unit_bytes;
+    if (!wants_.empty() && (first > end_ + gap || end + gap < first_)) return false;
+    wants_.push_back({slot, offset, out});
+    first_ = std::min(first_, first);
+    end_ = std::max(end_, end);
+    return true;
   }
 
   std::optional<Pieces> recall() override {
@@ -183,11 +189,11 @@ TensorReader::TensorReader(const View& view, Cache& cache, bool stores)
     if (file->tensors.empty()) continue;
     for (const PlacedTensor& placed : file->tensors) {
       size_t group = entries_.size();
-      if (const auto* output = dynamic_cast<const JobData*>(placed.tensor().data().get()))
+      if (const auto* output = as_job_data(placed.tensor().data_ref()))
         group = groups.try_emplace(&output->job(), group).first->second;
       // Some files cache their moved tensors too, and would never be finished without them.
       const bool has_chunks = stores_ ? file->extents[file->extent_at(placed.offset)].is_computed()
-                                      : placed.tensor().data()->traits().computed;
+                                      : placed.tensor().data_ref().traits().computed;
       entries_.push_back({placed, files_.size(), group, has_chunks});
     }
     files_.push_back(file);
@@ -232,9 +238,10 @@ void TensorReader::read(Engine& engine, std::span<const Request> requests) {
       const ChunkMap::Place place = cached->chunks().place_of(entry.placed.offset + offset);
       length = std::min(left, end_of(place.range) - entry.placed.offset - offset);
       std::shared_ptr<Rows>& rows = chunks[{entry.file, place.chunk}];
-      if (!rows)
-        works.push_back(rows = std::make_shared<Rows>(*this, entry.file, cached, place.chunk));
-      rows->want(place.slot, offset, request.out.subspan(done, length));
+      while (!rows || !rows->want(place.slot, offset, request.out.subspan(done, length))) {
+        rows = std::make_shared<Rows>(*this, entry.file, cached, place.chunk);
+        works.push_back(rows);
+      }
     }
   }
   run_batch(

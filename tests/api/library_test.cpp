@@ -57,8 +57,9 @@ class Library : public testing::Test {
 
 TEST_F(Library, ComputesOnlyTheRowsOfASlice) {
   const OpenView view = open_view({"-"}, kQuantized);
-  EXPECT_EQ(cost_of(view, {{whole(view, "a.weight").tensor, 700 * kColumns, 2 * kColumns}}),
-            cost_of_rows(2));
+  const size_t codes = whole(view, "a.weight").tensor;
+  EXPECT_EQ(cost_of(view, {{codes, 700 * kColumns, 2 * kColumns}, {codes, 800 * kColumns, 1}}),
+            cost_of_rows(3));
 }
 
 TEST_F(Library, ComputesCodesAndScalesOnceWhicheverComesFirst) {
