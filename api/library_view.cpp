@@ -49,6 +49,7 @@ OpenOptions library_options(const Arguments& arguments, bool warns) {
                       .view = arguments.view,
                       .strict = arguments.strict,
                       .lazy = arguments.lazy,
+                      .offline = arguments.offline,
                       .needs_one_view = true};
   if (warns) options.warn = [](const std::string& text) { logger().warn("{}", text); };
   return options;

@@ -11,6 +11,7 @@
 #include "base/budget.h"
 #include "base/text.h"
 #include "codec/scheme.h"
+#include "fs/target/open_target.h"
 #include "overlay/report/terminal.h"
 #include "overlay/steps/step.h"
 
@@ -352,6 +353,11 @@ void take_targets(const CLI::App& command, const Target* origin, Arguments& argu
   }
 }
 
+// For those who store no weights. A pod's user may have no home.
+void make_cache_optional(Arguments& arguments) {
+  if (!arguments.cache && !has_default_cache_folder()) arguments.cache_size = 0;
+}
+
 // Moves `-o` lists out of the words: flags go back in as flags, and the rest are returned.
 std::vector<std::string> take_mount_options(std::vector<std::string>& words) {
   std::vector<std::string> kept, options;
@@ -423,6 +429,7 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words, const T
   }
   take_targets(*app.get_subcommands().front(), origin, arguments);
   arguments.mount = parse_mount_options(options);
+  if (arguments.thin) make_cache_optional(arguments);
   return arguments;
 }
 
@@ -434,6 +441,7 @@ Arguments parse_open_arguments(std::vector<std::string> words, const Target& ori
   CommandFlags(app, arguments, "open", "")
       .targets()
       .flag("--lazy", arguments.lazy, "")
+      .flag("--offline", arguments.offline, "")
       .flag("--store", arguments.store, "");
   try {
     std::ranges::reverse(words);
@@ -444,6 +452,7 @@ Arguments parse_open_arguments(std::vector<std::string> words, const Target& ori
     fail("{}", error.what());
   }
   take_targets(*app.get_subcommands().front(), &origin, arguments);
+  if (!arguments.store) make_cache_optional(arguments);
   return arguments;
 }
 

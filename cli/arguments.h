@@ -56,7 +56,7 @@ struct Arguments {
   bool copies = false;
 
   // The library
-  bool store = false;
+  bool store = false, offline = false;
 };
 
 // Null if the command line only asked for help or the version, which has been printed. If another

@@ -224,6 +224,10 @@ void write_thin_folder(OpenTarget& target, const Path& folder) {
   if (stdfs::exists(folder, error) && !(stdfs::is_directory(folder) && stdfs::is_empty(folder)))
     fail("{}: a thin folder needs a new or empty folder", folder.native());
   const Plan plan = thin_plan(target, false);
+  const Path place = stdfs::weakly_canonical(stdfs::absolute(folder));
+  for (const Path& input : plan.inputs)
+    if (is_within(place, input))
+      fail("{}: it lies in the source {}, which is never written", folder.native(), input.native());
   const bool is_new = stdfs::create_directories(folder, error);
   if (error) fail("{}: cannot create: {}", folder.native(), error.message());
   std::set<Path> made;

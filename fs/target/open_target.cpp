@@ -7,6 +7,7 @@
 namespace graftfs {
 namespace {
 
+// Empty if the environment names none.
 Path default_cache_folder() {
   for (const auto& [variable, below] : {std::pair{"GRAFTFS_CACHE", "."},
                                         {"XDG_CACHE_HOME", "graftfs"},
@@ -14,7 +15,7 @@ Path default_cache_folder() {
     if (const std::string value = first_variable({variable}); !value.empty())
       return Path(value) / below;
   }
-  fail("HOME is not set, so there is no default cache; give --cache or GRAFTFS_CACHE");
+  return {};
 }
 
 PlanOptions plan_options(const std::shared_ptr<Cache>& cache, const OpenOptions& options) {
@@ -30,7 +31,8 @@ PlanOptions plan_options(const std::shared_ptr<Cache>& cache, const OpenOptions&
                   .reads_data = options.reads != Reads::Headers,
                   .destination = destination,
                   .cache_folder = cache->is_off() ? Path() : cache->root(),
-                  .confine_links = options.confine_links},
+                  .confine_links = options.confine_links,
+                  .offline = options.offline},
       .view = options.view,
       .strict = options.strict,
       .keeps_tensors = options.reads == Reads::DataByName,
@@ -58,7 +60,11 @@ void report_warnings(const Plan& plan, const OpenOptions& options) {
 
 }  // namespace
 
+bool has_default_cache_folder() { return !default_cache_folder().empty(); }
+
 Path cache_folder(const std::optional<Path>& given) {
+  if (!given && !has_default_cache_folder())
+    fail("HOME is not set, so there is no default cache; give --cache or GRAFTFS_CACHE");
   const Path absolute = std::filesystem::absolute(given ? *given : default_cache_folder());
   std::error_code error;
   Path folder = std::filesystem::weakly_canonical(absolute, error);

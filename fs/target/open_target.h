@@ -7,6 +7,7 @@ namespace graftfs {
 
 // The canonical folder of the cache: `given`, or else the default that the environment names.
 Path cache_folder(const std::optional<Path>& given);
+bool has_default_cache_folder();
 // A limit of 0 turns the cache off, and then no folder is needed.
 std::shared_ptr<Cache> open_cache(const std::optional<Path>& folder, std::optional<uint64_t> limit);
 
@@ -23,6 +24,7 @@ struct OpenOptions {
   std::optional<std::string> view = {};  // Only this view is planned, at the root.
   bool strict = false;
   bool lazy = false;           // Downloads happen on read.
+  bool offline = false;        // Only what has been downloaded is used.
   bool confine_links = false;  // Other users will read the views.
   Path destination = {};       // Neither an input nor the cache may lie in it.
   // PlanOptions explains these two.

@@ -222,7 +222,7 @@ Sources::Opened Sources::open_hub(const Node& where, const std::string& text,
           "this URL is not that of a model on the Hub; write hf://org/name[@revision][/subfolder] "
           "or https://huggingface.co/org/name, or download the files");
     }
-    if (!hub_) hub_ = std::make_shared<Hub>(file_options());
+    if (!hub_) hub_ = std::make_shared<Hub>(file_options(), options_.offline);
     FolderPtr folder = hub_->open(*location);
     if (std::ranges::find(folders_, folder) == folders_.end()) folders_.push_back(folder);
     const auto list = [this, location](const Path& parent) {

@@ -30,6 +30,7 @@ struct SourceOptions {
   Path cache_folder;
   // Leaves out non-weight links that lead out of their source, for mounts that others can read.
   bool confine_links = false;
+  bool offline = false;  // The Hub is not asked, whatever the environment says.
   std::shared_ptr<Journal> journal = std::make_shared<Journal>();
   // If set, it sees each folder before anything is read from it.
   std::function<void(Folder&)> on_open = {};

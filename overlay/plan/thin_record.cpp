@@ -129,11 +129,12 @@ std::string look_for_thin_record(const Path& path) {
   const bool is_named = path.filename() == kThinRecordFile && !stdfs::is_directory(path, ignored);
   const Path record = is_named ? path : path / kThinRecordFile;
   if (!stdfs::is_regular_file(record, ignored)) return {};
-  std::string weights;
+  std::string weights, adapter;
   bool may_be_model = false;
   for (const Path& entry : stdfs::directory_iterator(record.parent_path(), ignored)) {
     const std::string name = entry.filename();
-    if (is_loaded_as_weights(name)) weights = name;
+    if (is_loaded_as_weights(name))
+      (std::ranges::count(kAdapterWeightFiles, name) > 0 ? adapter : weights) = name;
     may_be_model |=
         stdfs::is_directory(entry, ignored) ||
         (has_source_ending(name) && !describes_training(name) && name != kThinDecoyFile);
@@ -148,6 +149,12 @@ std::string look_for_thin_record(const Path& path) {
   if (!weights.empty())
     fail("{}: its folder now has weights of its own, in {}; name the folder to use those", label,
          weights);
+  if (!adapter.empty())
+    fail(
+        "{}: an adapter has been saved into this thin folder; move {} and its config to a folder "
+        "of "
+        "their own, and merge that with --lora",
+        label, adapter);
   return stdfs::canonical(record.parent_path()) / kThinRecordFile;
 }
 

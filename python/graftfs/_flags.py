@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,8 +15,13 @@ _TAKES_PAIRS = ("graft", "rename")
 # The keywords of `open`, for calls that hand all others to a loader.
 _OF_OPEN = (
     "set", "threads", "view", "for_", "allow", "shard_size", "strict", "cache", "cache_size",
-    "store", "lazy", "log_level", "strip", "keep", "rename", "graft", "layers", "lora", "cast",
-    "dequantize", "quantize", "step",
+    "store", "lazy", "offline", "log_level", "strip", "keep", "rename", "graft", "layers", "lora",
+    "cast", "dequantize", "quantize", "step",
+)  # fmt: skip
+# These are steps only if their value is a dict or a list. Loaders have a `config` too.
+_OTHER_STEPS = (
+    "copy", "experts", "blend", "concat", "split", "stack", "unstack", "permute", "resize", "add",
+    "scale", "zero", "config", "files", "expect",
 )  # fmt: skip
 
 
@@ -44,8 +50,17 @@ def word_of(target: str | os.PathLike[str]) -> str:
 
 def split_keywords(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those that `open` takes, and the others."""
-    ours = {key: value for key, value in keywords.items() if key in _OF_OPEN}
+    ours = {
+        key: value
+        for key, value in keywords.items()
+        if key in _OF_OPEN or (key in _OTHER_STEPS and isinstance(value, (Mapping, list)))
+    }
     return ours, {key: value for key, value in keywords.items() if key not in ours}
+
+
+def likely_meant(keyword: str) -> list[str]:
+    """The keyword of `open` that this one misspells, if any."""
+    return difflib.get_close_matches(keyword, _OF_OPEN, 1, 0.85)
 
 
 def flags_of(keyword: str, value: Any) -> Iterator[str]:

@@ -31,6 +31,8 @@ class Ranks:
     """
 
     def __init__(self, group: Any) -> None:
+        if isinstance(group, int):  # What new_group gives to the ranks that it leaves out.
+            raise Error("this rank is not in the group")
         self._group = group
         self.rank: int = 0 if group is None else group.rank()
         self.size: int = 1 if group is None else group.size()

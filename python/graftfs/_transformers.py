@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from ._command import Error, Target
-from ._flags import split_keywords
+from ._flags import likely_meant, split_keywords
 from ._frameworks import shown_shape, torch_dtype
-from ._view import ThinFolder, View
+from ._thin_folder import ThinFolder
+from ._view import View
 
 # Weights that are offloaded to disk are read again from a safetensors file, but not from this one.
 _STAND_IN = "pytorch_model.bin"
@@ -46,16 +47,23 @@ def load(model_class: Any, target: Target | View, /, *args: Any, **keywords: Any
     for keyword, advice in _REFUSED.items():
         if theirs.get(keyword):
             raise Error(f"graftfs.load does not take {keyword}: {advice}")
+    # Some classes ignore a keyword that they do not know.
+    for keyword in theirs:
+        if meant := likely_meant(keyword):
+            raise Error(f"unknown keyword {keyword!r}; did you mean {meant[0]!r}?")
     theirs.pop("use_safetensors", None)
+    offline = {"offline": bool(theirs.get("local_files_only"))}
     with contextlib.ExitStack() as stack:
         if not isinstance(target, View):
-            view = stack.enter_context(View(target, "pt", ours))
+            view = stack.enter_context(View(target, "pt", offline | ours))
         elif ours:
             raise Error(f"the view is open already, so give {', '.join(ours)} to graftfs.open")
         elif target._framework != "pt":
             raise Error("graftfs.load needs a view of torch's tensors")
         else:
             view = target
+        for edited in (path for lent in view._folders.values() for path in lent.edited_files()):
+            raise Error(f"{edited} has been edited; make that change in the recipe")
         folder = ThinFolder(view._handle(), view._name)
         stack.callback(folder.remove)
         stack.enter_context(_with_weights(view, folder.path))
@@ -71,17 +79,36 @@ def load(model_class: Any, target: Target | View, /, *args: Any, **keywords: Any
     return loaded
 
 
+def _weight_files(folder: Path) -> list[str]:
+    return [file["path"] for file in json.loads((folder / "graftfs.json").read_bytes())["weights"]]
+
+
+def _check_config(folder: Path) -> None:
+    config = json.loads((folder / "config.json").read_bytes())
+    quantization = config.get("quantization_config")
+    if isinstance(quantization, dict) and quantization.get("quant_method") == "torchao":
+        raise Error("torchao needs the metadata of the weight files, so use graftfs.mount")
+    # This key would lead transformers past the stand-in.
+    if named := config.pop("transformers_weights", None):
+        if _weight_files(folder) != [named] and named != _INDEX:
+            raise Error(
+                f"the config's transformers_weights names {named}, which the view does not have;"
+                " make that file the source, and remove the key with a `config` step"
+            )
+        (folder / "config.json").write_text(json.dumps(config))
+
+
 @contextlib.contextmanager
 def _with_weights(view: View, folder: Path) -> Iterator[None]:
     if (folder / "config.json").exists():
-        quantization = json.loads((folder / "config.json").read_bytes()).get("quantization_config")
-        if isinstance(quantization, dict) and quantization.get("quant_method") == "torchao":
-            raise Error("torchao needs the metadata of the weight files, so use graftfs.mount")
+        _check_config(folder)
     elif (folder / "adapter_config.json").exists():
         from safetensors.torch import save_file
 
         # peft has readers of its own, and an adapter is small.
         save_file(dict(view.items()), folder / "adapter_model.safetensors")
+    elif any(path.endswith(".gguf") for path in _weight_files(folder)):
+        raise Error(_REFUSED["gguf_file"])
     _patch_reader()
     first_file = view.keys()
     if (folder / _INDEX).exists():

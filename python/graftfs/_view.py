@@ -7,12 +7,9 @@ import functools
 import itertools
 import os
 import re
-import shutil
-import tempfile
-import weakref
 from collections.abc import Generator, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from ._ahead import groups_of, read_ahead
 from ._command import Error, Target
@@ -22,6 +19,7 @@ from ._library import Handle, Stored, log_messages
 from ._ranks import Ranks
 from ._slices import Slice
 from ._task import Task
+from ._thin_folder import ThinFolder
 
 # The limits on tensors that were computed with another, and have not been asked for yet.
 _SPARE_BYTES = 64 << 20
@@ -43,25 +41,6 @@ class _GroupRead:
     def __init__(self, handle: Handle, group: list[Stored]) -> None:
         self.unclaimed = {tensor.number: tensor.size for tensor in group}
         self.task = Task(lambda: dict(zip(group, handle.read(group))))
-
-
-class ThinFolder:
-    """A temporary thin folder. Only the process that made it removes it."""
-
-    def __init__(self, handle: Handle, name: str) -> None:
-        parent = tempfile.mkdtemp(prefix="graftfs-")
-        self.remove = weakref.finalize(self, self._remove, parent, os.getpid())
-        self.path = Path(parent, name)
-        try:
-            handle.write_thin_folder(self.path)
-        except BaseException:
-            self.remove()
-            raise
-
-    @staticmethod
-    def _remove(parent: str, owner: int) -> None:
-        if os.getpid() == owner:
-            shutil.rmtree(parent, ignore_errors=True)
 
 
 class View:
@@ -97,12 +76,18 @@ class View:
         with contextlib.suppress(*[] if error is None else [Error]):
             self.close()
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a view cannot be pickled; send view.folder, and open that")
+
     def close(self) -> None:
         """Raises if a source has changed, since moved tensors show that. Tensors stay valid."""
         handle, self._open = self._open, None
         self._spares.clear()
         with contextlib.suppress(KeyError):
-            self._folders.pop("thin").remove()
+            self._folders.pop("thin").close()
         if handle is not None:
             self._last_computed_bytes = handle.computed_bytes()
             handle.check()
@@ -121,7 +106,7 @@ class View:
 
     @property
     def folder(self) -> Path:
-        """The thin folder, with the config and the tokenizer. It is removed with the view."""
+        """The thin folder, with the config and the tokenizer. Closing the view removes it."""
         handle, folder = self._handle(), self._folders.get("thin")
         return (folder or self._folders.setdefault("thin", ThinFolder(handle, self._name))).path
 
@@ -149,11 +134,12 @@ class View:
 
         If each rank of a torch.distributed `group` makes this call, they share the work.
         """
-        self._handle()
-        tensors = list(self._tensors.values())
-        if names is not None:
-            tensors = sorted(set(map(self._find, names)))
-        return self._items(read_ahead(self._handle, tensors, Ranks(group)))
+        with (ranks := Ranks(group)):
+            self._handle()
+            tensors = list(self._tensors.values())
+            if names is not None:
+                tensors = sorted(set(map(self._find, [names] if isinstance(names, str) else names)))
+        return self._items(read_ahead(self._handle, tensors, ranks))
 
     def _items(
         self, read: Generator[tuple[Stored, memoryview], None, None]

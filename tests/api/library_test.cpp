@@ -122,6 +122,8 @@ TEST_F(Library, NamesWhatIsWrongWithACall) {
   EXPECT_FALSE(open_view({"-"}, "views: {x: {from: base}, y: {from: base}}"));
   EXPECT_THAT(graftfs_error(), HasSubstr("--view"));
   const OpenView view = open_view({"base"});
+  EXPECT_EQ(graftfs_write_thin_folder(view.get(), "base/thin"), -1);
+  EXPECT_FALSE(std::filesystem::exists("base/thin"));
   const graftfs_part sound = whole(view, "a.weight");
   EXPECT_THAT(cost_of(view, {sound, {2, 0, 1}}), HasSubstr("no tensor 2"));
   EXPECT_THAT(cost_of(view, {sound, {0, 1, UINT64_MAX}}), HasSubstr("a.weight"));

@@ -240,6 +240,11 @@ def test_a_record_never_reaches_a_full_view(thin, view, tmp_path):
     assert "weights of its own" in refusal("ls", trained / RECORD)
 
 
+def test_an_adapter_in_the_folder_is_not_taken_for_the_model(thin, model):
+    shutil.copy(next(model.glob("*.safetensors")), thin / "adapter_model.safetensors")
+    assert "an adapter has been saved" in refusal("ls", thin)
+
+
 def test_another_file_of_that_name_is_an_ordinary_one(model, view):
     recipe = write_recipe(model / RECORD, {"from": ".", "steps": [{"cast": "f32"}]})
     assert view(recipe) == view(model, *CAST)

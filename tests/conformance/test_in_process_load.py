@@ -143,6 +143,48 @@ def test_steps_as_keywords_and_an_open_view(llama):
         graftfs.load(AutoModelForCausalLM, "./base", revision="v2")
 
 
+def test_no_step_is_ignored(llama):
+    model = graftfs.load(AutoModelForCausalLM, "./base", config={"set": {"rms_norm_eps": 0.5}})
+    assert model.config.rms_norm_eps == 0.5
+    assert (
+        graftfs.load(AutoModelForCausalLM, "./base", config=model.config).config.rms_norm_eps == 0.5
+    )
+    with pytest.raises(graftfs.Error, match="did you mean 'quantize'"):
+        graftfs.load(AutoModelForCausalLM, "./base", quantise="fp8")
+    names = re.findall(r"^([a-z]+)  ", harness.graftfs("steps").stdout, re.M)
+    assert "experts" in names
+    assert not graftfs._flags.split_keywords(dict.fromkeys(names, {}))[1]
+
+
+def test_what_is_saved_in_the_folder_is_neither_ignored_nor_lost(llama, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", os.getcwd())
+    with graftfs.open("./base") as view:
+        folder, llama.config.rms_norm_eps = view.folder, 0.5
+        llama.save_pretrained(folder)
+        with pytest.raises(graftfs.Error, match="config.json has been edited"):
+            graftfs.load(AutoModelForCausalLM, view)
+    assert AutoModelForCausalLM.from_pretrained(folder).config.rms_norm_eps == 0.5
+    assert (graftfs.open("./base").folder / "config.json").exists()
+
+
+def test_a_config_that_names_its_weights(llama):
+    config = harness.read_config(Path("base")) | {"transformers_weights": "own.safetensors"}
+    Path("base/config.json").write_text(json.dumps(config))
+    with pytest.raises(graftfs.Error, match="own.safetensors"):
+        graftfs.load(AutoModelForCausalLM, "./base")
+    os.rename("base/model.safetensors", "base/own.safetensors")
+    assert torch.equal(logits(graftfs.load(AutoModelForCausalLM, "./base")), logits(llama))
+
+
+def test_local_files_only_and_no_home(llama, monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME", "GRAFTFS_CACHE", "HF_HUB_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
+    model = graftfs.load(AutoModelForCausalLM, "./base", local_files_only=True)
+    assert torch.equal(logits(model), logits(llama))
+    with pytest.raises(graftfs.Error, match="(?i)offline"):
+        graftfs.load(AutoModelForCausalLM, "some/model", local_files_only=True)
+
+
 def test_no_flag_of_a_view_falls_through_to_transformers():
     flags = set(re.findall(r"^  --([a-z-]+)", harness.graftfs("warm", "--help").stdout, re.M))
     keywords = {"for_" if flag == "for" else flag.replace("-", "_"): 1 for flag in flags}

@@ -125,6 +125,13 @@ def test_views_with_other_tensors_are_refused(model):
     assert all("different tensors" in str(result) for result in on_each_rank(read))
 
 
+def test_a_wrong_name_on_one_rank_is_raised_on_all(model):
+    def read(rank, group):
+        return list(graftfs.open(model).items(["nope"] if rank == 1 else None, group=group))
+
+    assert all("no tensor 'nope'" in str(result) for result in on_each_rank(read))
+
+
 def test_an_error_on_one_rank_is_raised_on_all(model, tmp_path):
     pins = tmp_path / "pins"
     sums = {file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in model.iterdir()}

@@ -162,7 +162,8 @@ void HubClient::refuse(const Url& url, const HttpResponse& response) const {
 
 HttpResponse HubClient::ask(const Url& url, const std::vector<std::string>& headers,
                             Deadline deadline, const Receiver& receiver) {
-  if (settings_.offline) throw HubUnavailable("not in the cache, and HF_HUB_OFFLINE is set");
+  if (settings_.offline)
+    throw HubUnavailable("not in the cache, and HF_HUB_OFFLINE is set, or offline was asked for");
   const auto ask_with = [&](const std::string& secret) {
     std::vector<std::string> all = headers;
     all.emplace_back("Accept-Encoding: identity");

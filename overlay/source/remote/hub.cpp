@@ -116,9 +116,11 @@ void from_json(const Json& list, RepositoryListing& listing) {
   for (const Json& file : list) listing.files[file.at(0)] = {file.at(1), file.at(2)};
 }
 
-Hub::Hub(LocalFileOptions files)
-    : files_(std::move(files)),
-      client_(std::make_shared<HubClient>(HubSettings::from_environment())) {}
+Hub::Hub(LocalFileOptions files, bool offline) : files_(std::move(files)) {
+  HubSettings settings = HubSettings::from_environment();
+  settings.offline |= offline;
+  client_ = std::make_shared<HubClient>(std::move(settings));
+}
 
 RepositoryListing Hub::list(const std::string& repository, const std::string& revision) {
   std::optional<RepositoryListing> found;

@@ -15,7 +15,7 @@ class Hub {
  public:
   // `files` says how to open the files in the user's Hub cache. Its cache, which may be null, also
   // takes the downloads.
-  explicit Hub(LocalFileOptions files);
+  Hub(LocalFileOptions files, bool offline);
 
   // Returns the same object for the same commit and subfolder. Errors give only the cause.
   FolderPtr open(HubLocation location);
