@@ -353,9 +353,11 @@ def test_ctrl_c_ends_an_open_that_waits_for_the_hub(monkeypatch):
                 opener.kill()
 
 
-def test_the_library_is_found_in_the_package(model, tmp_path, monkeypatch):
+def test_the_library_is_found_where_a_wheel_puts_it(model, tmp_path, monkeypatch):
     shutil.copytree(harness.ROOT / "python" / "graftfs", tmp_path / "graftfs")
-    (tmp_path / "graftfs" / "libgraftfs.so").symlink_to(harness.PROGRAM.with_name("libgraftfs.so"))
+    for path in ("bin/graftfs", "libexec/graftfs/libgraftfs.so"):
+        (tmp_path / path).parent.mkdir(parents=True)
+        shutil.copy(harness.PROGRAM.with_name(os.path.basename(path)), tmp_path / path)
     monkeypatch.delenv("GRAFTFS_PROGRAM")
     code = "import graftfs, sys; print(len(graftfs.open(sys.argv[1], 'np').keys()))"
     assert shell(sys.executable, "-c", code, model).stdout == "6\n"
