@@ -387,7 +387,7 @@ class Measures:
         def mount(source: Path, target: Target, times: int = 1) -> Run:
             """Its cost is divided by `times`."""
             rig.reset(spare=False)
-            peers.parse_with_python(source)
+            rig.parse_headers(source)  # That brings them into the page cache.
             run = rig.load_view(target, lambda _: None)
             return Run(run.seconds / times, run.peak_bytes)
 
@@ -404,7 +404,7 @@ class Measures:
             "mount of 200,000 tensors with fp8",
             partial(mount, giant, [giant, "--quantize", "fp8"]),
         )
-        parse = partial(timed, partial(peers.parse_with_python, giant))
+        parse = partial(rig.parse_headers, giant)
         yield Measure(name, "`json.loads` of its headers", 0.7, ours, parse, 250, repeats=5)
         name = "mount of 2,000,000 tensors with fp8, time per 200,000"
         yield Measure(name, "200,000", 0.8, mount_tenfold, ours, 2500, repeats=1, is_extra=True)

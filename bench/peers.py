@@ -1,9 +1,7 @@
 """What people do without graftfs. The libraries are imported once, outside the timed part."""
 
-import json
 import os
 import shutil
-import struct
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,6 @@ import transformers
 from llmcompressor import model_free_ptq
 from mergekit.config import MergeConfiguration
 from mergekit.merge import MergeOptions, run_merge
-from models import INDEX
 from readers import shards_of
 from safetensors.torch import save_file
 
@@ -53,11 +50,3 @@ def merge_with_mergekit(out: Path, config: dict[str, Any]) -> None:
 def copy_and_sync(model: Path, out: Path) -> None:
     shutil.copytree(model, out)
     os.sync()
-
-
-def parse_with_python(model: Path) -> object:
-    parsed = [json.loads((model / INDEX).read_bytes())]
-    for shard in shards_of(model):
-        with open(shard, "rb") as file:
-            parsed.append(json.loads(file.read(*struct.unpack("<Q", file.read(8)))))
-    return parsed

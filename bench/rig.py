@@ -164,6 +164,9 @@ class Rig:
             private_bytes=cost.get("private_bytes"),
         )
 
+    def parse_headers(self, model: Path) -> Run:
+        return Run(float(run_promptly([sys.executable, f"{HERE}/parse_headers.py", str(model)])))
+
     def load_in_ranks(self, model: Path, options: dict[str, str], count: int) -> Run:
         """Counts what all the ranks compute."""
         words = [sys.executable, HERE / "ranks.py", count, model, json.dumps(options)]
