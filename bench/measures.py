@@ -169,7 +169,7 @@ class Measures:
             "a LoRA, in process", ORIGINAL, 0.4, self.in_process(lora=self.adapter), peer, 256
         )
         ours, peer = self.in_process(quantize="mlx-q4"), self.script(peers.convert_with_mlx)
-        yield Measure("mlx-q4, in process", MLX, 12, ours, peer, 256, peer_repeats=1)
+        yield Measure("mlx-q4, in process", MLX, 12, ours, peer, 256)
 
         def in_the_view() -> Run:
             [view] = json.loads(rig.graftfs("plan", *fp8, "--json"))["views"]
