@@ -32,13 +32,14 @@ install(FILES graftfs.zsh RENAME _graftfs
         DESTINATION ${CMAKE_INSTALL_DATADIR}/zsh/vendor-completions)
 # It is loaded at its first use, so dpkg-shlibdeps does not see it.
 set(CPACK_DEBIAN_PACKAGE_DEPENDS libcurl4)
+set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${CMAKE_CURRENT_SOURCE_DIR}/triggers)
+install(FILES lintian-overrides RENAME graftfs
+        DESTINATION ${CMAKE_INSTALL_DATADIR}/lintian/overrides)
 if(GRAFTFS_MOUNT)
   install(TARGETS graftfs_preload DESTINATION lib/graftfs)
-  install(FILES lintian-overrides RENAME graftfs
-          DESTINATION ${CMAKE_INSTALL_DATADIR}/lintian/overrides)
   install(FILES graftfs@.service DESTINATION lib/systemd/system)
   string(APPEND CPACK_DEBIAN_PACKAGE_DEPENDS ", fuse3")
-  set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${CMAKE_CURRENT_SOURCE_DIR}/postinst)
+  list(APPEND CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${CMAKE_CURRENT_SOURCE_DIR}/postinst)
 endif()
 install(FILES copyright ${CMAKE_CURRENT_BINARY_DIR}/changelog.gz TYPE DOC)
 install(DIRECTORY ../docs ../examples TYPE DOC)
