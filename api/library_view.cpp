@@ -3,7 +3,6 @@
 #include <pthread.h>
 
 #include "api/tensor_memory.h"
-#include "base/log.h"
 #include "base/text.h"
 #include "fs/batch/thin.h"
 
@@ -45,13 +44,9 @@ void end_fork_in_child() {
     ::pthread_atfork(prepare_fork, end_fork, end_fork_in_child);
 
 OpenOptions library_options(const Arguments& arguments, bool warns) {
-  OpenOptions options{.threads = arguments.threads,
-                      .view = arguments.view,
-                      .strict = arguments.strict,
-                      .lazy = arguments.lazy,
-                      .offline = arguments.offline,
-                      .needs_one_view = true};
-  if (warns) options.warn = [](const std::string& text) { logger().warn("{}", text); };
+  OpenOptions options = open_options(arguments);
+  options.needs_one_view = true;
+  if (!warns) options.warn = [](const std::string&) {};
   return options;
 }
 
@@ -155,9 +150,6 @@ void LibraryView::read(std::span<graftfs_part> parts) {
   for (size_t i = 0; i < parts.size(); ++i) parts[i].data = requests[i].out.data();
 }
 
-void LibraryView::write_thin(const Path& folder) {
-  engine();
-  write_thin_folder(opened().target, folder);
-}
+void LibraryView::write_thin(const Path& folder) { write_thin_folder(opened().target, folder); }
 
 }  // namespace graftfs

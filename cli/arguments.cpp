@@ -9,9 +9,9 @@
 #include <utility>
 
 #include "base/budget.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "codec/scheme.h"
-#include "fs/target/open_target.h"
 #include "overlay/report/terminal.h"
 #include "overlay/steps/step.h"
 
@@ -385,6 +385,18 @@ std::vector<std::string> take_mount_options(std::vector<std::string>& words) {
 }
 
 }  // namespace
+
+OpenOptions open_options(const Arguments& arguments, Reads reads) {
+  return {.reads = reads,
+          .threads = arguments.threads,
+          .view = arguments.view,
+          .strict = arguments.strict,
+          .lazy = arguments.lazy,
+          .offline = arguments.offline,
+          .confine_links = arguments.mount.admits_others(),
+          .watch = arguments.watch,
+          .warn = [](const std::string& text) { logger().warn("{}", text); }};
+}
 
 std::optional<Arguments> parse_arguments(std::vector<std::string> words, const Target* origin) {
   Arguments arguments{.words = words};

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "fs/target/open_target.h"
 #include "fs/tree/mount_options.h"
 #include "overlay/plan/recipe.h"
 
@@ -58,6 +59,9 @@ struct Arguments {
   // The library
   bool store = false, offline = false;
 };
+
+// What the flags ask of OpenTarget. Its warnings go to the log.
+OpenOptions open_options(const Arguments& arguments, Reads reads = Reads::Data);
 
 // Null if the command line only asked for help or the version, which has been printed. If another
 // process was given this command line, `origin` has its working folder and piped recipe.

@@ -17,18 +17,6 @@ Command run_mount, run_unmount, run_run, run_export, run_plan, run_ls, run_diff,
     run_warm, run_status, run_reload, run_restart, run_cache_ls, run_cache_prune, run_steps,
     run_schema;
 
-// What the flags ask of OpenTarget. Its warnings go to the log.
-inline OpenOptions open_options(const Arguments& arguments, Reads reads = Reads::Data) {
-  return {.reads = reads,
-          .threads = arguments.threads,
-          .view = arguments.view,
-          .strict = arguments.strict,
-          .lazy = arguments.lazy,
-          .confine_links = arguments.mount.admits_others(),
-          .watch = arguments.watch,
-          .warn = [](const std::string& text) { logger().warn("{}", text); }};
-}
-
 inline OpenTarget open_target(const Arguments& arguments, Reads reads) {
   return {arguments.targets.front(), open_cache(arguments.cache, arguments.cache_size),
           open_options(arguments, reads)};
