@@ -27,16 +27,30 @@ class Dialect {
   // Updates the settings after a step. `before` has the tensors as the step found them.
   virtual void after_step(const TensorSnapshot& before, Checkpoint& model) const = 0;
 
+  // Runs once a view's last step has. It may give the model another dialect.
+  virtual void after_last_step(Checkpoint& /*model*/, Diagnostics& /*diagnostics*/) const {}
+
   // Reports where a finished model is at odds with itself or with its loaders.
   virtual void check(const Checkpoint& model, Diagnostics& diagnostics, unsigned threads) const = 0;
 
   // Converts a model to the dialect that conversions start from. Throws if graftfs cannot.
-  virtual Checkpoint to_transformers(Checkpoint model) const = 0;
+  virtual Checkpoint to_transformers(Checkpoint model, Diagnostics& diagnostics) const = 0;
 
   // Converts a model of any dialect to this one, with a scheme of this one. `arguments` are those
   // of the `quantize` step.
   virtual Checkpoint quantize(Checkpoint model, const SchemeEntry& scheme, const Node& arguments,
                               StepContext& context) const = 0;
+
+  // Converts a model of any dialect to this one, and moves its codes. `arguments` are those of the
+  // `repack` step.
+  virtual Checkpoint repack(Checkpoint model, const Node& arguments,
+                            StepContext& context) const = 0;
+
+  // Makes one quantized weight of a tensor and those scales of it that are tensors of their own.
+  virtual void join_scales(Tensors& tensors, const std::string& name) const = 0;
+
+  // Undoes that for each weight, if the dialect keeps no joined ones.
+  virtual void split_scales(Tensors& /*tensors*/) const {}
 
   // Finds the stack of layers with that prefix, or else the decoder's. Null if that is ambiguous.
   virtual std::optional<LayerStack> find_stack(const Checkpoint& model, const ModelLayout& layout,

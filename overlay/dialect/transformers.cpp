@@ -119,7 +119,7 @@ void TransformersDialect::check(const Checkpoint& model, Diagnostics& diagnostic
 Checkpoint TransformersDialect::quantize(Checkpoint model, const SchemeEntry& entry,
                                          const Node& arguments, StepContext& context) const {
   const Dialect& own = *model.dialect;
-  model = own.to_transformers(std::move(model));
+  model = own.to_transformers(std::move(model), context);
   if (const Node* pre = arguments.find("pre")) pre->refuse("`pre` goes only with a scheme of GGUF");
   std::optional<uint64_t> group_size;
   if (const Node* given = arguments.find("group_size")) {
@@ -141,6 +141,10 @@ Checkpoint TransformersDialect::quantize(Checkpoint model, const SchemeEntry& en
   convert(model, layout, experts, arguments.find("tensors") == nullptr, context);
   encode_weights(model.tensors, std::move(experts.chosen), scheme, layout, context.threads);
   return model;
+}
+
+void TransformersDialect::join_scales(Tensors& tensors, const std::string& name) const {
+  join_loose_scale(tensors, name);
 }
 
 std::optional<LayerStack> TransformersDialect::find_stack(

@@ -18,7 +18,11 @@ class TransformersDialect : public Dialect {
   void after_read(Checkpoint& model) const override;
   void after_step(const TensorSnapshot& before, Checkpoint& model) const override;
   void check(const Checkpoint& model, Diagnostics& diagnostics, unsigned threads) const override;
-  Checkpoint to_transformers(Checkpoint model) const override { return model; }
+  Checkpoint to_transformers(Checkpoint model, Diagnostics& /*diagnostics*/) const override {
+    return model;
+  }
+  Checkpoint repack(Checkpoint model, const Node& arguments, StepContext& context) const override;
+  void join_scales(Tensors& tensors, const std::string& name) const override;
   Checkpoint quantize(Checkpoint model, const SchemeEntry& entry, const Node& arguments,
                       StepContext& context) const override;
   std::optional<LayerStack> find_stack(const Checkpoint& model, const ModelLayout& layout,

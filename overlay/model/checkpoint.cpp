@@ -47,6 +47,13 @@ void Checkpoint::write_json(const Json& value, std::string_view name) {
   files[std::string(name)] = {nullptr, inline_data(std::move(text), mode)};
 }
 
+std::vector<std::string> names_in(const Tensors& tensors) {
+  std::vector<std::string> names;
+  names.reserve(tensors.size());
+  for (const auto& entry : tensors) names.push_back(entry.first);
+  return names;
+}
+
 void report_deferred(const Checkpoint& model, Diagnostics& diagnostics) {
   for (const auto& [tensor, diagnostic] : model.deferred)
     if (std::ranges::count(model.tensors, tensor, &Tensors::value_type::second) > 0)

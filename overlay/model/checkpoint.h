@@ -47,6 +47,17 @@ struct AdapterHistory {
   std::map<std::string, std::string> unfit;  // By folder, why the view cannot keep it.
 };
 
+// A weight as it was before it was decoded, and as it was right after.
+struct DecodedWeight {
+  Tensor stored, decoded;
+  // What only a quantized model uses, as KV-cache scales, by the name after the weight's parent.
+  std::vector<NamedTensor> companions = {};
+  // Set if `quantize: same` has encoded the changed weight: the values that it was given.
+  std::optional<Tensor> wanted = {};
+};
+
+using DecodedWeights = std::map<std::string, std::shared_ptr<const DecodedWeight>, std::less<>>;
+
 class Family;
 class Dialect;
 
@@ -68,6 +79,7 @@ struct Checkpoint {
   std::shared_ptr<const Family> overrides;  // The view's `architecture`, or null.
   std::optional<Dtype> cast_dtype;          // What a step gave all weights, for a later config.
   AdapterHistory adapters;
+  DecodedWeights decoded;  // By the name that the weight has now.
   // Each is reported only if its tensor reaches the finished view, since a later step may mend it.
   std::vector<std::pair<Tensor, Diagnostic>> deferred;
 
@@ -80,6 +92,8 @@ struct Checkpoint {
   // Leaves the file's bytes alone if it already holds `value`.
   void write_json(const Json& value, std::string_view name = kConfigFile);
 };
+
+std::vector<std::string> names_in(const Tensors& tensors);
 
 void report_deferred(const Checkpoint& model, Diagnostics& diagnostics);
 

@@ -1,5 +1,6 @@
 #include "base/text.h"
 #include "overlay/model/lora/own_adapters.h"
+#include "overlay/model/quant/decoded_weights.h"
 #include "overlay/steps/lora.h"
 #include "overlay/steps/step.h"
 
@@ -17,6 +18,7 @@
   STEP(cast)                \
   STEP(quantize)            \
   STEP(dequantize)          \
+  STEP(repack)              \
   STEP(concat)              \
   STEP(split)               \
   STEP(stack)               \
@@ -64,7 +66,14 @@ Checkpoint Step::apply(Checkpoint model, const Node& arguments, StepContext& con
     merge_loaded_adapter(model, context);
   if (is_one_of(name, {"experts", "layers"}))
     outgrow_other_adapters(model, fmt::format("it does not fit after `{}`", name), false, context);
-  return change(std::move(model), arguments, context);
+  if (model.decoded.empty() || name == "dequantize")
+    return change(std::move(model), arguments, context);
+  const Tensors before = model.tensors;
+  const DecodedWeights known = model.decoded;
+  model = change(std::move(model), arguments, context);
+  // `quantize` uses them up, or leaves the weights under their names.
+  if (name != "quantize") model.decoded = follow_decoded(known, before, model.tensors);
+  return model;
 }
 
 Node Step::bind(const Node& arguments) const {

@@ -1,11 +1,11 @@
-// The steps that change the values of tensors, or how those are stored.
+// The steps that change the values of tensors, or their dtype.
+
+#include "overlay/steps/values.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "base/text.h"
-#include "overlay/dialect/dialect.h"
-#include "overlay/model/lora/own_adapters.h"
 #include "overlay/model/quant/forms.h"
 #include "overlay/model/quant/stored_weights.h"
 #include "overlay/recipe/selection.h"
@@ -56,18 +56,6 @@ std::vector<std::string> tensors_to_cast(const Tensors& tensors, const Node& arg
   return names;
 }
 
-// Tells the config, and any that comes later, if all weights now have this dtype.
-void declare_if_whole(Checkpoint& model, Dtype dtype, bool even_if_absent) {
-  const bool whole = std::ranges::all_of(model.tensors, [&](const auto& entry) {
-    const Tensor& tensor = entry.second;
-    return is_plain(tensor) && (tensor.dtype() == dtype || !is_castable(tensor.dtype()));
-  });
-  if (!whole) return;
-  model.cast_dtype = dtype;
-  if (model.files.contains(kConfigFile))
-    declare_dtype(model, config_dtype_name(dtype), even_if_absent);
-}
-
 Checkpoint apply_cast(Checkpoint model, const Node& arguments, StepContext& context) {
   const Dtype dtype = target_dtype(arguments);
   refuse_unknown_quantization(model);
@@ -94,66 +82,18 @@ Checkpoint apply_cast(Checkpoint model, const Node& arguments, StepContext& cont
   return model;
 }
 
-Checkpoint apply_dequantize(Checkpoint model, const Node& arguments, StepContext& context) {
-  const Dtype dtype = target_dtype(arguments);
-  refuse_unknown_quantization(model);
-
-  const Node* patterns = arguments.find("tensors");
-  std::vector<std::string> names;
-  if (patterns != nullptr)
-    names = select_tensors(model.tensors, *patterns, context);
-  else
-    for (const auto& entry : model.tensors) names.push_back(entry.first);
-
-  bool found = false;
-  for (const std::string& name : names) {
-    if (!model.tensors.contains(name)) continue;  // It was the scale of an earlier weight.
-    join_loose_scale(model.tensors, name);
-    Tensor& tensor = model.tensors.at(name);
-    // An absent weight stays absent, and is an error unless a later step removes it.
-    found |= tensor.is_absent();
-    if (format_of(tensor) == nullptr) continue;
-    tensor = with_context(name, [&] { return decode(tensor, dtype); });
-    found = true;
-  }
-  const auto is_quantized = [&](const auto& entry) {
-    return format_of(entry.second) != nullptr || find_loose_scale(model.tensors, entry.first);
-  };
-  if (found && std::ranges::none_of(model.tensors, is_quantized))
-    if (const size_t dropped = drop_leftover_scales(model.tensors))
-      context.report(code::kStepNote,
-                     "removed {} that only a quantized model uses, such as KV-cache scales",
-                     count_of(dropped, "tensor"));
-  if (!found && !context.optional)
-    fail(step_key("optional", "true"),
-         "no {} is quantized; leave the step out, or mark it `optional: true`",
-         patterns != nullptr ? "tensor that matches" : "tensor");
-  if (found) declare_if_whole(model, dtype, false);
-  return model;
-}
-
-// The refusal is thrown at once, since a conversion would fail on an adapter for a lesser reason.
-void refuse_to_quantize_adapter(const Checkpoint& model, std::string_view scheme,
-                                StepContext& context) {
-  if (!holds_only_an_adapter(model)) return;
-  context.report(code::kAdapterFactors,
-                 "this is an adapter, and no loader reads its factors once they are quantized; "
-                 "merge it first, as in `BASE --lora {} --quantize {}`",
-                 model.stored ? model.stored->label : "ADAPTER", scheme);
-  if (auto refusal = Policy{.allowed = model.allowed}.apply(context)) throw Error(*refusal);
-}
-
-Checkpoint apply_quantize(Checkpoint model, const Node& arguments, StepContext& context) {
-  const SchemeEntry& scheme = find_scheme(lower_case(arguments.at("scheme").text()));
-  refuse_to_quantize_adapter(model, scheme.name, context);
-  if (const bool is_mlx = scheme.family == SchemeFamily::Mlx;
-      is_mlx || scheme.family == SchemeFamily::Ggml)
-    outgrow_other_adapters(model, is_mlx ? "mlx-lm does not read it" : "GGUF has no place for it",
-                           is_mlx, context);
-  return dialect_of(scheme.family).quantize(std::move(model), scheme, arguments, context);
-}
-
 }  // namespace
+
+void declare_if_whole(Checkpoint& model, Dtype dtype, bool even_if_absent) {
+  const bool whole = std::ranges::all_of(model.tensors, [&](const auto& entry) {
+    const Tensor& tensor = entry.second;
+    return is_plain(tensor) && (tensor.dtype() == dtype || !is_castable(tensor.dtype()));
+  });
+  if (!whole) return;
+  model.cast_dtype = dtype;
+  if (model.files.contains(kConfigFile))
+    declare_dtype(model, config_dtype_name(dtype), even_if_absent);
+}
 
 Step add_step() {
   return {"add",
@@ -197,32 +137,6 @@ Step cast_step() {
            {"tensors", Takes::Patterns, kOptional, "the tensors to convert, if not all"},
            {"skip", Takes::Patterns, kOptional, "tensors to leave as they are"}},
           apply_cast};
-}
-
-Step dequantize_step() {
-  return {"dequantize",
-          "Decodes quantized weights",
-          "bf16",
-          Step::Form::KeysOrShort,
-          {dtype_key("bf16"),
-           {"tensors", Takes::Patterns, kOptional, "the weights to decode, if not all"}},
-          apply_dequantize};
-}
-
-Step quantize_step() {
-  return {
-      "quantize",
-      "Quantizes weights, and updates the config",
-      "fp8",
-      Step::Form::KeysOrShort,
-      {{"scheme", Takes::Text, kRequired, "the scheme", scheme_names(), "scheme", true},
-       {"group_size", Takes::Integer, kOptional,
-        "the columns that share a scale, if not the scheme's default"},
-       {"tensors", Takes::Patterns, kOptional, "the weights to quantize, if not the usual ones"},
-       {"skip", Takes::Patterns, kOptional, "tensors to leave as they are"},
-       {"pre", Takes::Text, kOptional,
-        "for GGUF, llama.cpp's name for the pre-tokenizer, if graftfs cannot tell"}},
-      apply_quantize};
 }
 
 }  // namespace graftfs

@@ -85,13 +85,6 @@ void drop_needless(Placement& placement, const ModelLayout& layout) {
 
 }  // namespace
 
-Names names_in(const Tensors& tensors) {
-  Names names;
-  names.reserve(tensors.size());
-  for (const auto& entry : tensors) names.push_back(entry.first);
-  return names;
-}
-
 Placement find_placement(const Checkpoint& saved, const Tensors& wanted, const Ties& ties,
                          const ModelLayout& layout) {
   Tensors tensors = without_wrappers(saved.tensors, wanted, layout);

@@ -18,8 +18,6 @@ struct Placement {
 Placement find_placement(const Checkpoint& saved, const Tensors& wanted, const Ties& ties,
                          const ModelLayout& layout);
 
-Names names_in(const Tensors& tensors);
-
 // Whether it was read from DCP's safetensors, in which a missing last rank leaves no gap.
 bool may_lack_last_rank(const Checkpoint& saved);
 

@@ -21,7 +21,7 @@ _OF_OPEN = (
 # These are steps only if their value is a dict or a list. Loaders have a `config` too.
 _OTHER_STEPS = (
     "copy", "experts", "blend", "concat", "split", "stack", "unstack", "permute", "resize", "add",
-    "scale", "zero", "config", "files", "expect",
+    "scale", "zero", "config", "files", "expect", "repack",
 )  # fmt: skip
 
 

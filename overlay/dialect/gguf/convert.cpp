@@ -15,6 +15,7 @@
 #include "overlay/model/layout/family.h"
 #include "overlay/model/layout/ties.h"
 #include "overlay/model/quant/forms.h"
+#include "overlay/model/quant/stored_weights.h"
 #include "overlay/model/sentence_model.h"
 #include "overlay/tensor/arithmetic.h"
 #include "overlay/tensor/reshape.h"
@@ -401,13 +402,6 @@ class Converter {
   GgufModel& gguf_;
 };
 
-}  // namespace
-
-bool changes_answers(std::string_view file) {
-  return is_one_of(file, {kGenerationConfigFile, kRotationsFile, kEmbeddingConfigFile}) ||
-         describes_sentence_model(file);
-}
-
 Checkpoint convert_to_gguf(const Checkpoint& source, const ModelLayout& layout,
                            Diagnostics& diagnostics) {
   if (source.read_json().empty()) fail("GGUF needs the model's config.json");
@@ -421,6 +415,35 @@ Checkpoint convert_to_gguf(const Checkpoint& source, const ModelLayout& layout,
          fmt::join(known, ", "));
   }
   return Converter(source, layout, diagnostics).run();
+}
+
+}  // namespace
+
+bool changes_answers(std::string_view file) {
+  return is_one_of(file, {kGenerationConfigFile, kRotationsFile, kEmbeddingConfigFile}) ||
+         describes_sentence_model(file);
+}
+
+Checkpoint converted_for_llama_cpp(Checkpoint model, Diagnostics& diagnostics) {
+  refuse_unknown_quantization(model);
+  for (const auto& [name, tensor] : model.tensors) tensor.dtype();  // An absent tensor throws.
+  const std::optional<Loader> named = std::exchange(model.loader, Loader::LlamaCpp);
+  const ModelLayout layout(model);
+  Diagnostics found;
+  check_against_config(model, layout, found);
+  // The notes concern the source's loaders, and not llama.cpp.
+  std::erase_if(found.all, std::mem_fn(&Diagnostic::is_note));
+  for (Diagnostic& each : found.all) {
+    if (each.code != code::kUnusedWeights) continue;
+    each.code = code::kBrokenResult;
+    each.text = "llama.cpp may use weights that the source does not: " + each.text;
+  }
+  diagnostics.add(found);
+  drop_leftover_scales(model.tensors);
+  Checkpoint converted = convert_to_gguf(model, layout, diagnostics);
+  converted.loader = named;
+  converted.allowed = std::move(model.allowed);
+  return converted;
 }
 
 }  // namespace graftfs

@@ -73,8 +73,12 @@ bool is_mtp_block(const Tensors& tensors, uint64_t number);
 
 // Converts a transformers model to llama.cpp's names, layout and keys. Matrices keep their dtypes.
 // Throws, with the cause, if the model cannot be converted.
-Checkpoint convert_to_gguf(const Checkpoint& source, const ModelLayout& layout,
-                           Diagnostics& diagnostics);
+Checkpoint converted_for_llama_cpp(Checkpoint model, Diagnostics& diagnostics);
+
+// These are Dialect::repack, join_scales and split_scales for llama.cpp.
+Checkpoint repack_as_gguf(Checkpoint model, const Node& arguments, StepContext& context);
+void join_gguf_scales(Tensors& tensors, const std::string& name);
+void split_gguf_scales(Tensors& tensors);
 
 // Returns false for the tensors that llama.cpp wants in F32: vectors, norms, routers, convolutions.
 bool takes_part_in_mix(std::string_view name, const Tensor& tensor);

@@ -6,35 +6,12 @@
 #include "overlay/dialect/gguf/companions.h"
 #include "overlay/dialect/gguf/conversion.h"
 #include "overlay/dialect/transformers.h"
-#include "overlay/model/quant/stored_weights.h"
 #include "overlay/model/tokenizer.h"
 #include "overlay/recipe/keys.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
 namespace {
-
-Checkpoint converted_for_llama_cpp(Checkpoint model, Diagnostics& diagnostics) {
-  refuse_unknown_quantization(model);
-  for (const auto& [name, tensor] : model.tensors) tensor.dtype();  // An absent tensor throws.
-  const std::optional<Loader> named = std::exchange(model.loader, Loader::LlamaCpp);
-  const ModelLayout layout(model);
-  Diagnostics found;
-  check_against_config(model, layout, found);
-  // The notes concern the source's loaders, and not llama.cpp.
-  std::erase_if(found.all, std::mem_fn(&Diagnostic::is_note));
-  for (Diagnostic& each : found.all) {
-    if (each.code != code::kUnusedWeights) continue;
-    each.code = code::kBrokenResult;
-    each.text = "llama.cpp may use weights that the source does not: " + each.text;
-  }
-  diagnostics.add(found);
-  drop_leftover_scales(model.tensors);
-  Checkpoint converted = convert_to_gguf(model, layout, diagnostics);
-  converted.loader = named;
-  converted.allowed = std::move(model.allowed);
-  return converted;
-}
 
 // Returns where each tensor of the blocks was, before they were put in this order.
 std::vector<Renaming> moves_of_blocks(const Tensors& tensors, const LayerOrder& order) {
@@ -66,8 +43,8 @@ class LlamaCppDialect final : public Dialect {
 
   // The other steps need a config, or transformers' names.
   void admit(std::string_view step) const override {
-    if (is_one_of(step, {"add", "copy", "expect", "files", "graft", "keep", "layers", "quantize",
-                         "rename", "scale", "strip", "zero"}))
+    if (is_one_of(step, {"add", "copy", "dequantize", "expect", "files", "graft", "keep", "layers",
+                         "quantize", "rename", "repack", "scale", "strip", "zero"}))
       return;
     fail(further_step("quantize", "gguf-..."),
          "this step does not work on GGUF; use it on safetensors, before `quantize: gguf-...`{}",
@@ -104,7 +81,7 @@ class LlamaCppDialect final : public Dialect {
     check_gguf(model, diagnostics);
   }
 
-  Checkpoint to_transformers(Checkpoint /*model*/) const override {
+  Checkpoint to_transformers(Checkpoint /*model*/, Diagnostics& /*diagnostics*/) const override {
     fail("the model is GGUF, which takes only the schemes that start with gguf-");
   }
 
@@ -115,13 +92,23 @@ class LlamaCppDialect final : public Dialect {
         given->refuse("{} chooses each tensor's type as llama-quantize does, so it takes no `{}`",
                       scheme.name, key);
     if (const Dialect* own = model.dialect; own != this)
-      model = converted_for_llama_cpp(own->to_transformers(std::move(model)), context);
+      model = converted_for_llama_cpp(own->to_transformers(std::move(model), context), context);
     if (const Node* pre = arguments.find("pre"))
       gguf_of(model).keys.insert_or_assign(std::string(kPreTokenizerKey),
                                            GgufValue(GgufType::String, pre->text()));
     apply_mix(model, scheme, context);
     return model;
   }
+
+  Checkpoint repack(Checkpoint model, const Node& arguments, StepContext& context) const override {
+    return repack_as_gguf(std::move(model), arguments, context);
+  }
+
+  void join_scales(Tensors& tensors, const std::string& name) const override {
+    join_gguf_scales(tensors, name);
+  }
+
+  void split_scales(Tensors& tensors) const override { split_gguf_scales(tensors); }
 
   std::optional<LayerStack> find_stack(const Checkpoint& model, const ModelLayout& /*layout*/,
                                        const std::optional<std::string>& prefix) const override {

@@ -29,6 +29,10 @@ Tensor encode_ggml(const Tensor& tensor, Dtype dtype) {
       dtype, tensor.shape(), dtype_block(dtype));
 }
 
+Tensor encode_ggml_like(const Tensor& values, const Tensor& like) {
+  return encode_ggml(values, like.dtype());
+}
+
 Tensor decode_ggml(const Tensor& tensor, Dtype dtype) {
   const Dtype from = tensor.dtype();
   if (!can_decode_blocks(from)) fail("graftfs does not decode {}", dtype_name(from));

@@ -41,7 +41,15 @@ bool is_plain(const Tensor& tensor);
 // Whether a loader reads both in the same way.
 bool same_format(const QuantFormat& left, const QuantFormat& right);
 
-enum class PartRole : uint8_t { Codes, Scales, Offsets, GlobalScale, WeightShape, Other };
+enum class PartRole : uint8_t {
+  Codes,
+  Scales,
+  Offsets,
+  GlobalScale,
+  GroupIndex,
+  WeightShape,
+  Other
+};
 
 PartRole role_of(const QuantizedPart& part);
 

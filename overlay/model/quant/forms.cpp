@@ -293,6 +293,7 @@ const std::vector<WeightForm>& weight_forms() {
         {".output_zero_point", Other}},
        Reader::recognize<&Reader::read_compressed_tensors>,
        decode_codes,
+       encode_codes,
        SchemeFamily::CompressedTensors,
        declare_compressed_tensors},
       {QuantMethod::Mlx,
@@ -300,6 +301,7 @@ const std::vector<WeightForm>& weight_forms() {
        {{".weight", Codes}, {".scales", Scales}, {".biases", Offsets}, {".global_scale", Other}},
        Reader::recognize<&Reader::read_mlx>,
        decode_codes,
+       encode_mlx,
        SchemeFamily::Mlx,
        declare_mlx},
       {QuantMethod::Fp8,
@@ -312,12 +314,14 @@ const std::vector<WeightForm>& weight_forms() {
         {".activation_scale", Other},
         {".input_scale_ub", Other}},
        Reader::recognize<&Reader::read_fp8>,
-       decode_codes},
+       decode_codes,
+       encode_codes},
       {QuantMethod::Mxfp4,
        "mxfp4",
        {{"_blocks", Codes}, {"_scales", Scales}},
        Reader::recognize<&Reader::read_blocks>,
-       decode_codes},
+       decode_codes,
+       encode_codes},
       {QuantMethod::ModelOpt,
        "modelopt",
        {{".weight", Codes},
@@ -325,8 +329,9 @@ const std::vector<WeightForm>& weight_forms() {
         {".weight_scale_2", GlobalScale},
         {".pre_quant_scale", Other}},
        Reader::recognize<&Reader::read_modelopt>,
-       decode_codes},
-      {QuantMethod::Ggml, "", {}, nullptr, decode_ggml, SchemeFamily::Ggml},
+       decode_codes,
+       encode_codes},
+      {QuantMethod::Ggml, "", {}, nullptr, decode_ggml, encode_ggml_like, SchemeFamily::Ggml},
       // The weights of GPTQ, AWQ and bitsandbytes can only be moved.
       {QuantMethod::Other,
        "",
@@ -353,6 +358,14 @@ Tensor decode(const Tensor& weight, Dtype dtype) {
   if (!format->problem.empty()) throw Error(format->problem);
   return form_of(format->declaration->method).decode(weight, dtype);
 }
+
+Tensor encode_like(const Tensor& values, const Tensor& like) {
+  const QuantFormat* format = format_of(like);
+  return form_of(format != nullptr ? format->declaration->method : QuantMethod::Ggml)
+      .encode(values, like);
+}
+
+Tensor in_rows(const Tensor& weight) { return weight; }
 
 Recognizer::Recognizer(Declaration declaration)
     : declaration_(std::make_shared<const Declaration>(std::move(declaration))),

@@ -18,6 +18,7 @@ struct WeightForm {
   // Fills in a weight's format and returns its shape. Throws the reason if it cannot be decoded.
   Shape (*recognize)(QuantFormat& format, const Quantized& weight) = nullptr;
   Tensor (*decode)(const Tensor& weight, Dtype dtype) = nullptr;
+  Tensor (*encode)(const Tensor& values, const Tensor& like) = nullptr;
   // The schemes that encode it, and what their own tools write into a config.
   std::optional<SchemeFamily> schemes = {};
   Declaration (*declare)(const Scheme::Facts& scheme) = nullptr;
@@ -33,7 +34,17 @@ std::optional<PartRole> role_of_suffix(std::string_view suffix);
 Tensor decode(const Tensor& weight, Dtype dtype);
 bool can_decode(const Tensor& weight);
 
+// Encodes plain values in the form of `like`, with its settings. Throws if graftfs cannot.
+Tensor encode_like(const Tensor& values, const Tensor& like);
+
+// Returns a weight of GPTQ's or AWQ's layout as compressed-tensors packs it, with the same values.
+// Any other stays as it is.
+Tensor in_rows(const Tensor& weight);
+
 // The registry points to these functions.
+Tensor encode_codes(const Tensor& values, const Tensor& like);
+Tensor encode_mlx(const Tensor& values, const Tensor& like);
+Tensor encode_ggml_like(const Tensor& values, const Tensor& like);
 Tensor decode_codes(const Tensor& weight, Dtype dtype);
 Tensor decode_ggml(const Tensor& weight, Dtype dtype);
 Declaration declare_compressed_tensors(const Scheme::Facts& scheme);
