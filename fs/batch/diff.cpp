@@ -144,6 +144,24 @@ const Tensor* tensor_called(const View& view, const std::string& name) {
   return found != view.tensors.end() && (*found)->name == name ? &(*found)->tensor : nullptr;
 }
 
+// A tensor in which nothing survived is unchanged, and counts all the same.
+std::map<std::string_view, Survival> measure_survivals(const View& view, Engine& engine) {
+  std::vector<TensorPair> sides;  // Three for each weight.
+  for (const auto& [name, weight] : view.checkpoint.decoded)
+    if (const std::optional<Tensor>& wanted = weight->wanted)
+      sides.insert(sides.end(), {{name, weight->decoded, *wanted},
+                                 {name, weight->decoded, weight->stored},
+                                 {name, *wanted, weight->stored}});
+  const std::vector<std::optional<ValueSums>> sums = compare_values(sides, engine);
+  std::map<std::string_view, Survival> survivals;
+  for (size_t i = 0; i < sides.size(); i += 3)
+    if (const auto& wanted = sums[i], &made = sums[i + 1], &missed = sums[i + 2];
+        wanted && made && missed && wanted->error_squares > 0)
+      survivals[sides[i].name] = {1, wanted->error_squares, made->error_squares,
+                                  missed->error_squares};
+  return survivals;
+}
+
 ViewDiff diff_views(const View* before, const View* after, Engine& engine, bool with_values) {
   static const View nothing;
   const View& one = before != nullptr ? *before : nothing;
@@ -178,7 +196,9 @@ ViewDiff diff_views(const View* before, const View* after, Engine& engine, bool 
   std::ranges::stable_sort(diff.renamed, natural_less, &Renaming::from);
   std::ranges::stable_sort(diff.changed, natural_less, &TensorPair::name);
   diff.is_measured = with_values;
-  if (with_values) diff.values = compare_values(diff.changed, engine);
+  if (!with_values) return diff;
+  diff.values = compare_values(diff.changed, engine);
+  diff.survivals = measure_survivals(other, engine);
   return diff;
 }
 

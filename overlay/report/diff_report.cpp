@@ -250,6 +250,34 @@ std::string diff_summary(const ViewDiff& diff, const Terminal& terminal) {
   return text;
 }
 
+Survival total_survival(const ViewDiff& diff) {
+  Survival total;
+  for (const auto& entry : diff.survivals) total.add(entry.second);
+  return total;
+}
+
+std::string survival_text(const ViewDiff& diff, const Terminal& terminal) {
+  const Survival total = total_survival(diff);
+  if (total.tensors == 0) return {};
+  const auto least = std::ranges::min_element(
+      diff.survivals, {}, [](const auto& entry) { return entry.second.share(); });
+  const auto percent = [](double share) { return std::lround(100 * share); };
+  return terminal.wrap(
+      "", fmt::format("Of the change to {}, {}% survives the rounding, which adds noise of {:.2f} "
+                      "times its size. The least is {}%, in {}",
+                      count_of(total.tensors, "weight"), percent(total.share()), total.noise(),
+                      percent(least->second.share()), printable(least->first)));
+}
+
+Json survival_json(const ViewDiff& diff) {
+  const Survival total = total_survival(diff);
+  if (total.tensors == 0) return nullptr;
+  Json tensors = Json::array();
+  for (const auto& [name, own] : diff.survivals)
+    tensors.push_back({{"name", name}, {"share", own.share()}, {"noise", own.noise()}});
+  return {{"share", total.share()}, {"noise", total.noise()}, {"tensors", std::move(tensors)}};
+}
+
 Json tensor_json(const Tensor& tensor) {
   return {{"dtype", dtype_name(tensor.dtype())},
           {"shape", tensor.shape()},
@@ -299,6 +327,7 @@ void put_view_diff(JsonWriter& writer, const ViewDiff& diff) {
   writer.put("unchanged", diff.unchanged);
   writer.put("values", values_json(total_values(diff)));
   writer.put("measured", diff.is_measured ? total_json(ValueTotal(diff)) : Json());
+  writer.put("survival", survival_json(diff));
   writer.open_list("config");
   for (const ConfigChange& change : diff.config) {
     Json row = {{"file", change.file}, {"key", change.key}};
@@ -331,7 +360,7 @@ std::string diff_text(const std::vector<ViewDiff>& diffs, bool fold, const Termi
     text += changed_text(diff, rows_of, terminal);
     text += config_text(diff.config, terminal);
     text += files_text(diff.files, terminal);
-    text += diff_summary(diff, terminal);
+    text += diff_summary(diff, terminal) + survival_text(diff, terminal);
   }
   return text;
 }

@@ -95,6 +95,17 @@ double ValueSums::cosine() const {
   return std::clamp(defined_figure(products / norms), -1.0, 1.0);
 }
 
+void Survival::add(const Survival& other) {
+  tensors += other.tensors;
+  wanted += other.wanted;
+  made += other.made;
+  missed += other.missed;
+}
+
+double Survival::noise() const {
+  return std::sqrt(std::max(made / wanted - share() * share(), 0.0));
+}
+
 bool ViewDiff::same() const {
   return before != nullptr && after != nullptr && added.empty() && removed.empty() &&
          renamed.empty() && changed.empty() && config.empty() && files.empty();

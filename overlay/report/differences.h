@@ -45,6 +45,19 @@ struct ValueSums {
   double cosine() const;
 };
 
+// What became of the change to the weights that `quantize: same` encoded again. The sums are of
+// squared distances between the decoded weight, the wanted one and the result.
+struct Survival {
+  uint64_t tensors = 0;
+  double wanted = 0, made = 0, missed = 0;
+
+  void add(const Survival& other);
+  // The part of the wanted change that the result has, by projection. NaN if none was wanted.
+  double share() const { return (wanted + made - missed) / (2 * wanted); }
+  // The rest of the result's change, against the size of the wanted one.
+  double noise() const;
+};
+
 struct FileChange {
   std::string name;
   std::string_view change;  // "added", "removed" or "changed".
@@ -56,7 +69,8 @@ struct ViewDiff {
   std::vector<NamedTensor> added, removed;
   std::vector<Renaming> renamed;
   std::vector<TensorPair> changed;
-  std::vector<std::optional<ValueSums>> values;  // For each changed tensor, if asked for.
+  std::vector<std::optional<ValueSums>> values;    // For each changed tensor, if asked for.
+  std::map<std::string_view, Survival> survivals;  // By tensor, if values were asked for.
   size_t unchanged = 0;
   std::vector<ConfigChange> config;
   std::vector<FileChange> files;  // Only files that hold neither weights nor a config.

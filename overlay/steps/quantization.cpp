@@ -10,13 +10,11 @@
 #include "overlay/model/quant/forms.h"
 #include "overlay/model/quant/stored_weights.h"
 #include "overlay/recipe/selection.h"
-#include "overlay/steps/step.h"
+#include "overlay/steps/same_form.h"
 #include "overlay/steps/values.h"
 
 namespace graftfs {
 namespace {
-
-constexpr std::string_view kSameScheme = "same";
 
 Checkpoint apply_dequantize(Checkpoint model, const Node& arguments, StepContext& context) {
   const Dtype dtype = target_dtype(arguments);
@@ -40,7 +38,7 @@ Checkpoint apply_dequantize(Checkpoint model, const Node& arguments, StepContext
     return is_encoded(entry.second) || find_loose_scale(model.tensors, entry.first);
   };
   if (found && std::ranges::none_of(model.tensors, is_quantized))
-    if (const size_t dropped = drop_leftover_scales(model.tensors))
+    if (const size_t dropped = set_aside_leftover_scales(model))
       context.report(code::kStepNote,
                      "removed {} that only a quantized model uses, such as KV-cache scales",
                      count_of(dropped, "tensor"));
@@ -49,21 +47,6 @@ Checkpoint apply_dequantize(Checkpoint model, const Node& arguments, StepContext
          "no {} is quantized; leave the step out, or mark it `optional: true`",
          patterns != nullptr ? "tensor that matches" : "tensor");
   if (found) declare_if_whole(model, dtype, false);
-  return model;
-}
-
-Checkpoint quantize_as_before(Checkpoint model, const Node& /*arguments*/,
-                              StepContext& /*context*/) {
-  for (const auto& entry : model.decoded) {
-    const std::string& name = entry.first;
-    const Tensor* stored = find_stored_form(model, name);
-    Tensor& tensor = model.tensors.at(name);
-    tensor = stored != nullptr
-                 ? *stored
-                 : with_context(name, [&] { return encode_like(tensor, entry.second->stored); });
-  }
-  model.dialect->split_scales(model.tensors);
-  model.decoded.clear();
   return model;
 }
 
@@ -86,7 +69,7 @@ void prepare_adapters(Checkpoint& model, SchemeFamily family, StepContext& conte
 
 Checkpoint apply_quantize(Checkpoint model, const Node& arguments, StepContext& context) {
   const std::string name = lower_case(arguments.at("scheme").text());
-  if (name == kSameScheme) return quantize_as_before(std::move(model), arguments, context);
+  if (name == kSameScheme) return quantize_as_stored(std::move(model), arguments, context);
   const SchemeEntry& scheme = find_scheme(name);
   refuse_to_quantize_adapter(model, scheme.name, context);
   prepare_adapters(model, scheme.family, context);

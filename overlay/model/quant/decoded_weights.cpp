@@ -85,8 +85,11 @@ DecodedWeights follow_decoded(const DecodedWeights& known, const Tensors& before
   std::optional<Lineage> lineage;
   DecodedWeights result;
   for (const auto& [name, tensor] : after) {
-    if (!is_plain(tensor) || !is_plain_float(tensor.dtype())) continue;
     Remembered weight = known_as(name);
+    if (!is_plain(tensor) || !is_plain_float(tensor.dtype())) {
+      if (weight && weight->stored == tensor) result.emplace_hint(result.end(), name, weight);
+      continue;
+    }
     if (const auto moved = by_data.find(&tensor.data_ref()); moved != by_data.end()) {
       weight = moved->second;
     } else {

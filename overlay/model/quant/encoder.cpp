@@ -1,3 +1,5 @@
+#include "overlay/model/quant/encoder.h"
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -9,6 +11,7 @@
 #include "codec/arithmetic.h"
 #include "overlay/model/quant/declaration.h"
 #include "overlay/model/quant/forms.h"
+#include "overlay/tensor/arithmetic.h"
 #include "overlay/tensor/reduction.h"
 
 namespace graftfs {
@@ -219,17 +222,34 @@ using FusedSet = std::vector<Tensors::value_type*>;
 
 ReductionPtr shared_magnitude(const FusedSet& set) {
   const auto& [first_name, first] = *set.front();
-  std::vector<JobInput> inputs;
+  std::vector<Tensor> weights;
   for (const auto* weight : set) {
     const auto& [name, tensor] = *weight;
     if (tensor.dtype() != first.dtype())
       fail("{} and {} share a global scale but not a dtype; `cast` them first", first_name, name);
-    inputs.push_back({tensor.data(), LargestMagnitude::step_for(*tensor.data(), 4 * kMiB)});
+    weights.push_back(tensor);
   }
-  return std::make_shared<LargestMagnitude>(first.dtype(), std::move(inputs));
+  return largest_magnitude_of(weights);
 }
 
 }  // namespace
+
+ReductionPtr largest_magnitude_of(const std::vector<Tensor>& weights) {
+  std::vector<JobInput> inputs;
+  inputs.reserve(weights.size());
+  for (const Tensor& weight : weights)
+    inputs.push_back({weight.data(), LargestMagnitude::step_for(*weight.data(), 4 * kMiB)});
+  return std::make_shared<LargestMagnitude>(weights.front().dtype(), std::move(inputs));
+}
+
+Tensor encode_mlx(const Tensor& values, const Tensor& like) {
+  const std::shared_ptr<const QuantFormat>& format = like.quantized()->format;
+  if (values.shape().size() < 2 || values.shape().back() % format->encoding.group_size != 0)
+    fail("its shape {} does not fit {}; `skip` it", shape_text(values.shape()), format->name);
+  const Tensor weight = Encoder(make_scheme(format->name, format->encoding.group_size))
+                            .encode(cast_tensor(values, like.dtype()), nullptr);
+  return {like.dtype(), values.shape(), Quantized{format, weight.quantized()->parts}};
+}
 
 void encode_weights(Tensors& tensors, Names names, const std::shared_ptr<const Scheme>& scheme,
                     const ModelLayout& layout, unsigned threads) {

@@ -1,0 +1,125 @@
+#include "overlay/steps/same_form.h"
+
+#include <algorithm>
+
+#include "overlay/dialect/dialect.h"
+#include "overlay/model/names.h"
+#include "overlay/model/quant/decoded_weights.h"
+#include "overlay/model/quant/encoder.h"
+#include "overlay/model/quant/forms.h"
+#include "overlay/model/quant/reshape_weights.h"
+#include "overlay/model/quant/stored_weights.h"
+#include "overlay/recipe/selection.h"
+#include "overlay/tensor/arithmetic.h"
+
+namespace graftfs {
+namespace {
+
+std::string_view block_around(std::string_view weight) { return parent_of(module_of(weight)); }
+
+Names decoded_names(const Checkpoint& model, const Node& arguments, StepContext& context) {
+  const Node *patterns = arguments.find("tensors"), *skip = arguments.find("skip");
+  Names names = patterns != nullptr ? select_tensors(model.tensors, *patterns, context)
+                                    : names_in(model.tensors);
+  if (skip != nullptr) names = skip_tensors(std::move(names), model.tensors, *skip, context);
+  std::erase_if(names, [&](const std::string& name) {
+    return !model.decoded.contains(name) || is_encoded(model.tensors.at(name));
+  });
+  return names;
+}
+
+// Returns the weight whose form each changed one is to take. Weights that a server fuses share
+// their global scale, so they get a new one only if all of them have changed.
+Tensors forms_of_changed(const Checkpoint& model, const Names& names) {
+  struct FusedWeights {
+    Names names;
+    bool keeps_scale = false;
+  };
+  const ModelLayout layout(model);
+  Tensors forms;
+  for (const std::string& name : names)
+    if (find_stored_form(model, name) == nullptr)
+      forms.emplace(name, model.decoded.at(name)->stored);
+  std::map<std::string, FusedWeights> sets;
+  for (const auto& [name, tensor] : model.tensors) {
+    const auto known = model.decoded.find(name);
+    const QuantFormat* format =
+        format_of(known != model.decoded.end() ? known->second->stored : tensor);
+    if (format == nullptr || format->encoding.global == GlobalScale::None) continue;
+    FusedWeights& set = sets[layout.names().fused_matrix(name).value_or(name)];
+    set.names.push_back(name);
+    set.keeps_scale |= !forms.contains(name);
+  }
+  for (const auto& [fused, set] : sets) {
+    if (set.keeps_scale) continue;
+    std::vector<Tensor> values;
+    for (const std::string& name : set.names)
+      values.push_back(cast_tensor(model.tensors.at(name), Dtype::F32));
+    const ReductionPtr magnitude = largest_magnitude_of(values);
+    for (const std::string& name : set.names)
+      forms.at(name) = with_global_scale_for(forms.at(name), magnitude);
+  }
+  return forms;
+}
+
+}  // namespace
+
+Checkpoint quantize_as_stored(Checkpoint model, const Node& arguments, StepContext& context) {
+  for (const char* key : {"group_size", "pre"})
+    if (const Node* given = arguments.find(key))
+      given->refuse("`same` keeps each weight's own form, so it takes no `{}`", key);
+  const Names names = decoded_names(model, arguments, context);
+  if (names.empty() && !context.optional)
+    fail(step_key("optional", "true"),
+         "`same` gives weights the form that they had before `dequantize`, and none was decoded; "
+         "name a scheme, or mark the step `optional: true`");
+
+  const Tensors forms = forms_of_changed(model, names);
+  for (const std::string& name : names) {
+    const DecodedWeight known = *model.decoded.extract(name).mapped();
+    const Tensor values = model.tensors.extract(name).mapped();
+    if (is_block_type(known.stored.dtype()) && model.dialect->container() != "gguf")
+      fail("{} was {}, which only GGUF holds; leave out `base`, or name a scheme", name,
+           dtype_name(known.stored.dtype()));
+    Tensor weight = known.stored;
+    if (const auto form = forms.find(name); form != forms.end()) {
+      weight = with_context(name, [&] { return encode_like(values, form->second); });
+      model.decoded.emplace(
+          name, std::make_shared<DecodedWeight>(DecodedWeight{weight, known.decoded, {}, values}));
+    }
+    add_weights(model.tensors, {{name, weight}});
+    for (const auto& [own, tensor] : known.companions)
+      model.tensors.emplace(own.starts_with('.') ? std::string(block_around(name)) + own : own,
+                            tensor);
+  }
+  model.dialect->split_scales(model.tensors);
+
+  if (const size_t kept = names.size() - forms.size(); kept > 0)
+    context.report(code::kStepNote, "kept the stored bytes of {}", count_of(kept, "weight"));
+  if (!forms.empty())
+    context.report(code::kStepNote,
+                   "encoded {} again; rounding may lose a small change, and `diff --values` says "
+                   "how much of it survives",
+                   count_of(forms.size(), "changed weight"));
+  return model;
+}
+
+size_t set_aside_leftover_scales(Checkpoint& model) {
+  const Tensors before = model.tensors;
+  const size_t count = drop_leftover_scales(model.tensors);
+  if (count == 0 || model.decoded.empty()) return count;
+  for (const auto& [name, tensor] : before) {
+    if (model.tensors.contains(name)) continue;
+    // It goes with a weight of its own block, whatever number that gets.
+    auto host = model.decoded.lower_bound(std::string(parent_of(name)) + ".");
+    if (host == model.decoded.end()) host = model.decoded.begin();
+    const std::string block = std::string(block_around(host->first)) + ".";
+    DecodedWeight weight = *host->second;
+    weight.companions.push_back(
+        {name.starts_with(block) ? name.substr(block.size() - 1) : name, tensor});
+    host->second = std::make_shared<const DecodedWeight>(std::move(weight));
+  }
+  return count;
+}
+
+}  // namespace graftfs
