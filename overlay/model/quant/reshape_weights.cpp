@@ -135,6 +135,20 @@ Tensor stack_weights(const std::vector<Tensor>& weights) {
                     [](const std::vector<Tensor>& parts, uint64_t) { return stack(parts); });
 }
 
+Tensor take_alternate(const Tensor& weight, size_t axis, uint64_t place, uint64_t count) {
+  Shape shape = weight.shape();
+  shape.at(axis) /= count;
+  if (weight.quantized() != nullptr)
+    return move_parts({weight}, shape, shape.size() - 1 - axis,
+                      [&](const std::vector<Tensor>& parts, uint64_t block) {
+                        require_block_border(weight, 1, block);
+                        return take_alternate(parts[0], axis, place, count);
+                      });
+  Shape paired = shape;
+  paired.insert(paired.begin() + static_cast<ptrdiff_t>(axis) + 1, count);
+  return reshape(cut(reshape(weight, paired), axis + 1, place, 1), shape);
+}
+
 Tensor pick_blocks(const Tensor& weight, size_t axis, uint64_t count, uint64_t length,
                    const std::vector<uint64_t>& chosen) {
   std::vector<Tensor> runs;

@@ -15,6 +15,9 @@ Tensor take_weight(const Tensor& weight, uint64_t place);
 Tensor concatenate_weights(const std::vector<Tensor>& weights, size_t axis);
 Tensor stack_weights(const std::vector<Tensor>& weights);
 
+// Returns every `count`th index of an axis, starting at `place`.
+Tensor take_alternate(const Tensor& weight, size_t axis, uint64_t place, uint64_t count);
+
 // The axis starts with `count` blocks of `length`. Returns the `chosen` blocks, then the remainder.
 Tensor pick_blocks(const Tensor& weight, size_t axis, uint64_t count, uint64_t length,
                    const std::vector<uint64_t>& chosen);
