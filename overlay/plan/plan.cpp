@@ -73,6 +73,7 @@ void finish_view(View& view, const PlanOptions& options, TensorPool& pool) {
   if (options.keeps_tensors)
     for (const auto& [name, tensor] : view.checkpoint.tensors)
       view.tensors.push_back(pool.share(name, tensor));
+  if (!options.keeps_tensors) view.checkpoint.decoded.clear();
   view.output.threads = options.sources.threads;
   // A layout error concerns every loader, so it is thrown before the refusal.
   ViewFiles layout = lay_out(view.checkpoint, view.output, pool);

@@ -15,7 +15,11 @@
 namespace graftfs {
 namespace {
 
-std::string_view block_around(std::string_view weight) { return parent_of(module_of(weight)); }
+// Returns the start of the name up to its layer's number, or "" if it has none.
+std::string layer_around(std::string_view name) {
+  const auto layer = cut_at_layer(name);
+  return std::string(name.substr(0, layer ? name.size() - layer->rest.size() : 0));
+}
 
 Names decoded_names(const Checkpoint& model, const Node& arguments, StepContext& context) {
   const Node *patterns = arguments.find("tensors"), *skip = arguments.find("skip");
@@ -38,7 +42,7 @@ Tensors forms_of_changed(const Checkpoint& model, const Names& names) {
   const ModelLayout layout(model);
   Tensors forms;
   for (const std::string& name : names)
-    if (find_stored_form(model, name) == nullptr)
+    if (is_encoded(model.decoded.at(name)->stored) && find_stored_form(model, name) == nullptr)
       forms.emplace(name, model.decoded.at(name)->stored);
   std::map<std::string, FusedWeights> sets;
   for (const auto& [name, tensor] : model.tensors) {
@@ -75,13 +79,15 @@ Checkpoint quantize_as_stored(Checkpoint model, const Node& arguments, StepConte
          "name a scheme, or mark the step `optional: true`");
 
   const Tensors forms = forms_of_changed(model, names);
+  size_t kept = 0;
   for (const std::string& name : names) {
     const DecodedWeight known = *model.decoded.extract(name).mapped();
     const Tensor values = model.tensors.extract(name).mapped();
     if (is_block_type(known.stored.dtype()) && model.dialect->container() != "gguf")
       fail("{} was {}, which only GGUF holds; leave out `base`, or name a scheme", name,
            dtype_name(known.stored.dtype()));
-    Tensor weight = known.stored;
+    Tensor weight = is_encoded(known.stored) ? known.stored : values;
+    kept += is_encoded(weight) && !forms.contains(name) ? 1 : 0;
     if (const auto form = forms.find(name); form != forms.end()) {
       weight = with_context(name, [&] { return encode_like(values, form->second); });
       model.decoded.emplace(
@@ -89,12 +95,11 @@ Checkpoint quantize_as_stored(Checkpoint model, const Node& arguments, StepConte
     }
     add_weights(model.tensors, {{name, weight}});
     for (const auto& [own, tensor] : known.companions)
-      model.tensors.emplace(own.starts_with('.') ? std::string(block_around(name)) + own : own,
-                            tensor);
+      model.tensors.emplace(own.starts_with('.') ? layer_around(name) + own : own, tensor);
   }
   model.dialect->split_scales(model.tensors);
 
-  if (const size_t kept = names.size() - forms.size(); kept > 0)
+  if (kept > 0)
     context.report(code::kStepNote, "kept the stored bytes of {}", count_of(kept, "weight"));
   if (!forms.empty())
     context.report(code::kStepNote,
@@ -107,17 +112,17 @@ Checkpoint quantize_as_stored(Checkpoint model, const Node& arguments, StepConte
 size_t set_aside_leftover_scales(Checkpoint& model) {
   const Tensors before = model.tensors;
   const size_t count = drop_leftover_scales(model.tensors);
-  if (count == 0 || model.decoded.empty()) return count;
   for (const auto& [name, tensor] : before) {
     if (model.tensors.contains(name)) continue;
-    // It goes with a weight of its own block, whatever number that gets.
-    auto host = model.decoded.lower_bound(std::string(parent_of(name)) + ".");
-    if (host == model.decoded.end()) host = model.decoded.begin();
-    const std::string block = std::string(block_around(host->first)) + ".";
-    DecodedWeight weight = *host->second;
-    weight.companions.push_back(
-        {name.starts_with(block) ? name.substr(block.size() - 1) : name, tensor});
-    host->second = std::make_shared<const DecodedWeight>(std::move(weight));
+    // It goes with any tensor of its own layer, whatever number that gets.
+    const std::string layer = layer_around(name);
+    const auto host = model.tensors.lower_bound(layer.empty() ? "" : layer + ".");
+    if (host == model.tensors.end() || !is_plain(host->second)) continue;
+    auto& known = model.decoded[host->first];
+    DecodedWeight weight = known ? *known : DecodedWeight{host->second, host->second};
+    const bool is_beside = layer == layer_around(host->first);
+    weight.companions.push_back({is_beside ? name.substr(layer.size()) : name, tensor});
+    known = std::make_shared<const DecodedWeight>(std::move(weight));
   }
   return count;
 }

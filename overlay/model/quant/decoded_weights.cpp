@@ -64,7 +64,8 @@ void decode_weight(Checkpoint& model, const std::string& name, const Tensor& sto
 const Tensor* find_stored_form(const Checkpoint& model, std::string_view name) {
   const auto known = model.decoded.find(name);
   const auto now = model.tensors.find(name);
-  if (known == model.decoded.end() || now == model.tensors.end() || !is_plain(now->second))
+  if (known == model.decoded.end() || now == model.tensors.end() || !is_plain(now->second) ||
+      !is_encoded(known->second->stored))
     return nullptr;
   const Tensor &decoded = known->second->decoded, &tensor = now->second;
   const bool is_same = decoded.shape() == tensor.shape() &&
