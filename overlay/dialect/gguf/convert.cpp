@@ -236,14 +236,25 @@ class Converter {
     add_sampling(source_, gguf_);
     add_embedding_modules(source_, result_, diagnostics_);
     add_tensors();
-    if (const Json* period = find_path(family_, "period")) write_layer_kinds(*period);
-    add_rope_factors(settings_, result_);
-    if (family_.contains("scales_yarn")) add_yarn_scale(settings_, gguf_);
+    write_positions();
     add_tokenizer();
     return std::move(result_);
   }
 
+  Checkpoint run_on_settings() && {
+    choose_rope();
+    write_keys();
+    write_positions();
+    return std::move(result_);
+  }
+
  private:
+  void write_positions() {
+    if (const Json* period = find_path(family_, "period")) write_layer_kinds(*period);
+    add_rope_factors(settings_, result_);
+    if (family_.contains("scales_yarn")) add_yarn_scale(settings_, gguf_);
+  }
+
   void choose_rope() {
     const Json& type = settings_.find("rope.rope_type");
     const Json* patch =
@@ -444,6 +455,11 @@ Checkpoint converted_for_llama_cpp(Checkpoint model, Diagnostics& diagnostics) {
   converted.loader = named;
   converted.allowed = std::move(model.allowed);
   return converted;
+}
+
+Checkpoint settings_for_llama_cpp(const Checkpoint& model, const ModelLayout& layout) {
+  Diagnostics unheard;
+  return Converter(model, layout, unheard).run_on_settings();
 }
 
 }  // namespace graftfs
