@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "codec/scheme.h"
+#include "overlay/dialect/repack.h"
 #include "overlay/dialect/transformers.h"
 #include "overlay/model/layout/experts.h"
 #include "overlay/model/layout/ties.h"
@@ -151,24 +152,6 @@ class WeightChoice {
     return for_mlx_ ? "" : "tied to the output head";
   }
 
-  // Returns why the default choice skips a tensor that could be quantized, or "".
-  std::string_view default_reason(const std::string& name) const {
-    if (layout_.is(name, Mark::Norm)) return "a norm";
-    if (layout_.is(name, Mark::Bare)) return "not in a linear layer";
-    if (layout_.is(name, Mark::Transposed) && layout_.is(name, Mark::Converted))
-      return "transposed as it loads";
-    if (for_mlx_) {
-      // MLX has no quantized form of the routers that carry this bias.
-      const bool biased =
-          layout_.is(name, Mark::Router) &&
-          tensors_.contains(std::string(module_of(name)) + ".e_score_correction_bias");
-      return biased ? "a router" : "";
-    }
-    if (layout_.is_embedding(name)) return "an embedding";
-    if (layout_.is_head(name)) return "an output head";
-    return layout_.is(name, Mark::Router) ? "a router" : "";
-  }
-
   uint64_t columns_of(const Entry& weight) const {
     const Shape& shape = weight.second.shape();
     return shape.size() == 3 && is_transposed_stack(tensors_, layout_, weight.first) ? shape[1]
@@ -184,7 +167,7 @@ class WeightChoice {
     // Each limit that could leave weights alone, and whether it applies to one that is chosen.
     std::vector<std::pair<const LoaderLimit*, bool>> limits;
     for (const LoaderLimit& limit : loader_limits())
-      if (may_skip_for(limit)) limits.emplace_back(&limit, false);
+      if (limit.is_avoided(layout_) && limit.concerns(layout_, scheme_.name, scheme_.group_size)) limits.emplace_back(&limit, false);
     for (const Entry& entry : tensors_) {
       const auto& [name, tensor] = entry;
       std::string_view reason;
@@ -199,7 +182,7 @@ class WeightChoice {
       else if (encodes_sentences && layout_.is(name, Mark::Converted))
         reason = "sentence-transformers reads it only plain";
       else if (reason = unfit_reason(name, tensor); reason.empty())
-        reason = default_reason(name);
+        reason = reason_to_stay_plain(tensors_, layout_, name, scheme_.family);
 
       if (reason == kUnreadLayout) {
         fall_short(entry, 0, std::string(reason));
@@ -220,13 +203,6 @@ class WeightChoice {
     }
     for (const auto& [limit, applies] : limits)
       if (applies) skip_within(*limit);
-  }
-
-  bool may_skip_for(const LoaderLimit& limit) const {
-    using enum LoaderLimit::Remedy;
-    return limit.remedy != None && limit.remedy != Decode &&
-           (limit.remedy != SkipIfAsked || layout_.loader()) &&
-           limit.concerns(layout_, scheme_.name, scheme_.group_size);
   }
 
   void skip_within(const LoaderLimit& limit) {
@@ -345,6 +321,24 @@ class WeightChoice {
 };
 
 }  // namespace
+
+std::string_view reason_to_stay_plain(const Tensors& tensors, const ModelLayout& layout,
+                                      const std::string& name, SchemeFamily family) {
+    if (layout.is(name, Mark::Norm)) return "a norm";
+    if (layout.is(name, Mark::Bare)) return "not in a linear layer";
+    if (layout.is(name, Mark::Transposed) && layout.is(name, Mark::Converted))
+      return "transposed as it loads";
+    if (family == SchemeFamily::Mlx) {
+      // MLX has no quantized form of the routers that carry this bias.
+      const bool biased =
+          layout.is(name, Mark::Router) &&
+          tensors.contains(std::string(module_of(name)) + ".e_score_correction_bias");
+      return biased ? "a router" : "";
+    }
+    if (layout.is_embedding(name)) return "an embedding";
+    if (layout.is_head(name)) return "an output head";
+    return layout.is(name, Mark::Router) ? "a router" : "";
+  }
 
 std::vector<std::string> choose_weights(Checkpoint& model, const ModelLayout& layout,
                                         const Scheme::Facts& scheme, const Node& arguments,

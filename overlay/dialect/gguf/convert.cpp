@@ -9,12 +9,14 @@
 #include "overlay/dialect/gguf/block_keys.h"
 #include "overlay/dialect/gguf/companions.h"
 #include "overlay/dialect/gguf/conversion.h"
+#include "overlay/dialect/gguf/repack.h"
 #include "overlay/dialect/transformers.h"
 #include "overlay/model/layout/end_tokens.h"
 #include "overlay/model/layout/experts.h"
 #include "overlay/model/layout/family.h"
 #include "overlay/model/layout/ties.h"
-#include "overlay/model/quant/forms.h"
+#include "overlay/model/quant/decoded_weights.h"
+#include "overlay/model/quant/repack_weight.h"
 #include "overlay/model/quant/stored_weights.h"
 #include "overlay/model/sentence_model.h"
 #include "overlay/tensor/arithmetic.h"
@@ -119,12 +121,13 @@ void add_rope_factors(const ModelSettings& settings, Checkpoint& model) {
   if (type == "longrope" || type == "su") add_long_rope(settings, model);
 }
 
-// Gives a model's tensors llama.cpp's names and layout, with quantized weights decoded.
+// Gives a model's tensors llama.cpp's names and layout. Without a mover, quantized weights are
+// decoded.
 class TensorConverter {
  public:
   TensorConverter(const ModelLayout& layout, const TransformContext& context,
-                  const Rotations& rotations, Tensors& result)
-      : layout_(layout), context_(context), rotations_(rotations), result_(result) {}
+                  const Rotations& rotations, BlockMover* mover, Tensors& result)
+      : layout_(layout), context_(context), rotations_(rotations), mover_(mover), result_(result) {}
 
   void add(const std::string& name, const Tensor& tensor) {
     const auto targets = layout_.names().in_gguf(name);
@@ -139,13 +142,13 @@ class TensorConverter {
       mtp_blocks = std::max(mtp_blocks, cut_at_layer(name)->number + 1);
     const auto expert = cut_at_expert(name);
     const bool is_rotated = rotations_.tensors.contains(name);
-    if (!expert) return place(*targets, plain(tensor), is_rotated);
+    if (!expert) return place(name, *targets, {prepared(tensor)}, false, is_rotated);
     Stack& stack = stacks_[targets->front().name];
     stack.source = fmt::format("{}N{}", expert->prefix, expert->rest);
     stack.targets = *targets;
     if (std::exchange(stack.is_rotated, is_rotated) != is_rotated && !stack.experts.empty())
       fail("{} gives a Hadamard rotation to only some of these experts", kRotationsFile);
-    if (!stack.experts.emplace(expert->number, plain(tensor)).second)
+    if (!stack.experts.emplace(expert->number, prepared(tensor)).second)
       fail("that expert is there twice");
   }
 
@@ -157,7 +160,9 @@ class TensorConverter {
              count_of(each.experts.size(), "expert"), count);
       std::vector<Tensor> parts;
       for (const auto& entry : each.experts) parts.push_back(entry.second);
-      place(each.targets, with_context(each.source, [&] { return stack(parts); }), each.is_rotated);
+      with_context(each.source, [&, &own = each] {
+        place(own.source, own.targets, parts, true, own.is_rotated);
+      });
     }
   }
 
@@ -173,20 +178,30 @@ class TensorConverter {
     bool is_rotated = false;
   };
 
-  Tensor plain(const Tensor& tensor) const {
+  Tensor prepared(const Tensor& tensor) const {
+    if (mover_ != nullptr && is_encoded(tensor)) return tensor;
     const QuantFormat* format = format_of(tensor);
     if (format == nullptr) return {tensor.dtype(), tensor.shape(), float_data(tensor)};
     if (format->transposed && gguf_family(layout_.model_type()).contains("keeps_mxfp4"))
-      return repacked_mxfp4(*tensor.quantized());
+      return pack_blocks(rows_of(tensor), true);
     return decode(tensor, tensor.dtype());
   }
 
-  void place(const std::vector<NameMap::GgufName>& targets, const Tensor& source, bool is_rotated) {
-    for (const auto& [name, transforms] : targets) {
-      Tensor tensor = source;
-      // A rotation mixes the columns, so llama.cpp reorders the input in their stead.
-      for (const std::string_view word : transforms)
-        if (!is_rotated || word != "value_columns") tensor = transformed(word, tensor, context_);
+  void place(const std::string& source, const std::vector<NameMap::GgufName>& targets,
+             const std::vector<Tensor>& weights, bool is_stack, bool is_rotated) {
+    for (const NameMap::GgufName& target : targets) {
+      const auto arrange = [&](const std::vector<Tensor>& parts) {
+        Tensor tensor = is_stack ? stack(parts) : parts.front();
+        // A rotation mixes the columns, so llama.cpp reorders the input in their stead.
+        for (const std::string_view word : target.transforms)
+          if (!is_rotated || word != "value_columns") tensor = transformed(word, tensor, context_);
+        return tensor;
+      };
+      Tensor tensor = mover_ != nullptr && std::ranges::any_of(weights, is_encoded)
+                          ? mover_->move({source, weights, target, arrange}, layout_,
+                                         context_.gguf.architecture(), result_)
+                          : arrange(weights);
+      const std::string& name = target.name;
       if (is_rotated) rotated.push_back(name);
       if (!takes_part_in_mix(name, tensor)) tensor = cast_tensor(tensor, Dtype::F32);
       add_tensor(result_, name, std::move(tensor));
@@ -196,6 +211,7 @@ class TensorConverter {
   const ModelLayout& layout_;
   const TransformContext& context_;
   const Rotations& rotations_;
+  BlockMover* mover_;
   Tensors& result_;
   std::map<std::string, Stack> stacks_;
 };
@@ -226,7 +242,7 @@ class Converter {
         settings_(layout.config(), family_),
         gguf_(result_.header.emplace<GgufModel>()) {}
 
-  Checkpoint run() && {
+  Checkpoint run(BlockMover* mover) && {
     if (layout_.has(Trait::MlxShiftsNorms) && has_mlx_norms(source_) == true)
       fail("this model's norms and convolutions are in MLX's form; start from the Hub's layout");
     choose_rope();
@@ -235,7 +251,7 @@ class Converter {
     write_keys();
     add_sampling(source_, gguf_);
     add_embedding_modules(source_, result_, diagnostics_);
-    add_tensors();
+    add_tensors(mover);
     write_positions();
     add_tokenizer();
     return std::move(result_);
@@ -352,11 +368,11 @@ class Converter {
     return is_full;
   }
 
-  void add_tensors() {
+  void add_tensors(BlockMover* mover) {
     Tensors& tensors = result_.tensors;
     const TransformContext context{settings_, gguf_};
     const Rotations rotations = find_rotations(source_, diagnostics_);
-    TensorConverter named(layout_, context, rotations, tensors);
+    TensorConverter named(layout_, context, rotations, mover, tensors);
     for (const auto& entry : source_.tensors)
       with_context(entry.first, [&] { named.add(entry.first, entry.second); });
     named.stack_experts();
@@ -413,7 +429,7 @@ class Converter {
   GgufModel& gguf_;
 };
 
-Checkpoint convert_to_gguf(const Checkpoint& source, const ModelLayout& layout,
+Checkpoint convert_to_gguf(const Checkpoint& source, const ModelLayout& layout, BlockMover* mover,
                            Diagnostics& diagnostics) {
   if (source.read_json().empty()) fail("GGUF needs the model's config.json");
   if (layout.model_type().empty()) fail("GGUF needs a config.json with a model_type");
@@ -425,7 +441,7 @@ Checkpoint convert_to_gguf(const Checkpoint& source, const ModelLayout& layout,
     fail("graftfs cannot make GGUF of the model_type '{:.100}'; it knows {}", layout.model_type(),
          fmt::join(known, ", "));
   }
-  return Converter(source, layout, diagnostics).run();
+  return Converter(source, layout, diagnostics).run(mover);
 }
 
 }  // namespace
@@ -436,14 +452,21 @@ bool changes_answers(std::string_view file) {
 }
 
 Checkpoint converted_for_llama_cpp(Checkpoint model, Diagnostics& diagnostics) {
+  return converted_for_llama_cpp(std::move(model), nullptr, diagnostics);
+}
+
+Checkpoint converted_for_llama_cpp(Checkpoint model, BlockMover* mover, Diagnostics& diagnostics) {
   refuse_unknown_quantization(model);
   for (const auto& [name, tensor] : model.tensors) tensor.dtype();  // An absent tensor throws.
   const std::optional<Loader> named = std::exchange(model.loader, Loader::LlamaCpp);
   const ModelLayout layout(model);
   Diagnostics found;
   check_against_config(model, layout, found);
-  // The notes concern the source's loaders, and not llama.cpp.
-  std::erase_if(found.all, std::mem_fn(&Diagnostic::is_note));
+  // The notes concern the source's loaders, and not llama.cpp. Weights that `repack` has restored
+  // are no longer in the config.
+  std::erase_if(found.all, [&](const Diagnostic& each) {
+    return each.is_note() || (mover != nullptr && each.code == code::kQuantizationConfig);
+  });
   for (Diagnostic& each : found.all) {
     if (each.code != code::kUnusedWeights) continue;
     each.code = code::kBrokenResult;
@@ -451,7 +474,7 @@ Checkpoint converted_for_llama_cpp(Checkpoint model, Diagnostics& diagnostics) {
   }
   diagnostics.add(found);
   drop_leftover_scales(model.tensors);
-  Checkpoint converted = convert_to_gguf(model, layout, diagnostics);
+  Checkpoint converted = convert_to_gguf(model, layout, mover, diagnostics);
   converted.loader = named;
   converted.allowed = std::move(model.allowed);
   return converted;

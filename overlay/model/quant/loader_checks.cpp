@@ -127,6 +127,12 @@ class LoaderCheck {
              if (first == nullptr) first = format;
              return format != first && format->settings->key != first->settings->key;
            });
+    report({Loader::Transformers}, "it does not read the zero points of experts",
+           "use another loader", [&](std::string_view name, const Tensor& tensor) {
+             const QuantFormat* format = format_of(tensor);
+             return format != nullptr && format->offsets != QuantFormat::Offsets::None &&
+                    cut_at_expert(name) && !layout_.is_mtp(name);
+           });
     if (!packed) return;
     report({Loader::Transformers}, "it takes all experts of such a model for packed",
            "quantize the experts too, or use fp8",

@@ -39,6 +39,12 @@ struct LoaderLimit {
   std::string_view way_out = {};  // The advice, if it is not to skip the weights.
   std::optional<Setting> unless_groups_divide = {};
 
+  // Whether the remedy is to leave the weights plain.
+  bool is_avoided(const ModelLayout& layout) const {
+    return remedy != Remedy::None && remedy != Remedy::Decode &&
+           (remedy != Remedy::SkipIfAsked || layout.loader());
+  }
+
   bool concerns(const ModelLayout& layout, std::string_view scheme, uint64_t group_size) const;
 
   // Whether a weight, as it is quantized, runs into the limit.
