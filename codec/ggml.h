@@ -2,12 +2,20 @@
 
 // The block types of ggml, which GGUF files hold.
 
+#include <array>
 #include <optional>
 
 #include "base/bytes.h"
 #include "codec/dtype.h"
 
 namespace graftfs {
+
+// What the sixteen codes of IQ4_NL and IQ4_XS stand for, and twice what those of FP4 do.
+using CodeLevels = std::array<int8_t, 16>;
+alignas(16) inline constexpr CodeLevels kIq4Levels{-127, -104, -83, -65, -49, -35, -22, -10,
+                                                   1,    13,   25,  38,  53,  69,  89,  113};
+alignas(16) inline constexpr CodeLevels kFp4Levels{0, 1,  2,  3,  4,  6,  8,  12,
+                                                   0, -1, -2, -3, -4, -6, -8, -12};
 
 // Encodes whole blocks of BF16, F16 or F32 as Q8_0, Q4_0, Q5_0, Q5_1, Q4_K, Q5_K or Q6_K, with the
 // bytes that ggml gives without an importance matrix. Returns false if a value is NaN or infinite,
@@ -17,9 +25,13 @@ namespace graftfs {
 // MXFP4 blocks from the codes and scales of a safetensors checkpoint, whose codes are in order.
 void repack_mxfp4(ConstBytes codes, ConstBytes scales, Bytes out);
 
-// The types above.
+// Every type that a weight may have but those with grids. F8_E4M3 and the plain floats count as
+// blocks of one value.
 bool can_decode_blocks(Dtype dtype);
-void decode_blocks(Dtype dtype, ConstBytes in, std::span<float> out);
+
+// Writes ggml's values of whole blocks, times `factor`, as BF16, F16 or F32. Returns false if a
+// scale or a value is NaN or infinite, or overflows.
+[[nodiscard]] bool decode_blocks(Dtype from, ConstBytes in, Dtype to, Bytes out, float factor = 1);
 
 // The first block with a scale that is NaN or infinite. `bytes` start at any `offset` of a tensor,
 // from which the result counts.

@@ -49,6 +49,23 @@ std::optional<Blob> encoded(Dtype from, ConstBytes in, Dtype to) {
   return encode_blocks(from, in, to, out) ? std::optional(out) : std::nullopt;
 }
 
+std::optional<Blob> decoded(Dtype from, ConstBytes in, Dtype to, float factor = 1) {
+  Blob out(byte_size(to, {in.size() / dtype_width(from) * dtype_block(from)}));
+  return decode_blocks(from, in, to, out, factor) ? std::optional(out) : std::nullopt;
+}
+
+// Any bytes whose scales are finite, in a number that leaves the last tile short.
+Blob random_blocks(Dtype dtype) {
+  std::mt19937 random(33);
+  Blob blocks, block(dtype_width(dtype));
+  while (blocks.size() < byte_size(dtype, {67 * 256})) {
+    for (std::byte& byte : block) byte = static_cast<std::byte>(random());
+    if (dtype == Dtype::MXFP4) block[0] = static_cast<std::byte>(random() % 150);
+    if (!find_bad_scale(dtype, 0, block)) blocks.insert(blocks.end(), block.begin(), block.end());
+  }
+  return blocks;
+}
+
 size_t first_other_block(Dtype dtype, const Blob& actual, const Blob& expected) {
   return (std::ranges::mismatch(actual, expected).in1 - actual.begin()) / dtype_width(dtype);
 }
@@ -81,14 +98,23 @@ TEST_F(AgainstLibggml, EveryTargetEncodesTheSameBytes) {
   }
 }
 
-TEST_F(AgainstLibggml, DecodesTheSameValues) {
-  const Values drawn = awkward_weights();
-  for (const auto& [number, dtype] : kGgmlTypes) {
-    if (!can_decode_blocks(dtype)) continue;
-    const Blob blocks = ggml.quantize(dtype, drawn);
-    Values values(drawn.size());
-    decode_blocks(dtype, blocks, values);
-    EXPECT_TRUE(values == ggml.dequantize(dtype, blocks)) << dtype_name(dtype);
+TEST_F(AgainstLibggml, EveryTargetDecodesTheSameBits) {
+  for (const auto& [number, from] : kGgmlTypes) {
+    if (number > kLastTypeOfLibggml || !is_block_type(from) || !can_decode_blocks(from)) continue;
+    const Blob blocks = random_blocks(from);
+    const Values values = ggml.dequantize(from, blocks);
+    for (const Dtype to : numbers::kPlainFloats) {
+      // The factor lets F16 hold the largest.
+      const float factor = to == Dtype::F16 ? 1e-6F : 1;
+      Values scaled = values;
+      for (float& value : scaled) value *= factor;
+      Blob expected(byte_size(to, {values.size()}));
+      ASSERT_TRUE(narrow(scaled, to, expected)) << dtype_name(from);
+      on_every_target([&, dtype = from] {
+        EXPECT_TRUE(decoded(dtype, blocks, to, factor) == expected)
+            << dtype_name(dtype) << " to " << dtype_name(to);
+      });
+    }
   }
 }
 
@@ -140,6 +166,23 @@ TEST(GgmlBlocks, RefusesWhatNoScaleCanHold) {
         EXPECT_FALSE(encoded(Dtype::F32, std::as_bytes(std::span(values)), to))
             << dtype_name(to) << bad;
       });
+  }
+}
+
+TEST(GgmlBlocks, EveryTargetDecodesAlikeAndRefusesWhatIsNotFinite) {
+  for (const auto& entry : kGgmlTypes) {
+    const Dtype dtype = entry.second;
+    if (!is_block_type(dtype) || !can_decode_blocks(dtype)) continue;
+    const Blob blocks = random_blocks(dtype);
+    const Blob expected = decoded(dtype, blocks, Dtype::BF16).value();
+    Blob bad = blocks;
+    std::ranges::fill(std::span(bad).last(dtype_width(dtype)), std::byte{0xFF});
+    on_every_target([&] {
+      EXPECT_TRUE(decoded(dtype, blocks, Dtype::BF16) == expected) << dtype_name(dtype);
+      EXPECT_FALSE(decoded(dtype, bad, Dtype::F32)) << dtype_name(dtype);
+      EXPECT_FALSE(decoded(dtype, blocks, Dtype::F16, 1e4F)) << dtype_name(dtype);
+      EXPECT_FALSE(decoded(dtype, blocks, Dtype::F32, numbers::kNan)) << dtype_name(dtype);
+    });
   }
 }
 

@@ -148,6 +148,12 @@ Names scale_endings(const Tensors& tensors, const std::string& weight) {
   return endings;
 }
 
+Names rotated_tensors(const GgufModel& gguf) {
+  Names names;
+  for (const auto& entry : rotated_names(gguf)) names.push_back(entry.first);
+  return names;
+}
+
 Names rival_names(std::string_view name) {
   static constexpr auto kFusions = std::to_array<std::pair<std::string_view, std::string_view>>({
       {"attn_qkv_gate", "attn_qkv"},

@@ -10,6 +10,15 @@ namespace graftfs {
 // Returns the endings, such as ".scale", of the tensors that scale this weight.
 Names scale_endings(const Tensors& tensors, const std::string& weight);
 
+// Whether it has one of the block types, or FP8.
+bool holds_gguf_codes(const Tensor& tensor);
+
+// Makes general.file_type say that all weights are decoded, or what it said before they were.
+void settle_file_type(Checkpoint& model);
+
+// Returns the weights that are stored with a Hadamard rotation, which decoding does not undo.
+Names rotated_tensors(const GgufModel& gguf);
+
 // Returns the fused form of a weight, or its parts, which llama.cpp does not take beside it.
 Names rival_names(std::string_view name);
 

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "base/error.h"
 #include "codec/ggml.h"
 #include "overlay/model/quant/format.h"
@@ -13,6 +15,40 @@ Tensor block_job(JobSpec spec, Dtype dtype, const Shape& shape, uint64_t block) 
   spec.units = element_count(shape) / block;
   spec.outputs = {{byte_size(dtype, shape), byte_size(dtype, {block})}};
   return {dtype, shape, spec.units == 0 ? zero_data(0) : make_job(std::move(spec)).front()};
+}
+
+// Decodes each matrix and multiplies it by its factor, of which there is one, or one for each.
+Tensor scaled_values(const Tensor& blocks, const Tensor* factors, Dtype dtype) {
+  const Dtype from = blocks.dtype();
+  if (!can_decode_blocks(from))
+    fail(
+        "graftfs can move {} but not decode it; start from a file of other types, such as IQ4_XS, "
+        "Q2_K or Q3_K_M",
+        dtype_name(from));
+  const uint64_t width = dtype_width(from), value_bytes = byte_size(dtype, {dtype_block(from)});
+  const uint64_t matrices = factors != nullptr ? element_count(factors->shape()) : 1;
+  const uint64_t each = blocks.data()->size() / width / std::max<uint64_t>(matrices, 1);
+  const auto kernel = [=](const Pass& pass) {
+    for (uint64_t done = 0, count = 0; done < pass.count; done += count) {
+      const uint64_t unit = pass.first + done;
+      count = std::min(pass.count - done, each - unit % each);
+      float factor = 1;
+      if (const auto& inputs = pass.job.inputs(); inputs.size() > 1)
+        inputs[1].data->read(unit / each * sizeof factor,
+                             std::as_writable_bytes(std::span(&factor, 1)));
+      if (!decode_blocks(from, pass.in[0].subspan(done * width, count * width), dtype,
+                         pass.out[0].subspan(done * value_bytes, count * value_bytes), factor))
+        return false;
+    }
+    return true;
+  };
+  JobSpec spec{.label = fmt::format("{} {}", is_plain_float(from) ? "scale" : "dequantize",
+                                    dtype_name(from)),
+               .definition = fmt::format("2 {}", dtype_name(dtype)),
+               .inputs = {{blocks.data(), width}},
+               .kernel = kernel};
+  if (factors != nullptr) spec.inputs.push_back({cast_tensor(*factors, Dtype::F32).data(), 0});
+  return block_job(std::move(spec), dtype, blocks.shape(), dtype_block(from));
 }
 
 }  // namespace
@@ -33,21 +69,10 @@ Tensor encode_ggml_like(const Tensor& values, const Tensor& like) {
   return encode_ggml(values, like.dtype());
 }
 
-Tensor decode_ggml(const Tensor& tensor, Dtype dtype) {
-  const Dtype from = tensor.dtype();
-  if (!can_decode_blocks(from)) fail("graftfs does not decode {}", dtype_name(from));
-  const auto kernel = [from](const Pass& pass) {
-    std::vector<float> values(pass.count * dtype_block(from));
-    decode_blocks(from, pass.in[0], values);
-    std::ranges::copy(std::as_bytes(std::span(values)), pass.out[0].begin());
-    return true;
-  };
-  JobSpec spec{.label = fmt::format("dequantize {}", dtype_name(from)),
-               .definition = "1",
-               .inputs = {{tensor.data(), dtype_width(from)}},
-               .kernel = kernel};
-  return cast_tensor(block_job(std::move(spec), Dtype::F32, tensor.shape(), dtype_block(from)),
-                     dtype);
+Tensor decode_ggml(const Tensor& weight, Dtype dtype) {
+  const Quantized* joined = weight.quantized();
+  if (joined == nullptr) return scaled_values(weight, nullptr, dtype);
+  return scaled_values(joined->parts.front().tensor, find_part(*joined, PartRole::Scales), dtype);
 }
 
 Tensor repacked_mxfp4(const Quantized& weight) {
