@@ -64,7 +64,8 @@ void decode_weight(Checkpoint& model, const std::string& name, const Tensor& sto
 const Tensor* find_stored_form(const Checkpoint& model, std::string_view name) {
   const auto known = model.decoded.find(name);
   const auto now = model.tensors.find(name);
-  if (known == model.decoded.end() || now == model.tensors.end() || !is_plain(now->second))
+  if (known == model.decoded.end() || now == model.tensors.end() || !is_plain(now->second) ||
+      !is_encoded(known->second->stored))
     return nullptr;
   const Tensor &decoded = known->second->decoded, &tensor = now->second;
   const bool is_same = decoded.shape() == tensor.shape() &&
@@ -85,8 +86,11 @@ DecodedWeights follow_decoded(const DecodedWeights& known, const Tensors& before
   std::optional<Lineage> lineage;
   DecodedWeights result;
   for (const auto& [name, tensor] : after) {
-    if (!is_plain(tensor) || !is_plain_float(tensor.dtype())) continue;
     Remembered weight = known_as(name);
+    if (!is_plain(tensor) || !is_plain_float(tensor.dtype())) {
+      if (weight && weight->stored == tensor) result.emplace_hint(result.end(), name, weight);
+      continue;
+    }
     if (const auto moved = by_data.find(&tensor.data_ref()); moved != by_data.end()) {
       weight = moved->second;
     } else {
