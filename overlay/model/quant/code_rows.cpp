@@ -227,7 +227,7 @@ CodeRows rows_of(const Tensor& weight) {
   const Tensor& codes = weight.quantized() != nullptr ? weight.quantized()->parts[0].tensor : weight;
   CodeRows rows = is_block_type(codes.dtype()) ? rows_of_blocks(codes) : rows_of_parts(weight);
   if (weight.quantized() != nullptr && is_block_type(codes.dtype())) {
-    if (const Tensor* scale = find_part(*weight.quantized(), PartRole::GlobalScale)) {
+    if (const Tensor* scale = find_part(*weight.quantized(), PartRole::Scales)) {
       rows.global_scale = *scale;
       rows.encoding.global = GlobalScale::Multiplies;
     }
