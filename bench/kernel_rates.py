@@ -37,8 +37,11 @@ PRESETS = {
     "nvfp4": "NVFP4A16",
     "mxfp4": "MXFP4A16",
 }
-# kernel_bench times ggml too.
-GGML_TYPES = ["Q8_0", "Q4_0", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"]
+# kernel_bench times ggml too. It encodes from F32 and decodes to F32.
+GGML_ENCODED = "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 NVFP4".split()
+GGML_KERNELS = [f"quantize/{each}" for each in GGML_ENCODED] + [
+    f"decode/{each}" for each in [*GGML_ENCODED, "TQ1_0", "TQ2_0", "Q1_0"]
+]
 MLX_OPTIONS: dict[str, dict[str, object]] = {
     **{f"mlx-q{bits}": {"bits": bits, "group_size": 64} for bits in (2, 3, 4, 5, 6, 8)},
     **{f"mlx-{mode}": {"mode": mode} for mode in ("mxfp4", "nvfp4", "mxfp8")},
@@ -148,10 +151,10 @@ def measure(program: Path, only: str = "") -> list[Row]:
     generator = torch.Generator().manual_seed(1)
     weight = (torch.randn(SHAPE, generator=generator) * 0.02).bfloat16()
     references = reference_rates(weight, only)
-    types = [each for each in GGML_TYPES if re.search(only, each)]
-    both = [f"{side}/{each}" for each in types for side in ("quantize", "ggml")]
+    kernels = [name for name in GGML_KERNELS if re.search(only, name.partition("/")[2])]
+    both = [side + name for name in kernels for side in ("", "ggml-")]
     ours = graftfs_rates(program.resolve(), weight, ["memcpy", *references, *both])
-    references |= {f"quantize/{each}": ours[f"ggml/{each}"] for each in types}
+    references |= {name: ours[f"ggml-{name}"] for name in kernels}
     return [Row(name, ours[name], rate, ours["memcpy"]) for name, rate in references.items()]
 
 

@@ -206,6 +206,23 @@ void time_libggml(benchmark::State& state, Dtype dtype, ConstBytes weight) {
   measure(state, weight.size(), [&] { return !ggml.quantize(dtype, values).empty(); });
 }
 
+// graftfs has no encoder for some of these types, so ggml makes the blocks.
+void time_block_values(benchmark::State& state, Dtype dtype, ConstBytes weight, bool by_ggml) {
+  const Libggml ggml;
+  if (!ggml.is_there()) return state.SkipWithError(::dlerror());
+  std::vector<float> values(weight.size() / 2);
+  widen(kDtype, weight, values);
+  Block blocks(byte_size(dtype, {values.size()})), out(weight.size());
+  if (!can_encode_blocks(dtype))
+    blocks = ggml.quantize(dtype, values);
+  else if (!encode_blocks(kDtype, weight, dtype, blocks))
+    return state.SkipWithError("a value is not finite");
+  measure(state, weight.size(), [&] {
+    if (by_ggml) ggml.dequantize(dtype, blocks, values);
+    return by_ggml || decode_blocks(dtype, blocks, kDtype, out);
+  });
+}
+
 // kernel_rates.py pairs each name with a reference of the same name.
 void register_benchmarks(ConstBytes weight) {
   using benchmark::RegisterBenchmark;
@@ -215,10 +232,19 @@ void register_benchmarks(ConstBytes weight) {
   for (const std::string_view scheme : scheme_names())
     RegisterBenchmark(fmt::format("decode/{}", scheme).c_str(), time_decode, scheme, weight, false);
   RegisterBenchmark("decode/gpt-oss", time_decode, "mxfp4", weight, true);
-  for (const char* name : {"Q8_0", "Q4_0", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"}) {
-    const Dtype dtype = *parse_dtype(name);
-    RegisterBenchmark(fmt::format("quantize/{}", name).c_str(), time_blocks, dtype, weight);
-    RegisterBenchmark(fmt::format("ggml/{}", name).c_str(), time_libggml, dtype, weight);
+  for (const auto& [number, dtype] : kGgmlTypes) {
+    if (is_plain_float(dtype) || !can_decode_blocks(dtype)) continue;
+    const auto named = [type = dtype_name(dtype)](const char* side) {
+      return fmt::format("{}/{}", side, type);
+    };
+    const bool in_ggml = number <= kLastTypeOfLibggml, encodes = can_encode_blocks(dtype);
+    if (encodes) RegisterBenchmark(named("quantize").c_str(), time_blocks, dtype, weight);
+    if (encodes && in_ggml)
+      RegisterBenchmark(named("ggml-quantize").c_str(), time_libggml, dtype, weight);
+    if (encodes || in_ggml)
+      RegisterBenchmark(named("decode").c_str(), time_block_values, dtype, weight, false);
+    if (in_ggml)
+      RegisterBenchmark(named("ggml-decode").c_str(), time_block_values, dtype, weight, true);
   }
   RegisterBenchmark("merge/lora", time_lora, weight);
 }

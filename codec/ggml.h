@@ -17,9 +17,12 @@ alignas(16) inline constexpr CodeLevels kIq4Levels{-127, -104, -83, -65, -49, -3
 alignas(16) inline constexpr CodeLevels kFp4Levels{0, 1,  2,  3,  4,  6,  8,  12,
                                                    0, -1, -2, -3, -4, -6, -8, -12};
 
-// Encodes whole blocks of BF16, F16 or F32 as Q8_0, Q4_0, Q5_0, Q5_1, Q4_K, Q5_K or Q6_K, with the
-// bytes that ggml gives without an importance matrix. Returns false if a value is NaN or infinite,
-// or a scale overflows.
+// The plain types, the K-quants, IQ4_NL, IQ4_XS, MXFP4, NVFP4 and F8_E4M3.
+bool can_encode_blocks(Dtype dtype);
+
+// Encodes whole blocks of BF16, F16 or F32, with the bytes that ggml gives without an importance
+// matrix. Only FP4 differs, where ggml's scales go wrong at the ends of their range. Returns false
+// if a value is NaN or infinite, or too large for the type.
 [[nodiscard]] bool encode_blocks(Dtype from, ConstBytes in, Dtype to, Bytes out);
 
 // MXFP4 blocks from the codes and scales of a safetensors checkpoint, whose codes are in order.

@@ -25,12 +25,10 @@ class Libggml {
     return out;
   }
 
-  std::vector<float> dequantize(Dtype dtype, ConstBytes blocks) const {
-    std::vector<float> out(blocks.size() / dtype_width(dtype) * dtype_block(dtype));
+  void dequantize(Dtype dtype, ConstBytes blocks, std::span<float> out) const {
     const std::string name = find<const char*(uint32_t)>("ggml_type_name")(ggml_type_of(dtype));
     find<void(const void*, float*, int64_t)>("dequantize_row_" + name)(blocks.data(), out.data(),
                                                                        std::ssize(out));
-    return out;
   }
 
   template <typename Function>

@@ -5,18 +5,20 @@
 #include <cmath>
 #include <limits>
 
+#include "codec/arithmetic.h"
 #include "codec/ggml.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "codec/kernels/ggml_blocks.cpp"
 #include <hwy/foreach_target.h>
 
-#include "codec/kernels/scale_search-inl.h"
+#include "codec/kernels/k_blocks-inl.h"
+#include "codec/kernels/table_blocks-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace graftfs::HWY_NAMESPACE {
 
-// Q8_0, Q4_0, Q5_0 and Q5_1, whose blocks are single sub-blocks of 32 values.
+// Q8_0, Q4_0, Q4_1, Q5_0 and Q5_1, whose blocks are single sub-blocks of 32 values.
 
 struct SmallBlocks {
   TileCodes<32> codes;
@@ -40,11 +42,6 @@ struct SmallBlocks {
       all |= codes.bits(block, word, 4, 1) * 0x10204080U >> 28 << 4 * word;
     out.put(all);
   }
-
-  HWY_INLINE void put_nibbles(size_t block, BlockWriter& out) const {
-    for (size_t word = 0; word < 4; ++word)
-      out.put(codes.bits(block, word, 0, 4) | codes.bits(block, word + 4, 0, 4) << 4);
-  }
 };
 
 HWY_INLINE void fit_q8_0(size_t first, const Columns<32>& x, SmallBlocks& blocks) {
@@ -65,7 +62,7 @@ HWY_INLINE void fit_around_zero(size_t first, const Columns<32>& x, float middle
       });
 }
 
-HWY_INLINE void fit_q5_1(size_t first, const Columns<32>& x, SmallBlocks& blocks) {
+HWY_INLINE void fit_from_least(size_t first, const Columns<32>& x, float top, SmallBlocks& blocks) {
   Floats least = x[0], most = x[0];
   for (size_t i = 1; i < 32; ++i) {
     // Min and Max might take the other of two zeros, whose sign is stored.
@@ -73,22 +70,24 @@ HWY_INLINE void fit_q5_1(size_t first, const Columns<32>& x, SmallBlocks& blocks
     most = hn::IfThenElse(x[i] > most, x[i], most);
   }
   blocks.minima.set(first, least);
-  blocks.set(first, x, (most - least) / floats(31),
+  blocks.set(first, x, (most - least) / floats(top),
              [&](Floats value, Floats inverse)
                  GRAFTFS_INLINE { return truncated((value - least) * inverse + floats(0.5F)); });
 }
 
 inline HWY_NOINLINE void encode_small_blocks(Dtype dtype, const float* values, BlockWriter out) {
+  const bool has_minimum = dtype == Dtype::Q4_1 || dtype == Dtype::Q5_1;
+  const bool has_fifth = dtype == Dtype::Q5_0 || dtype == Dtype::Q5_1;
   SmallBlocks blocks;
   for (size_t first = 0; first < kSubBlocks; first += kLanes) {
     Columns<32> x;
     x.transpose_from(values + 32 * first);
     if (dtype == Dtype::Q8_0)
       fit_q8_0(first, x, blocks);
-    else if (dtype == Dtype::Q5_1)
-      fit_q5_1(first, x, blocks);
+    else if (has_minimum)
+      fit_from_least(first, x, has_fifth ? 31 : 15, blocks);
     else
-      fit_around_zero(first, x, dtype == Dtype::Q4_0 ? 8 : 16, blocks);
+      fit_around_zero(first, x, has_fifth ? 16 : 8, blocks);
   }
   for (size_t block = 0; block < kSubBlocks; ++block) {
     out.put(blocks.scales.bits[block]);
@@ -96,172 +95,9 @@ inline HWY_NOINLINE void encode_small_blocks(Dtype dtype, const float* values, B
       for (const auto& four : blocks.codes.fours) out.put(four[block]);
       continue;
     }
-    if (dtype == Dtype::Q5_1) out.put(blocks.minima.bits[block]);
-    if (dtype != Dtype::Q4_0) blocks.put_fifth_bits(block, out);
-    blocks.put_nibbles(block, out);
-  }
-}
-
-// Q4_K, Q5_K and Q6_K, whose blocks of 256 values store each sub-block's scale in a few bits. Codes
-// follow from those rounded scales, except that a scale of zero keeps the codes of the search.
-
-inline constexpr size_t kVectors = kSubBlocks / kLanes;
-
-struct Half {
-  float value = 0;
-  uint16_t bits = 0;
-};
-
-HWY_INLINE Half nearest_half(float exact) {
-  Half half{hn::GetLane(round_to<Dtype::F16>(floats(exact)))};
-  store<Dtype::F16>(floats(exact), reinterpret_cast<std::byte*>(&half.bits), 1);
-  return half;
-}
-
-// Rounds eight numbers to six-bit multiples of one F16.
-struct SixBitScales {
-  HWY_INLINE void round(float* numbers) {
-    float largest = 0;
-    for (size_t i = 0; i < 8; ++i) largest = std::max(largest, numbers[i]);
-    const float inverse = largest > 0 ? 63 / largest : 0;
-    step = nearest_half(largest / 63);
-    for (size_t i = 0; i < 8; ++i) {
-      // A negative number wraps around, as it does in ggml.
-      const uint32_t multiple = std::min(63, nearest_integer(inverse * numbers[i]) & 0xFF);
-      (i < 4 ? early : late) |= multiple << i % 4 * 8;
-      numbers[i] = step.value * static_cast<float>(multiple);
-    }
-  }
-
-  HWY_INLINE uint32_t first_word() const { return early | (late & 0x30303030) << 2; }
-  HWY_INLINE uint32_t late_nibbles() const { return late & 0x0F0F0F0F; }
-
-  Half step;
-  uint32_t early = 0, late = 0;  // Four each, a byte apart.
-};
-
-HWY_INLINE void put_offset_codes(const TileCodes<32>& codes, size_t first, bool has_fifth,
-                                 BlockWriter& out) {
-  for (size_t word = 0; has_fifth && word < 8; ++word) {
-    uint32_t fifth = 0;
-    for (size_t sub = 0; sub < 8; ++sub) fifth |= codes.bits(first + sub, word, 4, 1) << sub;
-    out.put(fifth);
-  }
-  for (size_t sub = first; sub < first + 8; sub += 2)
-    for (size_t word = 0; word < 8; ++word)
-      out.put(codes.bits(sub, word, 0, 4) | codes.bits(sub + 1, word, 0, 4) << 4);
-}
-
-inline HWY_NOINLINE void encode_offset_blocks(Dtype dtype, const float* values, BlockWriter out) {
-  const RangeSearch search =
-      dtype == Dtype::Q4_K ? RangeSearch{15, -1, 21} : RangeSearch{31, -0.5F, 16};
-  Columns<32> x[kVectors];
-  RangeFitter fitters[kVectors];
-  for (size_t v = 0; v < kVectors; ++v) {
-    x[v].transpose_from(values + 32 * kLanes * v);
-    fitters[v].start(x[v], search.top);
-  }
-  for (int round = 0; round < search.rounds; ++round) {
-    const float range = search.first_stretch + 0.1F * static_cast<float>(round) + search.top;
-    for (size_t v = 0; v < kVectors; ++v) fitters[v].propose(x[v], range, search.top);
-    for (size_t v = 0; v < kVectors; ++v) fitters[v].judge(x[v]);
-  }
-
-  PerSubBlock scales, minima;
-  for (size_t v = 0; v < kVectors; ++v) {
-    scales.set(v * kLanes, fitters[v].best().scale);
-    minima.set(v * kLanes, hn::Neg(fitters[v].best().offset));
-  }
-  SixBitScales stored_scales[kSubBlocks / 8], stored_minima[kSubBlocks / 8];
-  for (size_t block = 0; block < kSubBlocks / 8; ++block) {
-    stored_scales[block].round(scales.values + 8 * block);
-    stored_minima[block].round(minima.values + 8 * block);
-  }
-
-  TileCodes<32> codes;
-  for (size_t v = 0; v < kVectors; ++v) {
-    const Floats scale = scales.at(v * kLanes), minimum = minima.at(v * kLanes);
-    const Fit& fit = fitters[v].best();
-    codes.set(v * kLanes, [&](size_t i) GRAFTFS_INLINE {
-      const Floats level = hn::IfThenElse(scale == floats(0), fit.inverse * (x[v][i] - fit.origin),
-                                          (x[v][i] + minimum) / scale);
-      return truncated(nearest_level(level, 0, search.top));
-    });
-  }
-  for (size_t block = 0; block < kSubBlocks / 8; ++block) {
-    const SixBitScales &scale = stored_scales[block], &minimum = stored_minima[block];
-    out.put(std::array{scale.step.bits, minimum.step.bits});
-    out.put(std::array{scale.first_word(), minimum.first_word(),
-                       scale.late_nibbles() | minimum.late_nibbles() << 4});
-    put_offset_codes(codes, 8 * block, dtype == Dtype::Q5_K, out);
-  }
-}
-
-// Rounds sixteen numbers to signed-byte multiples of one F16.
-struct ByteMultiples {
-  HWY_INLINE void round(float* numbers) {
-    float extreme = 0;
-    for (size_t i = 0; i < 16; ++i)
-      if (std::abs(numbers[i]) > std::abs(extreme)) extreme = numbers[i];
-    is_negligible = std::abs(extreme) < kNegligible;
-    if (is_negligible) return;
-    const float inverse = -128 / extreme;
-    step = nearest_half(1 / inverse);
-    for (size_t i = 0; i < 16; ++i) {
-      multiples[i] = static_cast<int8_t>(std::min(127, nearest_integer(inverse * numbers[i])));
-      numbers[i] = step.value * static_cast<float>(multiples[i]);
-    }
-  }
-
-  bool is_negligible = false;
-  Half step;
-  std::array<int8_t, 16> multiples{};
-};
-
-HWY_INLINE void put_six_bit_codes(const TileCodes<16>& codes, size_t first, BlockWriter& out) {
-  for (const size_t sub : {0, 1, 2, 3, 8, 9, 10, 11})
-#pragma GCC unroll 4
-    for (size_t word = 0; word < 4; ++word)
-      out.put(codes.bits(first + sub, word, 0, 4) | codes.bits(first + sub + 4, word, 0, 4) << 4);
-  for (const size_t sub : {0, 1, 8, 9}) {
-    for (size_t word = 0; word < 4; ++word) {
-      const auto high = [&](size_t n)
-                            GRAFTFS_INLINE { return codes.bits(first + sub + n, word, 4, 2) << n; };
-      out.put(high(0) | high(2) | high(4) | high(6));
-    }
-  }
-}
-
-inline HWY_NOINLINE void encode_q6_k_blocks(Dtype /*dtype*/, const float* values, BlockWriter out) {
-  Columns<16> x[kVectors];
-  PerSubBlock scales, inverses;
-  for (size_t v = 0; v < kVectors; ++v) {
-    x[v].transpose_from(values + 16 * kLanes * v);
-    const Fit fit = SymmetricFitter(x[v]).fit();
-    scales.set(v * kLanes, fit.scale);
-    inverses.set(v * kLanes, fit.inverse);
-  }
-  ByteMultiples stored[kSubBlocks / 16];
-  for (size_t block = 0; block < kSubBlocks / 16; ++block)
-    stored[block].round(scales.values + 16 * block);
-
-  TileCodes<16> codes;
-  for (size_t v = 0; v < kVectors; ++v) {
-    const Floats scale = scales.at(v * kLanes), inverse = inverses.at(v * kLanes);
-    const auto keeps_search = scale == floats(0);
-    const auto is_blank = hn::And(keeps_search, inverse == floats(0));
-    codes.set(v * kLanes, [&](size_t i) GRAFTFS_INLINE {
-      const Floats level = hn::IfThenElse(keeps_search, inverse * x[v][i], x[v][i] / scale);
-      return truncated(hn::IfThenZeroElse(is_blank, nearest_level(level, -32, 31) + floats(32)));
-    });
-  }
-  for (size_t block = 0; block < kSubBlocks / 16; ++block) {
-    if (stored[block].is_negligible)
-      out.put(std::array<std::byte, 192>{});
-    else
-      put_six_bit_codes(codes, 16 * block, out);
-    out.put(stored[block].multiples);
-    out.put(stored[block].step.bits);
+    if (has_minimum) out.put(blocks.minima.bits[block]);
+    if (has_fifth) blocks.put_fifth_bits(block, out);
+    put_nibbles(blocks.codes, block, out);
   }
 }
 
@@ -269,22 +105,28 @@ namespace {
 
 constexpr size_t kMostTileValues = 32 * kSubBlocks;
 
-auto tile_encoder(Dtype dtype) {
-  switch (dtype) {
-    case Dtype::Q8_0:
-    case Dtype::Q4_0:
-    case Dtype::Q5_0:
-    case Dtype::Q5_1:
-      return encode_small_blocks;
-    case Dtype::Q4_K:
-    case Dtype::Q5_K:
-      return encode_offset_blocks;
-    case Dtype::Q6_K:
-      return encode_q6_k_blocks;
-    default:
-      fail("graftfs cannot encode {}", dtype_name(dtype));
-  }
+struct TileEncoder {
+  Dtype dtype;
+  size_t sub_block;
+  void (*encode)(Dtype dtype, const float* values, BlockWriter out);
+};
+
+constexpr TileEncoder kTileEncoders[] = {
+    {Dtype::Q8_0, 32, encode_small_blocks},    {Dtype::Q4_0, 32, encode_small_blocks},
+    {Dtype::Q4_1, 32, encode_small_blocks},    {Dtype::Q5_0, 32, encode_small_blocks},
+    {Dtype::Q5_1, 32, encode_small_blocks},    {Dtype::Q2_K, 16, encode_q2_k_blocks},
+    {Dtype::Q3_K, 16, encode_q3_k_blocks},     {Dtype::Q4_K, 32, encode_offset_blocks},
+    {Dtype::Q5_K, 32, encode_offset_blocks},   {Dtype::Q6_K, 16, encode_q6_k_blocks},
+    {Dtype::IQ4_NL, 32, encode_iq4_blocks},    {Dtype::IQ4_XS, 32, encode_iq4_blocks},
+    {Dtype::MXFP4, 32, encode_fp4_blocks<32>}, {Dtype::NVFP4, 16, encode_fp4_blocks<16>},
+    {Dtype::F8_E4M3, 32, encode_fp8_values}};
+
+const TileEncoder* find_tile_encoder(Dtype dtype) {
+  const auto* found = std::ranges::find(kTileEncoders, dtype, &TileEncoder::dtype);
+  return found != std::end(kTileEncoders) ? found : nullptr;
 }
+
+bool has_tile_encoder(Dtype dtype) { return find_tile_encoder(dtype) != nullptr; }
 
 // False if a value is not finite, or so large that no F16 could scale it. Sums stay finite then.
 bool load_tile(Dtype dtype, ConstBytes in, float* values) {
@@ -301,8 +143,8 @@ bool load_tile(Dtype dtype, ConstBytes in, float* values) {
 }
 
 bool blocks_kernel(Dtype from, ConstBytes in, Dtype to, Bytes out) {
-  const auto encode = tile_encoder(to);
-  const size_t tile = to == Dtype::Q6_K ? kMostTileValues / 2 : kMostTileValues;
+  const TileEncoder& encoder = *find_tile_encoder(to);
+  const size_t tile = encoder.sub_block * kSubBlocks;
   const size_t in_bytes = tile * dtype_width(from),
                out_bytes = tile / dtype_block(to) * dtype_width(to);
   // A short last tile encodes what the one before has left here, and drops it.
@@ -313,10 +155,10 @@ bool blocks_kernel(Dtype from, ConstBytes in, Dtype to, Bytes out) {
     const Bytes place = out.subspan(done * out_bytes);
     if (!load_tile(from, rest.first(std::min(in_bytes, rest.size())), values)) return false;
     const bool is_short = place.size() < out_bytes;
-    encode(to, values, BlockWriter(is_short ? spare : place.data()));
+    encoder.encode(to, values, BlockWriter(is_short ? spare : place.data()));
     if (is_short) std::memcpy(place.data(), spare, place.size());
   }
-  return !find_bad_scale(to, 0, out);
+  return !find_bad_scale(to, 0, out) && all_finite(to, out);
 }
 
 }  // namespace
@@ -327,9 +169,12 @@ HWY_AFTER_NAMESPACE();
 namespace graftfs {
 
 HWY_EXPORT(blocks_kernel);
+HWY_EXPORT(has_tile_encoder);
+
+bool can_encode_blocks(Dtype dtype) { return HWY_DYNAMIC_DISPATCH(has_tile_encoder)(dtype); }
 
 bool encode_blocks(Dtype from, ConstBytes in, Dtype to, Bytes out) {
-  if (in.size() % (size_t{dtype_block(to)} * dtype_width(from)) != 0 ||
+  if (!can_encode_blocks(to) || in.size() % (size_t{dtype_block(to)} * dtype_width(from)) != 0 ||
       in.size() / dtype_width(from) / dtype_block(to) * dtype_width(to) != out.size())
     fail("{} bytes of {} do not make {} of {}", in.size(), dtype_name(from), out.size(),
          dtype_name(to));

@@ -15,7 +15,7 @@ namespace graftfs::HWY_NAMESPACE {
 
 // Adding this leaves the nearest integer in the low bits.
 inline constexpr float kRounder = 0x1.8p23F;
-// Q6_K takes anything smaller for zero.
+// The symmetric searches take anything smaller for zero.
 inline constexpr float kNegligible = 1e-15F;
 
 // The nearest integer within bounds. Like ggml, it reads only the sum's fraction, which decides the
@@ -49,25 +49,26 @@ struct RangeSearch {
   int rounds;
 };
 
-// Q4_K and Q5_K stretch the range by tenths of a level, and fit each result by weighted least
+// Q2_K, Q4_K and Q5_K stretch the range by tenths of a level, and fit each result by weighted least
 // squares.
+template <size_t kSize>
 class RangeFitter {
  public:
   // GCC would compile an implicit constructor without the NEON target.
   HWY_INLINE RangeFitter() : best_{floats(0), floats(0), floats(0), floats(0)}, proposed_(best_) {}
 
-  HWY_INLINE void start(const Columns<32>& x, float top) {
+  HWY_INLINE void start(const Columns<kSize>& x, float top) {
     Floats squares = floats(0);
     least_ = floats(0);
     most_ = x[0];
-    for (size_t i = 0; i < 32; ++i) {
+    for (size_t i = 0; i < kSize; ++i) {
       squares += x[i] * x[i];
       least_ = hn::Min(least_, x[i]);
       most_ = hn::Max(most_, x[i]);
     }
-    const Floats rms = hn::Sqrt(squares / floats(32));
+    const Floats rms = kIsCoarse ? floats(0) : hn::Sqrt(squares / floats(kSize));
     sum_w_ = sum_x_ = floats(0);
-    for (size_t i = 0; i < 32; ++i) {
+    for (size_t i = 0; i < kSize; ++i) {
       weights_.set(i, rms + magnitude_of(x[i]));
       sum_w_ += weights_[i];
       sum_x_ += weights_[i] * x[i];
@@ -75,19 +76,19 @@ class RangeFitter {
     const auto is_flat = most_ == least_;
     const Floats inverse = hn::IfThenZeroElse(is_flat, floats(top) / (most_ - least_));
     best_ = {hn::IfThenZeroElse(is_flat, floats(1) / inverse), least_, inverse, least_};
-    for (size_t i = 0; i < 32; ++i)
+    for (size_t i = 0; i < kSize; ++i)
       levels_.set(i, nearest_level(inverse * (x[i] - least_), 0, top));
     // Nothing beats an error of zero.
     least_error_ = hn::IfThenZeroElse(is_flat, error_of(x, best_));
   }
 
   // A round has two halves, so that one fitter's divisions can overlap another's sums.
-  HWY_INLINE void propose(const Columns<32>& x, float range, float top) {
+  HWY_INLINE void propose(const Columns<kSize>& x, float range, float top) {
     const Floats origin = best_.offset, inverse = floats(range) / (most_ - origin);
     Floats sum_l = floats(0), sum_ll = floats(0), sum_lx = floats(0);
     const auto add_levels = [&](const auto& level_of) GRAFTFS_INLINE {
 #pragma GCC unroll 4
-      for (size_t i = 0; i < 32; ++i) {
+      for (size_t i = 0; i < kSize; ++i) {
         const Floats level = level_of(inverse * (x[i] - origin));
         const Floats weighted = weights_[i] * level;
         sum_l += weighted;
@@ -113,7 +114,7 @@ class RangeFitter {
     proposed_ = {scale, hn::IfThenZeroElse(is_positive, offset), inverse, origin};
   }
 
-  HWY_INLINE void judge(const Columns<32>& x) {
+  HWY_INLINE void judge(const Columns<kSize>& x) {
     const Floats error = error_of(x, proposed_);
     const auto wins = hn::And(determinant_ > floats(0), error < least_error_);
     least_error_ = hn::IfThenElse(wins, error, least_error_);
@@ -124,17 +125,20 @@ class RangeFitter {
   const Fit& best() const { return best_; }
 
  private:
-  HWY_INLINE Floats error_of(const Columns<32>& x, const Fit& fit) const {
+  // Q2_K weights each value by its magnitude alone, and does not square errors.
+  static constexpr bool kIsCoarse = kSize == 16;
+
+  HWY_INLINE Floats error_of(const Columns<kSize>& x, const Fit& fit) const {
     Floats error = floats(0);
 #pragma GCC unroll 4
-    for (size_t i = 0; i < 32; ++i) {
+    for (size_t i = 0; i < kSize; ++i) {
       const Floats difference = fit.scale * levels_[i] + fit.offset - x[i];
-      error += weights_[i] * (difference * difference);
+      error += weights_[i] * (kIsCoarse ? magnitude_of(difference) : difference * difference);
     }
     return error;
   }
 
-  Columns<32> weights_, levels_;
+  Columns<kSize> weights_, levels_;
   Floats least_, most_, sum_w_, sum_x_, least_error_, determinant_;
   Fit best_, proposed_;
 };
@@ -199,6 +203,42 @@ class SymmetricFitter {
   Columns<16> squares_, cubes_;
   Floats extreme_, scale_, inverse_, gain_;
 };
+
+// Q3_K puts the extreme value at level -4, and then moves one level at a time while that improves
+// the fit. Returns the scale. A negligible sub-block has 0, and the least level throughout.
+HWY_INLINE Floats fit_by_sweeps(const Columns<16>& x, Columns<16>& levels) {
+  const Floats extreme = x.extreme(), inverse = floats(-4) / extreme, zero = floats(0);
+  Floats sum_lx = zero, sum_ll = zero;
+  for (size_t i = 0; i < 16; ++i) {
+    const Floats level = nearest_level(inverse * x[i], -4, 3), weight = x[i] * x[i];
+    levels.set(i, level);
+    sum_lx += weight * x[i] * level;
+    sum_ll += weight * level * level;
+  }
+  // A further sweep changes nothing in a lane that has settled.
+  bool has_moved = true;
+  for (int sweep = 0; sweep < 5 && has_moved; ++sweep) {
+    has_moved = false;
+    for (size_t i = 0; i < 16; ++i) {
+      const Floats old = levels[i], weight = x[i] * x[i], cube = weight * x[i];
+      const Floats other_lx = sum_lx - cube * old, other_ll = sum_ll - weight * old * old;
+      const Floats level = nearest_level(x[i] * other_ll / other_lx, -4, 3);
+      const auto differs = hn::AndNot(level == old, other_lx > zero);
+      if (hn::AllFalse(FloatTag(), differs)) continue;
+      const Floats lx = other_lx + cube * level, ll = other_ll + weight * level * level;
+      const auto wins =
+          hn::And(hn::And(differs, ll > zero), lx * lx * sum_ll > sum_lx * sum_lx * ll);
+      levels.set(i, hn::IfThenElse(wins, level, old));
+      sum_lx = hn::IfThenElse(wins, lx, sum_lx);
+      sum_ll = hn::IfThenElse(wins, ll, sum_ll);
+      has_moved |= !hn::AllFalse(FloatTag(), wins);
+    }
+  }
+  const auto is_negligible = magnitude_of(extreme) < floats(kNegligible);
+  for (size_t i = 0; i < 16; ++i)
+    levels.set(i, hn::IfThenElse(is_negligible, floats(-4), levels[i]));
+  return hn::IfThenElseZero(hn::AndNot(is_negligible, sum_ll > zero), sum_lx / sum_ll);
+}
 
 }  // namespace graftfs::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -8,6 +8,8 @@
 #define GRAFTFS_KERNELS_SUB_BLOCKS_INL_H
 #endif
 
+#include <cmath>
+
 #include "codec/kernels/floats-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -16,6 +18,7 @@ namespace graftfs::HWY_NAMESPACE {
 // Sub-blocks in a tile, which is a whole number of vectors and of blocks.
 inline constexpr size_t kSubBlocks = 32;
 static_assert(kSubBlocks % kLanes == 0);
+inline constexpr size_t kVectors = kSubBlocks / kLanes;
 
 // A number for each sub-block of a tile.
 struct PerSubBlock {
@@ -104,6 +107,32 @@ struct HalfScales {
 
   uint16_t bits[kSubBlocks];
 };
+
+struct Half {
+  float value = 0;
+  uint16_t bits = 0;
+};
+
+HWY_INLINE Half nearest_half(float exact) {
+  Half half{hn::GetLane(round_to<Dtype::F16>(floats(exact)))};
+  store<Dtype::F16>(floats(exact), reinterpret_cast<std::byte*>(&half.bits), 1);
+  return half;
+}
+
+// The first of the numbers with the largest magnitude, with its sign.
+HWY_INLINE float extreme_of(const float* numbers, size_t count) {
+  float extreme = 0;
+  for (size_t i = 0; i < count; ++i)
+    if (std::abs(numbers[i]) > std::abs(extreme)) extreme = numbers[i];
+  return extreme;
+}
+
+// Byte j holds the low bits of code j, and of the code half a sub-block on.
+template <size_t kSize>
+HWY_INLINE void put_nibbles(const TileCodes<kSize>& codes, size_t sub_block, BlockWriter& out) {
+  for (size_t word = 0; word < kSize / 8; ++word)
+    out.put(codes.bits(sub_block, word, 0, 4) | codes.bits(sub_block, word + kSize / 8, 0, 4) << 4);
+}
 
 HWY_INLINE Words truncated(Floats values) {
   return hn::BitCast(WordTag(), hn::ConvertTo(IntTag(), values));

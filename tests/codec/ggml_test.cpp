@@ -14,11 +14,14 @@ namespace {
 using numbers::Blob;
 using numbers::Values;
 
-constexpr std::array kEncodedTypes{Dtype::Q8_0, Dtype::Q4_0, Dtype::Q5_0, Dtype::Q5_1,
-                                   Dtype::Q4_K, Dtype::Q5_K, Dtype::Q6_K};
+constexpr std::array kEncodedTypes{Dtype::Q8_0,  Dtype::Q4_0, Dtype::Q4_1,   Dtype::Q5_0,
+                                   Dtype::Q5_1,  Dtype::Q2_K, Dtype::Q3_K,   Dtype::Q4_K,
+                                   Dtype::Q5_K,  Dtype::Q6_K, Dtype::IQ4_NL, Dtype::IQ4_XS,
+                                   Dtype::MXFP4, Dtype::NVFP4};
 
 // Blocks of every kind that has a branch of its own, in a number that leaves the last tile short.
-Values awkward_weights() {
+// Values for which ggml gives FP4 wrong scales are left out.
+Values awkward_weights(Dtype dtype) {
   std::mt19937 random(16);
   const auto normal = [&] { return std::normal_distribution<float>()(random); };
   const auto whole = [&](int most) { return static_cast<float>(random() % (most + 1)); };
@@ -36,11 +39,20 @@ Values awkward_weights() {
       [&](size_t i) { return i / 16 % 2 == 0 ? normal() : 0; },
       [&](size_t i) { return std::ldexp(normal(), -static_cast<int>(i / 32 % 150)); },
       [&](size_t i) { return std::ldexp(normal(), -static_cast<int>(i / 256 % 25) * 6); },
+      [&](size_t) { return 4e-15F * normal(); },
+      [&](size_t i) {
+        return std::ldexp(1 - whole(40) * 0x1p-24F, -static_cast<int>(i / 32 % 20)) *
+               (i % 32 == 5 ? 1.0F : 0.1F);
+      },
       [&](size_t) { return 1e-38F * normal(); },
       [&](size_t) { return 3000 * normal(); }};
   Values values;
   for (const auto& kind : kinds)
     for (size_t i = 0; i < 25 * 256; ++i) values.push_back(kind(i));
+  for (float& value : values) {
+    if (dtype == Dtype::MXFP4 && std::abs(value) < 0x1p-124F) value = 0;
+    if (dtype == Dtype::NVFP4) value = std::clamp(value, -1480.0F, 1480.0F);
+  }
   return values;
 }
 
@@ -81,13 +93,13 @@ class AgainstLibggml : public testing::Test {
 };
 
 TEST_F(AgainstLibggml, EveryTargetEncodesTheSameBytes) {
-  const Values drawn = awkward_weights();
-  for (const Dtype from : numbers::kPlainFloats) {
-    Blob in(drawn.size() * dtype_width(from));
-    Values exact(drawn.size());
-    ASSERT_TRUE(narrow(drawn, from, in));
-    widen(from, in, exact);
-    for (const Dtype to : kEncodedTypes) {
+  for (const Dtype to : kEncodedTypes) {
+    const Values drawn = awkward_weights(to);
+    for (const Dtype from : numbers::kPlainFloats) {
+      Blob in(drawn.size() * dtype_width(from));
+      Values exact(drawn.size());
+      ASSERT_TRUE(narrow(drawn, from, in));
+      widen(from, in, exact);
       const Blob expected = ggml.quantize(to, exact);
       on_every_target([&] {
         EXPECT_EQ(first_other_block(to, encoded(from, in, to).value(), expected),
@@ -102,7 +114,8 @@ TEST_F(AgainstLibggml, EveryTargetDecodesTheSameBits) {
   for (const auto& [number, from] : kGgmlTypes) {
     if (number > kLastTypeOfLibggml || !is_block_type(from) || !can_decode_blocks(from)) continue;
     const Blob blocks = random_blocks(from);
-    const Values values = ggml.dequantize(from, blocks);
+    Values values(blocks.size() / dtype_width(from) * dtype_block(from));
+    ggml.dequantize(from, blocks, values);
     for (const Dtype to : numbers::kPlainFloats) {
       // The factor lets F16 hold the largest.
       const float factor = to == Dtype::F16 ? 1e-6F : 1;
@@ -147,8 +160,8 @@ TEST_F(AgainstLibggml, FindsTheScalesThatGgmlChecks) {
 }
 
 TEST(GgmlBlocks, EveryTargetAgrees) {
-  const Values drawn = awkward_weights();
   for (const Dtype to : kEncodedTypes) {
+    const Values drawn = awkward_weights(to);
     const Blob expected = encoded(Dtype::F32, std::as_bytes(std::span(drawn)), to).value();
     on_every_target([&] {
       EXPECT_TRUE(encoded(Dtype::F32, std::as_bytes(std::span(drawn)), to) == expected)
@@ -158,7 +171,7 @@ TEST(GgmlBlocks, EveryTargetAgrees) {
 }
 
 TEST(GgmlBlocks, RefusesWhatNoScaleCanHold) {
-  for (const float bad : {numbers::kNan, numbers::kInfinity, -1e9F, 1e30F}) {
+  for (const float bad : {numbers::kNan, numbers::kInfinity, -2e9F, 1e30F}) {
     Values values(1280, 0.5F);
     values[1100] = bad;
     for (const Dtype to : kEncodedTypes)
@@ -167,6 +180,39 @@ TEST(GgmlBlocks, RefusesWhatNoScaleCanHold) {
             << dtype_name(to) << bad;
       });
   }
+}
+
+TEST(GgmlBlocks, RefusesAScaleThatOverflows) {
+  for (const Dtype to : kEncodedTypes) {
+    Values values(256, 0.5F);
+    values[100] = to == Dtype::NVFP4 ? -2800 : -1e9F;
+    EXPECT_EQ(encoded(Dtype::F32, std::as_bytes(std::span(values)), to).has_value(),
+              to == Dtype::MXFP4)
+        << dtype_name(to);
+  }
+}
+
+TEST(GgmlBlocks, FloatCodesKeepEveryValueThatTheyCanHold) {
+  const Float8Values& e4m3 = *float8_values(Dtype::F8_E4M3);
+  for (const Dtype to : {Dtype::MXFP4, Dtype::NVFP4, Dtype::F8_E4M3}) {
+    Values values;
+    for (int code = 0; code < 127; ++code) {
+      for (size_t i = 0; i < 64; ++i) {
+        const float level = static_cast<float>(kFp4Levels[i % 16]) / 2;
+        values.push_back(to == Dtype::MXFP4   ? std::ldexp(level, code - 127)
+                         : to == Dtype::NVFP4 ? level * e4m3[code]
+                                              : e4m3[code + i % 2 * 128]);
+      }
+    }
+    on_every_target([&] {
+      Values again(values.size());
+      const Blob blocks = encoded(Dtype::F32, std::as_bytes(std::span(values)), to).value();
+      widen(Dtype::F32, decoded(to, blocks, Dtype::F32).value(), again);
+      EXPECT_TRUE(again == values) << dtype_name(to);
+    });
+  }
+  const float large = 465;
+  EXPECT_FALSE(encoded(Dtype::F32, std::as_bytes(std::span(&large, 1)), Dtype::F8_E4M3));
 }
 
 TEST(GgmlBlocks, EveryTargetDecodesAlikeAndRefusesWhatIsNotFinite) {

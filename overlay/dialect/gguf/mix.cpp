@@ -1,8 +1,10 @@
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
-#include "overlay/dialect/gguf/gguf_model.h"
+#include "overlay/dialect/gguf/companions.h"
+#include "overlay/model/quant/decoded_weights.h"
 #include "overlay/model/quant/forms.h"
 
 namespace graftfs {
@@ -83,6 +85,22 @@ class TypeChooser {
   std::vector<std::string_view> values_;
 };
 
+// A weight that was decoded and then left alone is stored as before, so that it is rounded only
+// once more, or not at all.
+void undo_decoding(Checkpoint& model) {
+  for (const auto& entry : model.decoded)
+    if (const Tensor* stored = find_stored_form(model, entry.first))
+      model.tensors.at(entry.first) = *stored;
+  split_gguf_scales(model.tensors);
+}
+
+// A scale of the weight's own stays beside it, so it needs no thought here.
+Tensor in_type(const Tensor& tensor, Dtype dtype) {
+  if (tensor.dtype() == dtype) return tensor;
+  if (!holds_gguf_codes(tensor)) return encode_ggml(tensor, dtype);
+  return encode_ggml(decode_ggml(tensor, is_block_type(dtype) ? Dtype::F32 : dtype), dtype);
+}
+
 }  // namespace
 
 bool takes_part_in_mix(std::string_view name, const Tensor& tensor) {
@@ -94,24 +112,24 @@ void apply_mix(Checkpoint& model, const SchemeEntry& mix, Diagnostics& diagnosti
   if (gguf_of(model).family().empty())
     fail("graftfs does not know which tensors of the architecture '{:.100}' may be quantized",
          gguf_of(model).architecture());
+  undo_decoding(model);
+  const DecodedWeights decoded = std::exchange(model.decoded, {});
   const TypeChooser chooser(model, mix);
   std::map<std::pair<Dtype, Dtype>, uint64_t> fallbacks;
-  uint64_t kept = 0;
+  uint64_t kept = 0, requantized = 0;
   for (auto& [name, tensor] : model.tensors) {
     if (!takes_part_in_mix(name, tensor)) continue;
-    if (tensor.dtype() == Dtype::MXFP4) {
+    if (tensor.dtype() == Dtype::MXFP4 && !decoded.contains(name)) {
       ++kept;
       continue;
     }
-    if (!is_plain_float(tensor.dtype()))
-      fail("{} is {} already, and would lose more; start from BF16, F16 or F32", name,
-           dtype_name(tensor.dtype()));
     const uint64_t columns = tensor.shape().back();
     // ggml takes a matrix of one row for a vector.
     if (is_block_type(mix.main_dtype) && element_count(tensor.shape()) == columns) continue;
     const Dtype wanted = chooser.choose(name, columns), dtype = fitting_type(wanted, columns);
     if (dtype != wanted) ++fallbacks[{wanted, dtype}];
-    tensor = encode_ggml(tensor, dtype);
+    if (holds_gguf_codes(tensor) && is_block_type(dtype) && dtype != tensor.dtype()) ++requantized;
+    tensor = with_context(name, [dtype, own = tensor] { return in_type(own, dtype); });
   }
   const uint32_t file_type =
       kept > 0 && !is_block_type(mix.main_dtype) ? kMxfp4FileType : mix.file_type;
@@ -124,6 +142,10 @@ void apply_mix(Checkpoint& model, const SchemeEntry& mix, Diagnostics& diagnosti
                        "{} in place of {} for {}, whose rows are no multiple of {}",
                        dtype_name(types.second), dtype_name(types.first), count_of(count, "tensor"),
                        dtype_block(types.first));
+  if (requantized > 0)
+    diagnostics.report(code::kStepNote,
+                       "quantized {} a second time, which loses more than starting from floats",
+                       count_of(requantized, "tensor"));
   if (kept > 0)
     diagnostics.report(code::kStepNote, "MXFP4 stays for {} of experts", count_of(kept, "stack"));
 }

@@ -1,11 +1,16 @@
 #include <algorithm>
+#include <cmath>
+#include <cstring>
 
 #include "base/error.h"
+#include "codec/arithmetic.h"
 #include "codec/ggml.h"
+#include "overlay/model/quant/encoder.h"
 #include "overlay/model/quant/format.h"
 #include "overlay/model/quant/forms.h"
 #include "overlay/tensor/arithmetic.h"
-#include "overlay/tensor/job.h"
+#include "overlay/tensor/reduction.h"
+#include "overlay/tensor/reshape.h"
 
 namespace graftfs {
 namespace {
@@ -51,10 +56,52 @@ Tensor scaled_values(const Tensor& blocks, const Tensor* factors, Dtype dtype) {
   return block_job(std::move(spec), dtype, blocks.shape(), dtype_block(from));
 }
 
+// FP8 and NVFP4 have little range, which the scale must make the values fill. It changes only by a
+// power of two, so that a value which is the same as before keeps its digits.
+float refitted_scale(float scale, float largest, Dtype dtype) {
+  if (scale == 0) scale = 1;
+  if (largest == 0 || !std::isfinite(largest / scale)) return scale;
+  // Anything up to 464 rounds to E4M3's largest number.
+  const float room = dtype == Dtype::NVFP4 ? 6 * 460 : 460;
+  int exponent = 0;
+  std::frexp(largest / scale / room, &exponent);
+  return std::ldexp(scale, exponent);
+}
+
+// Returns the scales that suit the values, as F32, and their reciprocals.
+std::array<Tensor, 2> scales_for(const Tensor& values, const Tensor& before, Dtype dtype) {
+  const uint64_t count = element_count(before.shape()), size = count * sizeof(float);
+  if (count == 0 || (count > 1 && (values.shape().size() != 3 || values.shape()[0] != count)))
+    fail(step_key("skip"), "its shape {} does not fit its {} scales; `skip` it",
+         shape_text(values.shape()), count);
+  JobSpec spec{.label = "scale",
+               .definition = fmt::format("1 {}", dtype_name(dtype)),
+               .units = count,
+               .inputs = {{cast_tensor(before, Dtype::F32).data(), sizeof(float)}},
+               .outputs = {{size, sizeof(float)}, {size, sizeof(float)}}};
+  for (uint64_t place = 0; (dtype == Dtype::NVFP4 || dtype == Dtype::F8_E4M3) && place < count;
+       ++place)
+    spec.reductions.push_back(largest_magnitude_of({count > 1 ? take(values, place) : values}));
+  spec.kernel = [dtype](const Pass& pass) {
+    std::vector<float> scales(pass.count), reciprocals;
+    widen(Dtype::F32, pass.in[0], scales);
+    for (float& scale : scales) {
+      float largest = 0;
+      if (const auto& all = pass.job.reductions(); !all.empty())
+        std::memcpy(&largest, all[pass.first + reciprocals.size()]->value().data(), sizeof largest);
+      scale = refitted_scale(scale, largest, dtype);
+      reciprocals.push_back(1 / scale);
+    }
+    return narrow(scales, Dtype::F32, pass.out[0]) && narrow(reciprocals, Dtype::F32, pass.out[1]);
+  };
+  const std::vector<DataPtr> outputs = make_job(std::move(spec));
+  return {Tensor(Dtype::F32, before.shape(), outputs[0]), Tensor(Dtype::F32, {count}, outputs[1])};
+}
+
 }  // namespace
 
 Tensor encode_ggml(const Tensor& tensor, Dtype dtype) {
-  if (!is_block_type(dtype)) return cast_tensor(tensor, dtype);
+  if (is_plain_float(dtype)) return cast_tensor(tensor, dtype);
   const Dtype from = tensor.dtype();
   return block_job(
       {.label = fmt::format("quantize {}", dtype_name(dtype)),
@@ -66,7 +113,23 @@ Tensor encode_ggml(const Tensor& tensor, Dtype dtype) {
 }
 
 Tensor encode_ggml_like(const Tensor& values, const Tensor& like) {
-  return encode_ggml(values, like.dtype());
+  const Quantized* joined = like.quantized();
+  const Dtype dtype = joined != nullptr ? joined->parts.front().tensor.dtype() : like.dtype();
+  if (!is_plain_float(dtype) && !can_encode_blocks(dtype))
+    fail(step_key("skip"), "graftfs does not encode {}; `skip` it, and it stays {}",
+         dtype_name(dtype), dtype_name(values.dtype()));
+  if (joined == nullptr) return encode_ggml(values, dtype);
+
+  Quantized weight = *joined;
+  Tensor unscaled = values;
+  for (QuantizedPart& part : weight.parts) {
+    if (role_of(part) != PartRole::Scales) continue;
+    const auto [scales, reciprocals] = scales_for(values, part.tensor, dtype);
+    part.tensor = scales;
+    unscaled = scaled_values(values, &reciprocals, Dtype::F32);
+  }
+  weight.parts.front().tensor = encode_ggml(unscaled, dtype);
+  return {like.dtype(), values.shape(), std::move(weight)};
 }
 
 Tensor decode_ggml(const Tensor& weight, Dtype dtype) {
