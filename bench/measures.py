@@ -357,6 +357,17 @@ class Measures:
         against = "copying one model, and syncing"
         yield Measure("export of a slerp merge", against, None, ours, peer, is_extra=True)
 
+    def repacks(self) -> Iterator[Measure]:
+        rig, against = self.rig, "compressed-tensors' converter"
+        # The converter only renames ModelOpt's codes, so both sides wait for the disk.
+        for method, goal in {"AWQ": 5, "ModelOpt's NVFP4": None}.items():
+            model = self.made(method.split()[-1], partial(models.write_quantized, method=method))
+            target = [model, "--step", "repack: compressed-tensors"]
+            ours = partial(rig.export, target, rig.out, [model])
+            peer = self.work(partial(peers.repack, model, rig.out, method), [model])
+            name = f"export of {method}, repacked"
+            yield Measure(name, against, goal, ours, peer, 256, peer_repeats=1, is_extra=not goal)
+
     def chains(self) -> Iterator[Measure]:
         rig, matrix = self.rig, self.made("matrix", models.write_matrix)
         permute = ["--step", "permute: {tensors: '*', axes: [1, 0]}"]
@@ -452,5 +463,6 @@ class Measures:
             ("PyTorch's files", self.pytorch_files),
             ("GGUF", self.ggufs),
             ("Exports and merges", self.exports),
+            ("Repacking", self.repacks),
             ("Recovery", self.recoveries),
         ]

@@ -98,6 +98,10 @@ def write_weights(folder: Path, size: Size, shapes: Shapes, seed: int) -> None:
 
 def write_llama(folder: Path, size: Size, seed: int = 0) -> None:
     write_weights(folder, size, llama_shapes(size), seed)
+    write_llama_config(folder, size)
+
+
+def write_llama_config(folder: Path, size: Size, **changes: object) -> None:
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -110,7 +114,62 @@ def write_llama(folder: Path, size: Size, seed: int = 0) -> None:
         "vocab_size": size.vocabulary,
         "tie_word_embeddings": False,
     }
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | changes))
+
+
+def awq_parts(rows: int, columns: int) -> dict[str, torch.Tensor]:
+    groups = columns // 128
+    return {
+        "qweight": torch.randint(-(2**31), 2**31, (columns, rows // 8), dtype=torch.int32),
+        "qzeros": torch.randint(-(2**31), 2**31, (groups, rows // 8), dtype=torch.int32),
+        "scales": (torch.rand(groups, rows) / 100).half(),
+    }
+
+
+def modelopt_parts(rows: int, columns: int) -> dict[str, torch.Tensor]:
+    return {
+        "weight": torch.randint(256, (rows, columns // 2), dtype=torch.uint8),
+        "weight_scale": (torch.rand(rows, columns // 16) * 448).to(torch.float8_e4m3fn),
+        "weight_scale_2": torch.tensor(3e-5),
+        "input_scale": torch.tensor(0.01),
+    }
+
+
+# A weight's parts, the config, and how many layers take the room of one in BF16.
+QUANTIZED = {
+    "AWQ": (
+        awq_parts,
+        {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"},
+        3.85,
+    ),
+    "ModelOpt's NVFP4": (
+        modelopt_parts,
+        {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]},
+        3.55,
+    ),
+}
+
+
+def write_quantized(folder: Path, size: Size, method: str) -> None:
+    """Random codes, in so many layers that it is as large as the BF16 model."""
+    parts_of, settings, factor = QUANTIZED[method]
+    size = replace(size, layers=round(size.layers * factor))
+    torch.manual_seed(0)
+    shards = list(in_shards(llama_shapes(size), int(size.shard_bytes * factor)))
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        tensors = {}
+        for name, shape in shard.items():
+            if name.endswith("_proj.weight"):
+                module = name.removesuffix("weight")
+                tensors |= {module + part: each for part, each in parts_of(*shape).items()}
+            else:
+                tensors[name] = (torch.randn(shape) * 0.02).half()
+        save_file(tensors, folder / file, {"format": "pt"})
+        weight_map |= dict.fromkeys(tensors, file)
+    write_index(folder, weight_map)
+    write_llama_config(folder, size, dtype="float16", quantization_config=settings)
 
 
 def write_as_bin(folder: Path, model: Path) -> None:

@@ -9,6 +9,11 @@ import mlx.core as mx
 import peft
 import torch
 import transformers
+from compressed_tensors.entrypoints.convert import (
+    AutoAWQConverter,
+    ModelOptNvfp4Converter,
+    convert_checkpoint,
+)
 from llmcompressor import model_free_ptq
 from mergekit.config import MergeConfiguration
 from mergekit.merge import MergeOptions, run_merge
@@ -35,6 +40,17 @@ def convert_with_torch(model: Path, out: Path) -> None:
 
 def compress(model: Path, out: Path, preset: str) -> None:
     model_free_ptq(str(model), str(out), preset, ignore=["lm_head", "model.embed_tokens"])
+
+
+def repack(model: Path, out: Path, method: str) -> None:
+    """Like an export, it ends when the files are on the disk."""
+    converter = (
+        AutoAWQConverter()
+        if method == "AWQ"
+        else ModelOptNvfp4Converter(ignore=["lm_head"], targets=["re:.*_proj$"])
+    )
+    convert_checkpoint(model, out, converter)
+    os.sync()
 
 
 def merge_with_peft(model: Path, out: Path, adapter: Path) -> None:

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "overlay/dialect/transformers.h"
 #include "overlay/model/layout/experts.h"
+#include "overlay/model/quant/format.h"
 #include "overlay/model/quant/reshape_weights.h"
 #include "overlay/tensor/reshape.h"
 
@@ -45,7 +46,7 @@ class ExpertMover {
 
  private:
   bool is_stack_to_part(const std::string& name, const Tensor& tensor) const {
-    if (tensor.is_absent() || tensor.quantized() != nullptr ||
+    if (tensor.is_absent() || (tensor.quantized() != nullptr && !is_chosen(name)) ||
         !is_stacked_experts(layout_, name, tensor))
       return false;
     return !for_mlx_ || !name.ends_with(".weight") ||
@@ -95,16 +96,14 @@ class ExpertMover {
 
   // Cuts one of `count` fused projections out of `whole`, whose `axis` runs along the outputs.
   Tensor projection(const Tensor& whole, size_t axis, uint64_t place, uint64_t count) const {
-    Shape shape = whole.shape();
+    const Shape& shape = whole.shape();
     if (shape[axis] % count != 0)
       fail(step_key("skip"),
            "{} has an odd number of rows, so it cannot be split into gate and up; `skip` it",
            shape_text(shape));
-    const uint64_t rows = shape[axis] /= count;
-    if (!layout_.has(Trait::InterleavesExperts)) return cut(whole, axis, place * rows, rows);
-    Shape paired = shape;
-    paired.insert(paired.begin() + static_cast<ptrdiff_t>(axis) + 1, count);
-    return reshape(cut(reshape(whole, paired), axis + 1, place, 1), shape);
+    if (layout_.has(Trait::InterleavesExperts)) return take_alternate(whole, axis, place, count);
+    const uint64_t rows = shape[axis] / count;
+    return cut_weight(whole, axis, place * rows, rows);
   }
 
   void part(const std::string& holder, const std::string& name, const Tensor& stack) {
@@ -114,7 +113,8 @@ class ExpertMover {
     const char* suffix = is_bias ? ".bias" : ".weight";
     const std::vector<std::string> parts =
         for_mlx_ ? layout_.names().mlx_projections(stem) : layout_.names().projections(stem);
-    const bool turned = !is_bias && is_transposed_stack(tensors_, layout_, name);
+    // `repack` has turned the stacks that are quantized already.
+    const bool turned = !is_bias && is_plain(stack) && is_transposed_stack(tensors_, layout_, name);
     parted_ += is_bias ? 0 : 1;
     outcome_.transposed += turned ? 1 : 0;
     if (stack.shape().size() < 2) fail("{} is not a stack of experts", shape_text(stack.shape()));
@@ -129,7 +129,7 @@ class ExpertMover {
     if (experts > kMaxTensors / parts.size())
       fail("{} experts are over the limit of {} tensors", experts, kMaxTensors);
     for (uint64_t expert = 0; expert < experts; ++expert) {
-      const Tensor whole = turned ? permute(take(stack, expert), {1, 0}) : take(stack, expert);
+      const Tensor whole = turned ? permute(take_weight(stack, expert), {1, 0}) : take_weight(stack, expert);
       for (size_t place = 0; place < parts.size(); ++place)
         put(fmt::format("{}.{}.{}{}", holder, expert, parts[place], suffix),
             projection(whole, 0, place, parts.size()), is_chosen(name));

@@ -69,7 +69,8 @@ class MlxDialect final : public TransformersDialect {
                bool is_default_choice, Diagnostics& diagnostics) const override {
     model.dialect = this;
     model.is_converted = true;
-    note_declared_dtype(layout, model.tensors.at(experts.chosen[0]).dtype(), diagnostics);
+    if (const Tensor& first = model.tensors.at(experts.chosen[0]); is_plain(first))
+      note_declared_dtype(layout, first.dtype(), diagnostics);
     if (is_default_choice &&
         (model.loader == Loader::MlxLm || experts.stacked + experts.transposed > 0))
       encode_precise_weights(experts.chosen, model.tensors, layout);

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "overlay/model/quant/decoded_weights.h"
 #include "overlay/model/quant/forms.h"
 #include "overlay/model/quant/stored_weights.h"
 
 namespace graftfs {
+inline void restore_companions(Tensors&, std::string_view, const DecodedWeight&) {} //TEMP
 namespace {
 
 // The value of `repack` for a family of schemes, and a scheme of it that loses little.

@@ -243,8 +243,6 @@ class Converter {
         gguf_(result_.header.emplace<GgufModel>()) {}
 
   Checkpoint run(BlockMover* mover) && {
-    if (layout_.has(Trait::MlxShiftsNorms) && has_mlx_norms(source_) == true)
-      fail("this model's norms and convolutions are in MLX's form; start from the Hub's layout");
     choose_rope();
     check_assumptions();
     check_window();

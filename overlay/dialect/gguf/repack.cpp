@@ -11,12 +11,16 @@
 namespace graftfs {
 namespace {
 
-// Whether llama.cpp b9222 multiplies a weight by its `.scale`. Elsewhere it would load the scale
-// and ignore it, or refuse the file.
-bool applies_scale(std::string_view architecture, std::string_view name) {
-  if (getenv("ALLSCALES")) return true;
-  (void)architecture; (void)name;
-  return false;
+// Whether llama.cpp b9222 multiplies a weight by its `.scale`. Elsewhere it loads the scale and
+// ignores it, or refuses the file. `tensors` has the weight's bias, whose name comes first.
+bool applies_scale(const Tensors& tensors, std::string_view architecture, std::string_view name) {
+  const std::string_view module = module_of(name), kind = leaf_of(module);
+  const bool scales_all =
+      is_one_of(architecture, {"llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe"});
+  // There it would scale the bias too.
+  if (kind.starts_with("ffn_")) return scales_all && !tensors.contains(std::string(module) + ".bias");
+  return (kind.starts_with("attn_") || kind.starts_with("ssm_")) &&
+         (scales_all || is_one_of(architecture, {"qwen2", "gemma3", "phi3", "gpt-oss"}));
 }
 
 // Joins one scale of each weight, or of each matrix of a stack. Null unless all have one.
@@ -50,7 +54,7 @@ void write_file_type(Checkpoint& model) {
 
 }  // namespace
 
-Tensor BlockMover::in_blocks(const Move& move, std::string_view architecture, Tensors& result) {
+Tensor BlockMover::in_blocks(const Move& move, const ModelLayout& layout, std::string_view architecture, Tensors& result) {
   const std::string& name = move.target.name;
   const bool is_turned = std::ranges::count(move.target.transforms, "transposed") > 0;
   std::vector<CodeRows> rows;
@@ -68,10 +72,12 @@ Tensor BlockMover::in_blocks(const Move& move, std::string_view architecture, Te
       throw NoCounterpart("the experts of a stack must have one block type");
   }
   if (!takes_part_in_mix(name, blocks.front())) throw NoCounterpart("llama.cpp reads it only in F32");
+  if (name == kGgufEmbedding && blocks.front().dtype() == Dtype::NVFP4)
+    throw NoCounterpart("llama.cpp b9222 stops on a tied embedding in NVFP4");
   const std::optional<Tensor> scale =
       rows.size() == blocks.size() ? joined_scales(rows, &CodeRows::global_scale) : std::nullopt;
   if (std::ranges::any_of(rows, [](const CodeRows& own) { return own.global_scale.has_value(); }) &&
-      !(scale && applies_scale(architecture, name)))
+      !(scale && !layout.is_mtp(move.source) && applies_scale(result, architecture, name)))
     throw NoCounterpart("llama.cpp b9222 would not apply its global scale");
 
   std::optional<Tensor> tensor;
@@ -93,7 +99,7 @@ Tensor BlockMover::in_blocks(const Move& move, std::string_view architecture, Te
 
 Tensor BlockMover::move(const Move& move, const ModelLayout& layout, std::string_view architecture,
                         Tensors& result) try {
-  return in_blocks(move, architecture, result);
+  return in_blocks(move, layout, architecture, result);
 } catch (const NoCounterpart& cause) {
   std::vector<Tensor> values = move.weights;
   for (Tensor& weight : values)

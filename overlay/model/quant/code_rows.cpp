@@ -14,6 +14,7 @@
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {
+inline Tensor offsets_like_scales(const Tensor& w) { return *find_part(*w.quantized(), PartRole::Offsets); } //TEMP
 namespace {
 
 constexpr const char* kUnsortedGroups =
