@@ -38,6 +38,8 @@ struct GgufModel {
   std::set<std::string> dropped = {};
   // What the upkeep after a step found. The check of the finished view reports it.
   Diagnostics unreported = {};
+  // What general.file_type was before `dequantize`, for `quantize: same`.
+  std::optional<GgufValue> quantized_file_type = {};
 
   std::string architecture() const;
 
@@ -83,7 +85,8 @@ void split_gguf_scales(Tensors& tensors);
 // Returns false for the tensors that llama.cpp wants in F32: vectors, norms, routers, convolutions.
 bool takes_part_in_mix(std::string_view name, const Tensor& tensor);
 
-// Gives each tensor the type that llama-quantize would without an importance matrix. MXFP4 stays.
+// Gives each tensor the type that llama-quantize would without an importance matrix, also one that
+// is quantized already. MXFP4 stays, unless `dequantize` has decoded it.
 void apply_mix(Checkpoint& model, const SchemeEntry& mix, Diagnostics& diagnostics);
 
 // Sets the keys of a view's `output.metadata`, and drops those that are null.
