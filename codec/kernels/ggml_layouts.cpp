@@ -70,6 +70,7 @@ void q2_k_factors(const uint8_t* block, Factors* out) {
 void q3_k_factors(const uint8_t* block, Factors* out) {
   constexpr BitField kLow{96, 4, 8}, kHigh{104, 2, 4};
   const float scale = half_at(block + 108);
+#pragma GCC unroll 16
   for (size_t i = 0; i < 16; ++i)
     out[i] = multiples(scale, (kLow.read(block, i) | kHigh.read(block, i) << 4) - 32);
 }
@@ -93,6 +94,7 @@ void q6_k_factors(const uint8_t* block, Factors* out) {
 void iq4_xs_factors(const uint8_t* block, Factors* out) {
   constexpr BitField kLow{4, 4, 1}, kHigh{2, 2, 1};
   const float scale = half_at(block);
+#pragma GCC unroll 8
   for (size_t i = 0; i < 8; ++i)
     out[2 * i] = out[2 * i + 1] =
         multiples(scale, (kLow.read(block, i) | kHigh.read(block, i) << 4) - 32);
@@ -162,6 +164,7 @@ void add_field(BitField field, unsigned up, BlockRun blocks, uint8_t* codes) {
   for (size_t first = 0; field.bits != 0 && first < blocks.values; first += 8) {
     const auto add = [&](const auto& eight_at) {
       const uint8_t* from = blocks.bytes + field.byte_of(first);
+#pragma GCC unroll 4
       for (size_t block = 0; block < blocks.count; ++block) {
         uint8_t* to = codes + block * blocks.values + first;
         const uint64_t sum = number_at<uint64_t>(to) | eight_at(from + block * blocks.width);
