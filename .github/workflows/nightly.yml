@@ -13,7 +13,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        stage: [wheel, packages, arm64, address, fuzz, sweep]
+        stage: [wheel, packages, arm64, address, slow, fuzz, sweep]
     uses: ./.github/workflows/stage.yml
     with:
       command: .ci/nightly ${{ matrix.stage }}

@@ -71,8 +71,9 @@ Checkpoint Step::apply(Checkpoint model, const Node& arguments, StepContext& con
   const Tensors before = model.tensors;
   const DecodedWeights known = model.decoded;
   model = change(std::move(model), arguments, context);
-  // `quantize` uses them up, or leaves the weights under their names.
-  if (name != "quantize") model.decoded = follow_decoded(known, before, model.tensors);
+  // These use them up, or leave the weights under their names.
+  if (!is_one_of(name, {"quantize", "repack"}))
+    model.decoded = follow_decoded(known, before, model.tensors);
   return model;
 }
 
