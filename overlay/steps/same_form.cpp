@@ -3,23 +3,15 @@
 #include <algorithm>
 
 #include "overlay/dialect/dialect.h"
-#include "overlay/model/names.h"
 #include "overlay/model/quant/decoded_weights.h"
 #include "overlay/model/quant/encoder.h"
 #include "overlay/model/quant/forms.h"
 #include "overlay/model/quant/reshape_weights.h"
-#include "overlay/model/quant/stored_weights.h"
 #include "overlay/recipe/selection.h"
 #include "overlay/tensor/arithmetic.h"
 
 namespace graftfs {
 namespace {
-
-// Returns the start of the name up to its layer's number, or "" if it has none.
-std::string layer_around(std::string_view name) {
-  const auto layer = cut_at_layer(name);
-  return std::string(name.substr(0, layer ? name.size() - layer->rest.size() : 0));
-}
 
 Names decoded_names(const Checkpoint& model, const Node& arguments, StepContext& context) {
   const Node *patterns = arguments.find("tensors"), *skip = arguments.find("skip");
@@ -94,8 +86,7 @@ Checkpoint quantize_as_stored(Checkpoint model, const Node& arguments, StepConte
           name, std::make_shared<DecodedWeight>(DecodedWeight{weight, known.decoded, {}, values}));
     }
     add_weights(model.tensors, {{name, weight}});
-    for (const auto& [own, tensor] : known.companions)
-      model.tensors.emplace(own.starts_with('.') ? layer_around(name) + own : own, tensor);
+    restore_companions(model.tensors, name, known);
   }
   model.dialect->split_scales(model.tensors);
 
@@ -107,24 +98,6 @@ Checkpoint quantize_as_stored(Checkpoint model, const Node& arguments, StepConte
                    "how much of it survives",
                    count_of(forms.size(), "changed weight"));
   return model;
-}
-
-size_t set_aside_leftover_scales(Checkpoint& model) {
-  const Tensors before = model.tensors;
-  const size_t count = drop_leftover_scales(model.tensors);
-  for (const auto& [name, tensor] : before) {
-    if (model.tensors.contains(name)) continue;
-    // It goes with any tensor of its own layer, whatever number that gets.
-    const std::string layer = layer_around(name);
-    const auto host = model.tensors.lower_bound(layer.empty() ? "" : layer + ".");
-    if (host == model.tensors.end() || !is_plain(host->second)) continue;
-    auto& known = model.decoded[host->first];
-    DecodedWeight weight = known ? *known : DecodedWeight{host->second, host->second};
-    const bool is_beside = layer == layer_around(host->first);
-    weight.companions.push_back({is_beside ? name.substr(layer.size()) : name, tensor});
-    known = std::make_shared<const DecodedWeight>(std::move(weight));
-  }
-  return count;
 }
 
 }  // namespace graftfs

@@ -10,7 +10,4 @@ inline constexpr std::string_view kSameScheme = "same";
 // Gives each decoded weight its stored bytes again or, if it has changed, their form.
 Checkpoint quantize_as_stored(Checkpoint model, const Node& arguments, StepContext& context);
 
-// Removes what only a quantized model uses, and remembers it for the above. Returns how many.
-size_t set_aside_leftover_scales(Checkpoint& model);
-
 }  // namespace graftfs

@@ -3,12 +3,20 @@
 #include <unordered_map>
 
 #include "base/error.h"
+#include "overlay/model/names.h"
 #include "overlay/model/quant/forms.h"
+#include "overlay/model/quant/stored_weights.h"
 
 namespace graftfs {
 namespace {
 
 using Remembered = DecodedWeights::mapped_type;
+
+// Returns the start of the name up to its layer's number, or "" if it has none.
+std::string layer_around(std::string_view name) {
+  const auto layer = cut_at_layer(name);
+  return std::string(name.substr(0, layer ? name.size() - layer->rest.size() : 0));
+}
 
 std::vector<SourceSpan> spans_read_by(const Data& data) {
   Needs needs;
@@ -101,6 +109,29 @@ DecodedWeights follow_decoded(const DecodedWeights& known, const Tensors& before
     if (weight) result.emplace_hint(result.end(), name, std::move(weight));
   }
   return result;
+}
+
+size_t set_aside_leftover_scales(Checkpoint& model) {
+  const Tensors before = model.tensors;
+  const size_t count = drop_leftover_scales(model.tensors);
+  for (const auto& [name, tensor] : before) {
+    if (model.tensors.contains(name)) continue;
+    // It goes with any tensor of its own layer, whatever number that gets.
+    const std::string layer = layer_around(name);
+    const auto host = model.tensors.lower_bound(layer.empty() ? "" : layer + ".");
+    if (host == model.tensors.end() || !is_plain(host->second)) continue;
+    auto& known = model.decoded[host->first];
+    DecodedWeight weight = known ? *known : DecodedWeight{host->second, host->second};
+    const bool is_beside = layer == layer_around(host->first);
+    weight.companions.push_back({is_beside ? name.substr(layer.size()) : name, tensor});
+    known = std::make_shared<const DecodedWeight>(std::move(weight));
+  }
+  return count;
+}
+
+void restore_companions(Tensors& tensors, std::string_view name, const DecodedWeight& known) {
+  for (const auto& [own, tensor] : known.companions)
+    tensors.emplace(own.starts_with('.') ? layer_around(name) + own : own, tensor);
 }
 
 }  // namespace graftfs

@@ -20,4 +20,10 @@ const Tensor* find_stored_form(const Checkpoint& model, std::string_view name);
 DecodedWeights follow_decoded(const DecodedWeights& known, const Tensors& before,
                               const Tensors& after);
 
+// Removes what only a quantized model uses, and remembers it as companions. Returns how many.
+size_t set_aside_leftover_scales(Checkpoint& model);
+
+// Adds the companions of the tensor that now has this name.
+void restore_companions(Tensors& tensors, std::string_view name, const DecodedWeight& known);
+
 }  // namespace graftfs
