@@ -69,8 +69,9 @@ Checkpoint Step::apply(Checkpoint model, const Node& arguments, StepContext& con
   if (model.decoded.empty() || name == "dequantize")
     return change(std::move(model), arguments, context);
   const Tensors before = model.tensors;
-  const DecodedWeights known = model.decoded;
+  DecodedWeights known = model.decoded;
   model = change(std::move(model), arguments, context);
+  known.insert(model.decoded.begin(), model.decoded.end());  // What the step itself found out.
   // These use them up, or leave the weights under their names.
   if (!is_one_of(name, {"quantize", "repack"}))
     model.decoded = follow_decoded(known, before, model.tensors);

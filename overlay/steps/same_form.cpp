@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "overlay/dialect/dialect.h"
 #include "overlay/model/quant/decoded_weights.h"
 #include "overlay/model/quant/encoder.h"
@@ -75,9 +76,11 @@ Checkpoint quantize_as_stored(Checkpoint model, const Node& arguments, StepConte
   for (const std::string& name : names) {
     const DecodedWeight known = *model.decoded.extract(name).mapped();
     const Tensor values = model.tensors.extract(name).mapped();
-    if (is_block_type(known.stored.dtype()) && model.dialect->container() != "gguf")
-      fail("{} was {}, which only GGUF holds; leave out `base`, or name a scheme", name,
-           dtype_name(known.stored.dtype()));
+    const QuantFormat* format = format_of(known.stored);
+    const bool is_of_gguf = format != nullptr ? format->declaration->method == QuantMethod::Ggml
+                                              : is_block_type(known.stored.dtype());
+    if (is_of_gguf && model.dialect->container() != "gguf")
+      fail("{} had a type that only GGUF holds; leave out `base`, or name a scheme", name);
     Tensor weight = is_encoded(known.stored) ? known.stored : values;
     kept += is_encoded(weight) && !forms.contains(name) ? 1 : 0;
     if (const auto form = forms.find(name); form != forms.end()) {
