@@ -1,5 +1,6 @@
 """Tiny models of each family that becomes GGUF, with tokenizers that are trained on the spot."""
 
+import functools
 import io
 import json
 
@@ -335,6 +336,12 @@ def write_family(folder, family, seed=0, dtype=torch.bfloat16, **changes):
     if model_type == "phi3":
         edit_config(folder, as_transformers_4)
     return folder
+
+
+@functools.cache
+def shared_family(root, family):
+    """It is written once for all tests, which must not change it."""
+    return write_family(root / f"tiny-{family}", family)
 
 
 def auto_class(model_type):

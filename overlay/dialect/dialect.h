@@ -6,6 +6,9 @@
 
 namespace graftfs {
 
+// Merges an adapter into a model that has transformers' names.
+using AdapterMerge = std::function<void(Checkpoint& model, const Checkpoint& adapter)>;
+
 // How a family of loaders names tensors and keeps settings. Each checkpoint has one, and steps ask
 // it for whatever differs between them. A dialect has no state of its own.
 class Dialect {
@@ -35,6 +38,22 @@ class Dialect {
 
   // Converts a model to the dialect that conversions start from. Throws if graftfs cannot.
   virtual Checkpoint to_transformers(Checkpoint model, Diagnostics& diagnostics) const = 0;
+
+  // Whether its models have a config and a tokenizer's files. Others get them from a base.
+  virtual bool has_config() const { return true; }
+
+  // Gives a model without a config the names, dtypes and files of `base`, which may lack weights.
+  // Its weights are decoded. `dtype` overrules the base's dtypes.
+  virtual Checkpoint to_base(const Checkpoint& model, const Checkpoint& /*base*/,
+                             std::optional<Dtype> /*dtype*/, Diagnostics& /*diagnostics*/) const {
+    return model;
+  }
+
+  // Runs `merge` on the model as an adapter knows it.
+  virtual void merge_adapter(Checkpoint& model, const Checkpoint& adapter,
+                             const AdapterMerge& merge, Diagnostics& /*diagnostics*/) const {
+    merge(model, adapter);
+  }
 
   // Converts a model of any dialect to this one, with a scheme of this one. `arguments` are those
   // of the `quantize` step.

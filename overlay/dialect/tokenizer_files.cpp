@@ -55,6 +55,13 @@ std::map<uint64_t, std::string> added_tokens(const Checkpoint& model) {
   return tokens;
 }
 
+void add_listed_tokens(const Checkpoint& model, Vocabulary& tokens) {
+  for (const auto& [id, text] : added_tokens(model)) {
+    tokens.resize(std::max<size_t>(tokens.size(), id + 1));
+    tokens[id] = token_hash(text);
+  }
+}
+
 // Returns the tokens of a SentencePiece model, and those that the other files add.
 Vocabulary piece_vocabulary(const Checkpoint& model) {
   Vocabulary tokens;
@@ -66,11 +73,7 @@ Vocabulary piece_vocabulary(const Checkpoint& model) {
     for (int id = 0; id < pieces.GetPieceSize(); ++id)
       tokens.push_back(token_hash(pieces.IdToPiece(id)));
   }
-  if (tokens.empty()) return tokens;
-  for (const auto& [id, text] : added_tokens(model)) {
-    tokens.resize(std::max<size_t>(tokens.size(), id + 1));
-    tokens[id] = token_hash(text);
-  }
+  if (!tokens.empty()) add_listed_tokens(model, tokens);
   return tokens;
 }
 
@@ -265,6 +268,16 @@ void take_end_tokens(Checkpoint& model, const Checkpoint& given) {
   for (const uint64_t id : generation_ends(given).ids)
     if (std::ranges::count(ids, id) == 0) ids.push_back(id);
   set_end_tokens(model, ids);
+}
+
+Vocabulary whole_vocabulary(const Checkpoint& model) {
+  Vocabulary tokens = tokenizer_set::try_vocabulary(model);
+  if (!tokens.empty()) tokenizer_set::add_listed_tokens(model, tokens);
+  return tokens;
+}
+
+std::string special_token_text(const Checkpoint& model, std::string_view role) {
+  return tokenizer_set::token_in_role(model, role);
 }
 
 std::optional<uint64_t> special_token_id(const Checkpoint& model, std::string_view role) {

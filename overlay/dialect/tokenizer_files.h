@@ -49,6 +49,12 @@ void check_token_rows(const Checkpoint& model, const ModelLayout& layout, Diagno
 // Makes generation stop at the end tokens of the generation config in `given` too.
 void take_end_tokens(Checkpoint& model, const Checkpoint& given);
 
+// Returns the tokens of whichever files the model has. It is empty if graftfs cannot read them.
+Vocabulary whole_vocabulary(const Checkpoint& model);
+
+// Returns the text of the token that has a role such as "eos_token", or "".
+std::string special_token_text(const Checkpoint& model, std::string_view role);
+
 // Returns the id of the token that has a role such as "pad_token", if the files tell.
 std::optional<uint64_t> special_token_id(const Checkpoint& model, std::string_view role);
 

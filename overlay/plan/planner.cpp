@@ -340,11 +340,13 @@ Checkpoint Planner::load_with_base(const Node& source, const LoadRequest& reques
   if (request.kind == LoadRequest::Kind::Adapter)
     base.refuse("an adapter that is merged into a model takes no `base`");
   if (request.kind == LoadRequest::Kind::FilesOnly) return load(base, request, context);
-  Checkpoint model = load(base, {}, context);
-  context.gets_base = true;
   const Node inner = without_base(source);
   if (has_base(inner)) inner.refuse("this source has two bases");
+  const bool gets_base = std::exchange(context.gets_base, true);
   Checkpoint saved = load_alone(inner, {}, context, true);
+  context.gets_base = gets_base;
+  Checkpoint model =
+      load_base_of(saved, [&](const LoadRequest& wanted) { return load(base, wanted, context); });
   add_scale_files(saved, base, context);
   context.begin("base", base.place());
   const TensorSnapshot before(saved.tensors.begin(), saved.tensors.end());

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "overlay/dialect/adapter_files.h"
+#include "overlay/dialect/dialect.h"
 #include "overlay/dialect/task_head.h"
 #include "overlay/format/format.h"
 #include "overlay/model/layout/ties.h"
@@ -212,6 +213,20 @@ void rename_adapter_modules(LoraAdapter& adapter, const Node& mapping, StepConte
     mapping.refuse("two modules of the adapter would be called '{}'", renamed.begin()->first);
 }
 
+// A GGUF has only the language model.
+void drop_tower_modules(LoraAdapter& adapter, const ModelLayout& layout, Diagnostics& context) {
+  const size_t count = std::erase_if(adapter.modules, [&](const auto& module) {
+    return layout.is(module.first + ".weight", Mark::Tower);
+  });
+  if (adapter.modules.empty())
+    fail("the adapter changes only a vision or audio tower, which the model does not have");
+  if (count > 0)
+    context.report(code::kUnmergedWeights,
+                   "left out {} of the adapter for vision and audio, which the model does not "
+                   "have; text is not affected, but an mmproj file stays without the adapter",
+                   count_of(count, "module"));
+}
+
 void untie_if_changed(Checkpoint& model, const ModelLayout& layout, const Ties& ties,
                       const LoraAdapter& adapter, const std::vector<LoraTarget>& targets,
                       SavedTensors& saved, Diagnostics& context) {
@@ -301,14 +316,19 @@ bool choose_adapter(Checkpoint& model, const Checkpoint& source, const Node& arg
 }
 
 Checkpoint apply_lora(Checkpoint model, const Node& arguments, StepContext& context) {
-  const ModelLayout layout(model);
   const Checkpoint source =
       context.load(arguments.at("from"), {.kind = LoadRequest::Kind::Adapter});
   if (!choose_adapter(model, source, arguments, context)) return model;
-  LoraAdapter adapter(source, layout);
-  if (const Node* rename = arguments.find("rename"))
-    rename_adapter_modules(adapter, *rename, context);
-  merge_adapter(model, layout, adapter, source, arguments.at("scale"), context);
+  const Dialect& dialect = *model.dialect;
+  const auto merge = [&](Checkpoint& named, const Checkpoint& given) {
+    const ModelLayout layout(named);
+    LoraAdapter adapter(given, layout);
+    if (const Node* rename = arguments.find("rename"))
+      rename_adapter_modules(adapter, *rename, context);
+    if (!dialect.has_config()) drop_tower_modules(adapter, layout, context);
+    merge_adapter(named, layout, adapter, given, arguments.at("scale"), context);
+  };
+  dialect.merge_adapter(model, source, merge, context);
   return model;
 }
 

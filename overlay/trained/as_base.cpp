@@ -9,6 +9,7 @@
 #include "overlay/model/layout/stock.h"
 #include "overlay/model/lora/own_adapters.h"
 #include "overlay/model/names.h"
+#include "overlay/model/quant/decoded_weights.h"
 #include "overlay/model/quant/forms.h"
 #include "overlay/model/quant/stored_weights.h"
 #include "overlay/recipe/keys.h"
@@ -29,26 +30,38 @@ std::string label_or(const Checkpoint& model, const char* otherwise) {
   return model.stored ? model.stored->label : otherwise;
 }
 
-// Decodes what is quantized, which reads nothing yet. Returns whether anything was.
-bool make_plain(Checkpoint& model, std::optional<Dtype> dtype) {
-  if (model.dialect != &transformers_dialect())
-    fail("it is in the form of {}, and `base` works only on that of transformers",
-         model.dialect == &mlx_dialect() ? "MLX" : "GGUF");
+// Gives the model transformers' form and decodes what is quantized, which reads nothing yet.
+// Returns whether anything was quantized.
+bool make_plain(Checkpoint& model, std::optional<Dtype> dtype, Diagnostics& diagnostics) {
+  if (const Dialect& own = *model.dialect; &own != &transformers_dialect())
+    model = own.to_transformers(std::move(model), diagnostics);
   refuse_unknown_quantization(model);
   if (!dtype)
     if (const Json declared = ModelLayout(model).value(Setting::Dtype); declared.is_string())
       dtype = float_dtype_named(declared.get<std::string>());
   bool was_quantized = false;
-  for (auto& entry : model.tensors) {
-    if (format_of(entry.second) == nullptr) continue;
-    entry.second = with_context(entry.first,
-                                [&] { return decode(entry.second, dtype.value_or(Dtype::BF16)); });
+  for (const auto& [name, tensor] : model.tensors) {
+    if (format_of(tensor) == nullptr) continue;
+    decode_weight(model, name, Tensor(tensor), dtype.value_or(Dtype::BF16));
     was_quantized = true;
   }
-  if (!was_quantized) return false;
-  drop_leftover_scales(model.tensors);
-  erase_declaration(model);
-  return true;
+  if (was_quantized) {
+    drop_leftover_scales(model.tensors);
+    erase_declaration(model);
+  }
+  return was_quantized;
+}
+
+// A folder from which the weights were left out may still have their index, or Git LFS pointers.
+bool has_weights_at_top(const Checkpoint& folder) {
+  return std::ranges::any_of(folder.files, [](const auto& entry) {
+    const auto& [name, file] = entry;
+    if (contains(name, "/") || !is_usual_weights(name) || name.ends_with(kGgufEnding)) return false;
+    if (!file.folder || file.folder->is_remote()) return true;
+    const DataPtr data = file.open(name);
+    return data->size() < kLfsPointerStart.size() ||
+           read_all(*slice(data, 0, kLfsPointerStart.size())) != kLfsPointerStart;
+  });
 }
 
 // Tells the part of each tensor. A projector goes with its tower.
@@ -113,7 +126,10 @@ class BaseFitting {
   Checkpoint with_weights() && {
     Placement placement = find_placement(saved_, base_.tensors, ties_, layout_);
     if (placement.ambiguity) throw Error(*placement.ambiguity);
-    if (!placement.lora.is_alone) take_weights(placement);
+    if (!placement.lora.is_alone) {
+      take_weights(placement);
+      follow_stored_forms();
+    }
     if (!placement.lora.tensors.empty()) {
       widen();
       merge_held_lora(model_, placement.lora, saved_, diagnostics_);
@@ -126,7 +142,20 @@ class BaseFitting {
     return std::move(*this).finish();
   }
 
+  Checkpoint with_own_dialect() && {
+    model_ = saved_.dialect->to_base(saved_, base_, options_.dtype, diagnostics_);
+    return std::move(*this).finish();
+  }
+
  private:
+  // What the base knew of its own weights holds only for those that were taken from it.
+  void follow_stored_forms() {
+    DecodedWeights known = follow_decoded(saved_.decoded, saved_.tensors, model_.tensors);
+    for (const auto& entry : base_.decoded)
+      if (find_stored_form(model_, entry.first) != nullptr) known.insert(entry);
+    model_.decoded = std::move(known);
+  }
+
   // An untied head has the shape and the dtype of its embedding. Null for the head of a task.
   const Tensor* wanted(const std::string& name) const {
     const Ties::Group* group = base_.tensors.contains(name) ? nullptr : ties_.group_of(name);
@@ -224,14 +253,20 @@ class BaseFitting {
   void cast_all(std::optional<Dtype> only = {}) {
     const auto is_float = [](Dtype dtype) { return is_plain_float(dtype) || dtype == Dtype::F64; };
     for (auto& [name, tensor] : model_.tensors) {
+      if (tensor.is_absent()) continue;
       const Tensor* usual = wanted(name);
-      Dtype dtype = usual != nullptr ? usual->dtype() : tensor.dtype();
+      Dtype dtype = usual != nullptr && !usual->is_absent() ? usual->dtype() : tensor.dtype();
       if (is_float(dtype)) dtype = options_.dtype.value_or(dtype);
       if (dtype == tensor.dtype() || dtype != only.value_or(dtype)) continue;
       if (!is_float(tensor.dtype()) || !is_plain_float(dtype))
         fail("'{}' is {}, which graftfs does not convert to the base's {}", name,
              dtype_name(tensor.dtype()), dtype_name(dtype));
+      const bool is_as_decoded = find_stored_form(model_, name) != nullptr;
       tensor = cast_tensor(tensor, dtype);
+      if (!is_as_decoded) continue;
+      DecodedWeight known = *model_.decoded.at(name);
+      known.decoded = tensor;
+      model_.decoded[name] = std::make_shared<const DecodedWeight>(std::move(known));
     }
   }
 
@@ -278,23 +313,45 @@ class BaseFitting {
 
 }  // namespace
 
+Checkpoint load_base_of(const Checkpoint& saved,
+                        const std::function<Checkpoint(const LoadRequest&)>& load) {
+  if (saved.dialect->has_config()) return load({});
+  Checkpoint base = load({.kind = LoadRequest::Kind::FilesOnly, .may_be_merge = true});
+  // A view or a merge comes whole.
+  if (!base.tensors.empty()) return base;
+  const auto config = base.files.find(kConfigFile);
+  if (config == base.files.end() || has_weights_at_top(base)) return load({});
+  if (const FolderPtr folder = config->second.folder)
+    base.stored = std::make_shared<StoredWeights>(
+        StoredWeights{.folder = folder, .label = folder->label(), .sound = false});
+  std::erase_if(base.files, [](const auto& file) { return stands_for_weights(file.first); });
+  erase_declaration(base);
+  return base;
+}
+
 Checkpoint show_as_base(Checkpoint saved, Checkpoint base, const BaseOptions& options,
                         Diagnostics& diagnostics) {
   const bool is_adapter =
       saved.stem.starts_with("adapter") && saved.files.contains(kAdapterConfigFile);
   with_context(label_or(base, "the base"), [&] {
-    if (holds_only_an_adapter(base)) fail("it is an adapter, and a base must be a whole model");
+    if (!base.dialect->has_config())
+      fail("it is GGUF, and a base must have a config.json{}",
+           is_adapter ? "; make the GGUF the source, and give the adapter to `lora`" : "");
+    if (!base.tensors.empty() && holds_only_an_adapter(base))
+      fail("it is an adapter, and a base must be a whole model");
     merge_loaded_adapter(base, diagnostics);
     check_own_adapters(base, diagnostics);
     for (const OwnAdapter& own : own_adapters(base)) forget_adapter(base, own);
     base.adapters = {};
-    if (make_plain(base, options.dtype) && !options.dtype)
+    if (make_plain(base, options.dtype, diagnostics) && !options.dtype)
       diagnostics.report(code::kConfigsDiffer,
                          "the base is quantized, but the view is not unless `quantize` follows");
   });
   return with_context(label_or(saved, "the source"), [&] {
     if (is_adapter) return BaseFitting(saved, base, options, diagnostics).with_adapter();
-    make_plain(saved, Dtype::F32);
+    if (!saved.dialect->has_config())
+      return BaseFitting(saved, base, options, diagnostics).with_own_dialect();
+    make_plain(saved, Dtype::F32, diagnostics);
     return BaseFitting(saved, base, options, diagnostics).with_weights();
   });
 }

@@ -109,3 +109,13 @@ def test_a_module_of_another_kind_is_refused(made, tmp_path):
     source = shutil.copytree(made("qwen3"), tmp_path / "source")
     edit_config(source, lambda modules: modules[-1].update(type="own.Normalize"), "modules.json")
     assert "lost-module" in refusal("plan", source, *F16)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma-3"])
+def test_with_a_base_it_gives_the_same_vectors_again(family, made, tmp_path):
+    source = exported(made(family), tmp_path / "model.gguf", *F16)
+    weights = shutil.ignore_patterns("*.safetensors")
+    base = shutil.copytree(made(family), tmp_path / "base", ignore=weights)
+    view = exported(source, tmp_path / "view", "--base", base)
+    ours, theirs = (SentenceTransformer(str(each)).encode(TEXT) for each in (view, made(family)))
+    assert np.linalg.norm(ours - theirs) < 0.02

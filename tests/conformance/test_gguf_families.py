@@ -18,6 +18,7 @@ from gguf_models import (
     edit_config,
     edit_tensors,
     exported,
+    shared_family,
     write_family,
 )
 from harness import diagnostic_codes, mounted, refusal, report, write_recipe
@@ -33,7 +34,7 @@ UNREAD = ("general.", "tokenizer.ggml.add_sep_token")
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):
-    return functools.cache(lambda family: write_family(tmp_path_factory.mktemp("tiny"), family))
+    return functools.partial(shared_family, tmp_path_factory.getbasetemp())
 
 
 def assert_same_tensors(ours, theirs):

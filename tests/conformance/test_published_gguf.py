@@ -140,6 +140,23 @@ def test_llama_server_and_ollama_give_the_adapters_answer(smollm, adapter, tmp_p
         )
 
 
+def test_an_adapter_in_a_q8_0_file_answers_and_only_it_is_cached(smollm, adapter, tmp_path, mnt):
+    source = exported(smollm, tmp_path / "q8_0.gguf", "--quantize", "gguf-q8_0")
+    with mounted(source, mnt, "--dequantize", "--lora", adapter, "--quantize", "same"):
+        port, model = llama_cpp.free_port(), mnt / "model.gguf"
+        server = [llama_cpp.program("llama-server"), "-m", model, "--port", port, "-c", 256]
+        question = {"messages": QUESTION, "temperature": 0, "max_tokens": 20}
+        with llama_cpp.serving([*server, "-t", 1, "--no-warmup"], port, "/health", tmp_path / "log"):
+            reply = llama_cpp.request(port, "/v1/chat/completions", question)
+        assert reply["choices"][0]["message"]["content"] == ANSWER
+        # Six layers' queries, keys, values and ways down, at 34 bytes for 32 values.
+        changed = 6 * 576 * (576 + 192 + 192 + 1536) * 34 // 32
+        wait_until(lambda: view_status(mnt)["cache"]["stored_bytes"] >= changed)
+        assert view_status(mnt)["cache"]["stored_bytes"] < changed + MIB
+    on_disk = sum(each.stat().st_blocks * 512 for each in (tmp_path / "cache").rglob("*"))
+    assert on_disk < changed + 4 * MIB
+
+
 def test_llama_server_keeps_answering_across_crashes_and_a_restart(smollm, mnt):
     """Without a cache there is no passthrough, so a server has to give every dropped page."""
     with mounted(smollm, mnt, "--quantize", "gguf-q8_0", "--cache-size", "0"):

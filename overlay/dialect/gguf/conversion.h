@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "overlay/dialect/dialect.h"
 #include "overlay/dialect/gguf/gguf_model.h"
 #include "overlay/model/checkpoint.h"
 
@@ -39,8 +40,38 @@ struct TransformContext {
   const GgufModel& gguf;
 };
 
-// Applies the transform that the architecture table calls `name`.
+// Applies the transform that the architecture table calls `name`. Throws for a block type, unless
+// the transform keeps its blocks.
 Tensor transformed(std::string_view name, const Tensor& tensor, const TransformContext& context);
+
+// Whether the transform, and so its inverse, moves only rows or whole blocks of this dtype.
+bool keeps_blocks(std::string_view name, Dtype dtype, const TransformContext& context);
+
+// Returns the tensor that became `parts`, which are one for each of its `targets`.
+Tensor untransformed(const std::vector<NameMap::GgufName>& targets, std::vector<Tensor> parts,
+                     const TransformContext& context);
+
+// Returns what a conversion makes of the config alone: keys, and the factors of RoPE.
+Checkpoint settings_for_llama_cpp(const Checkpoint& model, const ModelLayout& layout);
+
+// These are Dialect::to_base and merge_adapter for llama.cpp.
+Checkpoint gguf_to_base(const Checkpoint& model, const Checkpoint& base, std::optional<Dtype> dtype,
+                        Diagnostics& diagnostics);
+void merge_into_gguf(Checkpoint& model, const Checkpoint& adapter, const AdapterMerge& merge,
+                     Diagnostics& diagnostics);
+
+// Refuses a base whose config the keys of the GGUF `model` contradict.
+void check_base_settings(const Checkpoint& model, const Checkpoint& base, const ModelLayout& layout,
+                         Diagnostics& diagnostics);
+
+// Compares the tokenizer that `view` has from its base with the keys. It gains their end tokens,
+// and their chat template if it has none.
+void settle_base_tokens(const Checkpoint& model, Checkpoint& view, Diagnostics& diagnostics);
+
+// Gives a GGUF model the vocabulary, special tokens and chat templates of a merged adapter.
+// `config` describes the merged model.
+void follow_adapter_tokens(Checkpoint& model, const Checkpoint& adapter, const Json& config,
+                           bool is_resized, Diagnostics& diagnostics);
 
 inline constexpr std::string_view kPoolingKey = "pooling_type";
 inline constexpr std::string_view kEmbeddingConfigFile = "embedding_config.json";

@@ -44,10 +44,11 @@ class LlamaCppDialect final : public Dialect {
   // The other steps need a config, or transformers' names.
   void admit(std::string_view step) const override {
     if (is_one_of(step, {"add", "copy", "dequantize", "expect", "files", "graft", "keep", "layers",
-                         "quantize", "rename", "repack", "scale", "strip", "zero"}))
+                         "lora", "quantize", "rename", "repack", "scale", "strip", "zero"}))
       return;
     fail(further_step("quantize", "gguf-..."),
-         "this step does not work on GGUF; use it on safetensors, before `quantize: gguf-...`{}",
+         "this step does not work on GGUF; make that safetensors with a `base` (--base), and end "
+         "with `quantize: gguf-...`{}",
          step == "config" ? ", or set keys with `output: {metadata: ...}`" : "");
   }
 
@@ -55,6 +56,7 @@ class LlamaCppDialect final : public Dialect {
     update_block_count(before, model);
     settle_listed_names(model);
     note_dropped(before, model);
+    settle_file_type(model);
   }
 
   void check(const Checkpoint& model, Diagnostics& diagnostics,
@@ -82,7 +84,21 @@ class LlamaCppDialect final : public Dialect {
   }
 
   Checkpoint to_transformers(Checkpoint /*model*/, Diagnostics& /*diagnostics*/) const override {
-    fail("the model is GGUF, which takes only the schemes that start with gguf-");
+    fail(
+        "the model is GGUF, which takes only the schemes that start with gguf-; for another, give "
+        "it a `base` (--base), which needs only the model's config.json and tokenizer");
+  }
+
+  bool has_config() const override { return false; }
+
+  Checkpoint to_base(const Checkpoint& model, const Checkpoint& base, std::optional<Dtype> dtype,
+                     Diagnostics& diagnostics) const override {
+    return gguf_to_base(model, base, dtype, diagnostics);
+  }
+
+  void merge_adapter(Checkpoint& model, const Checkpoint& adapter, const AdapterMerge& merge,
+                     Diagnostics& diagnostics) const override {
+    merge_into_gguf(model, adapter, merge, diagnostics);
   }
 
   Checkpoint quantize(Checkpoint model, const SchemeEntry& scheme, const Node& arguments,

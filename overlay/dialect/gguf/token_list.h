@@ -5,6 +5,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "codec/gguf_value.h"
 #include "overlay/model/tokenizer_settings.h"
 
 namespace graftfs {
@@ -79,6 +80,13 @@ bool is_marker_token(std::string_view text);
 
 // Whether the text is a token such as "<0x0A>".
 bool is_byte_token(std::string_view text);
+
+// llama.cpp stops at these texts, whatever the keys say.
+bool is_known_end_token(std::string_view text);
+
+// The keys of all chat templates start with that of the usual one.
+inline constexpr std::string_view kChatTemplateKey = "tokenizer.chat_template";
+GgufKeys chat_template_keys(const ChatTemplates& templates);
 
 std::vector<std::string_view> utf8_characters(std::string_view text);
 

@@ -19,31 +19,6 @@ constexpr std::pair<const char*, const char*> kSpecialTokens[] = {
     {"bos", "bos"},       {"eos", "eos"},     {"unk", "unknown"},
     {"sep", "seperator"}, {"pad", "padding"}, {"mask", "mask"}};
 
-// llama.cpp stops at these texts, whatever the keys say.
-bool is_known_end_token(std::string_view text) {
-  return is_one_of(text, {"</s>",
-                          "<eos>",
-                          "[EOS]",
-                          "<|endoftext|>",
-                          "<|end_of_text|>",
-                          "<|im_end|>",
-                          "<|end|>",
-                          "<|eot_id|>",
-                          "<|eom_id|>",
-                          "<end_of_turn>",
-                          "<turn|>",
-                          "<EOT>",
-                          "_<EOT>",
-                          "[EOT]",
-                          "<|return|>",
-                          "<|call|>",
-                          "<|calls|>",
-                          "<|flush|>",
-                          "<|tool_response>",
-                          "<end_of_utterance>",
-                          "<｜end▁of▁sentence｜>"});
-}
-
 class TokenizerWriter {
  public:
   TokenizerWriter(const Checkpoint& model, const ModelSettings& settings, std::string model_type,
@@ -66,7 +41,7 @@ class TokenizerWriter {
     if (!special_.contains("eos")) avoid_assumed_end();
     for (const auto& [name, id] : special_)
       put(fmt::format("ggml.{}_token_id", name), {GgufType::U32, id});
-    put_templates();
+    result_.keys.merge(chat_template_keys(templates_));
     result_.diagnostics = std::move(list_.diagnostics);
     return std::move(result_);
   }
@@ -226,17 +201,6 @@ class TokenizerWriter {
                                list_.tokens[assumed].text);
   }
 
-  void put_templates() {
-    Json names = Json::array();
-    for (const auto& [given, text] : templates_) {
-      std::string name = given;
-      RE2::GlobalReplace(&name, "[^A-Za-z0-9]", "_");
-      put(name == "default" ? "chat_template" : "chat_template." + name, {GgufType::String, text});
-      if (name != "default") names.push_back(name);
-    }
-    if (!names.empty()) put("chat_templates", {GgufType::String, names});
-  }
-
   const ModelSettings& settings_;
   std::string model_type_;
   GenerationEnds ends_;
@@ -248,6 +212,47 @@ class TokenizerWriter {
 };
 
 }  // namespace
+
+bool is_known_end_token(std::string_view text) {
+  return is_one_of(text, {"</s>",
+                          "<eos>",
+                          "[EOS]",
+                          "<|endoftext|>",
+                          "<|end_of_text|>",
+                          "<|im_end|>",
+                          "<|end|>",
+                          "<|eot_id|>",
+                          "<|eom_id|>",
+                          "<end_of_turn>",
+                          "<turn|>",
+                          "<EOT>",
+                          "_<EOT>",
+                          "[EOT]",
+                          "<|return|>",
+                          "<|call|>",
+                          "<|calls|>",
+                          "<|flush|>",
+                          "<|tool_response>",
+                          "<end_of_utterance>",
+                          "<｜end▁of▁sentence｜>"});
+}
+
+GgufKeys chat_template_keys(const ChatTemplates& templates) {
+  GgufKeys keys;
+  const auto put = [&](std::string_view ending, const Json& value) {
+    keys.insert_or_assign(fmt::format("{}{}", kChatTemplateKey, ending),
+                          GgufValue(GgufType::String, value));
+  };
+  Json names = Json::array();
+  for (const auto& [given, text] : templates) {
+    std::string name = given;
+    RE2::GlobalReplace(&name, "[^A-Za-z0-9]", "_");
+    put(name == "default" ? "" : "." + name, text);
+    if (name != "default") names.push_back(name);
+  }
+  if (!names.empty()) put("s", names);
+  return keys;
+}
 
 TokenizerKeys tokenizer_keys(const Checkpoint& model, const ModelSettings& settings) try {
   const std::string model_type = text_at(model.read_json(), "model_type");

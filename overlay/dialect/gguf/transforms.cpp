@@ -29,6 +29,7 @@ Tensor unfolded(const Tensor& tensor, size_t axis, const Shape& sides) {
 }
 
 // transformers rotates row i of a head with row i + size / 2, and llama.cpp rotates neighbours.
+template <bool kBack>
 Tensor rotary_pairs(const Tensor& tensor, const TransformContext& context) {
   const uint64_t half = context.settings.count("head_size / 2"),
                  rows = side_in_groups(tensor, 0, 2 * half);
@@ -36,39 +37,50 @@ Tensor rotary_pairs(const Tensor& tensor, const TransformContext& context) {
   const uint64_t row = data->size() / rows;
   constexpr uint64_t kMostHeads = 4096;
   if (rows / half > 2 * kMostHeads) fail("it has over {} heads", kMostHeads);
-  std::vector<DataPtr> heads;
-  for (uint64_t first = 0; first < rows; first += 2 * half)
-    heads.push_back(
-        weave(half, {{data, first * row, row, row}, {data, (first + half) * row, row, row}}));
-  return {tensor.dtype(), tensor.shape(), join(heads)};
+  std::vector<DataPtr> runs;
+  for (uint64_t first = 0; first < rows; first += 2 * half) {
+    if (kBack)
+      for (const uint64_t start : {first, first + 1})
+        runs.push_back(weave(half, {{data, start * row, row, 2 * row}}));
+    else
+      runs.push_back(
+          weave(half, {{data, first * row, row, row}, {data, (first + half) * row, row, row}}));
+  }
+  return {tensor.dtype(), tensor.shape(), join(runs)};
 }
 
-// transformers keeps the value heads of one key head together, and llama.cpp interleaves them. The
-// value heads lie at the end of the axis, after any queries and keys.
-Tensor dealt_value_heads(const Tensor& tensor, size_t axis, uint64_t size,
-                         const ModelSettings& settings) {
-  const uint64_t keys = settings.count("linear_num_key_heads");
-  const uint64_t each = settings.count("linear_num_value_heads / linear_num_key_heads");
-  const uint64_t side = side_in_groups(tensor, axis, 1), length = keys * each * size;
-  if (side < length || tensor.shape().size() > 2)
-    fail("its shape {} does not fit the config's value heads", shape_text(tensor.shape()));
-  if (each == 1) return tensor;
+// The end of the axis has these three `sides`, of which the first two change places.
+Tensor dealt(const Tensor& tensor, size_t axis, Shape sides) {
+  if (const Dtype dtype = tensor.dtype(); is_block_type(dtype)) {
+    Shape bytes = tensor.shape();
+    bytes.back() = byte_size(dtype, {bytes.back()});
+    if (axis + 1 == bytes.size()) sides.back() = byte_size(dtype, {sides.back()});
+    return {dtype, tensor.shape(), dealt({Dtype::U8, bytes, tensor.data()}, axis, sides).data()};
+  }
+  const uint64_t side = tensor.shape()[axis], length = element_count(sides);
   const Tensor values = cut(tensor, axis, side - length, length);
   std::vector<size_t> axes{0, 1, 2, 3};
   axes.resize(tensor.shape().size() + 2);
   std::swap(axes[axis], axes[axis + 1]);
-  Tensor dealt = reshape(permute(unfolded(values, axis, {keys, each, size}), axes), values.shape());
-  return side == length ? dealt : concatenate({cut(tensor, axis, 0, side - length), dealt}, axis);
+  Tensor moved = reshape(permute(unfolded(values, axis, sides), axes), values.shape());
+  return side == length ? moved : concatenate({cut(tensor, axis, 0, side - length), moved}, axis);
 }
 
-template <size_t kAxis>
-Tensor value_sides(const Tensor& tensor, const TransformContext& context) {
-  return dealt_value_heads(tensor, kAxis, context.settings.count("linear_value_head_dim"),
-                           context.settings);
-}
+constexpr std::string_view kValuesPerKey = "linear_num_value_heads / linear_num_key_heads",
+                           kValueHeadSize = "linear_value_head_dim";
 
+// transformers keeps the value heads of one key head together, and llama.cpp interleaves them. The
+// value heads lie at the end of the axis, after any queries and keys. Unless they are `kWide`, each
+// has one entry.
+template <size_t kAxis, bool kWide, bool kBack>
 Tensor value_heads(const Tensor& tensor, const TransformContext& context) {
-  return dealt_value_heads(tensor, 0, 1, context.settings);
+  const uint64_t keys = context.settings.count("linear_num_key_heads"),
+                 each = context.settings.count(kValuesPerKey),
+                 size = kWide ? context.settings.count(kValueHeadSize) : 1;
+  if (side_in_groups(tensor, kAxis, 1) / size < keys * each || tensor.shape().size() > 2)
+    fail("its shape {} does not fit the config's value heads", shape_text(tensor.shape()));
+  if (each == 1) return tensor;
+  return dealt(tensor, kAxis, kBack ? Shape{each, keys, size} : Shape{keys, each, size});
 }
 
 // Takes the first or second half of each expert's rows.
@@ -78,12 +90,22 @@ Tensor half_of_rows(const Tensor& tensor, const TransformContext& /*context*/) {
   return cut(tensor, 1, kPlace * half, half);
 }
 
+Tensor joined_halves(const std::vector<Tensor>& parts) { return concatenate(parts, 1); }
+
 template <uint64_t kPlace>
 Tensor alternate_rows(const Tensor& tensor, const TransformContext& /*context*/) {
   const uint64_t half = side_in_groups(tensor, 1, 2) / 2;
   Shape shape = tensor.shape();
   shape[1] = half;
   return reshape(cut(unfolded(tensor, 1, {half, 2}), 2, kPlace, 1), shape);
+}
+
+Tensor alternated(const std::vector<Tensor>& parts) {
+  const Shape shape = concatenated_shape(parts, 1);
+  std::vector<Tensor> rows;
+  rows.reserve(parts.size());
+  for (const Tensor& part : parts) rows.push_back(unfolded(part, 1, {part.shape()[1], 1}));
+  return reshape(concatenate(rows, 2), shape);
 }
 
 // Each head's rows are its keys and then its values.
@@ -96,9 +118,13 @@ Tensor latent_part(const Tensor& tensor, const TransformContext& context) {
              kValues ? values : keys);
 }
 
-// MXFP4 already has the orientation that llama.cpp wants.
+Tensor joined_heads(const std::vector<Tensor>& parts) {
+  const Tensor heads = concatenate(parts, 1);
+  return reshape(heads, {heads.shape()[0] * heads.shape()[1], heads.shape().back()});
+}
+
 Tensor transposed(const Tensor& tensor, const TransformContext& /*context*/) {
-  return is_block_type(tensor.dtype()) ? tensor : permute(tensor, {0, 2, 1});
+  return permute(tensor, {0, 2, 1});
 }
 
 Tensor squeezed(const Tensor& tensor, const TransformContext& /*context*/) {
@@ -106,28 +132,38 @@ Tensor squeezed(const Tensor& tensor, const TransformContext& /*context*/) {
   return reshape(tensor, {channels, tensor.shape().back()});
 }
 
+Tensor unsqueezed(const Tensor& tensor, const TransformContext& /*context*/) {
+  return unfolded(tensor, 0, {side_in_groups(tensor, 0, 1), 1});
+}
+
 // The sum is in F32, since BF16 would round away much of a small weight.
-Tensor plus_one(const Tensor& tensor, const TransformContext& /*context*/) {
-  return add_to_tensor(cast_tensor(tensor, Dtype::F32), 1);
+template <int kSummand>
+Tensor plus(const Tensor& tensor, const TransformContext& /*context*/) {
+  return add_to_tensor(cast_tensor(tensor, Dtype::F32), kSummand);
 }
 
 // llama.cpp has no key for this scale, so it is folded into the query norm.
+template <bool kBack>
 Tensor query_scale(const Tensor& tensor, const TransformContext& context) {
-  const double ratio =
-      assumed_query_scalar(context.gguf) / context.settings.number("query_pre_attn_scalar");
-  return ratio == 1 ? tensor : scale_tensor(tensor, static_cast<float>(std::sqrt(ratio)));
+  const double root = std::sqrt(assumed_query_scalar(context.gguf) /
+                                context.settings.number("query_pre_attn_scalar"));
+  return root == 1 ? tensor : scale_tensor(tensor, static_cast<float>(kBack ? 1 / root : root));
 }
 
-// The exponential is computed in F64, so that every libm rounds alike.
+// It is computed in F64, so that every libm rounds alike.
+template <bool kBack>
 Tensor negative_exp(const Tensor& tensor, const TransformContext& /*context*/) {
   const auto kernel = [](const Pass& pass) {
     std::vector<float> values(pass.count);
     widen(Dtype::F32, pass.in[0], values);
-    for (float& value : values) value = static_cast<float>(-std::exp(static_cast<double>(value)));
+    for (float& value : values) {
+      const double wide = value;
+      value = static_cast<float>(kBack ? std::log(-wide) : -std::exp(wide));
+    }
     return narrow(values, Dtype::F32, pass.out[0]);
   };
   const DataPtr data = cast_tensor(tensor, Dtype::F32).data();
-  const auto outputs = make_job({"-exp",
+  const auto outputs = make_job({kBack ? "log-" : "-exp",
                                  "1",
                                  data->size() / sizeof(float),
                                  {{data, sizeof(float)}},
@@ -136,26 +172,86 @@ Tensor negative_exp(const Tensor& tensor, const TransformContext& /*context*/) {
   return {Dtype::F32, tensor.shape(), outputs.front()};
 }
 
+struct GgufTransform {
+  enum class Moves : uint8_t { Rows, ValueColumns, Values };
+
+  Moves moves;
+  Tensor (*apply)(const Tensor&, const TransformContext&);
+  Tensor (*undo)(const Tensor&, const TransformContext&);
+  // One that takes a part has this in place of `undo`. It gets all parts, in the table's order.
+  Tensor (*join)(const std::vector<Tensor>&) = nullptr;
+};
+
+const GgufTransform& find_transform(std::string_view name) {
+  using enum GgufTransform::Moves;
+  static const std::map<std::string_view, GgufTransform> transforms{
+      {"rotary_pairs", {Rows, rotary_pairs<false>, rotary_pairs<true>}},
+      {"value_rows", {Rows, value_heads<0, true, false>, value_heads<0, true, true>}},
+      {"value_columns", {ValueColumns, value_heads<1, true, false>, value_heads<1, true, true>}},
+      {"value_heads", {Rows, value_heads<0, false, false>, value_heads<0, false, true>}},
+      {"first_half", {Rows, half_of_rows<0>, nullptr, joined_halves}},
+      {"second_half", {Rows, half_of_rows<1>, nullptr, joined_halves}},
+      {"even_rows", {Rows, alternate_rows<0>, nullptr, alternated}},
+      {"odd_rows", {Rows, alternate_rows<1>, nullptr, alternated}},
+      {"latent_keys", {Rows, latent_part<false>, nullptr, joined_heads}},
+      {"latent_values", {Rows, latent_part<true>, nullptr, joined_heads}},
+      {"transposed", {Values, transposed, transposed}},
+      {"squeezed", {Values, squeezed, unsqueezed}},
+      {"plus_one", {Values, plus<1>, plus<-1>}},
+      {"query_scale", {Values, query_scale<false>, query_scale<true>}},
+      {"negative_exp", {Values, negative_exp<false>, negative_exp<true>}}};
+  return transforms.at(name);
+}
+
+void require_whole_blocks(std::string_view name, const Tensor& tensor,
+                          const TransformContext& context) {
+  if (is_block_type(tensor.dtype()) &&
+      (tensor.shape().size() < 2 || !keeps_blocks(name, tensor.dtype(), context)))
+    fail("llama.cpp has its values in another order or form ({}), which blocks of {} cannot follow",
+         name, dtype_name(tensor.dtype()));
+}
+
 }  // namespace
 
+bool keeps_blocks(std::string_view name, Dtype dtype, const TransformContext& context) {
+  const GgufTransform::Moves moves = find_transform(name).moves;
+  if (moves != GgufTransform::Moves::ValueColumns) return moves == GgufTransform::Moves::Rows;
+  return context.settings.count(kValuesPerKey) == 1 ||
+         context.settings.count(kValueHeadSize) % dtype_block(dtype) == 0;
+}
+
 Tensor transformed(std::string_view name, const Tensor& tensor, const TransformContext& context) {
-  static const std::map<std::string_view, Tensor (*)(const Tensor&, const TransformContext&)>
-      transforms{{"rotary_pairs", rotary_pairs},
-                 {"value_rows", value_sides<0>},
-                 {"value_columns", value_sides<1>},
-                 {"value_heads", value_heads},
-                 {"first_half", half_of_rows<0>},
-                 {"second_half", half_of_rows<1>},
-                 {"even_rows", alternate_rows<0>},
-                 {"odd_rows", alternate_rows<1>},
-                 {"latent_keys", latent_part<false>},
-                 {"latent_values", latent_part<true>},
-                 {"transposed", transposed},
-                 {"squeezed", squeezed},
-                 {"plus_one", plus_one},
-                 {"query_scale", query_scale},
-                 {"negative_exp", negative_exp}};
-  return transforms.at(name)(tensor, context);
+  // The experts of gpt-oss come in blocks only with the orientation that llama.cpp wants.
+  if (name == "transposed" && is_block_type(tensor.dtype()) &&
+      context.gguf.family().contains("keeps_mxfp4"))
+    return tensor;
+  require_whole_blocks(name, tensor, context);
+  return find_transform(name).apply(tensor, context);
+}
+
+Tensor untransformed(const std::vector<NameMap::GgufName>& targets, std::vector<Tensor> parts,
+                     const TransformContext& context) {
+  // Undoes the transforms from the last, until one has taken a part. Returns that one.
+  const auto undo = [&](std::vector<std::string_view>& words, Tensor& tensor) {
+    for (; !words.empty(); words.pop_back()) {
+      require_whole_blocks(words.back(), tensor, context);
+      const GgufTransform& transform = find_transform(words.back());
+      if (transform.join != nullptr) return transform.join;
+      tensor = transform.undo(tensor, context);
+    }
+    return decltype(GgufTransform::join)();
+  };
+  std::vector<std::string_view> words;
+  decltype(GgufTransform::join) join_parts = nullptr;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    words = targets[i].transforms;
+    join_parts = undo(words, parts[i]);
+  }
+  if (join_parts == nullptr) return parts.front();
+  Tensor whole = join_parts(parts);
+  words.pop_back();
+  undo(words, whole);
+  return whole;
 }
 
 }  // namespace graftfs
