@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "overlay/dialect/from_mlx.h"
+#include "overlay/dialect/mlx_rules.h"
 #include "overlay/dialect/transformers.h"
 #include "overlay/model/layout/ties.h"
 #include "overlay/model/quant/forms.h"
@@ -62,8 +64,67 @@ void finish_conversion(Tensors& tensors, const ModelLayout& layout, Diagnostics&
       "out any MTP head");
 }
 
+bool needs_transformers_form(std::optional<Loader> loader) {
+  return loader && loader != Loader::MlxLm && loader != Loader::LlamaCpp;
+}
+
+bool has_quantized_weights(const Checkpoint& model) {
+  return std::ranges::any_of(model.tensors, [](auto& entry) { return format_of(entry.second); });
+}
+
+Checkpoint for_transformers(Checkpoint model, Diagnostics& diagnostics) {
+  narrow_mlx_to_text(model, diagnostics);
+  return turned_back_from_mlx(std::move(model), diagnostics);
+}
+
+// With no loader named, decoded weights take the form that most loaders read, if there is a way.
+void turn_back_unasked(Checkpoint& model, Diagnostics& diagnostics) try {
+  Diagnostics found;
+  Checkpoint result = for_transformers(model, found);
+  if (result.tensors == model.tensors && result.try_read_json() == model.try_read_json()) return;
+  model = std::move(result);
+  diagnostics.add(found);
+  if (const ModelLayout layout(model); MlxRules(layout).facts().contains("one_way"))
+    diagnostics
+        .report(code::kLoaderMisreads,
+                "does not read this family in the usual form, which a decoded model gets; "
+                "`--for mlx-lm` keeps MLX's")
+        .concerning({Loader::MlxLm});
+} catch (const OutOfDescriptors&) {
+  throw;
+} catch (const Error& error) {
+  diagnostics.report(code::kLoaderMisreads, "would misread the view, since {}", error.what())
+      .concerning({Loader::Transformers, Loader::Vllm, Loader::Sglang});
+}
+
 class MlxDialect final : public TransformersDialect {
   std::string_view shard_format() const override { return "mlx"; }
+
+  // A model that still has MLX's codes is of no use to other loaders, as its check will say.
+  void after_last_step(Checkpoint& model, Diagnostics& diagnostics) const override {
+    if (has_quantized_weights(model)) return;
+    if (needs_transformers_form(model.loader))
+      model = for_transformers(std::move(model), diagnostics);
+    else if (!model.loader && !model.decoded.empty())
+      turn_back_unasked(model, diagnostics);
+  }
+
+  // `check --for` asks about a model as it is, so it gets here without being turned back.
+  void check(const Checkpoint& model, Diagnostics& diagnostics, unsigned threads) const override {
+    if (needs_transformers_form(model.loader) && !has_quantized_weights(model) &&
+        differs_by_mlx(model))
+      diagnostics
+          .report(code::kLoaderMisreads,
+                  "would misread this model, which is in MLX's form; a view with `--for {}` turns "
+                  "it back",
+                  names_of(*model.loader).in_recipe)
+          .concerning({*model.loader});
+    TransformersDialect::check(model, diagnostics, threads);
+  }
+
+  Checkpoint to_transformers(Checkpoint model, Diagnostics& diagnostics) const override {
+    return turned_back_from_mlx(std::move(model), diagnostics);
+  }
 
   void convert(Checkpoint& model, const ModelLayout& layout, MovedExperts& experts,
                bool is_default_choice, Diagnostics& diagnostics) const override {
@@ -83,34 +144,6 @@ class MlxDialect final : public TransformersDialect {
 const Dialect& mlx_dialect() {
   static const MlxDialect dialect;
   return dialect;
-}
-
-std::optional<bool> has_mlx_norms(const Checkpoint& model) {
-  // The converter transposes convolutions whenever it shifts the norms, and mlx-lm checks them too.
-  for (const auto& [name, tensor] : model.tensors)
-    if (is_short_convolution(name, tensor)) return tensor.shape().back() == 1;
-  const auto format = model.metadata.find("format");
-  if (format == model.metadata.end()) return std::nullopt;
-  return format->second == mlx_dialect().shard_format();
-}
-
-void check_grafted_norms(Checkpoint& model, const Checkpoint& donor, const Tensors& grafted) {
-  if (!ModelLayout(model).has(Trait::MlxShiftsNorms)) return;
-  const std::optional<bool> donor_is_mlx = has_mlx_norms(donor);
-  if (!donor_is_mlx || has_mlx_norms(model) != !*donor_is_mlx) return;
-  for (const auto& [name, tensor] : grafted) {
-    if (!name.ends_with("input_layernorm.weight") || !is_plain(tensor) ||
-        tensor.data()->traits().computed)
-      continue;
-    model.deferred.push_back(
-        {tensor,
-         {code::kNormConvention,
-          fmt::format(
-              "MLX stores this family's norms as 1 + w and the Hub as w, but {} comes from a "
-              "donor of the other kind; `add` {} to the grafted norms",
-              name, *donor_is_mlx ? -1 : 1)}});
-    return;
-  }
 }
 
 }  // namespace graftfs

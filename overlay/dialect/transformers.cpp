@@ -4,6 +4,8 @@
 
 #include "base/parallel.h"
 #include "base/text.h"
+#include "overlay/dialect/from_mlx.h"
+#include "overlay/dialect/mixed_forms.h"
 #include "overlay/dialect/rotations.h"
 #include "overlay/dialect/tokenizer_files.h"
 #include "overlay/model/layout/checks.h"
@@ -17,11 +19,15 @@
 namespace graftfs {
 namespace {
 
-// mlx-lm marks the shards that it writes.
+// mlx-lm marks the shards that it writes, though other tools may lose the mark.
 const Dialect& dialect_as_stored(const Checkpoint& model) {
   const auto format = model.metadata.find("format");
   const bool is_mlx =
-      format != model.metadata.end() && format->second == mlx_dialect().shard_format();
+      (format != model.metadata.end() && format->second == mlx_dialect().shard_format()) ||
+      std::ranges::any_of(model.tensors, [](const auto& entry) {
+        const QuantFormat* own = format_of(entry.second);
+        return own != nullptr && own->declaration->method == QuantMethod::Mlx;
+      });
   return is_mlx ? mlx_dialect() : transformers_dialect();
 }
 
@@ -96,9 +102,16 @@ void TransformersDialect::after_read(Checkpoint& model) const {
 
 void TransformersDialect::after_step(const TensorSnapshot& before, Checkpoint& model) const {
   const std::optional<QuantMethod> method = update_quantization_config(before, model);
-  if (!method) return;
-  model.is_converted = method == QuantMethod::Mlx;
-  model.dialect = model.is_converted ? &mlx_dialect() : &dialect_as_stored(model);
+  if (method == QuantMethod::Mlx) model.dialect = &mlx_dialect();
+  // Decoded weights keep MLX's names until they are turned back.
+  if (method && model.dialect == &mlx_dialect()) model.is_converted = method == QuantMethod::Mlx;
+}
+
+Checkpoint TransformersDialect::take_over(Checkpoint model, Diagnostics& diagnostics) const {
+  const Dialect* own = model.dialect;
+  if (own == this) return model;
+  if (own == &mlx_dialect()) narrow_mlx_to_text(model, diagnostics);
+  return own->to_transformers(std::move(model), diagnostics);
 }
 
 void TransformersDialect::check(const Checkpoint& model, Diagnostics& diagnostics,
@@ -118,8 +131,7 @@ void TransformersDialect::check(const Checkpoint& model, Diagnostics& diagnostic
 
 Checkpoint TransformersDialect::quantize(Checkpoint model, const SchemeEntry& entry,
                                          const Node& arguments, StepContext& context) const {
-  const Dialect& own = *model.dialect;
-  model = own.to_transformers(std::move(model), context);
+  model = take_over(std::move(model), context);
   if (const Node* pre = arguments.find("pre")) pre->refuse("`pre` goes only with a scheme of GGUF");
   std::optional<uint64_t> group_size;
   if (const Node* given = arguments.find("group_size")) {
@@ -191,7 +203,7 @@ void TransformersDialect::check_donor(const Checkpoint& model, const Checkpoint&
 void TransformersDialect::before_graft(Checkpoint& model, const Checkpoint& donor,
                                        const Tensors& grafted, const Names& settings,
                                        Diagnostics& diagnostics) const {
-  check_grafted_norms(model, donor, grafted);
+  check_grafted_form(model, donor, grafted);
   if (settings.empty()) return;
   const Json given = donor.read_json();
   Json config = model.read_json();

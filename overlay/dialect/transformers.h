@@ -15,6 +15,7 @@ struct MovedExperts {
 class TransformersDialect : public Dialect {
  public:
   std::string_view container() const override { return "safetensors"; }
+  std::string_view shard_format() const override { return "pt"; }
   void after_read(Checkpoint& model) const override;
   void after_step(const TensorSnapshot& before, Checkpoint& model) const override;
   void check(const Checkpoint& model, Diagnostics& diagnostics, unsigned threads) const override;
@@ -37,6 +38,9 @@ class TransformersDialect : public Dialect {
                                         StepContext& context) const override;
 
  protected:
+  // Converts a model of any dialect to what this one's schemes start from.
+  Checkpoint take_over(Checkpoint model, Diagnostics& diagnostics) const;
+
   // Does what the dialect's own converter does beside quantizing the chosen weights.
   virtual void convert(Checkpoint& /*model*/, const ModelLayout& /*layout*/,
                        MovedExperts& /*experts*/, bool /*is_default_choice*/,
@@ -61,12 +65,5 @@ bool can_lay_out(const ModelLayout& layout, std::string_view name, SchemeFamily 
 // must be sorted.
 MovedExperts lay_out_experts(Tensors& tensors, const ModelLayout& layout, Names chosen,
                              SchemeFamily family, Diagnostics& diagnostics);
-
-// Some families compute with 1 + w, and mlx_lm.convert stores that sum where the Hub has w. This
-// says whether the model's norms hold the sum, and is null if there is no telling.
-std::optional<bool> has_mlx_norms(const Checkpoint& model);
-
-// Defers a warning if grafted norms have the other convention. A later step may still shift them.
-void check_grafted_norms(Checkpoint& model, const Checkpoint& donor, const Tensors& grafted);
 
 }  // namespace graftfs

@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "overlay/dialect/dialect.h"
+#include "overlay/dialect/mixed_forms.h"
 #include "overlay/mergekit/merge.h"
 #include "overlay/model/layout/family.h"
 #include "overlay/model/lora/own_adapters.h"
@@ -155,7 +156,10 @@ class Planner::Context final : public StepContext {
     if (request.kind != LoadRequest::Kind::FilesOnly)
       with_place(fmt::format("{}: {}: {}", source.place(), step.step,
                              source.is_scalar() ? source.text() : "its source"),
-                 [&] { model.dialect->admit(step.step); });
+                 [&] {
+                   model.dialect->admit(step.step);
+                   if (combined) combined->meet(model, request);
+                 });
     // A donor's or a partner's weights are those that it answers with.
     if (request.kind == LoadRequest::Kind::Model) {
       merge_loaded_adapter(model, *this);
@@ -177,6 +181,8 @@ class Planner::Context final : public StepContext {
   void begin(std::string name, std::string place) {
     static_cast<Diagnostics&>(*this) = {};
     step = {std::move(name), std::move(place)};
+    combined.reset();
+    if (is_one_of(step.step, {"blend", "lora", "mean", "merge"})) combined.emplace();
   }
 
   // Leaves the step's notes in its report, and gives its warnings to the view.
@@ -197,6 +203,7 @@ class Planner::Context final : public StepContext {
   View& view;
   Bases bases;
   StepReport step;
+  std::optional<CombinedForms> combined;  // Set if the step computes with what it loads.
   bool gets_base = false;  // What is loaded now will be shown as a base.
   // Each config file of this view is merged once. Its value is null while the merge runs.
   using MergedFiles = std::map<Path, std::optional<Checkpoint>>;
@@ -278,6 +285,7 @@ const View& Planner::build(const ViewRecipe& recipe) {
   }
   patterns.report(view.diagnostics);
   fit_to_container(context);
+  if (view.checkpoint.loader) end_steps(context);
   if (recipe.metadata) {
     context.begin("metadata", recipe.metadata->place());
     view.output.metadata =
@@ -312,6 +320,20 @@ void Planner::fit_to_container(const Context& context) {
   run_step({Node::of_text("quantize", place), Node::of_text(scheme, place)}, context);
 }
 
+void Planner::end_steps(Context context) {
+  View& view = context.view;
+  const Dialect* dialect = view.checkpoint.dialect;
+  const TensorSnapshot before(view.checkpoint.tensors.begin(), view.checkpoint.tensors.end());
+  context.begin("dialect", context.recipe.body.place());
+  StepReport& report = context.step;
+  with_place(report.place, [&] { dialect->after_last_step(view.checkpoint, context); });
+  if (view.checkpoint.dialect != dialect) count_changes(before, view.checkpoint.tensors, report);
+  context.end();
+  if (report.added + report.removed + report.changed == 0) return;
+  view.changes_tensors = true;
+  view.steps.push_back(std::move(report));
+}
+
 View Planner::take(const ViewRecipe& recipe, const std::vector<const ViewRecipe*>& shown) {
   // An earlier view may have been refused halfway.
   building_.clear();
@@ -324,6 +346,8 @@ View Planner::take(const ViewRecipe& recipe, const std::vector<const ViewRecipe*
     if (std::ranges::count(shown, name, &ViewRecipe::name) == 0)
       view.diagnostics.add(std::exchange(base.diagnostics, {}));
   }
+  // Without a loader, the views that are built on this one go on from where its steps left off.
+  if (!view.checkpoint.loader) end_steps(Context(*this, recipe, view));
   if (recipe_.checked_for) view.checkpoint.loader = recipe_.checked_for;
   return view;
 }
@@ -474,6 +498,7 @@ void Planner::run_step(const StepCall& call, Context context) {
     const TensorSnapshot before(view.checkpoint.tensors.begin(), view.checkpoint.tensors.end());
     const Step& step = find_step(call.name);
     view.checkpoint.dialect->admit(step.name);
+    if (context.combined) context.combined->meet(view.checkpoint, {});
     Tensors tensors = std::exchange(view.checkpoint.tensors, {});
     Checkpoint files_before = view.checkpoint;
     view.checkpoint.tensors = std::move(tensors);

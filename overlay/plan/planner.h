@@ -42,6 +42,8 @@ class Planner {
   Checkpoint merge(const Node& config, Context context);
   void run_step(const StepCall& call, Context context);
   void fit_to_container(const Context& context);
+  // Lets the dialect act on a view whose steps have all run.
+  void end_steps(Context context);
 
   PlanBasis& basis_;
   const Recipe& recipe_;

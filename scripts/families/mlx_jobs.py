@@ -1,5 +1,6 @@
-"""The jobs that mlx-lm judges."""
+"""The jobs that mlx-lm judges, and the way back from what it writes."""
 
+import json
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,9 +13,11 @@ import torch
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 
+from families.mlx_download import as_downloaded, variants_of
 from families.published import as_published
-from families.running import TOKENS
-from families.trial import Subject, Trial, require_mostly_near, require_near
+from families.running import TOKENS, load, logits
+from families.tiny import all_families
+from families.trial import EXACT, Subject, Trial, require_mostly_near, require_near
 
 
 def as_torch(array: Any) -> torch.Tensor:
@@ -57,6 +60,38 @@ def mlx_trial(subject: Subject, scheme: str, mode: str, limit: float) -> Trial:
         save_config(config, folder / "config.json")
 
     return Trial(source, ["--quantize", scheme], check, reference)
+
+
+def load_as_declared(folder: Path) -> Any:
+    """A model that has lost its towers is of another class."""
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    return load(all_families()[name], folder)
+
+
+def require_same_model(view: Any, original: Any, limit: float) -> None:
+    """A router magnifies any error, so the original gets the view's weights before it answers."""
+    getters = "get_decoder", "get_output_embeddings"
+    for getter in getters if type(view) is not type(original) else [None]:
+        own, wanted = (getattr(each, getter)() if getter else each for each in (view, original))
+        if getter == "get_decoder":
+            own, wanted = (getattr(each, "model", each) for each in (own, wanted))
+        found = own.state_dict()
+        for name, weight in wanted.state_dict().items():
+            if not (found[name] - weight).norm() <= limit * weight.float().norm():
+                raise ValueError(f"{name} has other values")
+        wanted.load_state_dict(found)
+    require_near(logits(view), logits(original), EXACT, "the logits")
+
+
+def from_mlx_trial(subject: Subject) -> Trial:
+    subject = Subject(variants_of(subject.family)[0], subject.folder / "from-mlx")
+    source, original = as_downloaded(subject, bits=8), subject.load(subject.f32)
+    logits(original)
+
+    def check(folder: Path) -> None:
+        require_same_model(load_as_declared(folder), original, 0.01)
+
+    return Trial(source, ["--step", "dequantize: f32"], check)
 
 
 MLX_JOBS: dict[str, Callable[[Subject], Trial]] = {

@@ -11,6 +11,7 @@ PAGE = Path(__file__).resolve().parents[2] / "docs/families.md"
 CELLS = {
     Verdict.RIGHT: "✓",
     Verdict.MOSTLY_PLAIN: "plain",
+    Verdict.TEXT_ONLY: "text",
     Verdict.LOADERS_BUG: "bug",
     Verdict.WARNED: "warned",
     Verdict.REFUSED: "refused",
@@ -36,7 +37,7 @@ def cells_of(verdicts: dict[str, Verdict]) -> tuple[str, ...]:
 def tally(results: Results, job: str) -> tuple[int, int, int]:
     """How many are right, how many fail by the loader's own bug, and how many were tried."""
     counts = Counter(verdicts[job] for verdicts in results.values())
-    right = counts[Verdict.RIGHT] + counts[Verdict.MOSTLY_PLAIN]
+    right = counts[Verdict.RIGHT] + counts[Verdict.MOSTLY_PLAIN] + counts[Verdict.TEXT_ONLY]
     return right, counts[Verdict.LOADERS_BUG], len(results) - counts[Verdict.NOT_APPLICABLE]
 
 

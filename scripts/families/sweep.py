@@ -13,11 +13,11 @@ from pathlib import Path
 
 from families.damage import DAMAGE, damaged
 from families.jobs import TRANSFORMERS_JOBS
-from families.mlx_jobs import MLX_JOBS
+from families.mlx_jobs import MLX_JOBS, from_mlx_trial
 from families.tiny import Family
 from families.trial import Subject, Trial
 
-JOBS = {"transformers": TRANSFORMERS_JOBS, "mlx-lm": MLX_JOBS}
+JOBS = {"transformers": TRANSFORMERS_JOBS | {"from-mlx": from_mlx_trial}, "mlx-lm": MLX_JOBS}
 LOADER_OF = {job: loader for loader, jobs in JOBS.items() for job in jobs}
 LOADER_OF |= dict.fromkeys(DAMAGE, "transformers")
 LOADERS = "transformers", "vLLM", "SGLang", "mlx-lm"
@@ -26,6 +26,7 @@ LOADERS = "transformers", "vLLM", "SGLang", "mlx-lm"
 class Verdict(enum.StrEnum):
     RIGHT = "right"
     MOSTLY_PLAIN = "mostly plain"  # Right, and graftfs says that it left most weights alone.
+    TEXT_ONLY = "text only"  # Right, and graftfs says that the source had lost its towers.
     LOADERS_BUG = "loader's bug"  # Warned of, and the loader's own tool fails alike.
     WARNED = "warned"
     REFUSED = "refused"
@@ -35,6 +36,8 @@ class Verdict(enum.StrEnum):
     NOT_APPLICABLE = "not applicable"
 
 
+# The words of the warnings that a right view may have.
+ADVICE = {"left most weights alone": Verdict.MOSTLY_PLAIN, "takes only text": Verdict.TEXT_ONLY}
 FAULTS = Verdict.SILENT, Verdict.FALSE_ALARM
 
 
@@ -71,13 +74,13 @@ def judge(trial: Trial, loader: str, program: Path, view: Path) -> tuple[Verdict
     lines = done.stderr.splitlines()
     warnings = [line for line in lines if "warning" in line]
     warnings = [line for line in warnings if concerns(line, loader) or "left most" in line]
-    advice = [line for line in warnings if "left most weights alone" in line]
+    advice = {line: ADVICE[words] for line in warnings for words in ADVICE if words in line}
     warnings = [line for line in warnings if line not in advice]
     failure = failure_of(lambda: trial.check(view))
     if not failure and warnings:
         return Verdict.FALSE_ALARM, warnings[0]
     if not failure:
-        return (Verdict.MOSTLY_PLAIN, advice[0]) if advice else (Verdict.RIGHT, "")
+        return next(((verdict, line) for line, verdict in advice.items()), (Verdict.RIGHT, ""))
     if not warnings:
         return Verdict.SILENT, failure
     theirs, make = view.with_name("reference"), trial.reference

@@ -227,8 +227,6 @@ class Converter {
         gguf_(result_.header.emplace<GgufModel>()) {}
 
   Checkpoint run() && {
-    if (layout_.has(Trait::MlxShiftsNorms) && has_mlx_norms(source_) == true)
-      fail("this model's norms and convolutions are in MLX's form; start from the Hub's layout");
     choose_rope();
     check_assumptions();
     check_window();
