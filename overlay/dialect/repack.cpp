@@ -8,7 +8,6 @@
 #include "overlay/model/quant/stored_weights.h"
 
 namespace graftfs {
-inline void restore_companions(Tensors&, std::string_view, const DecodedWeight&) {} //TEMP
 namespace {
 
 // The value of `repack` for a family of schemes, and a scheme of it that loses little.
@@ -31,9 +30,8 @@ std::string name_of_form(const Tensor& weight) {
 bool is_rounded_again(const Checkpoint& model, const Tensors::value_type& entry,
                       SchemeFamily family) {
   const Tensor* stored = find_stored_form(model, entry.first);
-  if (stored == nullptr && (family != SchemeFamily::Ggml || !is_encoded(entry.second)))
-    return false;
   const Tensor& weight = stored != nullptr ? *stored : entry.second;
+  if (!is_encoded(weight) || (stored == nullptr && family != SchemeFamily::Ggml)) return false;
   const QuantFormat* format = format_of(weight);
   // The experts of gpt-oss keep their codes in every scheme of GGUF.
   if (stored == nullptr && format != nullptr && format->declaration->method == QuantMethod::Mxfp4)
@@ -68,8 +66,7 @@ bool would_repack(const Checkpoint& model, SchemeFamily family, StepContext& con
 bool restore_for_repack(Checkpoint& model, StepContext& context) {
   refuse_unknown_quantization(model);
   for (const auto& [name, known] : model.decoded) {
-    if (find_stored_form(model, name) == nullptr) continue;
-    model.tensors.at(name) = known->stored;
+    if (find_stored_form(model, name) != nullptr) model.tensors.at(name) = known->stored;
     restore_companions(model.tensors, name, *known);
   }
   model.decoded.clear();

@@ -11,6 +11,7 @@
 #include "overlay/model/quant/decoded_weights.h"
 #include "overlay/model/quant/loader_limits.h"
 #include "overlay/model/quant/repack_weight.h"
+#include "overlay/recipe/keys.h"
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {
@@ -73,6 +74,7 @@ class ModelRepacker {
       }
     }
     account_.close(diagnostics);
+    note_cast_scales(diagnostics);
     if (widened_experts_)
       diagnostics.report(code::kStepNote,
                          "the experts have 8 bits, since transformers does not read their zero "
@@ -87,6 +89,18 @@ class ModelRepacker {
     std::optional<Tensor> moved = {};
     std::optional<NoCounterpart> cause = {};  // Why a quantized one is to be decoded.
   };
+
+  // F16 in the config would keep them, but many models that were trained in BF16 overflow in it.
+  void note_cast_scales(Diagnostics& diagnostics) const {
+    const auto has_f16_scales = [](const Weight& weight) {
+      return weight.moved && weight.moved->dtype() == Dtype::F16;
+    };
+    if (!for_mlx_ && layout_.value(Setting::Dtype) == config_dtype_name(Dtype::BF16) &&
+        std::ranges::any_of(weights_, has_f16_scales))
+      diagnostics.report(code::kStepNote,
+                         "the scales are F16, and a loader rounds them if it runs the model in the "
+                         "config's BF16; it keeps them in F16 or F32");
+  }
 
   bool is_stacked_by_transformers(std::string_view name) const {
     return !for_mlx_ && layout_.loader().value_or(Loader::Transformers) == Loader::Transformers &&
@@ -208,8 +222,7 @@ Checkpoint TransformersDialect::repack(Checkpoint model, const Node& arguments,
     context.report(code::kStepNote, "the weights have that format already");
     return model;
   }
-  const Dialect& own = *model.dialect;
-  model = own.to_transformers(std::move(model), context);
+  model = take_over(std::move(model), context);
   if (family == SchemeFamily::Mlx) drop_cache_scales(model.tensors, context);
   const bool has_cache_scales = place_cache_scales(model.tensors);
 

@@ -78,8 +78,9 @@ void check_base_settings(const Checkpoint& model, const Checkpoint& base, const 
           : with_context("its base", [&] { return settings_for_llama_cpp(base, layout); });
   const GgufModel& other = gguf_of(expected);
   if (own.architecture() != other.architecture())
-    fail("its architecture is {:.100}, which graftfs does not make of the base's model_type {:.100}",
-         own.architecture(), layout.model_type());
+    fail(
+        "its architecture is {:.100}, which graftfs does not make of the base's model_type {:.100}",
+        own.architecture(), layout.model_type());
   if (own.layers() != other.layers())
     fail("it has {}, but the base has {}; name the model that it was made of",
          count_of(own.layers(), "layer"), other.layers());

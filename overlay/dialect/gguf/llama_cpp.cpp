@@ -56,6 +56,7 @@ class LlamaCppDialect final : public Dialect {
     update_block_count(before, model);
     settle_listed_names(model);
     note_dropped(before, model);
+    settle_file_type(model);
   }
 
   void check(const Checkpoint& model, Diagnostics& diagnostics,

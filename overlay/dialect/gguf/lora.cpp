@@ -2,8 +2,10 @@
 // only those that it changes are converted again.
 
 #include <algorithm>
+#include <bit>
 
 #include "codec/arithmetic.h"
+#include "codec/lora.h"
 #include "overlay/dialect/gguf/block_keys.h"
 #include "overlay/dialect/gguf/source_weights.h"
 #include "overlay/model/layout/end_tokens.h"
@@ -66,12 +68,13 @@ Json config_by_keys(const Checkpoint& model, const Checkpoint& adapter) {
   const bool has_token_rows = std::ranges::any_of(adapter.tensors, [](const auto& entry) {
     return contains_any(entry.first, {"embed_tokens", "lm_head"});
   });
-  Json config{{"model_type", model_type_of(gguf)},
-              {"num_hidden_layers", gguf.layers()},
-              {"vocab_size", table->second.shape()[0]},
-              {"tie_word_embeddings", !model.tensors.contains(kGgufHead) ||
-                                          (has_token_rows && head_repeats_embedding(model.tensors))},
-              {"query_pre_attn_scalar", assumed_query_scalar(gguf)}};
+  Json config{
+      {"model_type", model_type_of(gguf)},
+      {"num_hidden_layers", gguf.layers()},
+      {"vocab_size", table->second.shape()[0]},
+      {"tie_word_embeddings", !model.tensors.contains(kGgufHead) ||
+                                  (has_token_rows && head_repeats_embedding(model.tensors))},
+      {"query_pre_attn_scalar", assumed_query_scalar(gguf)}};
   const uint64_t value_heads = gguf.count("ssm.time_step_rank"),
                  latent_key = gguf.count("attention.key_length_mla");
   for (const auto& [setting, count] : std::initializer_list<std::pair<const char*, uint64_t>>{
@@ -95,7 +98,8 @@ Tensors weights_for_adapter(SourceWeights& weights) {
   for (const SourceWeights::Implied& each : weights.implied()) {
     if (weights.holders(each.name).empty()) continue;
     const std::optional<NamedTensor> encoded = weights.find_encoded(each.name);
-    const size_t rank = each.tensor != nullptr && each.tensor->shape ? each.tensor->shape->size() : 0;
+    const size_t rank =
+        each.tensor != nullptr && each.tensor->shape ? each.tensor->shape->size() : 0;
     tensors.emplace(
         each.name,
         !encoded ? weights.take(each.name, rank, Dtype::F32)
@@ -117,8 +121,9 @@ void require_unscaled_norm(const std::string& name, const Tensor& norm, const Mo
   if (!targets || targets->empty() ||
       std::ranges::count(targets->front().transforms, "query_scale") == 0)
     return;
-  if (std::ranges::any_of(values_of_small(norm),
-                          [](float value) { return (std::bit_cast<uint32_t>(value) & 0xFFFF) != 0; }))
+  if (std::ranges::any_of(values_of_small(norm), [](float value) {
+        return (std::bit_cast<uint32_t>(value) & 0xFFFF) != 0;
+      }))
     fail(
         "the adapter replaces {}, and the GGUF does not tell whether query_pre_attn_scalar was "
         "folded into it; give the GGUF a `base` (--base), and end with `quantize: gguf-...`",
@@ -161,7 +166,8 @@ void merge_into_gguf(Checkpoint& model, const Checkpoint& adapter, const Adapter
   const uint64_t new_rows = model.tensors.find(kGgufEmbedding)->second.shape()[0];
   if (const auto head = model.tensors.find(kGgufHead);
       new_rows != rows && head != model.tensors.end() && head->second.shape().at(0) != new_rows)
-    fail("the adapter gives the embedding {}, but has none for the head", count_of(new_rows, "row"));
+    fail("the adapter gives the embedding {}, but has none for the head",
+         count_of(new_rows, "row"));
   follow_adapter_tokens(model, adapter, named.read_json(), new_rows != rows, diagnostics);
   if (!named.files.contains(kSentenceModulesFile)) return;
   std::erase_if(model.tensors, [](const auto& entry) { return entry.first.starts_with("dense_"); });

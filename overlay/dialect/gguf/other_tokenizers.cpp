@@ -61,7 +61,8 @@ std::optional<std::string> other_base_token(const GgufModel& gguf, uint64_t rows
     return fmt::format("it has {} and the base {}", count_of(rows, "row"), size);
   }
   for (size_t id = 0; id < tokens.size(); ++id)
-    if (!is_filler_token(tokens[id]) && !(id < known.size() && is_that_token(tokens[id], known[id])))
+    if (!is_filler_token(tokens[id]) &&
+        !(id < known.size() && is_that_token(tokens[id], known[id])))
       return fmt::format("its token {} is '{:.100}'", id, printable(tokens[id]));
   // The rows of an image take the place of that token's own.
   for (uint64_t id = rows; id < std::min<uint64_t>(known.size(), size); ++id)

@@ -125,7 +125,8 @@ std::vector<NameMap::GgufName> SourceWeights::targets_of(const std::string& name
   auto targets = layout_.names().in_gguf(name).value_or(std::vector<NameMap::GgufName>());
   // Older converters left the way up from latent attention in one piece.
   if (!targets.empty() && targets[0].name.ends_with(".attn_k_b.weight"))
-    if (std::string whole = fmt::format("{}.attn_kv_b.weight", parent_of(module_of(targets[0].name)));
+    if (std::string whole =
+            fmt::format("{}.attn_kv_b.weight", parent_of(module_of(targets[0].name)));
         tensors_.contains(whole) && !tensors_.contains(targets[0].name))
       return {{std::move(whole), {}}};
   return targets;

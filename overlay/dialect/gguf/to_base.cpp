@@ -11,6 +11,7 @@
 #include "overlay/model/quant/decoded_weights.h"
 #include "overlay/model/quant/forms.h"
 #include "overlay/model/sentence_model.h"
+#include "overlay/recipe/keys.h"
 #include "overlay/tensor/arithmetic.h"
 #include "overlay/tensor/reshape.h"
 
@@ -88,10 +89,10 @@ class ReverseConverter {
     if (is_block_type(table.dtype())) return concatenate({table, zeros(table.dtype(), rest)}, 0);
     const Tensor* own = in_base(name);
     const bool has_rows = own != nullptr && own->shape() == Shape{count, rest[1]};
-    return concatenate({cast_tensor(decode(table, dtype), dtype),
-                        has_rows ? cast_tensor(cut(*own, 0, rows, rest[0]), dtype)
-                                 : zeros(dtype, rest)},
-                       0);
+    return concatenate(
+        {cast_tensor(decode(table, dtype), dtype),
+         has_rows ? cast_tensor(cut(*own, 0, rows, rest[0]), dtype) : zeros(dtype, rest)},
+        0);
   }
 
   // `wanted` is null if no shape is known.
@@ -177,15 +178,16 @@ class ReverseConverter {
     result_.write_json(config);
   }
 
-  // sentence-transformers keeps each dense layer in a file of its own. Returns those that it placed.
+  // sentence-transformers keeps each dense layer in a file of its own. Returns those that it
+  // placed.
   Names add_dense_modules() {
     Names placed;
     for (const SentenceModule& module : read_sentence_model(base_).modules) {
       const auto found = model_.tensors.find(fmt::format("dense_{}.weight", placed.size() + 2));
       if (module.kind != "Dense" || found == model_.tensors.end()) continue;
       const Tensor matrix = cast_tensor(decode(found->second, Dtype::F32), Dtype::F32);
-      if (Json(matrix.shape()) != Json{value_at(module.config, "out_features"),
-                                       value_at(module.config, "in_features")})
+      if (Json(matrix.shape()) !=
+          Json{value_at(module.config, "out_features"), value_at(module.config, "in_features")})
         fail("{} is {}, which does not fit the base's {}", found->first, shape_text(matrix.shape()),
              module.folder);
       HeaderWriter header({{"format", "pt"}});

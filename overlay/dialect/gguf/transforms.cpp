@@ -221,7 +221,7 @@ bool keeps_blocks(std::string_view name, Dtype dtype, const TransformContext& co
 }
 
 Tensor transformed(std::string_view name, const Tensor& tensor, const TransformContext& context) {
-  // MXFP4 already has the orientation that llama.cpp wants.
+  // The experts of gpt-oss come in blocks only with the orientation that llama.cpp wants.
   if (name == "transposed" && is_block_type(tensor.dtype()) &&
       context.gguf.family().contains("keeps_mxfp4"))
     return tensor;

@@ -17,9 +17,6 @@ namespace graftfs {
 inline Tensor offsets_like_scales(const Tensor& w) { return *find_part(*w.quantized(), PartRole::Offsets); } //TEMP
 namespace {
 
-constexpr const char* kUnsortedGroups =
-    "its g_idx puts the groups out of order, which no other format can describe";
-
 Shape with_columns(Shape shape, uint64_t columns) {
   shape.back() = columns;
   return shape;
@@ -57,41 +54,13 @@ CodeRows rows_of_blocks(const Tensor& blocks) {
   return rows;
 }
 
-// Whether the first `count` entries of an I32 g_idx are those that go without saying.
-bool is_in_order(const Data& index, uint64_t count, uint64_t group_size) {
-  std::vector<uint32_t> groups(std::min(count, index.size() / sizeof(uint32_t)));
+// Only a model that was quantized in the order of its activations has an index for the plan to read.
+bool is_in_order(const Data& index, uint64_t group_size) {
+  std::vector<uint32_t> groups(index.size() / sizeof(uint32_t));
   index.read(0, std::as_writable_bytes(std::span(groups)));
   for (size_t column = 0; column < groups.size(); ++column)
     if (groups[column] != column / group_size) return false;
   return true;
-}
-
-// The plan looks at the start of a g_idx only if the config does not say that it is in order. The
-// scales check all of it as they are read.
-Tensor scales_in_order(const CodeRows& rows, const Tensor& index, const QuantFormat& stored) {
-  constexpr uint64_t kSampledColumns = 1024;
-  const uint64_t group_size = rows.encoding.group_size;
-  const bool is_suspect = stored.declaration->method == QuantMethod::CompressedTensors ||
-                          value_at(stored.declaration->config, "desc_act") == true ||
-                          value_at(stored.settings->json, "desc_act") == true;
-  if (is_suspect && !is_in_order(index.data_ref(), kSampledColumns, group_size))
-    throw NoCounterpart(kUnsortedGroups);
-  const auto kernel = [group_size](const Pass& pass) {
-    const Data& groups = *pass.job.inputs()[1].data;
-    if (!is_in_order(groups, groups.size(), group_size))
-      fail("{}: {}; `dequantize` it, and then `quantize`", groups.origin(), kUnsortedGroups);
-    std::ranges::copy(pass.in[0], pass.out[0].begin());
-    return true;
-  };
-  const DataPtr data = rows.scales.data();
-  const uint64_t width = dtype_width(rows.scales.dtype());
-  return {rows.scales.dtype(), rows.scales.shape(),
-          make_job({.label = "scales in order",
-                    .definition = fmt::format("1 {}", group_size),
-                    .units = data->size() / width,
-                    .inputs = {{data, width}, {index.data(), 0}},
-                    .outputs = {{data->size(), width}},
-                    .kernel = kernel})[0]};
 }
 
 // Adds `addend` to each code, and takes its group's zero point away if there are any.
@@ -193,8 +162,9 @@ CodeRows rows_of_parts(const Tensor& stored) {
     rows.packed_zero_points = *find_part(parts, PartRole::Offsets);
   if (encoding.global != GlobalScale::None)
     rows.global_scale = *find_part(parts, PartRole::GlobalScale);
-  if (const Tensor* index = find_part(parts, PartRole::GroupIndex))
-    rows.scales = scales_in_order(rows, *index, *format_of(stored));
+  if (const Tensor* index = find_part(parts, PartRole::GroupIndex);
+      index != nullptr && !is_in_order(index->data_ref(), encoding.group_size))
+    throw NoCounterpart("its g_idx puts the groups out of order, which no other format describes");
   if (encoding.kind == CodeKind::Signed) {
     rows.codes = shifted_codes(rows, nullptr, 8, 128);
     encoding.kind = CodeKind::Offset;
