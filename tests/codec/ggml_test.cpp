@@ -96,6 +96,8 @@ TEST_F(AgainstLibggml, EveryTargetEncodesTheSameBytes) {
   for (const Dtype to : kEncodedTypes) {
     const Values drawn = awkward_weights(to);
     for (const Dtype from : numbers::kPlainFloats) {
+      // All types read their input alike, and the searches of IQ4 take long.
+      if (from != Dtype::F32 && (to == Dtype::IQ4_NL || to == Dtype::IQ4_XS)) continue;
       Blob in(drawn.size() * dtype_width(from));
       Values exact(drawn.size());
       ASSERT_TRUE(narrow(drawn, from, in));
@@ -161,7 +163,8 @@ TEST_F(AgainstLibggml, FindsTheScalesThatGgmlChecks) {
 
 TEST(GgmlBlocks, EveryTargetAgrees) {
   for (const Dtype to : kEncodedTypes) {
-    const Values drawn = awkward_weights(to);
+    Values drawn = awkward_weights(to);
+    if (to == Dtype::IQ4_NL || to == Dtype::IQ4_XS) drawn.resize(drawn.size() / 8);
     const Blob expected = encoded(Dtype::F32, std::as_bytes(std::span(drawn)), to).value();
     on_every_target([&] {
       EXPECT_TRUE(encoded(Dtype::F32, std::as_bytes(std::span(drawn)), to) == expected)

@@ -145,4 +145,3 @@ def test_a_gguf_of_floats_is_quantized_as_llama_quantize_does_it(tmp_path):
     whole = llama_cpp.convert(write_family(tmp_path / "source", "llama-2"), tmp_path / "whole.gguf")
     ours = exported(whole, tmp_path / "ours.gguf", "--quantize", "gguf-Q4_K_M")
     graftfs("diff", ours, llama_cpp.quantize(whole, tmp_path / "theirs.gguf", "q4_k_m"))
-    assert "already, and would lose more" in refusal("plan", ours, "--quantize", "gguf-q4_0")

@@ -10,7 +10,8 @@
 namespace graftfs {
 namespace {
 
-constexpr uint32_t kMxfp4FileType = 38, kQuantizationVersion = 2;
+constexpr std::string_view kFileTypeKey = "general.file_type";
+constexpr uint32_t kF32FileType = 0, kMxfp4FileType = 38, kQuantizationVersion = 2;
 
 bool is_attention_value(std::string_view name) {
   return contains_any(
@@ -108,6 +109,27 @@ bool takes_part_in_mix(std::string_view name, const Tensor& tensor) {
          !contains_any(name, {"_norm.weight", "ffn_gate_inp", "ssm_conv1d"});
 }
 
+void settle_file_type(Checkpoint& model) {
+  GgufModel& gguf = gguf_of(model);
+  const auto key = gguf.keys.find(kFileTypeKey);
+  if (key == gguf.keys.end() || (model.decoded.empty() && !gguf.quantized_file_type)) return;
+  if (std::ranges::any_of(model.tensors,
+                          [](const auto& entry) { return holds_gguf_codes(entry.second); })) {
+    if (const auto before = std::exchange(gguf.quantized_file_type, {})) key->second = *before;
+    return;
+  }
+  for (const auto& [name, weight] : model.decoded) {
+    if (!is_encoded(weight->stored)) continue;
+    if (!gguf.quantized_file_type) gguf.quantized_file_type = key->second;
+    const Dtype dtype = model.tensors.at(name).dtype();
+    key->second = GgufValue(
+        GgufType::U32, dtype == Dtype::F32
+                           ? kF32FileType
+                           : find_scheme(dtype == Dtype::F16 ? "gguf-f16" : "gguf-bf16").file_type);
+    return;
+  }
+}
+
 void apply_mix(Checkpoint& model, const SchemeEntry& mix, Diagnostics& diagnostics) {
   if (gguf_of(model).family().empty())
     fail("graftfs does not know which tensors of the architecture '{:.100}' may be quantized",
@@ -133,7 +155,9 @@ void apply_mix(Checkpoint& model, const SchemeEntry& mix, Diagnostics& diagnosti
   }
   const uint32_t file_type =
       kept > 0 && !is_block_type(mix.main_dtype) ? kMxfp4FileType : mix.file_type;
-  gguf_of(model).keys.insert_or_assign("general.file_type", GgufValue(GgufType::U32, file_type));
+  gguf_of(model).quantized_file_type.reset();
+  gguf_of(model).keys.insert_or_assign(std::string(kFileTypeKey),
+                                       GgufValue(GgufType::U32, file_type));
   gguf_of(model).keys.insert_or_assign("general.quantization_version",
                                        GgufValue(GgufType::U32, kQuantizationVersion));
 

@@ -50,6 +50,4 @@ void split_gguf_scales(Tensors& tensors) {
   }
 }
 
-void settle_file_type(Checkpoint& /*model*/) {}
-
 }  // namespace graftfs
