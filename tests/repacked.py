@@ -115,6 +115,8 @@ def in_transformers(folder):
     """The weights by name, and the logits."""
     model_class = gguf_models.auto_class(read_config(folder)["model_type"])
     model, info = model_class.from_pretrained(folder, output_loading_info=True, attn_implementation="eager")
+    # transformers has no use for the scales of a KV cache.
+    info["unexpected_keys"] = [key for key in info["unexpected_keys"] if not key.endswith(("k_scale", "v_scale"))]
     assert not any(info.values()), info
     with torch.no_grad():
         logits = model(input_ids=torch.tensor([TOKENS])).logits[0].float().numpy()
