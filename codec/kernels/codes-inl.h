@@ -57,6 +57,21 @@ HWY_INLINE Floats integer_value(Words code) {
   return hn::ConvertTo(FloatTag(), hn::BitCast(IntTag(), code));
 }
 
+// `table` has sixteen values. Shuffles are several times quicker than a gather.
+HWY_INLINE Floats table_value(const float* table, Words code) {
+  const auto lanes = hn::IndicesFromVec(FloatTag(), code & words(kLanes - 1));
+  Floats value = hn::TableLookupLanes(hn::LoadU(FloatTag(), table), lanes);
+#pragma GCC unroll 4
+  for (size_t first = kLanes; first < 16; first += kLanes) {
+    const auto is_here =
+        hn::BitCast(IntTag(), code) > hn::Set(IntTag(), static_cast<int>(first) - 1);
+    value =
+        hn::IfThenElse(hn::RebindMask(FloatTag(), is_here),
+                       hn::TableLookupLanes(hn::LoadU(FloatTag(), table + first), lanes), value);
+  }
+  return value;
+}
+
 inline bool has_e4m3_nan(ConstBytes codes) {
   const hn::ScalableTag<uint8_t> tag;
   const auto* bytes = reinterpret_cast<const uint8_t*>(codes.data());
@@ -108,6 +123,15 @@ class FieldPairs {
 using PairTag = hn::ScalableTag<uint16_t>;
 using NibblesTag = hn::Rebind<uint8_t, PairTag>;
 using OctetTag = hn::ScalableTag<uint64_t>;
+
+// Exchanges the codes of each pair, for a stream whose high nibbles come first.
+HWY_INLINE void swap_neighbours(CodeTile& tile, size_t count) {
+  auto* pairs = reinterpret_cast<uint16_t*>(tile.bytes);
+  for (size_t i = 0; 2 * i < count; i += hn::Lanes(PairTag())) {
+    const auto pair = hn::Load(PairTag(), pairs + i);
+    hn::Store(hn::ShiftLeft<8>(pair) | hn::ShiftRight<8>(pair), PairTag(), pairs + i);
+  }
+}
 
 // Fills `out` with codes of `bits` bits, a multiple of 8 of them. Spoils the tile.
 inline HWY_NOINLINE void pack_codes(CodeTile& tile, unsigned bits, Bytes out) {

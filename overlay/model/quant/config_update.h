@@ -28,6 +28,9 @@ struct QuantChanges {
   // Returns the entry that an arrived plain tensor was renamed or copied from, or null.
   Entry origin_of(const Tensor& plain) const;
 
+  // Takes out of `arrived` the tensors that the declaration was written for.
+  void leave_out_known(const Declaration& declaration);
+
   const Tensors& now;
   const ModelLayout& layout;
   std::vector<Entry> arrived, departed;  // In name order.
@@ -43,6 +46,9 @@ bool is_served(const ModelLayout& layout, const SettingsIndex& index, std::strin
 
 // Makes the groups of a compressed-tensors declaration target the right weights.
 void update_config_groups(Declaration& declaration, const QuantChanges& changes);
+
+// Brings the rules and lists of GPTQ, AWQ or AutoRound that say what is quantized up to date.
+void update_column_rules(Declaration& declaration, const QuantChanges& changes);
 
 // Returns the lists of modules that are not quantized. Loaders differ in which they read.
 std::vector<Json*> ignore_lists(Declaration& declaration);

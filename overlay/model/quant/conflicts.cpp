@@ -53,7 +53,8 @@ class ConflictCheck {
         plain.push_back(&entry);
       if (ignored_ && !entry.second.is_absent()) check_fused(entry);
     }
-    if (ignored_ && ignored_->understood() && declaration_.method != QuantMethod::Other)
+    if (ignored_ && ignored_->understood() && declaration_.method != QuantMethod::Other &&
+        !lists_only_exceptions(declaration_.method))
       for (const Entry* entry : plain) check_plain(entry->first, entry->second);
     tally_.report(diagnostics);
   }
@@ -75,8 +76,17 @@ class ConflictCheck {
       return;
     if (!format.problem.empty())
       tally_.add("can be moved but not decoded: ", name, format.problem);
-    else if (!is_served(layout_, settings_, name, format))
+    else if (settings_.understood() && !is_served(layout_, settings_, name, format) &&
+             !is_served_in_memory(name, format))
       tally_.add("is not quantized as the config says", name);
+  }
+
+  // The rules of GPTQ and AutoRound may have a module under the name that transformers gives it.
+  bool is_served_in_memory(std::string_view name, const QuantFormat& format) const {
+    return declaration_.layout != ColumnLayout::None &&
+           std::ranges::any_of(layout_.names().in_memory(name), [&](const std::string& alias) {
+             return is_served(layout_, settings_, alias, format);
+           });
   }
 
   void check_plain(std::string_view name, const Tensor& tensor) {

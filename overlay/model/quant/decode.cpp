@@ -3,11 +3,12 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
+#include "base/text.h"
 #include "codec/arithmetic.h"
 #include "codec/strided.h"
 #include "overlay/model/quant/format.h"
 #include "overlay/model/quant/forms.h"
-#include "overlay/tensor/job.h"
+#include "overlay/tensor/memo.h"
 
 namespace graftfs {
 namespace {
@@ -23,7 +24,7 @@ struct CodeLayout {
   Dtype dtype;  // The decoded dtype.
   uint64_t matrices, rows, columns, block_rows;
   // These index the job's inputs, for the parts that only some formats have.
-  std::optional<uint8_t> offset_input = {}, global_input = {}, shape_input = {};
+  std::optional<uint8_t> offset_input = {}, global_input = {}, shape_input = {}, index_input = {};
 
   uint64_t code_row_bytes() const { return columns * encoding.bits / 8; }
   uint64_t groups() const { return ceil_div(columns, encoding.group_size); }
@@ -56,10 +57,22 @@ void check_stored_shape(const Data& stored, uint64_t columns) {
          stored.origin(), stated, columns);
 }
 
-bool decode_rows(const CodeLayout& layout, const Pass& pass) {
+// Most indexes only say that the groups are in order, and are read once.
+std::vector<uint32_t> scattered_groups(const CodeLayout& layout, const Pass& pass,
+                                       const Memo<bool>& in_order) {
+  if (!layout.index_input) return {};
+  const Data& index = *pass.job.inputs()[*layout.index_input].data;
+  const auto check = [&] {
+    return is_in_order(read_group_index(index, layout.groups()), layout.encoding.group_size);
+  };
+  return in_order.get(check) ? std::vector<uint32_t>() : read_elements<uint32_t>(index);
+}
+
+bool decode_rows(const CodeLayout& layout, const Pass& pass, std::span<const uint32_t> group_of) {
   if (layout.shape_input)
     check_stored_shape(*pass.job.inputs()[*layout.shape_input].data, layout.columns);
   DecodeRun run{layout.columns, pass.in[kCodeInput], pass.in[kScaleInput], {}};
+  run.group_of = group_of;
   if (layout.offset_input) run.offsets = pass.in[*layout.offset_input];
   if (layout.global_input)
     pass.job.inputs()[*layout.global_input].data->read(
@@ -134,30 +147,38 @@ bool decode_transposed(const CodeLayout& layout, const Pass& pass) {
   return true;
 }
 
-// Reads one row's zero point from the 32-bit words that run down a column.
-int packed_zero_point(ConstBytes words, uint64_t columns, unsigned bits, uint64_t row,
-                      uint64_t column) {
-  int field = 0;
-  for (unsigned bit = 0; bit < bits; ++bit) {
-    const uint64_t place = row * bits + bit;
-    const std::byte byte = words[(place / 32 * columns + column) * 4 + place % 32 / 8];
-    field |= (std::to_integer<int>(byte) >> place % 8 & 1) << bit;
+// Reads whole rows of zero points from the 32-bit words that run down each column.
+void unpack_zero_points(ConstBytes words, uint64_t columns, unsigned bits,
+                        std::span<float> values) {
+  for (uint64_t row = 0; row < values.size() / columns; ++row) {
+    const uint64_t shift = row * bits % 32;
+    const std::byte* low = &words[row * bits / 32 * columns * 4];
+    const std::byte* high = shift + bits > 32 ? low + columns * 4 : low;
+    for (uint64_t column = 0; column < columns; ++column) {
+      uint32_t first = 0, second = 0;
+      std::memcpy(&first, low + column * 4, 4);
+      std::memcpy(&second, high + column * 4, 4);
+      const auto field =
+          static_cast<int>((first | uint64_t{second} << 32) >> shift & ((1U << bits) - 1));
+      values[row * columns + column] = static_cast<float>(field - (1 << (bits - 1)));
+    }
   }
-  return field - (1 << (bits - 1));
 }
 
-// Converts zero points to the layout and dtype of the scales. Every scale dtype holds them exactly.
-DataPtr widened_zero_points(const Tensor& stored, const Tensor& scales, const CodeLayout& layout) {
+// Every dtype of scales holds zero points exactly.
+DataPtr widened_zero_points(const Tensor& stored, const Tensor& scales, unsigned bits,
+                            uint64_t columns) {
   const bool packed = stored.dtype() == Dtype::I32;
-  const unsigned bits = layout.encoding.bits;
-  const uint64_t columns = layout.groups(), size = scales.data()->size();
-  const uint64_t unit_bytes = kPackedZeroPointRows * layout.scale_row_bytes();
+  const uint64_t size = scales.data()->size();
+  const uint64_t unit_bytes = kPackedZeroPointRows * columns * dtype_width(scales.dtype());
   const auto kernel = [packed, bits, columns, dtype = scales.dtype()](const Pass& pass) {
     std::vector<float> values(pass.out[0].size() / dtype_width(dtype));
-    for (size_t i = 0; i < values.size(); ++i)
-      values[i] = static_cast<float>(
-          packed ? packed_zero_point(pass.in[0], columns, bits, i / columns, i % columns)
-                 : std::to_integer<int8_t>(pass.in[0][i]));
+    if (packed)
+      unpack_zero_points(pass.in[0], columns, bits, values);
+    else
+      std::ranges::transform(pass.in[0], values.begin(), [](std::byte zero) {
+        return static_cast<float>(std::to_integer<int8_t>(zero));
+      });
     return narrow(values, dtype, pass.out[0]);
   };
   return make_job(
@@ -171,7 +192,8 @@ DataPtr widened_zero_points(const Tensor& stored, const Tensor& scales, const Co
       .front();
 }
 
-std::vector<JobInput> decode_inputs(const Quantized& weight, CodeLayout& layout) {
+std::vector<JobInput> decode_inputs(const Tensor& tensor, CodeLayout& layout) {
+  const Quantized& weight = *tensor.quantized();
   const QuantFormat& format = *weight.format;
   const Tensor& scales = *find_part(weight, PartRole::Scales);
   const uint64_t scale_unit =
@@ -183,12 +205,10 @@ std::vector<JobInput> decode_inputs(const Quantized& weight, CodeLayout& layout)
     inputs.push_back({std::move(data), unit_bytes});
     return static_cast<uint8_t>(inputs.size() - 1);
   };
-  if (format.offsets != QuantFormat::Offsets::None) {
-    const Tensor& stored = *find_part(weight, PartRole::Offsets);
-    const bool ready = format.offsets == QuantFormat::Offsets::LikeScales;
-    layout.offset_input =
-        add(ready ? stored.data() : widened_zero_points(stored, scales, layout), scale_unit);
-  }
+  if (format.offsets != QuantFormat::Offsets::None)
+    layout.offset_input = add(offsets_like_scales(tensor).data(), scale_unit);
+  if (const Tensor* index = find_part(weight, PartRole::GroupIndex))
+    layout.index_input = add(index->data(), 0);
   if (layout.encoding.global != GlobalScale::None)
     layout.global_input = add(find_part(weight, PartRole::GlobalScale)->data(), 0);
   const Tensor* shape = find_part(weight, PartRole::WeightShape);
@@ -201,9 +221,37 @@ std::vector<JobInput> decode_inputs(const Quantized& weight, CodeLayout& layout)
 
 }  // namespace
 
-Tensor decode_codes(const Tensor& weight, Dtype dtype) {
+std::vector<uint32_t> read_group_index(const Data& index, uint64_t groups) {
+  std::vector<uint32_t> group_of = read_elements<uint32_t>(index);
+  const auto wrong =
+      std::ranges::find_if(group_of, [&](uint32_t group) { return group >= groups; });
+  if (wrong != group_of.end())
+    fail("{} puts column {} in group {}, which is out of range for {}; the checkpoint is damaged",
+         index.origin(), wrong - group_of.begin(), static_cast<int32_t>(*wrong),
+         count_of(groups, "group"));
+  return group_of;
+}
+
+bool is_in_order(std::span<const uint32_t> group_of, uint64_t group_size) {
+  for (size_t column = 0; column < group_of.size(); ++column)
+    if (group_of[column] != column / group_size) return false;
+  return true;
+}
+
+Tensor offsets_like_scales(const Tensor& weight) {
   const Quantized& quantized = *weight.quantized();
-  const QuantFormat& format = *quantized.format;
+  const Tensor& stored = *find_part(quantized, PartRole::Offsets);
+  if (quantized.format->offsets == QuantFormat::Offsets::LikeScales) return stored;
+  const Tensor& scales = *find_part(quantized, PartRole::Scales);
+  const Encoding& encoding = quantized.format->encoding;
+  const uint64_t groups =
+      encoding.group_size != 0 ? ceil_div(weight.shape().back(), encoding.group_size) : 1;
+  return {scales.dtype(), scales.shape(),
+          widened_zero_points(stored, scales, encoding.bits, groups)};
+}
+
+Tensor decode_codes(const Tensor& weight, Dtype dtype) {
+  const QuantFormat& format = *format_of(weight);
   const Shape& shape = weight.shape();
   const uint64_t size = byte_size(dtype, shape);
   if (size == 0) return {dtype, shape, zero_data(0)};
@@ -214,13 +262,16 @@ Tensor decode_codes(const Tensor& weight, Dtype dtype) {
   layout.block_rows = format.block_rows != 0 ? format.block_rows : layout.rows;
   if (layout.encoding.group_size == 0) layout.encoding.group_size = layout.columns;
 
-  std::vector<JobInput> inputs = decode_inputs(quantized, layout);
+  std::vector<JobInput> inputs = decode_inputs(weight, layout);
   JobSpec spec{.label = "dequantize " + format.name,
                .definition = layout.definition(),
                .units = layout.matrices * layout.rows,
                .inputs = std::move(inputs),
                .outputs = {{size, layout.value_row_bytes()}},
-               .kernel = [layout](const Pass& pass) { return decode_rows(layout, pass); }};
+               .kernel = [layout, in_order = Memo<bool>()](const Pass& pass) {
+                 return decode_rows(layout, pass, scattered_groups(layout, pass, in_order));
+               }};
+  if (layout.index_input) spec.definition += " indexed";
   if (format.transposed) {
     if (layout.code_row_bytes() > kMaxUnitBytes / kTransposeTileRows)
       fail("its rows of {} elements are too long to transpose", layout.columns);

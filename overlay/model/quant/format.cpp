@@ -14,7 +14,7 @@ auto compared_fields(const QuantFormat& format) {
   return std::tie(format.declaration->method, format.settings->key, format.name, format.problem,
                   encoding.kind, encoding.bits, encoding.group_size, encoding.scale_dtype,
                   encoding.rounding, encoding.global, format.block_rows, format.offsets,
-                  format.transposed);
+                  format.transposed, format.scales_per_scale, format.declaration->layout);
 }
 
 }  // namespace
@@ -26,11 +26,18 @@ const QuantFormat* format_of(const Tensor& tensor) {
 
 bool is_plain(const Tensor& tensor) { return !tensor.is_absent() && tensor.quantized() == nullptr; }
 
+std::string stored_state(const Tensor& tensor) {
+  const QuantFormat* format = format_of(tensor);
+  return format != nullptr ? "quantized " + format->settings->key : "";
+}
+
 bool same_format(const QuantFormat& left, const QuantFormat& right) {
   return &left == &right || compared_fields(left) == compared_fields(right);
 }
 
 PartRole role_of(const QuantizedPart& part) {
+  // No form lists these, since only `dequantize` joins them with their weights.
+  if (part.suffix == ".scale_weight" || part.suffix == "_scale") return PartRole::Scales;
   return role_of_suffix(part.suffix).value_or(PartRole::Other);
 }
 
@@ -40,7 +47,9 @@ const Tensor* find_part(const Quantized& weight, PartRole role) {
 }
 
 uint64_t weight_rows_per_row(const QuantFormat& format, const QuantizedPart& part) {
-  if (!format.problem.empty() || format.transposed) return 0;
+  if (!format.problem.empty() || format.transposed ||
+      lists_only_exceptions(format.declaration->method))
+    return 0;
   const PartRole role = role_of(part);
   if (role == PartRole::Codes) return 1;
   const bool like_scales =

@@ -30,13 +30,17 @@ struct QuantFormat {
   Encoding encoding{};      // A group size of 0 stands for the whole row.
   uint64_t block_rows = 1;  // Rows that share their scales; 0 for all rows of a matrix.
   Offsets offsets = Offsets::None;
-  bool transposed = false;  // The codes have the weight's last two axes swapped.
+  bool transposed = false;        // The codes have the weight's last two axes swapped.
+  uint64_t scales_per_scale = 0;  // If the scales are quantized too, how many share a scale.
 };
 
 // Returns null for a plain or absent tensor.
 const QuantFormat* format_of(const Tensor& tensor);
 
 bool is_plain(const Tensor& tensor);
+
+// Returns all that a config has to know of a tensor: "" if it is plain, or else its settings.
+std::string stored_state(const Tensor& tensor);
 
 // Whether a loader reads both in the same way.
 bool same_format(const QuantFormat& left, const QuantFormat& right);
@@ -59,7 +63,8 @@ const Tensor* find_part(const Quantized& weight, PartRole role);
 // A part that runs along the weight's rows has the weight's leading axes, and one row for every
 // so many rows of the weight: 1, or the height of a block (a matrix's last block may be short).
 // Returns that number, or 0 for a part that cannot be cut or joined along leading axes: one that
-// describes the whole weight (a global scale, its shape), or any part of a format not understood.
+// describes the whole weight (a global scale, its shape), or any part of a format that is not
+// understood or not stored in rows.
 uint64_t weight_rows_per_row(const QuantFormat& format, const QuantizedPart& part);
 
 // Makes the WeightShape part for a weight of this shape.

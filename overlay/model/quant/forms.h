@@ -34,18 +34,46 @@ std::optional<PartRole> role_of_suffix(std::string_view suffix);
 Tensor decode(const Tensor& weight, Dtype dtype);
 bool can_decode(const Tensor& weight);
 
+// Throws, with the cause, for a quantized weight that cannot be decoded. Call it before advising
+// `dequantize`.
+void refuse_undecodable(std::string_view name, const Tensor& weight);
+
 // Encodes plain values in the form of `like`, with its settings. Throws if graftfs cannot.
 Tensor encode_like(const Tensor& values, const Tensor& like);
 
 // Returns a weight of GPTQ's or AWQ's layout as compressed-tensors packs it, with the same values.
-// Any other stays as it is.
+// Any other stays as it is. It has zero points only if the config does not say `sym`, and a
+// GroupIndex only under `desc_act`. Reading its scales fails if the data contradict those claims.
 Tensor in_rows(const Tensor& weight);
 
+// Returns the biases or signed zero points of a weight that decode_codes reads, laid out like its
+// scales and in their dtype.
+Tensor offsets_like_scales(const Tensor& weight);
+
+// These throw the problem of a weight that lacks a part, or whose part does not fit.
+const Tensor& needed_part(const Quantized& weight, PartRole role, std::string_view what);
+void expect_part(const Tensor& part, std::string_view what, Dtype dtype, const Shape& shape);
+
+// Reads a GroupIndex. Throws if it names a group that does not exist.
+std::vector<uint32_t> read_group_index(const Data& index, uint64_t groups);
+bool is_in_order(std::span<const uint32_t> group_of, uint64_t group_size);
+
 // The registry points to these functions.
+Shape recognize_compressed_tensors(QuantFormat& format, const Quantized& weight);
+Shape recognize_mlx(QuantFormat& format, const Quantized& weight);
+Shape recognize_fp8(QuantFormat& format, const Quantized& weight);
+Shape recognize_blocks(QuantFormat& format, const Quantized& weight);
+Shape recognize_modelopt(QuantFormat& format, const Quantized& weight);
+Shape recognize_columns(QuantFormat& format, const Quantized& weight);
+Shape recognize_bitsandbytes(QuantFormat& format, const Quantized& weight);
+Tensor encode_columns(const Tensor& values, const Tensor& like);
+Tensor encode_bitsandbytes(const Tensor& values, const Tensor& like);
 Tensor encode_codes(const Tensor& values, const Tensor& like);
 Tensor encode_mlx(const Tensor& values, const Tensor& like);
 Tensor encode_ggml_like(const Tensor& values, const Tensor& like);
 Tensor decode_codes(const Tensor& weight, Dtype dtype);
+Tensor decode_columns(const Tensor& weight, Dtype dtype);
+Tensor decode_bitsandbytes(const Tensor& weight, Dtype dtype);
 Tensor decode_ggml(const Tensor& weight, Dtype dtype);
 Declaration declare_compressed_tensors(const Scheme::Facts& scheme);
 Declaration declare_mlx(const Scheme::Facts& scheme);

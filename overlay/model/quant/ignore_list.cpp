@@ -29,6 +29,10 @@ class IgnoreListUpdate {
       if (!kept.covers(name) && added_.insert(name).second) entries_.push_back(std::move(name));
     };
     if (needs_implied_head(list_is_new)) add(std::string(kUsualHead));
+    if (list_is_new && lists_only_exceptions(method_))
+      for (const auto& [name, tensor] : changes_.now)
+        if (is_plain(tensor) && is_matrix(name, tensor) && layout_.is_head(name))
+          add(std::string(module_of(name)));
     for (const auto* entry : changes_.arrived)
       if (is_plain(entry->second))
         for (std::string& name : names_for_arrival(entry->first, entry->second))
@@ -37,16 +41,18 @@ class IgnoreListUpdate {
       for (const auto& [name, tensor] : changes_.now)
         for (std::string& alias : names_to_ignore(layout_, name, tensor, method_))
           if (old_rules_.covers(alias)) add(std::move(alias));
-    if (method_ == QuantMethod::CompressedTensors) {
-      add_towers();
-      add_aliases(dropped);
-    }
+    if (method_ == QuantMethod::CompressedTensors) add_towers();
+    if (needs_aliases()) add_aliases(dropped);
     return std::move(entries_);
   }
 
  private:
+  bool needs_aliases() const {
+    return method_ == QuantMethod::CompressedTensors || lists_only_exceptions(method_);
+  }
+
   std::vector<std::string> aliases(const Tensors::value_type& entry) const {
-    if (method_ != QuantMethod::CompressedTensors) return {};
+    if (!needs_aliases()) return {};
     return layout_.names().module_aliases(entry.first, entry.second);
   }
 
@@ -151,13 +157,14 @@ class IgnoreListUpdate {
 };
 
 Json& new_ignore_list(Declaration& declaration) {
-  Json& config = declaration.config;
+  const std::vector<Json*> places = declaration.places();
+  Json& config = declaration.method == QuantMethod::Awq ? *places.front() : declaration.config;
   if (declaration.method == QuantMethod::CompressedTensors) return config["ignore"];
-  if (declaration.name == "bitsandbytes") return config["llm_int8_skip_modules"];
+  if (declaration.method == QuantMethod::Bitsandbytes) return config["llm_int8_skip_modules"];
   if (declaration.method != QuantMethod::ModelOpt) return config["modules_to_not_convert"];
-  for (Json* root : {&declaration.side_file, &config})
-    if (value_at(*root, "quantization").is_object())
-      return (*root)["quantization"]["exclude_modules"];
+  for (auto root = places.rbegin(); root != places.rend(); ++root)
+    if (value_at(**root, "quantization").is_object())
+      return (**root)["quantization"]["exclude_modules"];
   return config["ignore"];
 }
 
@@ -170,7 +177,7 @@ std::vector<Json*> ignore_lists(Declaration& declaration) {
                             "llm_int8_skip_modules"})
       if (value_at(holder, key).is_array()) lists.push_back(&holder[key]);
   };
-  for (Json* root : {&declaration.config, &declaration.side_file}) {
+  for (Json* root : declaration.places()) {
     look_in(*root);
     if (value_at(*root, "quantization").is_object()) look_in((*root)["quantization"]);
   }
@@ -178,8 +185,10 @@ std::vector<Json*> ignore_lists(Declaration& declaration) {
 }
 
 ModuleRules ignore_rules(const Json& list, QuantMethod method) {
-  const bool strict = method == QuantMethod::CompressedTensors;
-  return {texts_in(list), strict ? ModuleRules::Style::Strict : ModuleRules::Style::Loose};
+  using enum ModuleRules::Style;
+  return {texts_in(list), method == QuantMethod::CompressedTensors ? Strict
+                          : method == QuantMethod::Awq             ? Substring
+                                                                   : Loose};
 }
 
 std::vector<std::string> names_to_ignore(const ModelLayout& layout, std::string_view name,
@@ -198,7 +207,10 @@ std::vector<std::string> names_to_ignore(const ModelLayout& layout, std::string_
 void update_ignore_lists(Declaration& declaration, const QuantChanges& changes) {
   const std::vector<Json*> lists = ignore_lists(declaration);
   for (Json* list : lists) *list = IgnoreListUpdate(*list, declaration.method, changes).run(false);
-  if (!lists.empty()) return;
+  // GPTQ and AutoRound exclude modules by their rules.
+  if (!lists.empty() || declaration.method == QuantMethod::Gptq ||
+      declaration.method == QuantMethod::AutoRound)
+    return;
   const Json none = Json::array();
   if (IgnoreListUpdate(none, declaration.method, changes).run(false).empty()) return;
   // A list replaces the loader's default, which leaves the head plain.

@@ -9,7 +9,7 @@ constexpr int64_t kRuleExpressionBytes = int64_t{32} << 20;
 
 std::optional<std::string> expression_of_rule(const std::string& entry, ModuleRules::Style style) {
   if (entry.starts_with("re:")) return entry.substr(3);
-  if (style == ModuleRules::Style::Strict || entry.find('*') == std::string::npos)
+  if (style != ModuleRules::Style::Loose || entry.find('*') == std::string::npos)
     return std::nullopt;
   std::string body = RE2::QuoteMeta(entry);
   RE2::GlobalReplace(&body, R"(\\\*)", ".*");
@@ -42,9 +42,10 @@ ModuleRules::ModuleRules(const std::vector<std::string>& entries, Style style) :
       expressions_.emplace_back(std::move(compiled), index);
       alternatives += (alternatives.empty() ? "(?:" : "|(?:") + *expression + ")";
     } else {
-      understood_ = false;
+      not_understood_.push_back(index);
     }
   }
+  understood_ = not_understood_.empty();
   if (expressions_.empty()) return;
   any_expression_ = compile_rule(alternatives);
   if (!any_expression_) understood_ = false;
@@ -55,6 +56,17 @@ void ModuleRules::visit_plain_entries(std::string_view module, const Visit& visi
   const auto visit_equal = [&](std::string_view text) {
     for (auto [entry, end] = plain_.equal_range(text); entry != end; ++entry) visit(entry->second);
   };
+  if (style_ == Style::Substring) {
+    for (size_t start = 0; start < module.size(); ++start) {
+      for (size_t length = 1; start + length <= module.size(); ++length) {
+        const std::string_view text = module.substr(start, length);
+        const auto next = plain_.lower_bound(text);
+        if (next == plain_.end() || !next->first.starts_with(text)) break;
+        visit_equal(text);
+      }
+    }
+    return;
+  }
   visit_equal(module);
   if (style_ == Style::Strict || plain_.empty()) return;
   for (size_t dot = module.find('.'); dot != std::string_view::npos;
@@ -70,11 +82,17 @@ bool ModuleRules::covers(std::string_view module) const {
   return found || rule_matches(any_expression_, module);
 }
 
-void ModuleRules::mark_covering(std::string_view module, std::vector<bool>& flags) const {
-  visit_plain_entries(module, [&](size_t index) { flags[index] = true; });
-  if (!rule_matches(any_expression_, module)) return;
+std::vector<size_t> ModuleRules::covering(std::string_view module) const {
+  std::vector<size_t> found;
+  visit_plain_entries(module, [&](size_t index) { found.push_back(index); });
+  if (any_expression_ && !rule_matches(any_expression_, module)) return found;
   for (const auto& [expression, index] : expressions_)
-    if (!flags[index]) flags[index] = rule_matches(expression, module);
+    if (rule_matches(expression, module)) found.push_back(index);
+  return found;
+}
+
+void ModuleRules::mark_covering(std::string_view module, std::vector<bool>& flags) const {
+  for (const size_t index : covering(module)) flags[index] = true;
 }
 
 }  // namespace graftfs

@@ -17,11 +17,6 @@ std::string key_from(const Json& settings, std::initializer_list<std::string_vie
   return key;
 }
 
-SettingsPtr settings_from(Json json, std::initializer_list<std::string_view> paths) {
-  std::string key = key_from(json, paths);
-  return std::make_shared<const QuantSettings>(QuantSettings{std::move(json), std::move(key)});
-}
-
 // An override inherits nothing from the top level.
 SettingsPtr read_mlx_settings(const Json& given) {
   Json json = Json::object();
@@ -48,17 +43,24 @@ SettingsPtr read_group_settings(Json group, const Json& config) {
 SettingsPtr read_model_settings(const Json& config) {
   Json json = Json::object();
   const std::initializer_list<std::string_view> keys{
-      "weight_block_size", "activation_scheme", "bits", "group_size", "sym", "desc_act"};
+      "weight_block_size", "activation_scheme", "bits", "group_size", "sym",
+      "desc_act",          "load_in_8bit"};
   for (const std::string_view key : keys) json[std::string(key)] = value_at(config, key);
   return settings_from(std::move(json), keys);
 }
 
 }  // namespace
 
+SettingsPtr settings_from(Json json, std::initializer_list<std::string_view> paths) {
+  std::string key = key_from(json, paths);
+  return std::make_shared<const QuantSettings>(QuantSettings{std::move(json), std::move(key)});
+}
+
 const Json& modelopt_settings(const Declaration& declaration) {
-  for (const Json* root : {&declaration.side_file, &declaration.config})
-    if (const Json& nested = value_at(*root, "quantization"); nested.is_object()) return nested;
-  return declaration.config.is_null() ? declaration.side_file : declaration.config;
+  const std::vector<const Json*> places = declaration.places();
+  for (auto place = places.rbegin(); place != places.rend(); ++place)
+    if (const Json& nested = value_at(**place, "quantization"); nested.is_object()) return nested;
+  return places.empty() ? declaration.config : *places.front();
 }
 
 SettingsIndex::SettingsIndex(const Declaration& declaration) {
@@ -71,6 +73,9 @@ SettingsIndex::SettingsIndex(const Declaration& declaration) {
     const Json& settings = modelopt_settings(declaration);
     default_ = read_modelopt_layer({{"quant_algo", value_at(settings, "quant_algo")}});
     read_overrides(value_at(settings, "quantized_layers"), read_modelopt_layer);
+  } else if (declaration.layout != ColumnLayout::None) {
+    default_ = default_column_settings(declaration);
+    overrides_.emplace(declaration);
   } else {
     default_ = read_model_settings(declaration.config);
   }
@@ -111,6 +116,8 @@ SettingsPtr SettingsIndex::find_by_name(std::string_view module) const {
 }
 
 SettingsPtr SettingsIndex::find(std::string_view module) const {
+  if (const ModuleOverrides::Rule* rule = overrides_ ? overrides_->find(module) : nullptr)
+    return rule->settings;
   const SettingsPtr named = find_by_name(module);
   return named ? named : default_;
 }

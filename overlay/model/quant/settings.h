@@ -5,8 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "overlay/model/quant/format.h"
-#include "overlay/model/quant/module_rules.h"
+#include "overlay/model/quant/gptq_config.h"
 
 namespace graftfs {
 
@@ -26,7 +25,7 @@ class SettingsIndex {
  public:
   explicit SettingsIndex(const Declaration& declaration);
 
-  // Returns the module's settings, or null if no config group takes it.
+  // Returns the module's settings, or null if no config group takes it or a rule excludes it.
   SettingsPtr find(std::string_view module) const;
 
   // Finds only settings that name the module, and never the default ones.
@@ -35,6 +34,9 @@ class SettingsIndex {
   // Only the groups that quantize weights are listed.
   const std::vector<ConfigGroup>& groups() const { return groups_; }
 
+  // Whether `find` can be trusted, which it cannot if a rule needs Python's regex features.
+  bool understood() const { return !overrides_ || overrides_->modules().understood(); }
+
  private:
   void read_groups(const Json& config);
   void read_overrides(const Json& overrides, SettingsPtr (*read)(const Json&));
@@ -42,7 +44,11 @@ class SettingsIndex {
   SettingsPtr default_;
   std::map<std::string, SettingsPtr, std::less<>> by_name_;
   std::vector<ConfigGroup> groups_;
+  std::optional<ModuleOverrides> overrides_;
 };
+
+// Makes settings whose key has the values at these paths.
+SettingsPtr settings_from(Json json, std::initializer_list<std::string_view> paths);
 
 // Returns the object that holds ModelOpt's `quant_algo`.
 const Json& modelopt_settings(const Declaration& declaration);

@@ -17,8 +17,26 @@ bool is_companion_suffix(std::string_view suffix) {
          (suffix.starts_with(".weight_") && suffix.rfind('.') == 0);
 }
 
-bool may_hold_codes(const Tensor& tensor) {
-  if (tensor.is_absent()) return true;
+// The parts of bitsandbytes' 4-bit weights extend the name of the codes, which may have any dtype.
+std::vector<Tensors::iterator> parts_of_nibbles(Tensors& tensors, Tensors::iterator codes) {
+  const auto next = std::next(codes);
+  if (next == tensors.end() || !next->first.starts_with(codes->first) ||
+      codes->second.quantized() != nullptr)
+    return {};
+  const std::string prefix = codes->first + ".";
+  std::vector<Tensors::iterator> parts;
+  for (auto other = tensors.lower_bound(prefix);
+       other != tensors.end() && other->first.starts_with(prefix); ++other) {
+    const std::string_view word = std::string_view(other->first).substr(prefix.size());
+    if (is_one_of(word, {"absmax", "quant_map", "nested_absmax", "nested_quant_map"}) ||
+        word.starts_with("quant_state."))
+      parts.push_back(other);
+  }
+  return parts;
+}
+
+bool may_hold_codes(std::string_view name, const Tensor& tensor) {
+  if (tensor.is_absent() || name.ends_with(".qweight")) return true;
   const Dtype dtype = tensor.dtype();
   return tensor.quantized() == nullptr &&
          (dtype_bits(dtype) <= 8 || dtype == Dtype::I32 || dtype == Dtype::U32) &&
@@ -55,8 +73,12 @@ std::optional<StoredWeight> weight_with_codes(Tensors& tensors, Tensors::iterato
 std::vector<StoredWeight> find_stored_weights(Tensors& tensors) {
   std::vector<StoredWeight> weights;
   for (auto entry = tensors.begin(); entry != tensors.end(); ++entry) {
-    if (!may_hold_codes(entry->second)) continue;
-    if (auto stored = weight_with_codes(tensors, entry)) weights.push_back(std::move(*stored));
+    if (auto parts = parts_of_nibbles(tensors, entry); !parts.empty()) {
+      parts.insert(parts.begin(), entry);
+      weights.push_back({entry->first, std::move(parts)});
+    } else if (may_hold_codes(entry->first, entry->second)) {
+      if (auto stored = weight_with_codes(tensors, entry)) weights.push_back(std::move(*stored));
+    }
   }
   return weights;
 }
@@ -68,6 +90,15 @@ Declaration implied_declaration(const std::vector<StoredWeight>& weights) {
       const auto& [name, tensor] = *member;
       if (name.ends_with("_blocks"))
         return {QuantMethod::Mxfp4, "mxfp4", {{"quant_method", "mxfp4"}}, nullptr};
+      if (const bool in_bytes = name.ends_with(".SCB");
+          in_bytes || contains(name, ".quant_state.bitsandbytes__"))
+        return {QuantMethod::Bitsandbytes,
+                "bitsandbytes",
+                {{"quant_method", "bitsandbytes"},
+                 {"load_in_4bit", !in_bytes},
+                 {"load_in_8bit", in_bytes},
+                 {"bnb_4bit_quant_type", name.ends_with("nf4") ? "nf4" : "fp4"}},
+                nullptr};
       const bool power_scale =
           name.ends_with(".scale") && !tensor.is_absent() && tensor.dtype() == Dtype::F8_E8M0;
       if (!power_scale && !name.ends_with("_scale_inv")) continue;
@@ -97,6 +128,17 @@ std::optional<Tensor> join_weight(const StoredWeight& stored, Recognizer& recogn
   for (const auto& member : stored.members)
     parts.push_back({member->first.substr(module.size()), member->second});
   return recognizer.join(module, std::move(parts));
+}
+
+// ComfyUI's NVFP4 has the names of ModelOpt's, and other bytes. Only its marks tell them apart.
+bool is_by_comfy(const Checkpoint& checkpoint) {
+  const auto has_mark = [](const auto& shard) {
+    return shard->metadata.contains("_quantization_metadata");
+  };
+  return (checkpoint.stored && std::ranges::any_of(checkpoint.stored->shards, has_mark)) ||
+         std::ranges::any_of(checkpoint.tensors, [](const auto& entry) {
+           return entry.first.ends_with(".comfy_quant");
+         });
 }
 
 // Codes and companions can be claimed twice only by names that no quantizer writes.
@@ -140,9 +182,17 @@ void group_quantized(Checkpoint& checkpoint) {
   refuse_shared_members(weights);
   Declaration declaration = read_declaration(checkpoint);
   if (declaration.method == QuantMethod::Undeclared) declaration = implied_declaration(weights);
-  Recognizer recognizer(std::move(declaration));
+  std::shared_ptr<std::map<std::string, std::string>> states;
+  if (lists_only_exceptions(declaration.method))
+    declaration.written_for = states = std::make_shared<std::map<std::string, std::string>>();
+  const bool has_comfy_marks = is_by_comfy(checkpoint);
+  Recognizer recognizer(std::move(declaration)),
+      comfy({QuantMethod::Other, "ComfyUI's own formats, except E4M3"});
   for (const StoredWeight& stored : weights) {
-    std::optional<Tensor> weight = join_weight(stored, recognizer);
+    const Tensor& codes = stored.members.front()->second;
+    const bool is_comfys = has_comfy_marks && stored.members.size() > 1 && !codes.is_absent() &&
+                           codes.dtype() != Dtype::F8_E4M3;
+    std::optional<Tensor> weight = join_weight(stored, is_comfys ? comfy : recognizer);
     if (!weight) continue;
     auto next = tensors.end();
     for (const auto& member : stored.members) next = tensors.erase(member);
@@ -151,6 +201,9 @@ void group_quantized(Checkpoint& checkpoint) {
     if (tensors.size() == count)
       fail("{} is stored both quantized and not; the checkpoint is damaged", stored.name);
   }
+  if (states)
+    for (const auto& [name, tensor] : tensors)
+      states->emplace_hint(states->end(), name, stored_state(tensor));
 }
 
 void refuse_unknown_quantization(const Checkpoint& checkpoint) {
@@ -160,6 +213,14 @@ void refuse_unknown_quantization(const Checkpoint& checkpoint) {
         "the model is quantized with {}, which graftfs can move but not decode; start from the "
         "unquantized model",
         declaration.name);
+  if (declaration.layout != ColumnLayout::Awq) return;
+  // In some families AWQ divides an activation by these, and has multiplied the next weight.
+  for (const auto& [name, tensor] : checkpoint.tensors)
+    if (name.ends_with(".scales") && !tensor.is_absent() && tensor.shape().size() == 1)
+      fail(
+          "{} scales an activation, which only AWQ's loaders do, so graftfs can move this model "
+          "but not decode it; start from the unquantized model",
+          name);
 }
 
 std::optional<std::string> find_loose_scale(const Tensors& tensors, const std::string& name) {
@@ -177,11 +238,12 @@ void join_loose_scale(Tensors& tensors, const std::string& name) {
     fail(
         "{} may scale {}, but graftfs cannot tell how; if it multiplies, rename it to weight_scale",
         *scale, name);
-  const std::vector<std::string> neighbours = scale_neighbours(tensors, name);
-  Tensor& weight = tensors.at(name);
-  weight = Recognizer({}).join(module_of(name),
-                               {{".weight", weight}, {".weight_scale", tensors.at(*scale)}});
-  for (const std::string& other : neighbours) tensors.erase(other);
+  const std::string_view module = module_of(name);
+  std::vector<QuantizedPart> parts{{name.substr(module.size()), tensors.at(name)}};
+  for (const std::string& other : scale_neighbours(tensors, name))
+    parts.insert(other == *scale ? parts.begin() + 1 : parts.end(),
+                 {other.substr(module.size()), tensors.extract(other).mapped()});
+  tensors.at(name) = Recognizer({}).join(module, std::move(parts));
 }
 
 size_t drop_leftover_scales(Tensors& tensors) {

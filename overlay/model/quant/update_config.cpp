@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <map>
 #include <unordered_set>
 
@@ -17,24 +18,38 @@ bool declared_alike(const Tensor& left, const Tensor& right) {
 }
 
 bool has_layer_settings(const Declaration& declaration) {
-  return declaration.method == QuantMethod::Mlx ||
+  return declaration.method == QuantMethod::Mlx || declaration.method == QuantMethod::Gptq ||
+         declaration.method == QuantMethod::AutoRound ||
          declaration.method == QuantMethod::CompressedTensors ||
          (declaration.method == QuantMethod::ModelOpt &&
           value_at(modelopt_settings(declaration), "quantized_layers").is_object());
 }
 
 bool same_method(const Declaration& left, const Declaration& right) {
-  return left.method == right.method &&
+  return left.method == right.method && left.layout == right.layout &&
          (left.method != QuantMethod::Other || left.name == right.name);
 }
 
 bool one_config_can_hold(const QuantFormat& left, const QuantFormat& right) {
-  return same_method(*left.declaration, *right.declaration) &&
+  // Not every loader takes `desc_act` from a rule.
+  const auto order = [](const QuantFormat& format) {
+    return format.declaration->setting("desc_act") == true;
+  };
+  return same_method(*left.declaration, *right.declaration) && order(left) == order(right) &&
          (left.settings->key == right.settings->key || has_layer_settings(*left.declaration) ||
           has_layer_settings(*right.declaration));
 }
 
 std::string described_method(const QuantFormat& format) {
+  constexpr std::array<std::string_view, 6> kLayouts{"",
+                                                     "gemm",
+                                                     "zeros as they are",
+                                                     "zeros less one",
+                                                     "zeros of an early GPTQModel",
+                                                     "zeros of a late GPTQModel"};
+  if (const ColumnLayout layout = format.declaration->layout; layout != ColumnLayout::None)
+    return fmt::format("{}, {}, {}", format.declaration->name,
+                       kLayouts.at(static_cast<size_t>(layout)), format.settings->key);
   return fmt::format("{}, {}", format.declaration->name,
                      has_layer_settings(*format.declaration) || format.settings->key.empty()
                          ? format.name
@@ -53,9 +68,12 @@ const QuantFormat* leading_format(const Tensors& tensors) {
       continue;
     last = format;
     if (leader != nullptr && !one_config_can_hold(*leader, *format))
-      fail(
-          "no loader reads a model that mixes {} ({}) with {} ({}); `dequantize` one of them first",
-          leader_name, described_method(*leader), name, described_method(*format));
+      fail("no loader reads a model that mixes {} ({}) with {} ({}); {}", leader_name,
+           described_method(*leader), name, described_method(*format),
+           leader->problem.empty() && format->problem.empty() ? "`dequantize` one of them first"
+           : leader->problem.empty()                          ? "`dequantize` the first beforehand"
+           : format->problem.empty()                          ? "`dequantize` the second beforehand"
+                                     : "start from the unquantized models");
     if (leader == nullptr ||
         (has_layer_settings(*format->declaration) && !has_layer_settings(*leader->declaration))) {
       leader = format;
@@ -92,7 +110,7 @@ void update_overrides(Json& overrides, const std::string& default_key,
 }
 
 void update_modelopt_layers(Declaration& declaration, const QuantChanges& changes) {
-  for (Json* root : {&declaration.config, &declaration.side_file}) {
+  for (Json* root : declaration.places()) {
     Json& holder = value_at(*root, "quantization").is_object() ? (*root)["quantization"] : *root;
     if (value_at(holder, "quantized_layers").is_object())
       update_overrides(holder["quantized_layers"], "", changes);
@@ -106,6 +124,7 @@ void update_declaration(Declaration& declaration, const QuantChanges& changes) {
     return update_overrides(declaration.config, default_key, changes);
   }
   update_ignore_lists(declaration, changes);
+  if (declaration.layout != ColumnLayout::None) update_column_rules(declaration, changes);
   if (declaration.method == QuantMethod::CompressedTensors) {
     update_config_groups(declaration, changes);
     if (std::ranges::any_of(changes.arrived,
@@ -180,6 +199,15 @@ QuantChanges::Entry QuantChanges::origin_of(const Tensor& plain) const {
   return found != origins_.end() ? found->second : nullptr;
 }
 
+void QuantChanges::leave_out_known(const Declaration& declaration) {
+  if (!first || !declaration.written_for) return;
+  first = false;
+  std::erase_if(arrived, [&](Entry entry) {
+    const auto known = declaration.written_for->find(entry->first);
+    return known != declaration.written_for->end() && known->second == stored_state(entry->second);
+  });
+}
+
 std::optional<QuantMethod> update_quantization_config(const TensorSnapshot& before,
                                                       Checkpoint& checkpoint) {
   const Tensors& now = checkpoint.tensors;
@@ -218,8 +246,9 @@ std::optional<QuantMethod> update_quantization_config(const TensorSnapshot& befo
 
   const TensorSnapshot nothing;
   const ModelLayout layout(checkpoint);
-  const QuantChanges changes(first ? nothing : before, now, layout);
-  if (!changes.arrived.empty() || !changes.departed.empty()) {
+  QuantChanges changes(first ? nothing : before, now, layout);
+  changes.leave_out_known(declaration);
+  if (first || !changes.arrived.empty() || !changes.departed.empty()) {
     update_declaration(declaration, changes);
     write_declaration(checkpoint, declaration);
     follow_sentence_modules(checkpoint);
