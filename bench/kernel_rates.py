@@ -38,7 +38,11 @@ PRESETS = {
     "mxfp4": "MXFP4A16",
 }
 # kernel_bench times ggml too. It encodes from F32 and decodes to F32.
-GGML_ENCODED = "Q8_0 Q4_0 Q4_1 Q5_0 Q5_1 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 NVFP4".split()
+GGML_ENCODED = [
+    *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"),
+    *(f"Q{bits}_K" for bits in range(2, 7)),
+    *("IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4"),
+]
 GGML_KERNELS = [f"quantize/{each}" for each in GGML_ENCODED] + [
     f"decode/{each}" for each in [*GGML_ENCODED, "TQ1_0", "TQ2_0", "Q1_0"]
 ]

@@ -5,8 +5,6 @@
 namespace graftfs {
 namespace {
 
-constexpr size_t kMxfp4CodeBytes = 16;
-
 // Where a block's scales start. One byte of each tells whether it is finite: the upper byte of an
 // F16 holds its whole exponent.
 struct BlockScales {
@@ -24,20 +22,6 @@ constexpr auto kBlockScales = std::to_array<BlockScales>({
 });
 
 }  // namespace
-
-void repack_mxfp4(ConstBytes codes, ConstBytes scales, Bytes out) {
-  constexpr std::byte kLow{0x0F};
-  for (size_t block = 0; block < scales.size(); ++block) {
-    const ConstBytes in = codes.subspan(block * kMxfp4CodeBytes, kMxfp4CodeBytes);
-    const Bytes packed = out.subspan(block * (1 + kMxfp4CodeBytes), 1 + kMxfp4CodeBytes);
-    packed[0] = scales[block];
-    for (size_t i = 0; i < kMxfp4CodeBytes / 2; ++i) {
-      const std::byte early = in[i], late = in[i + kMxfp4CodeBytes / 2];
-      packed[1 + 2 * i] = (early & kLow) | late << 4;
-      packed[2 + 2 * i] = early >> 4 | (late & ~kLow);
-    }
-  }
-}
 
 std::optional<uint64_t> find_bad_scale(Dtype dtype, uint64_t offset, ConstBytes bytes) {
   const auto* scales = std::ranges::find(kBlockScales, dtype, &BlockScales::dtype);

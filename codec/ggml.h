@@ -25,9 +25,6 @@ bool can_encode_blocks(Dtype dtype);
 // if a value is NaN or infinite, or too large for the type.
 [[nodiscard]] bool encode_blocks(Dtype from, ConstBytes in, Dtype to, Bytes out);
 
-// MXFP4 blocks from the codes and scales of a safetensors checkpoint, whose codes are in order.
-void repack_mxfp4(ConstBytes codes, ConstBytes scales, Bytes out);
-
 // Every type that a weight may have but those with grids. F8_E4M3 and the plain floats count as
 // blocks of one value.
 bool can_decode_blocks(Dtype dtype);

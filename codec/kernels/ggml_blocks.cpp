@@ -133,11 +133,11 @@ bool load_tile(Dtype dtype, ConstBytes in, float* values) {
   constexpr float kLargestScalable = 0x1p30F;
   return with_plain_float(dtype, [&]<Dtype T>(DtypeTag<T>) HWY_ATTR {
     Peak peak;
-    for (size_t i = 0; i < in.size() / kWidth<T>; i += kLanes) {
-      const Floats lanes = load<T>(&in[i * kWidth<T>]);
+    for_each_vector(in.size() / kWidth<T>, [&](size_t i, size_t count) GRAFTFS_INLINE {
+      const Floats lanes = load<T>(&in[i * kWidth<T>], count);
       peak.add(lanes);
       store_aligned(lanes, values + i);
-    }
+    });
     return peak.value() < kLargestScalable;
   });
 }

@@ -143,7 +143,7 @@ const BlockLayout* layout_of_blocks(Dtype dtype) {
   return std::ranges::find(kBlockLayouts, dtype, &BlockLayout::dtype);
 }
 
-struct BlockRun {
+struct StoredBlocks {
   const uint8_t* bytes;
   size_t count, width, values;
 };
@@ -160,7 +160,7 @@ constexpr auto kSpreadBits = [] {
 
 // Adds a field's bits to the codes, from bit `up` on. It takes the same eight codes of every block
 // in turn, so that their place is worked out once.
-void add_field(BitField field, unsigned up, BlockRun blocks, uint8_t* codes) {
+void add_field(BitField field, unsigned up, StoredBlocks blocks, uint8_t* codes) {
   for (size_t first = 0; field.bits != 0 && first < blocks.values; first += 8) {
     const auto add = [&](const auto& eight_at) {
       const uint8_t* from = blocks.bytes + field.byte_of(first);
@@ -215,8 +215,9 @@ bool can_decode_blocks(Dtype dtype) {
 
 void unpack_blocks(Dtype dtype, ConstBytes blocks, UnpackedBlocks& out) {
   const BlockLayout& layout = *layout_of_blocks(dtype);
-  const BlockRun run{reinterpret_cast<const uint8_t*>(blocks.data()),
-                     blocks.size() / dtype_width(dtype), dtype_width(dtype), dtype_block(dtype)};
+  const StoredBlocks run{reinterpret_cast<const uint8_t*>(blocks.data()),
+                         blocks.size() / dtype_width(dtype), dtype_width(dtype),
+                         dtype_block(dtype)};
   out.levels = layout.levels;
   out.zero = layout.zero;
   std::memset(out.codes, 0, sizeof out.codes);

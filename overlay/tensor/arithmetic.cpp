@@ -47,6 +47,9 @@ bool cast_pass(Dtype from, Dtype to, const Pass& pass) {
 
 DataPtr float_data(const Tensor& tensor) {
   DataPtr data = tensor.data();
+  if (is_block_type(tensor.dtype()))
+    fail("it is quantized as {}; put a `dequantize` step before this one",
+         dtype_name(tensor.dtype()));
   if (!is_plain_float(tensor.dtype()))
     fail(step_key("tensors"),
          "arithmetic needs BF16, F16 or F32, not {}; leave it out of `tensors`",

@@ -6,13 +6,16 @@ import llama_cpp
 import numpy as np
 import pytest
 from gguf_models import PROSE, write_family
-from harness import diagnostic_codes, graftfs, refusal, report
+from harness import diagnostic_codes, graftfs, refusal, report, write_recipe
 from llama_cpp import Type, ValueType, gguf
 from quantized import differing
 
-FLOATS = ("F32", "F16", "BF16")
 CHANGED = ["blk.0.attn_v.weight", "blk.0.ffn_up_exps.weight", "blk.1.ffn_down_exps.weight"]
 DEQUANTIZE, SAME = {"dequantize": "f32"}, {"quantize": "same"}
+
+
+def nightly(*arguments):
+    return pytest.param(*arguments, marks=pytest.mark.nightly)
 
 
 def flags(*steps):
@@ -60,9 +63,7 @@ def rewritten(source, out, changes):
 def whole(tmp_path_factory):
     """Every token goes to both experts, so that rounding cannot change its route."""
     folder = tmp_path_factory.mktemp("inputs")
-    source = write_family(
-        folder / "source", "qwen3-moe", num_experts=2, moe_intermediate_size=256
-    )
+    source = write_family(folder / "source", "qwen3-moe", num_experts=2, moe_intermediate_size=256)
     return llama_cpp.convert(source, folder / "whole.gguf", "f32", "qwen2")
 
 
@@ -77,11 +78,11 @@ def made(whole):
 
 @pytest.fixture(scope="module")
 def scaled(whole):
-    """NVFP4 with a scale that fills its range, as ModelOpt's, for each matrix of CHANGED."""
+    """CHANGED is NVFP4, with a scale for each matrix. ggml's encoder takes half of the range."""
     tensors, changes = llama_cpp.read(whole)[1], {}
     for name in CHANGED:
         weight = values(tensors, name)
-        factors = np.abs(weight).max((-2, -1), keepdims=True) / (6 * 448)
+        factors = np.abs(weight).max((-2, -1), keepdims=True) / (6 * 224)
         changes[name] = weight / factors
         changes[name.replace(".weight", ".scale")] = factors.flatten()
         changes[name.replace(".weight", ".input_scale")] = factors.flatten() * 3
@@ -90,7 +91,9 @@ def scaled(whole):
     return llama_cpp.quantize(floats, whole.with_name("scaled.gguf"), "q8_0", *types)
 
 
-@pytest.mark.parametrize(("mix", "noise"), [("q3_k_m", 0.4), ("iq4_xs", 0.2), ("q2_k", 0.7)])
+@pytest.mark.parametrize(
+    ("mix", "noise"), [("q3_k_m", 0.2), nightly("iq4_xs", 0.1), nightly("q2_k", 0.35)]
+)
 def test_decoded_changed_and_stored_as_before(mix, noise, made, tmp_path):
     source = made(mix)
     keys, tensors = llama_cpp.read(source)
@@ -104,8 +107,9 @@ def test_decoded_changed_and_stored_as_before(mix, noise, made, tmp_path):
     ours = export(source, tmp_path / "ours.gguf", DEQUANTIZE, scale(-1.5), SAME)
     theirs = llama_cpp.read(llama_cpp.quantize(plain, tmp_path / "theirs.gguf", mix))[1]
     assert llama_cpp.read(ours)[0] == keys
+    assert "`dequantize`" in refusal("plan", source, *flags(scale(-1.5)))
     assert differing(llama_cpp.read(ours)[1], tensors | {n: theirs[n] for n in CHANGED}) == []
-    assert error(logits(ours, tmp_path), logits(plain, tmp_path)) < noise / 2
+    assert error(logits(ours, tmp_path), logits(plain, tmp_path)) < noise
 
 
 def test_only_changed_tensors_are_stored(made, cache):
@@ -117,7 +121,7 @@ def test_only_changed_tensors_are_stored(made, cache):
     assert changed <= stored < changed + 64 * 1024 < source.stat().st_size / 2
 
 
-@pytest.mark.parametrize(("dtype", "file_type"), [("bf16", 32), ("f16", 1)])
+@pytest.mark.parametrize(("dtype", "file_type"), [("bf16", 32), nightly("f16", 1)])
 def test_a_decoded_file_answers_as_before(dtype, file_type, scaled, tmp_path):
     plain = export(scaled, tmp_path / "plain.gguf", {"dequantize": dtype})
     keys, tensors = llama_cpp.read(plain)
@@ -129,10 +133,16 @@ def test_a_decoded_file_answers_as_before(dtype, file_type, scaled, tmp_path):
 
 @pytest.mark.parametrize(
     ("old", "new"),
-    [("q8_0", "q4_k_m"), ("q3_k_m", "q4_k_s"), ("iq4_xs", "q8_0"), ("q2_k", "bf16"), ("", "q4_0")],
+    [
+        ("scaled", "q4_k_m"),
+        nightly("q8_0", "q4_k_m"),
+        nightly("q3_k_m", "q4_k_s"),
+        nightly("iq4_xs", "q8_0"),
+        nightly("q2_k", "bf16"),
+    ],
 )
 def test_another_mix_is_that_of_llama_quantize(old, new, made, scaled, tmp_path):
-    source, step = made(old) if old else scaled, {"quantize": f"gguf-{new}"}
+    source, step = scaled if old == "scaled" else made(old), {"quantize": f"gguf-{new}"}
     theirs = llama_cpp.quantize(source, tmp_path / "theirs.gguf", new, "--allow-requantize")
     keys, tensors = llama_cpp.read(theirs)
     for steps in ([step], [{"dequantize": "bf16"}, step]):
@@ -142,10 +152,10 @@ def test_another_mix_is_that_of_llama_quantize(old, new, made, scaled, tmp_path)
 
 
 def test_a_tensor_of_the_wanted_type_stays_a_copy(made):
-    [file] = report("warm", made("q8_0"), "--dequantize", "--quantize", "gguf-q8_0")["files"]
-    assert file == {}
+    assert report("warm", made("q8_0"), "--dequantize", "--quantize", "gguf-q8_0")["files"] == []
 
 
+@pytest.mark.nightly
 def test_mxfp4_is_converted_only_once_it_is_decoded(whole, tmp_path):
     source = llama_cpp.quantize(whole, tmp_path / "source.gguf", "mxfp4_moe")
     theirs = llama_cpp.quantize(source, tmp_path / "theirs.gguf", "q4_0", "--allow-requantize")
@@ -167,7 +177,9 @@ def test_scales_are_folded_in_and_come_back(scaled, tmp_path):
     assert diagnostic_codes(scaled, *stripped) == ["missing-weights"]
 
 
-@pytest.mark.parametrize(("factor", "noise"), [(8, 1e-6), (2**-12, 1e-6), (1.3, 0.06)])
+@pytest.mark.parametrize(
+    ("factor", "noise"), [(8, 1e-6), nightly(2**-12, 1e-6), nightly(1.3, 0.06)]
+)
 def test_a_changed_weight_gets_a_scale_that_holds_it(factor, noise, scaled, tmp_path):
     before = llama_cpp.read(scaled)[1]
     ours = export(scaled, tmp_path / "ours.gguf", DEQUANTIZE, scale(factor), SAME)
@@ -182,8 +194,15 @@ def test_a_changed_weight_gets_a_scale_that_holds_it(factor, noise, scaled, tmp_
         assert error(logits(ours, tmp_path), logits(plain, tmp_path)) < 0.1
 
 
-@pytest.mark.parametrize("factors", [None, [0.001, 0.002]])
-@pytest.mark.parametrize("kind", [Type.F8_E4M3, Type.F16, Type.Q8_0])
+@pytest.mark.parametrize(
+    ("kind", "factors"),
+    [
+        (Type.F8_E4M3, [0.001, 0.002]),
+        nightly(Type.F8_E4M3, None),
+        nightly(Type.F16, [0.001, 0.002]),
+        nightly(Type.Q8_0, [0.001, 0.002]),
+    ],
+)
 def test_other_types_with_and_without_scales(kind, factors, made, tmp_path):
     name, random = CHANGED[1], np.random.default_rng(0)
     if kind == Type.F8_E4M3:
@@ -203,7 +222,7 @@ def test_other_types_with_and_without_scales(kind, factors, made, tmp_path):
         assert error(values(after, name), 4 * expected) < (1e-3 if last == SAME else 0.01)
 
 
-@pytest.mark.parametrize("kind", [Type.Q2_0, Type.TQ1_0])
+@pytest.mark.parametrize("kind", [Type.Q2_0, nightly(Type.TQ1_0)])
 def test_a_type_without_an_encoder_can_be_skipped(kind, made, tmp_path):
     name = CHANGED[0]
     rows = gguf.quantize(np.random.default_rng(0).normal(size=(128, 256)).astype(np.float32), kind)
@@ -213,6 +232,15 @@ def test_a_type_without_an_encoder_can_be_skipped(kind, made, tmp_path):
     skip = {"quantize": {"scheme": "same", "skip": name}}
     after = llama_cpp.read(export(source, tmp_path / "out.gguf", DEQUANTIZE, scale(2), skip))[1]
     assert after[name][2] == (2 * gguf.dequantize(rows, kind)).tobytes()
+
+
+def test_rotated_weights_stay_listed(made, tmp_path):
+    listed = {"prism.hadamard.version": 1, "prism.hadamard.weight_names": CHANGED}
+    recipe = {"from": str(made("q8_0")), "output": {"metadata": listed}}
+    source = export(write_recipe(tmp_path / "recipe.yaml", recipe), tmp_path / "source.gguf")
+    for steps in ([DEQUANTIZE], [DEQUANTIZE, scale(2), SAME]):
+        [view] = report("ls", source, *flags(*steps))["views"]
+        assert sorted(view["keys"]["prism.hadamard.weight_names"]) == CHANGED
 
 
 def test_a_type_with_a_grid_is_only_moved(made, tmp_path):
@@ -227,7 +255,7 @@ def test_a_type_with_a_grid_is_only_moved(made, tmp_path):
     assert after[name] == ("IQ3_S", [128, 256], rows.tobytes())
 
 
-@pytest.mark.parametrize("where", ["block", "tensor"])
+@pytest.mark.parametrize("where", ["block", nightly("tensor")])
 def test_a_scale_that_is_nan_is_refused(where, made, tmp_path):
     name = CHANGED[0]
     rows = gguf.quantize(np.ones((128, 256), np.float32), Type.Q8_0)

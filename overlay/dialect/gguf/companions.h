@@ -13,6 +13,9 @@ Names scale_endings(const Tensors& tensors, const std::string& weight);
 // Whether it has one of the block types, or FP8.
 bool holds_gguf_codes(const Tensor& tensor);
 
+// Whether join_gguf_scales made it.
+bool has_joined_scales(const Tensor& tensor);
+
 // Makes general.file_type say that all weights are decoded, or what it said before they were.
 void settle_file_type(Checkpoint& model);
 

@@ -90,7 +90,8 @@ class TypeChooser {
 // once more, or not at all.
 void undo_decoding(Checkpoint& model) {
   for (const auto& entry : model.decoded)
-    if (const Tensor* stored = find_stored_form(model, entry.first))
+    if (const Tensor* stored = find_stored_form(model, entry.first);
+        stored != nullptr && (holds_gguf_codes(*stored) || has_joined_scales(*stored)))
       model.tensors.at(entry.first) = *stored;
   split_gguf_scales(model.tensors);
 }
@@ -98,7 +99,7 @@ void undo_decoding(Checkpoint& model) {
 // A scale of the weight's own stays beside it, so it needs no thought here.
 Tensor in_type(const Tensor& tensor, Dtype dtype) {
   if (tensor.dtype() == dtype) return tensor;
-  if (!holds_gguf_codes(tensor)) return encode_ggml(tensor, dtype);
+  if (is_plain_float(tensor.dtype())) return encode_ggml(tensor, dtype);
   return encode_ggml(decode_ggml(tensor, is_block_type(dtype) ? Dtype::F32 : dtype), dtype);
 }
 

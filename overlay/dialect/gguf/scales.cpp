@@ -23,6 +23,11 @@ bool holds_gguf_codes(const Tensor& tensor) {
   return is_plain(tensor) && (is_block_type(tensor.dtype()) || tensor.dtype() == Dtype::F8_E4M3);
 }
 
+bool has_joined_scales(const Tensor& tensor) {
+  const QuantFormat* format = format_of(tensor);
+  return format != nullptr && format->declaration->method == QuantMethod::Ggml;
+}
+
 void join_gguf_scales(Tensors& tensors, const std::string& name) {
   Tensor& weight = tensors.at(name);
   if (!is_plain(weight) || weight.shape().size() < 2) return;
@@ -41,8 +46,7 @@ void join_gguf_scales(Tensors& tensors, const std::string& name) {
 
 void split_gguf_scales(Tensors& tensors) {
   for (auto& [name, tensor] : tensors) {
-    const QuantFormat* format = format_of(tensor);
-    if (format == nullptr || format->declaration->method != QuantMethod::Ggml) continue;
+    if (!has_joined_scales(tensor)) continue;
     const std::vector<QuantizedPart> parts = tensor.quantized()->parts;
     tensor = parts.front().tensor;
     for (const QuantizedPart& part : std::span(parts).subspan(1))

@@ -138,22 +138,4 @@ Tensor decode_ggml(const Tensor& weight, Dtype dtype) {
   return scaled_values(joined->parts.front().tensor, find_part(*joined, PartRole::Scales), dtype);
 }
 
-Tensor repacked_mxfp4(const Quantized& weight) {
-  if (!weight.format->problem.empty()) throw Error(weight.format->problem);
-  const Tensor &codes = weight.parts.front().tensor, &scales = *find_part(weight, PartRole::Scales);
-  Shape shape = scales.shape();
-  shape.back() *= dtype_block(Dtype::MXFP4);
-  const auto kernel = [](const Pass& pass) {
-    repack_mxfp4(pass.in[0], pass.in[1], pass.out[0]);
-    // An E8M0 scale of 0xFF is NaN.
-    return std::ranges::count(pass.in[1], std::byte{0xFF}) == 0;
-  };
-  if (codes.data()->size() != element_count(shape) / 2) fail("its codes and scales do not match");
-  return block_job({.label = "repack MXFP4",
-                    .definition = "1",
-                    .inputs = {{codes.data(), dtype_block(Dtype::MXFP4) / 2}, {scales.data(), 1}},
-                    .kernel = kernel},
-                   Dtype::MXFP4, shape, dtype_block(Dtype::MXFP4));
-}
-
 }  // namespace graftfs
