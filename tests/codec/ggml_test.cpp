@@ -164,7 +164,7 @@ TEST_F(AgainstLibggml, FindsTheScalesThatGgmlChecks) {
 TEST(GgmlBlocks, EveryTargetAgrees) {
   for (const Dtype to : kEncodedTypes) {
     Values drawn = awkward_weights(to);
-    if (to == Dtype::IQ4_NL || to == Dtype::IQ4_XS) drawn.resize(drawn.size() / 8);
+    if (to == Dtype::IQ4_NL || to == Dtype::IQ4_XS) drawn.resize(53 * 256);
     const Blob expected = encoded(Dtype::F32, std::as_bytes(std::span(drawn)), to).value();
     on_every_target([&] {
       EXPECT_TRUE(encoded(Dtype::F32, std::as_bytes(std::span(drawn)), to) == expected)

@@ -239,8 +239,8 @@ def test_rotated_weights_stay_listed(made, tmp_path):
     recipe = {"from": str(made("q8_0")), "output": {"metadata": listed}}
     source = export(write_recipe(tmp_path / "recipe.yaml", recipe), tmp_path / "source.gguf")
     for steps in ([DEQUANTIZE], [DEQUANTIZE, scale(2), SAME]):
-        [view] = report("ls", source, *flags(*steps))["views"]
-        assert sorted(view["keys"]["prism.hadamard.weight_names"]) == CHANGED
+        keys = llama_cpp.read(export(source, tmp_path / "out.gguf", *steps))[0]
+        assert sorted(keys["prism.hadamard.weight_names"][1]) == CHANGED
 
 
 def test_a_type_with_a_grid_is_only_moved(made, tmp_path):
