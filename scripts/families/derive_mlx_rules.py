@@ -71,6 +71,7 @@ WRITTEN: dict[str, Facts] = {
     "falcon_h1": in_place(FALCON_FACTORS),
     "gemma3": tower("patch_embedding.weight"),
     "llava": tower("patch_embedding.weight"),
+    "minimax_m3_vl": {"text_type": True},  # Its class for text reads other names.
     "mistral3": tower("patch_conv.weight", "vision_tower.vision_model.", "vision_tower."),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), tower(QWEN_PATCHES, "vision_tower.", "visual.")),
     **dict.fromkeys(
@@ -191,7 +192,7 @@ def mlx_rules_of(family: Family) -> Facts:
                 print(f"{family.model_type}: {' '.join(repr(error).split())[:150]}", flush=True)
                 return {}
     for key, more in WRITTEN.get(family.model_type, {}).items():
-        facts[key] = facts[key] | more if key in facts else more
+        facts[key] = facts[key] | more if isinstance(more, dict) else more
     facts["prefixes"] = dict(sorted(facts["prefixes"].items(), reverse=True))
     facts["rules"] = dict(sorted(facts["rules"].items()))
     return facts

@@ -29,8 +29,11 @@ SETTINGS: dict[str, Settings] = {
         "ssm_multipliers": [0.35, 0.25, 0.7, 0.5, 1.5],
     },
     "gpt_neox": {"intermediate_size": 512},
+    "kimi_k25": {"tie_word_embeddings": False},
     "kimi_linear": {"layer_types": ["linear_attention"] * 3 + ["full_attention"]},
     "mimo_v2_flash": alternating("layer_types", "full_attention", "sliding_attention"),
+    "minimax_m2": {"rotary_dim": 16},
+    "olmo_hybrid": {"linear_num_key_heads": 4},
     "recurrent_gemma": {"num_key_value_heads": 1},
 }
 # Further models of a family, which have other tensors.
@@ -120,6 +123,10 @@ def as_downloaded(subject: Subject, bits: int | None) -> Path:
     model, config = loaded_by_mlx(subject, published_tensors(subject))
     if bits is not None:
         model, config = quantize_model(model, config, 32, bits)
+    # Only mlx-lm needed these keys, and transformers trips over them.
+    own = json.loads((subject.f32 / "config.json").read_text())
+    for key in {"rope_scaling", "layers_block_type"} - own.get("text_config", own).keys():
+        config.get("text_config", config).pop(key, None)
     folder = subject.folder / "mlx"
     save_model(folder, model)
     has_tower = "vision_tower" in getattr(model, "model", {})
