@@ -1,9 +1,16 @@
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
 #include "base/error.h"
+#include "codec/arithmetic.h"
 #include "codec/ggml.h"
+#include "overlay/model/quant/encoder.h"
 #include "overlay/model/quant/format.h"
 #include "overlay/model/quant/forms.h"
 #include "overlay/tensor/arithmetic.h"
-#include "overlay/tensor/job.h"
+#include "overlay/tensor/reduction.h"
+#include "overlay/tensor/reshape.h"
 
 namespace graftfs {
 namespace {
@@ -15,10 +22,86 @@ Tensor block_job(JobSpec spec, Dtype dtype, const Shape& shape, uint64_t block) 
   return {dtype, shape, spec.units == 0 ? zero_data(0) : make_job(std::move(spec)).front()};
 }
 
+// Decodes each matrix and multiplies it by its factor, of which there is one, or one for each.
+Tensor scaled_values(const Tensor& blocks, const Tensor* factors, Dtype dtype) {
+  const Dtype from = blocks.dtype();
+  if (!can_decode_blocks(from))
+    fail(
+        "graftfs can move {} but not decode it; start from a file of other types, such as IQ4_XS, "
+        "Q2_K or Q3_K_M",
+        dtype_name(from));
+  const uint64_t width = dtype_width(from), value_bytes = byte_size(dtype, {dtype_block(from)});
+  const uint64_t matrices = factors != nullptr ? element_count(factors->shape()) : 1;
+  const uint64_t each = blocks.data()->size() / width / std::max<uint64_t>(matrices, 1);
+  const auto kernel = [=](const Pass& pass) {
+    for (uint64_t done = 0, count = 0; done < pass.count; done += count) {
+      const uint64_t unit = pass.first + done;
+      count = std::min(pass.count - done, each - unit % each);
+      float factor = 1;
+      if (const auto& inputs = pass.job.inputs(); inputs.size() > 1)
+        inputs[1].data->read(unit / each * sizeof factor,
+                             std::as_writable_bytes(std::span(&factor, 1)));
+      if (!decode_blocks(from, pass.in[0].subspan(done * width, count * width), dtype,
+                         pass.out[0].subspan(done * value_bytes, count * value_bytes), factor))
+        return false;
+    }
+    return true;
+  };
+  JobSpec spec{.label = fmt::format("{} {}", is_plain_float(from) ? "scale" : "dequantize",
+                                    dtype_name(from)),
+               .definition = fmt::format("2 {}", dtype_name(dtype)),
+               .inputs = {{blocks.data(), width}},
+               .kernel = kernel};
+  if (factors != nullptr) spec.inputs.push_back({cast_tensor(*factors, Dtype::F32).data(), 0});
+  return block_job(std::move(spec), dtype, blocks.shape(), dtype_block(from));
+}
+
+// FP8 and NVFP4 have little range, which the scale must make the values fill. It changes only by a
+// power of two, so that a value which is the same as before keeps its digits.
+float refitted_scale(float scale, float largest, Dtype dtype) {
+  if (scale == 0) scale = 1;
+  if (largest == 0 || !std::isfinite(largest / scale)) return scale;
+  // Anything up to 464 rounds to E4M3's largest number.
+  const float room = dtype == Dtype::NVFP4 ? 6 * 460 : 460;
+  int exponent = 0;
+  std::frexp(largest / scale / room, &exponent);
+  return std::ldexp(scale, exponent);
+}
+
+// Returns the scales that suit the values, as F32, and their reciprocals.
+std::array<Tensor, 2> scales_for(const Tensor& values, const Tensor& before, Dtype dtype) {
+  const uint64_t count = element_count(before.shape()), size = count * sizeof(float);
+  if (count == 0 || (count > 1 && (values.shape().size() != 3 || values.shape()[0] != count)))
+    fail(step_key("skip"), "its shape {} does not fit its {} scales; `skip` it",
+         shape_text(values.shape()), count);
+  JobSpec spec{.label = "scale",
+               .definition = fmt::format("1 {}", dtype_name(dtype)),
+               .units = count,
+               .inputs = {{cast_tensor(before, Dtype::F32).data(), sizeof(float)}},
+               .outputs = {{size, sizeof(float)}, {size, sizeof(float)}}};
+  for (uint64_t place = 0; (dtype == Dtype::NVFP4 || dtype == Dtype::F8_E4M3) && place < count;
+       ++place)
+    spec.reductions.push_back(largest_magnitude_of({count > 1 ? take(values, place) : values}));
+  spec.kernel = [dtype](const Pass& pass) {
+    std::vector<float> scales(pass.count), reciprocals;
+    widen(Dtype::F32, pass.in[0], scales);
+    for (float& scale : scales) {
+      float largest = 0;
+      if (const auto& all = pass.job.reductions(); !all.empty())
+        std::memcpy(&largest, all[pass.first + reciprocals.size()]->value().data(), sizeof largest);
+      scale = refitted_scale(scale, largest, dtype);
+      reciprocals.push_back(1 / scale);
+    }
+    return narrow(scales, Dtype::F32, pass.out[0]) && narrow(reciprocals, Dtype::F32, pass.out[1]);
+  };
+  const std::vector<DataPtr> outputs = make_job(std::move(spec));
+  return {Tensor(Dtype::F32, before.shape(), outputs[0]), Tensor(Dtype::F32, {count}, outputs[1])};
+}
+
 }  // namespace
 
 Tensor encode_ggml(const Tensor& tensor, Dtype dtype) {
-  if (!is_block_type(dtype)) return cast_tensor(tensor, dtype);
+  if (is_plain_float(dtype)) return cast_tensor(tensor, dtype);
   const Dtype from = tensor.dtype();
   return block_job(
       {.label = fmt::format("quantize {}", dtype_name(dtype)),
@@ -30,24 +113,29 @@ Tensor encode_ggml(const Tensor& tensor, Dtype dtype) {
 }
 
 Tensor encode_ggml_like(const Tensor& values, const Tensor& like) {
-  return encode_ggml(values, like.dtype());
+  const Quantized* joined = like.quantized();
+  const Dtype dtype = joined != nullptr ? joined->parts.front().tensor.dtype() : like.dtype();
+  if (!is_plain_float(dtype) && !can_encode_blocks(dtype))
+    fail(step_key("skip"), "graftfs does not encode {}; `skip` it, and it stays {}",
+         dtype_name(dtype), dtype_name(values.dtype()));
+  if (joined == nullptr) return encode_ggml(values, dtype);
+
+  Quantized weight = *joined;
+  Tensor unscaled = values;
+  for (QuantizedPart& part : weight.parts) {
+    if (role_of(part) != PartRole::Scales) continue;
+    const auto [scales, reciprocals] = scales_for(values, part.tensor, dtype);
+    part.tensor = scales;
+    unscaled = scaled_values(values, &reciprocals, Dtype::F32);
+  }
+  weight.parts.front().tensor = encode_ggml(unscaled, dtype);
+  return {like.dtype(), values.shape(), std::move(weight)};
 }
 
-Tensor decode_ggml(const Tensor& tensor, Dtype dtype) {
-  const Dtype from = tensor.dtype();
-  if (!can_decode_blocks(from)) fail("graftfs does not decode {}", dtype_name(from));
-  const auto kernel = [from](const Pass& pass) {
-    std::vector<float> values(pass.count * dtype_block(from));
-    decode_blocks(from, pass.in[0], values);
-    std::ranges::copy(std::as_bytes(std::span(values)), pass.out[0].begin());
-    return true;
-  };
-  JobSpec spec{.label = fmt::format("dequantize {}", dtype_name(from)),
-               .definition = "1",
-               .inputs = {{tensor.data(), dtype_width(from)}},
-               .kernel = kernel};
-  return cast_tensor(block_job(std::move(spec), Dtype::F32, tensor.shape(), dtype_block(from)),
-                     dtype);
+Tensor decode_ggml(const Tensor& weight, Dtype dtype) {
+  const Quantized* joined = weight.quantized();
+  if (joined == nullptr) return scaled_values(weight, nullptr, dtype);
+  return scaled_values(joined->parts.front().tensor, find_part(*joined, PartRole::Scales), dtype);
 }
 
 Tensor repacked_mxfp4(const Quantized& weight) {
