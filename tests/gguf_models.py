@@ -298,6 +298,20 @@ def add_mtp_head(tensors):
         tensors[f"mtp.{name}.weight"] = (0.05 * torch.randn(shape)).bfloat16()
 
 
+def pack_experts(folder):
+    """Gives gpt-oss random experts in MXFP4."""
+
+    def pack(tensors):
+        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            shape = (experts, outputs, inputs // 32)
+            tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+            tensors[f"{name}_scales"] = torch.randint(119, 123, shape, dtype=torch.uint8)
+
+    edit_tensors(folder, pack)
+    edit_config(folder, lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
+
+
 def as_transformers_4(config):
     text = config.get("text_config", config)
     rope = text.pop("rope_parameters")

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "overlay/dialect/dialect.h"
+#include "overlay/dialect/from_mlx.h"
 #include "overlay/model/layout/checks.h"
 #include "overlay/model/layout/stock.h"
 #include "overlay/model/lora/own_adapters.h"
@@ -150,7 +151,9 @@ class BaseFitting {
  private:
   // What the base knew of its own weights holds only for those that were taken from it.
   void follow_stored_forms() {
-    DecodedWeights known = follow_decoded(saved_.decoded, saved_.tensors, model_.tensors);
+    DecodedWeights known;
+    if (!saved_.decoded.empty())
+      known = follow_decoded(saved_.decoded, saved_.tensors, model_.tensors);
     for (const auto& entry : base_.decoded)
       if (find_stored_form(model_, entry.first) != nullptr) known.insert(entry);
     model_.decoded = std::move(known);
@@ -343,6 +346,7 @@ Checkpoint show_as_base(Checkpoint saved, Checkpoint base, const BaseOptions& op
     check_own_adapters(base, diagnostics);
     for (const OwnAdapter& own : own_adapters(base)) forget_adapter(base, own);
     base.adapters = {};
+    if (base.dialect == &mlx_dialect()) narrow_mlx_to_text(base, diagnostics);
     if (make_plain(base, options.dtype, diagnostics) && !options.dtype)
       diagnostics.report(code::kConfigsDiffer,
                          "the base is quantized, but the view is not unless `quantize` follows");

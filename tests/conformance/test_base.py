@@ -332,7 +332,7 @@ def test_other_saved_files_are_reported_with_a_way_to_take_them(runs, export, tm
     assert transformers.AutoTokenizer.from_pretrained(view).chat_template == "old"
 
 
-def test_quantized_models_are_decoded_and_other_dialects_refused(runs, export):
+def test_quantized_models_are_decoded_and_remember_their_form(runs, export):
     base, source = runs / "dense/base", runs / "dense/dcp"
     quantized = export(base, "--quantize", "fp8")
     view = export(source, "--base", quantized)
@@ -340,11 +340,11 @@ def test_quantized_models_are_decoded_and_other_dialects_refused(runs, export):
     assert read_config(view) == read_config(base)
     decoded = read_tensors(export(quantized, "--dequantize"))
     assert read_tensors(export(quantized, "--base", base)) == decoded
-    save_file(tensors_in(base), view / "model.safetensors", {"format": "mlx"})
-    assert "MLX" in refusal("ls", view, "--base", base)
-    assert "MLX" in refusal("ls", source, "--base", view)
-    gguf = harness.ROOT / "tests/fuzz/seeds/gguf/tiny.gguf"
-    assert "GGUF" in refusal("ls", gguf, "--base", base)
+    again = export(quantized, "--base", base, "--quantize", "same")
+    assert (read_tensors(again), read_config(again)) == (
+        read_tensors(quantized),
+        read_config(quantized),
+    )
 
 
 def test_a_misplaced_base_is_refused(runs, tmp_path):

@@ -13,7 +13,7 @@ import pytest
 import torch
 import transformers
 from gguf_models import FAMILIES, auto_class, edit_config, exported, shared_family
-from harness import graftfs, read_config, refusal, write_recipe
+from harness import diagnostic_codes, graftfs, read_config, refusal, write_recipe
 from quantized import differing
 
 BF16, Q8_0 = ["--quantize", "gguf-bf16"], ["--quantize", "gguf-q8_0"]
@@ -155,6 +155,25 @@ def test_other_names_for_experts(made, place):
     source = exported(base, place(".gguf"), *BF16)
     theirs = exported(base, place(".gguf"), *flags, *BF16)
     assert_merged_like(exported(source, place(".gguf"), *flags), theirs, source, 0)
+
+
+def test_an_adapter_of_a_wrapper_loses_only_its_tower(made, place):
+    def adapter_for(*modules):
+        shapes = {
+            f"base_model.model.{module}.self_attn.q_proj.lora_{factor}.weight": shape
+            for module in modules
+            for factor, shape in (("A", (4, 256)), ("B", (256, 4)))
+        }
+        config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8}
+        return write_factors(place(), shapes, config, "adapter_model.safetensors")
+
+    source, tower = exported(made("llama-2"), place(".gguf")), "model.vision_tower.layers.0"
+    expected = exported(source, place(".gguf"), "--lora", adapter_for("model.layers.1"))
+    for layer in ("model.language_model.layers.1", "language_model.model.layers.1"):
+        flags = ["--lora", adapter_for(layer, tower)]
+        assert diagnostic_codes(source, *flags) == ["unmerged-weights"]
+        graftfs("diff", exported(source, place(".gguf"), *flags), expected)
+    assert "only a vision" in refusal("ls", source, "--lora", adapter_for(tower))
 
 
 def assert_same_as_from_safetensors(base, adapter, place):

@@ -5,6 +5,7 @@ import itertools
 import shutil
 
 import llama_cpp
+import mlx_lm
 import numpy as np
 import pytest
 import torch
@@ -14,6 +15,7 @@ from gguf_models import (
     edit_config,
     edit_tensors,
     exported,
+    pack_experts,
     reference_logits,
     shared_family,
     write_tokenizer,
@@ -111,6 +113,41 @@ def test_blocks_are_remembered_in_the_order_of_transformers(family, made, conver
     assert [name for name in blocks if ours[name] != blocks[name]] == []
 
 
+def test_scales_beside_blocks_are_applied(made, converted, place):
+    keys, tensors = llama_cpp.read(converted("mixtral", "gguf-q8_0"))
+    keys = {
+        name: (llama_cpp.ValueType[kinds[-1]], value)
+        for name, (kinds, value) in keys.items()
+        if name != "general.architecture"
+    }
+    tensors = {
+        name: (llama_cpp.Type[kind], np.frombuffer(data, np.uint8).reshape(*shape[:-1], -1))
+        for name, (kind, shape, data) in tensors.items()
+    }
+    tensors["blk.0.attn_q.scale"] = np.array([2], np.float32)
+    tensors["blk.0.ffn_up_exps.scale"] = np.arange(1, 9, dtype=np.float32)
+    source = llama_cpp.write(place(".gguf"), keys, tensors)
+
+    def scale(tensors):
+        tensors["model.layers.0.self_attn.q_proj.weight"] *= 2
+        for n in range(8):
+            tensors[f"model.layers.0.block_sparse_moe.experts.{n}.w3.weight"] *= n + 1
+
+    scaled = shutil.copytree(made("mixtral"), place())
+    edit_tensors(scaled, scale)
+    assert_near(exported(source, place(), "--base", made("mixtral")), scaled, 0.01)
+
+
+def test_the_mxfp4_experts_of_gpt_oss(made, place):
+    packed = shutil.copytree(made("gpt-oss"), place())
+    pack_experts(packed)
+    source, plain = exported(packed, place(".gguf")), exported(packed, place(), "--dequantize")
+    for base in (packed, without_weights(packed, place())):
+        view = exported(source, place(), "--base", base)
+        assert_near(view, plain, 0)
+        assert read_config(view) == read_config(plain)
+
+
 def test_experts_are_stacked_if_the_base_has_them_so(made, converted, place):
     def stack(tensors):
         for layer in (0, 1):
@@ -149,7 +186,9 @@ def test_a_tied_model_follows_the_ggufs_head(made, converted, place):
         {"copy": {"token_embd.weight": "output.weight"}},
         {"scale": {"tensors": "output.weight", "value": 2}},
     ]
-    untied = exported(write_recipe(place(".json"), {"from": source, "steps": steps}), place(".gguf"))
+    untied = exported(
+        write_recipe(place(".json"), {"from": source, "steps": steps}), place(".gguf")
+    )
     view = exported(untied, place(), "--base", original)
     expected = 2 * reference_logits(original, IDS)
     np.testing.assert_allclose(reference_logits(view, IDS), expected, atol=1e-3)
@@ -158,7 +197,7 @@ def test_a_tied_model_follows_the_ggufs_head(made, converted, place):
 
 def test_rows_that_the_converter_cut_off_come_back(made, place):
     original = made("llama-3")
-    recipe = {"from": original, "steps": [{"config": {"vocab_size": 768}}]}
+    recipe = {"from": original, "steps": [{"config": {"set": {"vocab_size": 768}}}]}
     short = place(".gguf")
     graftfs("export", write_recipe(place(".json"), recipe), short, "--allow", "weight-shape")
     assert_near(exported(short, place(), "--base", original), original, 0)
@@ -166,6 +205,16 @@ def test_rows_that_the_converter_cut_off_come_back(made, place):
     quantized = exported(short, place(".gguf"), "--quantize", "gguf-q8_0")
     table = weights(exported(quantized, place(), *flags))["model.embed_tokens.weight"]
     assert table.shape[0] == 800 and table[767].any() and not table[768:].any()
+
+
+def test_a_model_of_mlx_may_be_on_either_side(made, converted, place):
+    original, of_mlx = made("qwen3.5"), place()
+    mlx_lm.convert(str(original), str(of_mlx), quantize=True, q_bits=8)
+    assert_near(exported(of_mlx, place(), "--base", original), original, 0.03)
+    view = exported(converted("qwen3.5"), place(), "--base", of_mlx)
+    np.testing.assert_allclose(
+        reference_logits(view, IDS), reference_logits(original, IDS), atol=1e-3
+    )
 
 
 def set_rope(**settings):
@@ -179,7 +228,7 @@ def set_text(**settings):
 @pytest.mark.parametrize(
     ("family", "change", "said"),
     [
-        ("llama-3", set_text(model_type="qwen2"), "architecture"),
+        ("mistral", set_text(model_type="qwen2"), "architecture"),
         ("llama-3", set_text(model_type="granite"), "granite"),
         ("llama-3", set_text(num_hidden_layers=8), "9 layers"),
         ("llama-3", set_text(num_attention_heads=8, head_dim=32), "head_count"),
@@ -221,6 +270,8 @@ def test_refusals_say_what_would_work(made, converted, place):
     keys = {"prism.hadamard.weight_names": ["blk.0.attn_q.weight"]}
     rotated = place(".gguf")
     graftfs(
-        "export", write_recipe(place(".json"), {"from": source, "output": {"metadata": keys}}), rotated
+        "export",
+        write_recipe(place(".json"), {"from": source, "output": {"metadata": keys}}),
+        rotated,
     )
     assert "Hadamard" in refusal("ls", rotated, "--base", base)

@@ -18,6 +18,7 @@ from gguf_models import (
     edit_config,
     edit_tensors,
     exported,
+    pack_experts,
     shared_family,
     write_family,
 )
@@ -167,16 +168,8 @@ def test_rows_that_fit_no_block_stay_in_f16(tmp_path):
 
 
 def test_mxfp4_experts_keep_their_codes(made, tmp_path):
-    def pack(tensors):
-        for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
-            experts, inputs, outputs = tensors.pop(name).shape
-            shape = (experts, outputs, inputs // 32)
-            tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
-            tensors[f"{name}_scales"] = torch.randint(119, 123, shape, dtype=torch.uint8)
-
     source = shutil.copytree(made("gpt-oss"), tmp_path / "packed")
-    edit_tensors(source, pack)
-    edit_config(source, lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
+    pack_experts(source)
     whole = exported(source, tmp_path / "bf16.gguf", "--quantize", "gguf-bf16")
     keys, tensors = llama_cpp.read(whole)
     their_keys, their_tensors = llama_cpp.read(

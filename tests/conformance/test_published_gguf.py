@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from gguf_models import MARKS, PROSE, assert_answers_like, exported
-from harness import PROGRAM, graftfs, mount_status, mounted
+from harness import PROGRAM, graftfs, mount_status, mounted, report
 from mounts import MIB, POD, crash, drop_mapped_pages, shell, view_status, wait_until
 from quantized import differing
 
@@ -146,13 +146,17 @@ def test_an_adapter_in_a_q8_0_file_answers_and_only_it_is_cached(smollm, adapter
         port, model = llama_cpp.free_port(), mnt / "model.gguf"
         server = [llama_cpp.program("llama-server"), "-m", model, "--port", port, "-c", 256]
         question = {"messages": QUESTION, "temperature": 0, "max_tokens": 20}
-        with llama_cpp.serving([*server, "-t", 1, "--no-warmup"], port, "/health", tmp_path / "log"):
+        with llama_cpp.serving(
+            [*server, "-t", 1, "--no-warmup"], port, "/health", tmp_path / "log"
+        ):
             reply = llama_cpp.request(port, "/v1/chat/completions", question)
         assert reply["choices"][0]["message"]["content"] == ANSWER
         # Six layers' queries, keys, values and ways down, at 34 bytes for 32 values.
         changed = 6 * 576 * (576 + 192 + 192 + 1536) * 34 // 32
         wait_until(lambda: view_status(mnt)["cache"]["stored_bytes"] >= changed)
-        assert view_status(mnt)["cache"]["stored_bytes"] < changed + MIB
+        [view] = report("ls", source)["views"]
+        header = source.stat().st_size - sum(each["bytes"] for each in view["tensors"])
+        assert view_status(mnt)["cache"]["stored_bytes"] < header + changed + MIB // 8
     on_disk = sum(each.stat().st_blocks * 512 for each in (tmp_path / "cache").rglob("*"))
     assert on_disk < changed + 4 * MIB
 

@@ -5,10 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "codec/arithmetic.h"
 #include "overlay/dialect/gguf/block_keys.h"
-#include "overlay/dialect/gguf/conversion.h"
-#include "overlay/tensor/arithmetic.h"
+#include "overlay/dialect/gguf/source_weights.h"
 
 namespace graftfs {
 namespace {
@@ -49,16 +47,9 @@ bool gives_a_size(std::string_view key) {
 }
 
 Json factors_of(const Checkpoint& model, const char* name) {
-  constexpr uint64_t kMostFactors = 65'536;
   const auto found = model.tensors.find(name);
   if (found == model.tensors.end()) return nullptr;
-  const Tensor& tensor = found->second;
-  if (!is_plain_float(tensor.dtype()) || element_count(tensor.shape()) > kMostFactors)
-    fail("{} is {} {}, and no list of factors", name, dtype_name(tensor.dtype()),
-         shape_text(tensor.shape()));
-  std::vector<float> factors(element_count(tensor.shape()));
-  widen(tensor.dtype(), bytes_of(read_all(*tensor.data())), factors);
-  return factors;
+  return with_context(name, [&] { return values_of_small(found->second); });
 }
 
 std::string key_value_text(const Json& value) {

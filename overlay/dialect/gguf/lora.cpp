@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "codec/arithmetic.h"
 #include "codec/lora.h"
 #include "overlay/dialect/gguf/block_keys.h"
 #include "overlay/dialect/gguf/source_weights.h"
@@ -34,15 +33,6 @@ std::string model_type_of(const GgufModel& gguf) {
   return found;
 }
 
-std::vector<float> values_of_small(const Tensor& tensor) {
-  constexpr uint64_t kMostValues = 1 << 20;
-  if (element_count(tensor.shape()) > kMostValues)
-    fail("a row of {} is over the limit of {}", shape_text(tensor.shape()), kMostValues);
-  std::vector<float> values(element_count(tensor.shape()));
-  widen(tensor.dtype(), bytes_of(read_all(*tensor.data())), values);
-  return values;
-}
-
 // A tied model may have been saved with both. Each has since been rounded to a type of its own.
 bool head_repeats_embedding(const Tensors& tensors) {
   constexpr double kMostSquaredError = 0.25;
@@ -59,22 +49,25 @@ bool head_repeats_embedding(const Tensors& tensors) {
   return error < kMostSquaredError * sum_of_squares(one);
 }
 
+bool names_any_of(const Checkpoint& adapter, Words words) {
+  return std::ranges::any_of(adapter.tensors,
+                             [&](const auto& entry) { return contains_any(entry.first, words); });
+}
+
 // Returns as much of a config as the names and transforms need.
 Json config_by_keys(const Checkpoint& model, const Checkpoint& adapter) {
   const GgufModel& gguf = gguf_of(model);
   const auto table = model.tensors.find(kGgufEmbedding);
   if (table == model.tensors.end() || table->second.shape().size() != 2)
     fail("the model has no matrix {}", kGgufEmbedding);
-  const bool has_token_rows = std::ranges::any_of(adapter.tensors, [](const auto& entry) {
-    return contains_any(entry.first, {"embed_tokens", "lm_head"});
-  });
-  Json config{
-      {"model_type", model_type_of(gguf)},
-      {"num_hidden_layers", gguf.layers()},
-      {"vocab_size", table->second.shape()[0]},
-      {"tie_word_embeddings", !model.tensors.contains(kGgufHead) ||
-                                  (has_token_rows && head_repeats_embedding(model.tensors))},
-      {"query_pre_attn_scalar", assumed_query_scalar(gguf)}};
+  const bool is_tied =
+      !model.tensors.contains(kGgufHead) ||
+      (names_any_of(adapter, {"embed_tokens", "lm_head"}) && head_repeats_embedding(model.tensors));
+  Json config{{"model_type", model_type_of(gguf)},
+              {"num_hidden_layers", gguf.layers()},
+              {"vocab_size", table->second.shape()[0]},
+              {"tie_word_embeddings", is_tied},
+              {"query_pre_attn_scalar", assumed_query_scalar(gguf)}};
   const uint64_t value_heads = gguf.count("ssm.time_step_rank"),
                  latent_key = gguf.count("attention.key_length_mla");
   for (const auto& [setting, count] : std::initializer_list<std::pair<const char*, uint64_t>>{
@@ -92,24 +85,29 @@ Json config_by_keys(const Checkpoint& model, const Checkpoint& adapter) {
   return config;
 }
 
-// A quantized weight is absent, so that it is an error only if the adapter needs it.
-Tensors weights_for_adapter(SourceWeights& weights) {
+// It is absent, so that it is an error only if the adapter needs it.
+Tensor in_place_of_encoded(const NamedTensor& encoded) {
+  return Tensor::absent(fmt::format(
+      "{} {}", encoded.name,
+      can_decode(encoded.tensor)
+          ? "is quantized; put `dequantize` before this step, and `quantize: same` after it"
+          : "has a type that graftfs does not decode; start from a GGUF of another type"));
+}
+
+Tensors weights_for_adapter(SourceWeights& weights, const Checkpoint& adapter) {
+  // A Llama, say, may have been the language model of any wrapper for images.
+  constexpr std::string_view kModel = "model.", kWrapped = "language_model.";
+  const bool is_wrapped = names_any_of(adapter, {kWrapped});
   Tensors tensors;
-  for (const SourceWeights::Implied& each : weights.implied()) {
-    if (weights.holders(each.name).empty()) continue;
-    const std::optional<NamedTensor> encoded = weights.find_encoded(each.name);
-    const size_t rank =
-        each.tensor != nullptr && each.tensor->shape ? each.tensor->shape->size() : 0;
-    tensors.emplace(
-        each.name,
-        !encoded ? weights.take(each.name, rank, Dtype::F32)
-                 : Tensor::absent(fmt::format(
-                       can_decode(encoded->tensor)
-                           ? fmt::runtime("{} is quantized; put `dequantize` before this step, and "
-                                          "`quantize: same` after it")
-                           : fmt::runtime("{} has a type that graftfs does not decode; start from "
-                                          "a GGUF of another type"),
-                       encoded->name)));
+  for (SourceWeights::Implied& each : weights.implied()) {
+    std::string& name = each.name;
+    if (is_wrapped && name.starts_with(kModel) && !contains(name, kWrapped))
+      name.insert(kModel.size(), kWrapped);
+    if (weights.holders(name).empty()) continue;
+    const std::optional<NamedTensor> encoded = weights.find_encoded(name);
+    const size_t rank = each.shape ? each.shape->size() : 0;
+    tensors.emplace(name,
+                    encoded ? in_place_of_encoded(*encoded) : weights.take(name, rank, Dtype::F32));
   }
   return tensors;
 }
@@ -139,7 +137,7 @@ void merge_into_gguf(Checkpoint& model, const Checkpoint& adapter, const Adapter
   named.write_json(config_by_keys(model, adapter));
   const ModelLayout layout(named);
   SourceWeights weights(model.tensors, gguf_of(model), layout);
-  const Tensors before = named.tensors = weights_for_adapter(weights);
+  const Tensors before = named.tensors = weights_for_adapter(weights, adapter);
 
   Checkpoint without_tokens = adapter;
   std::erase_if(without_tokens.files, [](const auto& file) {

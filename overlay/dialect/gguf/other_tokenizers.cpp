@@ -95,7 +95,10 @@ class AdapterTokens {
     bool differs = is_resized;
     for (uint64_t id = 0; id < rows && !differs; ++id) differs = is_replaced(id);
     if (!differs) return;
-    if (known.empty() || known.size() > rows) {
+    // Gemma's own tokenizer has a token for images, which its smallest models have no row for.
+    const bool may_have_more =
+        !is_resized && gguf_scalar(gguf_.keys, "tokenizer.ggml.model") == "llama";
+    if (known.empty() || (known.size() > rows && !may_have_more)) {
       diagnostics_.report(code::kTokenRows,
                           "the adapter changes the vocabulary, which has {}, but {}; save the "
                           "adapter with its embeddings and the tokenizer that it was trained with",
@@ -120,9 +123,8 @@ class AdapterTokens {
   void follow_role(const std::string& role) {
     const std::string text = special_token_text(adapter_, role + "_token");
     const std::optional<uint64_t> old = id_in_role(gguf_, role);
-    const auto is_it = [&](const std::string& token) { return token == text; };
-    if (text.empty() || (old < tokens_.size() && old && is_it(tokens_[*old]))) return;
-    if (const auto found = std::ranges::find_if(tokens_, is_it); found != tokens_.end()) {
+    if (text.empty() || (old && *old < tokens_.size() && tokens_[*old] == text)) return;
+    if (const auto found = std::ranges::find(tokens_, text); found != tokens_.end()) {
       set_role(role, found - tokens_.begin());
       diagnostics_.report(code::kStepNote, "the {} token is now {:.100}", role, text);
     } else {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "codec/arithmetic.h"
 #include "overlay/dialect/gguf/companions.h"
 #include "overlay/model/layout/experts.h"
 #include "overlay/model/layout/stock.h"
@@ -26,6 +27,16 @@ Tensor with_gguf_codes(const Tensor& weight, Tensor codes) {
 }
 
 }  // namespace
+
+std::vector<float> values_of_small(const Tensor& tensor) {
+  constexpr uint64_t kMostValues = 1 << 20;
+  if (!is_plain_float(tensor.dtype()) || element_count(tensor.shape()) > kMostValues)
+    fail("{} {} is not a list of at most {}", dtype_name(tensor.dtype()),
+         shape_text(tensor.shape()), count_of(kMostValues, "float"));
+  std::vector<float> values(element_count(tensor.shape()));
+  widen(tensor.dtype(), bytes_of(read_all(*tensor.data())), values);
+  return values;
+}
 
 void require_known_conversion(const GgufModel& gguf, std::string_view cure) {
   if (gguf.family().empty())
@@ -112,12 +123,12 @@ std::vector<SourceWeights::Implied> SourceWeights::implied() const {
       for (uint64_t entry = 0; entry < entries; ++entry) {
         std::string name = Shortage{&tensor, layer, 1, entry}.name();
         if (is_mtp) name = fmt::format("mtp.layers.{}{}", layer - layers, cut_at_layer(name)->rest);
-        all.push_back({std::move(name), &tensor, is_needed});
+        all.push_back({std::move(name), tensor.shape, is_needed});
       }
     }
   }
   for (const auto& rule : of_mtp.items())
-    all.push_back({fmt::format("mtp.{}.weight", rule.key()), nullptr, std::nullopt});
+    all.push_back({fmt::format("mtp.{}.weight", rule.key()), std::nullopt, std::nullopt});
   return all;
 }
 

@@ -13,7 +13,7 @@ class SourceWeights {
  public:
   struct Implied {
     std::string name;
-    const ImpliedTensor* tensor;  // Null for what only an MTP head has.
+    std::optional<std::vector<Side>> shape;
     std::optional<bool> is_needed;
   };
 
@@ -61,6 +61,9 @@ class SourceWeights {
   std::vector<Fusion> fusions_;
   std::set<std::string> untaken_;
 };
+
+// Reads a vector, or one row of a matrix, as a plan is made.
+std::vector<float> values_of_small(const Tensor& tensor);
 
 // Throws unless graftfs knows how the weights of this GGUF were converted, and can undo that.
 // `cure` ends the message.

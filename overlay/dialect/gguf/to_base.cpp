@@ -120,8 +120,10 @@ class ReverseConverter {
       return add(name, std::vector<Side>(tensor.shape().begin(), tensor.shape().end()));
     }
     if (layout_.is(name, Mark::Buffer) || layout_.is(name, Mark::Spare)) return;
-    if (layout_.names().in_gguf(name) &&
-        !(layout_.is_mtp(name) && gguf_of(model_).count(kMtpBlocksKey) == 0))
+    const auto targets = layout_.names().in_gguf(name);
+    // The codes and scales in a missing shard have not been joined.
+    if (targets && targets->empty() && tensor.is_absent()) return;
+    if (targets && !(layout_.is_mtp(name) && gguf_of(model_).count(kMtpBlocksKey) == 0))
       return missing_.push_back(name);
     result_.tensors.emplace(name, tensor);
     taken_.push_back(name);
@@ -139,7 +141,7 @@ class ReverseConverter {
       if (holders.empty() && each.is_needed == true && base_.tensors.empty())
         missing_.push_back(each.name);
       if (!holders.empty() && each.is_needed != false && left.contains(holders.front()))
-        add(each.name, each.tensor != nullptr ? each.tensor->shape : std::nullopt);
+        add(each.name, each.shape);
     }
   }
 
