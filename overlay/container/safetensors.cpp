@@ -8,6 +8,7 @@
 #include "overlay/container/container.h"
 #include "overlay/container/safetensors_shards.h"
 #include "overlay/dialect/dialect.h"
+#include "overlay/model/layout/diffusion_modules.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
@@ -142,18 +143,25 @@ bool has_foreign_config(const Checkpoint& checkpoint) {
   });
 }
 
-bool needs_one_file(const Checkpoint& checkpoint, const OutputOptions& output) {
+bool needs_one_file(const std::vector<SharedTensor>& tensors, const Checkpoint& checkpoint,
+                    const OutputOptions& output) {
   // PEFT loads an adapter from one file only.
   if (output.one_file || output.stem.value_or(checkpoint.stem) == kAdapterStem) return true;
   const StoredWeights* stored = checkpoint.stored.get();
-  return !output.shard_size && !output.always_index && stored != nullptr && !stored->index &&
-         stored->shards.size() <= 1 && has_foreign_config(checkpoint);
+  if (output.shard_size || output.always_index || stored == nullptr || stored->index ||
+      stored->shards.size() > 1)
+    return false;
+  const auto is_original = [](const SharedTensor& each) {
+    return is_of_original_denoiser(each->name);
+  };
+  return has_foreign_config(checkpoint) ||
+         (!checkpoint.files.contains(kConfigFile) && std::ranges::any_of(tensors, is_original));
 }
 
 WeightLayout lay_out_safetensors(std::vector<SharedTensor> tensors, const Checkpoint& checkpoint,
                                  const OutputOptions& output, TensorPool& pool) {
   const std::string stem = output.stem.value_or(checkpoint.stem);
-  const bool one_file = needs_one_file(checkpoint, output);
+  const bool one_file = needs_one_file(tensors, checkpoint, output);
   std::vector<SharedTensor> all;
   if (one_file) all = tensors;
   std::vector<WholeShard> whole = take_whole_shards(tensors, checkpoint, output, pool);

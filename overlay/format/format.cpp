@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "overlay/dialect/dialect.h"
 #include "overlay/format/training.h"
+#include "overlay/model/lora/adapter_formats.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
@@ -62,29 +63,26 @@ Checkpoint files_of(const FolderPtr& folder) {
   fail("{}: no weights found; safetensors, GGUF or PyTorch files are needed", folder.label());
 }
 
-std::optional<WeightFiles> find_adapter(const Format& format, const Folder& folder) {
-  for (const std::string_view name : format.adapter_files)
-    if (std::ranges::binary_search(folder.names(), name))
-      return WeightFiles{{std::string(name)}, Path(name).stem(), name.ends_with(kShardEnding)};
-  return std::nullopt;
-}
-
 // The first format that finds its files in the folder reads the model.
 std::pair<const Format*, WeightFiles> detect_format(const ModelSource& source, bool is_adapter,
                                                     Diagnostics& diagnostics) {
   Folder& folder = *source.folder;
+  if (is_adapter) {
+    const std::string name = find_adapter_file(folder);
+    const bool is_safetensors = name.ends_with(kShardEnding);
+    return {is_safetensors ? &safetensors_format() : &usual_torch_format(),
+            {{name}, Path(name).stem(), is_safetensors}};
+  }
   for (const Format* format : {&safetensors_format(), &gguf_format(), &usual_torch_format(),
                                &training_format(), &other_torch_format()}) {
-    auto files = is_adapter ? find_adapter(*format, folder) : format->detect(folder, diagnostics);
+    auto files = format->detect(folder, diagnostics);
     if (!files) continue;
-    if (files->stem == kAdapterStem && !is_adapter && (source.prefers_save || source.pointer))
+    if (files->stem == kAdapterStem && (source.prefers_save || source.pointer))
       if (auto save = training_format().detect(folder, diagnostics))
         return {&training_format(), std::move(*save)};
     return {format, std::move(*files)};
   }
-  if (!is_adapter) refuse_without_weights(folder);
-  fail("{}: it has no {}; a PEFT or mlx-lm adapter is needed", folder.label(),
-       single_shard_name(kAdapterStem));
+  refuse_without_weights(folder);
 }
 
 }  // namespace
@@ -220,14 +218,6 @@ Checkpoint CheckpointReader::read_anew(const ModelSource& source, const LoadRequ
   Checkpoint model = format->read(reading);
   if (!is_adapter) model.dialect->after_read(model);
   return model;
-}
-
-std::vector<std::string> top_level_files(const Folder& folder, std::string_view ending) {
-  std::vector<std::string> found;
-  for (const std::string& name : folder.names())
-    if (name.ends_with(ending) && !name.starts_with('.') && name.find('/') == std::string::npos)
-      found.push_back(name);
-  return found;
 }
 
 bool is_one_file(const Folder& folder) {

@@ -119,7 +119,6 @@ struct Format {
   // Finds the model's files, if the folder has any in this format. Throws if they are inconsistent.
   std::optional<WeightFiles> (*detect)(Folder& folder, Diagnostics& diagnostics);
   Checkpoint (*read)(Reading& reading);
-  std::vector<std::string_view> adapter_files = {};
   bool has_mappings = false;  // A source's pointer can pick one.
 };
 
@@ -152,9 +151,6 @@ class CheckpointReader {
   Remembered last_;
   KnownHeaders headers_;
 };
-
-// Lists the top-level files with this ending. Skips dot files, which are macOS's shadow files.
-std::vector<std::string> top_level_files(const Folder& folder, std::string_view ending);
 
 // Fills in the shards from the index, or else the stem and any gap from the shards' names.
 void complete_shards(Folder& folder, WeightFiles& files);

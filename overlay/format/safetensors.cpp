@@ -23,6 +23,23 @@ bool is_secondary_weights(std::string_view name) {
          name.starts_with(kAdapterStem) || name.ends_with(kMlxAdapterFile);
 }
 
+// A download may hold a model twice, as in model.safetensors and model.fp16.safetensors. Loaders
+// take the plain one unless they are told otherwise.
+void prefer_plain_to_variants(std::vector<std::string>& shards) {
+  static const RE2 form(R"((model|diffusion_pytorch_model)(-\d+-of-\d+)?)"
+                        R"((\.(?:(?:fp|bf)\d+|(?:non_)?ema))?(-\d+-of-\d+)?\.safetensors)");
+  std::set<std::string> plain;
+  std::string stem, variant;
+  const auto parse = [&](const std::string& name) {
+    return RE2::FullMatch(name, form, &stem, nullptr, &variant);
+  };
+  for (const std::string& shard : shards)
+    if (parse(shard) && variant.empty()) plain.insert(stem);
+  std::erase_if(shards, [&](const std::string& shard) {
+    return parse(shard) && !variant.empty() && plain.contains(stem);
+  });
+}
+
 std::optional<std::string> choose_index(const Folder& folder, std::vector<std::string> indexes) {
   const std::string usual = index_name("model");
   if (std::ranges::find(indexes, usual) != indexes.end()) return usual;
@@ -98,6 +115,7 @@ std::optional<WeightFiles> detect_safetensors(Folder& folder, Diagnostics& diagn
     std::erase_if(shards, is_secondary_weights);
     std::erase_if(indexes, is_secondary_weights);
   }
+  prefer_plain_to_variants(shards);
 
   const auto exists = [&](const auto& name) {
     return std::ranges::binary_search(folder.names(), name);
@@ -174,8 +192,7 @@ void complete_shards(Folder& folder, WeightFiles& files) {
 }
 
 const Format& safetensors_format() {
-  static const Format format{
-      detect_safetensors, read_safetensors, {"adapter_model.safetensors", kMlxAdapterFile}};
+  static const Format format{detect_safetensors, read_safetensors};
   return format;
 }
 

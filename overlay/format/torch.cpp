@@ -114,12 +114,12 @@ std::optional<WeightFiles> detect_other_torch(Folder& folder, Diagnostics& /*dia
 }  // namespace
 
 const Format& usual_torch_format() {
-  static const Format format{detect_usual_torch, read_torch, {"adapter_model.bin"}, true};
+  static const Format format{detect_usual_torch, read_torch, true};
   return format;
 }
 
 const Format& other_torch_format() {
-  static const Format format{detect_other_torch, read_torch, {}, true};
+  static const Format format{detect_other_torch, read_torch, true};
   return format;
 }
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "overlay/model/layout/stacks.h"
+#include "overlay/model/lora/adapter_formats.h"
 #include "overlay/model/names.h"
 #include "overlay/model/quant/format.h"
 #include "overlay/source/file_names.h"
@@ -62,9 +63,7 @@ uint64_t Member::layer_count(std::string_view prefix) const {
   return found != layer_counts_.end() ? found->second : 0;
 }
 
-bool Member::is_adapter() const {
-  return model.files.contains(kAdapterConfigFile) && model.stem.starts_with("adapter");
-}
+bool Member::is_adapter() const { return is_configured_adapter(model); }
 
 void Member::check_fit(const Member& lead, StepContext& context) const {
   const Node& where = reference.source;

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "base/file.h"
+#include "overlay/source/folder.h"
 
 namespace graftfs {
 namespace {
@@ -18,6 +19,14 @@ bool path_matches(std::string_view path, const RE2& expression) {
 }
 
 }  // namespace
+
+std::vector<std::string> top_level_files(const Folder& folder, std::string_view ending) {
+  std::vector<std::string> found;
+  for (const std::string& name : folder.names())
+    if (name.ends_with(ending) && !name.starts_with('.') && name.find('/') == std::string::npos)
+      found.push_back(name);
+  return found;
+}
 
 bool is_valid_stem(std::string_view stem) {
   return !stem.empty() && stem.find('/') == std::string_view::npos &&

@@ -20,6 +20,11 @@ inline constexpr std::string_view kSentenceModulesFile = "modules.json";
 inline constexpr std::string_view kManifestFile = "graftfs-manifest.json";
 inline constexpr std::string_view kInspectionFolder = ".graftfs";
 
+class Folder;
+
+// Lists the top-level files with this ending. Skips dot files, which are macOS's shadow files.
+std::vector<std::string> top_level_files(const Folder& folder, std::string_view ending);
+
 bool is_valid_stem(std::string_view stem);
 std::string single_shard_name(std::string_view stem);
 // `number` counts from 1.

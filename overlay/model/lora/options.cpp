@@ -52,20 +52,20 @@ const Json* lora_option(const Json& config, std::string_view key) {
 bool lora_flag(const Json& config, std::string_view key) {
   const Json* value = lora_option(config, key);
   if (value == nullptr) return false;
-  if (!value->is_boolean()) fail("{}: '{}' must be true or false", kAdapterConfigFile, key);
+  if (!value->is_boolean()) fail("'{}' must be true or false", key);
   return value->get<bool>();
 }
 
 std::string lora_text(const Json& config, std::string_view key, const char* otherwise) {
   const Json* value = lora_option(config, key);
   if (value == nullptr) return otherwise;
-  if (!value->is_string()) fail("{}: '{}' must be text", kAdapterConfigFile, key);
+  if (!value->is_string()) fail("'{}' must be text", key);
   return value->get<std::string>();
 }
 
 double lora_number(const Json& value, std::string_view key) {
   if (!value.is_number() || !std::isfinite(value.get<double>()))
-    fail("{}: '{}' must be a finite number", kAdapterConfigFile, key);
+    fail("'{}' must be a finite number", key);
   return value.get<double>();
 }
 
@@ -78,27 +78,25 @@ void check_lora_initialization(const Json& config) {
   const std::string name = lora_text(config, "init_lora_weights", "");
   if (!keep_the_base.contains(name))
     fail(
-        "{}: init_lora_weights '{}' is not implemented, since it changes the base weights; save "
+        "init_lora_weights '{}' is not implemented, since it changes the base weights; save "
         "the adapter as plain LoRA with PEFT's path_initial_model_for_weight_conversion",
-        kAdapterConfigFile, name);
+        name);
 }
 
 void check_lora_options(const Json& config) {
   if (const std::string type = lora_text(config, "peft_type", "LORA"); type != "LORA")
-    fail("{}: peft_type '{}' is not implemented; only LORA can be merged", kAdapterConfigFile,
-         type);
+    fail("peft_type '{}' is not implemented; only LORA can be merged", type);
   check_lora_initialization(config);
   for (const auto& option : config.items())
     if (!is_known_lora_option(option.key()) && !is_switched_off(option.value()))
-      fail("{}: the option '{}' is not implemented; merge this adapter with PEFT",
-           kAdapterConfigFile, option.key());
+      fail("the option '{}' is not implemented; merge this adapter with PEFT", option.key());
 }
 
 std::vector<std::string> lora_names(const Json& config, std::string_view key) {
   const Json* names = lora_option(config, key);
   if (names == nullptr) return {};
   if (names->size() > kMaxModulesToSave || !std::ranges::all_of(*names, &Json::is_string))
-    fail("{}: '{}' must be a list of at most {} names", kAdapterConfigFile, key, kMaxModulesToSave);
+    fail("'{}' must be a list of at most {} names", key, kMaxModulesToSave);
   return {names->begin(), names->end()};
 }
 
@@ -115,8 +113,7 @@ PerModuleSetting::PerModuleSetting(const Json& config, std::string_view key,
   usual_ = usual != nullptr ? lora_number(*usual, key) : kDefaultRankAndAlpha;
   const Json* patterns = lora_option(config, pattern_key);
   if (patterns == nullptr) return;
-  if (!patterns->is_object())
-    fail("{}: '{}' must map modules to numbers", kAdapterConfigFile, pattern_key);
+  if (!patterns->is_object()) fail("'{}' must map modules to numbers", pattern_key);
 
   for (const auto& exception : patterns->items()) {
     const size_t place = exceptions_.size();
@@ -126,15 +123,16 @@ PerModuleSetting::PerModuleSetting(const Json& config, std::string_view key,
       continue;
     }
     if (expressions_.size() == kMaxLoraExpressions)
-      fail("{}: '{}' has more than {} regular expressions; list modules by name",
-           kAdapterConfigFile, pattern_key, kMaxLoraExpressions);
-    with_context(fmt::format("{}: '{}'", kAdapterConfigFile, pattern_key), [&] {
+      fail("'{}' has more than {} regular expressions; list modules by name", pattern_key,
+           kMaxLoraExpressions);
+    with_context(fmt::format("'{}'", pattern_key), [&] {
       expressions_.emplace_back(Pattern(R"(re:(?:.*\.)?(?:)" + exception.key() + ")"), place);
     });
   }
 }
 
 double PerModuleSetting::of(std::string_view module) const {
+  if (const auto own = own_.find(module); own != own_.end()) return own->second;
   size_t first = exceptions_.size();
   for (size_t start = 0; start < module.size(); ++start) {
     if (start > 0 && module[start - 1] != '.') continue;
@@ -179,15 +177,10 @@ std::vector<uint64_t> LoraOptions::trained_tokens(std::string_view module) const
   return indices->get<std::vector<uint64_t>>();
 }
 
-bool is_mlx_adapter_config(const Json& config) {
-  return config.contains("lora_parameters") || config.contains("fine_tune_type");
-}
-
 Json as_peft_config(const Json& mlx_config) {
   const std::string type = lora_text(mlx_config, "fine_tune_type", "lora");
   if (type == "full") return Json::object();
-  if (type != "lora" && type != "dora")
-    fail("{}: fine_tune_type '{}' is not implemented", kAdapterConfigFile, type);
+  if (type != "lora" && type != "dora") fail("fine_tune_type '{}' is not implemented", type);
   const auto number = [&](std::string_view path) {
     const Json* value = lora_option(mlx_config, path);
     return lora_number(value != nullptr ? *value : Json(), path);

@@ -18,23 +18,25 @@ class PerModuleSetting {
   // The first exception wins that matches all of `module`, or all that follows one of its dots.
   double of(std::string_view module) const;
 
+  // Gives this very module a value, which no exception overrules.
+  void set(const std::string& module, double value) { own_[module] = value; }
+
  private:
   double usual_;
+  std::map<std::string, double, std::less<>> own_;
   std::vector<double> exceptions_;
   // Both hold indexes into exceptions_. Some adapters list every module, so names are looked up.
   std::map<std::string, size_t, std::less<>> names_;
   std::vector<std::pair<Pattern, size_t>> expressions_;
 };
 
-// Whether it is the config that mlx_lm.lora saves.
-bool is_mlx_adapter_config(const Json& config);
-
 // Translates mlx-lm's settings into a PEFT config.
 Json as_peft_config(const Json& mlx_config);
 
 // What a PEFT adapter's config says about merging it.
 struct LoraOptions {
-  // Throws for an option that would change the merge and is not implemented.
+  // Throws for an option that would change the merge and is not implemented. The caller adds
+  // where the config lies.
   explicit LoraOptions(const Json& config);
 
   double scale_of(std::string_view module) const;

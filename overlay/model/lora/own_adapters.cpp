@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/text.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
@@ -11,7 +10,7 @@ bool OwnAdapter::is_of_mlx() const { return weights.ends_with(kMlxAdapterFile); 
 
 std::vector<OwnAdapter> own_adapters(const Checkpoint& model) {
   std::vector<OwnAdapter> found;
-  if (!model.stored || model.stem.starts_with("adapter")) return found;
+  if (!model.stored || is_named_as_adapter(model)) return found;
   for (const auto& entry : model.files) {
     const std::string folder = entry.first.substr(0, entry.first.rfind('/') + 1);
     if (std::string_view(entry.first).substr(folder.size()) != kAdapterConfigFile) continue;
@@ -25,21 +24,6 @@ std::vector<OwnAdapter> own_adapters(const Checkpoint& model) {
     }
   }
   return found;
-}
-
-bool holds_only_an_adapter(const Checkpoint& model) {
-  if (model.stem == kAdapterStem) return true;
-  const auto is_factor = [](std::string_view name) {
-    return contains(name, "lora") &&
-           contains_any(lower_case(name),
-                        {".lora_a", ".lora_b", ".lora_up.", ".lora_down.", ".lora_embedding"});
-  };
-  const auto is_of_base = [](std::string_view name) {
-    return contains(name, ".base_layer.") && !contains_any(name, {"embed", "head"});
-  };
-  const auto name = &Tensors::value_type::first;
-  return std::ranges::count_if(model.tensors, is_factor, name) > std::ssize(model.tensors) / 2 &&
-         std::ranges::none_of(model.tensors, is_of_base, name);
 }
 
 std::optional<Digest> adapter_identity(const Checkpoint& adapter) {

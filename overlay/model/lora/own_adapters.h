@@ -3,6 +3,7 @@
 // A model's folder may hold adapters too, beside its weights or in folders below them.
 
 #include "overlay/model/checkpoint.h"
+#include "overlay/model/lora/adapter_formats.h"
 
 namespace graftfs {
 
@@ -19,9 +20,6 @@ struct OwnAdapter {
 
 // Lists those that are still among the model's files. There are none if the model is an adapter.
 std::vector<OwnAdapter> own_adapters(const Checkpoint& model);
-
-// Whether the tensors are an adapter's, and not a model's.
-bool holds_only_an_adapter(const Checkpoint& model);
 
 // Identifies the weights of a source that was read as an adapter, however its path was spelled.
 std::optional<Digest> adapter_identity(const Checkpoint& adapter);

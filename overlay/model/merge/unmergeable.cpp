@@ -1,7 +1,5 @@
 #include "overlay/model/merge/unmergeable.h"
 
-#include <re2/re2.h>
-
 namespace graftfs {
 namespace {
 
@@ -20,13 +18,6 @@ std::string_view difference_of(const Tensor& kept, const Tensor* other) {
 }
 
 }  // namespace
-
-bool is_adapter_factor(std::string_view name) {
-  // These are the names of PEFT, mlx-lm, diffusers and LyCORIS.
-  static const RE2 form(
-      R"((^|[._])(lora_(embedding_)?[ABab]|lora[._](down|up)|(lokr|hada)_w[12]\w*|vera_lambda_[bd])(\.|$))");
-  return RE2::PartialMatch({name.data(), name.size()}, form);
-}
 
 void report_adapter_factor(std::string_view name, Diagnostics& diagnostics) {
   diagnostics.report(code::kAdapterFactors,

@@ -3,11 +3,11 @@
 // Tensors of which a weighted sum means nothing, for `blend` and mergekit configs.
 
 #include "overlay/model/layout/model_layout.h"
+#include "overlay/model/lora/adapter_formats.h"
 
 namespace graftfs {
 
-// An adapter's update is a product of such tensors.
-bool is_adapter_factor(std::string_view name);
+// Reports a tensor that is_adapter_factor() has found.
 void report_adapter_factor(std::string_view name, Diagnostics& diagnostics);
 
 // Such tensors are counters, masks, index tables and packed weights.
