@@ -218,7 +218,7 @@ void drop_tower_modules(LoraAdapter& adapter, const ModelLayout& layout, Diagnos
   const size_t count = std::erase_if(adapter.modules, [&](const auto& module) {
     return layout.is(module.first + ".weight", Mark::Tower);
   });
-  if (adapter.modules.empty())
+  if (count > 0 && adapter.modules.empty())
     fail("the adapter changes only a vision or audio tower, which the model does not have");
   if (count > 0)
     context.report(code::kUnmergedWeights,
@@ -248,10 +248,9 @@ void report_zero_scale(const LoraAdapter& adapter, const std::vector<LoraTarget>
   };
   if (const auto first = std::ranges::find_if(targets, is_idle); first != targets.end())
     context.report(code::kZeroScale,
-                   "{}: {} is 0 for {}, such as '{}', so their factors would change nothing; set "
+                   "{} is 0 for {}, such as '{}', so their factors would change nothing; set "
                    "it to the value that the adapter was trained with",
-                   kAdapterConfigFile,
-                   adapter.from_mlx ? "lora_parameters.scale" : "lora_alpha or alpha_pattern",
+                   adapter.format->scale_setting,
                    count_of(std::ranges::count_if(targets, is_idle), "module"), first->setting);
 }
 
@@ -325,6 +324,8 @@ Checkpoint apply_lora(Checkpoint model, const Node& arguments, StepContext& cont
     LoraAdapter adapter(given, layout);
     if (const Node* rename = arguments.find("rename"))
       rename_adapter_modules(adapter, *rename, context);
+    const Node* part = arguments.find("part");
+    adapter.place(named, {part != nullptr ? part->text() : "", context.optional}, context);
     if (!dialect.has_config()) drop_tower_modules(adapter, layout, context);
     merge_adapter(named, layout, adapter, given, arguments.at("scale"), context);
   };
@@ -337,6 +338,7 @@ Checkpoint apply_lora(Checkpoint model, const Node& arguments, StepContext& cont
 void merge_whole_adapter(Checkpoint& model, const Checkpoint& source, Diagnostics& diagnostics) {
   const ModelLayout layout(model);
   LoraAdapter adapter(source, layout);
+  adapter.place(model, {}, diagnostics);
   merge_adapter(model, layout, adapter, source,
                 Node::of_plain("1", std::string(kAdapterConfigFile)), diagnostics);
 }
@@ -369,11 +371,12 @@ void merge_loaded_adapter(Checkpoint& model, Diagnostics& diagnostics) {
 
 Step lora_step() {
   return {"lora",
-          "Merges a PEFT or mlx-lm adapter",
+          "Merges an adapter of PEFT, mlx-lm, Diffusers or kohya",
           "{from: ./adapter, scale: 0.5}",
           Step::Form::KeysOrShort,
           {{"from", Takes::Source, kRequired, "the adapter"},
            {"scale", Takes::Number, "1", "a factor for lora_alpha"},
+           {"part", Takes::Text, kOptional, "which part of a diffusion pipeline the model is"},
            {"rename", Takes::Renames, kOptional, "maps the adapter's module paths to the model's"}},
           apply_lora};
 }

@@ -334,8 +334,7 @@ Checkpoint load_base_of(const Checkpoint& saved,
 
 Checkpoint show_as_base(Checkpoint saved, Checkpoint base, const BaseOptions& options,
                         Diagnostics& diagnostics) {
-  const bool is_adapter =
-      saved.stem.starts_with("adapter") && saved.files.contains(kAdapterConfigFile);
+  const bool is_adapter = is_configured_adapter(saved);
   with_context(label_or(base, "the base"), [&] {
     if (!base.dialect->has_config())
       fail("it is GGUF, and a base must have a config.json{}",

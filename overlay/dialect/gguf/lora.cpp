@@ -161,12 +161,13 @@ void merge_into_gguf(Checkpoint& model, const Checkpoint& adapter, const Adapter
       model.decoded.emplace(name, known->second);
     model.tensors.insert_or_assign(name, tensor);
   }
-  const uint64_t new_rows = model.tensors.find(kGgufEmbedding)->second.shape()[0];
+  const Shape table = model.tensors.find(kGgufEmbedding)->second.shape();
+  const bool is_resized = table[0] != rows;
   if (const auto head = model.tensors.find(kGgufHead);
-      new_rows != rows && head != model.tensors.end() && head->second.shape().at(0) != new_rows)
+      is_resized && head != model.tensors.end() && head->second.shape() != table)
     fail("the adapter gives the embedding {}, but has none for the head",
-         count_of(new_rows, "row"));
-  follow_adapter_tokens(model, adapter, named.read_json(), new_rows != rows, diagnostics);
+         count_of(table[0], "row"));
+  follow_adapter_tokens(model, adapter, named.read_json(), is_resized, diagnostics);
   if (!named.files.contains(kSentenceModulesFile)) return;
   std::erase_if(model.tensors, [](const auto& entry) { return entry.first.starts_with("dense_"); });
   add_embedding_modules(named, model, diagnostics);

@@ -93,7 +93,8 @@ class AdapterTokens {
     };
     // A new pad token often has no row, and the model is right without it.
     bool differs = is_resized;
-    for (uint64_t id = 0; id < rows && !differs; ++id) differs = is_replaced(id);
+    for (uint64_t id = 0; id < std::min<uint64_t>(rows, known.size()) && !differs; ++id)
+      differs = is_replaced(id);
     if (!differs) return;
     // Gemma's own tokenizer has a token for images, which its smallest models have no row for.
     const bool may_have_more =

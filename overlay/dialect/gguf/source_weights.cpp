@@ -115,7 +115,7 @@ std::vector<SourceWeights::Implied> SourceWeights::implied() const {
     if (tensor.is_in_memory || !tensor.is_for_text) continue;
     const uint64_t count = tensor.lengths.empty() ? 1 : blocks,
                    entries = tensor.lengths.size() < 2 ? 1 : gguf.count("expert_count");
-    if (all.size() + count * entries > kMaxTensors)
+    if (entries > kMaxTensors || all.size() + count * entries > kMaxTensors)
       fail("its keys imply more than {}", count_of(kMaxTensors, "tensor"));
     for (uint64_t layer = 0; layer < count; ++layer) {
       const bool is_mtp = !tensor.lengths.empty() && layer >= layers;

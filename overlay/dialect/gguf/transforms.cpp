@@ -100,7 +100,7 @@ Tensor alternate_rows(const Tensor& tensor, const TransformContext& /*context*/)
   return reshape(cut(unfolded(tensor, 1, {half, 2}), 2, kPlace, 1), shape);
 }
 
-Tensor alternated(const std::vector<Tensor>& parts) {
+Tensor joined_in_turn(const std::vector<Tensor>& parts) {
   const Shape shape = concatenated_shape(parts, 1);
   std::vector<Tensor> rows;
   rows.reserve(parts.size());
@@ -191,8 +191,8 @@ const GgufTransform& find_transform(std::string_view name) {
       {"value_heads", {Rows, value_heads<0, false, false>, value_heads<0, false, true>}},
       {"first_half", {Rows, half_of_rows<0>, nullptr, joined_halves}},
       {"second_half", {Rows, half_of_rows<1>, nullptr, joined_halves}},
-      {"even_rows", {Rows, alternate_rows<0>, nullptr, alternated}},
-      {"odd_rows", {Rows, alternate_rows<1>, nullptr, alternated}},
+      {"even_rows", {Rows, alternate_rows<0>, nullptr, joined_in_turn}},
+      {"odd_rows", {Rows, alternate_rows<1>, nullptr, joined_in_turn}},
       {"latent_keys", {Rows, latent_part<false>, nullptr, joined_heads}},
       {"latent_values", {Rows, latent_part<true>, nullptr, joined_heads}},
       {"transposed", {Values, transposed, transposed}},

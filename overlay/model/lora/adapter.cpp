@@ -7,7 +7,7 @@
 namespace graftfs {
 
 LoraAdapter::LoraAdapter(const Checkpoint& source, const ModelLayout& layout)
-    : format(&adapter_format_of(source)), from_mlx(format->rounds_delta) {
+    : format(&adapter_format_of(source)) {
   format->read(*this, source, layout);
   if (modules.empty()) fail("the adapter holds no tensors");
 }

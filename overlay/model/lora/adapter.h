@@ -66,7 +66,6 @@ struct LoraAdapter {
                   const NamedTensor& stored);
 
   const AdapterFormat* format;
-  bool from_mlx;
   LoraOptions options{Json::object()};
   std::map<std::string, AdaptedModule, std::less<>> modules;  // By their path in the model.
 };

@@ -94,7 +94,7 @@ std::vector<LoraTarget> find_targets(const LoraAdapter& adapter, const NameIndex
       target.name = fmt::format("{}.{}", holder, leaves[depth]);
       target.is_parameter = true;
     }
-    target.stored = index.find(target.name);
+    target.stored = module.stored.empty() ? index.find(target.name) : module.stored;
     targets.push_back(std::move(target));
   }
   return targets;
@@ -279,11 +279,12 @@ void TargetMerger::merge(const LoraTarget& target, float scale) {
   const std::string& name = target.stored.empty() ? target.name : target.stored[0].tensors[0];
   const size_t axes = float_target(name, *module.a).shape().size();
   // Each library rounds these changes to the weight's dtype before it adds them.
-  LoraDelta delta{.a = module.a->tensor,
-                  .b = module.b->tensor,
-                  .scale = scale,
-                  .transposed = false,
-                  .round_delta = module.embedding || target.is_parameter || adapter_.from_mlx};
+  LoraDelta delta{
+      .a = module.a->tensor,
+      .b = module.b->tensor,
+      .scale = scale,
+      .transposed = false,
+      .round_delta = module.embedding || target.is_parameter || adapter_.format->rounds_delta};
   if (module.magnitude) delta.magnitude = module.magnitude->tensor;
   if (delta.a.shape().size() == 3 || target.stored[0].per_expert ||
       (target.is_parameter && axes == 3))
