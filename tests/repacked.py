@@ -68,7 +68,7 @@ def by_llama_cpp(model, out, mix):
     """Returns a recipe that gives the file its base."""
     whole = gguf_models.exported(model, out.with_suffix(".f16.gguf"), "--quantize", "gguf-f16")
     file = llama_cpp.quantize(whole, out.with_suffix(".gguf"), mix)
-    return write_recipe(out.with_suffix(".json"), {"from": file, "base": model})
+    return write_recipe(out.with_suffix(".json"), {"from": {"path": file, "base": model}})
 
 
 def as_modelopt(model, out, algorithm):

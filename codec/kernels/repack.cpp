@@ -118,9 +118,10 @@ void spread_codes(const BlockPlaces& places, const std::byte* block, std::byte* 
   const std::byte* fifths = block + places.fifths_at;
   for (size_t i = 0; i < places.values; i += 8) {
     // Bit j of one byte goes to the top of byte j. A K-quant has a bit of each byte for each group.
-    const uint64_t picked = std::to_integer<uint64_t>(fifths[i / 8]) * kEachByte & 0x8040201008040201;
-    const uint64_t ones =
-        places.is_k_quant() ? octet_at(fifths + i % 32) >> i / 32 : (picked + 0x7F * kEachByte) >> 7;
+    const uint64_t picked =
+        std::to_integer<uint64_t>(fifths[i / 8]) * kEachByte & 0x8040201008040201;
+    const uint64_t ones = places.is_k_quant() ? octet_at(fifths + i % 32) >> i / 32
+                                              : (picked + 0x7F * kEachByte) >> 7;
     put_octet(codes + i, octet_at(codes + i) | (ones & kEachByte) << 4);
   }
 }
@@ -180,7 +181,8 @@ bool split_blocks(Dtype block_type, ConstBytes blocks, Bytes codes, Bytes scales
     const size_t count = std::min(step, total - first);
     for (size_t i = first; i < first + count; ++i) {
       const std::byte* block = &blocks[i * places.width];
-      std::byte *scale = &scales[i * places.scale_bytes], *bias = biases.data() + i * places.bias_bytes;
+      std::byte *scale = &scales[i * places.scale_bytes],
+                *bias = biases.data() + i * places.bias_bytes;
       spread_codes(places, block, &spread[(i - first) * places.values]);
       if (places.is_k_quant()) multiply_out_scales(block, scale, bias);
       copy_few(block, places.scale_bytes, scale);
@@ -192,7 +194,8 @@ bool split_blocks(Dtype block_type, ConstBytes blocks, Bytes codes, Bytes scales
   }
   // ggml reads the scale 0x7F as zero, and every other without its sign.
   if (block_type == Dtype::NVFP4)
-    for (std::byte& scale : scales) scale &= std::byte{scale == std::byte{0x7F} ? uint8_t{0} : uint8_t{0x7F}};
+    for (std::byte& scale : scales)
+      scale &= std::byte{scale == std::byte{0x7F} ? uint8_t{0} : uint8_t{0x7F}};
   return all_finite(places.scale_dtype, scales) && all_finite(places.scale_dtype, biases);
 }
 
@@ -211,7 +214,8 @@ void join_blocks(Dtype block_type, ConstBytes codes, ConstBytes scales, ConstByt
     for (size_t i = first; i < first + count; ++i) {
       std::byte* block = &blocks[i * places.width];
       copy_few(&scales[i * places.scale_bytes], places.scale_bytes, block);
-      copy_few(biases.data() + i * places.bias_bytes, places.bias_bytes, block + places.scale_bytes);
+      copy_few(biases.data() + i * places.bias_bytes, places.bias_bytes,
+               block + places.scale_bytes);
       gather_codes(places, &spread[(i - first) * places.values], block);
     }
   }

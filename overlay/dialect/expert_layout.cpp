@@ -129,7 +129,8 @@ class ExpertMover {
     if (experts > kMaxTensors / parts.size())
       fail("{} experts are over the limit of {} tensors", experts, kMaxTensors);
     for (uint64_t expert = 0; expert < experts; ++expert) {
-      const Tensor whole = turned ? permute(take_weight(stack, expert), {1, 0}) : take_weight(stack, expert);
+      const Tensor whole =
+          turned ? permute(take_weight(stack, expert), {1, 0}) : take_weight(stack, expert);
       for (size_t place = 0; place < parts.size(); ++place)
         put(fmt::format("{}.{}.{}{}", holder, expert, parts[place], suffix),
             projection(whole, 0, place, parts.size()), is_chosen(name));

@@ -74,7 +74,8 @@ bool restore_for_repack(Checkpoint& model, StepContext& context) {
   if (model.dialect != &llama_cpp_dialect())
     for (const std::string& name : names_in(model.tensors))
       if (model.tensors.contains(name)) model.dialect->join_scales(model.tensors, name);
-  if (std::ranges::any_of(model.tensors, [](const auto& entry) { return is_encoded(entry.second); }))
+  if (std::ranges::any_of(model.tensors,
+                          [](const auto& entry) { return is_encoded(entry.second); }))
     return true;
   for (const auto& [name, tensor] : model.tensors) tensor.dtype();  // An absent tensor throws.
   if (!context.optional)
@@ -86,7 +87,10 @@ bool restore_for_repack(Checkpoint& model, StepContext& context) {
 
 void RepackAccount::add_moved(const Tensor& stored, const CodeRows* rows, const Tensor& moved,
                               bool keeps_input_scale) {
-  ++moves_[{name_of_form(stored), name_of_form(moved)}];
+  std::string from = name_of_form(stored);
+  if (const QuantFormat* old = format_of(stored); old != nullptr && from == name_of_form(moved))
+    from = fmt::format("{} {}", old->declaration->name, from);
+  ++moves_[{std::move(from), name_of_form(moved)}];
   moved_values_ += element_count(moved.shape());
   if (!keeps_input_scale && find_input_scale(stored) != nullptr) ++lost_input_scales_;
   if (!exact_ || rows == nullptr) return;
@@ -103,7 +107,7 @@ Tensor RepackAccount::add_decoded(const ModelLayout& layout, const std::string& 
                                   const Tensor& stored, const Error& cause) {
   const QuantFormat* format = format_of(stored);
   const bool has_blocks = scheme_family_of(stored) == SchemeFamily::Ggml;
-  const Dtype dtype = has_blocks ? (exact_ ? Dtype::F32 : Dtype::F16)
+  const Dtype dtype = has_blocks                          ? (exact_ ? Dtype::F32 : Dtype::F16)
                       : exact_ && format->problem.empty() ? format->encoding.rounding
                                                           : stored.dtype();
   Decoded& kind =
@@ -127,9 +131,10 @@ void RepackAccount::close(Diagnostics& diagnostics) const {
         fmt::format("{} ({}) cannot move to {}: {}", kind.name, kind.form, target.name, cause);
     if (kind.way_out.kind != WayOut::Kind::None)
       fail(kind.way_out, "{}; `exact: false` allows that", start);
-    fail("{}; to round the weights again, put `dequantize` and then `quantize: {}` in place of "
-         "this step",
-         start, target.scheme);
+    fail(
+        "{}; to round the weights again, put `dequantize` and then `quantize: {}` in place of "
+        "this step",
+        start, target.scheme);
   }
   for (const auto& [forms, count] : moves_)
     diagnostics.report(code::kStepNote, "moved the codes of {} from {} to {}",
@@ -139,14 +144,14 @@ void RepackAccount::close(Diagnostics& diagnostics) const {
                        count_of(kind.count, "weight"), dtype_name(kind.dtype), kind.name, kind.form,
                        cause);
   if (grown_ > 0)
-    diagnostics.report(code::kStepNote,
-                       "to stay exact, {} got {}; `exact: false` makes a smaller model",
-                       count_of(grown_, "weight"),
-                       family_ == SchemeFamily::Mlx
-                           ? "scales and biases in F32, in which mlx-lm then computes"
-                           : "a fifth bit for the zero points");
+    diagnostics.report(
+        code::kStepNote, "to stay exact, {} got {}; `exact: false` makes a smaller model",
+        count_of(grown_, "weight"),
+        family_ == SchemeFamily::Mlx ? "scales and biases in F32, in which mlx-lm then computes"
+                                     : "a fifth bit for the zero points");
   if (lost_input_scales_ > 0)
-    diagnostics.report(code::kStepNote, "left out the input scales of {}, for which {} has no place",
+    diagnostics.report(code::kStepNote,
+                       "left out the input scales of {}, for which {} has no place",
                        count_of(lost_input_scales_, "weight"), target.name);
 }
 

@@ -168,7 +168,8 @@ class ModelRepacker {
     });
   }
 
-  // Gives integers one group size and, if that is not enough, 8 bits. Failing that, all are decoded.
+  // Gives integers one group size and, if that is not enough, 8 bits. Failing that, all are
+  // decoded.
   void make_alike(const std::vector<Weight*>& members) {
     if (are_alike(members)) return;
     uint64_t group_size = 0;

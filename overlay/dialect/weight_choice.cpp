@@ -8,7 +8,7 @@
 #include "overlay/dialect/transformers.h"
 #include "overlay/model/layout/experts.h"
 #include "overlay/model/layout/ties.h"
-#include "overlay/model/quant/format.h"
+#include "overlay/model/quant/forms.h"
 #include "overlay/model/quant/loader_limits.h"
 #include "overlay/recipe/selection.h"
 
@@ -112,6 +112,7 @@ class WeightChoice {
   }
 
   [[noreturn]] void refuse_empty_choice() const {
+    for (const auto& [name, tensor] : tensors_) refuse_undecodable(name, tensor);
     if (std::ranges::any_of(tensors_, [](const Entry& entry) { return format_of(entry.second); }))
       fail("no weight is left for {}, since the model is already quantized; `dequantize` it first",
            scheme_.name);
@@ -167,7 +168,8 @@ class WeightChoice {
     // Each limit that could leave weights alone, and whether it applies to one that is chosen.
     std::vector<std::pair<const LoaderLimit*, bool>> limits;
     for (const LoaderLimit& limit : loader_limits())
-      if (limit.is_avoided(layout_) && limit.concerns(layout_, scheme_.name, scheme_.group_size)) limits.emplace_back(&limit, false);
+      if (limit.is_avoided(layout_) && limit.concerns(layout_, scheme_.name, scheme_.group_size))
+        limits.emplace_back(&limit, false);
     for (const Entry& entry : tensors_) {
       const auto& [name, tensor] = entry;
       std::string_view reason;
@@ -229,6 +231,7 @@ class WeightChoice {
         useful.insert(match.pattern);
         continue;
       }
+      refuse_undecodable(name, tensor);
       if (format_of(tensor) != nullptr)
         fail("{} is already quantized; `dequantize` it first, or `skip` it", name);
       if (const std::string_view reason = unfit_reason(name, tensor); !reason.empty()) {
@@ -280,6 +283,7 @@ class WeightChoice {
       const auto found = layer ? outsiders.find(*layer) : outsiders.end();
       if (found == outsiders.end()) return false;
       const auto& [partner, tensor] = *found->second;
+      refuse_undecodable(partner, tensor);
       if (const QuantFormat* format = format_of(tensor))
         fail(
             "servers fuse {} with {}, which is already {}; `dequantize` that, and quantize both "
@@ -324,21 +328,20 @@ class WeightChoice {
 
 std::string_view reason_to_stay_plain(const Tensors& tensors, const ModelLayout& layout,
                                       const std::string& name, SchemeFamily family) {
-    if (layout.is(name, Mark::Norm)) return "a norm";
-    if (layout.is(name, Mark::Bare)) return "not in a linear layer";
-    if (layout.is(name, Mark::Transposed) && layout.is(name, Mark::Converted))
-      return "transposed as it loads";
-    if (family == SchemeFamily::Mlx) {
-      // MLX has no quantized form of the routers that carry this bias.
-      const bool biased =
-          layout.is(name, Mark::Router) &&
-          tensors.contains(std::string(module_of(name)) + ".e_score_correction_bias");
-      return biased ? "a router" : "";
-    }
-    if (layout.is_embedding(name)) return "an embedding";
-    if (layout.is_head(name)) return "an output head";
-    return layout.is(name, Mark::Router) ? "a router" : "";
+  if (layout.is(name, Mark::Norm)) return "a norm";
+  if (layout.is(name, Mark::Bare)) return "not in a linear layer";
+  if (layout.is(name, Mark::Transposed) && layout.is(name, Mark::Converted))
+    return "transposed as it loads";
+  if (family == SchemeFamily::Mlx) {
+    // MLX has no quantized form of the routers that carry this bias.
+    const bool biased = layout.is(name, Mark::Router) &&
+                        tensors.contains(std::string(module_of(name)) + ".e_score_correction_bias");
+    return biased ? "a router" : "";
   }
+  if (layout.is_embedding(name)) return "an embedding";
+  if (layout.is_head(name)) return "an output head";
+  return layout.is(name, Mark::Router) ? "a router" : "";
+}
 
 std::vector<std::string> choose_weights(Checkpoint& model, const ModelLayout& layout,
                                         const Scheme::Facts& scheme, const Node& arguments,

@@ -18,14 +18,15 @@ bool applies_scale(const Tensors& tensors, std::string_view architecture, std::s
   const bool scales_all =
       is_one_of(architecture, {"llama", "qwen3", "qwen3moe", "qwen35", "qwen35moe"});
   // There it would scale the bias too.
-  if (kind.starts_with("ffn_")) return scales_all && !tensors.contains(std::string(module) + ".bias");
+  if (kind.starts_with("ffn_"))
+    return scales_all && !tensors.contains(std::string(module) + ".bias");
   return (kind.starts_with("attn_") || kind.starts_with("ssm_")) &&
          (scales_all || is_one_of(architecture, {"qwen2", "gemma3", "phi3", "gpt-oss"}));
 }
 
 // Joins one scale of each weight, or of each matrix of a stack. Null unless all have one.
 std::optional<Tensor> joined_scales(const std::vector<CodeRows>& weights,
-                                    std::optional<Tensor> CodeRows::* which) {
+                                    std::optional<Tensor> CodeRows::*which) {
   std::vector<Tensor> scales;
   for (const CodeRows& rows : weights) {
     const std::optional<Tensor>& scale = rows.*which;
@@ -48,13 +49,15 @@ void write_file_type(Checkpoint& model) {
       values[type->second] += block_of(name) ? element_count(tensor.shape()) : 0;
   const auto most = std::ranges::max_element(values, {}, &decltype(values)::value_type::second);
   GgufKeys& keys = gguf_of(model).keys;
-  if (most != values.end()) keys.emplace("general.file_type", GgufValue(GgufType::U32, most->first));
+  if (most != values.end())
+    keys.emplace("general.file_type", GgufValue(GgufType::U32, most->first));
   keys.emplace("general.quantization_version", GgufValue(GgufType::U32, 2));
 }
 
 }  // namespace
 
-Tensor BlockMover::in_blocks(const Move& move, const ModelLayout& layout, std::string_view architecture, Tensors& result) {
+Tensor BlockMover::in_blocks(const Move& move, const ModelLayout& layout,
+                             std::string_view architecture, Tensors& result) {
   const std::string& name = move.target.name;
   const bool is_turned = std::ranges::count(move.target.transforms, "transposed") > 0;
   std::vector<CodeRows> rows;
@@ -64,14 +67,15 @@ Tensor BlockMover::in_blocks(const Move& move, const ModelLayout& layout, std::s
     const QuantFormat* format = format_of(weight);
     if (is_turned != (format != nullptr && format->transposed))
       throw NoCounterpart("llama.cpp wants it transposed, which cuts across its groups");
-    if (format != nullptr) rows.push_back(with_global_use(rows_of(weight), GlobalScale::Multiplies));
+    if (!takes_part_in_mix(name, weight)) throw NoCounterpart("llama.cpp reads it only in F32");
+    if (format != nullptr)
+      rows.push_back(with_global_use(rows_of(weight), GlobalScale::Multiplies));
     const Tensor& codes = format != nullptr ? weight.quantized()->parts.front().tensor : weight;
     blocks.push_back(is_block_type(codes.dtype()) ? codes
                                                   : pack_blocks(rows.back(), account_.is_exact()));
     if (blocks.back().dtype() != blocks.front().dtype())
       throw NoCounterpart("the experts of a stack must have one block type");
   }
-  if (!takes_part_in_mix(name, blocks.front())) throw NoCounterpart("llama.cpp reads it only in F32");
   if (name == kGgufEmbedding && blocks.front().dtype() == Dtype::NVFP4)
     throw NoCounterpart("llama.cpp b9222 stops on a tied embedding in NVFP4");
   const std::optional<Tensor> scale =
@@ -92,8 +96,8 @@ Tensor BlockMover::in_blocks(const Move& move, const ModelLayout& layout, std::s
   if (scale) add_tensor(result, std::string(module_of(name)) + ".scale", *scale);
   if (input_scale) add_tensor(result, std::string(module_of(name)) + ".input_scale", *input_scale);
   for (size_t i = 0; i < blocks.size(); ++i)
-    account_.add_moved(move.weights[i], rows.size() == blocks.size() ? &rows[i] : nullptr, blocks[i],
-                       input_scale.has_value());
+    account_.add_moved(move.weights[i], rows.size() == blocks.size() ? &rows[i] : nullptr,
+                       blocks[i], input_scale.has_value());
   return *tensor;
 }
 

@@ -25,7 +25,8 @@ class BlockMover {
               Tensors& result);
 
  private:
-  Tensor in_blocks(const Move& move, const ModelLayout& layout, std::string_view architecture, Tensors& result);
+  Tensor in_blocks(const Move& move, const ModelLayout& layout, std::string_view architecture,
+                   Tensors& result);
 
   RepackAccount& account_;
 };

@@ -14,7 +14,6 @@
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {
-inline Tensor offsets_like_scales(const Tensor& w) { return *find_part(*w.quantized(), PartRole::Offsets); } //TEMP
 namespace {
 
 Shape with_columns(Shape shape, uint64_t columns) {
@@ -52,15 +51,6 @@ CodeRows rows_of_blocks(const Tensor& blocks) {
   CodeRows rows{blocks.shape(), *encoding, 1, parts[0], {encoding->scale_dtype, grid, parts[1]}};
   if (has_biases) rows.offsets.emplace(encoding->scale_dtype, grid, parts[2]);
   return rows;
-}
-
-// Only a model that was quantized in the order of its activations has an index for the plan to read.
-bool is_in_order(const Data& index, uint64_t group_size) {
-  std::vector<uint32_t> groups(index.size() / sizeof(uint32_t));
-  index.read(0, std::as_writable_bytes(std::span(groups)));
-  for (size_t column = 0; column < groups.size(); ++column)
-    if (groups[column] != column / group_size) return false;
-  return true;
 }
 
 // Adds `addend` to each code, and takes its group's zero point away if there are any.
@@ -130,28 +120,31 @@ Tensor combined(std::string label, const Tensor& first, const Tensor& second, Dt
     std::ranges::transform(values, floats_in(from, pass.in[1]), values.begin(), combine);
     return narrow(values, dtype, pass.out[0]);
   };
-  return {dtype, first.shape(),
-          make_job({.label = std::move(label),
-                    .definition = fmt::format("1 {} {}", dtype_name(from), dtype_name(dtype)),
-                    .units = element_count(first.shape()),
-                    .inputs = {{first.data(), dtype_width(from)}, {second.data(), dtype_width(from)}},
-                    .outputs = {{byte_size(dtype, first.shape()), dtype_width(dtype)}},
-                    .kernel = kernel})[0]};
+  return {
+      dtype, first.shape(),
+      make_job({.label = std::move(label),
+                .definition = fmt::format("1 {} {}", dtype_name(from), dtype_name(dtype)),
+                .units = element_count(first.shape()),
+                .inputs = {{first.data(), dtype_width(from)}, {second.data(), dtype_width(from)}},
+                .outputs = {{byte_size(dtype, first.shape()), dtype_width(dtype)}},
+                .kernel = kernel})[0]};
 }
 
 bool has_stream_of_codes(QuantMethod method) {
   using enum QuantMethod;
-  return std::ranges::count(std::array{Undeclared, Mlx, CompressedTensors, Fp8, Mxfp4, ModelOpt}, method) > 0;
+  return std::ranges::count(std::array{Undeclared, Mlx, CompressedTensors, Fp8, Mxfp4, ModelOpt},
+                            method) > 0;
 }
 
-CodeRows rows_of_parts(const Tensor& stored) {
-  const Tensor weight = in_rows(stored);
+CodeRows rows_of_parts(const Tensor& weight) {
   const Quantized& parts = *weight.quantized();
   const QuantFormat& format = *parts.format;
   const Tensor* scales = find_part(parts, PartRole::Scales);
   if (!has_stream_of_codes(format.declaration->method) || scales == nullptr)
     throw NoCounterpart("its table of values or its blocks have no counterpart");
-  CodeRows rows{weight.shape(), format.encoding, format.block_rows,
+  CodeRows rows{weight.shape(),
+                format.encoding,
+                format.block_rows,
                 parts.parts.front().tensor.data(),
                 {format.encoding.scale_dtype, scales->shape(), scales->data()}};
   Encoding& encoding = rows.encoding;
@@ -162,8 +155,10 @@ CodeRows rows_of_parts(const Tensor& stored) {
     rows.packed_zero_points = *find_part(parts, PartRole::Offsets);
   if (encoding.global != GlobalScale::None)
     rows.global_scale = *find_part(parts, PartRole::GlobalScale);
+  // Only a weight that was quantized in the order of its activations has an index to read here.
   if (const Tensor* index = find_part(parts, PartRole::GroupIndex);
-      index != nullptr && !is_in_order(index->data_ref(), encoding.group_size))
+      index != nullptr && !is_in_order(read_group_index(index->data_ref(), scales->shape().back()),
+                                       encoding.group_size))
     throw NoCounterpart("its g_idx puts the groups out of order, which no other format describes");
   if (encoding.kind == CodeKind::Signed) {
     rows.codes = shifted_codes(rows, nullptr, 8, 128);
@@ -195,8 +190,10 @@ CodeRows rows_of(const Tensor& weight) {
     throw Error(format->problem);
   if (weight.shape().size() < 2 || element_count(weight.shape()) == 0)
     throw NoCounterpart("it is empty, or not a matrix");
-  const Tensor& codes = weight.quantized() != nullptr ? weight.quantized()->parts[0].tensor : weight;
-  CodeRows rows = is_block_type(codes.dtype()) ? rows_of_blocks(codes) : rows_of_parts(weight);
+  const Tensor& codes =
+      weight.quantized() != nullptr ? weight.quantized()->parts[0].tensor : weight;
+  CodeRows rows =
+      is_block_type(codes.dtype()) ? rows_of_blocks(codes) : rows_of_parts(in_rows(weight));
   if (weight.quantized() != nullptr && is_block_type(codes.dtype())) {
     if (const Tensor* scale = find_part(*weight.quantized(), PartRole::Scales)) {
       rows.global_scale = *scale;
@@ -245,9 +242,9 @@ CodeRows with_biases(CodeRows rows, Dtype dtype) {
   const auto half = static_cast<float>(1U << (rows.encoding.bits - 1));
   const Tensor scales = cast_tensor(rows.scales, dtype);
   if (rows.has_zero_points())
-    rows.offsets = combined(fmt::format("biases of {} bits", rows.encoding.bits), rows.scales,
-                            *rows.offsets, dtype,
-                            [half](float scale, float zero) { return -(half + zero) * scale; });
+    rows.offsets =
+        combined(fmt::format("biases of {} bits", rows.encoding.bits), rows.scales, *rows.offsets,
+                 dtype, [half](float scale, float zero) { return -(half + zero) * scale; });
   else
     rows.offsets = rows.offsets ? cast_tensor(*rows.offsets, dtype) : scale_tensor(scales, -half);
   rows.scales = scales;
@@ -258,10 +255,12 @@ CodeRows with_biases(CodeRows rows, Dtype dtype) {
 }
 
 CodeRows with_global_use(CodeRows rows, GlobalScale use) {
-  const bool inverts = (rows.encoding.global == GlobalScale::Divides) != (use == GlobalScale::Divides);
+  const bool inverts =
+      (rows.encoding.global == GlobalScale::Divides) != (use == GlobalScale::Divides);
   for (std::optional<Tensor>* scale : {&rows.global_scale, &rows.input_scale}) {
     if (!*scale) continue;
-    const Tensor flat = reshape(cast_tensor(**scale, Dtype::F32), {element_count((*scale)->shape())});
+    const Tensor flat =
+        reshape(cast_tensor(**scale, Dtype::F32), {element_count((*scale)->shape())});
     *scale = inverts ? combined("reciprocal", flat, flat, Dtype::F32,
                                 [](float value, float) { return 1 / value; })
                      : flat;

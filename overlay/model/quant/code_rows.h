@@ -18,8 +18,8 @@ class NoCounterpart : public Error {
 };
 
 struct CodeRows {
-  Shape shape;        // Its last axis is that of the inputs.
-  Encoding encoding;  // Never Signed, and its group size is never 0.
+  Shape shape;              // Its last axis is that of the inputs.
+  Encoding encoding;        // Never Signed, and its group size is never 0.
   uint64_t block_rows = 1;  // As in QuantFormat.
   DataPtr codes;
   Tensor scales;

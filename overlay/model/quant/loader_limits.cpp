@@ -78,7 +78,8 @@ std::vector<WeightKind> kinds_of_weights(const Tensors& tensors, const ModelLayo
 std::span<const LoaderLimit> loader_limits() {
   using enum Loader;
   using enum LoaderLimit::Remedy;
-  static const std::vector<std::string_view> packed{"w2a16", "w3a16", "w4a16", "w5a16", "w6a16", "w7a16", "w8a16", "nvfp4", "mxfp4"};
+  static const std::vector<std::string_view> packed{"w2a16", "w3a16", "w4a16", "w5a16", "w6a16",
+                                                    "w7a16", "w8a16", "nvfp4", "mxfp4"};
   static const std::vector<LoaderLimit> limits{
       {{Transformers, Vllm, Sglang},
        {},

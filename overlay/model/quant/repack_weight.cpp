@@ -157,7 +157,8 @@ Dtype block_type_for(const Encoding& encoding) {
 // Whether a block's scale has no effect, as in a row of padding.
 bool has_only_zeros(const Encoding& encoding, ConstBytes codes, size_t block) {
   const size_t size = kLeastIntegerGroup * encoding.bits / 8;
-  const auto zero = static_cast<uint8_t>(encoding.kind == CodeKind::Offset ? -(1 << (encoding.bits - 1)) : 0);
+  const auto zero =
+      static_cast<uint8_t>(encoding.kind == CodeKind::Offset ? -(1 << (encoding.bits - 1)) : 0);
   std::array<std::byte, kLeastIntegerGroup> values{};
   shift_codes(codes.subspan(block * size, size), encoding.bits, {&zero, 1}, 8, values);
   return values == decltype(values){};
@@ -203,7 +204,8 @@ Tensor WeightPacker::pack(CodeRows rows) {
   const bool is_nvfp4 = rows.encoding.scale_dtype == Dtype::F8_E4M3;
   if (rows.global_scale && (family_ == SchemeFamily::Mlx || !is_nvfp4))
     throw NoCounterpart("there is no place for its global scale");
-  return family_ == SchemeFamily::Mlx ? pack_mlx(std::move(rows)) : pack_compressed(std::move(rows));
+  return family_ == SchemeFamily::Mlx ? pack_mlx(std::move(rows))
+                                      : pack_compressed(std::move(rows));
 }
 
 Tensor WeightPacker::pack_compressed(CodeRows rows) {
@@ -211,7 +213,7 @@ Tensor WeightPacker::pack_compressed(CodeRows rows) {
   const bool is_microscaled = encoding.scale_dtype == Dtype::F8_E8M0 && rows.block_rows == 1;
   if (encoding.kind == CodeKind::E2M1 && is_plain_float(encoding.scale_dtype))
     throw NoCounterpart("its scales are too wide for FP4");
-  CompressedWeight weight = rows.has_integers()                       ? compressed_integers(rows)
+  CompressedWeight weight = rows.has_integers()                      ? compressed_integers(rows)
                             : encoding.scale_dtype == Dtype::F8_E4M3 ? compressed_nvfp4(rows)
                             : encoding.kind == CodeKind::E2M1 || is_microscaled
                                 ? compressed_microscaled(rows)
@@ -265,8 +267,8 @@ Tensor WeightPacker::pack_mlx(CodeRows rows) {
 // The result is recognized like a stored weight, so that it decodes as its export would.
 Tensor WeightPacker::join(Declaration declaration, std::vector<QuantizedPart> parts) {
   const std::string key = declaration.config.dump();
-  Tensor weight =
-      recognizers_.try_emplace(key, std::move(declaration)).first->second.join("", std::move(parts));
+  Tensor weight = recognizers_.try_emplace(key, std::move(declaration))
+                      .first->second.join("", std::move(parts));
   if (const std::string& problem = format_of(weight)->problem; !problem.empty())
     throw NoCounterpart(problem);
   return weight;

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "overlay/model/quant/format.h"
+#include "overlay/model/quant/forms.h"
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {
@@ -68,15 +68,17 @@ bool are_quantized_alike(const std::vector<Tensor>& weights) {
   const auto found = std::ranges::find_if(weights, &Tensor::quantized);
   if (found == weights.end()) return false;
   const Quantized& model = *found->quantized();
-  for (const Tensor& weight : weights) {
+  const auto differs = [&](const Tensor& weight) {
     const Quantized* other = weight.quantized();
-    if (other == nullptr || !same_format(*model.format, *other->format) ||
-        !std::ranges::equal(model.parts, other->parts, {}, &QuantizedPart::suffix,
-                            &QuantizedPart::suffix))
-      fail("the parts are not quantized alike ({} and {}); put `dequantize` before this step",
-           model.format->name, other != nullptr ? other->format->name : "not at all");
-  }
-  return true;
+    return other == nullptr || !same_format(*model.format, *other->format) ||
+           !std::ranges::equal(model.parts, other->parts, {}, &QuantizedPart::suffix,
+                               &QuantizedPart::suffix);
+  };
+  const auto odd = std::ranges::find_if(weights, differs);
+  if (odd == weights.end()) return true;
+  for (const Tensor& weight : weights) refuse_undecodable("a part", weight);
+  fail("the parts are not quantized alike ({} and {}); put `dequantize` before this step",
+       model.format->name, odd->quantized() != nullptr ? format_of(*odd)->name : "not at all");
 }
 
 void require_block_border(const Tensor& weight, uint64_t place, uint64_t block) {
