@@ -139,7 +139,13 @@ def modelopt_parts(rows: int, columns: int) -> dict[str, torch.Tensor]:
 QUANTIZED = {
     "AWQ": (
         awq_parts,
-        {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"},
+        {
+            "quant_method": "awq",
+            "bits": 4,
+            "group_size": 128,
+            "zero_point": True,
+            "version": "gemm",
+        },
         3.85,
     ),
     "ModelOpt's NVFP4": (

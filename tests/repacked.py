@@ -1,47 +1,69 @@
 """Quantized models that the real libraries write, and what each real loader makes of a model."""
 
+import gc
 import json
 import shutil
-from functools import cache
+from unittest import mock
 
 import gguf_models
 import llama_cpp
 import mlx.core as mx
-import mlx.nn
 import mlx_lm
 import numpy as np
 import torch
-from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import (
-    QuantizationConfig,
-    QuantizationScheme,
-    apply_quantization_config,
-    preset_name_to_scheme,
-)
+import transformers
+from auto_round import AutoRound
+from compressed_tensors.quantization import preset_name_to_scheme
 from harness import graftfs, read_config, report, write_recipe
 from llmcompressor import model_free_ptq
 from mlx_lm.utils import load_model
 from safetensors.torch import load_file, save_file
-from unittest import mock
 
+# Every expert is chosen, since a loader's rounding would otherwise choose others.
+EXPERTS = {"moe_intermediate_size": 128, "num_experts_per_tok": 4}
+CHANGES = {
+    "qwen3-moe": EXPERTS,
+    "qwen3.5-moe": EXPERTS,
+    "mixtral": {"num_experts_per_tok": 8},
+    "deepseek-v3": {"topk_group": 2, "num_experts_per_tok": 6},
+}
 TOKENS = [5, 90, 301, 17, 44, 610]
-UNQUANTIZED = ["lm_head", "re:.*(embed_tokens|norm|conv1d|\\.gate|expert_gate|router)$", "re:.*(mtp|visual|vision|projector).*"]
+UNQUANTIZED = [
+    "lm_head",
+    "re:.*(embed_tokens|norm|conv1d|\\.gate|expert_gate|router)$",
+    "re:.*(mtp|visual|vision|projector).*",
+]
 
 
-def write_family(folder, family, dtype=torch.bfloat16):
-    """With rows that groups of 32 divide, and the older keys that mlx-lm reads."""
-    gguf_models.write_family(folder, family, dtype=dtype, **({"moe_intermediate_size": 128} if "moe" in family else {}))
+def write_family(folder, family, dtype):
+    """With rows that groups divide, and the older keys that mlx-lm reads."""
+    gguf_models.write_family(folder, family, dtype=dtype, **CHANGES.get(family, {}))
 
     def add_older_keys(config):
         if theta := config.get("rope_parameters", {}).get("rope_theta"):
             config["rope_theta"] = theta
         if family == "qwen3-moe":
             config["num_experts"] = config["num_local_experts"]
-        if family == "qwen3.5-moe":
-            config["model_type"] = "qwen3_5_moe_text"
 
     gguf_models.edit_config(folder, add_older_keys)
     return folder
+
+
+def by_auto_round(model, out, kind, **options):
+    run = AutoRound(
+        transformers.AutoModelForCausalLM.from_pretrained(model),
+        transformers.AutoTokenizer.from_pretrained(model),
+        iters=0,
+        disable_opt_rtn=True,
+        device_map="cpu",
+        **options,
+    )
+    gc.freeze()  # It collects garbage after each layer, which would take most of its time.
+    try:
+        run.quantize_and_save(str(out), format=kind)
+    finally:
+        gc.unfreeze()
+    return next(out.rglob("config.json")).parent
 
 
 def by_compressed_tensors(model, out, scheme, **weights):
@@ -52,13 +74,22 @@ def by_compressed_tensors(model, out, scheme, **weights):
     def save_contiguous(tensors, *args, **options):
         save_file({name: each.contiguous() for name, each in tensors.items()}, *args, **options)
 
-    with mock.patch("compressed_tensors.entrypoints.convert.convert_file.save_file", save_contiguous):
+    with mock.patch(
+        "compressed_tensors.entrypoints.convert.convert_file.save_file", save_contiguous
+    ):
         model_free_ptq(str(model), str(out), scheme, ignore=UNQUANTIZED, device="cpu")
     return out
 
 
 def by_mlx(model, out, bits=4, mode="affine"):
-    mlx_lm.convert(str(model), str(out), quantize=True, q_bits=bits, q_group_size=32 if mode != "nvfp4" else 16, q_mode=mode)
+    mlx_lm.convert(
+        str(model),
+        str(out),
+        quantize=True,
+        q_bits=bits,
+        q_group_size=32 if mode != "nvfp4" else 16,
+        q_mode=mode,
+    )
     for file in model.glob("token*"):
         shutil.copy(file, out)
     return out
@@ -72,9 +103,11 @@ def by_llama_cpp(model, out, mix):
 
 
 def as_modelopt(model, out, algorithm):
-    """ModelOpt needs a GPU, so this stores compressed-tensors' codes as its exports do."""
-    is_fp8 = algorithm == "FP8"
-    by_compressed_tensors(model, out, *(["FP8_DYNAMIC"] if is_fp8 else ["NVFP4A16"]), **({"strategy": "tensor"} if is_fp8 else {}))
+    """ModelOpt is not among the oracles, so this stores compressed-tensors' codes as it would."""
+    if is_fp8 := algorithm == "FP8":
+        by_compressed_tensors(model, out, "FP8_DYNAMIC", strategy="tensor")
+    else:
+        by_compressed_tensors(model, out, "NVFP4A16")
     tensors = {}
     for name, tensor in load_file(out / "model.safetensors").items():
         module, _, part = name.rpartition(".")
@@ -90,7 +123,11 @@ def as_modelopt(model, out, algorithm):
     save_file(tensors, out / "model.safetensors", {"format": "pt"})
     (out / "model.safetensors.index.json").unlink()
     gguf_models.edit_config(out, lambda config: config.pop("quantization_config"))
-    settings = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
+    settings = {
+        "quant_algo": algorithm,
+        "kv_cache_quant_algo": "FP8",
+        "exclude_modules": ["lm_head"],
+    }
     (out / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
     return out
 
@@ -114,9 +151,13 @@ def notes(source, *steps):
 def in_transformers(folder):
     """The weights by name, and the logits."""
     model_class = gguf_models.auto_class(read_config(folder)["model_type"])
-    model, info = model_class.from_pretrained(folder, output_loading_info=True, attn_implementation="eager")
+    model, info = model_class.from_pretrained(
+        folder, output_loading_info=True, attn_implementation="eager"
+    )
     # transformers has no use for the scales of a KV cache.
-    info["unexpected_keys"] = [key for key in info["unexpected_keys"] if not key.endswith(("k_scale", "v_scale"))]
+    info["unexpected_keys"] = [
+        key for key in info["unexpected_keys"] if not key.endswith(("k_scale", "v_scale"))
+    ]
     assert not any(info.values()), info
     with torch.no_grad():
         logits = model(input_ids=torch.tensor([TOKENS])).logits[0].float().numpy()
@@ -130,14 +171,20 @@ def in_mlx(folder):
         if "scales" in module:
             # In F32, since MLX would round the product and then the sum.
             parts = [module.scales, module.get("biases")]
-            parts = [each.astype(mx.float32) for each in parts] if module.mode == "affine" else parts
-            weights[name] = mx.dequantize(module.weight, *parts, module.group_size, module.bits, module.mode)
+            parts = (
+                [each.astype(mx.float32) for each in parts] if module.mode == "affine" else parts
+            )
+            weights[name] = mx.dequantize(
+                module.weight, *parts, module.group_size, module.bits, module.mode
+            )
         elif "weight" in module and module.weight.ndim > 1:
             weights[name] = module.weight
     if "quantization" not in read_config(folder):
         model.set_dtype(mx.float32)  # On a CPU it has plain experts only in F32.
     logits = model(mx.array([TOKENS]))[0].astype(mx.float32)
-    return {name: np.array(each.astype(mx.float32)) for name, each in weights.items()}, np.array(logits)
+    return {name: np.array(each.astype(mx.float32)) for name, each in weights.items()}, np.array(
+        logits
+    )
 
 
 def in_llama_cpp(file):
