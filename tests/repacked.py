@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import transformers
 from auto_round import AutoRound
-from compressed_tensors.quantization import preset_name_to_scheme
+from compressed_tensors.quantization import disable_quantization, preset_name_to_scheme
 from harness import graftfs, read_config, report, write_recipe
 from llmcompressor import model_free_ptq
 from mlx_lm.utils import load_model
@@ -25,7 +25,7 @@ CHANGES = {
     "qwen3-moe": EXPERTS,
     "qwen3.5-moe": EXPERTS,
     "mixtral": {"num_experts_per_tok": 8},
-    "deepseek-v3": {"topk_group": 2, "num_experts_per_tok": 6},
+    "deepseek-v3": {"n_group": 1, "num_experts_per_tok": 6},
 }
 TOKENS = [5, 90, 301, 17, 44, 610]
 UNQUANTIZED = [
@@ -160,6 +160,8 @@ def in_transformers(folder):
     ]
     assert not any(info.values()), info
     with torch.no_grad():
+        model(input_ids=torch.tensor([TOKENS]))  # This decodes the weights.
+        model.apply(disable_quantization)  # It would round the inputs too.
         logits = model(input_ids=torch.tensor([TOKENS])).logits[0].float().numpy()
     return {name: each.float().numpy() for name, each in model.state_dict().items()}, logits
 
@@ -179,7 +181,7 @@ def in_mlx(folder):
             )
         elif "weight" in module and module.weight.ndim > 1:
             weights[name] = module.weight
-    if "quantization" not in read_config(folder):
+    if "quantization_config" not in read_config(folder):
         model.set_dtype(mx.float32)  # On a CPU it has plain experts only in F32.
     logits = model(mx.array([TOKENS]))[0].astype(mx.float32)
     return {name: np.array(each.astype(mx.float32)) for name, each in weights.items()}, np.array(

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 #include <numeric>
+#include <set>
 
 #include "overlay/dialect/repack.h"
 #include "overlay/dialect/transformers.h"
@@ -44,6 +45,8 @@ class ModelRepacker {
         ties_(tensors_, layout),
         family_(family),
         for_mlx_(family == SchemeFamily::Mlx),
+        for_transformers_(!for_mlx_ &&
+                          layout.loader().value_or(Loader::Transformers) == Loader::Transformers),
         encodes_sentences_(!for_mlx_ && is_for_sentence_transformers(model)),
         packer_(family, exact, has_cache_scales),
         account_(family, exact) {}
@@ -57,6 +60,7 @@ class ModelRepacker {
       if (is_encoded(entry.second)) with_context(entry.first, [&] { move(weight); });
       if (auto layer = layer_of(entry.first, entry.second)) fused[*layer].push_back(&weight);
     }
+    if (for_transformers_ && !can_keep_zero_points()) fold_zero_points(diagnostics);
     for (const auto& [layer, members] : fused) make_alike(members);
 
     Names chosen;
@@ -75,10 +79,6 @@ class ModelRepacker {
     }
     account_.close(diagnostics);
     note_cast_scales(diagnostics);
-    if (widened_experts_)
-      diagnostics.report(code::kStepNote,
-                         "the experts have 8 bits, since transformers does not read their zero "
-                         "points; with `--for vllm` they keep their size");
     return chosen;
   }
 
@@ -103,8 +103,8 @@ class ModelRepacker {
   }
 
   bool is_stacked_by_transformers(std::string_view name) const {
-    return !for_mlx_ && layout_.loader().value_or(Loader::Transformers) == Loader::Transformers &&
-           layout_.has(Trait::StacksExperts) && is_routed_expert(name) && !layout_.is_mtp(name);
+    return for_transformers_ && layout_.has(Trait::StacksExperts) && is_routed_expert(name) &&
+           !layout_.is_mtp(name);
   }
 
   // Names the weights that a loader reads with one scheme.
@@ -146,10 +146,6 @@ class ModelRepacker {
       if (const std::string_view cause = plain_only_cause(name, tensor); !cause.empty())
         throw NoCounterpart(std::string(cause));
       weight.rows = rows_of(tensor);
-      const bool widens = weight.rows->has_zero_points() && weight.rows->encoding.bits < 8 &&
-                          is_stacked_by_transformers(name);
-      if (widens) weight.rows = widened(*weight.rows, 8);
-      widened_experts_ |= widens;
       const Tensor moved = packer_.pack(*weight.rows);
       for (const LoaderLimit& limit : loader_limits())
         if (limit.is_avoided(layout_) && limit.is_hit(layout_, name, moved) &&
@@ -159,6 +155,33 @@ class ModelRepacker {
     } catch (const NoCounterpart& cause) {
       weight.cause = cause;
     }
+  }
+
+  // transformers reads zero points only if it decodes the weights as it loads them. That needs one
+  // scheme for all, and even then it leaves out those of experts.
+  bool can_keep_zero_points() const {
+    std::set<std::string_view> keys;
+    for (const Weight& weight : weights_) {
+      if (!weight.moved) continue;
+      const std::string& name = weight.entry->first;
+      if (is_stacked_by_transformers(name) || layout_.is(name, Mark::Converted)) return false;
+      keys.insert(format_of(*weight.moved)->settings->key);
+    }
+    return keys.size() <= 1;
+  }
+
+  void fold_zero_points(Diagnostics& diagnostics) {
+    uint64_t count = 0;
+    for (Weight& weight : weights_) {
+      if (!weight.moved || !weight.rows || !weight.rows->has_zero_points()) continue;
+      repack_as(weight, even_group_size(*weight.rows), true);
+      ++count;
+    }
+    if (count > 0)
+      diagnostics.report(code::kStepNote,
+                         "{} got 8 bits, since transformers would not read the zero points of this "
+                         "model; with `--for vllm` they keep their size",
+                         count_of(count, "weight"));
   }
 
   static bool are_alike(const std::vector<Weight*>& members) {
@@ -191,8 +214,9 @@ class ModelRepacker {
 
   void repack_as(Weight& weight, uint64_t group_size, bool widens) try {
     if (!weight.rows) return;
-    const CodeRows rows = regrouped(*weight.rows, group_size);
-    weight.moved = packer_.pack(widens ? widened(rows, 8) : rows);
+    weight.rows = regrouped(*weight.rows, group_size);
+    if (widens) weight.rows = widened(*weight.rows, 8);
+    weight.moved = packer_.pack(*weight.rows);
   } catch (const NoCounterpart& cause) {
     weight.moved.reset();
     weight.cause = cause;
@@ -202,7 +226,7 @@ class ModelRepacker {
   const ModelLayout& layout_;
   const Ties ties_;
   SchemeFamily family_;
-  bool for_mlx_, encodes_sentences_, widened_experts_ = false;
+  bool for_mlx_, for_transformers_, encodes_sentences_;
   WeightPacker packer_;
   RepackAccount account_;
   std::deque<Weight> weights_;

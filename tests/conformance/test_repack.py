@@ -56,10 +56,10 @@ DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
 QUICK = [
     "qwen3 awq mlx",
     "qwen3 awq gguf",
+    "qwen3 awq compressed-tensors",
     "qwen3 gptq compressed-tensors",
     "qwen3 Q4_0 compressed-tensors",
     "qwen3 Q4_K_M mlx",
-    "qwen3-moe int4-zeros compressed-tensors",
     "qwen3-moe int4-zeros mlx",
     "qwen3 modelopt compressed-tensors",
     "qwen3-moe modelopt gguf",
@@ -68,7 +68,7 @@ QUICK = [
 NIGHTLY = [
     f"{family} {kind} {target}"
     for family, kind, targets in [
-        ("qwen3", "awq", [CT]),
+        ("qwen3-moe", "awq", [CT]),
         ("qwen3", "gptq", [MLX, GGUF]),
         ("llama-3", "gptq-3", [CT, MLX, GGUF]),
         ("qwen3", "int8", [MLX, GGUF]),
@@ -152,11 +152,8 @@ def test_the_loader_gets_the_values_and_answers_of_the_source(source, tmp_path, 
     for name, values in expected.items():
         pair = torch.tensor(np.stack([weights[name], values]))
         assert torch.equal(*(pair if is_unrounded else pair.to(DTYPES[dtype]))), name
-    # llama.cpp rounds the inputs of quantized weights, as transformers does if they have scales.
-    rounds_inputs = target == CT and kind.startswith("modelopt")
-    assert distance(logits, expected_logits) < (
-        0.5 if rounds_inputs else 0.1 if target == GGUF else 0.04
-    )
+    # llama.cpp rounds the inputs of quantized weights.
+    assert distance(logits, expected_logits) < (0.1 if target == GGUF else 0.04)
 
 
 def test_mlx_moves_to_q4_1(source, tmp_path):
@@ -167,6 +164,28 @@ def test_mlx_moves_to_q4_1(source, tmp_path):
     theirs = repacked.in_mlx(start)[0]
     assert np.array_equal(weights["blk.1.ffn_down.weight"], theirs["model.layers.1.mlp.down_proj"])
     assert np.array_equal(weights["token_embd.weight"], theirs["model.embed_tokens"])
+
+
+@pytest.mark.nightly
+def test_the_experts_of_gpt_oss_move_as_mlx_lm_reads_them(tmp_path):
+    def as_mxfp4(tensors):
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            grid = experts, outputs, inputs // 32
+            tensors[f"{name}_blocks"] = torch.randint(256, (*grid, 16), dtype=torch.uint8)
+            tensors[f"{name}_scales"] = torch.randint(119, 122, grid, dtype=torch.uint8)
+
+    start = repacked.write_family(tmp_path / "gpt-oss", "gpt-oss", torch.bfloat16)
+    edit_tensors(start, as_mxfp4)
+    edit_config(start, lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
+    ours, theirs = loaded(start, tmp_path / "mlx", MLX, repack(MLX)), repacked.in_mlx(start)
+    assert all(np.array_equal(ours[0][name], values) for name, values in theirs[0].items())
+    assert distance(ours[1], theirs[1]) < 0.04
+    files = [
+        exported(start, tmp_path / f"{number}.gguf", step)
+        for number, step in enumerate([repack(GGUF), {"quantize": "gguf-bf16"}])
+    ]
+    assert llama_cpp.read(files[0]) == llama_cpp.read(files[1])
 
 
 def test_the_tensors_are_those_of_compressed_tensors_converter(source, tmp_path):

@@ -225,6 +225,8 @@ Tensor WeightPacker::pack_compressed(CodeRows rows) {
   group.update(weight.patch, true);
   config["format"] = group["format"];
   config["config_groups"] = {{"group_0", std::move(group)}};
+  // Without this, transformers expects zero points that are not packed.
+  if (rows.packed_zero_points) config["dequantize"] = true;
   if (has_cache_scales_) config["kv_cache_scheme"] = static_fp8_settings();
   return join(std::move(declaration), std::move(weight.parts));
 }
