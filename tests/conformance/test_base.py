@@ -25,9 +25,8 @@ from harness import (
     write_recipe,
 )
 from hub_server import Hub
-from safetensors.torch import save_file
 from tokenizers import Tokenizer, models
-from torch_models import randomize, raw, tensors_in
+from torch_models import randomize, raw
 from trainers import written_by
 from trainers.models import KINDS, build, publish
 

@@ -129,7 +129,7 @@ def write_factors(folder, shapes, config, file):
 
 
 def test_other_names_for_experts(made, place):
-    """Those of mlx-lm and of transformers 4. Other tests compare their merges with the libraries."""
+    """Those of mlx-lm and transformers 4, whose merges other tests compare with the libraries."""
     lead = "model.layers.1.block_sparse_moe"
     of_mlx = write_factors(
         place(),
