@@ -99,7 +99,9 @@ def test_it_equals_the_conversion_of_what_peft_merges(family, made, place):
     assert_merged_like(ours, exported(merged, place(".gguf"), *BF16), source, 0.03)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3.5-moe"])
+@pytest.mark.parametrize(
+    "family", ["qwen3", pytest.param("qwen3.5-moe", marks=pytest.mark.nightly)]
+)
 def test_quantized_weights_keep_their_types_and_the_others_their_bytes(family, made, place):
     base, adapter, pre = made(family), place(), FAMILIES[family][1]
     train(base, adapter, ADAPTERS[family])
@@ -227,6 +229,7 @@ def test_a_tied_model_that_was_saved_with_its_head(made, place):
     assert not np.array_equal(ours["output.weight"], values(source)["output.weight"])
 
 
+@pytest.mark.nightly
 def test_a_scale_that_was_folded_into_a_norm_needs_the_base(made, place):
     base, adapter = shutil.copytree(made("gemma-3"), place()), place()
     edit_config(base, lambda config: config["text_config"].update(query_pre_attn_scalar=48))

@@ -138,6 +138,7 @@ def test_scales_beside_blocks_are_applied(made, converted, place):
     assert_near(exported(source, place(), "--base", made("mixtral")), scaled, 0.01)
 
 
+@pytest.mark.nightly
 def test_the_mxfp4_experts_of_gpt_oss(made, place):
     packed = shutil.copytree(made("gpt-oss"), place())
     pack_experts(packed)
@@ -207,6 +208,7 @@ def test_rows_that_the_converter_cut_off_come_back(made, place):
     assert table.shape[0] == 800 and table[767].any() and not table[768:].any()
 
 
+@pytest.mark.nightly
 def test_a_model_of_mlx_may_be_on_either_side(made, converted, place):
     original, of_mlx = made("qwen3.5"), place()
     mlx_lm.convert(str(original), str(of_mlx), quantize=True, q_bits=8)
