@@ -192,7 +192,7 @@ class ReverseConverter {
           Json{value_at(module.config, "out_features"), value_at(module.config, "in_features")})
         fail("{} is {}, which does not fit the base's {}", found->first, shape_text(matrix.shape()),
              module.folder);
-      HeaderWriter header({{"format", "pt"}});
+      HeaderWriter header(Metadata{{"format", "pt"}});
       header.add("linear.weight", matrix.dtype(), matrix.shape());
       result_.files[module.folder + single_shard_name("model")] = {
           nullptr, join({inline_data(std::move(header).finish()), matrix.data()})};
