@@ -25,7 +25,7 @@ bool has_towers(const Tensors& tensors, const ModelLayout& layout) {
 // These show mlx-lm's work in any family.
 bool looks_like_mlx(const Tensors::value_type& entry) {
   const auto& [name, tensor] = entry;
-  return NameMap::is_mlx_stack(name) || is_turned_convolution(name, tensor) ||
+  return NameMap::is_mlx_stack(name) ||
          (!tensor.is_absent() && tensor.shape().size() == 3 &&
           (name.ends_with(".embed_q.weight") ||
            (is_routed_expert(name) && name.ends_with(".down_proj.weight"))));
@@ -47,8 +47,8 @@ class WayBack {
       refuse(odd->first, "has MLX's own layout");
     if (const std::optional<Inventory> inventory = find_inventory(layout_, true))
       require_whole(*inventory);
-    else if (rules_.facts().is_null())
-      layout_.report_guess("MLX stores its tensors as transformers does", diagnostics_);
+    else
+      require_no_signs();
     Checkpoint model = source_;
     model.dialect = &transformers_dialect();
     model.is_converted = false;
@@ -72,6 +72,13 @@ class WayBack {
     fail("{:.200} {}; start from the model that it was made of", name, fault);
   }
 
+  void require_no_signs() const {
+    for (const auto& [name, tensor] : tensors_)
+      if (is_turned_convolution(name, tensor)) refuse(name, "has its channels last");
+    if (rules_.facts().is_null())
+      layout_.report_guess("MLX stores its tensors as transformers does", diagnostics_);
+  }
+
   void require_whole(const Inventory& inventory) {
     const Stock stock = take_stock(tensors_, layout_, inventory, {});
     const bool needs_towers = has_towers(tensors_, layout_);
@@ -92,9 +99,10 @@ class WayBack {
       for (const Stock::Entry stranger : stock.strangers)
         if (!may_stay(stranger->first, inventory))
           refuse(stranger->first, "has no place in " + inventory.model_class);
+    for (const auto& [entry, implied] : stock.misshapen)
+      if (is_changed_ || is_turned_convolution(entry->first, entry->second))
+        refuse(entry->first, "does not have the shape that the config implies");
     if (!is_changed_) return;
-    if (!stock.misshapen.empty())
-      refuse(stock.misshapen.front().first->first, "does not have the shape that the config implies");
     if (!missing.empty() && std::ranges::count(source_.allowed, code::kMissingWeights.name) == 0)
       refuse(missing.front(), "would be missing");
     add_zeros(left_out);
@@ -102,8 +110,10 @@ class WayBack {
 
   bool may_stay(const std::string& name, const Inventory& inventory) const {
     // The inventory lacks some towers. One that needed no new names is as transformers saved it.
-    if (layout_.is(name, Mark::Tower) && std::ranges::all_of(inventory.tensors, &ImpliedTensor::is_for_text))
-      return !has_marked(source_.tensors, [](auto& own) { return own.starts_with("language_model."); });
+    if (layout_.is(name, Mark::Tower) &&
+        std::ranges::all_of(inventory.tensors, &ImpliedTensor::is_for_text))
+      return !has_marked(source_.tensors,
+                         [](auto& own) { return own.starts_with("language_model."); });
     return layout_.is(name, Mark::Buffer) || layout_.is_mtp(name) ||
            std::ranges::any_of(inventory.ignored, [&](auto& each) { return each.matches(name); });
   }
@@ -124,15 +134,16 @@ class WayBack {
 
   void restore_settings(Checkpoint& model) const {
     Json config = layout_.config();
-    const auto mtp =
-        std::ranges::find_if(tensors_, [&](const auto& each) { return layout_.is_mtp(each.first); });
+    const auto mtp = std::ranges::find_if(
+        tensors_, [&](const auto& each) { return layout_.is_mtp(each.first); });
     if (mtp == tensors_.end()) {
       for (const Declared& count : layout_.declared(Setting::MtpLayers))
         make_path(config, count.path()) = 0;
     } else if (is_converted_ && std::ranges::any_of(rules_.all(), &MlxRule::changes_values)) {
-      fail("mlx-lm has no MTP head, so there is no telling which norms of {:.200} and its head hold "
-           "1 + w; `strip` the head, and then a `base` can supply it",
-           mtp->first);
+      fail(
+          "mlx-lm has no MTP head, so there is no telling which norms of {:.200} and its head hold "
+          "1 + w; `strip` the head, and then a `base` can supply it",
+          mtp->first);
     }
     for (const std::string& section : language_sections(config)) {
       Json& settings = section_at(config, section);
@@ -206,9 +217,10 @@ void narrow_mlx_to_text(Checkpoint& model, Diagnostics& diagnostics) {
   const Json* usual_type = find_path(MlxRules(layout).facts(), "text_type");
   if (usual_type == nullptr || has_towers(model.tensors, layout)) return;
   if (usual_type->is_boolean())
-    fail("MLX's form lacks the towers of {:.100}, which has no class for text alone; a `base` can "
-         "supply them",
-         layout.model_type());
+    fail(
+        "MLX's form lacks the towers of {:.100}, which has no class for text alone; a `base` can "
+        "supply them",
+        layout.model_type());
   Tensors renamed;
   for (const auto& [name, tensor] : model.tensors) {
     constexpr std::string_view kWrapper = "language_model.";
@@ -222,10 +234,11 @@ void narrow_mlx_to_text(Checkpoint& model, Diagnostics& diagnostics) {
   model.tensors = std::move(renamed);
   model.decoded.clear();
   model.write_json(config);
-  diagnostics.report(kMlxLeftOut,
-                     "MLX's form lacks the towers of {:.100}, so the view is a {}, which takes only "
-                     "text; a `base` can supply them",
-                     layout.model_type(), declared_class(config));
+  diagnostics.report(
+      kMlxLeftOut,
+      "MLX's form lacks the towers of {:.100}, so the view is a {}, which takes only "
+      "text; a `base` can supply them",
+      layout.model_type(), declared_class(config));
 }
 
 bool differs_by_mlx(const Checkpoint& model) try {

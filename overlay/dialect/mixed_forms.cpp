@@ -52,9 +52,10 @@ void CombinedForms::meet_adapter(const Checkpoint& adapter) const {
         rules_->find(factor == name.npos ? name : name.substr(0, factor) + ".weight");
     // The merge turns factors to fit.
     if (rule != nullptr && rule->changes_values() && rule->words.front() != "turn")
-      fail("MLX's form has other values for {:.200} than transformers', and the adapter was trained "
-           "on the form that this model does not have; {}",
-           name, is_mlx_ ? kTurnItBack : "merge it into the MLX model");
+      fail(
+          "MLX's form has other values for {:.200} than transformers', and the adapter was trained "
+          "on the form that this model does not have; {}",
+          name, is_mlx_ ? kTurnItBack : "merge it into the MLX model");
   }
 }
 
@@ -77,9 +78,10 @@ void check_grafted_form(Checkpoint& model, const Checkpoint& donor, const Tensor
         {tensor,
          {is_draft ? code::kNormConvention : code::kBrokenResult,
           rule->words.front() == "less_one"
-              ? fmt::format("MLX stores this family's norms as 1 + w and the Hub as w, but {} comes "
-                            "from a donor of the other kind; `add` {} to the grafted norms",
-                            name, *donor_is_mlx ? -1 : 1)
+              ? fmt::format(
+                    "MLX stores this family's norms as 1 + w and the Hub as w, but {} comes "
+                    "from a donor of the other kind; `add` {} to the grafted norms",
+                    name, *donor_is_mlx ? -1 : 1)
               : fmt::format("MLX has its own form of {}, which comes from a donor of the other "
                             "kind; {}",
                             name, kTurnItBack)}});

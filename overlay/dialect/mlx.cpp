@@ -109,7 +109,7 @@ class MlxDialect final : public TransformersDialect {
       turn_back_unasked(model, diagnostics);
   }
 
-  // `check --for` asks about a model as it is, so it gets here without being turned back.
+  // A thin folder is checked for a loader that its steps did not see, so it is not turned back.
   void check(const Checkpoint& model, Diagnostics& diagnostics, unsigned threads) const override {
     if (needs_transformers_form(model.loader) && !has_quantized_weights(model) &&
         differs_by_mlx(model))

@@ -161,7 +161,8 @@ class MlxUndoing {
 
   Tensor changed(std::string_view word, const Tensor& tensor, std::string_view name) const {
     const Shape& shape = tensor.shape();
-    if (word == "turn") {
+    if (word == "turn_oblong" && shape[axis_of_rows(tensor)] == shape.back()) return tensor;
+    if (word.starts_with("turn")) {
       const QuantFormat* format = format_of(tensor);
       return format != nullptr && format->name == "mlx-mxfp4" && shape.size() == 3 &&
                      layout_.has(Trait::InterleavesExperts)

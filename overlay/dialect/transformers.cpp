@@ -24,10 +24,12 @@ const Dialect& dialect_as_stored(const Checkpoint& model) {
   const auto format = model.metadata.find("format");
   const bool is_mlx =
       (format != model.metadata.end() && format->second == mlx_dialect().shard_format()) ||
-      std::ranges::any_of(model.tensors, [](const auto& entry) {
-        const QuantFormat* own = format_of(entry.second);
-        return own != nullptr && own->declaration->method == QuantMethod::Mlx;
-      });
+      std::ranges::any_of(model.tensors,
+                          [](const auto& entry) {
+                            const QuantFormat* own = format_of(entry.second);
+                            return own != nullptr && own->declaration->method == QuantMethod::Mlx;
+                          }) ||
+      (has_mlx_values(model) == true && differs_by_mlx(model));
   return is_mlx ? mlx_dialect() : transformers_dialect();
 }
 

@@ -204,7 +204,7 @@ class Planner::Context final : public StepContext {
   Bases bases;
   StepReport step;
   std::optional<CombinedForms> combined;  // Set if the step computes with what it loads.
-  bool gets_base = false;  // What is loaded now will be shown as a base.
+  bool gets_base = false;                 // What is loaded now will be shown as a base.
   // Each config file of this view is merged once. Its value is null while the merge runs.
   using MergedFiles = std::map<Path, std::optional<Checkpoint>>;
   std::shared_ptr<MergedFiles> merged_files = std::make_shared<MergedFiles>();

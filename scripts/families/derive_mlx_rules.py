@@ -79,6 +79,8 @@ WRITTEN: dict[str, Facts] = {
         tower(QWEN_PATCHES, "vision_tower.", "model.visual."),
     ),
 }
+# transformers turns their stacks only if the shape shows that it must.
+TURNED_BY_SHAPE = {"qwen3_vl_moe"}
 
 
 def cut(name: str) -> tuple[str, str]:
@@ -148,11 +150,13 @@ def add_facts(facts: Facts, subject: Subject) -> None:
                 break
         else:
             raise LookupError(f"no program makes {targets[0]}")
-        (own_start, own_end), (start, end) = cut(sources[0]), cut(targets[0])
-        starts[own_start] = start
+        start, end = cut(targets[0])
+        starts[cut(sources[0])[0]] = start
         ends = " ".join(dict.fromkeys(cut(name)[1] for name in sources))
         if not end.startswith("."):
             ends = end = ".".join(targets[0].replace("language_", "").split(".")[-3:])
+        if kind in TURNED_BY_SHAPE:
+            program = program.replace("turn", "turn_oblong")
         if program or ends != end:
             facts["rules"][ends] = f"{end} {program}".strip()
 
@@ -180,7 +184,7 @@ def mlx_has(model_type: str) -> bool:
 
 
 def mlx_rules_of(family: Family) -> Facts:
-    """Empty if mlx-lm does not read the family as transformers has it, or if no rule explains it."""
+    """Empty if mlx-lm does not read the family as transformers has it, or no rule explains it."""
     if not mlx_has(family.model_type):
         return {}
     facts: Facts = {"prefixes": {}, "rules": {}}

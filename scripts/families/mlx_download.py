@@ -123,10 +123,11 @@ def as_downloaded(subject: Subject, bits: int | None) -> Path:
     model, config = loaded_by_mlx(subject, published_tensors(subject))
     if bits is not None:
         model, config = quantize_model(model, config, 32, bits)
-    # Only mlx-lm needed these keys, and transformers trips over them.
+    # transformers trips over some of the keys that were added for mlx-lm.
     own = json.loads((subject.f32 / "config.json").read_text())
-    for key in {"rope_scaling", "layers_block_type"} - own.get("text_config", own).keys():
-        config.get("text_config", config).pop(key, None)
+    own, text = (each.get("text_config", each) for each in (own, config))
+    for key in text.keys() - own.keys() - {"quantization", "quantization_config"}:
+        del text[key]
     folder = subject.folder / "mlx"
     save_model(folder, model)
     has_tower = "vision_tower" in getattr(model, "model", {})

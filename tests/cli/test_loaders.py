@@ -208,7 +208,8 @@ def test_a_recipe_overrules_facts_by_pattern(tmp_path):
     assert covers(config["ignore"], "scores") and covers(config["ignore"], "model.vision.fc")
 
 
-def test_decoded_mlx_stacks_are_still_for_mlx_lm_alone(tmp_path):
+def test_decoded_mlx_stacks_come_apart_for_other_loaders(tmp_path):
     source = model(tmp_path, "qwen3_moe", *ATTENTION, *EXPERTS)
     graftfs("export", source, tmp_path / "mlx", "--quantize", "mlx-q4")
-    assert "switch_mlp" in refusal("plan", tmp_path / "mlx", "--dequantize", "--for", "vllm")
+    graftfs("export", tmp_path / "mlx", tmp_path / "out", "--dequantize", "--for", "vllm")
+    assert read_tensors(tmp_path / "out").keys() == read_tensors(source).keys()

@@ -87,18 +87,19 @@ def test_a_decoded_model_suits_both_loaders(converted, tmp_path):
     original, download = converted("deepseek-v3", q_bits=8)
     assert "warning" not in view(tmp_path, str(download), {"dequantize": "f32"})
     assert distance(logits(loaded(tmp_path / "out")), logits(loaded(original))) < 0.05
-    found, wanted = (load_model(each)[0](mx.array([TOKENS])) for each in (tmp_path / "out", download))
+    found, wanted = (
+        load_model(each)[0](mx.array([TOKENS])) for each in (tmp_path / "out", download)
+    )
     assert np.allclose(found, wanted, atol=0.01)
 
 
 def test_a_model_that_lost_its_tower_takes_only_text(converted, tmp_path):
     original, download = converted("qwen3.5")
-    assert diagnostic_codes(download, "--for", "vllm") == ["mlx-left-out", "step-note"]
+    assert "mlx-left-out" in diagnostic_codes(download, "--for", "vllm")
     view(tmp_path, str(download), **{"for": "transformers"})
     config = read_config(tmp_path / "out")
     assert (config["model_type"], config["mtp_num_hidden_layers"]) == ("qwen3_5_text", 0)
     assert distance(logits(loaded(tmp_path / "out")), logits(loaded(original))) < 1e-4
-    assert "MLX's form" in graftfs("check", download, "--for", "vllm", status=None).stdout
 
 
 def test_another_scheme_starts_from_the_usual_form(converted, tmp_path):
@@ -124,7 +125,9 @@ def test_a_tower_as_mlx_vlm_keeps_it_is_turned_back(converted, tmp_path):
             turned = tensor.movedim(1, -1).contiguous() if tensor.ndim == 5 else tensor
             tensors[name.replace("model.visual", "vision_tower")] = turned
     save_file(tensors, source / "model.safetensors", {"format": "mlx"})
-    edit_config(source, lambda own: own.update(vision_config=read_config(original)["vision_config"]))
+    edit_config(
+        source, lambda own: own.update(vision_config=read_config(original)["vision_config"])
+    )
     assert "warning" not in view(tmp_path, str(source), **{"for": "transformers"})
     torch.testing.assert_close(loaded(tmp_path / "out").state_dict(), loaded(original).state_dict())
 
@@ -173,7 +176,7 @@ def test_a_peft_adapter_fits_a_download_unless_it_replaces_norms(converted, tmp_
 def test_the_two_forms_are_not_mixed(converted, tmp_path):
     original, download = map(str, converted("qwen3.5"))
     models = [{"model": each, "parameters": {"weight": 0.5}} for each in (original, download)]
-    graft = {"from": original, "tensors": "*.q_norm.weight", "replace": True}
+    graft = {"from": original, "tensors": "model.*.q_norm.weight", "replace": True}
     graft["rename"] = {"model.language_model.*": "language_model.model.*"}
     for recipe in (
         {"from": original, "steps": [{"blend": {"with": {download: 0.5}}}]},

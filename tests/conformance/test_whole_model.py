@@ -141,7 +141,7 @@ def test_the_names_of_mlx_pass_for_mlx_lm_alone(tmp_path, saved):
         load_file(source / "model.safetensors"), source / "model.safetensors", {"format": "mlx"}
     )
     assert diagnostic_codes(source) == []
-    assert "--allow missing-weights" in refusal("plan", source, *FOR)
+    assert "from MLX's form" in refusal("plan", source, *FOR)
 
 
 def test_tokens_that_steps_leave_without_a_row_are_reported(tmp_path, saved):
