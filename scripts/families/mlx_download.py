@@ -126,8 +126,10 @@ def as_downloaded(subject: Subject, bits: int | None) -> Path:
     # transformers trips over some of the keys that were added for mlx-lm.
     own = json.loads((subject.f32 / "config.json").read_text())
     own, text = (each.get("text_config", each) for each in (own, config))
-    for key in text.keys() - own.keys() - {"quantization", "quantization_config"}:
+    for key in text.keys() - own.keys() - {"quantization", "quantization_config", "norm_topk_prob"}:
         del text[key]
+    if "layer_types" in own:
+        text["layer_types"] = own["layer_types"]
     folder = subject.folder / "mlx"
     save_model(folder, model)
     has_tower = "vision_tower" in getattr(model, "model", {})
