@@ -58,7 +58,8 @@ std::string modern_adapter_key(std::string key) {
 }
 
 // Diffusers saves PEFT's config of each part in the header, with the part's prefix on every key.
-std::map<std::string_view, LoraOptions> read_part_settings(const Checkpoint& source) {
+std::map<std::string_view, LoraOptions> read_part_settings(const Checkpoint& source,
+                                                           bool is_flattened) {
   const auto text = source.metadata.find(kLoraSettingsKey);
   if (text == source.metadata.end()) return {};
   const Json all = parse_json(text->second, kLoraSettingsKey);
@@ -71,9 +72,12 @@ std::map<std::string_view, LoraOptions> read_part_settings(const Checkpoint& sou
   }
   std::map<std::string_view, LoraOptions> settings;
   with_context(kLoraSettingsKey, [&] {
-    for (const auto& [part, config] : configs)
+    for (const auto& [part, config] : configs) {
       if (settings.emplace(part, config).first->second.dora)
         fail("use_dora is on, and only plain LoRA is merged from such a file");
+      if (is_flattened && !value_at(config, "alpha_pattern").empty())
+        fail("alpha_pattern cannot match kohya's names; merge the file that Diffusers saved");
+    }
   });
   return settings;
 }
@@ -136,7 +140,10 @@ void read_diffusion_adapter(LoraAdapter& adapter, const Checkpoint& source,
     else if (!adapter.add_factor(modern_adapter_key(name), kDiffusionRoles, {name, tensor}))
       refuse_other_method(name);
   }
-  const auto settings = read_part_settings(source);
+  const auto settings = read_part_settings(
+      source, std::ranges::any_of(adapter.modules, [](const auto& entry) {
+        return !contains(entry.first, ".") && cut_at_part(entry.first).has_prefix;
+      }));
   for (auto& [path, module] : adapter.modules) {
     flatten_convolution(module);
     check_factors(module);
