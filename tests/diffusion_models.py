@@ -83,7 +83,7 @@ def pipeline(family):
             pooled_projection_dim=8,
             axes_dims_rope=(2, 2, 4),
         ),
-        text_encoder_2=transformers.T5EncoderModel(t5),
+        text_encoder_2=transformers.T5EncoderModel(t5).eval(),
         tokenizer_2=tokenizer,
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
     )

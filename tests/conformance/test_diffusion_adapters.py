@@ -293,7 +293,7 @@ def test_other_parts_are_named_and_never_mistaken(saved, tmp_path):
 def test_variants_and_shards_keep_the_names_that_diffusers_loads(saved, tmp_path, plain):
     model, source = saved("sdxl"), tmp_path / "part"
     half = copy.deepcopy(model.pipe.unet).half()
-    half.save_pretrained(source, variant="fp16", max_shard_size="40KB")
+    half.save_pretrained(source, variant="fp16", max_shard_size="8KB")
     assert list(source.glob("*.index.fp16.json"))
     if plain:
         model.pipe.unet.save_pretrained(source)
@@ -369,6 +369,45 @@ CONV = pair("lora_unet_conv")
 def test_what_is_not_plain_lora_is_refused(small, tmp_path, factors, settings, words):
     adapter = written(tmp_path / "style.safetensors", factors, settings)
     assert words in refusal("plan", small, "--lora", adapter)
+
+
+def test_a_base_takes_such_an_adapter(small, tmp_path):
+    adapter = written(tmp_path / "style.safetensors", pair("lora_unet_attn_to_q"))
+    graftfs("export", adapter, tmp_path / "out", "--base", small)
+    assert tensors_in(tmp_path / "out")["attn.to_q.weight"].equal(B @ A)
+
+
+def test_a_pickled_file(small, tmp_path):
+    (tmp_path / "style").mkdir()
+    torch.save(pair("unet.attn.to_q"), tmp_path / "style" / "pytorch_lora_weights.bin")
+    graftfs("export", small, tmp_path / "out", "--lora", tmp_path / "style")
+    assert tensors_in(tmp_path / "out")["attn.to_q.weight"].equal(B @ A)
+
+
+def test_a_language_model_takes_no_factors_without_their_config(tmp_path):
+    model = written(tmp_path / "model" / "model.safetensors", {"h.weight": B @ A}).parent
+    (model / "config.json").write_text('{"model_type": "llama"}')
+    adapter = written(tmp_path / "style.safetensors", pair("h", "lora_A.weight", "lora_B.weight"))
+    assert "adapter_config.json" in refusal("plan", model, "--lora", adapter)
+
+
+def test_a_second_transformer_takes_the_factors_of_the_first_when_told(small, tmp_path):
+    second = small.rename(tmp_path / "transformer_2")
+    adapter = written(tmp_path / "style.safetensors", pair("transformer.attn.to_q"))
+    assert "`part: transformer`" in refusal("plan", second, "--lora", adapter)
+    step = json.dumps({"lora": {"from": str(adapter), "part": "transformer"}})
+    graftfs("export", second, tmp_path / "out", "--step", step)
+    assert tensors_in(tmp_path / "out")["attn.to_q.weight"].equal(B @ A)
+
+
+def test_the_cookbook_takes_an_adapter_of_the_unet_alone(saved, tmp_path, monkeypatch):
+    model = saved("sdxl")
+    alone = {name: each for name, each in model.factors.items() if name.startswith("unet.")}
+    monkeypatch.setenv("PIPELINE", str(model.folder))
+    monkeypatch.setenv("ADAPTER", str(written(tmp_path / "style.safetensors", alone)))
+    graftfs("export", ROOT / "examples" / "adapt-pipeline.yaml", tmp_path / "out", "--strict")
+    for part in model.parts[1:]:
+        assert_close(tensors_in(tmp_path / "out" / part), tensors_in(model.folder / part), atol=0)
 
 
 def test_the_advice_works(small, tmp_path):

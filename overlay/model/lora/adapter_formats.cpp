@@ -53,7 +53,11 @@ bool is_adapter_factor(std::string_view name) {
 bool is_named_as_adapter(const Checkpoint& model) { return model.stem.starts_with("adapter"); }
 
 bool is_configured_adapter(const Checkpoint& model) {
-  return is_named_as_adapter(model) && model.files.contains(kAdapterConfigFile);
+  if (model.files.contains(kAdapterConfigFile)) return is_named_as_adapter(model);
+  // A trainer's checkpoint may have the names of Diffusers' factors too, and another scale.
+  return (model.metadata.contains(kLoraSettingsKey) || model.stem == "pytorch_lora_weights" ||
+          kKohyaAdapter.recognises(model)) &&
+         holds_only_an_adapter(model);
 }
 
 bool holds_only_an_adapter(const Checkpoint& model) {

@@ -10,6 +10,9 @@ struct AdapterFormat;
 
 extern const AdapterFormat kMlxAdapter, kPeftAdapter, kKohyaAdapter, kDiffusersAdapter;
 
+// Diffusers keeps an adapter's settings under this key of the file's metadata.
+inline constexpr const char* kLoraSettingsKey = "lora_adapter_metadata";
+
 // Returns the first format that recognises the source. Throws if none does.
 const AdapterFormat& adapter_format_of(const Checkpoint& source);
 
@@ -22,7 +25,7 @@ bool is_adapter_factor(std::string_view name);
 // Whether its file has the name that PEFT or mlx-lm gives an adapter.
 bool is_named_as_adapter(const Checkpoint& model);
 
-// Whether it has such a name, and an adapter's config.
+// Whether it is an adapter as its library saved it, and so gives its own scale.
 bool is_configured_adapter(const Checkpoint& model);
 
 // Whether the tensors are an adapter's, and not a model's.

@@ -16,7 +16,6 @@
 namespace graftfs {
 namespace {
 
-constexpr const char* kLoraSettingsKey = "lora_adapter_metadata";
 constexpr size_t kMaxLoraSettings = 1000;
 constexpr std::string_view kAlphaEnding = ".alpha";
 

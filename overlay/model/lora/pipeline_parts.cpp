@@ -119,8 +119,9 @@ HeldParts guessed_parts(const LoraAdapter& adapter, const Checkpoint& model) {
   if (is_of_transformers) fitting.erase(kDenoiser);
   if (fitting.empty())
     fail(
-        "the adapter has no {}, so it is taken for one of Diffusers or kohya, but the model is "
-        "none of the parts that it adapts; for an adapter of PEFT, name the folder that PEFT saved",
+        "the model is no part of a diffusion pipeline that the adapter has factors for; if it is "
+        "an "
+        "adapter of PEFT, name the folder that has its {}",
         kAdapterConfigFile);
   fail(step_key("part"),
        "cannot tell which part of a pipeline the model is, and the adapter's factors for {} may "
