@@ -106,8 +106,12 @@ DataPtr Tensor::data() const { return {body_, &data_ref()}; }
 
 const Data& Tensor::data_ref() const {
   if (present().kind == Kind::Quantized) {
-    fail("{} is a quantized weight; put a `dequantize` step before this one",
-         quantized()->parts.front().tensor.data()->origin());
+    const Tensor& codes = quantized()->parts.front().tensor;
+    // A weight that cannot be decoded has nothing but the dtype and shape of its codes.
+    const bool is_opaque = dtype() == codes.dtype() && shape() == codes.shape();
+    fail("{} is a quantized weight{}", codes.data()->origin(),
+         is_opaque ? " that graftfs can move but not decode; start from the unquantized model"
+                   : "; put a `dequantize` step before this one");
   }
   return *static_cast<const Data*>(body_.get());
 }

@@ -274,22 +274,34 @@ def test_scales_that_do_not_fit_are_not_decoded(tmp_path, scales, message):
     assert message in refusal("plan", source, "--strict")
 
 
-@pytest.mark.parametrize("method", ["gptq", "awq"])
-def test_an_unknown_method_moves_but_is_refused_by_name(tmp_path, mnt, method):
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("gptq", {"checkpoint_format": "marlin"}),
+        ("gptq", {"pack_dtype": "int16"}),
+        ("awq", {"version": "gemv"}),
+        ("auto-round", {"data_type": "mx_fp"}),
+        ("qqq", {}),
+    ],
+)
+def test_an_unknown_method_moves_but_is_refused_by_name(tmp_path, mnt, method, settings):
     parts = {
         "qweight": np.ones((16, 8), np.int32),
         "qzeros": np.ones((1, 1), np.int32),
         "scales": np.ones((1, 8), np.float16),
     }
     tensors = {f"{module}.{part}": value for module in "ab" for part, value in parts.items()}
-    config = {"quantization_config": {"quant_method": method, "bits": 4}}
+    config = {"quantization_config": {"quant_method": method, "bits": 4} | settings}
     source = write_model(tmp_path / "source", tensors | weights("lm_head"), config=config)
 
     tensors, followed = shown(mnt, source, {"strip": "a.weight"}, {"rename": {"b.*": "c.*"}})
     assert set(tensors) == {"lm_head.weight", *(f"c.{part}" for part in parts)}
     assert followed == config
     for flags in (["--dequantize"], ["--quantize", "fp8"], ["--cast", "f16"]):
-        assert method in refusal("plan", source, *flags)
+        error = refusal("plan", source, *flags)
+        assert all(word in error for word in [method, *settings.values()])
+    error = refusal("plan", source, "--step", "scale: {tensors: a.weight, value: 2}")
+    assert "dequantize" not in error
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,10 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <random>
 
+#include "codec/bitsandbytes.h"
 #include "tests/codec/numbers.h"
 #include "tests/codec/targets.h"
 
@@ -15,7 +17,19 @@ struct DecodeCase {
   uint64_t rows, columns;
   bool offsets = false;
   bool shared_scales = false;
+  bool scattered = false;
 };
+
+constexpr std::array<float, 16> kTable{0,       0.01F,  0.7F,  1,  0.3F,  0.5F,  0.2F,  0.25F,
+                                       -0.002F, -0.01F, -0.6F, -1, -0.3F, -0.5F, -0.1F, -0.25F};
+
+// The stream of a table's codes has the high nibble first, and may end in half a byte.
+Blob high_first(const std::vector<uint64_t>& codes) {
+  Blob bytes(ceil_div(codes.size(), 2));
+  for (size_t i = 0; i < codes.size(); ++i)
+    bytes[i / 2] |= static_cast<std::byte>(codes[i] << (i % 2 == 0 ? 4 : 0));
+  return bytes;
+}
 
 float decoded_value(const Encoding& encoding, uint64_t code, float scale, float offset) {
   const auto integer = static_cast<float>(code);
@@ -30,6 +44,10 @@ float decoded_value(const Encoding& encoding, uint64_t code, float scale, float 
       return ((code < 128 ? integer : integer - 256) - offset) * scale;
     case CodeKind::MlxAffine:
       return rounded(encoding.rounding, integer * scale) + offset;
+    case CodeKind::Over127:
+      return (code < 128 ? integer : integer - 256) * scale * 0.007874015718698502F;
+    case CodeKind::Table:
+      return kTable.at(code) * scale;
   }
   return kNan;
 }
@@ -65,13 +83,18 @@ void expect_decoded(const DecodeCase& test) {
   Values offsets(test.offsets ? scales.size() : 0);
   for (float& offset : offsets) offset = static_cast<float>(random() % 16) - 8;
 
+  std::vector<uint32_t> group_of(test.columns);
+  for (size_t i = 0; i < test.columns; ++i)
+    group_of[i] = static_cast<uint32_t>(i / encoding.group_size);
+  if (test.scattered) std::ranges::shuffle(group_of, random);
+
   std::vector<uint64_t> codes(test.rows * test.columns);
   Values values(codes.size());
   for (size_t i = 0; i < codes.size(); ++i) {
     codes[i] = random() % (1U << encoding.bits);
     if (encoding.kind == CodeKind::E4M3 && codes[i] % 128 == 127) --codes[i];
     const size_t row = test.shared_scales ? 0 : i / test.columns;
-    const size_t group = row * row_groups + i % test.columns / encoding.group_size;
+    const size_t group = row * row_groups + group_of[i % test.columns];
     float scale = scales[group];
     if (encoding.global == GlobalScale::Divides) scale /= kGlobal;
     if (encoding.global == GlobalScale::Multiplies) scale *= kGlobal;
@@ -79,10 +102,14 @@ void expect_decoded(const DecodeCase& test) {
     values[i] = rounded(encoding.rounding, decoded_value(encoding, codes[i], scale, offset));
   }
 
-  OddBuffer code_buffer(packed(codes, encoding.bits)), scale_buffer(scale_bytes);
+  OddBuffer code_buffer(encoding.kind == CodeKind::Table ? high_first(codes)
+                                                         : packed(codes, encoding.bits)),
+      scale_buffer(scale_bytes);
   OddBuffer offset_buffer(stored(encoding.scale_dtype, offsets));
-  const DecodeRun run{test.columns, code_buffer.bytes(), scale_buffer.bytes(),
-                      offset_buffer.bytes(), kGlobal};
+  DecodeRun run{
+      test.columns, code_buffer.bytes(), scale_buffer.bytes(), offset_buffer.bytes(), kGlobal,
+      kTable};
+  if (test.scattered) run.group_of = group_of;
   for (const Dtype dtype : kPlainFloats) {
     const Blob expected = stored(dtype, values);
     on_every_target([&] {
@@ -129,6 +156,76 @@ TEST(Decode, Fp4WithEachKindOfScale) {
       expect_decoded({{CodeKind::E2M1, 4, 16, Dtype::F8_E4M3, rounding, global}, 3, 22});
     }
   }
+}
+
+TEST(Decode, GroupsOutOfOrder) {
+  for (const Dtype dtype : kPlainFloats)
+    for (const bool offsets : {false, true})
+      for (const unsigned bits : {2, 3, 4, 8})
+        expect_decoded(
+            {{CodeKind::Offset, bits, 128, dtype, dtype}, 2, 4296, offsets, false, true});
+  expect_decoded({{CodeKind::E2M1, 4, 16, Dtype::F8_E4M3, Dtype::BF16, GlobalScale::Divides},
+                  3,
+                  38,
+                  false,
+                  false,
+                  true});
+}
+
+TEST(Decode, TheKindsOfBitsandbytes) {
+  for (const Dtype rounding : kPlainFloats) {
+    for (const uint64_t count : {1, 64, 8333})
+      expect_decoded({{CodeKind::Table, 4, 64, Dtype::F32, rounding}, 1, count});
+    expect_decoded({{CodeKind::Over127, 8, 37, Dtype::F32, rounding}, 130, 37});
+  }
+}
+
+TEST(Decode, TransposesTheNibblesOfAwqBothWays) {
+  constexpr uint64_t kRows = 16, kRunWords = 37, kColumns = 8 * kRunWords;
+  constexpr std::array<uint64_t, 8> kNibbleOfRow{0, 4, 1, 5, 2, 6, 3, 7};
+  std::mt19937 random(5);
+  std::vector<uint64_t> in_rows(kRows * kColumns), in_words(in_rows.size());
+  for (size_t i = 0; i < in_rows.size(); ++i) {
+    const uint64_t row = i / kColumns, column = i % kColumns;
+    const uint64_t word = (row / 8 * 8 + column % 8) * kRunWords + column / 8;
+    in_words[word * 8 + kNibbleOfRow.at(row % 8)] = in_rows[i] = random() % 16;
+  }
+  const Blob rows = packed(in_rows, 4), words = packed(in_words, 4);
+  on_every_target([&] {
+    OddBuffer out(rows.size());
+    transpose_nibbles(words, kRunWords, Towards::Rows, out.bytes());
+    EXPECT_TRUE(out.holds(rows));
+    transpose_nibbles(rows, kRunWords, Towards::Awq, out.bytes());
+    EXPECT_TRUE(out.holds(words));
+  });
+}
+
+// Each block starts with its largest value, so the codes that made the values come back.
+TEST(Bitsandbytes, EncodesEachValueAsItsNearestCode) {
+  constexpr uint64_t kCount = 64 * 3 + 21, kColumns = 71;
+  std::mt19937 random(7);
+  const Values magnitudes{0.5F, 3, 0.02F, 7};
+  std::vector<uint64_t> nibbles(kCount), bytes(kCount);
+  Values by_table(kCount), by_rows(kCount);
+  for (size_t i = 0; i < kCount; ++i) {
+    nibbles[i] = i % 64 == 0 ? 11 : random() % 16;
+    by_table[i] = (kTable.at(nibbles[i]) + (i % 64 == 0 ? 0 : -0.0004F * kTable.at(nibbles[i]))) *
+                  magnitudes[i / 64];
+    const int level = i % kColumns == 0 ? -127 : static_cast<int>(random() % 255) - 127;
+    bytes[i] = static_cast<uint8_t>(level);
+    by_rows[i] = static_cast<float>(level) / 127 * magnitudes[i / kColumns];
+  }
+  on_every_target([&] {
+    OddBuffer codes(ceil_div(kCount, 2)), found(magnitudes.size() * 4);
+    EXPECT_TRUE(encode_by_table(by_table, kTable, 64, codes.bytes(), found.bytes()));
+    EXPECT_TRUE(codes.holds(high_first(nibbles)) && found.holds(stored(Dtype::F32, magnitudes)));
+    OddBuffer levels(kCount), of_rows(3 * 4);
+    EXPECT_TRUE(encode_over_127(by_rows, kColumns, levels.bytes(), of_rows.bytes()));
+    EXPECT_TRUE(levels.holds(packed(bytes, 8)) &&
+                of_rows.holds(stored(Dtype::F32, {0.5F, 3, 0.02F})));
+    EXPECT_FALSE(encode_by_table(Values{1, kNan}, kTable, 64, codes.bytes(), found.bytes()));
+    EXPECT_FALSE(encode_over_127(Values{1, kInfinity}, 2, levels.bytes(), of_rows.bytes()));
+  });
 }
 
 // One group of 8-bit codes.

@@ -7,7 +7,7 @@
 #include "codec/arithmetic.h"
 #include "overlay/model/merge/tokens.h"
 #include "overlay/model/merge/unmergeable.h"
-#include "overlay/model/quant/format.h"
+#include "overlay/model/quant/forms.h"
 #include "overlay/tensor/job.h"
 
 namespace graftfs {
@@ -94,6 +94,8 @@ class Averager {
             "{}: '{}' is a factor of an adapter, and the mean of factors is not the mean of the "
             "models; give `base` beside `mean`, so that each adapter is merged first",
             member.label, name);
+      with_context(member.label,
+                   [&name = name, &tensor = tensor] { refuse_undecodable(name, tensor); });
       if (tensor.quantized() != nullptr)
         fail("{}: '{}' is quantized, as {}; average views that have the step `dequantize`",
              member.label, name, format_of(tensor)->name);

@@ -30,7 +30,7 @@ enum class ColumnLayout : uint8_t {
   Awq,
   Gptq,            // z.
   GptqLessOne,     // z - 1, where a z of 0 borrows from the next in its word.
-  GptqModelEarly,  // The same, but z - 4 at 3 bits.
+  GptqModelEarly,  // The same, but with constants of its own at 3 bits.
   GptqModelLate    // z - 1, without borrowing.
 };
 

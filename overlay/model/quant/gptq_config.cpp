@@ -69,8 +69,8 @@ ColumnLayout by_version_of_gptqmodel(const Declaration& declaration) {
   for (const std::string& quantizer : texts_in(declaration.setting("meta.quantizer"))) {
     std::pair<unsigned, unsigned> version;
     if (!RE2::FullMatch(quantizer, form, &version.first, &version.second)) continue;
-    if (version < std::pair(6U, 0U)) return ColumnLayout::GptqModelEarly;
-    if (version >= std::pair(7U, 4U)) return ColumnLayout::GptqModelLate;
+    if (version < std::pair(7U, 0U)) return ColumnLayout::GptqModelEarly;
+    if (version > std::pair(7U, 7U)) return ColumnLayout::GptqModelLate;
   }
   return ColumnLayout::GptqLessOne;
 }

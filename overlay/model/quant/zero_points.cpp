@@ -77,7 +77,8 @@ class ZeroCoder {
   }
 
   uint32_t subtracted(unsigned shift) const {
-    return static_cast<uint32_t>((coding_.bits == 3 ? middle_ : ones_) >> shift);
+    constexpr std::array<uint32_t, 3> kAtThreeBits{0x24924924, 0x92492492, 0x49249249};
+    return coding_.bits == 3 ? kAtThreeBits.at(shift / 32) : static_cast<uint32_t>(ones_);
   }
 
   static ThreeWords reordered(ThreeWords words, Towards towards) {
