@@ -74,9 +74,11 @@ def base(tmp_path_factory):
 @pytest.mark.parametrize(
     "settings",
     [
-        NF4,
+        pytest.param(NF4, marks=pytest.mark.nightly),
         NF4 | {"llm_int8_skip_modules": ["lm_head", "merger", "model.layers.1.mlp"]},
-        {"load_in_4bit": True, "bnb_4bit_quant_storage": "bfloat16"},
+        pytest.param(
+            {"load_in_4bit": True, "bnb_4bit_quant_storage": "bfloat16"}, marks=pytest.mark.nightly
+        ),
         {"load_in_8bit": True},
     ],
     ids=["nf4", "as unsloth", "fp4 in bf16", "8 bits"],
@@ -102,6 +104,7 @@ def test_a_model_decodes_comes_back_and_loads_after_each_step(base, tmp_path, se
         assert_loads_alike(exported(tmp_path / name, source, *steps), tmp_path)
 
 
+@pytest.mark.nightly
 @pytest.mark.parametrize("family", ["gemma-3", "qwen3-moe"])
 def test_towers_and_experts_load_when_partly_decoded(tmp_path, family):
     source = quantized_model(write_family(tmp_path / "base", family), tmp_path / "source", **NF4)

@@ -1,5 +1,6 @@
 """GPTQ, AWQ and AutoRound, as auto-round writes and reads them."""
 
+import copy
 import gc
 import json
 import shutil
@@ -36,6 +37,7 @@ RUNS = {
     "auto-round as awq": ("auto_round", {"sym": False}),
     "auto-round in 3 bits": ("auto_round", {"sym": False, "bits": 3}),
 }
+EACH_RUN = [pytest.param(run, marks=[pytest.mark.nightly] * (" " in run)) for run in RUNS]
 
 
 @pytest.fixture(scope="module")
@@ -51,24 +53,23 @@ def written(tmp_path_factory):
         intermediate_size=128,
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
-    folders = {"base": base}
-    gc.freeze()  # It collects garbage after each layer, which would take most of its time.
-    try:
-        for name, (kind, options) in RUNS.items():
-            options = json.loads(json.dumps({"bits": 4, "group_size": 32} | options))
-            run = AutoRound(
-                MODELS.from_pretrained(base),
-                tokenizer,
-                iters=0,
-                disable_opt_rtn=True,
-                device_map="cpu",
-                **options,
-            )
-            run.quantize_and_save(str(root / name), format=kind)
-            folders[name] = next((root / name).rglob("config.json")).parent
-    finally:
-        gc.unfreeze()
-    return folders
+
+    class Folders(dict):
+        def __missing__(self, name):
+            kind, options = RUNS[name]
+            options = copy.deepcopy({"bits": 4, "group_size": 32} | options)
+            gc.freeze()  # It collects garbage after each layer, which would take most of its time.
+            try:
+                model = MODELS.from_pretrained(base)
+                run = AutoRound(
+                    model, tokenizer, iters=0, disable_opt_rtn=True, device_map="cpu", **options
+                )
+                run.quantize_and_save(str(root / name), format=kind)
+            finally:
+                gc.unfreeze()
+            return self.setdefault(name, next((root / name).rglob("config.json")).parent)
+
+    return Folders(base=base)
 
 
 def with_awq_layers(folder):
@@ -121,7 +122,7 @@ def assert_read_alike(folder, scratch):
     return ours
 
 
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", EACH_RUN)
 def test_a_model_decodes_as_auto_round_reads_it_and_comes_back(written, tmp_path, run):
     assert_read_alike(written[run], tmp_path)
     plain = MODELS.from_pretrained(tmp_path / "decoded", dtype=torch.float32)
@@ -131,7 +132,7 @@ def test_a_model_decodes_as_auto_round_reads_it_and_comes_back(written, tmp_path
     assert "shape" not in differences
 
 
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", EACH_RUN)
 def test_changed_weights_are_encoded_for_auto_round(written, tmp_path, run):
     change = {"scale": {"tensors": "*_proj.weight", "value": -1.5}}
     ours = assert_read_alike(
@@ -147,7 +148,7 @@ def test_changed_weights_are_encoded_for_auto_round(written, tmp_path, run):
     "steps",
     [
         [{"layers": "1,0,1"}],
-        [DECODE, {"layers": "1,1,0"}, SAME],
+        pytest.param([DECODE, {"layers": "1,1,0"}, SAME], marks=pytest.mark.nightly),
         [
             {
                 "dequantize": {
@@ -188,6 +189,7 @@ def test_the_blocks_follow_a_rename(written, tmp_path):
     assert settings["extra_config"]["model.blocks.0.mlp.down_proj"]["bits"] == 16
 
 
+@pytest.mark.nightly
 def test_gptq_becomes_the_gguf_that_llama_cpps_converter_makes(written, tmp_path):
     """The converter reads one width, and multiplies in F32."""
     source = exported(
@@ -247,7 +249,14 @@ def assert_decodes(folder, layer, settings, parts=None):
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @pytest.mark.parametrize("label", ["gptq", "gptq_v2"])
-@pytest.mark.parametrize("order", ["absent", "row", "said", "unsaid"])
+@pytest.mark.parametrize(
+    "order",
+    [
+        "absent",
+        "said",
+        *(pytest.param(order, marks=pytest.mark.nightly) for order in ["row", "unsaid"]),
+    ],
+)
 def test_each_width_convention_and_order(tmp_path, bits, label, order):
     group_size = -1 if order == "row" else 32
     layer = packed_layer(
