@@ -78,25 +78,37 @@ void decode_tile(const Encoding& encoding, const DecodeTile& tile, std::byte* ou
   }
 }
 
-// The scales of one row whose groups are out of order. `offsets` may be empty.
+// The scales of one row whose groups are out of order.
 struct ScatteredGroups {
+  static constexpr size_t kRun = 256;  // Columns that are looked up at a time.
+  using Pair = std::array<float, 2>;
+
   std::vector<float> scales, offsets;
-  std::vector<int32_t> group_of;  // With a vector of slack.
+  std::vector<Pair> pairs;         // Both, so that one move fetches them.
+  std::vector<uint32_t> group_of;  // With a run of slack.
 };
 
-// Writes R((value - offset) * scale), for the columns from `first` on.
+// Writes R((value - offset) * scale), for the columns from `first` on. Plain moves are twice as
+// quick as gathers.
 template <Dtype R>
 void scale_by_group(const ScatteredGroups& groups, size_t first, std::span<const float> values,
                     std::byte* out) {
-  const int32_t* group_of = groups.group_of.data() + first;
-  const float* scales = groups.scales.data();
-  const float* offsets = groups.offsets.empty() ? nullptr : groups.offsets.data();
-  for_each_vector(values.size(), [&](size_t i, size_t lanes) GRAFTFS_INLINE {
-    const Ints group = hn::LoadU(IntTag(), group_of + i);
-    Floats value = load_aligned(values.data() + i);
-    if (offsets != nullptr) value = value - hn::GatherIndex(FloatTag(), offsets, group);
-    store<R>(value * hn::GatherIndex(FloatTag(), scales, group), out + i * kWidth<R>, lanes);
-  });
+  constexpr size_t kRun = ScatteredGroups::kRun;
+  const uint32_t* group_of = groups.group_of.data() + first;
+  const ScatteredGroups::Pair* pairs = groups.pairs.data();
+  HWY_ALIGN float found[2 * kRun];
+  for (size_t start = 0; start < values.size(); start += kRun) {
+#pragma GCC unroll 16
+    for (size_t i = 0; i < kRun; ++i)
+      std::memcpy(found + 2 * i, pairs + group_of[start + i], sizeof *pairs);
+    for_each_vector(std::min(kRun, values.size() - start),
+                    [&](size_t i, size_t lanes) GRAFTFS_INLINE {
+                      Floats scale, offset;
+                      hn::LoadInterleaved2(FloatTag(), found + 2 * i, scale, offset);
+                      store<R>((load_aligned(&values[start + i]) - offset) * scale,
+                               out + (start + i) * kWidth<R>, lanes);
+                    });
+  }
 }
 
 void apply_global_scale(GlobalScale how, float global_scale, std::span<float> scales) {
@@ -118,11 +130,12 @@ class Decoder {
     if (run.group_of.empty()) return;
     const size_t groups = ceil_div(run.columns, encoding.group_size);
     scattered_.scales.resize(groups);
-    scattered_.offsets.resize(run.offsets.empty() ? 0 : groups);
-    scattered_.group_of.resize(run.columns + kLanes);
+    scattered_.offsets.resize(groups);
+    scattered_.pairs.resize(groups);
+    scattered_.group_of.resize(run.columns + ScatteredGroups::kRun);
     std::memcpy(scattered_.group_of.data(), run.group_of.data(), run.group_of.size_bytes());
-    // No index may lead a gather out of bounds.
-    auto* indexes = reinterpret_cast<uint32_t*>(scattered_.group_of.data());
+    // No index may lead out of bounds.
+    uint32_t* indexes = scattered_.group_of.data();
     const Words last = words(static_cast<uint32_t>(groups - 1));
     for (size_t i = 0; i < run.columns; i += kLanes)
       hn::StoreU(hn::Min(hn::LoadU(WordTag(), indexes + i), last), WordTag(), indexes + i);
@@ -138,6 +151,8 @@ class Decoder {
     const size_t group_size = encoding_.group_size;
     float bound =
         is_scattered() ? load_scales(first_scale, scattered_.scales, scattered_.offsets) : 0;
+    for (size_t group = 0; group < scattered_.pairs.size(); ++group)
+      scattered_.pairs[group] = {scattered_.scales[group], scattered_.offsets[group]};
     for (size_t first = 0; first < total; first += kTileCodes) {
       const size_t count = std::min(kTileCodes, total - first);
       const ConstBytes packed =
