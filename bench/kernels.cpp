@@ -176,6 +176,44 @@ void time_decode(benchmark::State& state, std::string_view scheme, ConstBytes we
   });
 }
 
+// As a view decodes these forms: a band of codes is transposed where it has to be, and then
+// decoded.
+void time_download(benchmark::State& state, std::string_view form, ConstBytes weight) {
+  const uint64_t rows = weight.size() / kRowBytes, pass_rows = kPassBytes / kRowBytes;
+  const bool is_nf4 = form == "nf4", is_int8 = form == "bitsandbytes-int8";
+  const Encoding encoding =
+      is_nf4 ? Encoding{CodeKind::Table, 4, 64, Dtype::F32, kDtype}
+      : is_int8
+          ? Encoding{CodeKind::Over127, 8, kColumns, Dtype::F32, Dtype::F32}
+          : Encoding{CodeKind::Offset, form == "gptq-int3" ? 3U : 4U, 128, Dtype::F16, Dtype::F16};
+  const uint64_t row_bytes = kColumns * encoding.bits / 8, words = row_bytes / 4;
+  const ConstBytes stored = weight.first(rows * row_bytes);
+  const Block scales(pass_rows * kColumns / encoding.group_size * dtype_width(encoding.scale_dtype),
+                     std::byte{0x30});
+  const std::vector<float> table(16, 0.5F);
+  std::vector<uint32_t> group_of(form == "gptq-desc-act" ? kColumns : 0);
+  for (size_t i = 0; i < group_of.size(); ++i) group_of[i] = static_cast<uint32_t>(i * 7 % 32);
+  Block turned(stored.size()), nibbles(pass_rows * row_bytes), out(weight.size());
+  measure(state, weight.size(), [&] {
+    if (form.starts_with("gptq"))
+      copy_strided({{words, rows * 4, 4}, {rows, 4, row_bytes}}, 4, stored, turned);
+    if (form == "awq")
+      copy_strided({{words, rows * 4, 4}, {8, rows / 2, row_bytes}, {rows / 8, 4, 8 * row_bytes}},
+                   4, stored, turned);
+    for (uint64_t row = 0; row < rows; row += pass_rows) {
+      DecodeRun run{.columns = kColumns, .scales = scales, .table = table, .group_of = group_of};
+      run.codes = (is_nf4 || is_int8 ? stored : ConstBytes(turned))
+                      .subspan(row * row_bytes, nibbles.size());
+      if (!is_nf4 && !is_int8) run.offsets = scales;
+      if (form == "awq")
+        transpose_nibbles(std::exchange(run.codes, nibbles), words, Towards::Rows, nibbles);
+      if (!decode(encoding, run, kDtype, Bytes(out).subspan(row * kRowBytes, kPassBytes)))
+        return false;
+    }
+    return true;
+  });
+}
+
 void time_lora(benchmark::State& state, ConstBytes weight) {
   const PackedFactor right(random_values(kLoraRank * kColumns), kLoraRank);
   const std::vector<float> left = random_values(kLoraRank * weight.size() / kRowBytes);
@@ -231,6 +269,9 @@ void register_benchmarks(ConstBytes weight) {
     RegisterBenchmark(fmt::format("quantize/{}", scheme).c_str(), time_quantize, scheme, weight);
   for (const std::string_view scheme : scheme_names())
     RegisterBenchmark(fmt::format("decode/{}", scheme).c_str(), time_decode, scheme, weight, false);
+  for (const char* form :
+       {"gptq-int4", "gptq-int3", "gptq-desc-act", "awq", "nf4", "bitsandbytes-int8"})
+    RegisterBenchmark(fmt::format("decode/{}", form).c_str(), time_download, form, weight);
   RegisterBenchmark("decode/gpt-oss", time_decode, "mxfp4", weight, true);
   for (const auto& [number, dtype] : kGgmlTypes) {
     if (is_plain_float(dtype) || !can_decode_blocks(dtype)) continue;

@@ -82,11 +82,8 @@ Declaration declare_mlx(const Scheme::Facts& scheme);
 void encode_weights(Tensors& tensors, Names names, const std::shared_ptr<const Scheme>& scheme,
                     const ModelLayout& layout, unsigned threads = 1);
 
-// Converts a BF16, F16 or F32 tensor to one of these dtypes, or to a type of encode_blocks.
+// Converts a BF16, F16 or F32 tensor to one of these dtypes, or to a type that can_encode_blocks.
 Tensor encode_ggml(const Tensor& tensor, Dtype dtype);
-
-// Repacks gpt-oss's experts as ggml's MXFP4, with the same codes, as [experts, outputs, inputs].
-Tensor repacked_mxfp4(const Quantized& weight);
 
 // Works out the format of quantized weights from a declaration and their parts' dtypes and shapes.
 class Recognizer {
