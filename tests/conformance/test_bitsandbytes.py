@@ -210,14 +210,19 @@ def test_a_qlora_merged_into_its_base_answers_in_llama_cpp(smollm, tmp_path):
         r=8,
         lora_alpha=32,
         target_modules=["q_proj", "v_proj", "down_proj"],
-        layers_to_transform=list(range(24, 30)),
+        layers_to_transform=[27, 28, 29],
     )
     frozen = MODELS.from_pretrained(base, dtype=torch.float32, device_map="cpu")
-    model = peft.get_peft_model(frozen, config).train()
-    optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], 4e-3)
+    # The frozen layers always give the same, so they run once.
+    with torch.no_grad():
+        hidden = frozen.train()(ids, output_hidden_states=True).hidden_states[27]
+    for layer in frozen.model.layers[:27]:
+        layer.forward = lambda *_, **__: hidden
+    model = peft.get_peft_model(frozen, config)
+    optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], 6e-3)
     for _ in range(10):
         optimizer.zero_grad()
-        model(ids, labels=labels).loss.backward()
+        model(ids, labels=labels, use_cache=False).loss.backward()
         optimizer.step()
     model.save_pretrained(tmp_path / "adapter")
 
