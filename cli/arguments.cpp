@@ -97,7 +97,7 @@ std::vector<StepFlagHelp> step_flags() {
           {"--rename", "PATTERN=TEMPLATE", "Rename, as in '_orig_mod.*=*'"},
           {"--graft", "PATTERN=SOURCE", "Add the matching tensors of another model"},
           {"--layers", "ORDER", "Choose layers, as in 0-15,8-31 or 4-"},
-          {"--lora", "SOURCE[:SCALE]", "Merge a PEFT or mlx-lm adapter"},
+          {"--lora", "SOURCE[:SCALE]", "Merge a LoRA adapter"},
           {"--cast", "DTYPE", one_of(float_dtype_names())},
           {"--dequantize", nullptr, "Decode quantized weights to bf16, or as in\n--dequantize=f16"},
           {"--quantize", "SCHEME", one_of(scheme_names())},

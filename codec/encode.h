@@ -21,8 +21,8 @@ enum class Encoded : uint8_t { Done, NotFinite, OverGlobalScale };
 // The magnitude that a scale of 1 is fitted to.
 float code_range(CodeKind kind, unsigned bits);
 
-// The inverse of `decode` for any encoding but MlxAffine. Each scale is fitted to the extremes of
-// its group as in compressed-tensors, but in F32.
+// The inverse of `decode` for FP8, FP4, and Offset or Signed codes. Each scale is fitted to the
+// extremes of its group as in compressed-tensors, but in F32.
 Encoded encode(const Encoding& encoding, const EncodeBand& band);
 
 }  // namespace graftfs

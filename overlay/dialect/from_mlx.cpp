@@ -12,8 +12,6 @@
 namespace graftfs {
 namespace {
 
-constexpr Code kMlxLeftOut{"mlx-left-out", Severity::Advice};
-
 bool has_marked(const Tensors& tensors, const auto& test) {
   return std::ranges::any_of(tensors, [&](const auto& entry) { return test(entry.first); });
 }
@@ -126,7 +124,7 @@ class WayBack {
       add_tensor(tensors_, names.emplace_back(shortage->name()), zeros(Dtype::F32, shape));
     }
     if (!names.empty())
-      diagnostics_.report(kMlxLeftOut,
+      diagnostics_.report(code::kMlxLeftOut,
                           "MLX's form lacks {}, so they are zero, and the view answers as it does "
                           "in MLX; `graft` them from the original model to answer as that does",
                           some_names(names));
@@ -235,7 +233,7 @@ void narrow_mlx_to_text(Checkpoint& model, Diagnostics& diagnostics) {
   model.decoded.clear();
   model.write_json(config);
   diagnostics.report(
-      kMlxLeftOut,
+      code::kMlxLeftOut,
       "MLX's form lacks the towers of {:.100}, so the view is a {}, which takes only "
       "text; a `base` can supply them",
       layout.model_type(), declared_class(config));

@@ -9,6 +9,7 @@
 #include "overlay/dialect/rotations.h"
 #include "overlay/dialect/tokenizer_files.h"
 #include "overlay/model/layout/checks.h"
+#include "overlay/model/lora/adapter_formats.h"
 #include "overlay/model/lora/own_adapters.h"
 #include "overlay/model/quant/config_update.h"
 #include "overlay/model/quant/forms.h"
@@ -35,9 +36,7 @@ const Dialect& dialect_as_stored(const Checkpoint& model) {
 
 // An adapter holds only the layers that it changes, often beside its base's config.
 bool is_adapter_checkpoint(const Checkpoint& model) {
-  return model.stem.starts_with("adapter") ||
-         std::ranges::all_of(model.tensors,
-                             [](const auto& entry) { return contains(entry.first, "lora"); });
+  return is_named_as_adapter(model) || model.tensors.empty() || holds_only_an_adapter(model);
 }
 
 bool has_readable_config(const Checkpoint& model, Diagnostics& diagnostics) try {

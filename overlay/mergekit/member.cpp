@@ -6,7 +6,8 @@
 #include "overlay/model/layout/stacks.h"
 #include "overlay/model/lora/adapter_formats.h"
 #include "overlay/model/names.h"
-#include "overlay/model/quant/format.h"
+#include "overlay/model/quant/forms.h"
+#include "overlay/model/quant/stored_weights.h"
 #include "overlay/source/file_names.h"
 #include "overlay/steps/step.h"
 
@@ -15,6 +16,8 @@ namespace {
 
 Checkpoint load_member(const ModelReference& reference, StepContext& context) {
   Checkpoint model = context.load(reference.source, {});
+  for (const auto& [name, tensor] : model.tensors) refuse_undecodable(name, tensor);
+  refuse_unknown_quantization(model);
   const auto is_quantized = [](const auto& entry) { return format_of(entry.second) != nullptr; };
   if (std::ranges::any_of(model.tensors, is_quantized) ||
       find_setting(model.try_read_json(), "quantization_config") != nullptr)

@@ -50,9 +50,9 @@ struct AdapterHistory {
 // A weight as it was before it was decoded, and as it was right after.
 struct DecodedWeight {
   Tensor stored, decoded;
-  // What only a quantized model uses, as KV-cache scales, by the name after the weight's parent.
+  // What only a quantized model uses, as KV-cache scales, by the name after their layer's.
   std::vector<NamedTensor> companions = {};
-  // Set if `quantize: same` has encoded the changed weight: the values that it was given.
+  // Set if `quantize: same` has encoded the changed weight, which is then `stored`: its values.
   std::optional<Tensor> wanted = {};
 };
 

@@ -399,7 +399,7 @@ def test_a_rotation_follows_its_weight_into_gguf_or_is_refused(made, tmp_path):
         ("gpt-oss", "layers: 1,1", "all of its layers have full attention"),
         ("qwen3.5", "layers: 0-2", "none of its layers have full attention"),
         ("gemma-3", "layers: 5,0-4", "whole groups of 6"),
-        ("qwen3.5", "permute: {tensors: '*.conv1d.weight', axes: [0, 2, 1]}", "MLX's form"),
+        ("qwen3.5", "permute: {tensors: '*.conv1d.weight', axes: [0, 2, 1]}", "cannot become"),
     ],
 )
 def test_what_cannot_be_converted_is_refused_with_the_cause(family, step, cause, made):

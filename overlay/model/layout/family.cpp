@@ -26,7 +26,7 @@ constexpr std::string_view kTraitKeys =
     "reads_only_stacks "
     "experts_stay_plain "
     "interleaves_experts transformers_mixes_dtypes "
-    "mlx_needs_stacks mlx_keeps_latent mlx_reads_packed mlx_shifts_norms mlx_reads_period "
+    "mlx_needs_stacks mlx_keeps_latent mlx_reads_packed mlx_reads_period "
     "sglang_skips_mxfp4 "
     "sglang_quantizes_mtp";
 constexpr std::string_view kSettingKeys =

@@ -87,7 +87,6 @@ enum class Trait : uint8_t {
   MlxNeedsStacks,
   MlxKeepsLatent,
   MlxReadsPacked,
-  MlxShiftsNorms,
   MlxReadsPeriod,  // mlx-lm goes by the period of full attention, and ignores `layer_types`.
   SglangSkipsMxfp4,
   SglangQuantizesMtp,

@@ -58,14 +58,6 @@ struct RowEncoder {
                        dtype_name(dtype), rows, columns, block_rows, static_cast<int>(offsets));
   }
 
-  std::vector<uint32_t> read_groups(const Data& index) const {
-    std::vector<uint32_t> group_of(index.size() / sizeof(uint32_t));
-    index.read(0, std::as_writable_bytes(std::span(group_of)));
-    if (std::ranges::any_of(group_of, [&](uint32_t group) { return group >= groups(); }))
-      fail("{} names a group that the weight does not have", index.origin());
-    return group_of;
-  }
-
   void store_zeros(std::span<const int8_t> zeros, Bytes out) const {
     if (!packs_zeros()) {
       std::ranges::copy(std::as_bytes(zeros), out.begin());
@@ -84,7 +76,7 @@ struct RowEncoder {
 
   bool operator()(const Pass& pass) const {
     const std::vector<JobInput>& inputs = pass.job.inputs();
-    const std::vector<uint32_t> group_of = read_groups(*inputs[GroupIndex].data);
+    const std::vector<uint32_t> group_of = read_group_index(*inputs[GroupIndex].data, groups());
     const uint64_t row_bytes = columns * dtype_width(dtype),
                    code_bytes = columns * encoding.bits / 8;
     const uint64_t count = pass.in[Values].size() / row_bytes;
