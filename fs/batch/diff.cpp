@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "fs/batch/compare.h"
+#include "overlay/dialect/dialect.h"
 #include "overlay/source/file_names.h"
 
 namespace graftfs {
@@ -144,6 +145,18 @@ const Tensor* tensor_called(const View& view, const std::string& name) {
   return found != view.tensors.end() && (*found)->name == name ? &(*found)->tensor : nullptr;
 }
 
+// In GGUF a weight's scale is a tensor of its own, but its values are those with the scale.
+Tensor with_own_scales(const View& view, const std::string& name) {
+  const std::string module = std::string(module_of(name)) + ".";
+  Tensors near{{name, *tensor_called(view, name)}};
+  for (auto entry = std::ranges::lower_bound(view.tensors, module, {}, &NamedTensor::name);
+       entry != view.tensors.end() && (*entry)->name.starts_with(module); ++entry)
+    near.emplace((*entry)->name, (*entry)->tensor);
+  const Dialect& dialect = *view.checkpoint.dialect;
+  if (!dialect.scales_of(near, name).empty()) dialect.join_scales(near, name);
+  return near.at(name);
+}
+
 // A tensor in which nothing survived is unchanged, and counts all the same.
 std::map<std::string_view, Survival> measure_survivals(const View& view, Engine& engine) {
   std::vector<TensorPair> sides;  // Three for each weight.
@@ -197,7 +210,13 @@ ViewDiff diff_views(const View* before, const View* after, Engine& engine, bool 
   std::ranges::stable_sort(diff.changed, natural_less, &TensorPair::name);
   diff.is_measured = with_values;
   if (!with_values) return diff;
-  diff.values = compare_values(diff.changed, engine);
+  std::vector<TensorPair> scaled;
+  scaled.reserve(diff.changed.size());
+  for (const TensorPair& pair : diff.changed) {
+    const std::string name(pair.name);
+    scaled.push_back({pair.name, with_own_scales(one, name), with_own_scales(other, name)});
+  }
+  diff.values = compare_values(scaled, engine);
   diff.survivals = measure_survivals(other, engine);
   return diff;
 }

@@ -129,6 +129,8 @@ def test_a_decoded_file_answers_as_before(dtype, file_type, scaled, tmp_path):
     assert not [name for name in tensors if name.endswith("scale")]
     assert {kind for kind, _, _ in tensors.values()} == {"F32", dtype.upper()}
     assert error(logits(plain, tmp_path), logits(scaled, tmp_path)) < 0.05
+    (view,) = report("diff", scaled, plain, "--values", status=1)["views"]
+    assert view["values"]["relative_rms"] < 0.01
 
 
 @pytest.mark.parametrize(

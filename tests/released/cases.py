@@ -70,6 +70,11 @@ NUMBER = {
 STACKED: list[Any] = [NUMBER, {"keep": f"re:{LAYER}.\\d.weight"}, STACK]
 BLEND = {"blend": {"with": {"view:other": 0.3, "view:half": -0.7}}}
 HALVES = {"split": {"tensors": "*.v_proj.weight", "into": ["*.a.weight", "*.b.weight"]}}
+HALVED: list[Any] = [
+    {"dequantize": "f32"},
+    {"scale": {"tensors": "*", "value": 0.45}},
+    {"quantize": "same"},
+]
 
 CASES: dict[str, Recipe] = {
     "unchanged": view("model"),
@@ -137,6 +142,20 @@ CASES: dict[str, Recipe] = {
         for name in GROUPED + FIXED
     },
     **{f"dequantize-{name}": dequantized(name) for name in stored_formats()},
+    **{f"same-{name}": view(name, *HALVED) for name in (*stored_formats(), "q8")},
+    **{f"repack-awq-{to}": view("awq", {"repack": to}) for to in ("compressed-tensors", "mlx")},
+    "repack-modelopt": view("modelopt-nvfp4", {"repack": "compressed-tensors"}),
+    **{
+        f"repack-{name}-gguf": view(
+            "llama",
+            {"cast": "f16"},
+            {"quantize": {"scheme": name, "group_size": 32}},
+            {"repack": "gguf"},
+        )
+        for name in ("w4a16", "w8a16")
+    },
+    "gguf-dequantize": view("q8", {"dequantize": "bf16"}),
+    "gguf-requantize": view("q8", {"quantize": "gguf-q4_k_m"}),
     "chain": view(
         "model", {"quantize": "fp8"}, {"dequantize": "bf16"}, lora("lora"), {"quantize": "nvfp4"}
     ),

@@ -216,6 +216,10 @@ def stored_formats() -> dict[str, Model]:
         f"{LAYER}.mlp.experts.down_proj_blocks": codes("U8", 2, 72, 3, 16),
         f"{LAYER}.mlp.experts.down_proj_scales": scales("U8", 2, 72, 3),
     }
+    state = (
+        b'{"quant_type": "nf4", "blocksize": 64, "dtype": "bfloat16", "shape": [40, 96], '
+        b'"nested_blocksize": 256, "nested_dtype": "float32", "nested_offset": 1.0}'
+    )
     return {
         "block-fp8": stored(deepseek, weight=fp8, weight_scale_inv=scales("F32", 2, 2)),
         "block-fp8-e8m0": stored(deepseek, weight=fp8, scale=scales("F8_E8M0", 2, 2)),
@@ -258,6 +262,50 @@ def stored_formats() -> dict[str, Model]:
             )
             for bits in (3, 4, 8)
         },
+        **{
+            f"gptq-int{bits}": stored(
+                {
+                    "quant_method": "gptq",
+                    "bits": bits,
+                    "group_size": 32,
+                    "sym": False,
+                    "desc_act": True,
+                },
+                qweight=codes("I32", 4 * bits, 64),
+                qzeros=codes("I32", 4, 2 * bits),
+                scales=scales("F16", 4, 64),
+                g_idx=raw("I32", np.arange(128, dtype="<i4") % 4),
+            )
+            for bits in (3, 4)
+        },
+        "awq": stored(
+            {
+                "quant_method": "awq",
+                "bits": 4,
+                "group_size": 64,
+                "zero_point": True,
+                "version": "gemm",
+            },
+            qweight=codes("I32", 128, 8),
+            qzeros=codes("I32", 2, 8),
+            scales=scales("F16", 2, 64),
+        ),
+        "bitsandbytes-nested": stored(
+            {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+            **{
+                "weight": codes("U8", 40 * 48, 1),
+                "weight.absmax": codes("U8", 60),
+                "weight.quant_map": floats("F32", np.arange(-8, 8, dtype="<f4") / 8),
+                "weight.nested_absmax": scales("F32", 1),
+                "weight.nested_quant_map": floats("F32", np.arange(-128, 128, dtype="<f4") / 128),
+                "weight.quant_state.bitsandbytes__nf4": raw("U8", np.frombuffer(state, "u1")),
+            },
+        ),
+        "bitsandbytes-int8": stored(
+            {"quant_method": "bitsandbytes", "load_in_8bit": True},
+            weight=codes("I8", 40, 64),
+            SCB=scales("F32", 40),
+        ),
     }
 
 
