@@ -212,7 +212,8 @@ def test_a_qlora_merged_into_its_base_answers_in_llama_cpp(smollm, tmp_path):
         target_modules=["q_proj", "v_proj", "down_proj"],
         layers_to_transform=[27, 28, 29],
     )
-    frozen = MODELS.from_pretrained(base, dtype=torch.float32, device_map="cpu")
+    frozen = MODELS.from_pretrained(base, device_map="cpu")
+    frozen = peft.prepare_model_for_kbit_training(frozen, use_gradient_checkpointing=False)
     # The frozen layers always give the same, so they run once.
     with torch.no_grad():
         hidden = frozen.train()(ids, output_hidden_states=True).hidden_states[27]
