@@ -15,14 +15,18 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import bitsandbytes.functional as bnb
 import mlx.core as mx
 import torch
+from auto_round.export.export_to_awq.utils import dequantize_gemm
+from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
 from compressed_tensors.compressors import compress_module, decompress_module
 from compressed_tensors.quantization import preset_name_to_scheme
 from llmcompressor.entrypoints.model_free.lifecycle import (
     calibrate_weight,
     initialize_quantized_linear,
 )
+from models import awq_parts
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 SHAPE = (2048, 4096)  # kernel_bench expects these columns.
@@ -101,6 +105,32 @@ def time_gpt_oss(weight: torch.Tensor) -> dict[str, float]:
     return {"decode/gpt-oss": cpu_seconds(lambda: convert_moe_packed_tensors(blocks, scales))}
 
 
+def time_gptq(name: str, bits: int, weight: torch.Tensor) -> dict[str, float]:
+    """auto-round's layer decodes in its forward pass, to which one token adds little."""
+    rows, columns = weight.shape
+    layer = QuantLinear(bits, 128, columns, rows, False, g_idx=True)
+    layer.g_idx = torch.arange(columns) // 128
+    if "desc-act" in name:
+        layer.g_idx = layer.g_idx[torch.randperm(columns)]
+    return {f"decode/{name}": cpu_seconds(lambda: layer(torch.ones(1, columns)))}
+
+
+def time_awq(weight: torch.Tensor) -> dict[str, float]:
+    parts = awq_parts(*weight.shape).values()
+    return {"decode/awq": cpu_seconds(lambda: dequantize_gemm(*parts, 4, 128))}
+
+
+def time_bitsandbytes(weight: torch.Tensor) -> dict[str, float]:
+    nibbles = bnb.quantize_4bit(weight, quant_type="nf4")
+    codes, scales, _ = bnb.int8_vectorwise_quant(weight.half())
+    return {
+        "decode/nf4": cpu_seconds(lambda: bnb.dequantize_4bit(*nibbles)),
+        "decode/bitsandbytes-int8": cpu_seconds(
+            lambda: bnb.int8_vectorwise_dequant(codes, scales).bfloat16()
+        ),
+    }
+
+
 def time_lora(weight: torch.Tensor) -> dict[str, float]:
     rows, columns = weight.shape
     b, a = torch.randn(rows, LORA_RANK) * 0.02, torch.randn(LORA_RANK, columns) * 0.02
@@ -112,6 +142,12 @@ REFERENCES: dict[str, Callable[[torch.Tensor], dict[str, float]]] = {
     **{scheme: partial(time_llm_compressor, scheme) for scheme in PRESETS},
     **{scheme: partial(time_mlx, scheme) for scheme in MLX_OPTIONS},
     "gpt-oss": time_gpt_oss,
+    **{
+        name: partial(time_gptq, name, bits)
+        for name, bits in {"gptq-int4": 4, "gptq-int3": 3, "gptq-desc-act": 4}.items()
+    },
+    "awq": time_awq,
+    "bitsandbytes": time_bitsandbytes,
     "lora": time_lora,
 }
 

@@ -11,8 +11,8 @@
 #include "base/budget.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "codec/scheme.h"
 #include "overlay/report/terminal.h"
+#include "overlay/steps/same_form.h"
 #include "overlay/steps/step.h"
 
 namespace graftfs {
@@ -100,7 +100,7 @@ std::vector<StepFlagHelp> step_flags() {
           {"--lora", "SOURCE[:SCALE]", "Merge a LoRA adapter"},
           {"--cast", "DTYPE", one_of(float_dtype_names())},
           {"--dequantize", nullptr, "Decode quantized weights to bf16, or as in\n--dequantize=f16"},
-          {"--quantize", "SCHEME", one_of(scheme_names())},
+          {"--quantize", "SCHEME", one_of(quantize_choices())},
           {"--step", "YAML", "Any of `graftfs steps`, as in 'layers: 0-15'"}};
 }
 

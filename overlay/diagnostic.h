@@ -64,7 +64,8 @@ inline constexpr Code kUnknownFamily{"unknown-family", Severity::Advice},
     kConfigsDiffer{"configs-differ", Severity::Advice},
     kTokenizersDiffer{"tokenizers-differ", Severity::Advice},
     kUnmergedWeights{"unmerged-weights", Severity::Advice},
-    kMlxLeftOut{"mlx-left-out", Severity::Advice}, kNoEffect{"no-effect", Severity::Advice},
+    kMlxLeftOut{"mlx-left-out", Severity::Advice},
+    kRoundedChange{"rounded-change", Severity::Advice}, kNoEffect{"no-effect", Severity::Advice},
     kLongContext{"long-context", Severity::Advice};
 
 inline constexpr Code kUnreadFile{"unread-file", Severity::Warning},

@@ -4,8 +4,10 @@
 
 #include "overlay/dialect/from_mlx.h"
 #include "overlay/dialect/mlx_rules.h"
+#include "overlay/dialect/mlx_settings.h"
 #include "overlay/dialect/transformers.h"
 #include "overlay/model/layout/ties.h"
+#include "overlay/model/lora/adapter_formats.h"
 #include "overlay/model/quant/forms.h"
 #include "overlay/recipe/keys.h"
 #include "overlay/tensor/arithmetic.h"
@@ -102,6 +104,7 @@ class MlxDialect final : public TransformersDialect {
 
   // A model that still has MLX's codes is of no use to other loaders, as its check will say.
   void after_last_step(Checkpoint& model, Diagnostics& diagnostics) const override {
+    if (model.is_converted || model.loader == Loader::MlxLm) spell_settings_for_mlx(model);
     if (has_quantized_weights(model)) return;
     if (needs_transformers_form(model.loader))
       model = for_transformers(std::move(model), diagnostics);
@@ -124,6 +127,22 @@ class MlxDialect final : public TransformersDialect {
 
   Checkpoint to_transformers(Checkpoint model, Diagnostics& diagnostics) const override {
     return turned_back_from_mlx(std::move(model), diagnostics);
+  }
+
+  // PEFT's factors for experts and latent attention have a place only in transformers' form.
+  void merge_adapter(Checkpoint& model, const Checkpoint& adapter, const AdapterMerge& merge,
+                     Diagnostics& diagnostics) const override {
+    try {
+      Checkpoint merged = model;
+      merge(merged, adapter);
+      model = std::move(merged);
+    } catch (const Error&) {
+      if (has_quantized_weights(model) || !differs_by_mlx(model) ||
+          &adapter_format_of(adapter) == &kMlxAdapter)
+        throw;
+      model = turned_back_from_mlx(std::move(model), diagnostics);
+      merge(model, adapter);
+    }
   }
 
   void convert(Checkpoint& model, const ModelLayout& layout, MovedExperts& experts,

@@ -82,6 +82,15 @@ Tensor as_turned_blocks(const Tensor& weight) {
       .join("", {{"_blocks", blocks}, {"_scales", scales}});
 }
 
+// A stack of experts may be a parameter and no module, so its codes have no ending of their own.
+Tensor as_parameter(const Tensor& tensor) {
+  if (tensor.quantized() == nullptr || tensor.quantized()->parts.front().suffix != ".weight")
+    return tensor;
+  Quantized weight = *tensor.quantized();
+  weight.parts.front().suffix.clear();
+  return {tensor.dtype(), tensor.shape(), std::move(weight)};
+}
+
 class MlxUndoing {
  public:
   MlxUndoing(const ModelLayout& layout, const MlxRules& rules, bool is_converted)
@@ -130,7 +139,8 @@ class MlxUndoing {
       list = after(rule.words, list, name);
     }
     for (size_t at = 0; at < list.size(); ++at)
-      add_tensor(result_, lead + with_expert(rule.target, at), list[at]);
+      add_tensor(result_, lead + with_expert(rule.target, at),
+                 rule.target.ends_with(".weight") ? list[at] : as_parameter(list[at]));
   }
 
   List after(const Names& words, List list, std::string_view name) const {

@@ -114,8 +114,10 @@ Tensor RepackAccount::add_decoded(const ModelLayout& layout, const std::string& 
       decoded_.try_emplace(cause.what(), Decoded{name, name_of_form(stored), dtype, cause.way_out})
           .first->second;
   ++kind.count;
-  if (!layout.is_embedding(name) && !layout.is_head(name))
+  if (!layout.is_embedding(name) && !layout.is_head(name)) {
+    if (kind.values == 0) std::tie(kind.name, kind.form) = std::pair(name, name_of_form(stored));
     kind.values += element_count(stored.shape());
+  }
   return decode(stored, dtype);
 }
 

@@ -7,6 +7,7 @@
 
 #include "overlay/dialect/repack.h"
 #include "overlay/dialect/transformers.h"
+#include "overlay/model/layout/checks.h"
 #include "overlay/model/layout/experts.h"
 #include "overlay/model/layout/ties.h"
 #include "overlay/model/quant/decoded_weights.h"
@@ -34,6 +35,18 @@ bool place_cache_scales(Tensors& tensors) {
                scale.shape().empty() ? reshape(scale, {1}) : scale);
   }
   return found;
+}
+
+// The check of a finished MLX model allows other names, so it would miss these.
+void check_before_mlx(const Checkpoint& model, const ModelLayout& layout,
+                      Diagnostics& diagnostics) {
+  if (model.dialect == &mlx_dialect()) return;
+  Diagnostics found;
+  check_whole_model(model, layout, false, found);
+  std::erase_if(found.all, [](const Diagnostic& each) {
+    return !each.loaders.empty() || each.code == code::kWeightShape;
+  });
+  diagnostics.add(found);
 }
 
 class ModelRepacker {
@@ -243,7 +256,7 @@ Checkpoint TransformersDialect::repack(Checkpoint model, const Node& arguments,
   const auto is_settled = [&](const auto& entry) {
     return !is_encoded(entry.second) || scheme_family_of(entry.second) == family;
   };
-  if (std::ranges::all_of(model.tensors, is_settled)) {
+  if (model.dialect == this && std::ranges::all_of(model.tensors, is_settled)) {
     context.report(code::kStepNote, "the weights have that format already");
     return model;
   }
@@ -252,12 +265,19 @@ Checkpoint TransformersDialect::repack(Checkpoint model, const Node& arguments,
   const bool has_cache_scales = place_cache_scales(model.tensors);
 
   const ModelLayout layout(model);
+  if (family == SchemeFamily::Mlx) check_before_mlx(model, layout, context);
   Names names =
       ModelRepacker(model, layout, family, arguments.at("exact").boolean(), has_cache_scales)
           .run(context);
   if (names.empty()) return model;
   layout.report_guess("loaders keep the names of its modules, and that a tied head is lm_head",
                       context);
+  // mlx-lm wants its own layout of plain stacks too.
+  for (const auto& [name, tensor] : model.tensors)
+    if (family == SchemeFamily::Mlx && is_plain(tensor) &&
+        is_stacked_experts(layout, name, tensor) && can_lay_out(layout, name, family))
+      names.push_back(name);
+  std::ranges::sort(names);
   MovedExperts experts = lay_out_experts(model.tensors, layout, std::move(names), family, context);
   convert(model, layout, experts, false, context);
   return model;

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "overlay/dialect/from_mlx.h"
 #include "overlay/dialect/mixed_forms.h"
+#include "overlay/dialect/mlx_settings.h"
 #include "overlay/dialect/rotations.h"
 #include "overlay/dialect/tokenizer_files.h"
 #include "overlay/model/layout/checks.h"
@@ -106,6 +107,10 @@ void TransformersDialect::after_step(const TensorSnapshot& before, Checkpoint& m
   if (method == QuantMethod::Mlx) model.dialect = &mlx_dialect();
   // Decoded weights keep MLX's names until they are turned back.
   if (method && model.dialect == &mlx_dialect()) model.is_converted = method == QuantMethod::Mlx;
+}
+
+void TransformersDialect::after_last_step(Checkpoint& model, Diagnostics& /*diagnostics*/) const {
+  if (model.loader == Loader::MlxLm) spell_settings_for_mlx(model);
 }
 
 Checkpoint TransformersDialect::take_over(Checkpoint model, Diagnostics& diagnostics) const {

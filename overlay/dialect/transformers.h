@@ -18,6 +18,7 @@ class TransformersDialect : public Dialect {
   std::string_view shard_format() const override { return "pt"; }
   void after_read(Checkpoint& model) const override;
   void after_step(const TensorSnapshot& before, Checkpoint& model) const override;
+  void after_last_step(Checkpoint& model, Diagnostics& diagnostics) const override;
   void check(const Checkpoint& model, Diagnostics& diagnostics, unsigned threads) const override;
   Checkpoint to_transformers(Checkpoint model, Diagnostics& /*diagnostics*/) const override {
     return model;

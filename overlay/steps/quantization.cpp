@@ -99,14 +99,12 @@ Step dequantize_step() {
 }
 
 Step quantize_step() {
-  std::vector<std::string_view> schemes = scheme_names();
-  schemes.push_back(kSameScheme);
   return {
       "quantize",
       "Quantizes weights, and updates the config",
       "fp8",
       Step::Form::KeysOrShort,
-      {{"scheme", Takes::Text, kRequired, "the scheme", schemes, "scheme", true},
+      {{"scheme", Takes::Text, kRequired, "the scheme", quantize_choices(), "scheme", true},
        {"group_size", Takes::Integer, kOptional,
         "the columns that share a scale, if not the scheme's default"},
        {"tensors", Takes::Patterns, kOptional, "the weights to quantize, if not the usual ones"},

@@ -4,6 +4,8 @@
 
 #include "base/text.h"
 #include "overlay/dialect/dialect.h"
+#include "overlay/dialect/mlx_rules.h"
+#include "overlay/model/quant/code_rows.h"
 #include "overlay/model/quant/decoded_weights.h"
 #include "overlay/model/quant/encoder.h"
 #include "overlay/model/quant/forms.h"
@@ -23,6 +25,24 @@ Names decoded_names(const Checkpoint& model, const Node& arguments, StepContext&
     return !model.decoded.contains(name) || is_encoded(model.tensors.at(name));
   });
   return names;
+}
+
+// A `base` or an adapter may have taken the model out of the dialect that its stored forms are of.
+void require_own_dialect(const Checkpoint& model, const Names& names) {
+  const bool has_left_mlx =
+      model.dialect != &mlx_dialect() && !MlxRules(ModelLayout(model)).all().empty();
+  for (const std::string& name : names) {
+    const Tensor& stored = model.decoded.at(name)->stored;
+    if (!is_encoded(stored)) continue;
+    const std::optional<SchemeFamily> family = scheme_family_of(stored);
+    if ((family == SchemeFamily::Ggml && model.dialect->has_config()) ||
+        (family == SchemeFamily::Mlx && has_left_mlx))
+      fail(
+          "{} was stored for {}, but the model now has transformers' form; name a scheme, such as "
+          "{}",
+          name, family == SchemeFamily::Mlx ? "MLX" : "llama.cpp",
+          family == SchemeFamily::Mlx ? "mlx-q8" : "gguf-q8_0");
+  }
 }
 
 // Returns the weight whose form each changed one is to take. Weights that a server fuses share
@@ -59,6 +79,26 @@ Tensors forms_of_changed(const Checkpoint& model, const Names& names) {
   return forms;
 }
 
+// With fewer than 8 bits, a typical adapter moves most values by less than half a step.
+void report_rounding(const Tensors& forms, Diagnostics& diagnostics) {
+  const bool is_coarse = std::ranges::any_of(forms, [](const auto& entry) {
+    const Tensor& like = entry.second;
+    const Tensor& codes =
+        like.quantized() != nullptr ? like.quantized()->parts.front().tensor : like;
+    return codes.data()->size() < element_count(like.shape());
+  });
+  if (is_coarse)
+    diagnostics.report(
+        code::kRoundedChange,
+        "{} got fewer than 8 bits again, which can round most of a small change "
+        "away; `diff --values` says how much of it survives, and a scheme of 8 bits keeps more",
+        count_of(forms.size(), "changed weight"));
+  else if (!forms.empty())
+    diagnostics.report(code::kStepNote,
+                       "encoded {} again; `diff --values` says how much of the change survives",
+                       count_of(forms.size(), "changed weight"));
+}
+
 }  // namespace
 
 Checkpoint quantize_as_stored(Checkpoint model, const Node& arguments, StepContext& context) {
@@ -71,16 +111,13 @@ Checkpoint quantize_as_stored(Checkpoint model, const Node& arguments, StepConte
          "`same` gives weights the form that they had before `dequantize`, and none was decoded; "
          "name a scheme, or mark the step `optional: true`");
 
+  require_own_dialect(model, names);
+
   const Tensors forms = forms_of_changed(model, names);
   size_t kept = 0;
   for (const std::string& name : names) {
     const DecodedWeight known = *model.decoded.extract(name).mapped();
     const Tensor values = model.tensors.extract(name).mapped();
-    const QuantFormat* format = format_of(known.stored);
-    const bool is_of_gguf = format != nullptr ? format->declaration->method == QuantMethod::Ggml
-                                              : is_block_type(known.stored.dtype());
-    if (is_of_gguf && model.dialect->container() != "gguf")
-      fail("{} had a type that only GGUF holds; leave out `base`, or name a scheme", name);
     Tensor weight = is_encoded(known.stored) ? known.stored : values;
     kept += is_encoded(weight) && !forms.contains(name) ? 1 : 0;
     if (const auto form = forms.find(name); form != forms.end()) {
@@ -95,11 +132,7 @@ Checkpoint quantize_as_stored(Checkpoint model, const Node& arguments, StepConte
 
   if (kept > 0)
     context.report(code::kStepNote, "kept the stored bytes of {}", count_of(kept, "weight"));
-  if (!forms.empty())
-    context.report(code::kStepNote,
-                   "encoded {} again; rounding may lose a small change, and `diff --values` says "
-                   "how much of it survives",
-                   count_of(forms.size(), "changed weight"));
+  report_rounding(forms, context);
   return model;
 }
 

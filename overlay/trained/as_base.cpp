@@ -47,7 +47,7 @@ bool make_plain(Checkpoint& model, std::optional<Dtype> dtype, Diagnostics& diag
     was_quantized = true;
   }
   if (was_quantized) {
-    drop_leftover_scales(model.tensors);
+    set_aside_leftover_scales(model);
     erase_declaration(model);
   }
   return was_quantized;

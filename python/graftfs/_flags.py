@@ -16,12 +16,12 @@ _TAKES_PAIRS = ("graft", "rename")
 _OF_OPEN = (
     "set", "threads", "view", "for_", "allow", "shard_size", "strict", "cache", "cache_size",
     "store", "lazy", "offline", "log_level", "strip", "keep", "rename", "graft", "layers", "lora",
-    "cast", "dequantize", "quantize", "step", "base",
+    "cast", "dequantize", "quantize", "step", "base", "repack",
 )  # fmt: skip
 # These are steps only if their value is a dict or a list. Loaders have a `config` too.
 _OTHER_STEPS = (
     "copy", "experts", "blend", "concat", "split", "stack", "unstack", "permute", "resize", "add",
-    "scale", "zero", "config", "files", "expect", "repack",
+    "scale", "zero", "config", "files", "expect",
 )  # fmt: skip
 
 
@@ -76,7 +76,7 @@ def flags_of(keyword: str, value: Any) -> Iterator[str]:
         yield from (f"--set={key}={as_json(item)}" for key, item in value.items())
     elif isinstance(value, dict) and name in _TAKES_PAIRS and _has_only_pairs(value):
         yield from (f"--{name}={key}={item}" for key, item in value.items())
-    elif isinstance(value, (dict, list)):
+    elif isinstance(value, (dict, list)) or name == "repack":  # It has no flag of its own.
         yield f"--step={as_json(value if name == 'step' else {name: value})}"
     elif isinstance(value, int) and name == "umask":
         yield f"--umask={value:o}"

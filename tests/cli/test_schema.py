@@ -94,7 +94,7 @@ def test_help_shows_a_valid_example_and_the_keys_that_the_parser_takes(schema, h
 
 
 def test_the_manual_covers_every_step_and_key(helps):
-    pages = ("steps.md", "lora.md", "quantization.md")
+    pages = ("steps.md", "lora.md", "quantization.md", "downloads.md")
     manual = "".join((ROOT / "docs" / page).read_text() for page in pages)
     for name, text in helps.items():
         for word in [name, *re.findall(r"^  (\w+)  ", text, re.M)]:

@@ -93,6 +93,65 @@ def test_a_decoded_model_suits_both_loaders(converted, tmp_path):
     assert np.allclose(found, wanted, atol=0.01)
 
 
+def test_stacks_that_are_parameters_keep_their_codes(converted, tmp_path):
+    _, download = converted("qwen3.5-moe", q_bits=4)
+    step = "repack: {to: gguf, exact: false}"
+    graftfs("export", download, tmp_path / "out.gguf", "--step", step, "--strict")
+    view(tmp_path, str(download), {"dequantize": "f32"})
+    assert_answers_like(tmp_path / "out", tmp_path / "out.gguf", tmp_path, 0.06)
+    (listed,) = report("ls", tmp_path / "out.gguf")["views"]
+    assert {each["dtype"] for each in listed["tensors"] if "_exps" in each["name"]} == {"Q4_1"}
+
+
+def test_an_adapter_for_latent_attention_fits_a_download(converted, tmp_path):
+    original, download = converted("deepseek-v3", q_bits=8)
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(r=4, target_modules=["kv_b_proj"], init_lora_weights=False)
+    tuned = peft.get_peft_model(loaded(original), settings)
+    tuned.save_pretrained(tmp_path / "adapter")
+    steps = {"dequantize": "f32"}, {"lora": str(tmp_path / "adapter")}
+    view(tmp_path, str(download), *steps)
+    wanted = logits(tuned)
+    error = distance(logits(loaded(tmp_path / "out")), wanted)
+    assert error < distance(logits(loaded(original)), wanted) / 3
+    same = write_recipe(
+        tmp_path / "same.json", {"from": download, "steps": [*steps, {"quantize": "same"}]}
+    )
+    assert "name a scheme, such as mlx-q8" in refusal("plan", same)
+
+
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("kind", "rope"),
+    [
+        ("llama", {"rope_type": "llama3", "original_max_position_embeddings": 16, **LLAMA3}),
+        ("qwen3_moe", {"rope_type": "default"}),
+    ],
+)
+def test_mlx_lm_gets_the_settings_that_transformers_5_saved(tmp_path, kind, rope):
+    wanted = logits(make(kind, tmp_path / "base", rope_parameters=rope | {"rope_theta": 50.0}))
+    view(
+        tmp_path,
+        str(tmp_path / "base"),
+        {"quantize": {"scheme": "w8a16", "group_size": 32}},
+        {"repack": "mlx"},
+    )
+    found = load_model(tmp_path / "out")[0](mx.array([TOKENS]))[0]
+    assert distance(torch.tensor(np.array(found)), wanted) < 0.03
+
+
+def test_a_default_group_size_may_be_null(tmp_path):
+    source = make("llama", tmp_path / "base")
+    view(tmp_path, str(tmp_path / "base"), {"quantize": "mlx-q8"})
+    download = (tmp_path / "out").rename(tmp_path / "download")
+    override = {"model.layers.0.mlp.up_proj": {"group_size": None, "bits": 8, "mode": "affine"}}
+    edit_config(download, lambda config: config["quantization"].update(override))
+    view(tmp_path, str(download), {"dequantize": "f32"})
+    assert distance(logits(loaded(tmp_path / "out")), logits(source)) < 0.03
+
+
 def test_a_model_that_lost_its_tower_takes_only_text(converted, tmp_path):
     original, download = converted("qwen3.5")
     assert "mlx-left-out" in diagnostic_codes(download, "--for", "vllm")

@@ -1,4 +1,4 @@
-"""`quantize: same` on safetensors: untouched weights keep their bytes, and changed ones their form."""
+"""`quantize: same` on safetensors: weights keep their bytes or, if changed, their form."""
 
 import itertools
 import json
@@ -18,7 +18,15 @@ from compressed_tensors.quantization import (
     initialize_module_for_quantization,
     preset_name_to_scheme,
 )
-from harness import graftfs, read_config, read_tensors, refusal, report, write_model
+from harness import (
+    diagnostic_codes,
+    graftfs,
+    read_config,
+    read_tensors,
+    refusal,
+    report,
+    write_model,
+)
 from llmcompressor.entrypoints.model_free import lifecycle
 from quantized import (
     BLOCK_FP8,
@@ -128,16 +136,26 @@ def powers(*shape):
 # Each has the tensors, the declaration, and the relative error of its rounding.
 OTHER_FORMS = {
     "block FP8": (block_fp8("p", shape=(200, 300)), BLOCK_FP8, 0.03),
-    "FP8 with E8M0": ({"p.weight": random_fp8(1, 200, 300), "p.scale": powers(2, 3)}, BLOCK_FP8, 0.03),
-    "FP4 with E8M0": ({"p.weight": random_bytes(3, "I8", 70, 64), "p.scale": powers(70, 4)}, BLOCK_FP8, 0.2),
+    "FP8 with E8M0": (
+        {"p.weight": random_fp8(1, 200, 300), "p.scale": powers(2, 3)},
+        BLOCK_FP8,
+        0.03,
+    ),
+    "FP4 with E8M0": (
+        {"p.weight": random_bytes(3, "I8", 70, 64), "p.scale": powers(70, 4)},
+        BLOCK_FP8,
+        0.2,
+    ),
     "gpt-oss": (
-        {"p_blocks": random_bytes(1, "U8", 3, 70, 5, 16),
-         "p_scales": random_bytes(2, "U8", 3, 70, 5, low=115, high=120)},
+        {
+            "p_blocks": random_bytes(1, "U8", 3, 70, 5, 16),
+            "p_scales": random_bytes(2, "U8", 3, 70, 5, low=115, high=120),
+        },
         {"quant_method": "mxfp4"},
         0.2,
     ),
     "ModelOpt": (*modelopt(), 0.05),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("form", OTHER_FORMS)
@@ -200,6 +218,7 @@ def test_diff_says_how_much_of_an_adapter_survives(tmp_path, finetune, scheme, s
     assert low < share < high
 
     view = recipe(tmp_path, source, DECODE, lora, SAME)
+    assert ("rounded-change" in diagnostic_codes(view)) == (scheme == "mlx-q2")
     survival = report("diff", source, view, "--values", status=1)["views"][0]["survival"]
     assert survival["share"] == pytest.approx(share, abs=1e-3)
     assert survival["noise"] == pytest.approx(

@@ -207,9 +207,9 @@ TEST(Dialects, AdmitTheStepsThatTheManualLists) {
       refused.push_back(step.name);
     }
   }
-  EXPECT_THAT(refused, testing::UnorderedElementsAre("experts", "lora", "blend", "cast",
-                                                     "dequantize", "concat", "split", "stack",
-                                                     "unstack", "permute", "resize", "config"));
+  EXPECT_THAT(refused,
+              testing::UnorderedElementsAre("experts", "blend", "cast", "concat", "split", "stack",
+                                            "unstack", "permute", "resize", "config"));
 }
 
 }  // namespace

@@ -460,10 +460,11 @@ Checkpoint converted_for_llama_cpp(Checkpoint model, BlockMover* mover, Diagnost
   const ModelLayout layout(model);
   Diagnostics found;
   check_against_config(model, layout, found);
-  // The notes concern the source's loaders, and not llama.cpp. Weights that `repack` has restored
-  // are no longer in the config.
+  // The notes concern the source's loaders, and not llama.cpp. Weights that `repack` has restored,
+  // or that have come back from MLX, are no longer in the config.
   std::erase_if(found.all, [&](const Diagnostic& each) {
-    return each.is_note() || (mover != nullptr && each.code == code::kQuantizationConfig);
+    return each.is_note() ||
+           ((mover != nullptr || model.is_converted) && each.code == code::kQuantizationConfig);
   });
   for (Diagnostic& each : found.all) {
     if (each.code != code::kUnusedWeights) continue;

@@ -120,8 +120,7 @@ HeldParts guessed_parts(const LoraAdapter& adapter, const Checkpoint& model) {
   if (fitting.empty())
     fail(
         "the model is no part of a diffusion pipeline that the adapter has factors for; if it is "
-        "an "
-        "adapter of PEFT, name the folder that has its {}",
+        "an adapter of PEFT, name the folder that has its {}",
         kAdapterConfigFile);
   fail(step_key("part"),
        "cannot tell which part of a pipeline the model is, and the adapter's factors for {} may "

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/text.h"
 #include "overlay/model/quant/forms.h"
 #include "overlay/model/quant/gptq_config.h"
 
@@ -33,7 +34,8 @@ void visit_declarations(Json& config, const Visit& visit) {
         visit(holder, key);
 }
 
-QuantMethod method_named(std::string_view name) {
+QuantMethod method_named(std::string_view given) {
+  const std::string name = lower_case(given);
   if (name.starts_with("modelopt")) return QuantMethod::ModelOpt;
   if (name == "intel/auto-round") return QuantMethod::AutoRound;
   for (const WeightForm& form : weight_forms())
@@ -83,7 +85,7 @@ void read_column_method(const Checkpoint& checkpoint, Declaration& declaration) 
     const bool decides =
         declaration.method == QuantMethod::Undeclared && has_column_codes(checkpoint.tensors);
     if (!decides && !is_by_columns(declaration.method)) continue;
-    Json content = checkpoint.try_read_json(file);
+    Json content = decides ? checkpoint.read_json(file) : checkpoint.try_read_json(file);
     if (content.empty()) continue;
     const std::string name =
         content.contains("quant_method") ? text_at(content, "quant_method") : implied;

@@ -23,6 +23,9 @@ SettingsPtr read_mlx_settings(const Json& given) {
   for (const char* key : {"group_size", "bits", "mode", "global_scale"})
     if (given.contains(key)) json[key] = given[key];
   if (!json.contains("mode")) json["mode"] = "affine";
+  // mlx_lm.convert writes null for its default in a model of mixed bits.
+  if (json["mode"] == "affine" && given.contains("group_size") && json["group_size"].is_null())
+    json["group_size"] = 64;
   return settings_from(std::move(json), {"group_size", "bits", "mode", "global_scale"});
 }
 

@@ -153,8 +153,8 @@ DataPtr checked_symmetric(DataPtr data, const Tensor& stored, ZeroCoding coding)
                       if (!coder.is_symmetric(zeros))
                         fail(
                             "{} has zero points of its own, although the config calls the weight "
-                            "symmetric; correct "
-                            "`sym` or `zero_point` in the source's config, or use `dequantize`",
+                            "symmetric; correct `sym` or `zero_point` in the source's config, or "
+                            "use `dequantize`",
                             zeros.origin());
                     });
 }
