@@ -271,6 +271,7 @@ TOWERS = {
     "qwen3_5": TOWER
     | {"depth": 1, "num_heads": 2, "num_position_embeddings": 4, "out_hidden_size": 256},
 }
+TOWERS["qwen3_5_moe"] = TOWERS["qwen3_5"]
 
 
 def edit_config(folder, change, name="config.json"):
@@ -324,8 +325,9 @@ def as_transformers_4(config):
     text["rope_scaling"] = None if rope == {"type": "default"} else rope
 
 
-def write_family(folder, family, seed=0, dtype=torch.bfloat16, **changes):
+def write_family(folder, family, seed=0, dtype=torch.bfloat16, wrapper=None, **changes):
     model_type, tokenizer, own = FAMILIES[family]
+    model_type = wrapper or model_type
     settings = json.loads(json.dumps(SIZES | own | changes))
     if model_type in TOWERS:
         config = transformers.AutoConfig.for_model(

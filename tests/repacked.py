@@ -36,17 +36,8 @@ UNQUANTIZED = [
 
 
 def write_family(folder, family, dtype):
-    """With rows that groups divide, and the older keys that mlx-lm reads."""
-    gguf_models.write_family(folder, family, dtype=dtype, **CHANGES.get(family, {}))
-
-    def add_older_keys(config):
-        if theta := config.get("rope_parameters", {}).get("rope_theta"):
-            config["rope_theta"] = theta
-        if family == "qwen3-moe":
-            config["num_experts"] = config["num_local_experts"]
-
-    gguf_models.edit_config(folder, add_older_keys)
-    return folder
+    """With rows that groups divide."""
+    return gguf_models.write_family(folder, family, dtype=dtype, **CHANGES.get(family, {}))
 
 
 def by_auto_round(model, out, kind, **options):

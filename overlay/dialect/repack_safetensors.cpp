@@ -38,11 +38,13 @@ bool place_cache_scales(Tensors& tensors) {
 }
 
 // The check of a finished MLX model allows other names, so it would miss these.
-void check_before_mlx(const Checkpoint& model, const ModelLayout& layout,
-                      Diagnostics& diagnostics) {
+void check_before_mlx(const Checkpoint& model, Diagnostics& diagnostics) {
   if (model.dialect == &mlx_dialect()) return;
+  // Only GPTQ's own loaders take the bias that it may give every layer.
+  Checkpoint undeclared = model;
+  erase_declaration(undeclared);
   Diagnostics found;
-  check_whole_model(model, layout, false, found);
+  check_whole_model(undeclared, ModelLayout(undeclared), false, found);
   std::erase_if(found.all, [](const Diagnostic& each) {
     return !each.loaders.empty() || each.code == code::kWeightShape;
   });
@@ -265,7 +267,7 @@ Checkpoint TransformersDialect::repack(Checkpoint model, const Node& arguments,
   const bool has_cache_scales = place_cache_scales(model.tensors);
 
   const ModelLayout layout(model);
-  if (family == SchemeFamily::Mlx) check_before_mlx(model, layout, context);
+  if (family == SchemeFamily::Mlx) check_before_mlx(model, context);
   Names names =
       ModelRepacker(model, layout, family, arguments.at("exact").boolean(), has_cache_scales)
           .run(context);

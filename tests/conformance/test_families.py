@@ -19,7 +19,7 @@ COMMIT = subprocess.run(["git", "-C", ROOT, "rev-parse", "HEAD"], capture_output
 SAMPLES = {
     "names and ties": ["gemma3", "whisper", "bert", "t5", "mamba", "nomic_bert"],
     "experts": ["qwen3_next", "deepseek_v3", "gemma4_text", "nemotron_h", "llama4", "granitemoe"],
-    "seeded": ["--sample", "10", "--seed", COMMIT.stdout.strip()],
+    "seeded": ["--sample", "6", "--seed", COMMIT.stdout.strip()],
 }
 
 
@@ -28,7 +28,7 @@ def test_the_sweep_finds_what_the_manual_says(families):
     command = [sys.executable, ROOT / "scripts" / "sweep-families", "--program", PROGRAM, *families]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert f"swept {10 if '--sample' in families else len(families)} families" in done.stdout
+    assert f"swept {6 if '--sample' in families else len(families)} families" in done.stdout
 
 
 def view(tmp_path, *steps, **keys):

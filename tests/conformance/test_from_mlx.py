@@ -40,7 +40,9 @@ def converted(tmp_path_factory):
 
     @functools.cache
     def original(family):
-        return write_family(root / family, family, dtype=torch.float32)
+        # mlx-lm knows this family only with its tower.
+        wrapper = "qwen3_5_moe" if family == "qwen3.5-moe" else None
+        return write_family(root / family, family, dtype=torch.float32, wrapper=wrapper)
 
     @functools.cache
     def convert(family, **options):

@@ -11,7 +11,15 @@ import repacked
 import torch
 from compressed_tensors.entrypoints.convert import AutoAWQConverter, ModelOptNvfp4Converter
 from gguf_models import edit_config, edit_tensors
-from harness import graftfs, read_config, read_tensors, refusal, report
+from harness import (
+    diagnostic_codes,
+    graftfs,
+    read_config,
+    read_tensors,
+    refusal,
+    report,
+    write_recipe,
+)
 from repacked import (
     by_auto_round,
     by_compressed_tensors,
@@ -128,6 +136,15 @@ def loaded(start, folder, target, *steps):
     return load(exported(start, folder, *steps))
 
 
+def reference(start, folder, target, *steps):
+    """mlx-lm needs to be told of a model that is not in its own format."""
+    if target != MLX:
+        return loaded(start, folder, target, *steps)
+    recipe = {"from": start, "steps": steps, "for": "mlx-lm"}
+    graftfs("export", write_recipe(folder.with_suffix(".json"), recipe), folder)
+    return repacked.in_mlx(folder)
+
+
 def distance(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
@@ -148,12 +165,19 @@ def test_the_loader_gets_the_values_and_answers_of_the_source(source, tmp_path, 
     is_unrounded = kind.startswith("Q") and target == MLX
     plain = [{"dequantize": "f32" if is_unrounded else dtype}]
     plain += [{"quantize": f"gguf-{dtype}"}] if target == GGUF else []
-    expected, expected_logits = loaded(start, tmp_path / "plain", target, *plain)
+    expected, expected_logits = reference(start, tmp_path / "plain", target, *plain)
     for name, values in expected.items():
         pair = torch.tensor(np.stack([weights[name], values]))
         assert torch.equal(*(pair if is_unrounded else pair.to(DTYPES[dtype]))), name
     # llama.cpp rounds the inputs of quantized weights.
     assert distance(logits, expected_logits) < (0.1 if target == GGUF else 0.04)
+
+
+def test_a_bias_that_only_gptq_loaders_take_is_reported(source, tmp_path):
+    start = shutil.copytree(source("qwen3", "gptq"), tmp_path / "biased")
+    bias = {"model.layers.0.mlp.down_proj.bias": torch.zeros(256)}
+    edit_tensors(start, lambda tensors: tensors.update(bias))
+    assert "unused-weights" in diagnostic_codes(start, "--step", "repack: mlx")
 
 
 def test_mlx_moves_to_q4_1(source, tmp_path):
@@ -178,7 +202,8 @@ def test_the_experts_of_gpt_oss_move_as_mlx_lm_reads_them(tmp_path):
     start = repacked.write_family(tmp_path / "gpt-oss", "gpt-oss", torch.bfloat16)
     edit_tensors(start, as_mxfp4)
     edit_config(start, lambda config: config.update(quantization_config={"quant_method": "mxfp4"}))
-    ours, theirs = loaded(start, tmp_path / "mlx", MLX, repack(MLX)), repacked.in_mlx(start)
+    ours = loaded(start, tmp_path / "mlx", MLX, repack(MLX))
+    theirs = reference(start, tmp_path / "stored", MLX)
     assert all(np.array_equal(ours[0][name], values) for name, values in theirs[0].items())
     assert distance(ours[1], theirs[1]) < 0.04
     files = [
