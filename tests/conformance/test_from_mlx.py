@@ -33,6 +33,20 @@ def as_mlx_lm_reads_gpt_oss(tensors):
         tensors[f"{name}.weight"] = tensors.pop(name).mT.contiguous()
 
 
+def with_stacked_experts(tensors):
+    """As Qwen3.5 is published."""
+    for first in [name for name in tensors if name.endswith(".0.down_proj.weight")]:
+        holder = first.removesuffix(".0.down_proj.weight")
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{holder}.{n}.{kind}_proj.weight") for n in range(4)])
+            for kind in ("gate", "up", "down")
+        )
+        tensors |= {f"{holder}.gate_up_proj": torch.cat([gate, up], 1), f"{holder}.down_proj": down}
+
+
+AS_PUBLISHED = {"gpt-oss": as_mlx_lm_reads_gpt_oss, "qwen3.5-moe": with_stacked_experts}
+
+
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     """Gives a family's original, and what mlx_lm.convert makes of it."""
@@ -47,9 +61,9 @@ def converted(tmp_path_factory):
     @functools.cache
     def convert(family, **options):
         source, out = original(family), root / "-".join([family, "mlx", *options])
-        if family == "gpt-oss":
-            source = shutil.copytree(source, root / "upright")
-            edit_tensors(source, as_mlx_lm_reads_gpt_oss)
+        if family in AS_PUBLISHED:
+            source = shutil.copytree(source, root / f"{family}-published")
+            edit_tensors(source, AS_PUBLISHED[family])
         mlx_lm.convert(str(source), str(out), quantize=bool(options), q_group_size=32, **options)
         return original(family), out
 

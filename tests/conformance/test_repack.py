@@ -18,7 +18,6 @@ from harness import (
     read_tensors,
     refusal,
     report,
-    write_recipe,
 )
 from repacked import (
     by_auto_round,
@@ -140,8 +139,7 @@ def reference(start, folder, target, *steps):
     """mlx-lm needs to be told of a model that is not in its own format."""
     if target != MLX:
         return loaded(start, folder, target, *steps)
-    recipe = {"from": start, "steps": steps, "for": "mlx-lm"}
-    graftfs("export", write_recipe(folder.with_suffix(".json"), recipe), folder)
+    graftfs("export", with_steps(start, *steps), folder, "--for", "mlx-lm")
     return repacked.in_mlx(folder)
 
 
