@@ -165,7 +165,7 @@ def write_quantized(folder: Path, size: Size, method: str) -> None:
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for name, shape in shard.items():
             if name.endswith("_proj.weight"):
                 module = name.removesuffix("weight")

@@ -11,6 +11,12 @@ namespace graftfs {
 // Exact widening of BF16, F16, F32 and every F8 dtype. NaN and infinity are carried through.
 void widen(Dtype dtype, ConstBytes in, std::span<float> out);
 
+inline std::vector<float> floats_in(Dtype dtype, ConstBytes in) {
+  std::vector<float> values(in.size() / dtype_width(dtype));
+  widen(dtype, in, values);
+  return values;
+}
+
 // Rounds to BF16, F16 or F32, ties to even.
 [[nodiscard]] bool narrow(std::span<const float> in, Dtype dtype, Bytes out);
 

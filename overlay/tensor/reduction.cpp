@@ -71,6 +71,12 @@ void Reduction::set_value(ConstBytes value) const {
   ready_ = true;
 }
 
+float Reduction::number() const {
+  float result = 0;
+  std::memcpy(&result, value().data(), sizeof result);
+  return result;
+}
+
 ConstBytes Reduction::value() const {
   if (ready_) return value_;
   const std::lock_guard lock(mutex_);

@@ -39,6 +39,8 @@ class Reduction : public std::enable_shared_from_this<Reduction> {
   void set_value(ConstBytes value) const;
   // Unless it is ready, this thread computes it alone. Only `verify` relies on that.
   ConstBytes value() const;
+  // The same, for a value that is one F32.
+  float number() const;
 
  protected:
   virtual Summary summarize_range(const Data& input, ByteRange range) const = 0;

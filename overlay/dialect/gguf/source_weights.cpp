@@ -33,9 +33,7 @@ std::vector<float> values_of_small(const Tensor& tensor) {
   if (!is_plain_float(tensor.dtype()) || element_count(tensor.shape()) > kMostValues)
     fail("{} {} is not a list of at most {}", dtype_name(tensor.dtype()),
          shape_text(tensor.shape()), count_of(kMostValues, "float"));
-  std::vector<float> values(element_count(tensor.shape()));
-  widen(tensor.dtype(), bytes_of(read_all(*tensor.data())), values);
-  return values;
+  return floats_in(tensor.dtype(), bytes_of(read_all(*tensor.data())));
 }
 
 void require_known_conversion(const GgufModel& gguf, std::string_view cure) {

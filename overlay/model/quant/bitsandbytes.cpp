@@ -91,7 +91,7 @@ Shape recognize_nibbles(QuantFormat& format, const Quantized& weight) {
                      dtype->second};
   format.name = "bitsandbytes-" + type;
 
-  const Shape shape = shape_in_state(state);
+  Shape shape = shape_in_state(state);
   const uint64_t count = element_count(shape), blocks = ceil_div(count, format.encoding.group_size);
   if (const uint64_t size = weight.parts.front().tensor.data()->size(); size != ceil_div(count, 2))
     fail("its quant_state gives the shape {}, but it has {} of codes", shape_text(shape),
@@ -204,16 +204,7 @@ class MeanOfFloats final : public Reduction {
 };
 
 float mean_of(const Pass& pass) {
-  float mean = 0;
-  if (!pass.job.reductions().empty())
-    std::memcpy(&mean, pass.job.reductions()[0]->value().data(), sizeof mean);
-  return mean;
-}
-
-std::vector<float> widened_input(const Pass& pass, Dtype dtype) {
-  std::vector<float> values(pass.in[0].size() / dtype_width(dtype));
-  widen(dtype, pass.in[0], values);
-  return values;
+  return pass.job.reductions().empty() ? 0 : pass.job.reductions()[0]->number();
 }
 
 // Returns the codes and the magnitudes of the values, less their mean if one is given.
@@ -223,7 +214,7 @@ std::vector<DataPtr> encode_with_map(const Tensor& values, const DataPtr& map, u
   const uint64_t count = element_count(values.shape()), blocks = ceil_div(count, block_size);
   const uint64_t per_byte = map->size() == 16 * sizeof(float) ? 2 : 1;
   const auto kernel = [=](const Pass& pass) {
-    std::vector<float> wide = widened_input(pass, dtype);
+    std::vector<float> wide = floats_in(dtype, pass.in[0]);
     if (const float offset = mean_of(pass); offset != 0)
       for (float& value : wide) value -= offset;
     return encode_by_table(wide, read_quant_map(pass, 1), block_size, pass.out[0], pass.out[1]);
@@ -335,7 +326,7 @@ Tensor encode_bytes(const Tensor& values, const Tensor& like) {
     fail("its shape {} does not fit bitsandbytes-int8; `skip` it", shape_text(shape));
   const uint64_t rows = shape[0], columns = shape[1];
   const auto kernel = [columns](const Pass& pass) {
-    return encode_over_127(widened_input(pass, Dtype::F16), columns, pass.out[0], pass.out[1]);
+    return encode_over_127(floats_in(Dtype::F16, pass.in[0]), columns, pass.out[0], pass.out[1]);
   };
   // The library rounds a weight to F16 first.
   const auto outputs = make_job({.label = "quantize as bitsandbytes-int8",

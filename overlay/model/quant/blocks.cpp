@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 #include "base/error.h"
 #include "codec/arithmetic.h"
@@ -86,9 +85,8 @@ std::array<Tensor, 2> scales_for(const Tensor& values, const Tensor& before, Dty
     std::vector<float> scales(pass.count), reciprocals;
     widen(Dtype::F32, pass.in[0], scales);
     for (float& scale : scales) {
-      float largest = 0;
-      if (const auto& all = pass.job.reductions(); !all.empty())
-        std::memcpy(&largest, all[pass.first + reciprocals.size()]->value().data(), sizeof largest);
+      const auto& all = pass.job.reductions();
+      const float largest = all.empty() ? 0 : all[pass.first + reciprocals.size()]->number();
       scale = refitted_scale(scale, largest, dtype);
       reciprocals.push_back(1 / scale);
     }

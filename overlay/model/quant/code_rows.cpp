@@ -21,12 +21,6 @@ Shape with_columns(Shape shape, uint64_t columns) {
   return shape;
 }
 
-std::vector<float> floats_in(Dtype dtype, ConstBytes bytes) {
-  std::vector<float> values(bytes.size() / dtype_width(dtype));
-  widen(dtype, bytes, values);
-  return values;
-}
-
 CodeRows rows_of_blocks(const Tensor& blocks) {
   const Dtype type = blocks.dtype();
   const std::optional<Encoding> encoding = stream_encoding(type);
@@ -112,7 +106,7 @@ Tensor repeated(const Tensor& grid, Shape shape, uint64_t down, uint64_t across)
 }
 
 // Computes each value of a tensor of `dtype` from those of `first` and `second` at its place.
-Tensor combined(std::string label, const Tensor& first, const Tensor& second, Dtype dtype,
+Tensor combined(const std::string& label, const Tensor& first, const Tensor& second, Dtype dtype,
                 const auto& combine) {
   const Dtype from = first.dtype();
   const auto kernel = [=](const Pass& pass) {
@@ -122,7 +116,7 @@ Tensor combined(std::string label, const Tensor& first, const Tensor& second, Dt
   };
   return {
       dtype, first.shape(),
-      make_job({.label = std::move(label),
+      make_job({.label = label,
                 .definition = fmt::format("1 {} {}", dtype_name(from), dtype_name(dtype)),
                 .units = element_count(first.shape()),
                 .inputs = {{first.data(), dtype_width(from)}, {second.data(), dtype_width(from)}},

@@ -1,7 +1,6 @@
 // Encodes values in the form of a weight that `decode_codes` reads.
 
 #include <algorithm>
-#include <cstring>
 #include <numeric>
 
 #include "base/error.h"
@@ -21,8 +20,7 @@ constexpr uint64_t kRowsOfWholeWords = 32;  // Zero points that run down a colum
 // Returns magnitude / range as one number of that dtype, or its reciprocal.
 DataPtr scale_of_magnitude(const ReductionPtr& magnitude, float range, bool inverts, Dtype dtype) {
   const auto kernel = [=](const Pass& pass) {
-    float peak = 0;
-    std::memcpy(&peak, pass.job.reductions()[0]->value().data(), sizeof peak);
+    const float peak = pass.job.reductions()[0]->number();
     const float scale = peak == 0 ? 1 : inverts ? range / peak : peak / range;
     return narrow({&scale, 1}, dtype, pass.out[0]);
   };

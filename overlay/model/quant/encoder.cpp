@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstring>
 
 #include "base/buffer.h"
 #include "base/error.h"
@@ -177,7 +176,7 @@ Encoder::Layout& Encoder::layout_of(Dtype dtype, const Shape& shape) {
   const auto kernel = [scheme = scheme_, dtype, shape](const Pass& pass) {
     EncodeRun run{dtype, shape, pass.in[0], 0};
     if (const auto& reductions = pass.job.reductions(); !reductions.empty())
-      std::memcpy(&run.shared_magnitude, reductions[0]->value().data(), sizeof(float));
+      run.shared_magnitude = reductions[0]->number();
     return scheme->encode(run, pass.out);
   };
   const uint64_t unit_elements = scheme_->unit_elements(shape);

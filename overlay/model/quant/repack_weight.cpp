@@ -228,7 +228,7 @@ Tensor WeightPacker::pack_compressed(CodeRows rows) {
   // Without this, transformers expects zero points that are not packed.
   if (rows.packed_zero_points) config["dequantize"] = true;
   if (has_cache_scales_) config["kv_cache_scheme"] = static_fp8_settings();
-  return join(std::move(declaration), std::move(weight.parts));
+  return join(declaration, std::move(weight.parts));
 }
 
 Tensor WeightPacker::pack_mlx(CodeRows rows) {
@@ -267,10 +267,10 @@ Tensor WeightPacker::pack_mlx(CodeRows rows) {
 }
 
 // The result is recognized like a stored weight, so that it decodes as its export would.
-Tensor WeightPacker::join(Declaration declaration, std::vector<QuantizedPart> parts) {
+Tensor WeightPacker::join(const Declaration& declaration, std::vector<QuantizedPart> parts) {
   const std::string key = declaration.config.dump();
-  Tensor weight = recognizers_.try_emplace(key, std::move(declaration))
-                      .first->second.join("", std::move(parts));
+  Tensor weight =
+      recognizers_.try_emplace(key, declaration).first->second.join("", std::move(parts));
   if (const std::string& problem = format_of(weight)->problem; !problem.empty())
     throw NoCounterpart(problem);
   return weight;

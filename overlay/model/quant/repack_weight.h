@@ -20,7 +20,7 @@ class WeightPacker {
  private:
   Tensor pack_compressed(CodeRows rows);
   Tensor pack_mlx(CodeRows rows);
-  Tensor join(Declaration declaration, std::vector<QuantizedPart> parts);
+  Tensor join(const Declaration& declaration, std::vector<QuantizedPart> parts);
 
   SchemeFamily family_;
   bool exact_, has_cache_scales_;

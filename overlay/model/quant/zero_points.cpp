@@ -98,7 +98,7 @@ class ZeroCoder {
 };
 
 // `change` gets the whole input too, which it may read only if `reads_whole` is set.
-Tensor changed_zeros(const Tensor& zeros, std::string label, const ZeroCoder& coder,
+Tensor changed_zeros(const Tensor& zeros, const std::string& label, const ZeroCoder& coder,
                      bool reads_whole, const auto& change) {
   const uint64_t size = zeros.data()->size();
   const auto kernel = [change](const Pass& pass) {
@@ -111,7 +111,7 @@ Tensor changed_zeros(const Tensor& zeros, std::string label, const ZeroCoder& co
     }
     return true;
   };
-  JobSpec spec{.label = std::move(label),
+  JobSpec spec{.label = label,
                .definition = coder.definition(),
                .units = ceil_div(size, kThreeWordBytes),
                .inputs = {{zeros.data(), kThreeWordBytes}},
