@@ -9,8 +9,10 @@ namespace {
 void spell_rope(Json& settings, const std::string& model_type) {
   const Json rope = value_at(settings, "rope_parameters");
   const bool is_by_layer = rope.contains("full_attention");
-  // The other families with a RoPE for each kind of layer never had other keys.
-  if (is_by_layer && !contains_any(model_type, {"gemma3", "olmo3"})) return;
+  // Qwen3.5 and the other families with a RoPE for each kind of layer never had other keys.
+  if (is_by_layer ? !contains_any(model_type, {"gemma3", "olmo3"})
+                  : model_type.starts_with("qwen3_5"))
+    return;
   const Json& full = is_by_layer ? rope["full_attention"] : rope;
   for (const auto& [key, value] :
        {std::pair{"rope_theta", &value_at(full, "rope_theta")},

@@ -1,5 +1,7 @@
 #include "overlay/tensor/reduction.h"
 
+#include <cstring>
+
 namespace graftfs {
 namespace {
 
