@@ -115,6 +115,9 @@ def test_a_checkpoints_own_config_gives_the_stored_names(runs, kind, export, tmp
     ],
 )
 def test_what_loading_converts_is_converted_back(name, export, tmp_path, monkeypatch):
+    # The import sets these, and they must not reach the worker's later tests.
+    for variable in ("HF_HUB_OFFLINE", "MLX_DISABLE_COMPILE"):
+        monkeypatch.setenv(variable, "1")
     monkeypatch.syspath_prepend(harness.ROOT / "scripts")
     from families.tiny import Family
 
