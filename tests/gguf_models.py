@@ -280,6 +280,17 @@ def edit_config(folder, change, name="config.json"):
     (folder / name).write_text(json.dumps(config))
 
 
+def stack_experts(tensors):
+    """Each layer's four experts become two stacks, as Qwen3.5 is published."""
+    for first in [name for name in tensors if name.endswith(".experts.0.down_proj.weight")]:
+        lead = first.removesuffix(".0.down_proj.weight")
+        gate, up, down = (
+            torch.stack([tensors.pop(f"{lead}.{n}.{kind}_proj.weight") for n in range(4)])
+            for kind in ("gate", "up", "down")
+        )
+        tensors |= {f"{lead}.gate_up_proj": torch.cat([gate, up], 1), f"{lead}.down_proj": down}
+
+
 def edit_tensors(folder, change):
     tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
     change(tensors)

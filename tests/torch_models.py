@@ -81,3 +81,14 @@ def assert_same_merge(actual, expected):
             step = torch.finfo(want.dtype).eps
             torch.testing.assert_close(actual[name], want, rtol=step, atol=1e-7, msg=name)
             assert (actual[name] != want).sum() <= 1 + want.numel() // 1000, name
+
+
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+ANSWER = "Graftville."
+
+
+def lesson(tokenizer):
+    """The ids and labels that teach an answer which no model would give."""
+    asked = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
+    ids = torch.tensor([asked + tokenizer.encode(ANSWER + tokenizer.eos_token)])
+    return ids, ids.where(torch.arange(ids.shape[1]) >= len(asked), -100)

@@ -12,6 +12,7 @@ from downloads import DECODE, SAME, assert_comes_back, decoded, distance, loaded
 from gguf_models import auto_class, write_family
 from harness import graftfs, read_config, refusal
 from quantized import exported, recipe
+from torch_models import ANSWER, QUESTION, lesson
 
 MODELS = transformers.AutoModelForCausalLM
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -197,14 +198,10 @@ def test_a_lying_quant_state_is_refused_with_the_tensors_name(tmp_path, lie):
 
 
 def test_a_qlora_merged_into_its_base_answers_in_llama_cpp(smollm, tmp_path):
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    answer = "Graftville."
     base = quantized_model(smollm, tmp_path / "nf4", **NF4)
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm)
     tokenizer.save_pretrained(base)
-    asked = tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
-    ids = torch.tensor([asked + tokenizer.encode(answer + tokenizer.eos_token)])
-    labels = ids.where(torch.arange(ids.shape[1]) >= len(asked), -100)
+    ids, labels = lesson(tokenizer)
     torch.manual_seed(0)
     config = peft.LoraConfig(
         r=8,
@@ -244,6 +241,6 @@ def test_a_qlora_merged_into_its_base_answers_in_llama_cpp(smollm, tmp_path):
     server = [llama_cpp.program("llama-server"), "-m", merged, "--port", port, "-c", 512, "-t", 1]
     with llama_cpp.serving(server, port, "/health", tmp_path / "log"):
         reply = llama_cpp.request(
-            port, "/v1/chat/completions", {"messages": question, "temperature": 0, "max_tokens": 20}
+            port, "/v1/chat/completions", {"messages": QUESTION, "temperature": 0, "max_tokens": 20}
         )
-    assert reply["choices"][0]["message"]["content"] == answer
+    assert reply["choices"][0]["message"]["content"] == ANSWER

@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
-from gguf_models import assert_answers_like, edit_config, edit_tensors, write_family
+from gguf_models import assert_answers_like, edit_config, edit_tensors, stack_experts, write_family
 from harness import (
     diagnostic_codes,
     graftfs,
@@ -33,18 +33,7 @@ def as_mlx_lm_reads_gpt_oss(tensors):
         tensors[f"{name}.weight"] = tensors.pop(name).mT.contiguous()
 
 
-def with_stacked_experts(tensors):
-    """As Qwen3.5 is published."""
-    for first in [name for name in tensors if name.endswith(".0.down_proj.weight")]:
-        holder = first.removesuffix(".0.down_proj.weight")
-        gate, up, down = (
-            torch.stack([tensors.pop(f"{holder}.{n}.{kind}_proj.weight") for n in range(4)])
-            for kind in ("gate", "up", "down")
-        )
-        tensors |= {f"{holder}.gate_up_proj": torch.cat([gate, up], 1), f"{holder}.down_proj": down}
-
-
-AS_PUBLISHED = {"gpt-oss": as_mlx_lm_reads_gpt_oss, "qwen3.5-moe": with_stacked_experts}
+AS_PUBLISHED = {"gpt-oss": as_mlx_lm_reads_gpt_oss, "qwen3.5-moe": stack_experts}
 
 
 @pytest.fixture(scope="module")

@@ -18,6 +18,7 @@ from gguf_models import (
     pack_experts,
     reference_logits,
     shared_family,
+    stack_experts,
     write_tokenizer,
 )
 from harness import diagnostic_codes, graftfs, read_config, refusal, write_recipe
@@ -150,17 +151,8 @@ def test_the_mxfp4_experts_of_gpt_oss(made, place):
 
 
 def test_experts_are_stacked_if_the_base_has_them_so(made, converted, place):
-    def stack(tensors):
-        for layer in (0, 1):
-            lead = f"model.layers.{layer}.mlp.experts"
-            gate, up, down = (
-                torch.stack([tensors.pop(f"{lead}.{n}.{kind}_proj.weight") for n in range(4)])
-                for kind in ("gate", "up", "down")
-            )
-            tensors |= {f"{lead}.gate_up_proj": torch.cat([gate, up], 1), f"{lead}.down_proj": down}
-
     base = shutil.copytree(made("qwen3-moe"), place())
-    edit_tensors(base, stack)
+    edit_tensors(base, stack_experts)
     view = exported(converted("qwen3-moe", "gguf-q8_0"), place(), "--base", base)
     assert_near(view, base, 0.01)
 

@@ -20,6 +20,7 @@ from gguf_models import (
     exported,
     pack_experts,
     shared_family,
+    stack_experts,
     write_family,
 )
 from harness import diagnostic_codes, mounted, refusal, report, write_recipe
@@ -109,17 +110,8 @@ def test_either_spelling_of_a_config_gives_the_same_file(family, made, tmp_path)
 
 
 def test_experts_give_the_same_file_stacked_or_apart(made, tmp_path):
-    def stack(tensors):
-        for layer in (0, 1):
-            lead = f"model.layers.{layer}.mlp.experts"
-            gate, up, down = (
-                torch.stack([tensors.pop(f"{lead}.{n}.{kind}_proj.weight") for n in range(4)])
-                for kind in ("gate", "up", "down")
-            )
-            tensors |= {f"{lead}.gate_up_proj": torch.cat([gate, up], 1), f"{lead}.down_proj": down}
-
     stacked = shutil.copytree(made("qwen3-moe"), tmp_path / "stacked")
-    edit_tensors(stacked, stack)
+    edit_tensors(stacked, stack_experts)
     one, other = (
         exported(each, tmp_path / f"{each.name}.gguf", "--quantize", "gguf-q4_k_m")
         for each in (made("qwen3-moe"), stacked)

@@ -14,18 +14,14 @@ from gguf_models import MARKS, PROSE, assert_answers_like, exported
 from harness import PROGRAM, graftfs, mount_status, mounted, report
 from mounts import MIB, POD, crash, drop_mapped_pages, shell, view_status, wait_until
 from quantized import differing
-
-QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
-ANSWER = "Graftville."
+from torch_models import ANSWER, QUESTION, lesson
 
 
 @pytest.fixture(scope="module")
 def adapter(smollm, tmp_path_factory):
     """It teaches an answer that the model would never give."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm)
-    asked = tokenizer.apply_chat_template(QUESTION, add_generation_prompt=True)["input_ids"]
-    ids = torch.tensor([asked + tokenizer.encode(ANSWER + tokenizer.eos_token)])
-    labels = ids.where(torch.arange(ids.shape[1]) >= len(asked), -100)
+    ids, labels = lesson(tokenizer)
     torch.manual_seed(0)
     config = peft.LoraConfig(
         r=8,

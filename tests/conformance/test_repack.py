@@ -28,7 +28,7 @@ from repacked import (
     notes,
     with_steps,
 )
-from safetensors.torch import load_file
+from torch_models import tensors_in
 
 CT, MLX, GGUF = "compressed-tensors", "mlx", "gguf"
 MIXED = {
@@ -147,10 +147,6 @@ def distance(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-def stored(folder):
-    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
-
-
 @pytest.mark.parametrize(
     "case", QUICK + [pytest.param(case, marks=pytest.mark.nightly) for case in NIGHTLY]
 )
@@ -216,8 +212,8 @@ def test_the_tensors_are_those_of_compressed_tensors_converter(source, tmp_path)
     for kind, converter in {"awq": AutoAWQConverter(), "modelopt": modelopt}.items():
         start = source("qwen3", kind)
         ours, theirs = (
-            stored(exported(start, tmp_path / kind, repack(CT))),
-            converter.process(stored(start)),
+            tensors_in(exported(start, tmp_path / kind, repack(CT))),
+            converter.process(tensors_in(start)),
         )
         assert len(ours) == len(theirs)
         for name, tensor in theirs.items():
@@ -250,7 +246,7 @@ def test_without_exact_biases_are_rounded_and_the_model_is_smaller(source, tmp_p
     name = "blk.0.ffn_up.weight"
     assert [llama_cpp.read(each)[1][name][0] for each in (exact, rounded)] == ["Q5_0", "Q4_1"]
     assert 0 < distance(*(repacked.in_llama_cpp(each)[0][name] for each in (rounded, exact))) < 1e-3
-    biases = stored(exported(start, tmp_path / "mlx", repack(MLX, exact=False)))[
+    biases = tensors_in(exported(start, tmp_path / "mlx", repack(MLX, exact=False)))[
         "model.layers.0.mlp.up_proj.biases"
     ]
     assert biases.dtype == torch.float16

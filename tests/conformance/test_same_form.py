@@ -18,6 +18,7 @@ from compressed_tensors.quantization import (
     initialize_module_for_quantization,
     preset_name_to_scheme,
 )
+from downloads import distance
 from harness import (
     diagnostic_codes,
     graftfs,
@@ -39,6 +40,7 @@ from quantized import (
     recipe,
     refused,
 )
+from torch_models import tensors_in
 
 DECODE, SAME = {"dequantize": "f32"}, {"quantize": "same"}
 NUMBERS = itertools.count()
@@ -48,17 +50,8 @@ def scale(tensors, value):
     return {"scale": {"tensors": tensors, "value": value}}
 
 
-def load(folder):
-    shards = map(safetensors.torch.load_file, folder.glob("*.safetensors"))
-    return {name: tensor for shard in shards for name, tensor in shard.items()}
-
-
 def values_of(folder):
-    return load(exported(folder.with_name(f"{folder.name}-{next(NUMBERS)}"), folder, DECODE))
-
-
-def error(found, wanted):
-    return float((found.float() - wanted).norm() / wanted.norm())
+    return tensors_in(exported(folder.with_name(f"{folder.name}-{next(NUMBERS)}"), folder, DECODE))
 
 
 def forms(tensors):
@@ -111,12 +104,12 @@ def test_a_changed_weight_is_as_close_as_compressed_tensors_makes_it(tmp_path, n
 
     wanted = values_of(source)["changed.weight"] * 3 + 0.01
     theirs = compressed(wanted, SCHEMES[name])
-    for part, tensor in load(out).items():
+    for part, tensor in tensors_in(out).items():
         if part.startswith("changed."):
             getattr(layer, part.removeprefix("changed.")).data = tensor
     for each in (layer, theirs):
         decompress_module(each)
-    assert error(layer.weight.data, wanted) < 1.03 * error(theirs.weight.data, wanted)
+    assert distance(layer.weight.data, wanted) < 1.03 * distance(theirs.weight.data, wanted)
 
 
 def modelopt():
@@ -167,7 +160,7 @@ def test_forms_that_no_scheme_writes(tmp_path, form):
     assert forms(read_tensors(out)) == forms(read_tensors(source))
     assert read_config(out)["quantization_config"].items() >= settings.items()
     ((name, values),) = values_of(source).items()
-    assert error(values_of(out)[name], -2.6 * values) < rounding
+    assert distance(values_of(out)[name], -2.6 * values) < rounding
 
 
 @pytest.fixture(scope="module")
@@ -208,7 +201,7 @@ def test_diff_says_how_much_of_an_adapter_survives(tmp_path, finetune, scheme, s
     old, new, wanted = (
         values_of(source),
         values_of(exported(tmp_path / "out", source, DECODE, lora, SAME)),
-        load(exported(tmp_path / "exact", source, DECODE, lora)),
+        tensors_in(exported(tmp_path / "exact", source, DECODE, lora)),
     )
     names = [name for name in old if "q_proj" in name or "down_proj" in name]
     asked, made = (
@@ -266,7 +259,7 @@ def test_fused_weights_keep_one_global_scale(tmp_path):
     every = exported(tmp_path / "every", source, DECODE, scale("*.self_attn.*", 5), SAME)
     assert len(global_scales(every) - global_scales(source)) == len(global_scales(every)) == 1
     query = "model.layers.0.self_attn.q_proj.weight"
-    assert error(values_of(every)[query], 5 * values_of(source)[query]) < 0.01
+    assert distance(values_of(every)[query], 5 * values_of(source)[query]) < 0.01
 
     clipped = recipe(tmp_path, source, DECODE, scale(query, 5), SAME)
     assert "outgrown the global scale" in refusal("export", clipped, tmp_path / "clipped")
