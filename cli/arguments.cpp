@@ -188,6 +188,10 @@ class CommandFlags {
             "files")
         ->type_name("SOURCE")
         ->take_all();
+    app_.add_option("--imatrix")
+        ->description("An importance matrix for each --quantize of the\ntarget before it")
+        ->type_name("SOURCE")
+        ->take_all();
     app_.add_option("--set")
         ->description("Give ${NAME} a value in the target before it")
         ->type_name("NAME=VALUE")
@@ -324,8 +328,8 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
       .json();
 }
 
-// Step flags, --base and --set apply to the target before them, or to the first target if none
-// precedes them.
+// Step flags, --base, --imatrix and --set apply to the target before them, or to the first target
+// if none precedes them.
 std::vector<Target> targets_in_order(const CLI::App& command, const Target* origin) {
   std::vector<Target> targets;
   Target leading;
@@ -343,7 +347,8 @@ std::vector<Target> targets_in_order(const CLI::App& command, const Target* orig
           origin != nullptr ? origin->piped_recipe : read_piped_recipe(target.name);
     } else if (name == "--set") {
       last.assignments.push_back(value());
-    } else if (name == "--base" || option->get_group().starts_with("Steps")) {
+    } else if (is_one_of(name, {"--base", "--imatrix"}) ||
+               option->get_group().starts_with("Steps")) {
       last.flags.push_back({name, value()});
     }
   }

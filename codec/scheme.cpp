@@ -170,13 +170,14 @@ std::shared_ptr<const Scheme> construct_scheme(Scheme::Facts facts) {
   return std::make_shared<Kind>(std::move(facts));
 }
 
-constexpr SchemeEntry ggml_mix(std::string_view name, Dtype dtype, uint32_t file_type,
-                               SchemeEntry::Favours favours = SchemeEntry::Favours::None) {
+constexpr SchemeEntry ggml_mix(std::string_view name, Dtype dtype, uint32_t file_type) {
+  const bool is_projector = name.starts_with("mmproj-");
   return {.name = name,
           .family = SchemeFamily::Ggml,
+          .takes_importances = !is_projector,
           .main_dtype = dtype,
           .file_type = file_type,
-          .favours = favours};
+          .is_projector = is_projector};
 }
 
 constexpr std::array<uint64_t, 3> kVariableGroupSizes{32, 64, 128};
@@ -187,27 +188,42 @@ constexpr auto kSchemeTable = [] {
   return std::to_array<SchemeEntry>({
       {"fp8", CompressedTensors, 8, 1, false, construct_scheme<Fp8Scheme<false>>},
       {"fp8-block", CompressedTensors, 8, 1, false, construct_scheme<Fp8Scheme<true>>},
-      {"w8a16", CompressedTensors, 8, 128, true, construct_scheme<PackedIntegerScheme>},
-      {"w4a16", CompressedTensors, 4, 128, true, construct_scheme<PackedIntegerScheme>},
-      {"nvfp4", CompressedTensors, 4, 16, false, construct_scheme<Nvfp4Scheme>, true},
+      {"w8a16", CompressedTensors, 8, 128, true, construct_scheme<PackedIntegerScheme>, false,
+       true},
+      {"w4a16", CompressedTensors, 4, 128, true, construct_scheme<PackedIntegerScheme>, false,
+       true},
+      {"nvfp4", CompressedTensors, 4, 16, false, construct_scheme<Nvfp4Scheme>, true, true},
       {"mxfp4", CompressedTensors, 4, 32, false, construct_scheme<MicroscaleScheme<Mxfp4>>},
-      {"mlx-q2", Mlx, 2, 64, true, construct_scheme<MlxAffineScheme>},
-      {"mlx-q3", Mlx, 3, 64, true, construct_scheme<MlxAffineScheme>},
-      {"mlx-q4", Mlx, 4, 64, true, construct_scheme<MlxAffineScheme>},
-      {"mlx-q5", Mlx, 5, 64, true, construct_scheme<MlxAffineScheme>},
-      {"mlx-q6", Mlx, 6, 64, true, construct_scheme<MlxAffineScheme>},
-      {"mlx-q8", Mlx, 8, 64, true, construct_scheme<MlxAffineScheme>},
+      {"mlx-q2", Mlx, 2, 64, true, construct_scheme<MlxAffineScheme>, false, true},
+      {"mlx-q3", Mlx, 3, 64, true, construct_scheme<MlxAffineScheme>, false, true},
+      {"mlx-q4", Mlx, 4, 64, true, construct_scheme<MlxAffineScheme>, false, true},
+      {"mlx-q5", Mlx, 5, 64, true, construct_scheme<MlxAffineScheme>, false, true},
+      {"mlx-q6", Mlx, 6, 64, true, construct_scheme<MlxAffineScheme>, false, true},
+      {"mlx-q8", Mlx, 8, 64, true, construct_scheme<MlxAffineScheme>, false, true},
       {"mlx-mxfp4", Mlx, 4, 32, false, construct_scheme<MicroscaleScheme<MlxMxfp4>>},
       {"mlx-nvfp4", Mlx, 4, 16, false, construct_scheme<MicroscaleScheme<MlxNvfp4>>},
       {"mlx-mxfp8", Mlx, 8, 32, false, construct_scheme<MicroscaleScheme<MlxMxfp8>>},
       ggml_mix("gguf-bf16", Dtype::BF16, 32),
       ggml_mix("gguf-f16", Dtype::F16, 1),
       ggml_mix("gguf-q8_0", Dtype::Q8_0, 7),
-      ggml_mix("gguf-q4_0", Dtype::Q4_0, 2),
-      ggml_mix("gguf-q4_k_s", Dtype::Q4_K, 14, SchemeEntry::Favours::FirstLayers),
-      ggml_mix("gguf-q4_k_m", Dtype::Q4_K, 15, SchemeEntry::Favours::SpreadLayers),
-      ggml_mix("gguf-q5_k_m", Dtype::Q5_K, 17, SchemeEntry::Favours::SpreadLayers),
       ggml_mix("gguf-q6_k", Dtype::Q6_K, 18),
+      ggml_mix("gguf-q5_k_m", Dtype::Q5_K, 17),
+      ggml_mix("gguf-q5_k_s", Dtype::Q5_K, 16),
+      ggml_mix("gguf-q5_1", Dtype::Q5_1, 9),
+      ggml_mix("gguf-q5_0", Dtype::Q5_0, 8),
+      ggml_mix("gguf-q4_k_m", Dtype::Q4_K, 15),
+      ggml_mix("gguf-q4_k_s", Dtype::Q4_K, 14),
+      ggml_mix("gguf-q4_1", Dtype::Q4_1, 3),
+      ggml_mix("gguf-q4_0", Dtype::Q4_0, 2),
+      ggml_mix("gguf-iq4_nl", Dtype::IQ4_NL, 25),
+      ggml_mix("gguf-iq4_xs", Dtype::IQ4_XS, 30),
+      ggml_mix("gguf-q3_k_l", Dtype::Q3_K, 13),
+      ggml_mix("gguf-q3_k_m", Dtype::Q3_K, 12),
+      ggml_mix("gguf-q3_k_s", Dtype::Q3_K, 11),
+      ggml_mix("gguf-q2_k", Dtype::Q2_K, 10),
+      ggml_mix("mmproj-bf16", Dtype::BF16, 32),
+      ggml_mix("mmproj-f16", Dtype::F16, 1),
+      ggml_mix("mmproj-q8_0", Dtype::Q8_0, 7),
   });
 }();
 

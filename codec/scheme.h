@@ -28,6 +28,8 @@ struct EncodeRun {
   const Shape& shape;      // Of the whole weight.
   ConstBytes values;       // Whole units; the weight's last may be short.
   float shared_magnitude;  // The largest in the fused set, where the scheme needs it.
+  // One for each column, or none. With them, `values` are whole rows and the scales are searched.
+  std::span<const float> importances = {};
 };
 
 // A way to quantize. It cuts a weight into units that are encoded independently.
@@ -60,9 +62,6 @@ class Scheme {
 
 // A row of the registry of schemes, which are the values of `quantize`.
 struct SchemeEntry {
-  // Which values and down projections get more bits in a mix of ggml's types.
-  enum class Favours : uint8_t { None, FirstLayers, SpreadLayers };
-
   std::string_view name;
   SchemeFamily family;
   unsigned bits = 0;
@@ -70,11 +69,12 @@ struct SchemeEntry {
   bool group_size_varies = false;
   std::shared_ptr<const Scheme> (*construct)(Scheme::Facts) = nullptr;
   bool needs_shared_magnitude = false;
+  bool takes_importances = false;
 
   // A scheme of ggml is a mix of dtypes, and has these in place of all the above.
   Dtype main_dtype = Dtype::F32;
   uint32_t file_type = 0;
-  Favours favours = Favours::None;
+  bool is_projector = false;  // It converts a model's vision tower, and leaves out the rest.
 };
 
 std::vector<std::string_view> scheme_names();

@@ -1,7 +1,7 @@
 find_package(CURL REQUIRED)
 pkg_check_modules(overlay_libraries REQUIRED IMPORTED_TARGET GLOBAL yaml-cpp libxxhash sentencepiece)
 
-foreach(part written derived inventory gguf mlx trainers)
+foreach(part written derived inventory gguf mmproj mlx trainers)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS model/architectures/${part}.json)
   file(READ model/architectures/${part}.json ${part})
 endforeach()

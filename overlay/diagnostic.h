@@ -54,7 +54,8 @@ namespace code {
 inline constexpr Code kStepNote{"step-note", Severity::Note},
     kLeftAlone{"left-alone", Severity::Note}, kStaleFiles{"stale-files", Severity::Note},
     kUncheckedHead{"unchecked-head", Severity::Note};
-inline constexpr Code kRanksDiffer{"ranks-differ", Severity::Note};
+inline constexpr Code kRanksDiffer{"ranks-differ", Severity::Note},
+    kNoImatrixEntry{"no-imatrix-entry", Severity::Note};
 
 inline constexpr Code kUnknownFamily{"unknown-family", Severity::Advice},
     kLoaderMisreads{"loader-misreads", Severity::Advice},

@@ -14,6 +14,8 @@ struct OutputOptions {
   unsigned threads = 1;  // How many may lay out the files. No byte depends on it.
   std::optional<std::string> stem;
   std::optional<Metadata> metadata;
+  std::optional<std::string> folder;  // Where the files appear, in place of the view's name.
+  bool card = false;
 };
 
 struct WeightLayout {

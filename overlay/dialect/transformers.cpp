@@ -157,7 +157,7 @@ Checkpoint TransformersDialect::quantize(Checkpoint model, const SchemeEntry& en
   MovedExperts experts =
       lay_out_experts(model.tensors, layout, std::move(names), entry.family, context);
   convert(model, layout, experts, arguments.find("tensors") == nullptr, context);
-  encode_weights(model.tensors, std::move(experts.chosen), scheme, layout, context.threads);
+  encode_weights(model.tensors, std::move(experts.chosen), scheme, layout, {}, context.threads);
   return model;
 }
 

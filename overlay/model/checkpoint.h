@@ -60,6 +60,7 @@ using DecodedWeights = std::map<std::string, std::shared_ptr<const DecodedWeight
 
 class Family;
 class Dialect;
+class Ancestry;
 
 const Dialect& transformers_dialect();
 
@@ -73,6 +74,7 @@ struct Checkpoint {
   std::any header;              // Settings stored with the tensors. Only the dialect can read them.
   bool has_new_tokens = false;  // A step replaced the tokenizer, or changed the count of rows.
   std::string stem = "model";
+  std::string name;                         // What people call the model, or "".
   Metadata metadata;                        // For composed shards.
   std::optional<Loader> loader;             // The view's `for`.
   std::vector<std::string> allowed;         // The view's `allow`.
@@ -80,6 +82,8 @@ struct Checkpoint {
   std::optional<Dtype> cast_dtype;          // What a step gave all weights, for a later config.
   AdapterHistory adapters;
   DecodedWeights decoded;  // By the name that the weight has now.
+  // What the model was when it was loaded. It is set only where an imatrix may need it.
+  std::shared_ptr<const Ancestry> ancestry;
   // Each is reported only if its tensor reaches the finished view, since a later step may mend it.
   std::vector<std::pair<Tensor, Diagnostic>> deferred;
 

@@ -173,13 +173,16 @@ Node lora_arguments(const StepFlag& step, const Path& folder, Journal& journal) 
       step.flag);
 }
 
-Node flag_step(const StepFlag& step, const Path& folder, Journal& journal) {
+Node flag_step(const StepFlag& step, const std::optional<Node>& imatrix, const Path& folder,
+               Journal& journal) {
   const std::string& flag = step.flag;
   if (flag == "--step" && step.value.empty()) fail("--step is empty");
   if (flag == "--step") return Node::parse(step.value, flag);
   const auto text = [&](std::string value) { return Node::of_text(std::move(value), flag); };
   Node arguments = text(flag == "--dequantize" && step.value == "true" ? "bf16" : step.value);
   if (flag == "--lora") arguments = lora_arguments(step, folder, journal);
+  if (flag == "--quantize" && imatrix)
+    arguments = Node::of_map({{"scheme", arguments}, {"imatrix", *imatrix}}, flag);
   if (flag == "--rename" || flag == "--graft") {
     const size_t equals = step.value.find('=');
     if (equals == std::string::npos) {
@@ -225,29 +228,47 @@ void add_views(const Node& key, const Node& body, Expander& expander, Recipe& re
 
 constexpr std::string_view kBaseFlag = "--base";
 
+// Removes a flag that is no step, and that a target may have once.
+std::optional<StepFlag> take_flag(std::vector<StepFlag>& flags, std::string_view name) {
+  const auto found = std::ranges::find(flags, name, &StepFlag::flag);
+  if (found == flags.end()) return std::nullopt;
+  StepFlag given = *found;
+  if (given.value.empty()) fail("{} is empty", name);
+  if (std::erase_if(flags, [&](const StepFlag& each) { return each.flag == name; }) > 1)
+    fail("{} is given twice for one target", name);
+  return given;
+}
+
 // `--base` belongs to the source, wherever it is typed. A cast that comes first gives the dtype, so
 // that no weight is rounded to the base's on its way.
 Node with_base_flag(Node source, std::vector<StepFlag>& flags) {
-  const auto base = std::ranges::find(flags, kBaseFlag, &StepFlag::flag);
-  if (base == flags.end()) return source;
-  if (base->value.empty()) fail("{} is empty", kBaseFlag);
+  const std::optional<StepFlag> base = take_flag(flags, kBaseFlag);
+  if (!base) return source;
   source = Node::of_map({{"path", source}, {"base", Node::of_text(base->value, base->flag)}},
                         source.place());
-  if (std::erase_if(flags, [](const StepFlag& each) { return each.flag == kBaseFlag; }) > 1)
-    fail("{} is given twice for one target", kBaseFlag);
   if (!flags.empty() && flags.front().flag == "--cast")
     source.add("dtype", Node::of_text(flags.front().value, flags.front().flag));
   return source;
 }
 
+// `--imatrix` belongs to every `--quantize`, wherever it is typed.
+std::optional<Node> take_imatrix_flag(std::vector<StepFlag>& flags) {
+  const std::optional<StepFlag> given = take_flag(flags, "--imatrix");
+  if (!given) return std::nullopt;
+  if (std::ranges::count(flags, "--quantize", &StepFlag::flag) == 0)
+    fail("--imatrix goes with --quantize; in a --step, write `imatrix:` beside the scheme");
+  return Node::of_text(given->value, given->flag);
+}
+
 Node document_of_flags(const Target& target, const std::optional<Node>& merge, Journal& journal) {
   const std::string place = "command line";
   std::vector<StepFlag> flags = target.flags;
+  const std::optional<Node> imatrix = take_imatrix_flag(flags);
   const Node source = with_base_flag(merge.value_or(Node::of_text(target.name, place)), flags);
   std::vector<Node> steps;
   steps.reserve(flags.size());
   for (const StepFlag& flag : flags)
-    steps.push_back(flag_step(flag, target.working_folder, journal));
+    steps.push_back(flag_step(flag, imatrix, target.working_folder, journal));
   Node document =
       Node::of_map({{"from", source}, {"steps", Node::of_list(std::move(steps), place)}}, place);
   if (target.loader) document.add("for", Node::of_text(*target.loader, "--for"));
@@ -382,8 +403,9 @@ Recipe read_recipe(const Target& target, Journal& journal, Watched watched) {
   } else if (!target.flags.empty()) {
     const std::string& flag = target.flags.front().flag;
     fail("{}: {} goes with a model, not a recipe; {}", label, flag,
-         flag == kBaseFlag ? "write `from: {path: SOURCE, base: SOURCE}` in the recipe"
-                           : "add the step to the recipe");
+         flag == kBaseFlag     ? "write `from: {path: SOURCE, base: SOURCE}` in the recipe"
+         : flag == "--imatrix" ? "write `imatrix: SOURCE` in the recipe's `quantize`"
+                               : "add the step to the recipe");
   } else {
     recipe.document = *given;
     if (!target.piped_recipe) recipe.base = recipe.file.emplace(path).parent_path();

@@ -109,6 +109,9 @@ Step quantize_step() {
         "the columns that share a scale, if not the scheme's default"},
        {"tensors", Takes::Patterns, kOptional, "the weights to quantize, if not the usual ones"},
        {"skip", Takes::Patterns, kOptional, "tensors to leave as they are"},
+       {"imatrix", Takes::Source, kOptional, "an importance matrix, to weigh each column's error"},
+       {"types", Takes::Any, kOptional,
+        "for GGUF, a type for each pattern, or a GGUF whose types to copy"},
        {"pre", Takes::Text, kOptional,
         "for GGUF, llama.cpp's name for the pre-tokenizer, if graftfs cannot tell"}},
       apply_quantize};

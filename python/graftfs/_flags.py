@@ -16,7 +16,7 @@ _TAKES_PAIRS = ("graft", "rename")
 _OF_OPEN = (
     "set", "threads", "view", "for_", "allow", "shard_size", "strict", "cache", "cache_size",
     "store", "lazy", "offline", "log_level", "strip", "keep", "rename", "graft", "layers", "lora",
-    "cast", "dequantize", "quantize", "step", "base", "repack",
+    "cast", "dequantize", "quantize", "step", "base", "repack", "imatrix",
 )  # fmt: skip
 # These are steps only if their value is a dict or a list. Loaders have a `config` too.
 _OTHER_STEPS = (

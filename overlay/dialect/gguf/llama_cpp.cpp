@@ -5,6 +5,7 @@
 #include "overlay/dialect/gguf/block_keys.h"
 #include "overlay/dialect/gguf/companions.h"
 #include "overlay/dialect/gguf/conversion.h"
+#include "overlay/dialect/gguf/projector.h"
 #include "overlay/dialect/transformers.h"
 #include "overlay/model/tokenizer.h"
 #include "overlay/recipe/keys.h"
@@ -107,6 +108,7 @@ class LlamaCppDialect final : public Dialect {
       if (const Node* given = arguments.find(key))
         given->refuse("{} chooses each tensor's type as llama-quantize does, so it takes no `{}`",
                       scheme.name, key);
+    if (scheme.is_projector) return converted_to_projector(std::move(model), scheme, context);
     if (const Dialect* own = model.dialect; own != this)
       model = converted_for_llama_cpp(own->to_transformers(std::move(model), context), context);
     if (const Node* pre = arguments.find("pre"))

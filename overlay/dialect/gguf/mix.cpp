@@ -73,9 +73,8 @@ class TypeChooser {
 
  private:
   Dtype by_place(uint64_t place, uint64_t count, uint64_t first_ones) const {
-    if (mix_.favours == SchemeEntry::Favours::SpreadLayers && is_favoured(place, count))
-      return Dtype::Q6_K;
-    if (mix_.favours == SchemeEntry::Favours::FirstLayers && place < first_ones) return Dtype::Q5_K;
+    if (mix_.name.ends_with("_k_m") && is_favoured(place, count)) return Dtype::Q6_K;
+    if (mix_.name == "gguf-q4_k_s" && place < first_ones) return Dtype::Q5_K;
     return mix_.main_dtype;
   }
 

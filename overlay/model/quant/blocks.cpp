@@ -98,7 +98,7 @@ std::array<Tensor, 2> scales_for(const Tensor& values, const Tensor& before, Dty
 
 }  // namespace
 
-Tensor encode_ggml(const Tensor& tensor, Dtype dtype) {
+Tensor encode_ggml(const Tensor& tensor, Dtype dtype, const Tensor* /*importances*/) {
   if (is_plain_float(dtype)) return cast_tensor(tensor, dtype);
   const Dtype from = tensor.dtype();
   return block_job(

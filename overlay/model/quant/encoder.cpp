@@ -251,7 +251,7 @@ Tensor encode_mlx(const Tensor& values, const Tensor& like) {
 }
 
 void encode_weights(Tensors& tensors, Names names, const std::shared_ptr<const Scheme>& scheme,
-                    const ModelLayout& layout, unsigned threads) {
+                    const ModelLayout& layout, const Tensors& /*importances*/, unsigned threads) {
   // The weights that a server fuses share a global scale. Without one, all are a single set.
   const bool shares = scheme->facts().needs_shared_magnitude;
   std::map<std::string, FusedSet> sets;

@@ -79,11 +79,13 @@ Declaration declare_compressed_tensors(const Scheme::Facts& scheme);
 Declaration declare_mlx(const Scheme::Facts& scheme);
 
 // Quantizes each named plain weight that the model has. The codes are computed when read.
+// `importances` are as Imatrix gives them.
 void encode_weights(Tensors& tensors, Names names, const std::shared_ptr<const Scheme>& scheme,
-                    const ModelLayout& layout, unsigned threads = 1);
+                    const ModelLayout& layout, const Tensors& importances = {},
+                    unsigned threads = 1);
 
 // Converts a BF16, F16 or F32 tensor to one of these dtypes, or to a type that can_encode_blocks.
-Tensor encode_ggml(const Tensor& tensor, Dtype dtype);
+Tensor encode_ggml(const Tensor& tensor, Dtype dtype, const Tensor* importances = nullptr);
 
 // Works out the format of quantized weights from a declaration and their parts' dtypes and shapes.
 class Recognizer {
