@@ -4,7 +4,7 @@
 
 #include "codec/gguf_value.h"
 #include "codec/scheme.h"
-#include "overlay/model/names.h"
+#include "overlay/model/layout/family.h"
 #include "overlay/recipe/selection.h"
 
 namespace graftfs {
