@@ -6,4 +6,6 @@ Checkpoint converted_to_projector(Checkpoint, const SchemeEntry& scheme, Diagnos
   fail("{} is not written yet", scheme.name);
 }
 
+void check_projector(const Checkpoint&, Diagnostics&) {}
+
 }  // namespace graftfs

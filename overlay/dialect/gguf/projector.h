@@ -8,4 +8,7 @@ namespace graftfs {
 Checkpoint converted_to_projector(Checkpoint model, const SchemeEntry& scheme,
                                   Diagnostics& diagnostics);
 
+// Reports the tensors that a projector lacks, or that contradict its keys.
+void check_projector(const Checkpoint& model, Diagnostics& diagnostics);
+
 }  // namespace graftfs
