@@ -137,10 +137,14 @@ struct GgufOrder {
   std::optional<uint64_t> start;
 };
 
-// GGUF allows any order but no gaps. Finds an order in which large copies keep their page offsets.
-GgufOrder order_for_sharing(std::vector<SharedTensor> tensors, uint64_t alignment) {
+void sort_for_gguf(std::vector<SharedTensor>& tensors) {
   std::ranges::sort(tensors, natural_less, &NamedTensor::name);
   sort_by_source(tensors);
+}
+
+// GGUF allows any order but no gaps. Finds an order in which large copies keep their page offsets.
+GgufOrder order_for_sharing(std::vector<SharedTensor> tensors, uint64_t alignment) {
+  sort_for_gguf(tensors);
   std::vector<Phased> items;
   BytesByPhase by_home;
   uint64_t sharable = 0;
@@ -171,19 +175,19 @@ GgufOrder order_for_sharing(std::vector<SharedTensor> tensors, uint64_t alignmen
   return order;
 }
 
-// Returns the source's only file if its keys and tensors are unchanged, and otherwise null.
-const Shard* unchanged_file(const std::vector<SharedTensor>& tensors,
-                            const Checkpoint& checkpoint) {
+// Whether the keys and tensors are those of the source's files.
+bool is_stored_gguf(const std::vector<SharedTensor>& tensors, const Checkpoint& checkpoint) {
   const StoredWeights* stored = checkpoint.stored.get();
-  if (stored == nullptr || stored->shards.size() != 1 ||
-      std::any_cast<const GgufModel&>(stored->header).keys != gguf_of(checkpoint).keys)
-    return nullptr;
-  const Shard* shard = stored->shards.front().get();
-  const auto is_home = [&](const SharedTensor& entry) {
-    return entry->tensor.shard_holding(entry->name) == shard;
-  };
-  return tensors.size() == shard->tensor_count && std::ranges::all_of(tensors, is_home) ? shard
-                                                                                        : nullptr;
+  const auto* header = stored != nullptr ? std::any_cast<GgufModel>(&stored->header) : nullptr;
+  if (header == nullptr || header->keys != gguf_of(checkpoint).keys) return false;
+  std::map<const Shard*, size_t> held;
+  for (const SharedTensor& entry : tensors) ++held[entry->tensor.shard_holding(entry->name)];
+  size_t total = 0;
+  for (const auto& shard : stored->shards) {
+    if (held[shard.get()] != shard->tensor_count) return false;
+    total += shard->tensor_count;
+  }
+  return total == tensors.size();
 }
 
 PlacedTensors placed_as_stored(const std::vector<SharedTensor>& tensors, TensorPool& pool) {
@@ -245,15 +249,99 @@ FileContents composed_file(std::vector<SharedTensor> tensors, const GgufModel& g
   return {std::move(header), pool.share(std::move(placed)), data_start + size, caches_copies};
 }
 
+std::string gguf_file_name(std::string_view stem, size_t number, size_t count) {
+  return count == 1 ? fmt::format("{}{}", stem, kGgufEnding)
+                    : fmt::format("{}-{:05}-of-{:05}{}", stem, number + 1, count, kGgufEnding);
+}
+
+std::vector<ViewFilePtr> stored_gguf_files(const std::vector<SharedTensor>& tensors,
+                                           const StoredWeights& stored, std::string_view stem,
+                                           TensorPool& pool) {
+  std::map<const Shard*, std::vector<SharedTensor>> held;
+  for (const SharedTensor& entry : tensors)
+    held[entry->tensor.shard_holding(entry->name)].push_back(entry);
+  std::vector<ViewFilePtr> files;
+  for (const auto& shard : stored.shards)
+    files.push_back(whole_shard_file(gguf_file_name(stem, files.size(), stored.shards.size()),
+                                     *shard, placed_as_stored(held[shard.get()], pool)));
+  return files;
+}
+
+// Only the first part has the model's keys, but each has its own alignment.
+GgufModel header_of_part(const GgufModel& gguf, size_t number, size_t count, size_t tensors) {
+  GgufModel part{{}, gguf.mode};
+  for (const auto& key : gguf.keys)
+    if (number == 0 || key.first == "general.alignment") part.keys.insert(key);
+  part.keys.insert_or_assign("split.no", GgufValue(GgufType::U16, number));
+  part.keys.insert_or_assign("split.count", GgufValue(GgufType::U16, count));
+  part.keys.insert_or_assign("split.tensors.count", GgufValue(GgufType::I32, tensors));
+  return part;
+}
+
+// No part is over `limit`, header included, unless one tensor or the model's keys alone are. The
+// first part may hold only keys.
+std::vector<std::vector<SharedTensor>> cut_into_parts(std::vector<SharedTensor> tensors,
+                                                      const GgufModel& gguf, uint64_t limit) {
+  constexpr uint64_t kMostEntryBytes = 24 + kMaxGgufNameBytes + 8 * kMaxGgufRank;
+  const uint64_t alignment = gguf_alignment(gguf.keys);
+  const auto overhead = [&](size_t number) {
+    const uint64_t keys =
+        header_data(header_of_part(gguf, number, 0, 0).keys, {}, gguf.mode)->size();
+    // In a smaller part, a tensor that is worth a filler key is alone.
+    return keys + alignment + (limit > kLeastSharedBytes ? kPageBytes + kMostEntryBytes : 0);
+  };
+  sort_for_gguf(tensors);
+  std::vector<std::vector<SharedTensor>> parts(1);
+  const uint64_t later_overhead = overhead(1);
+  uint64_t size = overhead(0);
+  for (SharedTensor& entry : tensors) {
+    const uint64_t bytes = kMostEntryBytes + round_up(entry->tensor.data()->size(), alignment);
+    if (size + bytes > limit) {
+      parts.emplace_back();
+      size = later_overhead;
+    }
+    parts.back().push_back(std::move(entry));
+    size += bytes;
+  }
+  if (parts.size() > UINT16_MAX)
+    fail("the view would have over {}; raise shard_size", count_of(UINT16_MAX, "part"));
+  return parts;
+}
+
+std::vector<ViewFilePtr> split_gguf_files(std::vector<SharedTensor> tensors, const GgufModel& gguf,
+                                          std::string_view stem, uint64_t limit, TensorPool& pool) {
+  const size_t total = tensors.size();
+  auto parts = cut_into_parts(std::move(tensors), gguf, limit);
+  std::vector<ViewFilePtr> files;
+  files.reserve(parts.size());
+  for (size_t number = 0; number < parts.size(); ++number) {
+    const GgufModel header = header_of_part(gguf, number, parts.size(), total);
+    files.push_back(tensor_file(gguf_file_name(stem, number, parts.size()),
+                                composed_file(std::move(parts[number]), header, pool)));
+  }
+  return files;
+}
+
 WeightLayout lay_out_gguf(std::vector<SharedTensor> tensors, const Checkpoint& checkpoint,
                           const OutputOptions& output, TensorPool& pool) {
-  if (output.shard_size || output.always_index)
-    fail("a GGUF view is one file, so it takes no `shard_size` or `index`");
-  std::string path = output.stem.value_or("model") + std::string(kGgufEnding);
-  if (const Shard* shard = unchanged_file(tensors, checkpoint))
-    return {{whole_shard_file(std::move(path), *shard, placed_as_stored(tensors, pool))}};
-  return {
-      {tensor_file(std::move(path), composed_file(std::move(tensors), gguf_of(checkpoint), pool))}};
+  if (output.always_index) fail("GGUF has no index, so it takes no `index: always`");
+  const GgufModel& gguf = gguf_of(checkpoint);
+  const std::string stem = output.stem.value_or(gguf.is_projector() ? "mmproj" : "model");
+  std::vector<ViewFilePtr> stored;
+  if (is_stored_gguf(tensors, checkpoint))
+    stored = stored_gguf_files(tensors, *checkpoint.stored, stem, pool);
+  const ViewFilePtr whole = stored.size() == 1 ? stored.front()
+                                               : tensor_file(gguf_file_name(stem, 0, 1),
+                                                             composed_file(tensors, gguf, pool));
+  // llama.cpp reads a projector from one file.
+  const uint64_t limit = output.shard_size.value_or(whole->size);
+  if (whole->size <= limit || output.one_file || gguf.is_projector() || tensors.empty())
+    return {{whole}};
+  const auto fits = [&](const ViewFilePtr& part) {
+    return part->size <= limit || part->tensors.size() <= 1;
+  };
+  if (stored.size() > 1 && std::ranges::all_of(stored, fits)) return {std::move(stored)};
+  return {split_gguf_files(std::move(tensors), gguf, stem, limit, pool)};
 }
 
 std::string_view unquantized_scheme(const Checkpoint& model) {

@@ -26,16 +26,20 @@ const std::string* weight_of_companion(const Tensors& tensors, const Pattern& pa
   return nullptr;
 }
 
-std::string no_match_message(const Pattern& pattern, std::string_view noun, const auto& named) {
+std::string no_match_message(const Pattern& pattern, std::string_view noun, const auto& named,
+                             const PatternHint& hint) {
   const std::string start = fmt::format("no {} matches '{}'", noun, pattern.text());
   if (named.empty()) return start + ", as there are none";
+  if (const std::string meant = hint ? hint(pattern.text()) : ""; !meant.empty())
+    return start + "; " + meant;
   return fmt::format("{}; the closest are '{}'", start,
                      fmt::join(closest_keys(pattern.text(), named, 3), "', '"));
 }
 
 // `named` is a map whose keys are the names of tensors or of files.
 std::vector<Match> match_names(const auto& named, std::string_view noun, const Node& list,
-                               bool must_match, StepContext& context) {
+                               bool must_match, StepContext& context,
+                               const PatternHint& hint = {}) {
   std::vector<Pattern> patterns = patterns_of(list);
   for (Pattern& pattern : patterns) pattern.prefer_literal(named);
   std::vector<bool> used(patterns.size());
@@ -69,7 +73,7 @@ std::vector<Match> match_names(const auto& named, std::string_view noun, const N
         continue;
       }
     }
-    const std::string message = no_match_message(patterns[i], noun, named);
+    const std::string message = no_match_message(patterns[i], noun, named, hint);
     if (must_match && matches.empty()) throw Error(message);
     context.add({code::kUnmatchedPattern, message, items[i].place()});
   }
@@ -102,11 +106,11 @@ bool matches_any(const std::vector<Pattern>& patterns, std::string_view name) {
                              [&](const Pattern& pattern) { return pattern.matches(name); });
 }
 
-std::vector<Match> match_tensors(const Tensors& tensors, const Node& patterns,
-                                 StepContext& context) {
+std::vector<Match> match_tensors(const Tensors& tensors, const Node& patterns, StepContext& context,
+                                 const PatternHint& hint) {
   if (patterns.items().empty() && !context.optional)
     patterns.refuse("the list of patterns is empty");
-  return match_names(tensors, "tensor", patterns, true, context);
+  return match_names(tensors, "tensor", patterns, true, context, hint);
 }
 
 std::vector<std::string> select_tensors(const Tensors& tensors, const Node& patterns,

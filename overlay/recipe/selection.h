@@ -23,9 +23,12 @@ struct Match {
   Captures captures;
 };
 
+// Says what may have been meant by a pattern that matches nothing, or returns "".
+using PatternHint = std::function<std::string(const std::string& pattern)>;
+
 // These return the matches in name order.
-std::vector<Match> match_tensors(const Tensors& tensors, const Node& patterns,
-                                 StepContext& context);
+std::vector<Match> match_tensors(const Tensors& tensors, const Node& patterns, StepContext& context,
+                                 const PatternHint& hint = {});
 std::vector<std::string> select_tensors(const Tensors& tensors, const Node& patterns,
                                         StepContext& context);
 

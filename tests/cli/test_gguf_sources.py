@@ -318,7 +318,6 @@ def test_a_damaged_file_is_refused_with_the_cause(lie, source):
 @pytest.mark.parametrize(
     ("architecture", "keys", "cause"),
     [
-        ("clip", {}, "mmproj"),
         ("llama", {"general.type": (ValueType.STRING, "imatrix")}, "an imatrix"),
     ],
 )
@@ -350,7 +349,7 @@ def test_what_does_not_suit_gguf_is_refused(source, tmp_path):
         assert cause in refusal("plan", target, *flags)
     for output, cause in [
         ({"container": "safetensors"}, "cannot show it as"),
-        ({"shard_size": "1GB"}, "one file"),
+        ({"index": "always"}, "no index"),
     ]:
         assert cause in refusal(
             "plan", write_recipe(tmp_path / "recipe.json", {"from": source, "output": output})

@@ -42,6 +42,7 @@ struct GgufModel {
   std::optional<GgufValue> quantized_file_type = {};
 
   std::string architecture() const;
+  bool is_projector() const { return architecture() == "clip"; }
 
   // Returns the table's entry for the architecture, which is empty if it is unknown.
   const Json& family() const;
@@ -84,10 +85,6 @@ void split_gguf_scales(Tensors& tensors);
 
 // Returns false for the tensors that llama.cpp wants in F32: vectors, norms, routers, convolutions.
 bool takes_part_in_mix(std::string_view name, const Tensor& tensor);
-
-// Gives each tensor the type that llama-quantize would without an importance matrix, also one that
-// is quantized already. MXFP4 stays, unless `dequantize` has decoded it.
-void apply_mix(Checkpoint& model, const SchemeEntry& mix, Diagnostics& diagnostics);
 
 // Sets the keys of a view's `output.metadata`, and drops those that are null.
 void edit_gguf_keys(const Node& metadata, GgufModel& gguf, StepContext& context);

@@ -5,6 +5,7 @@
 #include "overlay/dialect/gguf/block_keys.h"
 #include "overlay/dialect/gguf/companions.h"
 #include "overlay/dialect/gguf/conversion.h"
+#include "overlay/dialect/gguf/mix.h"
 #include "overlay/dialect/gguf/projector.h"
 #include "overlay/dialect/transformers.h"
 #include "overlay/model/tokenizer.h"
@@ -81,7 +82,10 @@ class LlamaCppDialect final : public Dialect {
           .report(code::kWrongLoader,
                   "does not load a folder that holds only GGUF; leave out `for`, or say llama.cpp")
           .concerning({*model.loader});
-    check_gguf(model, diagnostics);
+    if (gguf_of(model).is_projector())
+      check_projector(model, diagnostics);
+    else
+      check_gguf(model, diagnostics);
   }
 
   Checkpoint to_transformers(Checkpoint /*model*/, Diagnostics& /*diagnostics*/) const override {
@@ -104,17 +108,31 @@ class LlamaCppDialect final : public Dialect {
 
   Checkpoint quantize(Checkpoint model, const SchemeEntry& scheme, const Node& arguments,
                       StepContext& context) const override {
+    if (scheme.is_projector) {
+      for (const char* key : {"group_size", "tensors", "skip", "imatrix", "types", "pre"})
+        if (const Node* given = arguments.find(key))
+          given->refuse("{} makes a projector, which takes no `{}`", scheme.name, key);
+      return converted_to_projector(std::move(model), scheme, context);
+    }
     for (const char* key : {"group_size", "tensors", "skip"})
       if (const Node* given = arguments.find(key))
-        given->refuse("{} chooses each tensor's type as llama-quantize does, so it takes no `{}`",
-                      scheme.name, key);
-    if (scheme.is_projector) return converted_to_projector(std::move(model), scheme, context);
+        given->refuse(
+            "{} chooses each tensor's type as llama-quantize does, so it takes no `{}`; "
+            "`types: {{PATTERN: TYPE}}` overrules it",
+            scheme.name, key);
+    if (model.dialect == this && gguf_of(model).is_projector())
+      fail(
+          "this is a projector (mmproj), which takes the schemes mmproj-f16, mmproj-bf16 and "
+          "mmproj-q8_0");
+    const std::optional<Imatrix> imatrix = Imatrix::of_step(model, scheme, arguments, context);
     if (const Dialect* own = model.dialect; own != this)
       model = converted_for_llama_cpp(own->to_transformers(std::move(model), context), context);
     if (const Node* pre = arguments.find("pre"))
       gguf_of(model).keys.insert_or_assign(std::string(kPreTokenizerKey),
                                            GgufValue(GgufType::String, pre->text()));
-    apply_mix(model, scheme, context);
+    const Node* types = arguments.find("types");
+    const GivenTypes given = types != nullptr ? given_types(model, *types, context) : GivenTypes();
+    apply_mix(model, scheme, given, imatrix, context);
     return model;
   }
 
@@ -132,6 +150,7 @@ class LlamaCppDialect final : public Dialect {
                                        const std::optional<std::string>& prefix) const override {
     if (prefix) fail("the layers of GGUF are its blocks, so it takes no `prefix`");
     const GgufModel& gguf = gguf_of(model);
+    if (gguf.is_projector()) fail("`layers` does not work on a projector (mmproj)");
     const uint64_t count = gguf.count("block_count"), heads = gguf.count(kMtpBlocksKey);
     if (count <= heads || count > kMaxListedNumbers)
       fail("{} must give from 1 to {} layers", gguf.own_key("block_count"), kMaxListedNumbers);
@@ -205,6 +224,7 @@ class LlamaCppDialect final : public Dialect {
 
   bool fills_header(std::string_view file) const override {
     return is_tokenizer_file(file) || changes_answers(file) ||
+           file.ends_with("processor_config.json") ||
            (contains(file, "-00001-of-") && file.ends_with(kGgufEnding));
   }
 
