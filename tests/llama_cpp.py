@@ -68,9 +68,17 @@ def quantize(source, out, mix, *flags):
     return out
 
 
-def chosen_types(source, mix):
+def imatrix(model, out, *flags):
+    """What llama-imatrix makes of a few sentences."""
+    text = ROOT / "bench" / "perplexity.txt"
+    sizes = ["-c", 64, "-b", 64, "--chunks", 2, "-t", 1, "--no-ppl", "--no-warmup"]
+    run("llama-imatrix", "-m", model, "-f", text, "-o", out, *sizes, *flags)
+    return out
+
+
+def chosen_types(source, mix, *flags):
     """The type that llama-quantize would give each tensor."""
-    command = [program("llama-quantize"), "--dry-run", source, mix.removeprefix("gguf-")]
+    command = [program("llama-quantize"), "--dry-run", *flags, source, mix.removeprefix("gguf-")]
     log = subprocess.run(command, capture_output=True, timeout=TIMEOUT, check=True).stderr.decode(
         errors="replace"
     )

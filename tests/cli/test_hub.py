@@ -679,6 +679,22 @@ def test_any_part_of_a_split_gguf_on_the_hub_is_the_whole_model(hub, tmp_path):
     }
 
 
+def test_types_are_copied_from_a_gguf_on_the_hub_without_its_weights(hub, tmp_path):
+    (local := tmp_path / "repository").mkdir()
+    names = [f"blk.{n}.attn_q.weight" for n in range(2)]
+    values = np.ones((2048, 256), np.float32)
+    kinds = [llama_cpp.Type.Q8_0, llama_cpp.Type.Q4_0]
+    blocks = [(kind, llama_cpp.gguf.quantize(values, kind)) for kind in kinds]
+    llama_cpp.write(local / "tiny.gguf", {}, dict(zip(names, blocks)), split_max_tensors=1)
+    hub.publish("org/gguf", read_tree(local))
+    source = llama_cpp.write(tmp_path / "floats.gguf", {}, dict.fromkeys(names, values))
+    step = "quantize: {scheme: gguf-q6_k, types: hf://org/gguf/tiny-00001-of-00002.gguf}"
+    graftfs("export", source, tmp_path / "ours.gguf", "--step", step)
+    _, ours = llama_cpp.read(tmp_path / "ours.gguf")
+    assert [ours[name][2] for name in names] == [data.tobytes() for _, data in blocks]
+    assert sum(request.sent for request in hub.take_requests()) < 200_000
+
+
 def test_one_rank_is_refused_by_what_lies_beside_it_in_the_repository(hub, donor):
     shard = (donor / SHARDS[0]).read_bytes()
     names = ["tp/rank0.safetensors", "tp/rank1.safetensors", "rank0.safetensors"]
