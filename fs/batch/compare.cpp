@@ -11,7 +11,6 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
-#include "base/progress.h"
 #include "codec/arithmetic.h"
 #include "fs/batch/batch.h"
 #include "overlay/model/quant/forms.h"
@@ -20,7 +19,6 @@
 namespace graftfs {
 namespace {
 
-constexpr uint64_t kStreamBudget = 128 * kMiB;
 constexpr uint64_t kSegmentLength = 8 * kMiB;
 constexpr uint64_t kMaxSegments = 1024;
 
@@ -65,53 +63,6 @@ class DataStream {
   Buffer buffer_;
   ConstBytes unread_;
 };
-
-// A share of the work of a comparison.
-struct StreamWork {
-  std::string_view tensor;  // For errors.
-  uint64_t bytes, memory;
-  std::function<void(Needs&)> collect;  // Adds what `run` will read.
-  std::function<void()> run;
-};
-
-class ShareWork final : public Work {
- public:
-  // The share lives until the batch has ended, and no lookup or deadline leaves a call running.
-  explicit ShareWork(const StreamWork& share) : Work({&share, 0}), share_(share) {}
-
-  Needs needs() const override {
-    Needs all;
-    share_.collect(all);
-    return all;
-  }
-
-  Pieces compute() override {
-    share_.run();
-    return {};
-  }
-
- private:
-  const StreamWork& share_;
-};
-
-// Runs the work under a progress bar, as much at once as fits in memory.
-void run_stream_work(const std::string& label, const std::vector<StreamWork>& work,
-                     Engine& engine) {
-  uint64_t total = 0, memory = 1;
-  for (const StreamWork& share : work) {
-    total += share.bytes;
-    memory = std::max(memory, share.memory);
-  }
-  Progress progress(label, total);
-  run_batch(
-      engine, work.size(),
-      std::clamp<uint64_t>(kStreamBudget / memory, 1, 2 * engine.budget.threads),
-      [&](size_t i) { return std::make_shared<ShareWork>(work[i]); },
-      [&](size_t i, const WorkResult& result) {
-        if (!result.error.empty()) fail("{}: {}", work[i].tensor, result.error);
-        progress.advance(work[i].bytes);
-      });
-}
 
 // Cuts `count` bytes or elements into runs for threads to share. The cuts depend only on `count`.
 std::vector<ByteRange> stream_segments(uint64_t count) {

@@ -239,7 +239,7 @@ class Staging {
 
 // Runs `write` while another thread keeps syncing. A disk with a cache of its own, as virtual ones
 // have, would otherwise start to flush only once all is computed.
-void while_syncing(const File& out, const std::function<void()>& write) {
+void while_syncing(const std::vector<File>& outs, const std::function<void()>& write) {
   constexpr auto kPause = std::chrono::milliseconds(20);
   std::promise<void> ending;
   const std::future<void> ended = ending.get_future();
@@ -249,7 +249,8 @@ void while_syncing(const File& out, const std::function<void()>& write) {
       const std::promise<void> own = std::move(ending);  // Its end wakes the other task.
       return write();
     }
-    while (ended.wait_for(kPause) == std::future_status::timeout) out.sync();
+    while (ended.wait_for(kPause) == std::future_status::timeout)
+      for (const File& out : outs) out.sync();
   });
 }
 
@@ -295,6 +296,7 @@ void export_plan(Engine& engine, const Plan& plan, const Path& folder,
     options.poll();
     progress.advance(bytes);
   };
+  std::vector<ViewFilePtr> files;
   std::vector<Path> written;
   for (const View& view : plan.views) {
     std::filesystem::create_directories(staging.path() / view.folder);
@@ -305,12 +307,20 @@ void export_plan(Engine& engine, const Plan& plan, const Path& folder,
         std::filesystem::create_symlink(*target, path);
         advance(file->size);
       } else {
-        const File out(path, O_WRONLY | O_CREAT | O_EXCL,
-                       options.ignores_modes ? 0666 : file->mode | S_IWUSR);
-        while_syncing(out, [&] { write_whole(engine, file, out, advance); });
+        files.push_back(file);
         written.push_back(path);
       }
     }
+  }
+  for (const std::vector<size_t>& group : groups_sharing_reads(files)) {
+    std::vector<ViewFilePtr> together;
+    std::vector<File> outs;
+    for (const size_t i : group) {
+      together.push_back(files[i]);
+      outs.emplace_back(written[i], O_WRONLY | O_CREAT | O_EXCL,
+                        options.ignores_modes ? 0666 : files[i]->mode | S_IWUSR);
+    }
+    while_syncing(outs, [&] { write_whole(engine, together, outs, advance); });
   }
   if (options.finish) options.finish(staging.path());
   // After a power cut, a file under its final name must not turn out to hold zeros.

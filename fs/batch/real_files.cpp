@@ -245,11 +245,11 @@ void RealFiles::write_files(const FilesByPath& files) const {
   Engine engine(cache_, options_.threads, Purpose::Read);
   Progress progress("writing", total);
   for (const auto& [path, file] : files) {
-    write_whole(engine, file, File(folder_ / path, O_WRONLY | O_CREAT | O_EXCL, file->mode),
-                [&](uint64_t bytes) {
-                  options_.poll();
-                  progress.advance(bytes);
-                });
+    const File out(folder_ / path, O_WRONLY | O_CREAT | O_EXCL, file->mode);
+    write_whole(engine, {&file, 1}, {&out, 1}, [&](uint64_t bytes) {
+      options_.poll();
+      progress.advance(bytes);
+    });
     backdate(folder_ / path);
   }
 }

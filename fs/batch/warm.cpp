@@ -13,7 +13,9 @@ namespace {
 
 class CacheRefusal : public Error {
  public:
-  using Error::Error;
+  CacheRefusal(CacheJob& of, const std::string& message) : Error(message), job(&of) {}
+
+  CacheJob* job;
 };
 
 // The entry of a mixed file lacks its copies, so all its bytes need a copy entry of their own.
@@ -25,23 +27,26 @@ ViewFilePtr as_one_copy(const ViewFile& mixed) {
   return whole;
 }
 
-[[noreturn]] void refuse_for_room(const CacheJob& job, const Cache& cache) {
+[[noreturn]] void refuse_for_room(CacheJob& job, const Cache& cache) {
   throw CacheRefusal(
+      job,
       fmt::format("{}: cannot store its {} in the cache {}; raise --cache-size or free some disk",
                   job.path, human_size(job.file->size), cache.root().native()));
 }
 
-// Does nothing while another process is writing the file.
-void try_to_finish(Engine& engine, const CacheJob& job, const Advance& advance) {
+// Finishes a copy, or claims a computed file and returns true. Does nothing while another process
+// is writing the file.
+bool try_to_start(Engine& engine, CacheJob& job, const Advance& advance) {
   Cache& cache = *engine.cache;
   CachedShard& shard = *job.shard;
   if (!cache.is_writable())
-    throw CacheRefusal(fmt::format("{}: the cache cannot be written; choose another with --cache",
+    throw CacheRefusal(job,
+                       fmt::format("{}: the cache cannot be written; choose another with --cache",
                                    cache.root().native()));
   if (shard.entry() == nullptr) refuse_for_room(job, cache);
   if (!shard.chunks().file().computed()) {
     if (!job.file->computed()) clone_into_cache(cache, shard, job.path);
-    if (!shard.entry()->try_lock()) return;
+    if (!shard.entry()->try_lock()) return false;
     if (!shard.find_finished()) {
       if (!shard.may_add()) fail("{}: its copy has just left the cache; try again", job.path);
       if (!shard.entry()->reserve(job.file->size)) {
@@ -50,17 +55,43 @@ void try_to_finish(Engine& engine, const CacheJob& job, const Advance& advance) 
       }
       copy_into_cache(engine, *shard.entry(), job.file, advance);
     }
-    return shard.entry()->unlock();
+    shard.entry()->unlock();
+    return false;
   }
   const CachedShard::Claim claim = shard.claim();
   if (claim == CachedShard::Claim::NoRoom) refuse_for_room(job, cache);
-  if (claim != CachedShard::Claim::Writing) return;
-  const auto is_missing = [&](size_t index) { return !shard.has(index); };
-  run_chunks(engine, job.shard, is_missing, [&](size_t index, const Pieces& pieces) {
-    if (!shard.store(index, pieces)) refuse_for_room(job, cache);
-    advance(shard.chunks().chunk_bytes(index));
+  return claim == CachedShard::Claim::Writing;
+}
+
+// The files share their reads. If one is refused halfway, the next round goes on with the others.
+void try_to_finish(Engine& engine, const std::vector<CacheJob*>& group, Refusals refusals,
+                   const Advance& advance) {
+  const auto attempt = [&](const std::function<void()>& work) {
+    try {
+      work();
+    } catch (const CacheRefusal& refusal) {
+      if (refusals == Refusals::Throw) throw;
+      refusal.job->refusal = refusal.what();
+    }
+  };
+  std::vector<CacheJob*> claimed;
+  std::vector<std::shared_ptr<CachedShard>> shards;
+  for (CacheJob* job : group)
+    attempt([&] {
+      if (try_to_start(engine, *job, advance)) shards.push_back(claimed.emplace_back(job)->shard);
+    });
+  attempt([&] {
+    run_chunks(
+        engine, shards, [&](FileChunk chunk) { return !shards[chunk.file]->has(chunk.index); },
+        [&](FileChunk chunk, const Pieces& pieces) {
+          CachedShard& shard = *shards[chunk.file];
+          if (!shard.store(chunk.index, pieces))
+            refuse_for_room(*claimed[chunk.file], *engine.cache);
+          advance(shard.chunks().chunk_bytes(chunk.index));
+        });
   });
-  shard.publish_or_release(true, engine.budget.threads);
+  for (const auto& shard : shards) shard->publish_or_release(true, engine.budget.threads);
+  for (const CacheJob* job : group) job->shard->close_finished();
 }
 
 // Gives each file, largest first, to the part that has least so far. This depends on the plan
@@ -125,15 +156,14 @@ void finish_jobs(Engine& engine, std::vector<CacheJob*> waiting, Refusals refusa
     if (round == kRoundsBeforeNotice)
       logger().info("waiting for another process that is writing {}", waiting.front()->path);
     if (round > 0) std::this_thread::sleep_for(std::chrono::milliseconds(100));
-    // One file takes one writer at a time, and ends with a sync that needs no core.
-    parallel_for(waiting.size(), engine.budget.shards_at_once, [&](size_t i) {
-      try {
-        try_to_finish(engine, *waiting[i], advance);
-      } catch (const CacheRefusal& refusal) {
-        if (refusals == Refusals::Throw) throw;
-        waiting[i]->refusal = refusal.what();
-      }
-      waiting[i]->shard->close_finished();
+    std::vector<ViewFilePtr> files(waiting.size());
+    std::ranges::transform(waiting, files.begin(), &CacheJob::file);
+    const std::vector<std::vector<size_t>> groups = groups_sharing_reads(files);
+    // One group takes one writer at a time, and ends with a sync that needs no core.
+    parallel_for(groups.size(), engine.budget.shards_at_once, [&](size_t i) {
+      std::vector<CacheJob*> group;
+      for (const size_t member : groups[i]) group.push_back(waiting[member]);
+      try_to_finish(engine, group, refusals, advance);
     });
   }
   engine.stop(std::chrono::seconds(20));  // The last reductions are still to be written.
