@@ -36,7 +36,8 @@ def mean_loss(folder: Path, text: Path) -> float:
     return math.log(float(re.findall(r"Final estimate: PPL = ([\d.]+)", log)[0]))
 
 
-def convert_quantize_and_load(model: Path, out: Path) -> None:
+def convert(model: Path, out: Path) -> Path:
+    """Returns the model as a GGUF of BF16, in the new folder `out`."""
     import convert_hf_to_gguf
 
     out.mkdir()
@@ -45,5 +46,9 @@ def convert_quantize_and_load(model: Path, out: Path) -> None:
         sys, "argv", ["", str(model), "--outtype", "bf16", "--outfile", str(whole)]
     ):
         convert_hf_to_gguf.main()
-    run("llama-quantize", whole, out / "model.gguf", "q4_k_m", CORES)
+    return whole
+
+
+def convert_quantize_and_load(model: Path, out: Path) -> None:
+    run("llama-quantize", convert(model, out), out / "model.gguf", "q4_k_m", CORES)
     load(out)

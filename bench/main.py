@@ -19,6 +19,7 @@ from pathlib import Path
 import kernel_rates
 import models
 from measures import Measure, Measures
+from release_measures import release_measures
 from rig import Rig, Run
 from training_measures import training_measures
 
@@ -199,7 +200,9 @@ def main() -> None:
     print(hardware(rig.folder, rig.program), flush=True)
 
     size = models.TINY if options.tiny else models.Size()
-    tables = Measures(rig, size).tables()
+    measures = Measures(rig, size)
+    tables = measures.tables()
+    tables.append(("A release", partial(release_measures, measures)))
     tables.append(("Training checkpoints", partial(training_measures, rig, size)))
     for title, group in tables:
         chosen: list[Measure] = []

@@ -301,6 +301,13 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
               })
       .flag("--all", arguments.all, kUnfolded)
       .json();
+  command("schemes", "Compare the size and error of every scheme")
+      .targets()
+      .option("--fit", "SIZE", "Only those that fit, as in 24GB, best first",
+              [&](const std::string& text) {
+                arguments.fit = with_context("--fit", [&] { return parse_size(text); });
+              })
+      .json();
   command("verify", "Read every byte, and check pins, values and cache")
       .targets()
       .option("--manifest", "FILE", "Write the provenance record",

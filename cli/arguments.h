@@ -49,6 +49,9 @@ struct Arguments {
   bool sorts_by_change = false;
   std::optional<Path> manifest;
 
+  // schemes
+  std::optional<uint64_t> fit;
+
   // steps
   std::optional<std::string> step;
 

@@ -15,7 +15,7 @@ inline constexpr int kExitFailure = 2;
 using Command = int(const Arguments&);
 Command run_mount, run_unmount, run_run, run_export, run_plan, run_ls, run_diff, run_verify,
     run_warm, run_status, run_reload, run_restart, run_cache_ls, run_cache_prune, run_steps,
-    run_schema;
+    run_schema, run_schemes;
 
 inline OpenTarget open_target(const Arguments& arguments, Reads reads) {
   return {arguments.targets.front(), open_cache(arguments.cache, arguments.cache_size),

@@ -6,6 +6,7 @@
 #include "cli/commands.h"
 #include "fs/batch/diff.h"
 #include "fs/batch/manifest.h"
+#include "fs/batch/schemes.h"
 #include "fs/batch/verify.h"
 #include "overlay/report/listing.h"
 #include "overlay/report/plan_report.h"
@@ -68,6 +69,18 @@ int run_plan(const Arguments& arguments) {
   else
     print(plan_text(plan, Terminal::of_stdout()));
   return kExitSuccess;
+}
+
+int run_schemes(const Arguments& arguments) {
+  OpenOptions options = open_options(arguments, Reads::DataByName);
+  SchemeSurvey survey = survey_schemes(arguments.targets.front(),
+                                       open_cache(arguments.cache, arguments.cache_size), options);
+  if (arguments.fit) survey.keep_fitting(*arguments.fit);
+  if (arguments.json)
+    write_survey_json(survey, print);
+  else
+    print(survey_text(survey, Terminal::of_stdout()));
+  return survey.schemes.empty() ? kExitFound : kExitSuccess;
 }
 
 int run_steps(const Arguments& arguments) {

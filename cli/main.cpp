@@ -17,15 +17,23 @@ int main(int argc, char** argv) {
     const std::optional<Arguments> arguments = parse_arguments(words);
     if (!arguments) return kExitSuccess;
     start_log(*arguments);
-    const std::map<std::string_view, Command*> commands{
-        {"mount", run_mount},       {"unmount", run_unmount},
-        {"run", run_run},           {"export", run_export},
-        {"plan", run_plan},         {"ls", run_ls},
-        {"diff", run_diff},         {"verify", run_verify},
-        {"warm", run_warm},         {"status", run_status},
-        {"reload", run_reload},     {"restart", run_restart},
-        {"steps", run_steps},       {"schema", run_schema},
-        {"cache ls", run_cache_ls}, {"cache prune", run_cache_prune}};
+    const std::map<std::string_view, Command*> commands{{"mount", run_mount},
+                                                        {"unmount", run_unmount},
+                                                        {"run", run_run},
+                                                        {"export", run_export},
+                                                        {"plan", run_plan},
+                                                        {"ls", run_ls},
+                                                        {"diff", run_diff},
+                                                        {"verify", run_verify},
+                                                        {"warm", run_warm},
+                                                        {"status", run_status},
+                                                        {"reload", run_reload},
+                                                        {"restart", run_restart},
+                                                        {"steps", run_steps},
+                                                        {"schema", run_schema},
+                                                        {"schemes", run_schemes},
+                                                        {"cache ls", run_cache_ls},
+                                                        {"cache prune", run_cache_prune}};
     return commands.at(arguments->command)(*arguments);
   } catch (const std::bad_alloc&) {
     logger().error("out of memory");

@@ -106,7 +106,8 @@ std::vector<std::string> make_views(Plan& plan, Planner& planner,
           options.allows_no_views &&
           (dynamic_cast<const TooFewFolders*>(&error) != nullptr ||
            (from && is_mean_of_folders(*from) && (options.is_recipe_proven || shown.size() > 1)));
-      if (!options.leaves_out_folders || !(shown[index]->is_of_folders || waits)) throw;
+      const bool is_spared = options.leaves_out_folders && (shown[index]->is_of_folders || waits);
+      if (!is_spared && !shown[index]->may_be_refused) throw;
       errors[index] = error.what();
     }
   };

@@ -48,6 +48,7 @@ struct ViewRecipe {
   Variables variables;                // They expand in the mergekit configs that it names too.
   bool is_of_folders = false;         // One of a sweep over `folders`.
   bool is_container_implied = false;  // Only the name of an export's file asks for it.
+  bool may_be_refused = false;        // It is only a trial, and is left out if it fails.
 };
 
 struct Recipe {

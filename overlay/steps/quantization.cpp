@@ -73,7 +73,7 @@ Checkpoint apply_quantize(Checkpoint model, const Node& arguments, StepContext& 
   const SchemeEntry& scheme = find_scheme(name);
   refuse_to_quantize_adapter(model, scheme.name, context);
   prepare_adapters(model, scheme.family, context);
-  point_to_repack(model, scheme, context);
+  if (!scheme.is_projector) point_to_repack(model, scheme, context);
   return dialect_of(scheme.family).quantize(std::move(model), scheme, arguments, context);
 }
 

@@ -77,6 +77,7 @@ Tensor cast_tensor(const Tensor& tensor, Dtype to) {
       .inputs = {{input, dtype_width(from)}},
       .outputs = {{byte_size(to, tensor.shape()), dtype_width(to)}},
       .kernel = [from, to](const Pass& pass) { return cast_pass(from, to, pass); },
+      .rounds = from,
   });
   return {to, tensor.shape(), outputs[0]};
 }

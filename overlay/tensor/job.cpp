@@ -37,6 +37,7 @@ struct Job::Method {
   decltype(JobSpec::kernel) kernel;
   uint64_t pass_bytes;
   decltype(JobSpec::read_output) read_output;
+  std::optional<Dtype> rounds;
 };
 
 Job::Job(std::shared_ptr<const Method> method, std::vector<JobInput> inputs,
@@ -85,6 +86,8 @@ Job::Job(std::shared_ptr<const Method> method, std::vector<JobInput> inputs,
 }
 
 uint64_t Job::units() const { return method_->units; }
+
+std::optional<Dtype> Job::rounds() const { return method_->rounds; }
 
 const std::vector<JobOutput>& Job::outputs() const { return method_->outputs; }
 
@@ -193,7 +196,7 @@ std::string JobData::origin() const { return job_.origin(); }
 std::shared_ptr<const Job::Method> method_of(JobSpec spec) {
   return std::make_shared<Job::Method>(Job::Method{
       std::move(spec.label), std::move(spec.definition), spec.units, std::move(spec.outputs),
-      std::move(spec.kernel), spec.pass_bytes, std::move(spec.read_output)});
+      std::move(spec.kernel), spec.pass_bytes, std::move(spec.read_output), spec.rounds});
 }
 
 std::vector<DataPtr> make_job(JobSpec spec) {

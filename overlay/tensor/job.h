@@ -3,6 +3,7 @@
 #include <functional>
 #include <typeinfo>
 
+#include "codec/dtype.h"
 #include "overlay/tensor/data.h"
 
 namespace graftfs {
@@ -57,6 +58,9 @@ struct JobSpec {
   // Set if units are much larger than passes. It answers the reads of later steps, which would
   // otherwise compute a unit again for each of their passes.
   std::function<void(uint64_t offset, Bytes out)> read_output = nullptr;
+  // Set if the job only rounds its first input, which has this dtype, to another form. A second
+  // input then has the importances of the columns.
+  std::optional<Dtype> rounds = {};
 };
 
 // One output of a job, which owns it.
@@ -96,6 +100,7 @@ class Job {
   Job& operator=(const Job&) = delete;
 
   uint64_t units() const;
+  std::optional<Dtype> rounds() const;
   const std::vector<JobOutput>& outputs() const;
   const std::vector<JobInput>& inputs() const { return inputs_; }
   const std::vector<ReductionPtr>& reductions() const { return reductions_; }
