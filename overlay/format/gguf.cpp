@@ -20,11 +20,8 @@ bool is_companion(const std::string& name) {
 
 void refuse_companion(const GgufModel& model) {
   const Json type = gguf_scalar(model.keys, "general.type");
-  if (type == "imatrix") fail("this is an imatrix and not a model; graftfs quantizes without one");
-  if (model.architecture() == "clip")
-    fail(
-        "this is a vision or audio projector (mmproj) and not a model; give it to llama.cpp as it "
-        "is");
+  if (type == "imatrix")
+    fail("this is an imatrix and not a model; give it to `quantize` as its `imatrix` (--imatrix)");
   if (model.architecture().empty()) fail("it has no {}", kGgufArchitectureKey);
 }
 

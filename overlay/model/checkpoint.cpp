@@ -16,19 +16,19 @@ std::string read_small_file(const Data& data, std::string_view where) {
   return read_all(data);
 }
 
-Json Checkpoint::read_json(std::string_view name) const {
-  const auto file = files.find(name);
-  if (file == files.end()) return Json::object();
-  const DataPtr data = file->second.open(file->first);
-  const std::string where = file->second.content ? file->first : data->origin();
+Json Checkpoint::read_json(std::string_view file) const {
+  const auto found = files.find(file);
+  if (found == files.end()) return Json::object();
+  const DataPtr data = found->second.open(found->first);
+  const std::string where = found->second.content ? found->first : data->origin();
   Json value = parse_json(read_small_file(*data, where), where);
-  if (name == kConfigFile && !value.is_object()) fail("{}: not a JSON object", where);
+  if (file == kConfigFile && !value.is_object()) fail("{}: not a JSON object", where);
   return value;
 }
 
-Json Checkpoint::try_read_json(std::string_view name) const {
+Json Checkpoint::try_read_json(std::string_view file) const {
   try {
-    return read_json(name);
+    return read_json(file);
   } catch (const OutOfDescriptors&) {
     throw;
   } catch (const Error&) {
@@ -36,15 +36,15 @@ Json Checkpoint::try_read_json(std::string_view name) const {
   }
 }
 
-void Checkpoint::write_json(const Json& value, std::string_view name) {
+void Checkpoint::write_json(const Json& value, std::string_view file) {
   std::string text = dump_json(value);
   mode_t mode = 0444;
-  if (const auto file = files.find(name); file != files.end()) {
+  if (const auto found = files.find(file); found != files.end()) {
     // The values are compared as text, since otherwise NaN differs from itself and 1 equals 1.0.
-    if (text == dump_json(read_json(name))) return;
-    mode = file->second.open(file->first)->traits().mode;
+    if (text == dump_json(read_json(file))) return;
+    mode = found->second.open(found->first)->traits().mode;
   }
-  files[std::string(name)] = {nullptr, inline_data(std::move(text), mode)};
+  files[std::string(file)] = {nullptr, inline_data(std::move(text), mode)};
 }
 
 std::vector<std::string> names_in(const Tensors& tensors) {
