@@ -5,6 +5,7 @@
 #include "base/parallel.h"
 #include "base/text.h"
 #include "overlay/dialect/from_mlx.h"
+#include "overlay/dialect/imatrix.h"
 #include "overlay/dialect/mixed_forms.h"
 #include "overlay/dialect/mlx_settings.h"
 #include "overlay/dialect/rotations.h"
@@ -137,8 +138,13 @@ void TransformersDialect::check(const Checkpoint& model, Diagnostics& diagnostic
 
 Checkpoint TransformersDialect::quantize(Checkpoint model, const SchemeEntry& entry,
                                          const Node& arguments, StepContext& context) const {
-  model = take_over(std::move(model), context);
   if (const Node* pre = arguments.find("pre")) pre->refuse("`pre` goes only with a scheme of GGUF");
+  if (const Node* types = arguments.find("types"))
+    types->refuse(
+        "`types` goes only with a scheme of GGUF; to mix others, give each its own `quantize` "
+        "with `tensors`");
+  const std::optional<Imatrix> imatrix = Imatrix::of_step(model, entry, arguments, context);
+  model = take_over(std::move(model), context);
   std::optional<uint64_t> group_size;
   if (const Node* given = arguments.find("group_size")) {
     if (given->integer() <= 0) given->refuse("group_size must be positive");
@@ -157,7 +163,10 @@ Checkpoint TransformersDialect::quantize(Checkpoint model, const SchemeEntry& en
   MovedExperts experts =
       lay_out_experts(model.tensors, layout, std::move(names), entry.family, context);
   convert(model, layout, experts, arguments.find("tensors") == nullptr, context);
-  encode_weights(model.tensors, std::move(experts.chosen), scheme, layout, {}, context.threads);
+  const Tensors importances =
+      imatrix ? imatrix->importances(model, experts.chosen, context) : Tensors();
+  encode_weights(model.tensors, std::move(experts.chosen), scheme, layout, importances,
+                 context.threads);
   return model;
 }
 

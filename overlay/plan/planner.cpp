@@ -18,8 +18,8 @@
 #include "overlay/recipe/node.h"
 #include "overlay/recipe/selection.h"
 #include "overlay/source/file_names.h"
+#include "overlay/steps/followed.h"
 #include "overlay/steps/lora.h"
-#include "overlay/steps/step.h"
 #include "overlay/trained/as_base.h"
 #include "overlay/trained/held_lora.h"
 
@@ -222,6 +222,7 @@ Planner::Planner(PlanBasis& basis, Sources& sources)
   const auto notice = [&](const Node& scalar) {
     const std::string& text = scalar.text();
     if (text.starts_with(kViewPrefix)) mentioned_.insert(text.substr(kViewPrefix.size()));
+    has_imatrix_ |= text == "imatrix";
     // A mergekit config in a file may have pins too, and a variable may name one.
     may_pin_ |=
         text == "pins" || has_recipe_ending(text) || (contains(text, "${") && text.ends_with('}'));
@@ -262,6 +263,7 @@ const View& Planner::build(const ViewRecipe& recipe) {
                           : built_.end();
     view.changes_tensors = base != built_.end() && base->second.changes_tensors;
     if (base != built_.end()) view.blame = base->second.blame;
+    if (base == built_.end()) view.checkpoint.ancestry = nullptr;  // A merge is a model of its own.
     const bool is_stored = base == built_.end() && view.steps.empty();
     const Node named = has_base(*from) ? without_base(*from) : *from;
     view.source = is_stored                       ? view.checkpoint.stored->label
@@ -342,6 +344,7 @@ View Planner::take(const ViewRecipe& recipe, const std::vector<const ViewRecipe*
   View view = mentioned_.contains(recipe.name)
                   ? built
                   : View(std::move(built_.extract(recipe.name).mapped()));
+  view.checkpoint.ancestry = nullptr;
   for (auto& [name, base] : built_) {
     if (std::ranges::count(shown, name, &ViewRecipe::name) == 0)
       view.diagnostics.add(std::exchange(base.diagnostics, {}));
@@ -504,7 +507,10 @@ void Planner::run_step(const StepCall& call, Context context) {
     Tensors tensors = std::exchange(view.checkpoint.tensors, {});
     Checkpoint files_before = view.checkpoint;
     view.checkpoint.tensors = std::move(tensors);
-    view.checkpoint = step.apply(std::move(view.checkpoint), step.bind(call.arguments), context);
+    const Node arguments = step.bind(call.arguments);
+    view.checkpoint = has_imatrix_
+                          ? apply_followed(step, std::move(view.checkpoint), arguments, context)
+                          : step.apply(std::move(view.checkpoint), arguments, context);
     count_changes(before, view.checkpoint.tensors, report);
     if (report.added + report.removed + report.changed > 0) {
       view.checkpoint.dialect->after_step(before, view.checkpoint);

@@ -50,7 +50,7 @@ class Planner {
   Sources& sources_;
   CheckpointReader reader_;
   std::set<std::string> mentioned_;  // The views that others may be built on.
-  bool may_pin_ = false;
+  bool may_pin_ = false, has_imatrix_ = false;
   std::map<std::string, View> built_;
   std::map<Path, Checkpoint> thin_models_;  // By their records.
   std::vector<std::string> building_;

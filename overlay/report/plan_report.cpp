@@ -81,13 +81,39 @@ std::string step_counts(const StepReport& step) {
   return text.empty() ? "no tensor changed" : text;
 }
 
-// Returns a step's notes, without repeats and without the ones about tensors left alone.
+// Returns a step's notes, without repeats and without the ones that list tensors.
 std::vector<std::string> notes_of(const StepReport& step) {
   std::vector<std::string> texts;
   for (const Diagnostic& note : step.notes)
-    if (note.code != code::kLeftAlone && (texts.empty() || texts.back() != note.text))
+    if (note.tensors.empty() && (texts.empty() || texts.back() != note.text))
       texts.push_back(note.text);
   return texts;
+}
+
+// A kind of note that lists tensors, with its words in text and its key in JSON.
+struct NotedTensors {
+  Code code;
+  std::string_view words, key;
+};
+
+constexpr std::array<NotedTensors, 2> kNotedTensors{{
+    {code::kLeftAlone, "left alone", "left_alone"},
+    {code::kNoImatrixEntry, "without an entry in the imatrix", "no_imatrix_entry"},
+}};
+
+std::string noted_text(const StepReport& step, const NotedTensors& kind, const Terminal& terminal) {
+  std::map<std::string_view, std::vector<FoldItem>> by_reason;
+  for (const Diagnostic& note : step.notes)
+    if (note.code == kind.code)
+      for (const std::string& tensor : note.tensors) by_reason[note.text].push_back({tensor});
+  std::string text;
+  for (const auto& [reason, names] : by_reason) {
+    text += terminal.wrap(
+        "     ", fmt::format("{} {}: {}", count_of(names.size(), "tensor"), kind.words, reason));
+    for (const Fold& fold : fold_names(names))
+      text += "       " + terminal.paint(Colour::Dim, fold.text) + '\n';
+  }
+  return text;
 }
 
 std::string steps_text(const View& view, const Terminal& terminal) {
@@ -97,15 +123,7 @@ std::string steps_text(const View& view, const Terminal& terminal) {
     text += terminal.wrap(fmt::format("{:3}. {}: ", i + 1, step.step),
                           fmt::format("{} ({})", step_counts(step), step.place), Colour::Bold);
     for (const std::string& note : notes_of(step)) text += terminal.wrap("     ", note);
-    std::map<std::string_view, std::vector<FoldItem>> by_reason;
-    for (const Diagnostic& note : step.notes)
-      for (const std::string& tensor : note.tensors) by_reason[note.text].push_back({tensor});
-    for (const auto& [reason, names] : by_reason) {
-      text += terminal.wrap(
-          "     ", fmt::format("{} left alone: {}", count_of(names.size(), "tensor"), reason));
-      for (const Fold& fold : fold_names(names))
-        text += "       " + terminal.paint(Colour::Dim, fold.text) + '\n';
-    }
+    for (const NotedTensors& kind : kNotedTensors) text += noted_text(step, kind, terminal);
   }
   return text;
 }
@@ -164,11 +182,14 @@ void put_step(JsonWriter& writer, const StepReport& step) {
   writer.put("removed", step.removed);
   writer.put("changed", step.changed);
   writer.put("notes", notes_of(step));
-  writer.open_list("left_alone");
-  for (const Diagnostic& note : step.notes)
-    for (const std::string& tensor : note.tensors)
-      writer.append({{"tensor", tensor}, {"reason", note.text}});
-  writer.close();
+  for (const NotedTensors& kind : kNotedTensors) {
+    writer.open_list(kind.key);
+    for (const Diagnostic& note : step.notes)
+      if (note.code == kind.code)
+        for (const std::string& tensor : note.tensors)
+          writer.append({{"tensor", tensor}, {"reason", note.text}});
+    writer.close();
+  }
   writer.close();
 }
 

@@ -105,6 +105,11 @@ Checkpoint quantize_as_stored(Checkpoint model, const Node& arguments, StepConte
   for (const char* key : {"group_size", "pre"})
     if (const Node* given = arguments.find(key))
       given->refuse("`same` keeps each weight's own form, so it takes no `{}`", key);
+  for (const char* key : {"imatrix", "types"})
+    if (const Node* given = arguments.find(key))
+      given->refuse(
+          "`same` keeps each weight's own form, so it takes no `{}`; name a scheme in its place",
+          key);
   const Names names = decoded_names(model, arguments, context);
   if (names.empty() && !context.optional)
     fail(step_key("optional", "true"),

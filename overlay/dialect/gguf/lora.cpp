@@ -5,8 +5,8 @@
 #include <bit>
 
 #include "codec/lora.h"
-#include "overlay/dialect/gguf/block_keys.h"
 #include "overlay/dialect/gguf/source_weights.h"
+#include "overlay/dialect/matrices.h"
 #include "overlay/model/layout/end_tokens.h"
 #include "overlay/model/quant/format.h"
 #include "overlay/model/quant/forms.h"
@@ -16,22 +16,6 @@
 
 namespace graftfs {
 namespace {
-
-// The model types of one architecture differ in their experts, or in a wrapper for images. The
-// layout of the wrapper also knows the names without it.
-std::string model_type_of(const GgufModel& gguf) {
-  std::string found;
-  for (const auto& [model_type, entry] : gguf_table().items()) {
-    const Json& family = gguf_family(model_type);
-    if (text_at(family, "architecture") != gguf.architecture()) continue;
-    if (model_type.starts_with('~')) return entry.at("like").front();
-    if (found.empty() || found == model_type + "_text" ||
-        (gguf.count("expert_count") > 0 && family.at("u32").contains("expert_count") &&
-         !gguf_family(found).at("u32").contains("expert_count")))
-      found = model_type;
-  }
-  return found;
-}
 
 // A tied model may have been saved with both. Each has since been rounded to a type of its own.
 bool head_repeats_embedding(const Tensors& tensors) {
@@ -54,34 +38,16 @@ bool names_any_of(const Checkpoint& adapter, Words words) {
                              [&](const auto& entry) { return contains_any(entry.first, words); });
 }
 
-// Returns as much of a config as the names and transforms need.
-Json config_by_keys(const Checkpoint& model, const Checkpoint& adapter) {
-  const GgufModel& gguf = gguf_of(model);
+Json config_for_adapter(const Checkpoint& model, const Checkpoint& adapter) {
   const auto table = model.tensors.find(kGgufEmbedding);
   if (table == model.tensors.end() || table->second.shape().size() != 2)
     fail("the model has no matrix {}", kGgufEmbedding);
   const bool is_tied =
       !model.tensors.contains(kGgufHead) ||
       (names_any_of(adapter, {"embed_tokens", "lm_head"}) && head_repeats_embedding(model.tensors));
-  Json config{{"model_type", model_type_of(gguf)},
-              {"num_hidden_layers", gguf.layers()},
-              {"vocab_size", table->second.shape()[0]},
-              {"tie_word_embeddings", is_tied},
-              {"query_pre_attn_scalar", assumed_query_scalar(gguf)}};
-  const uint64_t value_heads = gguf.count("ssm.time_step_rank"),
-                 latent_key = gguf.count("attention.key_length_mla");
-  for (const auto& [setting, count] : std::initializer_list<std::pair<const char*, uint64_t>>{
-           {"hidden_size", gguf.count("embedding_length")},
-           {"num_attention_heads", gguf.count("attention.head_count")},
-           {"head_dim", gguf.count("attention.key_length")},
-           {"linear_num_key_heads", gguf.count("ssm.group_count")},
-           {"linear_num_value_heads", value_heads},
-           {"linear_value_head_dim",
-            gguf.count("ssm.inner_size") / std::max<uint64_t>(value_heads, 1)},
-           {"qk_nope_head_dim",
-            latent_key - std::min(latent_key, gguf.count("rope.dimension_count"))},
-           {"v_head_dim", gguf.count("attention.value_length_mla")}})
-    if (count > 0) config[setting] = count;
+  Json config = config_by_keys(model);
+  config["vocab_size"] = table->second.shape()[0];
+  config["tie_word_embeddings"] = is_tied;
   return config;
 }
 
@@ -134,7 +100,7 @@ void merge_into_gguf(Checkpoint& model, const Checkpoint& adapter, const Adapter
                      Diagnostics& diagnostics) {
   require_known_conversion(gguf_of(model), "merge the adapter into the model's safetensors");
   Checkpoint named{.allowed = model.allowed};
-  named.write_json(config_by_keys(model, adapter));
+  named.write_json(config_for_adapter(model, adapter));
   const ModelLayout layout(named);
   SourceWeights weights(model.tensors, gguf_of(model), layout);
   const Tensors before = named.tensors = weights_for_adapter(weights, adapter);
