@@ -13,6 +13,12 @@ namespace graftfs {
 namespace {
 
 void require_one_file(const Path& target, const Plan& plan, const Arguments& arguments) {
+  for (const ViewFilePtr& file : plan.views.front().files)
+    if (const size_t parts = parts_of_split(file->path).size(); parts > 1 && plan.views.size() == 1)
+      fail(
+          "{}: its shard size splits the view into {}; export to a folder, or give a larger "
+          "--shard-size",
+          target.native(), count_of(parts, "file"));
   if (all_files(plan).size() > 1 || !plan.views.front().folder.empty() || arguments.write_manifest)
     fail(
         "{}: one file cannot hold a recipe's `views`, further files or a manifest; export to a "
@@ -84,11 +90,12 @@ int run_export(const Arguments& arguments) {
   options.poll = [&] {
     if (caught_signal() != 0) fail("{}: interrupted, so nothing was written", folder.native());
   };
-  export_plan(target.engine(), plan, folder, options);
+  const Plan written = without_repeats(plan);
+  export_plan(target.engine(), written, folder, options);
 
   if (arguments.json) {
     Json files = Json::array();
-    for (const View& view : plan.views)
+    for (const View& view : written.views)
       for (const ViewFilePtr& file : view.files)
         files.push_back(
             {{"path", options.as_one_file ? folder.filename().native() : view.path_of(*file)},

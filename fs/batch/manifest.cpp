@@ -124,7 +124,8 @@ void write_manifest(const Plan& plan, const FileHashes& hashes, const Path& path
     writer.put(label, pin_json(source.file->facts().size, source.sha256));
   writer.close();
   writer.open_object("files");
-  for (const View& view : plan.views) put_pins(writer, view, hashes, true);
+  const Plan once = without_repeats(plan);
+  for (const View& view : once.views) put_pins(writer, view, hashes, true);
   writer.close();
   writer.open_object("views");
   for (const View& view : plan.views) {
@@ -142,13 +143,11 @@ void write_manifest(const Plan& plan, const FileHashes& hashes, const Path& path
 void add_manifest(const Plan& plan, const Path& folder, CacheStore* cache, unsigned threads) {
   std::vector<std::pair<const ViewFile*, Path>> files;
   uint64_t total = 0;
-  for (const View& view : plan.views) {
-    for (const ViewFilePtr& file : view.files) {
-      // The new manifest replaces one that an earlier export left.
-      if (view.path_of(*file) == kManifestFile) continue;
-      files.emplace_back(file.get(), folder / view.path_of(*file));
-      total += file->size;
-    }
+  for (const auto& [path, file] : files_by_path(plan)) {
+    // The new manifest replaces one that an earlier export left.
+    if (path == kManifestFile) continue;
+    files.emplace_back(file.get(), folder / path);
+    total += file->size;
   }
   std::vector<Digest> digests(files.size());
   {

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "fs/batch/export.h"
 #include "overlay/model/tokenizer.h"
+#include "overlay/plan/source_card.h"
 #include "overlay/plan/thin_record.h"
 #include "overlay/source/file_names.h"
 
@@ -83,6 +84,7 @@ class OldExport {
       if (!file->tensors.empty() || is_weights(path) || Path(path).filename() == kThinRecordFile)
         new_model_folders_.insert(folder_of(path));
       has_npy_ |= path.ends_with(".npy");
+      if (!file->tensors.empty()) new_models_[folder_of(path)].insert(model_name(path));
     }
   }
 
@@ -98,6 +100,9 @@ class OldExport {
   }
 
  private:
+  // No file has this name. As beside any GGUF, other files are not taken for parts of these models.
+  static constexpr std::string_view kSharedModels = "/.gguf";
+
   static std::string folder_of(const std::string& path) { return Path(path).parent_path(); }
 
   [[noreturn]] void refuse(std::string_view what, std::string_view path) const {
@@ -176,14 +181,22 @@ class OldExport {
     if (const auto same = new_.find(path); same != new_.end() && same->second->tensors.empty() &&
                                            has_same_bytes(target_ / path, *same->second))
       return;
-    const std::string folder = folder_of(path), name = model_name(path);
+    const std::string folder = folder_of(path);
+    std::string name = model_name(path);
     if (const auto model = model_of_part(path); model && models_.contains(*model)) return;
     if (!folder.empty() && !new_model_folders_.contains(folder)) refuse("another model", path);
     // No export is a PyTorch file, and one with a name of its own is a trainer's as a rule.
     if (has_torch_ending(path) && name != "model" && !name.starts_with(kAdapterStem) &&
         !new_.contains(path))
       refuse("a PyTorch file", path);
-    if (models_.try_emplace(folder, name).first->second != name) refuse("another model", path);
+    // The models of a shared folder count as one, but only those that the export writes again.
+    if (const auto shared = new_models_.find(folder);
+        shared != new_models_.end() && shared->second.size() > 1 && shared->second.contains(name))
+      name = kSharedModels;
+    const auto [first, is_new] = models_.try_emplace(folder, name);
+    if (is_new) first_weights_[folder] = path;
+    if (first->second != name)
+      refuse("another model", name == kSharedModels ? first_weights_.at(folder) : path);
   }
 
   // Other files count as part of a model only beside its config, or in a subfolder that models
@@ -198,7 +211,7 @@ class OldExport {
     if (stdfs::is_symlink(target_ / path) || path == kManifestFile) return;
     const std::string name = Path(path).filename();
     if (models_.contains(folder_of(path)) &&
-        (RE2::FullMatch(name, beside_any) || is_tokenizer_file(name)))
+        (RE2::FullMatch(name, beside_any) || is_tokenizer_file(name) || is_licence_file(name)))
       return;
     const bool is_small =
         stdfs::is_regular_file(target_ / path) && stdfs::file_size(target_ / path) <= kMaxJsonBytes;
@@ -221,8 +234,10 @@ class OldExport {
   const OldContent& old_;
   const FilesByPath new_;
   std::set<std::string> new_model_folders_;
+  std::map<std::string, std::set<std::string>> new_models_;  // Their names, by folder.
   bool has_npy_ = false;
-  std::map<std::string, std::string> models_;  // The name of each folder's one model.
+  std::map<std::string, std::string> models_;         // The name of each folder's one model.
+  std::map<std::string, std::string> first_weights_;  // The first file of that model.
   mutable std::map<std::string, std::set<std::string>> indexes_;  // Their shards, by folder.
 };
 

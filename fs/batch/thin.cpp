@@ -7,7 +7,6 @@
 
 #include "base/buffer.h"
 #include "base/text.h"
-#include "overlay/mergekit/config.h"
 #include "overlay/plan/thin_plan.h"
 #include "overlay/plan/thin_record.h"
 #include "overlay/source/file_hash.h"
@@ -47,44 +46,26 @@ void refuse_own_adapter(const View& view) {
         view.source);
 }
 
-// The flags that overrule a view's keys become those keys.
-Node body_with_flags(const ViewRecipe& view) {
-  const auto text = [](std::string_view word) { return Node::of_text(std::string(word), ""); };
-  Node body = Node::of_map({}, "");
-  for (const auto& [key, value] : view.body.entries())
-    if (!is_one_of(key.text(), {"for", "allow"}))
-      body.add(key.text(), is_merge_config(value) ? without_ignored_keys(value) : value);
-  if (view.loader)
-    body.add("for",
-             text(std::ranges::find(kLoaders, *view.loader, &LoaderNames::loader)->in_recipe));
-  std::vector<Node> codes;
-  for (const std::string& code : std::set(view.allowed.begin(), view.allowed.end()))
-    codes.push_back(text(code));
-  if (!codes.empty()) body.add("allow", Node::of_list(std::move(codes), ""));
-  if (view.output.shard_size) {
-    const Node* given = body.find("output");
-    Node output =
-        given != nullptr && given->is_map() ? given->without("shard_size") : Node::of_map({}, "");
-    output.add("shard_size", text(std::to_string(*view.output.shard_size)));
-    body = body.without("output");
-    body.add("output", std::move(output));
-  }
-  return body;
+void refuse_shared_folders(const Plan& plan) {
+  std::map<std::string_view, std::string_view> names;
+  for (const View& view : plan.views)
+    if (const auto [first, is_new] = names.emplace(view.folder, view.name); !is_new)
+      fail(
+          "the views '{}' and '{}' share a folder, but a thin folder holds one; choose with --view",
+          first->second, view.name);
 }
 
 // Only the view and those that it is built on are recorded, and no URL keeps its query.
 void add_recipe(ThinRecord& record, const PlanBasis& basis) {
-  std::vector<std::string> names{record.view};
+  const std::vector<std::string> names = basis.resolutions->views_behind(record.view);
   std::set<std::string> urls;
-  for (size_t next = 0; next < names.size(); ++next) {
-    const auto found = basis.resolutions->by_view.find(names[next]);
+  for (const std::string& name : names) {
+    const auto found = basis.resolutions->by_view.find(name);
     if (found == basis.resolutions->by_view.end()) continue;
     for (const RecipeWord& word : found->second.words) {
       record.meanings.emplace(word, basis.resolutions->meanings.at(word));
       if (is_url(word.text)) urls.insert(word.text);
     }
-    for (const std::string& other : found->second.views)
-      if (std::ranges::count(names, other) == 0) names.push_back(other);
   }
   const auto scrub = [&](const Node& word) {
     const std::string bare = is_url(word.text()) ? without_secrets(word.text()) : "";
@@ -181,6 +162,7 @@ std::vector<ViewFilePtr> files_behind_thin(const Plan& plan) {
 Plan thin_plan(const OpenTarget& target, bool hashes_sources, unsigned threads) {
   const Plan& full = target.plan();
   std::ranges::for_each(full.views, refuse_own_adapter);
+  refuse_shared_folders(full);
   ThinHashes hashes(full, hashes_sources, target.cache(), threads);
   Plan thin{.basis = full.basis, .folders = full.folders, .inputs = full.inputs};
   for (const View& view : full.views) {
@@ -232,12 +214,9 @@ void write_thin_folder(OpenTarget& target, const Path& folder) {
   if (error) fail("{}: cannot create: {}", folder.native(), error.message());
   std::set<Path> made;
   try {
-    for (const View& view : plan.views) {
-      for (const ViewFilePtr& file : view.files) {
-        const Path path = view.path_of(*file);
-        made.insert(folder / *path.begin());
-        write_plain_file(*file, folder / path);
-      }
+    for (const ViewFilePtr& file : plan.views.front().files) {
+      made.insert(folder / *Path(file->path).begin());
+      write_plain_file(*file, folder / file->path);
     }
   } catch (...) {
     for (const Path& path : made) stdfs::remove_all(path, error);

@@ -212,7 +212,8 @@ struct FileToVerify {
 Verdict verify_plan(const Plan& plan, Cache& cache, unsigned threads, bool with_hashes) {
   Verdict verdict;
   std::vector<FileToVerify> files;
-  for (const View& view : plan.views) {
+  const Plan once = without_repeats(plan);
+  for (const View& view : once.views) {
     for (const ViewFilePtr& file : view.files) {
       files.push_back({file, view.path_of(*file)});
       verdict.tensors += file->tensors.size();

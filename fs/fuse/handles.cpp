@@ -94,7 +94,7 @@ bool UnfinishedLoads::admit(const Inode& inode, pid_t process) {
     });
     next_sweep_ = 2 * loads_.size() + 16;
   }
-  Load& load = loads_[{process, view.folder}];
+  Load& load = loads_[{process, inode.view->place()}];
   if (load.generation != inode.view->generation()) {
     const auto is_as_opened = [&](const auto& shard) {
       const auto now = std::ranges::lower_bound(view.files, shard.first, {}, &ViewFile::path);
@@ -114,7 +114,7 @@ bool UnfinishedLoads::admit(const Inode& inode, pid_t process) {
 
 void UnfinishedLoads::forget(const Inode& inode, pid_t process) {
   const std::lock_guard lock(mutex_);
-  loads_.erase({process, inode.view->view().folder});
+  loads_.erase({process, inode.view->place()});
 }
 
 }  // namespace graftfs

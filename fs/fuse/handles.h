@@ -63,8 +63,8 @@ class UnfinishedLoads {
   };
 
   std::mutex mutex_;
-  std::map<std::pair<pid_t, std::string>, Load> loads_;  // By process and the view's folder.
-  size_t next_sweep_ = 0;                                // At this size, the dead are forgotten.
+  std::map<std::pair<pid_t, ViewPlace>, Load> loads_;
+  size_t next_sweep_ = 0;  // At this size, the dead are forgotten.
 };
 
 }  // namespace graftfs

@@ -211,7 +211,7 @@ void Operations::statfs(fuse_req_t request, fuse_ino_t /*number*/) {
   facts.f_bsize = facts.f_frsize = ServedView::kBlockBytes;
   facts.f_namemax = NAME_MAX;
   const auto tree = setup_.generations.tree();
-  for (const auto& [folder, view] : tree->views()) {
+  for (const auto& [place, view] : tree->views()) {
     facts.f_files += view->files().size();
     facts.f_blocks += view->blocks();
   }

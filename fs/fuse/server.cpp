@@ -95,7 +95,7 @@ struct Server::State {
     Warmer::Files files;
     if (options.warming == Warming::EveryView ||
         (options.warming == Warming::SoleView && views.size() == 1)) {
-      for (const auto& [folder, view] : views)
+      for (const auto& [place, view] : views)
         for (const auto& file : view->files())
           if (file->reader->file().computed()) files.push_back(file->reader);
     }

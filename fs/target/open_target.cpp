@@ -18,6 +18,17 @@ Path default_cache_folder() {
   return {};
 }
 
+void report_warnings(const Plan& plan, const OpenOptions& options) {
+  if (!options.serving || !options.serving->views)
+    for (const std::string& pattern : plan.basis.watched.patterns_without_folders())
+      options.warn(fmt::format("no folder that matches '{}' holds a whole model yet", pattern));
+  for (const auto& [view, error] : plan.left_out)
+    options.warn(fmt::format("view '{}' is left out: {}", view, error));
+  for (const View& view : plan.views) std::ranges::for_each(view.warnings(), options.warn);
+}
+
+}  // namespace
+
 PlanOptions plan_options(const std::shared_ptr<Cache>& cache, const OpenOptions& options) {
   const Path& destination = options.destination;
   if (!cache->is_off() && !destination.empty() && is_within(cache->root(), destination)) {
@@ -48,17 +59,6 @@ PlanOptions plan_options(const std::shared_ptr<Cache>& cache, const OpenOptions&
   }
   return wanted;
 }
-
-void report_warnings(const Plan& plan, const OpenOptions& options) {
-  if (!options.serving || !options.serving->views)
-    for (const std::string& pattern : plan.basis.watched.patterns_without_folders())
-      options.warn(fmt::format("no folder that matches '{}' holds a whole model yet", pattern));
-  for (const auto& [view, error] : plan.left_out)
-    options.warn(fmt::format("view '{}' is left out: {}", view, error));
-  for (const View& view : plan.views) std::ranges::for_each(view.warnings(), options.warn);
-}
-
-}  // namespace
 
 bool has_default_cache_folder() { return !default_cache_folder().empty(); }
 

@@ -38,6 +38,8 @@ struct OpenOptions {
   std::function<void(const std::string&)> warn = [](const std::string&) {};
 };
 
+PlanOptions plan_options(const std::shared_ptr<Cache>& cache, const OpenOptions& options);
+
 // The planned views of a target, ready to be read. Every command starts here.
 class OpenTarget {
  public:

@@ -1,5 +1,7 @@
 #include "fs/tree/generations.h"
 
+#include <algorithm>
+
 #include "base/log.h"
 
 namespace graftfs {
@@ -7,8 +9,8 @@ namespace {
 
 constexpr auto kSearchPause = std::chrono::milliseconds(500);
 
-ServedViewPtr view_at(const ServedViews& views, const std::string& folder) {
-  const auto found = views.find(folder);
+ServedViewPtr view_at(const ServedViews& views, const ViewPlace& place) {
+  const auto found = views.find(place);
   return found == views.end() ? nullptr : found->second;
 }
 
@@ -43,20 +45,20 @@ ServedViews Generations::wanted() const {
 
 bool Generations::hold(const ServedViewPtr& view, pid_t process) {
   const std::lock_guard lock(mutex_);
-  if (view_at(tree_->views(), view->view().folder) != view) return false;
+  if (view_at(tree_->views(), view->place()) != view) return false;
   ++view->stats().opens;
   view->loaders().note_open(process);
   return true;
 }
 
-std::vector<std::string> Generations::pending() const {
+std::set<ViewPlace> Generations::pending() const {
   const std::lock_guard lock(mutex_);
-  std::set<std::string> folders;
+  std::set<ViewPlace> places;
   for (const ServedViews* views : {&wanted_, &tree_->views()}) {
-    for (const auto& [folder, view] : *views)
-      if (view_at(wanted_, folder) != view_at(tree_->views(), folder)) folders.insert(folder);
+    for (const auto& [place, view] : *views)
+      if (view_at(wanted_, place) != view_at(tree_->views(), place)) places.insert(place);
   }
-  return {folders.begin(), folders.end()};
+  return places;
 }
 
 void Generations::offer(std::vector<View> views, PlanBasis basis, Others others, ServedViews kept) {
@@ -70,15 +72,15 @@ void Generations::offer(std::vector<View> views, PlanBasis basis, Others others,
   for (View& view : views) {
     const auto fresh = engine_.make_disposed<ServedView>(
         std::move(view), ++generations_, std::time(nullptr), engine_, ledger_, link_of);
-    const ServedViewPtr old = view_at(shown->views(), fresh->view().folder);
-    offered[fresh->view().folder] = planned.emplace_back(fresh);
+    const ServedViewPtr old = view_at(shown->views(), fresh->place());
+    offered[fresh->place()] = planned.emplace_back(fresh);
     if (old && old->can_stand_for(*fresh)) unchanged.push_back(old);
   }
   const std::lock_guard change(change_mutex_);
   for (const ServedViewPtr& old : unchanged)
-    if (view_at(tree_->views(), old->view().folder) == old) offered[old->view().folder] = old;
+    if (view_at(tree_->views(), old->place()) == old) offered[old->place()] = old;
   // An unchanged view moves to the new plan too, so that the old plan's sources can be closed.
-  for (ServedViewPtr& view : planned) view = offered.at(view->view().folder);
+  for (ServedViewPtr& view : planned) view = offered.at(view->place());
   basis.planning_time += Clock::now() - start;
   records_.add(basis, planned);
   planning_time_ = records_.planning_time();
@@ -103,6 +105,33 @@ bool Generations::is_settled(ServedView& view, uint64_t opens, Moment long_ago,
   return !search.found && search.opens == opens && Clock::now() - search.time >= settle_;
 }
 
+// `outdated` are places in one folder. Null if they must wait: a loader may need several of them,
+// such as a model and its projector, and they may have files in common.
+std::optional<std::vector<Generations::Retirement>> Generations::due_retirements(
+    const std::vector<ViewPlace>& outdated, const Tree& shown, Moment long_ago,
+    const FindMappers& find_mappers) {
+  const auto added = std::ranges::find_if(
+      outdated, [&](const ViewPlace& place) { return !shown.views().contains(place); });
+  std::vector<Retirement> due;
+  bool is_forced = false, is_idle = true;
+  for (const ViewPlace& place : outdated) {
+    const ServedViewPtr old = view_at(shown.views(), place);
+    if (!old) continue;
+    const bool is_gone = !wanted_.contains(place) && added != outdated.end();
+    due.push_back({old, view_at(wanted_, is_gone ? *added : place), old->stats().opens, false});
+    // The wait protects a process whose load had ended before the source changed.
+    is_forced |= old->was_stale_before(long_ago) || old->stats().has_failed_within(settle_);
+  }
+  for (Retirement& old : due) {
+    old.is_forced = is_forced;
+    if (!is_forced)
+      is_idle &= is_settled(*old.view, old.opens, long_ago, find_mappers);
+    else if (old.successor)
+      old.successor->loaders().interrupt(find_mappers(serials_of(*old.view)));
+  }
+  return is_idle ? std::optional(std::move(due)) : std::nullopt;
+}
+
 // This takes the same lock as hold(), so that every open of an old view is either seen here or
 // refused.
 bool Generations::switch_to(const std::shared_ptr<const Tree>& next,
@@ -123,25 +152,21 @@ void Generations::swap_due(const FindMappers& find_mappers) {
   planning_time_ = records_.planning_time();
   const auto shown = tree();
   const Moment long_ago = Clock::now() - settle_;
-  for (const auto& [folder, view] : shown->views()) view->loaders().forget_before(long_ago);
-  const std::vector<std::string> outdated = pending();
+  for (const auto& [place, view] : shown->views()) view->loaders().forget_before(long_ago);
+  std::map<std::string, std::vector<ViewPlace>> outdated;
+  for (const ViewPlace& place : pending()) outdated[place.folder].push_back(place);
   if (outdated.empty()) return;
 
   ServedViews next = shown->views();
   std::vector<Retirement> retiring;
-  for (const std::string& folder : outdated) {
-    const ServedViewPtr fresh = view_at(wanted_, folder);
-    if (const ServedViewPtr old = view_at(next, folder)) {
-      // The wait protects a process whose load had ended before the source changed.
-      const bool is_forced =
-          old->was_stale_before(long_ago) || old->stats().has_failed_within(settle_);
-      const Retirement retirement{old, fresh, old->stats().opens, is_forced};
-      if (!is_forced && !is_settled(*old, retirement.opens, long_ago, find_mappers)) continue;
-      if (is_forced && fresh) fresh->loaders().interrupt(find_mappers(serials_of(*old)));
-      retiring.push_back(retirement);
-      next.erase(folder);
+  for (const auto& [folder, places] : outdated) {
+    const auto due = due_retirements(places, *shown, long_ago, find_mappers);
+    if (!due) continue;
+    retiring.insert(retiring.end(), due->begin(), due->end());
+    for (const ViewPlace& place : places) {
+      next.erase(place);
+      if (const ServedViewPtr fresh = view_at(wanted_, place)) next[place] = fresh;
     }
-    if (fresh) next[folder] = fresh;
   }
   if (next == shown->views()) return;
   std::shared_ptr<const Tree> built;

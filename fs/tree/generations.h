@@ -30,8 +30,8 @@ class Generations {
   bool hold(const ServedViewPtr& view, pid_t process);
   // About how long a successor would take to make all its views again.
   std::chrono::nanoseconds planning_time() const { return planning_time_; }
-  // The folders where what is shown is not yet what was last offered.
-  std::vector<std::string> pending() const;
+  // The places where what is shown is not yet what was last offered.
+  std::set<ViewPlace> pending() const;
 
   enum class Others : uint8_t { Remove, Keep };
   // Makes these the views to show. Unchanged views keep their inodes, and the `kept` ones stay in
@@ -39,7 +39,7 @@ class Generations {
   void offer(std::vector<View> views, PlanBasis basis, Others others, ServedViews kept = {});
   // Replaces each outdated view that nothing has used for the settling time. One that is failing,
   // or has been stale that long, is replaced at once, since a loader that retries would never leave
-  // it idle.
+  // it idle. The outdated views of one folder are replaced together.
   void swap_due(const FindMappers& find_mappers);
 
  private:
@@ -53,13 +53,16 @@ class Generations {
   };
 
   struct Retirement {
-    ServedViewPtr view, successor;
+    ServedViewPtr view, successor;  // A view that was renamed has a successor too.
     uint64_t opens;
     bool is_forced;
   };
 
   bool is_settled(ServedView& view, uint64_t opens, Moment long_ago,
                   const FindMappers& find_mappers);
+  std::optional<std::vector<Retirement>> due_retirements(const std::vector<ViewPlace>& outdated,
+                                                         const Tree& shown, Moment long_ago,
+                                                         const FindMappers& find_mappers);
   bool switch_to(const std::shared_ptr<const Tree>& next, const std::vector<Retirement>& retiring);
 
   Engine& engine_;

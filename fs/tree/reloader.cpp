@@ -1,5 +1,7 @@
 #include "fs/tree/reloader.h"
 
+#include <fmt/format.h>
+
 #include "base/log.h"
 #include "overlay/plan/mean.h"
 
@@ -110,9 +112,10 @@ void Reloader::reload() {
 ServedViews Reloader::keep_unchanged(Plan& plan) const {
   ServedViews kept;
   const ServedViews wanted = setup_.generations.wanted();
+  const FilesByPath planned = files_by_path(plan);
   for (const ViewRecipe& view : plan.basis.recipe->views) {
     const auto error = plan.left_out.find(view.name);
-    const auto old = wanted.find(view.name);
+    const auto old = wanted.find({view.folder(), view.name});
     const auto is_same = [&](const auto& variable) {
       const Node& value = variable.second;
       return !value.is_scalar() || basis_.watched.has_same_folder(plan.basis.watched, value.text());
@@ -121,6 +124,13 @@ ServedViews Reloader::keep_unchanged(Plan& plan) const {
     const bool is_of_other_folders = view.from && is_mean_of_folders(*view.from);
     if (error == plan.left_out.end() || old == wanted.end() || is_of_other_folders ||
         !std::ranges::all_of(view.variables, is_same))
+      continue;
+    // The new views of its folder may have another card, or another of the files that it shared.
+    const View& earlier = old->second->view();
+    if (std::ranges::any_of(earlier.files, [&](const ViewFilePtr& file) {
+          const auto other = planned.find(earlier.path_of(*file));
+          return other != planned.end() && other->second->digest != file->digest;
+        }))
       continue;
     kept.insert(*old);
     error->second += " (the earlier view is still being served)";
@@ -161,8 +171,9 @@ void Reloader::watch() try {
 
 void Reloader::heal() {
   std::map<uint64_t, Healing> stale;
-  std::set<std::string> due;
-  for (const auto& [folder, view] : setup_.generations.wanted()) {
+  std::map<std::string, std::set<std::string>> due;  // The names of views, by folder.
+  const ServedViews wanted = setup_.generations.wanted();
+  for (const auto& [place, view] : wanted) {
     if (!view->find_staleness()) continue;
     Healing& healing = stale[view->generation()] = healing_[view->generation()];
     const std::optional<Digest> stamp = view->write_stamp();
@@ -172,27 +183,34 @@ void Reloader::heal() {
                  now + setup_.settle * (view->is_partly_stale() ? kSettlesForSomeShards : 1)};
     if (now < healing.due) continue;
     healing.due = now + kPauseAfterFailure;
-    due.insert(view->view().name);
+    due.try_emplace(place.folder);
+  }
+  // A folder heals as a whole, since its views have a card and other files in common.
+  std::set<std::string> all;
+  for (const auto& [place, view] : wanted) {
+    if (!due.contains(place.folder)) continue;
+    due.at(place.folder).insert(place.name);
+    all.insert(place.name);
   }
   healing_ = std::move(stale);
-  // Views that are planned together share their open sources, but one that cannot be planned must
-  // not hold back the others.
-  if (due.empty() || try_to_heal(due) || due.size() == 1) return;
-  for (const std::string& view : due) try_to_heal({view});
+  // Views that are planned together share their open sources, but a folder that cannot be planned
+  // must not hold back the others.
+  if (due.size() > 1 && try_to_heal(all).empty()) return;
+  for (const auto& [folder, views] : due)
+    if (const std::string error = try_to_heal(views); !error.empty())
+      logger().error("view '{}' cannot be rebuilt from its changed sources: {}",
+                     fmt::join(views, "' or '"), error);
 }
 
 // The recipe and the Hub's revisions stay as they were, since nobody has asked for a reload.
-bool Reloader::try_to_heal(const std::set<std::string>& views) try {
+std::string Reloader::try_to_heal(const std::set<std::string>& views) try {
   const Json lasting = basis_.journal->answers(Journal::Holds::UntilReload);
   Plan plan = setup_.make_plan({std::make_shared<Journal>(setup_.keeper, lasting), views});
   setup_.generations.offer(std::move(plan.views), plan.basis, Generations::Others::Keep);
   setup_.on_offer();
-  return true;
+  return "";
 } catch (const std::exception& failure) {
-  if (views.size() == 1)
-    logger().error("view '{}' cannot be rebuilt from its changed sources: {}", *views.begin(),
-                   failure.what());
-  return false;
+  return failure.what();
 }
 
 }  // namespace graftfs

@@ -45,7 +45,8 @@ class Reloader {
   void save(const ReloadState& state, unsigned attempts) const;
   void watch();
   void heal();
-  bool try_to_heal(const std::set<std::string>& views);
+  // Returns the error, if there is one.
+  std::string try_to_heal(const std::set<std::string>& views);
 
   const Setup setup_;
   Pace looks_{std::chrono::seconds(1)};

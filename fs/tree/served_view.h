@@ -13,6 +13,13 @@ struct ServedFile {
   std::optional<Path> link;  // Set if it is shown as a symlink.
 };
 
+// What the generations of a view have in common.
+struct ViewPlace {
+  std::string folder, name;
+
+  auto operator<=>(const ViewPlace&) const = default;
+};
+
 // One generation of a view. The kernel knows its files by numbers that are the generation followed
 // by 32 bits of index: first its files, then plan.txt and tensors.tsv, then a .npy for each tensor.
 // Thread-safe.
@@ -29,6 +36,7 @@ class ServedView {
   static uint64_t generation_of(uint64_t number) { return number >> 32; }
 
   const View& view() const { return view_; }
+  ViewPlace place() const { return {view_.folder, view_.name}; }
   uint64_t generation() const { return generation_; }
   uint64_t blocks() const { return blocks_; }
   time_t created() const { return created_; }

@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-
 #include "base/text.h"
 
 namespace graftfs {
@@ -119,8 +117,8 @@ std::string view_label(const Json& view) {
 }  // namespace
 
 void count_cached_bytes(const Tree& tree, const ServedView* only) {
-  for (const auto& [folder, view] : tree.views()) {
-    if (!is_asked_for(folder, only)) continue;
+  for (const auto& [place, view] : tree.views()) {
+    if (!is_asked_for(place.folder, only)) continue;
     for (const auto& file : view->files())
       if (file->reader->file().computed()) file->reader->cached().stored_bytes();
   }
@@ -128,12 +126,14 @@ void count_cached_bytes(const Tree& tree, const ServedView* only) {
 
 Json mount_status(const MountFacts& facts, const Engine& engine, const Generations& generations,
                   const ServedView* only) {
-  const std::vector<std::string> pending = generations.pending();
+  const std::set<ViewPlace> pending = generations.pending();
+  std::set<std::string> pending_folders;
+  for (const ViewPlace& place : pending) pending_folders.insert(place.folder);
   const auto tree = generations.tree();
   Json views = Json::array();
-  for (const auto& [folder, view] : tree->views()) {
-    if (is_asked_for(folder, only))
-      views.push_back(view_status(*view, std::ranges::binary_search(pending, folder)));
+  for (const auto& [place, view] : tree->views()) {
+    if (is_asked_for(place.folder, only))
+      views.push_back(view_status(*view, pending.contains(place)));
   }
   const ReloadState& reloads = facts.reloads;
   Json left_out = Json::array();
@@ -170,7 +170,7 @@ Json mount_status(const MountFacts& facts, const Engine& engine, const Generatio
         {"failures", reloads.failures},
         {"error", printable_or_null(reloads.error)},
         {"left_out", left_out},
-        {"pending", pending}}},
+        {"pending", pending_folders}}},
       {"restart",
        {{"requested", keeper.restarts_requested},
         {"finished", keeper.restarts_finished},

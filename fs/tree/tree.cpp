@@ -32,7 +32,9 @@ Inode Inode::of_file(const ServedViewPtr& view, uint64_t number) {
 
 Tree::Tree(ServedViews views, time_t created) : views_(std::move(views)), created_(created) {
   add_reports(kInspectionFolder, nullptr);
-  for (const auto& [folder, view] : views_) add_view(folder, view);
+  std::map<std::string, std::vector<ServedViewPtr>> by_folder;
+  for (const auto& [place, view] : views_) by_folder[place.folder].push_back(view);
+  for (const auto& [folder, sharing] : by_folder) add_folder(folder, sharing);
 }
 
 uint64_t Tree::make_folder(const Path& path) {
@@ -59,17 +61,30 @@ void Tree::add_reports(const Path& folder, const ServedViewPtr& view) {
   }
 }
 
-void Tree::add_view(const Path& folder, const ServedViewPtr& view) {
-  by_generation_[view->generation()] = view;
-  for (size_t index = 0; index < view->files().size(); ++index) {
-    const ServedFile& file = *view->files()[index];
-    add(folder / file.reader->file().path, {view->file_number(index), kind_of(file)});
-  }
+void Tree::add_folder(const Path& folder, const std::vector<ServedViewPtr>& views) {
   const Path hidden = folder / kInspectionFolder;
-  add(hidden / "plan.txt", {view->plan_number(), Inode::Kind::File});
-  add(hidden / "tensors.tsv", {view->table_number(), Inode::Kind::File});
-  folders_[make_folder(hidden / "tensors")].tensors_of = view;
-  if (!folder.empty()) add_reports(hidden, view);
+  std::map<std::string_view, Digest> shown;
+  for (const ServedViewPtr& view : views) {
+    by_generation_[view->generation()] = view;
+    for (size_t index = 0; index < view->files().size(); ++index) {
+      const ServedFile& served = *view->files()[index];
+      const ViewFile& file = served.reader->file();
+      if (const auto [first, is_new] = shown.emplace(file.path, file.digest);
+          is_new || first->second != file.digest)
+        add(folder / file.path, {view->file_number(index), kind_of(served)});
+    }
+    // A view's name is encoded as a tensor's is, since it may have slashes.
+    const std::string& name = view->view().name;
+    const bool is_main = views.size() == 1 || name == ".";
+    add_inspection(is_main ? hidden : hidden / "views" / Path(npy_name(name)).stem(), view);
+  }
+  if (!folder.empty()) add_reports(hidden, views.front());
+}
+
+void Tree::add_inspection(const Path& folder, const ServedViewPtr& view) {
+  add(folder / "plan.txt", {view->plan_number(), Inode::Kind::File});
+  add(folder / "tensors.tsv", {view->table_number(), Inode::Kind::File});
+  folders_[make_folder(folder / "tensors")].tensors_of = view;
 }
 
 std::optional<Inode> Tree::find(uint64_t number) const {

@@ -6,15 +6,15 @@
 
 namespace graftfs {
 
-// Views are keyed by their folder in the mount.
-using ServedViews = std::map<std::string, ServedViewPtr>;
+using ServedViews = std::map<ViewPlace, ServedViewPtr>;
 
 struct Inode {
   enum class Kind : uint8_t { Folder, File, Link, Status, Metrics };
 
   uint64_t number;
   Kind kind;
-  // A status or metrics file reports on this view. At the root it is null, and covers all views.
+  // A status or metrics file reports on the views in the folder of this one. At the root it is
+  // null, and covers all views.
   ServedViewPtr view = nullptr;
   std::shared_ptr<ServedFile> file = nullptr;
 
@@ -39,7 +39,7 @@ class Tree {
   static constexpr uint64_t kRoot = 1;
 
   // The numbers of folders and reports come from their paths, so that a working folder survives a
-  // reload and a new server. Throws if two of the views claim one path.
+  // reload and a new server. Throws if the views have two different files at one path.
   Tree(ServedViews views, time_t created);
 
   const ServedViews& views() const { return views_; }
@@ -65,7 +65,8 @@ class Tree {
   uint64_t make_folder(const Path& path);
   void add(const Path& path, Child child);
   void add_reports(const Path& folder, const ServedViewPtr& view);
-  void add_view(const Path& folder, const ServedViewPtr& view);
+  void add_folder(const Path& folder, const std::vector<ServedViewPtr>& views);
+  void add_inspection(const Path& folder, const ServedViewPtr& view);
 
   ServedViews views_;
   time_t created_;

@@ -113,7 +113,7 @@ std::string view_key(uint64_t generation) { return fmt::format("view/{}", genera
 
 std::set<uint64_t> generations_of(const ServedViews& views) {
   std::set<uint64_t> generations;
-  for (const auto& [folder, view] : views) generations.insert(view->generation());
+  for (const auto& [place, view] : views) generations.insert(view->generation());
   return generations;
 }
 
@@ -190,8 +190,8 @@ ViewRecords::Restored ViewRecords::restore(const MakePlan& make_plan, std::set<u
       const auto [view, loss] = replay.remake(outline, generation, engine, ledger_);
       views_[generation] = {view, plan};
       restored.by_generation[generation] = view;
-      if (shown.contains(generation)) restored.lineup.shown[view->view().folder] = view;
-      if (wanted.contains(generation)) restored.lineup.wanted[view->view().folder] = view;
+      if (shown.contains(generation)) restored.lineup.shown[view->place()] = view;
+      if (wanted.contains(generation)) restored.lineup.wanted[view->place()] = view;
       if (!loss.empty() && (shown.contains(generation) || wanted.contains(generation)))
         restored.loss = loss;
     }

@@ -8,9 +8,12 @@
 #include "base/text.h"
 #include "overlay/container/container.h"
 #include "overlay/dialect/dialect.h"
+#include "overlay/plan/card.h"
 #include "overlay/plan/flag_advice.h"
 #include "overlay/plan/mean.h"
 #include "overlay/plan/planner.h"
+#include "overlay/plan/shared_folders.h"
+#include "overlay/plan/source_card.h"
 #include "overlay/plan/thin_plan.h"
 #include "overlay/source/file_names.h"
 #include "overlay/source/local/local_folder.h"
@@ -18,29 +21,12 @@
 namespace graftfs {
 namespace {
 
-// Views may nest, and a tensor or file may have any name, so paths can collide.
-void check_paths(const Plan& plan) {
-  std::set<std::string> files, folders;
-  for (const View& view : plan.views) {
-    folders.insert(view.folder);
-    for (const ViewFilePtr& file : view.files) {
-      const std::string path = view.path_of(*file);
-      if (!is_plain_relative_path(path)) fail("'{}' is too long for a file name", path);
-      if (!files.insert(path).second) fail("two files would be called '{}'", path);
-      folders.insert(Path(path).parent_path());
-    }
-  }
-  for (const std::string& folder : folders) {
-    for (Path above = folder; !above.empty(); above = above.parent_path())
-      if (files.contains(above)) fail("'{}' would be both a file and a folder", above.native());
-  }
-}
-
 // A view keeps its source's files, though some of them describe the weights before the steps.
 void note_stale_files(View& view) {
   std::set<std::string> stale;
   for (const auto& [name, file] : view.checkpoint.files)
-    if (describes_training(name) && !stands_for_weights(name))
+    if (describes_training(name) && !stands_for_weights(name) &&
+        !(view.output.card && name == kCardFile))
       stale.insert(name.substr(0, std::min(name.find('/'), name.size()) + 1));
   if (stale.empty() || !view.changes_tensors) return;
   view.diagnostics
@@ -68,7 +54,6 @@ std::optional<Error> check_view(View& view, const PlanOptions& options) {
 }
 
 void finish_view(View& view, const PlanOptions& options, TensorPool& pool) {
-  if (!options.view && view.name != ".") view.folder = view.name;
   const std::optional<Error> refusal = check_view(view, options);
   if (options.keeps_tensors)
     for (const auto& [name, tensor] : view.checkpoint.tensors)
@@ -106,7 +91,8 @@ std::vector<std::string> make_views(Plan& plan, Planner& planner,
           options.allows_no_views &&
           (dynamic_cast<const TooFewFolders*>(&error) != nullptr ||
            (from && is_mean_of_folders(*from) && (options.is_recipe_proven || shown.size() > 1)));
-      if (!options.leaves_out_folders || !(shown[index]->is_of_folders || waits)) throw;
+      const bool is_spared = options.leaves_out_folders && (shown[index]->is_of_folders || waits);
+      if (!is_spared && !shown[index]->may_be_refused) throw;
       errors[index] = error.what();
     }
   };
@@ -119,6 +105,7 @@ std::vector<std::string> make_views(Plan& plan, Planner& planner,
     parallel_for(2, overlaps ? options.sources.threads : 1, [&](size_t task) {
       if (task == 0 && next > 0)
         attempt(next - 1, [&] {
+          if (!options.view) plan.views[next - 1].folder = shown[next - 1]->folder();
           finish_view(plan.views[next - 1], options, pool);
           require_same_folders(*shown[next - 1], plan.basis.recipe->watched);
         });
@@ -190,7 +177,8 @@ void fill_plan(Plan& plan, const std::string& name, const PlanOptions& options) 
   if (!options.view && !options.only && plan.left_out.empty() &&
       recipe.watched.patterns_without_folders().empty())
     planner.check_settings();
-  check_paths(plan);
+  add_cards(plan, options.strict);
+  join_folders(plan.views);
   plan.folders = sources.folders();
   if (options.view && options.finds_all_inputs)
     add_inputs_of_other_views(recipe, planner, sources, *options.view);
@@ -200,6 +188,7 @@ void fill_plan(Plan& plan, const std::string& name, const PlanOptions& options) 
 
 void choose_container_by_name(Recipe& recipe, const PlanOptions& options) {
   const Container* named = container_of_file(*options.single_file);
+  recipe.needs_names = true;
   for (ViewRecipe& view : recipe.views) {
     if (view.name != options.view.value_or(".")) continue;
     if (view.output.container != nullptr && view.output.container != named)
@@ -207,6 +196,8 @@ void choose_container_by_name(Recipe& recipe, const PlanOptions& options) {
            *options.single_file, named->name, view.output.container->name);
     view.is_container_implied = view.output.container == nullptr;
     view.output.container = named;
+    view.output.folder.reset();
+    view.output.card = false;
   }
 }
 
@@ -280,9 +271,21 @@ FilesByPath files_by_path(const Plan& plan) {
 
 std::vector<ViewFilePtr> all_files(const Plan& plan) {
   std::vector<ViewFilePtr> files;
-  for (const View& view : plan.views)
+  const Plan once = without_repeats(plan);
+  for (const View& view : once.views)
     files.insert(files.end(), view.files.begin(), view.files.end());
   return files;
+}
+
+Plan without_repeats(const Plan& plan) {
+  Plan once{.basis = plan.basis, .folders = plan.folders, .inputs = plan.inputs};
+  std::set<std::string> paths;
+  for (const View& view : plan.views) {
+    View& part = once.views.emplace_back(View{.name = view.name, .folder = view.folder});
+    for (const ViewFilePtr& file : view.files)
+      if (paths.insert(view.path_of(*file)).second) part.files.push_back(file);
+  }
+  return once;
 }
 
 }  // namespace graftfs

@@ -22,7 +22,7 @@ struct StepReport {
 
 struct View {
   std::string name;       // As in the recipe.
-  std::string folder;     // Relative to the mount; empty for its root.
+  std::string folder;     // Relative to the mount; empty for its root. Views may share it.
   std::string source;     // The label of `from`; empty without one.
   Checkpoint checkpoint;  // Its tensors move into `files` once those are laid out.
   // The checkpoint's tensors in name order, if PlanOptions::keeps_tensors is set.
@@ -100,6 +100,9 @@ Plan plan_recipe(std::shared_ptr<const Recipe> recipe, const std::string& name,
 
 // Returns the ranges that the files read from each source, sorted by the source's label.
 std::vector<SourceUse> source_uses(const std::vector<ViewFilePtr>& files);
+// Returns a plan that has only files. One that several views of a folder have is in the first.
+Plan without_repeats(const Plan& plan);
+// Returns one file for each path.
 std::vector<ViewFilePtr> all_files(const Plan& plan);
 // Maps each path in a mount to its file.
 using FilesByPath = std::map<std::string, ViewFilePtr>;

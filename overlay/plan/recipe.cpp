@@ -87,6 +87,25 @@ uint64_t parse_shard_size(const Node& size) {
   });
 }
 
+// Returns "" for the top folder.
+std::string parse_output_folder(const Node& given) {
+  static const RE2 reserved(fmt::format(
+      "(?s)(.*/)?({}(-export)?|{}|{})(/.*)?", RE2::QuoteMeta(std::string(kInspectionFolder)),
+      RE2::QuoteMeta(std::string(kManifestFile)), RE2::QuoteMeta(std::string(kThinRecordFile))));
+  const std::string& text = given.text();
+  Path folder;
+  for (const std::string_view part : split_at(text, "/"))
+    if (!part.empty() && part != ".") folder /= part;
+  if (text.empty() || text.starts_with('/') || *Path(text).begin() == "~" ||
+      !(folder.empty() || is_plain_relative_path(folder.native())))
+    given.refuse(
+        "folder '{:.300}' is no path inside the mount or export; use one such as '.' or 'a/b'",
+        text);
+  if (RE2::FullMatch(folder.native(), reserved))
+    given.refuse("folder '{}' has a name that graftfs keeps for itself; choose another", text);
+  return folder;
+}
+
 OutputOptions parse_output(const Node& given) {
   const Node output = bind_keys(given, document_keys().output);
   OutputOptions options{.always_index = output.at("index").text() == "always",
@@ -100,6 +119,8 @@ OutputOptions parse_output(const Node& given) {
     if (!is_valid_stem(stem->text())) stem->refuse("stem '{}' is not a file name", stem->text());
     options.stem = stem->text();
   }
+  if (const Node* folder = output.find("folder")) options.folder = parse_output_folder(*folder);
+  options.card = output.at("card").boolean();
   return options;
 }
 
@@ -223,6 +244,9 @@ void add_views(const Node& key, const Node& body, Expander& expander, Recipe& re
         recipe.views.emplace_back(parse_view(name, expander.expand(rest, variables)));
     view.variables = std::move(variables);
     view.is_of_folders = sweep.has_folders;
+    view.body.each_scalar([&](const Node& word) {
+      recipe.needs_names |= contains_any(lower_case(word.text()), {"gguf", "mmproj"});
+    });
   }
 }
 
@@ -307,6 +331,8 @@ const DocumentKeys& document_keys() {
            {"shard_size", Takes::Text, kOptional, "the largest shard, such as 5GB"},
            {"index", Takes::Text, "auto", "when to write an index", {"auto", "always", "never"}},
            {"stem", Takes::Text, kOptional, "what the names of the shards start with"},
+           {"folder", Takes::Text, kOptional, "where its files appear, in place of its name"},
+           {"card", Takes::Boolean, "false", "whether its folder gets a README.md for the Hub"},
            {"metadata", Takes::Map, kOptional,
             "the shards' __metadata__, or keys of GGUF to set or drop"}},
       .source = {{"path", Takes::Text, kRequired, "a folder, a file or a Hub model"},
@@ -331,6 +357,32 @@ const DocumentKeys& document_keys() {
           {"ties", Takes::Texts, kOptional, "the embedding, and the tensors that share it"},
           {"renames", Takes::Renames, kOptional, "the names that tensors have in memory"}}};
   return keys;
+}
+
+Node body_with_flags(const ViewRecipe& view) {
+  const auto text = [](std::string_view word) { return Node::of_text(std::string(word), ""); };
+  Node body = Node::of_map({}, "");
+  for (const auto& [key, value] : view.body.entries())
+    if (!is_one_of(key.text(), {"for", "allow"}))
+      body.add(key.text(), is_merge_config(value) ? without_ignored_keys(value) : value);
+  if (view.loader)
+    body.add("for",
+             text(std::ranges::find(kLoaders, *view.loader, &LoaderNames::loader)->in_recipe));
+  std::vector<Node> codes;
+  for (const std::string& code : std::set(view.allowed.begin(), view.allowed.end()))
+    codes.push_back(text(code));
+  if (!codes.empty()) body.add("allow", Node::of_list(std::move(codes), ""));
+  const Node* given = body.find("output");
+  const Node* size = given != nullptr ? given->find("shard_size") : nullptr;
+  if (view.output.shard_size &&
+      (size == nullptr || parse_shard_size(*size) != view.output.shard_size)) {
+    Node output =
+        given != nullptr && given->is_map() ? given->without("shard_size") : Node::of_map({}, "");
+    output.add("shard_size", text(std::to_string(*view.output.shard_size)));
+    body = body.without("output");
+    body.add("output", std::move(output));
+  }
+  return body;
 }
 
 bool has_recipe_ending(const Path& path) {

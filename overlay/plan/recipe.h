@@ -48,13 +48,18 @@ struct ViewRecipe {
   Variables variables;                // They expand in the mergekit configs that it names too.
   bool is_of_folders = false;         // One of a sweep over `folders`.
   bool is_container_implied = false;  // Only the name of an export's file asks for it.
+  bool may_be_refused = false;        // It is only a trial, and is left out if it fails.
+
+  // Returns where its files appear, which is "" for the root.
+  std::string folder() const { return output.folder.value_or(name == "." ? "" : name); }
 };
 
 struct Recipe {
   Node document;
   std::optional<Path> file;
   bool is_of_flags = false;
-  Path base;  // Where its relative paths start.
+  bool needs_names = false;  // Whether a view may be GGUF. Finding a model's name reads its card.
+  Path base;                 // Where its relative paths start.
   Path working_folder;
   Variables settings;  // From --set.
   std::set<std::string> unused_settings;
@@ -75,6 +80,9 @@ const DocumentKeys& document_keys();
 std::vector<std::string_view> loader_names();
 // `name` must be one of those.
 Loader loader_named(std::string_view name);
+
+// Returns the view's body, in which the flags that overrule its keys have become those keys.
+Node body_with_flags(const ViewRecipe& view);
 
 bool has_recipe_ending(const Path& path);
 Node read_yaml(const Path& path, const std::string& label, Journal& journal);

@@ -1,5 +1,7 @@
 #include "overlay/plan/resolutions.h"
 
+#include <algorithm>
+
 #include "base/file.h"
 #include "overlay/recipe/variables.h"
 
@@ -12,6 +14,15 @@ RecipeWord word_in(const WordScope& scope, RecipeWord::Kind kind, const std::str
 }
 
 }  // namespace
+
+std::vector<std::string> Resolutions::views_behind(const std::string& view) const {
+  std::vector<std::string> names{view};
+  for (size_t next = 0; next < names.size(); ++next)
+    if (const auto found = by_view.find(names[next]); found != by_view.end())
+      for (const std::string& other : found->second.views)
+        if (std::ranges::count(names, other) == 0) names.push_back(other);
+  return names;
+}
 
 const Node* WordScope::recall(RecipeWord::Kind kind, const std::string& text) const {
   const auto known = given->find(word_in(*this, kind, text));
@@ -31,6 +42,13 @@ std::string WordScope::resolve(RecipeWord::Kind kind, const std::string& text,
   std::string answer = known != nullptr ? known->text() : ask();
   record(kind, text, [&] { return Node::of_text(answer, ""); });
   return answer;
+}
+
+void WordScope::add_origin(const Node& source, const std::string& location, const FolderPtr& folder,
+                           const std::string& step, LoadRequest::Kind kind) const {
+  const Node& word = source.is_map() ? source.at("path") : source;
+  found->by_view[view].origins.push_back(
+      {word.text(), location, folder, step, kind, source.find("pins") != nullptr});
 }
 
 }  // namespace graftfs

@@ -6,7 +6,7 @@
 #include <map>
 #include <set>
 
-#include "overlay/recipe/node.h"
+#include "overlay/recipe/context.h"
 
 namespace graftfs {
 
@@ -17,7 +17,8 @@ struct RecipeWord {
     Pins,       // For {file, pins}, with the pins as {NAME: {sha256, size}}.
     OtherPath,  // For an absolute path.
     Exists,     // The word is an absolute path, and this is whether anything was there.
-    Folders     // For the list of folders that a mean took.
+    Folders,    // For the list of folders that a mean took.
+    Name        // The word is a view's name, and this is what its model is called.
   };
 
   Kind kind;
@@ -30,15 +31,30 @@ struct RecipeWord {
 
 using Meanings = std::map<RecipeWord, Node>;
 
+// A source that a view has loaded.
+struct ModelOrigin {
+  std::string word;      // As in the recipe.
+  std::string location;  // Its canonical path, or its URL at one commit.
+  // The plan's sources keep it while the plan is made.
+  std::weak_ptr<Folder> folder;
+  std::string step;  // Empty for `from` and its `base`.
+  LoadRequest::Kind kind;
+  bool is_pinned;
+};
+
 // What planning has found, and for which views.
 struct Resolutions {
   struct OfView {
     std::set<RecipeWord> words;
     std::set<std::string> views;  // Those that it names.
+    std::vector<ModelOrigin> origins;
   };
 
   Meanings meanings;
   std::map<std::string, OfView> by_view;
+
+  // Returns the view, and then all those that it is built on.
+  std::vector<std::string> views_behind(const std::string& view) const;
 };
 
 // The place in a recipe whose words are being resolved.
@@ -55,6 +71,9 @@ struct WordScope {
   // Returns the given meaning, or else the answer of `ask`, and records it.
   std::string resolve(RecipeWord::Kind kind, const std::string& text,
                       const std::function<std::string()>& ask) const;
+  // Records that `step` has opened `source`, which is in short or long form.
+  void add_origin(const Node& source, const std::string& location, const FolderPtr& folder,
+                  const std::string& step, LoadRequest::Kind kind) const;
 };
 
 }  // namespace graftfs

@@ -4,6 +4,7 @@
 
 #include "base/buffer.h"
 #include "base/text.h"
+#include "overlay/plan/source_card.h"
 #include "overlay/plan/thin_record.h"
 #include "overlay/source/file_hash.h"
 #include "overlay/source/file_names.h"
@@ -220,6 +221,7 @@ class ThinFolder {
       file = plain_file(entry.path, inline_data(journal_.read_file(copy, kMaxJsonBytes), mode));
       if (content_sha256(*file) == entry.sha256) return file;
     }
+    if (view.output.card && entry.path == kCardFile) return file;
     if (!file) refuse(entry.path, "is no longer among the files of its sources");
     const SourceFile* source = file->whole_source();
     refuse(entry.path,

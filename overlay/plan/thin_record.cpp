@@ -13,8 +13,8 @@ namespace {
 constexpr int kThinFormat = 1;
 constexpr std::string_view kThinKind = "graftfs thin folder";
 // In the order of RecipeWord::Kind.
-constexpr std::array<const char*, 6> kWordKeys{"source", "merge",  "pins",
-                                               "path",   "exists", "folders"};
+constexpr std::array<const char*, 7> kWordKeys{"source", "merge",   "pins", "path",
+                                               "exists", "folders", "name"};
 
 // A path need not be UTF-8.
 Json json_of_text(const std::string& text) {

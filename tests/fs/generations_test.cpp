@@ -25,7 +25,7 @@ struct Mount {
                       Generations::Others::Remove);
   }
 
-  ServedViewPtr shown() const { return generations.tree()->views().at(""); }
+  ServedViewPtr shown() const { return generations.tree()->views().at({}); }
 
   Ledger ledger{kMiB};
   Engine engine{no_cache(), 1};
@@ -48,7 +48,7 @@ TEST(Generations, AViewIsReplacedOnlyOnceItsFilesAreClosed) {
   ASSERT_TRUE(mount.generations.hold(mount.first, mount.loader));
   mount.offer(inline_data("new"));
   mount.generations.swap_due(no_mappers);
-  EXPECT_THAT(mount.generations.pending(), ElementsAre(""));
+  EXPECT_THAT(mount.generations.pending(), ElementsAre(ViewPlace()));
 
   mount.first->loaders().note_close(mount.loader);
   mount.generations.swap_due(no_mappers);
