@@ -423,7 +423,7 @@ def test_deepseeks_mtp_layer_is_left_out_without_complaint(made, tmp_path):
 def test_a_tower_is_left_out_by_name_and_plain_tensors_stay_copies(made):
     [view] = report("plan", made("gemma-3"), "--quantize", "gguf-bf16")["views"]
     assert any(
-        "of vision and audio; graftfs makes no mmproj" in note for note in view["steps"][0]["notes"]
+        "of vision and audio; `quantize: mmproj-f16`" in note for note in view["steps"][0]["notes"]
     )
     assert view["bytes"]["in_place"] > 100 * view["bytes"]["computed"] > 0
 

@@ -20,7 +20,7 @@ class ModelSettings {
   const Json& find(std::string_view name) const;
 
   // Evaluates an expression such as "a | b * 2 | null" from left to right, and returns the first
-  // choice whose settings are all present. Throws if there is none.
+  // choice whose settings are all present. Throws if there is none. "#a" is the length of a list.
   Json evaluate(std::string_view expression) const;
 
   // These throw unless the value is above zero.
@@ -50,6 +50,20 @@ bool keeps_blocks(std::string_view name, Dtype dtype, const TransformContext& co
 // Returns the tensor that became `parts`, which are one for each of its `targets`.
 Tensor untransformed(const std::vector<NameMap::GgufName>& targets, std::vector<Tensor> parts,
                      const TransformContext& context);
+
+class BlockMover;
+
+// Adds the tensors of `source` to `result`, which has its keys already. Without a mover, quantized
+// weights are decoded.
+void add_converted_tensors(const Checkpoint& source, const ModelLayout& layout,
+                           const ModelSettings& settings, BlockMover* mover, Checkpoint& result,
+                           Diagnostics& diagnostics);
+
+// Adds the tensors and keys of a scaled RoPE that have to be computed.
+void add_rope_factors(const Json& family, const ModelSettings& settings, Checkpoint& model);
+
+// Sets general.name for a conversion of `source`.
+void set_model_name(const Checkpoint& source, bool strips_like_phi3, GgufModel& gguf);
 
 // Returns what a conversion makes of the config alone: keys, and the factors of RoPE.
 Checkpoint settings_for_llama_cpp(const Checkpoint& model, const ModelLayout& layout);

@@ -1,8 +1,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cmath>
-#include <numbers>
 
 #include "base/error.h"
 #include "codec/gguf.h"
@@ -12,14 +10,10 @@
 #include "overlay/dialect/gguf/repack.h"
 #include "overlay/dialect/transformers.h"
 #include "overlay/model/layout/end_tokens.h"
-#include "overlay/model/layout/experts.h"
 #include "overlay/model/layout/family.h"
-#include "overlay/model/layout/ties.h"
 #include "overlay/model/quant/decoded_weights.h"
-#include "overlay/model/quant/repack_weight.h"
 #include "overlay/model/quant/stored_weights.h"
 #include "overlay/model/sentence_model.h"
-#include "overlay/tensor/arithmetic.h"
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {
@@ -51,170 +45,6 @@ void add_sampling(const Checkpoint& source, GgufModel& gguf) {
                         with_context(fmt::format("{}: {}", kGenerationConfigFile, name),
                                      [&, own = type] { return GgufValue(own, value); }));
 }
-
-void add_factors(Checkpoint& model, const char* name, const Json& factors) {
-  const GgufValue encoded(GgufType::F32, factors);
-  add_tensor(model.tensors, name, {Dtype::F32, {factors.size()}, inline_data(*encoded.elements())});
-}
-
-// Frequencies with a wavelength that is short for the original context stay. Long ones are divided
-// by `factor`, and the ones between are interpolated.
-Json llama3_factors(const ModelSettings& settings) {
-  constexpr uint64_t kMostPairs = 65'536;
-  const uint64_t pairs = settings.count("head_size / 2");
-  if (pairs > kMostPairs) fail("config.json: a head has over {} dimensions", 2 * kMostPairs);
-  const double base = settings.number("rope.rope_theta"), factor = settings.number("rope.factor");
-  const double low = settings.number("rope.low_freq_factor"),
-               high = settings.number("rope.high_freq_factor");
-  const double context =
-      settings.number("rope.original_max_position_embeddings | max_position_embeddings");
-  Json factors = Json::array();
-  for (uint64_t pair = 0; pair < pairs; ++pair) {
-    const double wavelength =
-        2 * std::numbers::pi *
-        std::pow(base, static_cast<double>(pair) / static_cast<double>(pairs));
-    const double kept = std::clamp((context / wavelength - low) / (high - low), 0.0, 1.0);
-    factors.push_back(1 / ((1 - kept) / factor + kept));
-  }
-  return factors;
-}
-
-void add_long_rope(const ModelSettings& settings, Checkpoint& model) {
-  const uint64_t pairs = settings.count("rotary_size / 2");
-  for (const auto& [setting, name] : {std::pair{"rope.long_factor", "rope_factors_long.weight"},
-                                      {"rope.short_factor", "rope_factors_short.weight"}}) {
-    const Json& factors = settings.find(setting);
-    if (!factors.is_array() || factors.size() != pairs)
-      fail("config.json: {} must list {} numbers", setting, pairs);
-    add_factors(model, name, factors);
-  }
-  const double context = settings.number("original_max_position_embeddings");
-  const double stretch =
-      settings.number("rope.factor | max_position_embeddings / original_max_position_embeddings");
-  Json scale = settings.find("rope.attention_factor");
-  if (scale.is_null())
-    scale = stretch > 1 ? std::sqrt(1 + std::log(stretch) / std::log(context)) : 1;
-  gguf_of(model).keys.emplace(gguf_of(model).own_key("rope.scaling.attn_factor"),
-                              GgufValue(GgufType::F32, scale));
-}
-
-// llama.cpp scales YaRN's rotations by 1 + 0.1 ln(factor), and then by this key.
-void add_yarn_scale(const ModelSettings& settings, GgufModel& gguf) {
-  const double log = std::log(settings.number("rope.factor"));
-  const auto scale_at = [&](double weight) { return 1 + 0.1 * weight * std::max(log, 0.0); };
-  const auto has = [&](const char* name) { return settings.find(name) > 0; };
-  double scale = scale_at(1);
-  if (has("rope.attention_factor"))
-    scale = settings.number("rope.attention_factor");
-  else if (has("rope.mscale") && has("rope.mscale_all_dim"))
-    scale =
-        scale_at(settings.number("rope.mscale")) / scale_at(settings.number("rope.mscale_all_dim"));
-  if (scale != scale_at(1))
-    gguf.keys.emplace(gguf.own_key("rope.scaling.attn_factor"),
-                      GgufValue(GgufType::F32, scale / (1 + 0.1 * log)));
-}
-
-// Llama 3's scaling and LongRoPE are tensors in GGUF: a divisor for each frequency.
-void add_rope_factors(const ModelSettings& settings, Checkpoint& model) {
-  const Json& type = settings.find("rope.rope_type");
-  if (type == "llama3") add_factors(model, "rope_freqs.weight", llama3_factors(settings));
-  if (type == "longrope" || type == "su") add_long_rope(settings, model);
-}
-
-// Gives a model's tensors llama.cpp's names and layout. Without a mover, quantized weights are
-// decoded.
-class TensorConverter {
- public:
-  TensorConverter(const ModelLayout& layout, const TransformContext& context,
-                  const Rotations& rotations, BlockMover* mover, Tensors& result)
-      : layout_(layout), context_(context), rotations_(rotations), mover_(mover), result_(result) {}
-
-  void add(const std::string& name, const Tensor& tensor) {
-    const auto targets = layout_.names().in_gguf(name);
-    if (!targets) {
-      if (!layout_.is(name, Mark::Buffer)) ++(layout_.is(name, Mark::Tower) ? of_towers : of_mtp);
-      return;
-    }
-    if (targets->empty())
-      fail("llama.cpp's {} has no place for this tensor; `strip` or `rename` it first",
-           context_.gguf.architecture());
-    if (layout_.is(name, Mark::Mtp) && cut_at_layer(name))
-      mtp_blocks = std::max(mtp_blocks, cut_at_layer(name)->number + 1);
-    const auto expert = cut_at_expert(name);
-    const bool is_rotated = rotations_.tensors.contains(name);
-    if (!expert) return place(name, *targets, {prepared(tensor)}, false, is_rotated);
-    Stack& stack = stacks_[targets->front().name];
-    stack.source = fmt::format("{}N{}", expert->prefix, expert->rest);
-    stack.targets = *targets;
-    if (std::exchange(stack.is_rotated, is_rotated) != is_rotated && !stack.experts.empty())
-      fail("{} gives a Hadamard rotation to only some of these experts", kRotationsFile);
-    if (!stack.experts.emplace(expert->number, prepared(tensor)).second)
-      fail("that expert is there twice");
-  }
-
-  void stack_experts() {
-    const uint64_t count = context_.gguf.count("expert_count");
-    for (const auto& [name, each] : stacks_) {
-      if (each.experts.size() != count || each.experts.rbegin()->first != count - 1)
-        fail("{} is there for {}, but the config has {}, numbered from 0", each.source,
-             count_of(each.experts.size(), "expert"), count);
-      std::vector<Tensor> parts;
-      for (const auto& entry : each.experts) parts.push_back(entry.second);
-      with_context(each.source, [&, &own = each] {
-        place(own.source, own.targets, parts, true, own.is_rotated);
-      });
-    }
-  }
-
-  Names rotated;
-  uint64_t mtp_blocks = 0;
-  uint64_t of_towers = 0, of_mtp = 0;  // These count the tensors that are left out.
-
- private:
-  struct Stack {
-    std::string source;  // With N for the expert's number.
-    std::vector<NameMap::GgufName> targets;
-    std::map<uint64_t, Tensor> experts;
-    bool is_rotated = false;
-  };
-
-  Tensor prepared(const Tensor& tensor) const {
-    if (mover_ != nullptr && is_encoded(tensor)) return tensor;
-    const QuantFormat* format = format_of(tensor);
-    if (format == nullptr) return {tensor.dtype(), tensor.shape(), float_data(tensor)};
-    if (format->transposed && gguf_family(layout_.model_type()).contains("keeps_mxfp4"))
-      return pack_blocks(rows_of(tensor), true);
-    return decode(tensor, tensor.dtype());
-  }
-
-  void place(const std::string& source, const std::vector<NameMap::GgufName>& targets,
-             const std::vector<Tensor>& weights, bool is_stack, bool is_rotated) {
-    for (const NameMap::GgufName& target : targets) {
-      const auto arrange = [&](const std::vector<Tensor>& parts) {
-        Tensor tensor = is_stack ? stack(parts) : parts.front();
-        // A rotation mixes the columns, so llama.cpp reorders the input in their stead.
-        for (const std::string_view word : target.transforms)
-          if (!is_rotated || word != "value_columns") tensor = transformed(word, tensor, context_);
-        return tensor;
-      };
-      Tensor tensor = mover_ != nullptr && std::ranges::any_of(weights, is_encoded)
-                          ? mover_->move({source, weights, target, arrange}, layout_,
-                                         context_.gguf.architecture(), result_)
-                          : arrange(weights);
-      const std::string& name = target.name;
-      if (is_rotated) rotated.push_back(name);
-      if (!takes_part_in_mix(name, tensor)) tensor = cast_tensor(tensor, Dtype::F32);
-      add_tensor(result_, name, std::move(tensor));
-    }
-  }
-
-  const ModelLayout& layout_;
-  const TransformContext& context_;
-  const Rotations& rotations_;
-  BlockMover* mover_;
-  Tensors& result_;
-  std::map<std::string, Stack> stacks_;
-};
 
 std::string one_line(const Json& value) {
   std::string text = dump_json(value);
@@ -249,7 +79,7 @@ class Converter {
     write_keys();
     add_sampling(source_, gguf_);
     add_embedding_modules(source_, result_, diagnostics_);
-    add_tensors(mover);
+    add_converted_tensors(source_, layout_, settings_, mover, result_, diagnostics_);
     write_positions();
     add_tokenizer();
     return std::move(result_);
@@ -265,8 +95,7 @@ class Converter {
  private:
   void write_positions() {
     if (const Json* period = find_path(family_, "period")) write_layer_kinds(*period);
-    add_rope_factors(settings_, result_);
-    if (family_.contains("scales_yarn")) add_yarn_scale(settings_, gguf_);
+    add_rope_factors(family_, settings_, result_);
   }
 
   void choose_rope() {
@@ -366,37 +195,6 @@ class Converter {
     return is_full;
   }
 
-  void add_tensors(BlockMover* mover) {
-    Tensors& tensors = result_.tensors;
-    const TransformContext context{settings_, gguf_};
-    const Rotations rotations = find_rotations(source_, diagnostics_);
-    TensorConverter named(layout_, context, rotations, mover, tensors);
-    for (const auto& entry : source_.tensors)
-      with_context(entry.first, [&] { named.add(entry.first, entry.second); });
-    named.stack_experts();
-    write_rotations(result_, rotations, named.rotated, diagnostics_);
-    // llama.cpp would take the embedding for a missing head, which an embedding model never uses.
-    const bool needs_head = !Ties(source_.tensors, layout_).are_on() &&
-                            !source_.files.contains(kSentenceModulesFile) &&
-                            gguf_.count(kPoolingKey) == 0;
-    for (const auto& [name, what] :
-         {std::pair{"token_embd.weight", "embedding"},
-          {"output_norm.weight", "final norm"},
-          {needs_head ? "output.weight" : "token_embd.weight", "output head, and does not tie it"}})
-      if (!tensors.contains(name)) fail("the model has no {}", what);
-    if (named.mtp_blocks > 0) {
-      gguf_.set_count(kMtpBlocksKey, named.mtp_blocks);
-      gguf_.set_count("block_count", gguf_.count("block_count") + named.mtp_blocks);
-    }
-    if (named.of_towers > 0)
-      diagnostics_.report(code::kStepNote,
-                          "left out {} of vision and audio; graftfs makes no mmproj",
-                          count_of(named.of_towers, "tensor"));
-    if (named.of_mtp > 0)
-      diagnostics_.report(code::kStepNote, "left out {} of MTP, which llama.cpp does not run here",
-                          count_of(named.of_mtp, "tensor"));
-  }
-
   void add_tokenizer() {
     const uint64_t count = settings_.count("vocab_size");
     for (const char* name : {"token_embd.weight", "output.weight"}) {
@@ -412,10 +210,7 @@ class Converter {
     gguf_.mode &= tokenizer.mode;
     gguf_.unknown_pre = tokenizer.unknown_pre;
     diagnostics_.add(tokenizer.diagnostics);
-    // Where the name has "phi3" in it, llama.cpp drops the spaces after special tokens.
-    std::string name = gguf_.architecture();
-    if (name == "phi3" && !tokenizer.strips_like_phi3) name = "phi";
-    gguf_.keys.emplace("general.name", GgufValue(GgufType::String, name));
+    set_model_name(source_, tokenizer.strips_like_phi3, gguf_);
   }
 
   const Checkpoint& source_;

@@ -9,6 +9,7 @@ namespace graftfs {
 ModelSettings::ModelSettings(const Json& config, const Json& family) {
   add("", family.at("defaults"));
   for (const std::string& section : language_sections(config)) add("", section_at(config, section));
+  add("vision_config.", value_at(config, "vision_config"));
   values_["rope.rope_type"] = "default";
   if (!find("rope_theta").is_null()) values_["rope.rope_theta"] = find("rope_theta");
   for (const char* name : {"rope_parameters", "rope_scaling"}) {
@@ -38,6 +39,8 @@ const Json& ModelSettings::find(std::string_view name) const {
 }
 
 Json ModelSettings::term(std::string_view word) const {
+  if (word.starts_with('#'))
+    return find(word.substr(1)).is_array() ? Json(find(word.substr(1)).size()) : Json();
   return word.find_first_of("0123456789") == 0 ? Json::parse(word) : find(word);
 }
 

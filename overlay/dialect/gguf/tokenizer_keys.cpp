@@ -85,10 +85,7 @@ class TokenizerWriter {
       if (!rules.charsmap.empty())
         put("ggml.precompiled_charsmap", {GgufType::U8, rules.charsmap.size(), rules.charsmap});
     }
-    // llama.cpp strips for a model of any family that has "phi3" in its name.
     result_.strips_like_phi3 = list_.strips_like_phi3;
-    if (list_.strips_like_phi3 && model_type_ != "phi3")
-      result_.keys.emplace("general.name", GgufValue(GgufType::String, model_type_ + "-phi3"));
   }
 
   // `token` is an id or a text.

@@ -127,6 +127,16 @@ Tensor transposed(const Tensor& tensor, const TransformContext& /*context*/) {
   return permute(tensor, {0, 2, 1});
 }
 
+// Qwen3-VL's stacks are stored either way round, and transformers tells which by their shape.
+template <size_t kAxis>
+Tensor hidden_axis(const Tensor& tensor, const TransformContext& context) {
+  return side_in_groups(tensor, kAxis, 1) == context.settings.count("hidden_size")
+             ? tensor
+             : transformed("transposed", tensor, context);
+}
+
+Tensor unchanged(const Tensor& tensor, const TransformContext& /*context*/) { return tensor; }
+
 Tensor squeezed(const Tensor& tensor, const TransformContext& /*context*/) {
   const uint64_t channels = side_in_groups(tensor, 0, 1);
   return reshape(tensor, {channels, tensor.shape().back()});
@@ -196,6 +206,8 @@ const GgufTransform& find_transform(std::string_view name) {
       {"latent_keys", {Rows, latent_part<false>, nullptr, joined_heads}},
       {"latent_values", {Rows, latent_part<true>, nullptr, joined_heads}},
       {"transposed", {Values, transposed, transposed}},
+      {"hidden_rows", {Rows, hidden_axis<1>, unchanged}},
+      {"hidden_columns", {Rows, hidden_axis<2>, unchanged}},
       {"squeezed", {Values, squeezed, unsqueezed}},
       {"plus_one", {Values, plus<1>, plus<-1>}},
       {"query_scale", {Values, query_scale<false>, query_scale<true>}},

@@ -138,10 +138,12 @@ std::optional<std::vector<NameMap::GgufName>> NameMap::in_gguf(std::string_view 
   const Json& family = gguf_family(layout_.model_type());
   if (family.empty()) return std::vector<GgufName>();
   std::string_view rest = name;
-  while (take_prefix(rest, "model.") || take_prefix(rest, "language_model.")) continue;
+  while (take_prefix(rest, "model.") || take_prefix(rest, "language_model.") ||
+         take_prefix(rest, "text_model."))
+    continue;
   const bool is_mtp = family.contains("mtp") && take_prefix(rest, "mtp.");
   if (layout_.is(name, Mark::Buffer) || layout_.is(name, Mark::Tower) ||
-      (!is_mtp && layout_.is_mtp(name)))
+      layout_.is(name, Mark::SeesImages) || (!is_mtp && layout_.is_mtp(name)))
     return std::nullopt;
 
   const auto layer = cut_at_number(rest, [](std::string_view lead) { return lead == "layers"; });
