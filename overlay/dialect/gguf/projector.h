@@ -4,7 +4,8 @@
 
 namespace graftfs {
 
-// Converts a model's vision tower to the GGUF that llama.cpp calls an mmproj.
+// Converts a model's vision tower to the GGUF that llama.cpp calls an mmproj, or gives such a GGUF
+// other types. Throws unless the result is whole.
 Checkpoint converted_to_projector(Checkpoint model, const SchemeEntry& scheme,
                                   Diagnostics& diagnostics);
 
