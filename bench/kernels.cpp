@@ -8,6 +8,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <filesystem>
@@ -36,6 +37,7 @@ constexpr uint64_t kPassBytes = 256 * kKiB;  // What a mount computes at a time.
 constexpr uint64_t kLoraRank = 16;
 
 using Block = std::vector<std::byte>;
+using Importances = std::vector<float>;
 
 std::vector<float> random_values(size_t count) {
   std::vector<float> values(count);
@@ -43,6 +45,13 @@ std::vector<float> random_values(size_t count) {
   std::normal_distribution<float> normal(0, 0.02F);
   std::ranges::generate(values, [&] { return normal(random); });
   return values;
+}
+
+// A few columns of a real weight matter hundreds of times more than most.
+Importances random_importances() {
+  Importances importances = random_values(kColumns);
+  for (float& importance : importances) importance = std::exp(75 * importance);
+  return importances;
 }
 
 Block random_weight() {
@@ -80,7 +89,7 @@ class QuantizedWeight {
     for (const SchemePart& part : layout_) parts_.emplace_back(byte_size(part.dtype, part.shape));
   }
 
-  bool encode() {
+  bool encode(const Importances& importances = {}) {
     const bool shares = scheme_->facts().needs_shared_magnitude;
     const float magnitude = shares ? largest_magnitude(kDtype, weight_) : 0;
     const uint64_t unit_bytes = scheme_->unit_elements(shape_) * 2;
@@ -93,7 +102,7 @@ class QuantizedWeight {
         out[i] = rest.first(std::min(units * size, rest.size()));
       }
       const ConstBytes values = weight_.subspan(first * unit_bytes, units * unit_bytes);
-      if (!scheme_->encode({kDtype, shape_, values, magnitude}, out)) return false;
+      if (!scheme_->encode({kDtype, shape_, values, magnitude, importances}, out)) return false;
     }
     return true;
   }
@@ -161,9 +170,10 @@ void time_memcpy(benchmark::State& state) {
   });
 }
 
-void time_quantize(benchmark::State& state, std::string_view scheme, ConstBytes weight) {
+void time_quantize(benchmark::State& state, std::string_view scheme, ConstBytes weight,
+                   const Importances& importances) {
   QuantizedWeight quantized(scheme, weight);
-  measure(state, weight.size(), [&] { return quantized.encode(); });
+  measure(state, weight.size(), [&] { return quantized.encode(importances); });
 }
 
 void time_decode(benchmark::State& state, std::string_view scheme, ConstBytes weight,
@@ -230,18 +240,29 @@ void time_lora(benchmark::State& state, ConstBytes weight) {
   });
 }
 
-void time_blocks(benchmark::State& state, Dtype dtype, ConstBytes weight) {
+void time_blocks(benchmark::State& state, Dtype dtype, ConstBytes weight,
+                 const Importances& importances) {
+  const uint64_t pass_out = byte_size(dtype, {kPassBytes / 2});
   Block out(byte_size(dtype, {weight.size() / 2}));
-  measure(state, weight.size(), [&] { return encode_blocks(kDtype, weight, dtype, out); });
+  measure(state, weight.size(), [&] {
+    for (uint64_t pass = 0; pass < weight.size() / kPassBytes; ++pass) {
+      if (!encode_blocks(kDtype, weight.subspan(pass * kPassBytes, kPassBytes), dtype,
+                         Bytes(out).subspan(pass * pass_out, pass_out), importances))
+        return false;
+    }
+    return true;
+  });
 }
 
-// ggml's time leaves out the widening.
-void time_libggml(benchmark::State& state, Dtype dtype, ConstBytes weight) {
+// ggml's time leaves out the widening. Its searches are so slow that some rows must do.
+void time_libggml(benchmark::State& state, Dtype dtype, ConstBytes weight,
+                  const Importances& importances) {
+  weight = weight.first(kBlockSide * kRowBytes);
   const Libggml ggml;
   if (!ggml.is_there()) return state.SkipWithError(::dlerror());
   std::vector<float> values(weight.size() / 2);
   widen(kDtype, weight, values);
-  measure(state, weight.size(), [&] { return !ggml.quantize(dtype, values).empty(); });
+  measure(state, weight.size(), [&] { return !ggml.quantize(dtype, values, importances).empty(); });
 }
 
 // graftfs has no encoder for some of these types, so ggml makes the blocks.
@@ -265,10 +286,16 @@ void time_block_values(benchmark::State& state, Dtype dtype, ConstBytes weight, 
 void register_benchmarks(ConstBytes weight) {
   using benchmark::RegisterBenchmark;
   RegisterBenchmark("memcpy", time_memcpy);
-  for (const std::string_view scheme : scheme_names())
-    RegisterBenchmark(fmt::format("quantize/{}", scheme).c_str(), time_quantize, scheme, weight);
-  for (const std::string_view scheme : scheme_names())
-    RegisterBenchmark(fmt::format("decode/{}", scheme).c_str(), time_decode, scheme, weight, false);
+  const Importances none, importances = random_importances();
+  for (const std::string_view scheme : scheme_names()) {
+    const SchemeEntry& entry = find_scheme(scheme);
+    if (entry.family == SchemeFamily::Ggml) continue;
+    const auto named = [scheme](const char* side) { return fmt::format("{}/{}", side, scheme); };
+    RegisterBenchmark(named("quantize").c_str(), time_quantize, scheme, weight, none);
+    if (entry.takes_importances)
+      RegisterBenchmark(named("imatrix").c_str(), time_quantize, scheme, weight, importances);
+    RegisterBenchmark(named("decode").c_str(), time_decode, scheme, weight, false);
+  }
   for (const char* form :
        {"gptq-int4", "gptq-int3", "gptq-desc-act", "awq", "nf4", "bitsandbytes-int8"})
     RegisterBenchmark(fmt::format("decode/{}", form).c_str(), time_download, form, weight);
@@ -279,9 +306,13 @@ void register_benchmarks(ConstBytes weight) {
       return fmt::format("{}/{}", side, type);
     };
     const bool in_ggml = number <= kLastTypeOfLibggml, encodes = can_encode_blocks(dtype);
-    if (encodes) RegisterBenchmark(named("quantize").c_str(), time_blocks, dtype, weight);
+    if (encodes) RegisterBenchmark(named("quantize").c_str(), time_blocks, dtype, weight, none);
     if (encodes && in_ggml)
-      RegisterBenchmark(named("ggml-quantize").c_str(), time_libggml, dtype, weight);
+      RegisterBenchmark(named("ggml-quantize").c_str(), time_libggml, dtype, weight, none);
+    if (blocks_use_importances(dtype)) {
+      RegisterBenchmark(named("imatrix").c_str(), time_blocks, dtype, weight, importances);
+      RegisterBenchmark(named("ggml-imatrix").c_str(), time_libggml, dtype, weight, importances);
+    }
     if (encodes || in_ggml)
       RegisterBenchmark(named("decode").c_str(), time_block_values, dtype, weight, false);
     if (in_ggml)

@@ -20,10 +20,17 @@ alignas(16) inline constexpr CodeLevels kFp4Levels{0, 1,  2,  3,  4,  6,  8,  12
 // The plain types, the K-quants, IQ4_NL, IQ4_XS, MXFP4, NVFP4 and F8_E4M3.
 bool can_encode_blocks(Dtype dtype);
 
-// Encodes whole blocks of BF16, F16 or F32, with the bytes that ggml gives without an importance
-// matrix. Only FP4 differs, where ggml's scales go wrong at the ends of their range. Returns false
-// if a value is NaN or infinite, or too large for the type.
-[[nodiscard]] bool encode_blocks(Dtype from, ConstBytes in, Dtype to, Bytes out);
+// All of those but Q8_0, FP4 and FP8, which ignore them.
+bool blocks_use_importances(Dtype dtype);
+
+// Encodes whole blocks of BF16, F16 or F32, with the bytes that ggml gives. With `importances`,
+// one for each column, the blocks are whole rows. Returns false if a value is NaN or infinite, or
+// too large for the type, or if an importance is negative or not finite.
+//
+// The bytes differ only where ggml's go wrong: for FP4 scales at the ends of their range, and for
+// importances that are all zero, or whose largest is not within 2^-64 to 2^64.
+[[nodiscard]] bool encode_blocks(Dtype from, ConstBytes in, Dtype to, Bytes out,
+                                 std::span<const float> importances = {});
 
 // Every type that a weight may have but those with grids. F8_E4M3 and the plain floats count as
 // blocks of one value.

@@ -17,11 +17,15 @@ class Libggml {
  public:
   bool is_there() const { return library_ != nullptr; }
 
-  std::vector<std::byte> quantize(Dtype dtype, std::span<const float> values) const {
+  // Without importances, the values are one row.
+  std::vector<std::byte> quantize(Dtype dtype, std::span<const float> values,
+                                  std::span<const float> importances = {}) const {
+    const int64_t columns = std::ssize(importances.empty() ? values : importances);
     std::vector<std::byte> out(byte_size(dtype, {values.size()}));
     find<size_t(uint32_t, const float*, void*, int64_t, int64_t, int64_t, const float*)>(
-        "ggml_quantize_chunk")(ggml_type_of(dtype), values.data(), out.data(), 0, 1,
-                               std::ssize(values), nullptr);
+        "ggml_quantize_chunk")(ggml_type_of(dtype), values.data(), out.data(), 0,
+                               std::ssize(values) / columns, columns,
+                               importances.empty() ? nullptr : importances.data());
     return out;
   }
 

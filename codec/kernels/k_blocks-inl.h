@@ -8,261 +8,247 @@
 #define GRAFTFS_KERNELS_K_BLOCKS_INL_H
 #endif
 
-#include <algorithm>
-#include <array>
-#include <cmath>
+#include <limits>
 
-#include "codec/kernels/scale_search-inl.h"
+#include "codec/kernels/codes-inl.h"
+#include "codec/kernels/range_search-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace graftfs::HWY_NAMESPACE {
 
-// A tile whose sub-blocks have a scale and a minimum.
-template <size_t kSize>
+// With importances, the error in a sub-block's scale counts for as much as all its values.
+HWY_INLINE ColumnSpan sum_weights(const BlockTile& tile, size_t size, PerSubBlock& sums) {
+  for (size_t sub = 0; sub < kLaneValues / size; ++sub)
+    sums.set(sub, sum_of(tile.weights.sub_block(sub, size)));
+  return sums.first(kLaneValues / size);
+}
+
+// Numbers as multiples of one step, which is stored as F16.
+struct StepMultiples {
+  HWY_INLINE Floats value(size_t i) const { return round_to<Dtype::F16>(step[0]) * multiples[i]; }
+  HWY_INLINE Words code(size_t i) const { return truncated(multiples[i]) & words(0xFF); }
+
+  // Makes the step a `top`th of the largest number. A negative number wraps around, as in ggml.
+  HWY_INLINE void divide_largest(ColumnSpan numbers, float top) {
+    const Floats most = range_of(numbers).most;
+    const auto is_positive = most > floats(0);
+    const Floats inverse = hn::IfThenElseZero(is_positive, floats(top) / most);
+    step.set(0, hn::IfThenElseZero(is_positive, most) / floats(top));
+    for (size_t i = 0; i < numbers.size; ++i)
+      multiples.set(i,
+                    integer_value(bits_of(inverse * numbers[i] + floats(kRounder)) & words(0xFF)));
+  }
+
+  Columns<1> step;
+  PerSubBlock multiples;
+};
+
+// A tile whose sub-blocks have a scale and a minimum, which are multiples up to `top_multiple`.
 struct OffsetTile {
-  HWY_INLINE OffsetTile(const float* values, RangeSearch search) : top(search.top) {
-    for (size_t v = 0; v < kVectors; ++v) {
-      x[v].transpose_from(values + kSize * kLanes * v);
-      fitters[v].start(x[v], top);
-    }
-    for (int round = 0; round < search.rounds; ++round) {
-      const float range = search.first_stretch + 0.1F * static_cast<float>(round) + top;
-      for (size_t v = 0; v < kVectors; ++v) fitters[v].propose(x[v], range, top);
-      for (size_t v = 0; v < kVectors; ++v) fitters[v].judge(x[v]);
-    }
-    for (size_t v = 0; v < kVectors; ++v) {
-      scales.set(v * kLanes, fitters[v].best().scale);
-      minima.set(v * kLanes, hn::Neg(fitters[v].best().offset));
+  HWY_NOINLINE void fit(const BlockTile& tile, const RangeSearch& search, float top_multiple) {
+    const size_t count = kLaneValues / search.size;
+    fit_ranges(tile, search, fits);
+    PerSubBlock lowest, sums;
+    for (size_t sub = 0; sub < count; ++sub) lowest.set(sub, hn::Neg(fits.offsets[sub]));
+    if (tile.has_importances) {
+      const ColumnSpan weights = sum_weights(tile, search.size, sums);
+      scales.step.set(
+          0, fit_positive(fits.scales.first(count), weights, top_multiple, scales.multiples));
+      minima.step.set(0,
+                      fit_positive(lowest.first(count), weights, top_multiple, minima.multiples));
+    } else {
+      scales.divide_largest(fits.scales.first(count), top_multiple);
+      minima.divide_largest(lowest.first(count), top_multiple);
     }
   }
 
-  // Call this once `scales` and `minima` are rounded.
-  HWY_INLINE void choose_codes() {
-    for (size_t v = 0; v < kVectors; ++v) {
-      const Floats scale = scales.at(v * kLanes), minimum = minima.at(v * kLanes);
-      const Fit& fit = fitters[v].best();
-      codes.set(v * kLanes, [&](size_t i) GRAFTFS_INLINE {
-        const Floats level = hn::IfThenElse(
-            scale == floats(0), fit.inverse * (x[v][i] - fit.origin), (x[v][i] + minimum) / scale);
+  // Call this once the multiples are as they will be stored.
+  HWY_NOINLINE void choose_codes(const BlockTile& tile, const RangeSearch& search) {
+    const size_t size = search.size;
+    const float top = search.top;
+    for (size_t sub = 0; sub < kLaneValues / size; ++sub) {
+      const ColumnSpan x = tile.x.sub_block(sub, size);
+      const Floats scale = scales.value(sub), minimum = minima.value(sub);
+      const Floats inverse = fits.inverses[sub], origin = fits.origins[sub];
+      codes.set(sub * size, size, [&](size_t i) GRAFTFS_INLINE {
+        const Floats level =
+            hn::IfThenElse(scale == floats(0), inverse * (x[i] - origin), (x[i] + minimum) / scale);
         return truncated(nearest_level(level, 0, top));
       });
     }
   }
 
-  Columns<kSize> x[kVectors];
-  RangeFitter<kSize> fitters[kVectors];
-  PerSubBlock scales, minima;
-  TileCodes<kSize> codes;
-  float top;
+  RangeFits fits;
+  StepMultiples scales, minima;
+  TileCodes codes;
 };
 
-// Returns the F16 that is a `top`th of the largest number, and the multiple of it nearest to each.
-// A negative number wraps around, as it does in ggml.
-HWY_INLINE Half fit_multiples(const float* numbers, float top, std::span<uint8_t> multiples) {
-  float largest = 0;
-  for (size_t i = 0; i < multiples.size(); ++i) largest = std::max(largest, numbers[i]);
-  const float inverse = largest > 0 ? top / largest : 0;
-  for (size_t i = 0; i < multiples.size(); ++i)
-    multiples[i] = static_cast<uint8_t>(nearest_integer(inverse * numbers[i]));
-  return nearest_half(largest / top);
+// Two bits of each code, from bit `shift` on.
+inline HWY_NOINLINE void put_bit_pairs(const TileCodes& codes, int shift, BlockWriter& out) {
+  for (const size_t first : {0, 128}) codes.pack(first, 32, shift, 2, out);
 }
 
-// Rounds eight numbers to six-bit multiples of one F16.
-struct SixBitScales {
-  HWY_INLINE void round(float* numbers) {
-    std::array<uint8_t, 8> multiples{};
-    step = fit_multiples(numbers, 63, multiples);
-    for (size_t i = 0; i < 8; ++i) {
-      const uint32_t multiple = std::min<uint32_t>(63, multiples[i]);
-      (i < 4 ? early : late) |= multiple << i % 4 * 8;
-      numbers[i] = step.value * static_cast<float>(multiple);
+// One bit of each code.
+inline HWY_NOINLINE void put_single_bits(const TileCodes& codes, int shift, BlockWriter& out) {
+  codes.pack(0, 32, shift, 1, out);
+}
+
+// Q4_K and Q5_K.
+inline HWY_NOINLINE void encode_offset_blocks(Dtype dtype, BlockTile& tile, BlockWriter out) {
+  const bool has_fifth = dtype == Dtype::Q5_K;
+  RangeSearch search{32, has_fifth ? 31.0F : 15.0F};
+  if (!tile.has_importances) {
+    search = {32, search.top, has_fifth ? -0.5F : -1.0F, 0.1F, has_fifth ? 16 : 21};
+    for (size_t sub = 0; sub < 8; ++sub) {
+      const ColumnSpan x = tile.x.sub_block(sub, 32);
+      const Floats rms = hn::Sqrt(sum_of_squares(x, floats(0)) / floats(32));
+      for (size_t i = 0; i < 32; ++i) tile.weights.set(32 * sub + i, rms + magnitude_of(x[i]));
+    }
+  }
+  OffsetTile blocks;
+  blocks.fit(tile, search, 63);
+  for (StepMultiples* each : {&blocks.scales, &blocks.minima}) {
+    for (size_t sub = 0; sub < 8; ++sub)
+      each->multiples.set(sub, hn::Min(each->multiples[sub], floats(63)));
+    out.put_half(each->step[0]);
+  }
+  // The first four multiples have a byte each, whose top bits are those of the last four.
+  Words late_nibbles = words(0);
+  for (const StepMultiples* each : {&blocks.scales, &blocks.minima}) {
+    const auto code_of = [&](size_t sub) GRAFTFS_INLINE { return each->code(sub); };
+    const Words late = four_bytes(4, code_of);
+    out.put<uint32_t>(four_bytes(0, code_of) | hn::ShiftLeft<2>(late & words(0x30303030)));
+    late_nibbles = hn::ShiftRight<4>(late_nibbles) | hn::ShiftLeft<4>(late & words(0x0F0F0F0F));
+  }
+  out.put<uint32_t>(late_nibbles);
+  blocks.choose_codes(tile, search);
+  if (has_fifth) put_single_bits(blocks.codes, 4, out);
+  for (size_t first = 0; first < kLaneValues; first += 64) blocks.codes.pack(first, 32, 0, 4, out);
+}
+
+inline HWY_NOINLINE void encode_q2_k_blocks(Dtype /*dtype*/, BlockTile& tile, BlockWriter out) {
+  RangeSearch search{16, 3};
+  if (!tile.has_importances) {
+    search = {16, 3, -0.5F, 0.1F, 16, false};
+    for (size_t i = 0; i < kLaneValues; ++i) tile.weights.set(i, magnitude_of(tile.x[i]));
+  }
+  OffsetTile blocks;
+  blocks.fit(tile, search, 15);
+  TileCodes nibbles;
+  nibbles.set(0, 16, [&](size_t sub) GRAFTFS_INLINE {
+    const Words both =
+        (blocks.scales.code(sub) | hn::ShiftLeft<4>(blocks.minima.code(sub))) & words(0xFF);
+    blocks.scales.multiples.set(sub, integer_value(both & words(15)));
+    blocks.minima.multiples.set(sub, integer_value(hn::ShiftRight<4>(both)));
+    return both;
+  });
+  nibbles.pack(0, 16, 0, 8, out);
+  blocks.choose_codes(tile, search);
+  put_bit_pairs(blocks.codes, 0, out);
+  out.put_half(blocks.scales.step[0]);
+  out.put_half(blocks.minima.step[0]);
+}
+
+// A tile of Q3_K or Q6_K, whose sub-blocks of 16 have levels from -half to half - 1.
+struct SymmetricTile {
+  HWY_INLINE explicit SymmetricTile(float half_of_levels) : half(half_of_levels) {}
+
+  HWY_NOINLINE void search(const BlockTile& tile) {
+    for (size_t sub = 0; sub < 16; ++sub) {
+      const ColumnSpan x = tile.x.sub_block(sub, 16);
+      const SymmetricFit fit = fit_symmetric(x, tile.weights.sub_block(sub, 16), half);
+      exact_scales.set(sub, fit.scale);
+      set_levels(sub, x, fit);
     }
   }
 
-  HWY_INLINE uint32_t first_word() const { return early | (late & 0x30303030) << 2; }
-  HWY_INLINE uint32_t late_nibbles() const { return late & 0x0F0F0F0F; }
+  // Puts the extreme value at the least level, and then moves single levels. The weights of a
+  // negligible sub-block are too small for any move to win.
+  HWY_INLINE void sweep(const BlockTile& tile) {
+    PerSubBlock inverses;
+    for (size_t sub = 0; sub < 16; ++sub) {
+      const ColumnSpan x = tile.x.sub_block(sub, 16);
+      const SymmetricFit fit = fit_extreme(x, half, kNegligible);
+      inverses.set(sub, fit.inverse);
+      set_levels(sub, x, fit);
+    }
+    LevelSweeper(tile.x.first(kLaneValues), tile.weights.first(kLaneValues), levels.values, 16,
+                 -half, half - 1)
+        .sweep(exact_scales);
+    for (size_t sub = 0; sub < 16; ++sub)
+      exact_scales.set(sub, hn::IfThenZeroElse(inverses[sub] == floats(0), exact_scales[sub]));
+  }
 
-  Half step;
-  uint32_t early = 0, late = 0;  // Four each, a byte apart.
+  HWY_INLINE void set_levels(size_t sub, ColumnSpan x, const SymmetricFit& fit) {
+    const float own_half = half;
+    for (size_t i = 0; i < 16; ++i) levels.set(16 * sub + i, fit.level(x[i], own_half));
+  }
+
+  HWY_NOINLINE void choose_codes(const BlockTile& tile) {
+    const float own_half = half;
+    for (size_t first = 0; first < kLaneValues; first += 16) {
+      const Floats scale = scales.value(first / 16);
+      codes.set(first, 16, [&](size_t i) GRAFTFS_INLINE {
+        const Floats level = nearest_level(tile.x[first + i] / scale, -own_half, own_half - 1);
+        return truncated(hn::IfThenElse(scale == floats(0), levels[first + i], level) +
+                         floats(own_half));
+      });
+    }
+  }
+
+  float half;
+  PerSubBlock exact_scales;
+  StepMultiples scales;
+  Columns<kLaneValues> levels;
+  TileCodes codes;
 };
 
-HWY_INLINE void put_offset_codes(const TileCodes<32>& codes, size_t first, bool has_fifth,
-                                 BlockWriter& out) {
-  for (size_t word = 0; has_fifth && word < 8; ++word) {
-    uint32_t fifth = 0;
-    for (size_t sub = 0; sub < 8; ++sub) fifth |= codes.bits(first + sub, word, 4, 1) << sub;
-    out.put(fifth);
-  }
-  for (size_t sub = first; sub < first + 8; sub += 2)
-    for (size_t word = 0; word < 8; ++word)
-      out.put(codes.bits(sub, word, 0, 4) | codes.bits(sub + 1, word, 0, 4) << 4);
+inline HWY_NOINLINE void encode_q6_k_blocks(Dtype /*dtype*/, BlockTile& tile, BlockWriter out) {
+  if (!tile.has_importances) tile.weigh_by_squares();
+  SymmetricTile blocks(32);
+  blocks.search(tile);
+  const SymmetricFit fit = fit_extreme(blocks.exact_scales.first(16), 128, kNegligible);
+  // A block whose scales are all negligible is nothing but zero bytes.
+  const auto is_blank = fit.inverse == floats(0);
+  blocks.scales.step.set(0, fit.scale);
+  for (size_t sub = 0; sub < 16; ++sub)
+    blocks.scales.multiples.set(
+        sub, hn::IfThenZeroElse(is_blank, fit.level(blocks.exact_scales[sub], 128)));
+  blocks.choose_codes(tile);
+  blocks.codes.clear(kLaneValues, hn::RebindMask(WordTag(), is_blank));
+  for (const size_t first : {0, 128}) blocks.codes.pack(first, 64, 0, 4, out);
+  put_bit_pairs(blocks.codes, 4, out);
+  out.put_words(4, [&](size_t word) GRAFTFS_INLINE {
+    return four_bytes(4 * word, [&](size_t sub) GRAFTFS_INLINE { return blocks.scales.code(sub); });
+  });
+  out.put_half(fit.scale);
 }
 
-inline HWY_NOINLINE void encode_offset_blocks(Dtype dtype, const float* values, BlockWriter out) {
-  OffsetTile<32> tile(values,
-                      dtype == Dtype::Q4_K ? RangeSearch{15, -1, 21} : RangeSearch{31, -0.5F, 16});
-  SixBitScales stored_scales[kSubBlocks / 8], stored_minima[kSubBlocks / 8];
-  for (size_t block = 0; block < kSubBlocks / 8; ++block) {
-    stored_scales[block].round(tile.scales.values + 8 * block);
-    stored_minima[block].round(tile.minima.values + 8 * block);
+inline HWY_NOINLINE void encode_q3_k_blocks(Dtype /*dtype*/, BlockTile& tile, BlockWriter out) {
+  SymmetricTile blocks(4);
+  if (tile.has_importances) {
+    blocks.search(tile);
+  } else {
+    tile.weigh_by_squares();
+    blocks.sweep(tile);
   }
-  tile.choose_codes();
-  for (size_t block = 0; block < kSubBlocks / 8; ++block) {
-    const SixBitScales &scale = stored_scales[block], &minimum = stored_minima[block];
-    out.put(std::array{scale.step.bits, minimum.step.bits});
-    out.put(std::array{scale.first_word(), minimum.first_word(),
-                       scale.late_nibbles() | minimum.late_nibbles() << 4});
-    put_offset_codes(tile.codes, 8 * block, dtype == Dtype::Q5_K, out);
-  }
-}
-
-// Rounds sixteen numbers to signed-byte multiples of one F16.
-struct ByteMultiples {
-  HWY_INLINE void round(float* numbers) {
-    const float extreme = extreme_of(numbers, 16);
-    is_negligible = std::abs(extreme) < kNegligible;
-    if (is_negligible) return;
-    const float inverse = -128 / extreme;
-    step = nearest_half(1 / inverse);
-    for (size_t i = 0; i < 16; ++i) {
-      multiples[i] = static_cast<int8_t>(std::min(127, nearest_integer(inverse * numbers[i])));
-      numbers[i] = step.value * static_cast<float>(multiples[i]);
-    }
-  }
-
-  bool is_negligible = false;
-  Half step;
-  std::array<int8_t, 16> multiples{};
-};
-
-// Two bits of each code of a block, from bit `shift` on.
-HWY_INLINE void put_bit_pairs(const TileCodes<16>& codes, size_t first, unsigned shift,
-                              BlockWriter& out) {
-  for (const size_t sub : {0, 1, 8, 9}) {
-    for (size_t word = 0; word < 4; ++word) {
-      const auto pair = [&](size_t n) GRAFTFS_INLINE {
-        return codes.bits(first + sub + n, word, shift, 2) << n;
-      };
-      out.put(pair(0) | pair(2) | pair(4) | pair(6));
-    }
-  }
-}
-
-HWY_INLINE void put_six_bit_codes(const TileCodes<16>& codes, size_t first, BlockWriter& out) {
-  for (const size_t sub : {0, 1, 2, 3, 8, 9, 10, 11})
-#pragma GCC unroll 4
-    for (size_t word = 0; word < 4; ++word)
-      out.put(codes.bits(first + sub, word, 0, 4) | codes.bits(first + sub + 4, word, 0, 4) << 4);
-  put_bit_pairs(codes, first, 4, out);
-}
-
-inline HWY_NOINLINE void encode_q6_k_blocks(Dtype /*dtype*/, const float* values, BlockWriter out) {
-  Columns<16> x[kVectors];
-  PerSubBlock scales, inverses;
-  for (size_t v = 0; v < kVectors; ++v) {
-    x[v].transpose_from(values + 16 * kLanes * v);
-    const Fit fit = SymmetricFitter(x[v]).fit();
-    scales.set(v * kLanes, fit.scale);
-    inverses.set(v * kLanes, fit.inverse);
-  }
-  ByteMultiples stored[kSubBlocks / 16];
-  for (size_t block = 0; block < kSubBlocks / 16; ++block)
-    stored[block].round(scales.values + 16 * block);
-
-  TileCodes<16> codes;
-  for (size_t v = 0; v < kVectors; ++v) {
-    const Floats scale = scales.at(v * kLanes), inverse = inverses.at(v * kLanes);
-    const auto keeps_search = scale == floats(0);
-    const auto is_blank = hn::And(keeps_search, inverse == floats(0));
-    codes.set(v * kLanes, [&](size_t i) GRAFTFS_INLINE {
-      const Floats level = hn::IfThenElse(keeps_search, inverse * x[v][i], x[v][i] / scale);
-      return truncated(hn::IfThenZeroElse(is_blank, nearest_level(level, -32, 31) + floats(32)));
-    });
-  }
-  for (size_t block = 0; block < kSubBlocks / 16; ++block) {
-    if (stored[block].is_negligible)
-      out.put(std::array<std::byte, 192>{});
-    else
-      put_six_bit_codes(codes, 16 * block, out);
-    out.put(stored[block].multiples);
-    out.put(stored[block].step.bits);
-  }
-}
-
-inline HWY_NOINLINE void encode_q2_k_blocks(Dtype /*dtype*/, const float* values, BlockWriter out) {
-  OffsetTile<16> tile(values, {3, -0.5F, 16});
-  std::array<uint8_t, 16> nibbles[kSubBlocks / 16];
-  std::array<uint16_t, 2> steps[kSubBlocks / 16];
-  for (size_t block = 0; block < kSubBlocks / 16; ++block) {
-    float *scales = tile.scales.values + 16 * block, *minima = tile.minima.values + 16 * block;
-    std::array<uint8_t, 16> upper{};
-    const Half scale = fit_multiples(scales, 15, nibbles[block]);
-    const Half minimum = fit_multiples(minima, 15, upper);
-    steps[block] = {scale.bits, minimum.bits};
-    for (size_t i = 0; i < 16; ++i) {
-      uint8_t& both = nibbles[block][i];
-      both = static_cast<uint8_t>(both | upper[i] << 4);
-      scales[i] = scale.value * static_cast<float>(both & 15);
-      minima[i] = minimum.value * static_cast<float>(both >> 4);
-    }
-  }
-  tile.choose_codes();
-  for (size_t block = 0; block < kSubBlocks / 16; ++block) {
-    out.put(nibbles[block]);
-    put_bit_pairs(tile.codes, 16 * block, 0, out);
-    out.put(steps[block]);
-  }
-}
-
-// Rounds sixteen numbers to signed six-bit multiples of one F16.
-struct SignedSixBitScales {
-  HWY_INLINE void round(float* numbers) {
-    const float extreme = extreme_of(numbers, 16);
-    if (extreme == 0) return;
-    const float inverse = -32 / extreme;
-    step = nearest_half(1 / inverse);
-    for (size_t i = 0; i < 16; ++i) {
-      const int multiple = std::min(31, nearest_integer(inverse * numbers[i]));
-      packed[i % 8] |= ((multiple + 32) & 15) << i / 8 * 4;
-      packed[8 + i % 4] |= (multiple + 32) >> 4 << i / 4 * 2;
-      numbers[i] = step.value * static_cast<float>(multiple);
-    }
-  }
-
-  Half step;
-  std::array<uint8_t, 12> packed{};
-};
-
-inline HWY_NOINLINE void encode_q3_k_blocks(Dtype /*dtype*/, const float* values, BlockWriter out) {
-  Columns<16> x[kVectors], levels[kVectors];
-  PerSubBlock scales;
-  for (size_t v = 0; v < kVectors; ++v) {
-    x[v].transpose_from(values + 16 * kLanes * v);
-    scales.set(v * kLanes, fit_by_sweeps(x[v], levels[v]));
-  }
-  SignedSixBitScales stored[kSubBlocks / 16];
-  for (size_t block = 0; block < kSubBlocks / 16; ++block)
-    stored[block].round(scales.values + 16 * block);
-
-  TileCodes<16> codes;
-  for (size_t v = 0; v < kVectors; ++v) {
-    const Floats scale = scales.at(v * kLanes);
-    codes.set(v * kLanes, [&](size_t i) GRAFTFS_INLINE {
-      const Floats level = nearest_level(x[v][i] / scale, -4, 3);
-      return truncated(hn::IfThenElse(scale == floats(0), levels[v][i], level) + floats(4));
-    });
-  }
-  for (size_t block = 0; block < kSubBlocks / 16; ++block) {
-    for (size_t word = 0; word < 8; ++word) {
-      uint32_t third = 0;
-      for (size_t n = 0; n < 8; ++n)
-        third |= codes.bits(16 * block + 2 * n + word / 4, word % 4, 2, 1) << n;
-      out.put(third);
-    }
-    put_bit_pairs(codes, 16 * block, 0, out);
-    out.put(stored[block].packed);
-    out.put(stored[block].step.bits);
-  }
+  const ColumnSpan exact = blocks.exact_scales.first(16);
+  PerSubBlock sums;
+  const SymmetricFit fit = tile.has_importances
+                               ? fit_symmetric(exact, sum_weights(tile, 16, sums), 32)
+                               : fit_extreme(exact, 32, std::numeric_limits<float>::denorm_min());
+  blocks.scales.step.set(0, fit.scale);
+  TileCodes scale_codes;
+  scale_codes.set(0, 16, [&](size_t sub) GRAFTFS_INLINE {
+    blocks.scales.multiples.set(sub, fit.level(exact[sub], 32));
+    return truncated(blocks.scales.multiples[sub] + floats(32));
+  });
+  blocks.choose_codes(tile);
+  put_single_bits(blocks.codes, 2, out);
+  put_bit_pairs(blocks.codes, 0, out);
+  scale_codes.pack(0, 8, 0, 4, out);
+  scale_codes.pack(0, 4, 4, 2, out);
+  out.put_half(fit.scale);
 }
 
 }  // namespace graftfs::HWY_NAMESPACE

@@ -1,5 +1,6 @@
-// How the K-quants choose a sub-block's scale. Every sum runs in index order, every product from
-// left to right, and the earlier of two equal candidates wins, since the bytes depend on all that.
+// How ggml chooses a scale for levels without an offset. Every sum runs in index order, every
+// product from left to right, and the earlier of two equal candidates wins, since the bytes depend
+// on all that.
 
 #if defined(GRAFTFS_KERNELS_SCALE_SEARCH_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef GRAFTFS_KERNELS_SCALE_SEARCH_INL_H
@@ -8,6 +9,8 @@
 #define GRAFTFS_KERNELS_SCALE_SEARCH_INL_H
 #endif
 
+#include <algorithm>
+
 #include "codec/kernels/sub_blocks-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -15,8 +18,15 @@ namespace graftfs::HWY_NAMESPACE {
 
 // Adding this leaves the nearest integer in the low bits.
 inline constexpr float kRounder = 0x1.8p23F;
-// The symmetric searches take anything smaller for zero.
+// The searches here take anything smaller for zero.
 inline constexpr float kNegligible = 1e-15F;
+// Highway's emulation of rounding misses near a half.
+inline constexpr bool kRoundsNatively = HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128;
+
+// The nearest integer, for magnitudes up to 2^22.
+HWY_INLINE Floats nearest_whole(Floats value) {
+  return kRoundsNatively ? hn::Round(value) : value + floats(kRounder) - floats(kRounder);
+}
 
 // The nearest integer within bounds. Like ggml, it reads only the sum's fraction, which decides the
 // codes of values so small that a reciprocal overflows.
@@ -27,143 +37,47 @@ HWY_INLINE Floats nearest_level(Floats value, float least, float most) {
          floats(kRounder);
 }
 
-// Whether the CPU's own rounding gives what nearest_level does, for all values up to `farthest`.
-// Highway's emulation of it misses near a half.
-HWY_INLINE bool rounds_natively(Floats farthest) {
-  return HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128 &&
-         hn::AllTrue(FloatTag(), magnitude_of(farthest) < floats(0x1p21F));
+// Values are about scale * level, with levels from -half to half - 1.
+struct SymmetricFit {
+  // A negligible sub-block has an inverse of 0, and the least level throughout.
+  HWY_INLINE Floats level(Floats value, float half) const {
+    return hn::IfThenElse(inverse == floats(0), floats(-half),
+                          nearest_level(inverse * value, -half, half - 1));
+  }
+
+  Floats scale, inverse;
+};
+
+// Puts the extreme value at the least level, unless its magnitude is below `negligible`.
+HWY_INLINE SymmetricFit fit_extreme(ColumnSpan x, float half, float negligible) {
+  const Floats extreme = extreme_of(x);
+  const Floats inverse =
+      hn::IfThenZeroElse(magnitude_of(extreme) < floats(negligible), floats(-half) / extreme);
+  return {reciprocal_or_zero(inverse), inverse};
 }
 
-HWY_INLINE int nearest_integer(float value) {
-  return static_cast<int>(std::bit_cast<uint32_t>(value + kRounder) & 0x7FFFFF) - 0x400000;
-}
-
-// Values are about scale * level + offset. The levels came from (value - origin) * inverse.
-struct Fit {
-  Floats scale, offset, inverse, origin;
-};
-
-struct RangeSearch {
-  float top;  // The highest level.
-  float first_stretch;
-  int rounds;
-};
-
-// Q2_K, Q4_K and Q5_K stretch the range by tenths of a level, and fit each result by weighted least
-// squares.
-template <size_t kSize>
-class RangeFitter {
- public:
-  // GCC would compile an implicit constructor without the NEON target.
-  HWY_INLINE RangeFitter() : best_{floats(0), floats(0), floats(0), floats(0)}, proposed_(best_) {}
-
-  HWY_INLINE void start(const Columns<kSize>& x, float top) {
-    Floats squares = floats(0);
-    least_ = floats(0);
-    most_ = x[0];
-    for (size_t i = 0; i < kSize; ++i) {
-      squares += x[i] * x[i];
-      least_ = hn::Min(least_, x[i]);
-      most_ = hn::Max(most_, x[i]);
-    }
-    const Floats rms = kIsCoarse ? floats(0) : hn::Sqrt(squares / floats(kSize));
-    sum_w_ = sum_x_ = floats(0);
-    for (size_t i = 0; i < kSize; ++i) {
-      weights_.set(i, rms + magnitude_of(x[i]));
-      sum_w_ += weights_[i];
-      sum_x_ += weights_[i] * x[i];
-    }
-    const auto is_flat = most_ == least_;
-    const Floats inverse = hn::IfThenZeroElse(is_flat, floats(top) / (most_ - least_));
-    best_ = {hn::IfThenZeroElse(is_flat, floats(1) / inverse), least_, inverse, least_};
-    for (size_t i = 0; i < kSize; ++i)
-      levels_.set(i, nearest_level(inverse * (x[i] - least_), 0, top));
-    // Nothing beats an error of zero.
-    least_error_ = hn::IfThenZeroElse(is_flat, error_of(x, best_));
-  }
-
-  // A round has two halves, so that one fitter's divisions can overlap another's sums.
-  HWY_INLINE void propose(const Columns<kSize>& x, float range, float top) {
-    const Floats origin = best_.offset, inverse = floats(range) / (most_ - origin);
-    Floats sum_l = floats(0), sum_ll = floats(0), sum_lx = floats(0);
-    const auto add_levels = [&](const auto& level_of) GRAFTFS_INLINE {
-#pragma GCC unroll 4
-      for (size_t i = 0; i < kSize; ++i) {
-        const Floats level = level_of(inverse * (x[i] - origin));
-        const Floats weighted = weights_[i] * level;
-        sum_l += weighted;
-        sum_ll += weighted * level;
-        sum_lx += weighted * x[i];
-        levels_.set(i, level);
-      }
-    };
-    // The largest value comes out near `range`, so only the least can be far off.
-    if (rounds_natively(inverse * (least_ - origin))) {
-      add_levels([top](Floats value) GRAFTFS_INLINE {
-        return hn::Round(hn::Clamp(value, floats(0), floats(top)));
-      });
-    } else {
-      add_levels([top](Floats value) GRAFTFS_INLINE { return nearest_level(value, 0, top); });
-    }
-    determinant_ = sum_w_ * sum_ll - sum_l * sum_l;
-    const Floats offset = (sum_ll * sum_x_ - sum_l * sum_lx) / determinant_;
-    // The format has no positive offsets.
-    const auto is_positive = offset > floats(0);
-    const Floats scale = hn::IfThenElse(is_positive, sum_lx, sum_w_ * sum_lx - sum_x_ * sum_l) /
-                         hn::IfThenElse(is_positive, sum_ll, determinant_);
-    proposed_ = {scale, hn::IfThenZeroElse(is_positive, offset), inverse, origin};
-  }
-
-  HWY_INLINE void judge(const Columns<kSize>& x) {
-    const Floats error = error_of(x, proposed_);
-    const auto wins = hn::And(determinant_ > floats(0), error < least_error_);
-    least_error_ = hn::IfThenElse(wins, error, least_error_);
-    for (const auto field : {&Fit::scale, &Fit::offset, &Fit::inverse, &Fit::origin})
-      best_.*field = hn::IfThenElse(wins, proposed_.*field, best_.*field);
-  }
-
-  const Fit& best() const { return best_; }
-
- private:
-  // Q2_K weights each value by its magnitude alone, and does not square errors.
-  static constexpr bool kIsCoarse = kSize == 16;
-
-  HWY_INLINE Floats error_of(const Columns<kSize>& x, const Fit& fit) const {
-    Floats error = floats(0);
-#pragma GCC unroll 4
-    for (size_t i = 0; i < kSize; ++i) {
-      const Floats difference = fit.scale * levels_[i] + fit.offset - x[i];
-      error += weights_[i] * (kIsCoarse ? magnitude_of(difference) : difference * difference);
-    }
-    return error;
-  }
-
-  Columns<kSize> weights_, levels_;
-  Floats least_, most_, sum_w_, sum_x_, least_error_, determinant_;
-  Fit best_, proposed_;
-};
-
-// Q6_K puts the extreme value near level -32, give or take some tenths, and weights each value by
-// its square.
+// Puts the extreme value near the least level, give or take some tenths.
 class SymmetricFitter {
  public:
-  HWY_INLINE explicit SymmetricFitter(const Columns<16>& x)
-      : x_(x), extreme_(x.extreme()), scale_(floats(0)), inverse_(scale_), gain_(scale_) {
-    for (size_t i = 0; i < 16; ++i) {
-      squares_.set(i, x[i] * x[i]);
-      cubes_.set(i, squares_[i] * x[i]);
-    }
+  HWY_INLINE SymmetricFitter(ColumnSpan x, ColumnSpan weights, float half)
+      : x_(x),
+        weights_(weights),
+        half_(half),
+        extreme_(extreme_of(x)),
+        scale_(floats(0)),
+        inverse_(scale_),
+        gain_(scale_) {
+    for (size_t i = 0; i < x.size; ++i) weighted_x_.set(i, weights[i] * x[i]);
   }
 
-  // The inverse is 0 for a sub-block that is negligible.
-  HWY_INLINE Fit fit() {
-    try_together<0, -9, -8, -7, -6>();
-    try_together<-5, -4, -3, -2, -1>();
-    try_together<1, 2, 3, 4>();
-    try_together<5, 6, 7, 8, 9>();
+  HWY_INLINE SymmetricFit fit() {
+    try_together<0, -9, -8, -7>();
+    try_together<-6, -5, -4, -3>();
+    try_together<-2, -1, 1, 2>();
+    try_together<3, 4, 5, 6>();
+    try_together<7, 8, 9>();
     const auto is_negligible = magnitude_of(extreme_) < floats(kNegligible);
-    return {hn::IfThenZeroElse(is_negligible, scale_), floats(0),
-            hn::IfThenZeroElse(is_negligible, inverse_), floats(0)};
+    return {hn::IfThenZeroElse(is_negligible, scale_), hn::IfThenZeroElse(is_negligible, inverse_)};
   }
 
  private:
@@ -172,22 +86,23 @@ class SymmetricFitter {
   HWY_INLINE void try_together() {
     constexpr size_t kCount = sizeof...(kTenths);
     constexpr int kAll[] = {kTenths...};
-    const Floats inverses[] = {floats(-(32 + 0.1F * kTenths)) / extreme_...};
+    const Floats inverses[] = {floats(-(half_ + 0.1F * kTenths)) / extreme_...};
     Floats sum_lx[kCount], sum_ll[kCount];
 #pragma GCC unroll 8
     for (size_t n = 0; n < kCount; ++n) sum_lx[n] = sum_ll[n] = floats(0);
-    for (size_t i = 0; i < 16; ++i) {
+    for (size_t i = 0; i < x_.size; ++i) {
 #pragma GCC unroll 8
       for (size_t n = 0; n < kCount; ++n) {
-        // No product exceeds 32 + tenths / 10 by more than rounding, so most need no bound.
+        // No product exceeds half + tenths / 10 by more than rounding, so most need no bound.
         Floats level = inverses[n] * x_[i];
-        if (kAll[n] >= -5) level = hn::Min(level, floats(31));
-        if (kAll[n] >= 5) level = hn::Max(level, floats(-32));
-        level = level + floats(kRounder) - floats(kRounder);
-        sum_lx[n] += cubes_[i] * level;
-        sum_ll[n] += squares_[i] * level * level;
+        if (kAll[n] >= -5) level = hn::Min(level, floats(half_ - 1));
+        if (kAll[n] >= 5) level = hn::Max(level, floats(-half_));
+        level = nearest_whole(level);
+        sum_lx[n] += weighted_x_[i] * level;
+        sum_ll[n] += weights_[i] * level * level;
       }
     }
+    if (kAll[0] == 0) inverse_ = inverses[0];
 #pragma GCC unroll 8
     for (size_t n = 0; n < kCount; ++n) {
       auto wins = sum_ll[n] > floats(0);
@@ -199,45 +114,127 @@ class SymmetricFitter {
     }
   }
 
-  const Columns<16>& x_;
-  Columns<16> squares_, cubes_;
+  ColumnSpan x_, weights_;
+  float half_;
   Floats extreme_, scale_, inverse_, gain_;
+  Columns<32> weighted_x_;
 };
 
-// Q3_K puts the extreme value at level -4, and then moves one level at a time while that improves
-// the fit. Returns the scale. A negligible sub-block has 0, and the least level throughout.
-HWY_INLINE Floats fit_by_sweeps(const Columns<16>& x, Columns<16>& levels) {
-  const Floats extreme = x.extreme(), inverse = floats(-4) / extreme, zero = floats(0);
-  Floats sum_lx = zero, sum_ll = zero;
-  for (size_t i = 0; i < 16; ++i) {
-    const Floats level = nearest_level(inverse * x[i], -4, 3), weight = x[i] * x[i];
-    levels.set(i, level);
-    sum_lx += weight * x[i] * level;
-    sum_ll += weight * level * level;
-  }
-  // A further sweep changes nothing in a lane that has settled.
-  bool has_moved = true;
-  for (int sweep = 0; sweep < 5 && has_moved; ++sweep) {
-    has_moved = false;
-    for (size_t i = 0; i < 16; ++i) {
-      const Floats old = levels[i], weight = x[i] * x[i], cube = weight * x[i];
-      const Floats other_lx = sum_lx - cube * old, other_ll = sum_ll - weight * old * old;
-      const Floats level = nearest_level(x[i] * other_ll / other_lx, -4, 3);
-      const auto differs = hn::AndNot(level == old, other_lx > zero);
-      if (hn::AllFalse(FloatTag(), differs)) continue;
-      const Floats lx = other_lx + cube * level, ll = other_ll + weight * level * level;
-      const auto wins =
-          hn::And(hn::And(differs, ll > zero), lx * lx * sum_ll > sum_lx * sum_lx * ll);
-      levels.set(i, hn::IfThenElse(wins, level, old));
-      sum_lx = hn::IfThenElse(wins, lx, sum_lx);
-      sum_ll = hn::IfThenElse(wins, ll, sum_ll);
-      has_moved |= !hn::AllFalse(FloatTag(), wins);
+inline HWY_NOINLINE SymmetricFit fit_symmetric(ColumnSpan x, ColumnSpan weights, float half) {
+  return SymmetricFitter(x, weights, half).fit();
+}
+
+// Moves one level at a time while that improves the fit, in up to five sweeps over each sub-block.
+// A sub-block's steps wait on each other, so all the sub-blocks take turns.
+class LevelSweeper {
+ public:
+  // The levels, from `least` to `most`, are changed where they are.
+  HWY_INLINE LevelSweeper(ColumnSpan x, ColumnSpan weights, float* levels, size_t size, float least,
+                          float most)
+      : x_(x), weights_(weights), levels_(levels), size_(size), least_(least), most_(most) {}
+
+  // Gives each sub-block's scale.
+  HWY_NOINLINE void sweep(PerSubBlock& scales) {
+    const size_t count = x_.size / size_;
+    size_t unsettled[kMostSubBlocks], movable[kMostSubBlocks], settles_at[kMostSubBlocks];
+    for (size_t sub = 0; sub < count; ++sub) {
+      start(sub);
+      unsettled[sub] = sub;
+      settles_at[sub] = size_;
     }
+    // A sub-block has settled once each place has had a turn since its last move. The lists spare
+    // the CPU branches that it could not predict.
+    for (size_t step = 0, left = count; step < 5 * size_ && left > 0; ++step) {
+      const size_t place = step % size_;
+      size_t kept = 0, proposals = 0;
+      for (size_t n = 0; n < left; ++n) {
+        const size_t sub = unsettled[kept] = movable[proposals] = unsettled[n];
+        kept += step < settles_at[sub] ? 1 : 0;
+        proposals += propose(sub, sub * size_ + place) ? 1 : 0;
+      }
+      for (size_t n = 0; n < proposals; ++n) {
+        const size_t sub = movable[n];
+        const size_t if_moved = judge(sub, sub * size_ + place) ? step + size_ : 0;
+        settles_at[sub] = std::max(settles_at[sub], if_moved);
+      }
+      left = kept;
+    }
+    for (size_t sub = 0; sub < count; ++sub)
+      scales.set(sub, hn::IfThenElseZero(sums_ll_[sub] > floats(0), sums_lx_[sub] / sums_ll_[sub]));
   }
-  const auto is_negligible = magnitude_of(extreme) < floats(kNegligible);
-  for (size_t i = 0; i < 16; ++i)
-    levels.set(i, hn::IfThenElse(is_negligible, floats(-4), levels[i]));
-  return hn::IfThenElseZero(hn::AndNot(is_negligible, sum_ll > zero), sum_lx / sum_ll);
+
+ private:
+  static constexpr size_t kMostSubBlocks = kLaneValues / 16;
+
+  HWY_INLINE Floats level_at(size_t i) const { return load_aligned(levels_ + i * kLanes); }
+
+  HWY_INLINE void start(size_t sub) {
+    Floats sum_lx = floats(0), sum_ll = floats(0);
+    for (size_t i = sub * size_; i < (sub + 1) * size_; ++i) {
+      sum_lx += weights_[i] * x_[i] * level_at(i);
+      sum_ll += weights_[i] * level_at(i) * level_at(i);
+    }
+    sums_lx_.set(sub, sum_lx);
+    sums_ll_.set(sub, sum_ll);
+  }
+
+  // Fits the other values, and returns whether that fit gives this one another level in any lane.
+  HWY_INLINE bool propose(size_t sub, size_t i) {
+    const Floats old = level_at(i), weight = weights_[i];
+    const Floats other_lx = sums_lx_[sub] - weight * x_[i] * old;
+    const Floats other_ll = sums_ll_[sub] - weight * old * old;
+    auto has_fit = other_lx > floats(0);
+    if (least_ == 0) has_fit = hn::And(has_fit, other_ll > floats(0));
+    const Floats level =
+        hn::IfThenElse(has_fit, nearest_level(x_[i] * other_ll / other_lx, least_, most_), old);
+    others_lx_.set(sub, other_lx);
+    others_ll_.set(sub, other_ll);
+    proposed_.set(sub, level);
+    return !hn::AllTrue(FloatTag(), level == old);
+  }
+
+  // Returns whether any lane took its proposal.
+  HWY_INLINE bool judge(size_t sub, size_t i) {
+    const Floats old = level_at(i), level = proposed_[sub];
+    const Floats sum_lx = sums_lx_[sub], lx = others_lx_[sub] + weights_[i] * x_[i] * level;
+    const Floats sum_ll = sums_ll_[sub], ll = others_ll_[sub] + weights_[i] * level * level;
+    const auto wins =
+        hn::And(hn::AndNot(level == old, ll > floats(0)), lx * lx * sum_ll > sum_lx * sum_lx * ll);
+    store_aligned(hn::IfThenElse(wins, level, old), levels_ + i * kLanes);
+    sums_lx_.set(sub, hn::IfThenElse(wins, lx, sum_lx));
+    sums_ll_.set(sub, hn::IfThenElse(wins, ll, sum_ll));
+    return !hn::AllFalse(FloatTag(), wins);
+  }
+
+  ColumnSpan x_, weights_;
+  float* levels_;
+  size_t size_;
+  float least_, most_;
+  PerSubBlock sums_lx_, sums_ll_, others_lx_, others_ll_, proposed_;
+};
+
+// Gives numbers that are not negative their multiples, up to `top`, of the step that it returns.
+inline HWY_NOINLINE Floats fit_positive(ColumnSpan x, ColumnSpan weights, float top,
+                                        PerSubBlock& multiples) {
+  const Floats most = range_of(x).most;
+  Floats best = floats(0), least_error = floats(0);
+  for (const int tenths : {0, -4, -3, -2, -1, 1, 2, 3, 4}) {
+    const Floats inverse = floats(0.1F * static_cast<float>(tenths) + top) / most;
+    const Floats step = floats(1) / inverse;
+    Floats error = floats(0);
+    for (size_t i = 0; i < x.size; ++i) {
+      const Floats difference = x[i] - step * nearest_level(inverse * x[i], 0, top);
+      error += weights[i] * difference * difference;
+    }
+    const auto wins = error < least_error;
+    best = tenths == 0 ? inverse : hn::IfThenElse(wins, inverse, best);
+    least_error = tenths == 0 ? error : hn::IfThenElse(wins, error, least_error);
+  }
+  best = hn::IfThenZeroElse(most < floats(kNegligible), best);
+  for (size_t i = 0; i < x.size; ++i) multiples.set(i, nearest_level(best * x[i], 0, top));
+  PerSubBlock steps;
+  LevelSweeper(x, weights, multiples.values, x.size, 0, top).sweep(steps);
+  return steps[0];
 }
 
 }  // namespace graftfs::HWY_NAMESPACE

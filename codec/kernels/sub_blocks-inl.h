@@ -1,5 +1,5 @@
-// ggml's quantizers treat each sub-block of 16 or 32 values alone, and in order. With one sub-block
-// in each lane, the same operations in the same order give the same bytes on every target.
+// ggml's quantizers treat each run of 256 values alone, and in order. With one such run in each
+// lane, the same operations in the same order give the same bytes on every target.
 
 #if defined(GRAFTFS_KERNELS_SUB_BLOCKS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef GRAFTFS_KERNELS_SUB_BLOCKS_INL_H
@@ -8,135 +8,288 @@
 #define GRAFTFS_KERNELS_SUB_BLOCKS_INL_H
 #endif
 
-#include <cmath>
+#include <array>
 
 #include "codec/kernels/floats-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace graftfs::HWY_NAMESPACE {
 
-// Sub-blocks in a tile, which is a whole number of vectors and of blocks.
-inline constexpr size_t kSubBlocks = 32;
-static_assert(kSubBlocks % kLanes == 0);
-inline constexpr size_t kVectors = kSubBlocks / kLanes;
+// The values that one lane has of a tile: a block of a K-quant, or several smaller blocks.
+inline constexpr size_t kLaneValues = 256;
 
-// A number for each sub-block of a tile.
-struct PerSubBlock {
-  HWY_INLINE Floats at(size_t first) const { return load_aligned(values + first); }
-  HWY_INLINE void set(size_t first, Floats lanes) { store_aligned(lanes, values + first); }
+// A vector for each of `size` places, which are a multiple of four.
+struct ColumnSpan {
+  HWY_INLINE Floats operator[](size_t i) const { return load_aligned(values + i * kLanes); }
 
-  HWY_ALIGN float values[kSubBlocks];
+  HWY_INLINE ColumnSpan sub_block(size_t index, size_t sub_size) const {
+    return {values + index * sub_size * kLanes, sub_size};
+  }
+
+  HWY_INLINE void for_each_place(const auto& body) const {
+    for (size_t first = 0; first < size; first += 4) {
+#pragma GCC unroll 4
+      for (size_t i = 0; i < 4; ++i) body(first + i);
+    }
+  }
+
+  const float* values;
+  size_t size;
 };
 
-// kLanes sub-blocks, as a vector for each place in a sub-block.
 template <size_t kSize>
 struct Columns {
   HWY_INLINE Floats operator[](size_t i) const { return load_aligned(values + i * kLanes); }
   HWY_INLINE void set(size_t i, Floats lanes) { store_aligned(lanes, values + i * kLanes); }
 
-  // Each parting of even from odd places moves one bit of an element's place to the top.
-  HWY_INLINE void transpose_from(const float* rows) {
-#if HWY_TARGET == HWY_SCALAR
-    std::memcpy(values, rows, sizeof values);
-#else
-    Columns other;
-    for (int left = std::countr_zero(kSize); left > 0; --left) {
-      Columns& to = left % 2 == 1 ? *this : other;
-#pragma GCC unroll 16
-      for (size_t i = 0; i < kSize / 2; ++i) {
-        const Floats low = load_aligned(rows + 2 * i * kLanes);
-        const Floats high = load_aligned(rows + (2 * i + 1) * kLanes);
-        to.set(i, hn::ConcatEven(FloatTag(), high, low));
-        to.set(kSize / 2 + i, hn::ConcatOdd(FloatTag(), high, low));
-      }
-      rows = to.values;
-    }
-#endif
-  }
-
-  // The first of the values with the largest magnitude, with its sign.
-  HWY_INLINE Floats extreme() const {
-    Floats found = floats(0);
-    for (size_t i = 0; i < kSize; ++i)
-      found = hn::IfThenElse(magnitude_of((*this)[i]) > magnitude_of(found), (*this)[i], found);
-    return found;
+  HWY_INLINE ColumnSpan first(size_t size) const { return {values, size}; }
+  HWY_INLINE ColumnSpan sub_block(size_t index, size_t size) const {
+    return first(kSize).sub_block(index, size);
   }
 
   HWY_ALIGN float values[kSize * kLanes];
 };
 
-// A tile's codes, a byte each. Formats are packed from these a word at a time.
-template <size_t kSize>
-struct TileCodes {
-  // `code_of(i)` gives the codes at one place, each below 256.
-  HWY_INLINE void set(size_t first, const auto& code_of) {
-    for (size_t i = 0; i < kSize; i += 4) {
-      hn::Store(code_of(i) | hn::ShiftLeft<8>(code_of(i + 1)) | hn::ShiftLeft<16>(code_of(i + 2)) |
-                    hn::ShiftLeft<24>(code_of(i + 3)),
-                WordTag(), &fours[i / 4][first]);
-    }
-  }
+// A number for each sub-block of 16 or 32 values.
+using PerSubBlock = Columns<kLaneValues / 16>;
 
-  // `count` bits of each of the four codes in one word of a sub-block.
-  HWY_INLINE uint32_t bits(size_t sub_block, size_t word, unsigned shift, unsigned count) const {
-    return fours[word][sub_block] >> shift & 0x01010101U * ((1U << count) - 1);
-  }
+struct BlockTile {
+  Columns<kLaneValues> x;
+  // What each value's error counts for. Without importances, it is for the encoder to fill.
+  Columns<kLaneValues> weights;
+  bool has_importances;
 
-  HWY_ALIGN uint32_t fours[kSize / 4][kSubBlocks];
+  HWY_INLINE void weigh_by_squares() {
+    for (size_t i = 0; i < kLaneValues; ++i) weights.set(i, x[i] * x[i]);
+  }
 };
 
-class BlockWriter {
- public:
-  explicit BlockWriter(std::byte* start) : next_(start) {}
+struct ValueRange {
+  Floats least, most;
+};
 
-  template <typename Number>
-  HWY_INLINE void put(Number number) {
-    std::memcpy(next_, &number, sizeof number);
-    next_ += sizeof number;
+// Either zero may stand for the other here.
+HWY_INLINE ValueRange range_of(ColumnSpan x) {
+  Floats least = x[0], most = x[0];
+  for (size_t i = 0; i < x.size; i += 4) {
+    least = hn::Min(least, hn::Min(hn::Min(x[i], x[i + 1]), hn::Min(x[i + 2], x[i + 3])));
+    most = hn::Max(most, hn::Max(hn::Max(x[i], x[i + 1]), hn::Max(x[i + 2], x[i + 3])));
   }
-
- private:
-  std::byte* next_;
-};
-
-// A tile's scales as F16.
-struct HalfScales {
-  HWY_INLINE void set(size_t first, Floats lanes) {
-    store<Dtype::F16>(lanes, reinterpret_cast<std::byte*>(bits + first));
-  }
-
-  uint16_t bits[kSubBlocks];
-};
-
-struct Half {
-  float value = 0;
-  uint16_t bits = 0;
-};
-
-HWY_INLINE Half nearest_half(float exact) {
-  Half half{hn::GetLane(round_to<Dtype::F16>(floats(exact)))};
-  store<Dtype::F16>(floats(exact), reinterpret_cast<std::byte*>(&half.bits), 1);
-  return half;
+  return {least, most};
 }
 
-// The first of the numbers with the largest magnitude, with its sign.
-HWY_INLINE float extreme_of(const float* numbers, size_t count) {
-  float extreme = 0;
-  for (size_t i = 0; i < count; ++i)
-    if (std::abs(numbers[i]) > std::abs(extreme)) extreme = numbers[i];
-  return extreme;
+HWY_INLINE Floats largest_of(ColumnSpan x) {
+  const ValueRange range = range_of(x);
+  return hn::Max(magnitude_of(range.least), magnitude_of(range.most));
 }
 
-// Byte j holds the low bits of code j, and of the code half a sub-block on.
-template <size_t kSize>
-HWY_INLINE void put_nibbles(const TileCodes<kSize>& codes, size_t sub_block, BlockWriter& out) {
-  for (size_t word = 0; word < kSize / 8; ++word)
-    out.put(codes.bits(sub_block, word, 0, 4) | codes.bits(sub_block, word + kSize / 8, 0, 4) << 4);
+// The first of the values that have this magnitude, with its sign.
+inline HWY_NOINLINE Floats first_of_magnitude(ColumnSpan x, Floats magnitude) {
+  Floats found = floats(0);
+  x.for_each_place([&](size_t i) GRAFTFS_INLINE {
+    const Floats value = x[x.size - 1 - i];
+    found = hn::IfThenElse(magnitude_of(value) == magnitude, value, found);
+  });
+  return found;
+}
+
+// The same as range_of, but a least value of zero is the first zero, whose sign a block may store.
+HWY_INLINE ValueRange signed_range_of(ColumnSpan x) {
+  const ValueRange range = range_of(x);
+  const auto is_zero = range.least == floats(0);
+  if (hn::AllFalse(FloatTag(), is_zero)) return range;
+  return {hn::IfThenElse(is_zero, first_of_magnitude(x, floats(0)), range.least), range.most};
+}
+
+// The first of the values with the largest magnitude, with its sign. A zero is positive.
+HWY_INLINE Floats extreme_of(ColumnSpan x) {
+  const ValueRange range = range_of(x);
+  const Floats below = hn::Neg(range.least);
+  if (hn::AllFalse(FloatTag(), range.most == below))
+    return hn::IfThenElse(range.most > below, range.most, range.least);
+  return first_of_magnitude(x, hn::Max(range.most, below)) + floats(0);
+}
+
+HWY_INLINE Floats sum_of(ColumnSpan x) {
+  Floats sum = floats(0);
+  x.for_each_place([&](size_t i) GRAFTFS_INLINE { sum += x[i]; });
+  return sum;
+}
+
+HWY_INLINE Floats sum_of_squares(ColumnSpan x, Floats sum) {
+  x.for_each_place([&](size_t i) GRAFTFS_INLINE { sum += x[i] * x[i]; });
+  return sum;
+}
+
+HWY_INLINE Floats reciprocal_or_zero(Floats values) {
+  return hn::IfThenZeroElse(values == floats(0), floats(1) / values);
 }
 
 HWY_INLINE Words truncated(Floats values) {
   return hn::BitCast(WordTag(), hn::ConvertTo(IntTag(), values));
 }
+
+// Where each lane's bytes start.
+using LaneStarts = std::array<const std::byte*, kLanes>;
+
+#if HWY_TARGET != HWY_SCALAR
+
+// Transposes the square that four vectors have in each 128 bits, and gives each row to `take`.
+HWY_INLINE void transpose_fours(Words a, Words b, Words c, Words d, const auto& take) {
+  const WordTag tag;
+  const Words low_ac = hn::InterleaveLower(tag, a, c), low_bd = hn::InterleaveLower(tag, b, d);
+  const Words high_ac = hn::InterleaveUpper(tag, a, c), high_bd = hn::InterleaveUpper(tag, b, d);
+  take(0, hn::InterleaveLower(tag, low_ac, low_bd));
+  take(1, hn::InterleaveUpper(tag, low_ac, low_bd));
+  take(2, hn::InterleaveLower(tag, high_ac, high_bd));
+  take(3, hn::InterleaveUpper(tag, high_ac, high_bd));
+}
+
+// Four words from every fourth of the starts.
+template <typename Tag>
+HWY_INLINE hn::Vec<Tag> load_fours(Tag tag, const std::byte* const* starts, size_t offset) {
+  if constexpr (hn::MaxLanes(Tag()) == 4) {
+    return hn::LoadU(tag, reinterpret_cast<const uint32_t*>(*starts + offset));
+  } else {
+    const hn::Half<Tag> half;
+    return hn::Combine(tag, load_fours(half, starts + hn::MaxLanes(half), offset),
+                       load_fours(half, starts, offset));
+  }
+}
+
+#endif
+
+// Calls `take(i, words)` with each of the four words that every lane has at `offset`.
+HWY_INLINE void load_across(const LaneStarts& starts, size_t offset, const auto& take) {
+#if HWY_TARGET == HWY_SCALAR
+  for (size_t i = 0; i < 4; ++i) take(i, bits_of(load<Dtype::F32>(starts[0] + offset + 4 * i)));
+#else
+  const WordTag tag;
+  transpose_fours(load_fours(tag, &starts[0], offset), load_fours(tag, &starts[1], offset),
+                  load_fours(tag, &starts[2], offset), load_fours(tag, &starts[3], offset), take);
+#endif
+}
+
+// Widens `count` values of each lane, a multiple of eight, to a vector for each place. Returns the
+// largest magnitude, which is not finite if any value is not.
+inline HWY_NOINLINE float load_columns(Dtype dtype, LaneStarts starts, size_t count, float* out) {
+  return with_plain_float(dtype, [&]<Dtype T>(DtypeTag<T>) HWY_ATTR {
+    Peak peak;
+    const auto put = [&](Floats values) GRAFTFS_INLINE {
+      peak.add(values);
+      store_aligned(values, out);
+      out += kLanes;
+    };
+    for (size_t offset = 0; offset < count * kWidth<T>; offset += 16) {
+      load_across(starts, offset, [&](size_t /*i*/, Words word) GRAFTFS_INLINE {
+        if constexpr (T == Dtype::F32) {
+          put(from_bits(word));
+        } else if constexpr (T == Dtype::BF16) {
+          put(from_bits(hn::ShiftLeft<16>(word)));
+          put(from_bits(word & words(0xFFFF0000)));
+        } else {
+          for (const Words half : {word, hn::ShiftRight<16>(word)}) {
+            std::byte bytes[2 * kLanes];
+            store_unsigned<uint16_t>(half, bytes);
+            put(load_f16(bytes));
+          }
+        }
+      });
+    }
+    return peak.value();
+  });
+}
+
+// Appends to the bytes of every lane at once.
+class BlockWriter {
+ public:
+  BlockWriter(std::byte* start, size_t lane_bytes) : next_(start), lane_bytes_(lane_bytes) {}
+
+  // The low bits of each lane.
+  template <typename Number>
+  HWY_INLINE void put(Words numbers) {
+    HWY_ALIGN uint32_t lanes[kLanes];
+    hn::Store(numbers, WordTag(), lanes);
+    scatter(sizeof(Number), [&](size_t lane) GRAFTFS_INLINE { return lanes + lane; });
+  }
+
+  HWY_INLINE void put_half(Floats numbers) {
+    std::byte lanes[2 * kLanes];
+    store<Dtype::F16>(numbers, lanes);
+    scatter(2, [&](size_t lane) GRAFTFS_INLINE { return lanes + 2 * lane; });
+  }
+
+  HWY_INLINE void put_words(size_t count, const auto& word_of) {
+    size_t i = 0;
+#if HWY_TARGET != HWY_SCALAR
+    for (; i + 4 <= count; i += 4) {
+      HWY_ALIGN uint32_t rows[4][kLanes];
+      transpose_fours(word_of(i), word_of(i + 1), word_of(i + 2), word_of(i + 3),
+                      [&](size_t row, Words four)
+                          GRAFTFS_INLINE { hn::Store(four, WordTag(), rows[row]); });
+      scatter(16, [&](size_t lane) GRAFTFS_INLINE { return rows[lane % 4] + lane / 4 * 4; });
+    }
+#endif
+    for (; i < count; ++i) put<uint32_t>(word_of(i));
+  }
+
+ private:
+  HWY_INLINE void scatter(size_t size, const auto& bytes_of) {
+    std::byte* to = next_;
+    const size_t stride = lane_bytes_;
+#pragma GCC unroll 16
+    for (size_t lane = 0; lane < kLanes; ++lane, to += stride)
+      std::memcpy(to, bytes_of(lane), size);
+    next_ += size;
+  }
+
+  std::byte* next_;
+  size_t lane_bytes_;
+};
+
+// Four numbers below 256 as one word, from `number_of(first)` on.
+HWY_INLINE Words four_bytes(size_t first, const auto& number_of) {
+  return number_of(first) | hn::ShiftLeft<8>(number_of(first + 1)) |
+         hn::ShiftLeft<16>(number_of(first + 2)) | hn::ShiftLeft<24>(number_of(first + 3));
+}
+
+// Codes, a byte each. Formats are packed from these a word at a time.
+class TileCodes {
+ public:
+  // `code_of(i)` gives the codes at place `first` + i.
+  HWY_INLINE void set(size_t first, size_t count, const auto& code_of) {
+    for (size_t i = 0; i < count; i += 4)
+      hn::Store(four_bytes(i, code_of), WordTag(), fours_[(first + i) / 4]);
+  }
+
+  // Makes the first `count` codes of some lanes zero.
+  HWY_INLINE void clear(size_t count, hn::Mask<WordTag> lanes) {
+    for (size_t i = 0; i < count / 4; ++i)
+      hn::Store(hn::IfThenZeroElse(lanes, hn::Load(WordTag(), fours_[i])), WordTag(), fours_[i]);
+  }
+
+  // `count` bits of each of the four codes from `place` on.
+  HWY_INLINE Words bits(size_t place, int shift, int count) const {
+    return hn::ShiftRightSame(hn::Load(WordTag(), fours_[place / 4]), shift) &
+           words(0x01010101U * ((1U << count) - 1));
+  }
+
+  // Writes `size` bytes. Byte j has `count` bits, from bit `shift` on, of code `first` + j, and
+  // above them those of each code that is `size` places further on.
+  HWY_INLINE void pack(size_t first, size_t size, int shift, int count, BlockWriter& out) const {
+    out.put_words(size / 4, [&](size_t word) GRAFTFS_INLINE {
+      Words all = words(0);
+#pragma GCC unroll 8
+      for (int field = 0; field < 8 / count; ++field)
+        all |=
+            hn::ShiftLeftSame(bits(first + field * size + 4 * word, shift, count), field * count);
+      return all;
+    });
+  }
+
+ private:
+  HWY_ALIGN uint32_t fours_[kLaneValues / 4][kLanes];
+};
 
 }  // namespace graftfs::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -17,98 +17,126 @@
 HWY_BEFORE_NAMESPACE();
 namespace graftfs::HWY_NAMESPACE {
 
-using LevelTable = std::array<float, 16>;
-
-// The least value that is given each code of IQ4, the codes, and their levels.
-inline constexpr auto kIq4Tables = [] {
-  struct {
-    LevelTable bounds, codes, levels;
-  } tables{};
-  for (size_t code = 0; code < 16; ++code) {
-    tables.codes[code] = static_cast<float>(code);
-    tables.levels[code] = kIq4Levels[code];
-    if (code > 0) tables.bounds[code] = (tables.levels[code - 1] + tables.levels[code]) / 2;
-  }
-  return tables;
+// IQ4's levels from the second on. The last is there twice.
+alignas(16) inline constexpr CodeLevels kNextIq4Levels = [] {
+  CodeLevels next{};
+  for (size_t code = 0; code < 16; ++code) next[code] = kIq4Levels[std::min<size_t>(code + 1, 15)];
+  return next;
 }();
 
-// The entry of the level that is nearest to the value.
-HWY_INLINE Floats nearest_iq4(Floats value, const LevelTable& entries) {
-  Floats entry = floats(entries[15]);
-#pragma GCC unroll 15
-  for (size_t code = 15; code > 0; --code)
-    entry =
-        hn::IfThenElse(value < floats(kIq4Tables.bounds[code]), floats(entries[code - 1]), entry);
-  return entry;
+HWY_INLINE Floats level_of_code(const CodeLevels& levels, Words code) {
+#if HWY_TARGET == HWY_SCALAR
+  return floats(levels[hn::GetLane(code)]);
+#else
+  const hn::Repartition<int8_t, FloatTag> tag;
+  const auto in_top_byte = hn::TableLookupBytes(hn::LoadDup128(tag, levels.data()),
+                                                hn::BitCast(tag, hn::ShiftLeft<24>(code)));
+  return hn::ConvertTo(FloatTag(), hn::ShiftRight<24>(hn::BitCast(IntTag(), in_top_byte)));
+#endif
 }
 
-// Puts the extreme value at 127, and then at each level from -134 to -120. Each value is weighted
-// by its square.
-HWY_INLINE Floats fit_iq4_scale(const Columns<32>& x) {
-  const Floats extreme = x.extreme();
-  Floats scale = floats(0), gain = floats(0);
-  for (int trial = 0; trial < 16; ++trial) {
-    const Floats inverse = trial == 0 ? floats(1) / (extreme / floats(127))
-                                      : floats(static_cast<float>(trial - 135)) / extreme;
-    Floats sum_lx = floats(0), sum_ll = floats(0);
+// The levels of a code of IQ4 and of the next. Values from the bound on are nearer to the second.
+struct Iq4Pair {
+  HWY_INLINE explicit Iq4Pair(Words code)
+      : low(level_of_code(kIq4Levels, code)),
+        high(level_of_code(kNextIq4Levels, code)),
+        bound((low + high) * floats(0.5F)) {}
+
+  Floats low, high, bound;
+};
+
+// The code of the nearest level. That of a NaN is the last.
+HWY_INLINE Words nearest_iq4(Floats value) {
+  // The bound above code c lies between c + 0.14 and c + 0.86 on this line, so the line gives the
+  // right code or the one below.
+  const Floats capped = hn::IfThenElse(value < floats(96), value, floats(96));
+  const Words code = truncated(hn::Max(capped * floats(0.072F) + floats(7.875F), floats(0)));
+  const auto stays = hn::RebindMask(WordTag(), value < Iq4Pair(code).bound);
+  return code + hn::IfThenZeroElse(stays, words(1));
+}
+
+// Puts the extreme value at 127, and then at each level from -134 to -120.
+HWY_INLINE Floats fit_iq4_scale(ColumnSpan x, ColumnSpan weights) {
+  const Floats extreme = extreme_of(x);
+  const auto inverse_for = [&](int level) GRAFTFS_INLINE {
+    return floats(static_cast<float>(level)) / extreme;
+  };
+  const Floats first_inverse = floats(1) / (extreme / floats(127));
+  Floats first_lx = floats(0), first_ll = floats(0);
+  for (size_t i = 0; i < 32; ++i) {
+    const Floats level = level_of_code(kIq4Levels, nearest_iq4(first_inverse * x[i]));
+    first_lx += weights[i] * level * x[i];
+    first_ll += weights[i] * level * level;
+  }
+  Floats scale = hn::IfThenElseZero(first_ll > floats(0), first_lx / first_ll);
+  Floats gain = scale * first_lx;
+
+  // The other trials differ too little for a value to pass two bounds. So each value adds one of
+  // two terms to each sum.
+  const Floats widest = inverse_for(-134), narrowest = inverse_for(-120);
+  Columns<32> bounds, low_lx, low_ll, high_lx, high_ll;
+  for (size_t i = 0; i < 32; ++i) {
+    const Iq4Pair pair(nearest_iq4(hn::Min(widest * x[i], narrowest * x[i])));
+    const Floats value = x[i], low = weights[i] * pair.low, high = weights[i] * pair.high;
+    bounds.set(i, pair.bound);
+    low_lx.set(i, low * value);
+    low_ll.set(i, low * pair.low);
+    high_lx.set(i, high * value);
+    high_ll.set(i, high * pair.high);
+  }
+  for (int level = -134; level <= -120; level += 3) {
+    const Floats inverses[] = {inverse_for(level), inverse_for(level + 1), inverse_for(level + 2)};
+    Floats sum_lx[] = {floats(0), floats(0), floats(0)},
+           sum_ll[] = {floats(0), floats(0), floats(0)};
     for (size_t i = 0; i < 32; ++i) {
-      const Floats level = nearest_iq4(inverse * x[i], kIq4Tables.levels);
-      const Floats weighted = x[i] * x[i] * level;
-      sum_lx += weighted * x[i];
-      sum_ll += weighted * level;
+#pragma GCC unroll 3
+      for (size_t n = 0; n < 3; ++n) {
+        const auto is_low = inverses[n] * x[i] < bounds[i];
+        sum_lx[n] += hn::IfThenElse(is_low, low_lx[i], high_lx[i]);
+        sum_ll[n] += hn::IfThenElse(is_low, low_ll[i], high_ll[i]);
+      }
     }
-    auto wins = sum_ll > floats(0);
-    if (trial > 0) wins = hn::And(wins, sum_lx * sum_lx > gain * sum_ll);
-    scale = hn::IfThenElse(wins, sum_lx / sum_ll, scale);
-    gain = hn::IfThenElse(wins, scale * sum_lx, gain);
+#pragma GCC unroll 3
+    for (size_t n = 0; n < 3; ++n) {
+      const auto wins = hn::And(sum_ll[n] > floats(0), sum_lx[n] * sum_lx[n] > gain * sum_ll[n]);
+      scale = hn::IfThenElse(wins, sum_lx[n] / sum_ll[n], scale);
+      gain = hn::IfThenElse(wins, scale * sum_lx[n], gain);
+    }
   }
   return hn::IfThenZeroElse(magnitude_of(extreme) < floats(kNegligible), scale);
 }
 
 // IQ4_XS stores eight scales as six-bit multiples of one F16. Its codes follow from those multiples
 // before that F16 is rounded.
-struct Iq4Scales {
-  HWY_INLINE void round(float* numbers) {
-    const float exact = -extreme_of(numbers, 8) / 32, inverse = exact != 0 ? 1 / exact : 0;
-    step = nearest_half(exact).bits;
-    for (size_t i = 0; i < 8; ++i) {
-      const int multiple = std::clamp(nearest_integer(inverse * numbers[i]), -32, 31);
-      high |= (multiple + 32) >> 4 << 2 * i;
-      low |= static_cast<uint32_t>((multiple + 32) & 15) << 4 * i;
-      numbers[i] = exact * static_cast<float>(multiple);
-    }
+HWY_INLINE void round_and_put_iq4_scales(PerSubBlock& scales, BlockWriter& out) {
+  const Floats step = hn::Neg(extreme_of(scales.first(8))) / floats(32);
+  const Floats inverse = reciprocal_or_zero(step);
+  Words high = words(0), low = words(0);
+  for (int sub = 0; sub < 8; ++sub) {
+    const Floats multiple = nearest_level(inverse * scales[sub], -32, 31);
+    const Words code = truncated(multiple + floats(32));
+    high |= hn::ShiftLeftSame(hn::ShiftRight<4>(code), 2 * sub);
+    low |= hn::ShiftLeftSame(code & words(15), 4 * sub);
+    scales.set(sub, step * multiple);
   }
+  out.put_half(step);
+  out.put<uint16_t>(high);
+  out.put<uint32_t>(low);
+}
 
-  uint16_t step = 0, high = 0;
-  uint32_t low = 0;
-};
-
-inline HWY_NOINLINE void encode_iq4_blocks(Dtype dtype, const float* values, BlockWriter out) {
-  Columns<32> x[kVectors];
+inline HWY_NOINLINE void encode_iq4_blocks(Dtype dtype, BlockTile& tile, BlockWriter out) {
+  if (!tile.has_importances) tile.weigh_by_squares();
   PerSubBlock scales;
-  HalfScales own_scales;
-  for (size_t v = 0; v < kVectors; ++v) {
-    x[v].transpose_from(values + 32 * kLanes * v);
-    scales.set(v * kLanes, fit_iq4_scale(x[v]));
-    own_scales.set(v * kLanes, scales.at(v * kLanes));
-  }
-  Iq4Scales shared[kSubBlocks / 8];
-  for (size_t block = 0; dtype == Dtype::IQ4_XS && block < kSubBlocks / 8; ++block)
-    shared[block].round(scales.values + 8 * block);
-
-  TileCodes<32> codes;
-  for (size_t v = 0; v < kVectors; ++v) {
-    const Floats scale = scales.at(v * kLanes);
-    const Floats inverse = hn::IfThenZeroElse(scale == floats(0), floats(1) / scale);
-    for (size_t i = 0; i < 32; ++i) x[v].set(i, nearest_iq4(inverse * x[v][i], kIq4Tables.codes));
-    codes.set(v * kLanes, [&](size_t i) GRAFTFS_INLINE { return truncated(x[v][i]); });
-  }
-  for (size_t sub = 0; sub < kSubBlocks; ++sub) {
-    if (dtype == Dtype::IQ4_NL)
-      out.put(own_scales.bits[sub]);
-    else if (sub % 8 == 0)
-      out.put(shared[sub / 8]);
-    put_nibbles(codes, sub, out);
+  for (size_t sub = 0; sub < 8; ++sub)
+    scales.set(sub, fit_iq4_scale(tile.x.sub_block(sub, 32), tile.weights.sub_block(sub, 32)));
+  if (dtype == Dtype::IQ4_XS) round_and_put_iq4_scales(scales, out);
+  TileCodes codes;
+  for (size_t sub = 0; sub < 8; ++sub) {
+    const ColumnSpan x = tile.x.sub_block(sub, 32);
+    const Floats inverse = reciprocal_or_zero(scales[sub]);
+    codes.set(0, 32, [&](size_t i) GRAFTFS_INLINE { return nearest_iq4(inverse * x[i]); });
+    if (dtype == Dtype::IQ4_NL) out.put_half(scales[sub]);
+    codes.pack(0, 16, 0, 4, out);
   }
 }
 
@@ -128,50 +156,47 @@ HWY_INLINE uint8_t nvfp4_scale(float largest) {
 }
 
 // MXFP4 has sub-blocks of 32, and NVFP4 has four of 16 in a block.
-template <size_t kSize>
-HWY_NOINLINE void encode_fp4_blocks(Dtype /*dtype*/, const float* values, BlockWriter out) {
-  constexpr size_t kInBlock = kSize == 32 ? 1 : 4;
-  uint8_t stored[kSubBlocks];
-  PerSubBlock scales;
-  TileCodes<kSize> codes;
-  for (size_t first = 0; first < kSubBlocks; first += kLanes) {
-    Columns<kSize> x;
-    x.transpose_from(values + kSize * first);
-    scales.set(first, magnitude_of(x.extreme()));
-    for (size_t sub = first; sub < first + kLanes; ++sub) {
-      float& scale = scales.values[sub];
-      stored[sub] = kSize == 32 ? mxfp4_scale(scale) : nvfp4_scale(scale);
-      scale = kSize == 32 ? halved_mxfp4_scale(stored[sub]) : halved_nvfp4_scale(stored[sub]);
+inline HWY_NOINLINE void encode_fp4_blocks(Dtype dtype, BlockTile& tile, BlockWriter out) {
+  const bool is_mx = dtype == Dtype::MXFP4;
+  const size_t size = is_mx ? 32 : 16, in_block = is_mx ? 1 : 4;
+  TileCodes codes;
+  for (size_t sub = 0; sub < kLaneValues / size; ++sub) {
+    const ColumnSpan x = tile.x.sub_block(sub, size);
+    Columns<1> scale;
+    uint8_t stored[kLanes];
+    scale.set(0, largest_of(x));
+    for (size_t lane = 0; lane < kLanes; ++lane) {
+      float& own = scale.values[lane];
+      stored[lane] = is_mx ? mxfp4_scale(own) : nvfp4_scale(own);
+      own = is_mx ? halved_mxfp4_scale(stored[lane]) : halved_nvfp4_scale(stored[lane]);
     }
-    for (size_t i = 0; i < kSize; ++i) {
-      const Floats size = magnitude_of(x[i]);
+    out.put<uint8_t>(load_unsigned<uint8_t>(reinterpret_cast<const std::byte*>(stored)));
+    codes.set(sub % in_block * size, size, [&](size_t i) GRAFTFS_INLINE {
+      const Floats magnitude = magnitude_of(x[i]);
       const Floats sign = hn::IfThenElseZero(x[i] < floats(0), floats(8));
-      Floats code = floats(0), least = size;
+      Floats code = floats(0), least = magnitude;
 #pragma GCC unroll 7
       for (size_t other = 1; other < 8; ++other) {
-        const Floats error = magnitude_of(floats(kFp4Levels[other]) * scales.at(first) - size);
+        const Floats error = magnitude_of(floats(kFp4Levels[other]) * scale[0] - magnitude);
         code = hn::IfThenElse(error < least, floats(static_cast<float>(other)) + sign, code);
         least = hn::Min(least, error);
       }
-      x.set(i, code);
-    }
-    codes.set(first, [&](size_t i) GRAFTFS_INLINE { return truncated(x[i]); });
-  }
-  for (size_t first = 0; first < kSubBlocks; first += kInBlock) {
-    for (size_t sub = first; sub < first + kInBlock; ++sub) out.put(stored[sub]);
-    for (size_t sub = first; sub < first + kInBlock; ++sub) put_nibbles(codes, sub, out);
+      return truncated(code);
+    });
+    for (size_t n = 0; (sub + 1) % in_block == 0 && n < in_block; ++n)
+      codes.pack(n * size, size / 2, 0, 4, out);
   }
 }
 
 // This gives a NaN for a value that would not round to 448 or less, where ggml saturates.
-inline HWY_NOINLINE void encode_fp8_values(Dtype /*dtype*/, const float* values, BlockWriter out) {
-  for (size_t i = 0; i < 32 * kSubBlocks; i += kLanes) {
-    const Floats x = load_aligned(values + i);
+inline HWY_NOINLINE void encode_fp8_values(Dtype /*dtype*/, BlockTile& tile, BlockWriter out) {
+  TileCodes codes;
+  codes.set(0, kLaneValues, [&](size_t i) GRAFTFS_INLINE {
+    const Floats x = tile.x[i];
     const Floats nan = hn::IfThenElseZero(magnitude_of(x) > floats(464), from_bits(words(0x7F)));
-    std::array<std::byte, kLanes> codes;
-    store_unsigned<uint8_t>(e4m3_code(x) | bits_of(nan), codes.data());
-    out.put(codes);
-  }
+    return (e4m3_code(x) | bits_of(nan)) & words(0xFF);
+  });
+  codes.pack(0, kLaneValues, 0, 8, out);
 }
 
 }  // namespace graftfs::HWY_NAMESPACE

@@ -56,9 +56,29 @@ Values awkward_weights(Dtype dtype) {
   return values;
 }
 
-std::optional<Blob> encoded(Dtype from, ConstBytes in, Dtype to) {
+// Importances of several kinds, which change every 256 columns.
+Values awkward_importances(size_t columns) {
+  std::mt19937 random(34);
+  const auto spread = [&](float deviation) {
+    return std::lognormal_distribution<float>(0, deviation)(random);
+  };
+  const std::function<float(size_t)> kinds[] = {
+      [&](size_t) { return spread(1); },
+      [&](size_t i) { return i / 32 % 3 == 0 || random() % 4 == 0 ? 0 : spread(1); },
+      [&](size_t) { return spread(4); },
+      [&](size_t) { return 1.0F; },
+      [&](size_t) { return 1e-30F * spread(5); },
+      [&](size_t) { return 1e16F * spread(1); },
+      [&](size_t) { return 0.0F; },
+      [&](size_t) { return random() % 16 == 0 ? spread(1) : 0; }};
+  Values importances;
+  for (size_t i = 0; i < columns; ++i) importances.push_back(kinds[i / 256 % std::size(kinds)](i));
+  return importances;
+}
+
+std::optional<Blob> encoded(Dtype from, ConstBytes in, Dtype to, const Values& importances = {}) {
   Blob out(byte_size(to, {in.size() / dtype_width(from)}));
-  return encode_blocks(from, in, to, out) ? std::optional(out) : std::nullopt;
+  return encode_blocks(from, in, to, out, importances) ? std::optional(out) : std::nullopt;
 }
 
 std::optional<Blob> decoded(Dtype from, ConstBytes in, Dtype to, float factor = 1) {
@@ -107,6 +127,29 @@ TEST_F(AgainstLibggml, EveryTargetEncodesTheSameBytes) {
         EXPECT_EQ(first_other_block(to, encoded(from, in, to).value(), expected),
                   exact.size() / dtype_block(to))
             << dtype_name(from) << " to " << dtype_name(to);
+      });
+    }
+  }
+}
+
+TEST_F(AgainstLibggml, EveryTargetEncodesTheSameBytesWithImportances) {
+  for (const Dtype to : kEncodedTypes) {
+    if (!blocks_use_importances(to)) continue;
+    for (const auto& [from, columns] :
+         {std::pair{Dtype::F32, 2048}, {Dtype::BF16, 576}, {Dtype::F16, 32}, {Dtype::BF16, 768}}) {
+      if (columns % dtype_block(to) != 0) continue;
+      Values exact = awkward_weights(to);
+      exact.resize(exact.size() / columns * columns);
+      Blob in(exact.size() * dtype_width(from));
+      ASSERT_TRUE(narrow(exact, from, in));
+      widen(from, in, exact);
+      const Values importances = awkward_importances(columns);
+      const Blob expected = ggml.quantize(to, exact, importances);
+      on_every_target([&, from = from, columns = columns] {
+        EXPECT_EQ(
+            first_other_block(to, encoded(from, in, to, importances).value_or(Blob(1)), expected),
+            exact.size() / dtype_block(to))
+            << dtype_name(from) << " to " << dtype_name(to) << " in rows of " << columns;
       });
     }
   }

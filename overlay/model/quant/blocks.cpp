@@ -96,10 +96,43 @@ std::array<Tensor, 2> scales_for(const Tensor& values, const Tensor& before, Dty
   return {Tensor(Dtype::F32, before.shape(), outputs[0]), Tensor(Dtype::F32, {count}, outputs[1])};
 }
 
+// The unit is a row, since some types weigh a value by the size of its whole row.
+Tensor weighted_blocks(const Tensor& tensor, Dtype dtype, const Tensor& importances) {
+  const Shape& shape = tensor.shape();
+  const uint64_t columns = shape.back(), rows = element_count(shape) / columns;
+  const uint64_t matrices = shape.size() > 2 ? rows / shape[shape.size() - 2] : 1;
+  if (importances.dtype() != Dtype::F32 || importances.shape() != Shape{matrices, columns})
+    fail("importances of shape {} do not fit a weight of shape {}", shape_text(importances.shape()),
+         shape_text(shape));
+  const Dtype from = tensor.dtype();
+  const uint64_t each = rows / matrices;
+  const uint64_t in_bytes = byte_size(from, {columns}), out_bytes = byte_size(dtype, {columns});
+  const auto kernel = [=](const Pass& pass) {
+    std::vector<float> of_matrix(columns);
+    for (uint64_t done = 0, count = 0; done < pass.count; done += count) {
+      const uint64_t row = pass.first + done;
+      count = std::min(pass.count - done, each - row % each);
+      pass.job.inputs()[1].data->read(row / each * columns * sizeof(float),
+                                      std::as_writable_bytes(std::span(of_matrix)));
+      if (!encode_blocks(from, pass.in[0].subspan(done * in_bytes, count * in_bytes), dtype,
+                         pass.out[0].subspan(done * out_bytes, count * out_bytes), of_matrix))
+        return false;
+    }
+    return true;
+  };
+  return block_job({.label = fmt::format("quantize {}", dtype_name(dtype)),
+                    .definition = fmt::format("1 {} weighted {}", dtype_name(from), matrices),
+                    .inputs = {{float_data(tensor), in_bytes}, {importances.data(), 0}},
+                    .kernel = kernel},
+                   dtype, shape, columns);
+}
+
 }  // namespace
 
-Tensor encode_ggml(const Tensor& tensor, Dtype dtype, const Tensor* /*importances*/) {
+Tensor encode_ggml(const Tensor& tensor, Dtype dtype, const Tensor* importances) {
   if (is_plain_float(dtype)) return cast_tensor(tensor, dtype);
+  if (importances != nullptr && blocks_use_importances(dtype) && element_count(tensor.shape()) > 0)
+    return weighted_blocks(tensor, dtype, *importances);
   const Dtype from = tensor.dtype();
   return block_job(
       {.label = fmt::format("quantize {}", dtype_name(dtype)),
