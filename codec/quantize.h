@@ -27,6 +27,17 @@ bool quantize_symmetric(const GroupRun& run, SymmetricFormat format, float globa
 
 float nvfp4_global_scale(Dtype dtype, float largest_magnitude);
 
+struct ScaleSearch {
+  std::span<const float> importances;  // One for each column: finite, and not negative.
+  Dtype scale_dtype;                   // E4M3 or E8M0 for codes of E2M1, and else the run's own.
+  float global_scale = 1;
+  Bytes biases = {};
+};
+
+// Improves a run of whole rows that one of the above has quantized. A group gets a new scale, bias
+// and codes only if they lower its squared error, weighted by the importances.
+void search_scales(const GroupRun& run, const ScaleSearch& search);
+
 // E4M3 with a scale for each block. The blocks at the right and bottom edges may be partial.
 struct BlockRun {
   Dtype dtype;

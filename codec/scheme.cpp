@@ -33,6 +33,10 @@ void check_part_sizes(const Scheme& scheme, const EncodeRun& run, std::span<cons
   if (out.size() != parts.size() || out[0].size() < count * scheme.facts().bits / 8 ||
       out[1].size() < units * parts[1].unit_bytes)
     fail("internal error: the output of {} does not fit its buffers", scheme.facts().name);
+  if (!run.importances.empty() &&
+      (run.importances.size() != run.shape.back() || count % run.shape.back() != 0 ||
+       !find_scheme(scheme.facts().name).takes_importances))
+    fail("internal error: the importances do not fit this run of {}", scheme.facts().name);
 }
 
 // A scheme whose unit is one group.
@@ -57,6 +61,12 @@ class GroupScheme : public Scheme {
     check_part_sizes(*this, run, out);
     return {run.dtype, run.values, facts().group_size, facts().bits, out[0], out[1]};
   }
+
+  // Ends an `encode` whose groups have their plain scales.
+  static bool searched(const GroupRun& groups, const ScaleSearch& search) {
+    if (!search.importances.empty()) search_scales(groups, search);
+    return true;
+  }
 };
 
 class MlxAffineScheme final : public GroupScheme {
@@ -70,7 +80,8 @@ class MlxAffineScheme final : public GroupScheme {
 
   bool encode(const EncodeRun& run, std::span<const Bytes> out) const override {
     const GroupRun groups = group_run(run, out);
-    return quantize_mlx_affine(groups, out[2]);
+    return quantize_mlx_affine(groups, out[2]) &&
+           searched(groups, {run.importances, run.dtype, 1, out[2]});
   }
 };
 
@@ -88,7 +99,9 @@ class MicroscaleScheme final : public GroupScheme {
   }
 
   bool encode(const EncodeRun& run, std::span<const Bytes> out) const override {
-    return quantize_symmetric(group_run(run, out), kFormat, 1);
+    const GroupRun groups = group_run(run, out);
+    const Dtype scales = kFormat == SymmetricFormat::MlxNvfp4 ? Dtype::F8_E4M3 : Dtype::F8_E8M0;
+    return quantize_symmetric(groups, kFormat, 1) && searched(groups, {run.importances, scales});
   }
 };
 
@@ -105,7 +118,8 @@ class PackedIntegerScheme final : public GroupScheme {
   bool encode(const EncodeRun& run, std::span<const Bytes> out) const override {
     const GroupRun groups = group_run(run, out);
     fill_whole_part(out[2], run.shape.data());
-    return quantize_symmetric(groups, SymmetricFormat::Integer, 1);
+    return quantize_symmetric(groups, SymmetricFormat::Integer, 1) &&
+           searched(groups, {run.importances, run.dtype});
   }
 };
 
@@ -124,7 +138,8 @@ class Nvfp4Scheme final : public GroupScheme {
     const GroupRun groups = group_run(run, out);
     const float global_scale = nvfp4_global_scale(run.dtype, run.shared_magnitude);
     fill_whole_part(out[2], &global_scale);
-    return quantize_symmetric(groups, SymmetricFormat::Nvfp4, global_scale);
+    return quantize_symmetric(groups, SymmetricFormat::Nvfp4, global_scale) &&
+           searched(groups, {run.importances, Dtype::F8_E4M3, global_scale});
   }
 };
 
@@ -193,15 +208,16 @@ constexpr auto kSchemeTable = [] {
       {"w4a16", CompressedTensors, 4, 128, true, construct_scheme<PackedIntegerScheme>, false,
        true},
       {"nvfp4", CompressedTensors, 4, 16, false, construct_scheme<Nvfp4Scheme>, true, true},
-      {"mxfp4", CompressedTensors, 4, 32, false, construct_scheme<MicroscaleScheme<Mxfp4>>},
+      {"mxfp4", CompressedTensors, 4, 32, false, construct_scheme<MicroscaleScheme<Mxfp4>>, false,
+       true},
       {"mlx-q2", Mlx, 2, 64, true, construct_scheme<MlxAffineScheme>, false, true},
       {"mlx-q3", Mlx, 3, 64, true, construct_scheme<MlxAffineScheme>, false, true},
       {"mlx-q4", Mlx, 4, 64, true, construct_scheme<MlxAffineScheme>, false, true},
       {"mlx-q5", Mlx, 5, 64, true, construct_scheme<MlxAffineScheme>, false, true},
       {"mlx-q6", Mlx, 6, 64, true, construct_scheme<MlxAffineScheme>, false, true},
       {"mlx-q8", Mlx, 8, 64, true, construct_scheme<MlxAffineScheme>, false, true},
-      {"mlx-mxfp4", Mlx, 4, 32, false, construct_scheme<MicroscaleScheme<MlxMxfp4>>},
-      {"mlx-nvfp4", Mlx, 4, 16, false, construct_scheme<MicroscaleScheme<MlxNvfp4>>},
+      {"mlx-mxfp4", Mlx, 4, 32, false, construct_scheme<MicroscaleScheme<MlxMxfp4>>, false, true},
+      {"mlx-nvfp4", Mlx, 4, 16, false, construct_scheme<MicroscaleScheme<MlxNvfp4>>, false, true},
       {"mlx-mxfp8", Mlx, 8, 32, false, construct_scheme<MicroscaleScheme<MlxMxfp8>>},
       ggml_mix("gguf-bf16", Dtype::BF16, 32),
       ggml_mix("gguf-f16", Dtype::F16, 1),

@@ -134,6 +134,32 @@ class LargestMagnitude final : public Reduction {
   Dtype dtype_;
 };
 
+uint64_t rows_of_matrix(const Shape& shape) {
+  return shape.size() < 2 ? 1 : shape[shape.size() - 2];
+}
+
+// The kernel of a job whose units are rows, and whose second input has a row of importances for
+// each matrix. `run` has the pass's values.
+bool encode_weighted(const Scheme& scheme, EncodeRun run, const Pass& pass) {
+  const uint64_t columns = run.shape.back(), row_bytes = columns * dtype_width(run.dtype);
+  const uint64_t height = rows_of_matrix(run.shape);
+  std::vector<float> importances(columns);
+  run.importances = importances;
+  std::vector<Bytes> out(pass.out.size());
+  for (uint64_t done = 0, rows = 0; done < pass.count; done += rows) {
+    const uint64_t row = pass.first + done;
+    rows = std::min(pass.count - done, height - row % height);
+    pass.job.inputs()[1].data->read(row / height * columns * sizeof(float),
+                                    std::as_writable_bytes(std::span(importances)));
+    run.values = pass.in[0].subspan(done * row_bytes, rows * row_bytes);
+    for (size_t i = 0; i < out.size(); ++i)
+      out[i] = pass.out[i].subspan(pass.job.output_range(i, pass.first, done).length,
+                                   pass.job.output_range(i, row, rows).length);
+    if (!scheme.encode(run, out)) return false;
+  }
+  return true;
+}
+
 class Encoder {
  public:
   explicit Encoder(std::shared_ptr<const Scheme> scheme)
@@ -141,15 +167,15 @@ class Encoder {
         recognizer_(std::ranges::find(weight_forms(), scheme_->facts().family, &WeightForm::schemes)
                         ->declare(scheme_->facts())) {}
 
-  // Whether it has encoded a weight of this dtype and shape. Encoding another such weight changes
-  // nothing in the encoder, so several threads may do that at once.
-  bool knows(const Tensor& weight) const {
+  // Whether it has encoded a weight of this dtype and shape, with importances or without. Encoding
+  // another such weight changes nothing in the encoder, so several threads may do that at once.
+  bool knows(const Tensor& weight, bool is_weighted) const {
     const Dtype dtype = weight.dtype();
-    return layouts_.contains(std::tie(dtype, weight.shape()));
+    return layouts_.contains(std::tie(dtype, weight.shape(), is_weighted));
   }
 
   // `magnitude` is the largest in the weight's fused set, for a scheme that needs one.
-  Tensor encode(const Tensor& weight, const ReductionPtr& magnitude);
+  Tensor encode(const Tensor& weight, const ReductionPtr& magnitude, const Tensor* importances);
 
  private:
   // What all weights of one dtype and shape have in common.
@@ -161,25 +187,27 @@ class Encoder {
     Dtype decoded_dtype;
   };
 
-  Layout& layout_of(Dtype dtype, const Shape& shape);
+  Layout& layout_of(Dtype dtype, const Shape& shape, bool is_weighted);
 
   std::shared_ptr<const Scheme> scheme_;
   Recognizer recognizer_;
   // A large model has many weights of few shapes.
-  std::map<std::tuple<Dtype, Shape>, Layout, std::less<>> layouts_;
+  std::map<std::tuple<Dtype, Shape, bool>, Layout, std::less<>> layouts_;
 };
 
-Encoder::Layout& Encoder::layout_of(Dtype dtype, const Shape& shape) {
-  if (const auto known = layouts_.find(std::tie(dtype, shape)); known != layouts_.end())
+Encoder::Layout& Encoder::layout_of(Dtype dtype, const Shape& shape, bool is_weighted) {
+  if (const auto known = layouts_.find(std::tie(dtype, shape, is_weighted));
+      known != layouts_.end())
     return known->second;
   Layout layout{};
-  const auto kernel = [scheme = scheme_, dtype, shape](const Pass& pass) {
+  const auto kernel = [scheme = scheme_, dtype, shape, is_weighted](const Pass& pass) {
     EncodeRun run{dtype, shape, pass.in[0], 0};
     if (const auto& reductions = pass.job.reductions(); !reductions.empty())
       run.shared_magnitude = reductions[0]->number();
-    return scheme->encode(run, pass.out);
+    return is_weighted ? encode_weighted(*scheme, run, pass) : scheme->encode(run, pass.out);
   };
-  const uint64_t unit_elements = scheme_->unit_elements(shape);
+  const uint64_t unit_elements = is_weighted ? shape.back() : scheme_->unit_elements(shape);
+  const uint64_t scheme_units = unit_elements / scheme_->unit_elements(shape);
   layout.unit_bytes = unit_elements * dtype_width(dtype);
   layout.parts = scheme_->parts(dtype, shape);
   JobSpec spec{.label = scheme_->facts().name,
@@ -187,18 +215,28 @@ Encoder::Layout& Encoder::layout_of(Dtype dtype, const Shape& shape) {
                                          dtype_name(dtype), shape_text(shape)),
                .units = ceil_div(element_count(shape), unit_elements),
                .kernel = kernel};
+  if (is_weighted) spec.definition += " search 1";
   // A pass covers at least one unit, so that a later step asks for whole bands of blocks.
   spec.pass_bytes = std::max(spec.pass_bytes, layout.unit_bytes);
   for (const SchemePart& part : layout.parts)
-    spec.outputs.push_back({byte_size(part.dtype, part.shape), part.unit_bytes});
+    spec.outputs.push_back({byte_size(part.dtype, part.shape), part.unit_bytes * scheme_units});
   layout.method = method_of(std::move(spec));
-  return layouts_[{dtype, shape}] = std::move(layout);
+  return layouts_[{dtype, shape, is_weighted}] = std::move(layout);
 }
 
-Tensor Encoder::encode(const Tensor& weight, const ReductionPtr& magnitude) {
+Tensor Encoder::encode(const Tensor& weight, const ReductionPtr& magnitude,
+                       const Tensor* importances) {
   const Shape& shape = weight.shape();
-  Layout& layout = layout_of(weight.dtype(), shape);
-  std::vector<DataPtr> outputs = make_job(layout.method, {{weight.data(), layout.unit_bytes}},
+  Layout& layout = layout_of(weight.dtype(), shape, importances != nullptr);
+  std::vector<JobInput> inputs{{weight.data(), layout.unit_bytes}};
+  if (importances != nullptr) {
+    if (importances->dtype() != Dtype::F32 ||
+        element_count(importances->shape()) != element_count(shape) / rows_of_matrix(shape))
+      fail("importances of {} do not fit its shape {}", shape_text(importances->shape()),
+           shape_text(shape));
+    inputs.push_back({importances->data(), 0});
+  }
+  std::vector<DataPtr> outputs = make_job(layout.method, std::move(inputs),
                                           std::vector<ReductionPtr>(magnitude ? 1 : 0, magnitude));
   std::vector<QuantizedPart> parts;
   parts.reserve(outputs.size());
@@ -246,12 +284,12 @@ Tensor encode_mlx(const Tensor& values, const Tensor& like) {
   if (values.shape().size() < 2 || values.shape().back() % format->encoding.group_size != 0)
     fail("its shape {} does not fit {}; `skip` it", shape_text(values.shape()), format->name);
   const Tensor weight = Encoder(make_scheme(format->name, format->encoding.group_size))
-                            .encode(cast_tensor(values, like.dtype()), nullptr);
+                            .encode(cast_tensor(values, like.dtype()), nullptr, nullptr);
   return {like.dtype(), values.shape(), Quantized{format, weight.quantized()->parts}};
 }
 
 void encode_weights(Tensors& tensors, Names names, const std::shared_ptr<const Scheme>& scheme,
-                    const ModelLayout& layout, const Tensors& /*importances*/, unsigned threads) {
+                    const ModelLayout& layout, const Tensors& importances, unsigned threads) {
   // The weights that a server fuses share a global scale. Without one, all are a single set.
   const bool shares = scheme->facts().needs_shared_magnitude;
   std::map<std::string, FusedSet> sets;
@@ -262,16 +300,22 @@ void encode_weights(Tensors& tensors, Names names, const std::shared_ptr<const S
   names = Names();  // Their memory serves the jobs.
 
   Encoder encoder(scheme);
+  const auto importances_of = [&](const Tensors::value_type& weight) -> const Tensor* {
+    const auto entry = importances.find(weight.first);
+    const bool has_use = entry != importances.end() && element_count(weight.second.shape()) != 0;
+    return has_use ? &entry->second : nullptr;
+  };
   const auto encode = [&](Tensors::value_type& weight, const ReductionPtr& magnitude) {
-    weight.second =
-        with_context(weight.first, [&] { return encoder.encode(weight.second, magnitude); });
+    weight.second = with_context(weight.first, [&] {
+      return encoder.encode(weight.second, magnitude, importances_of(weight));
+    });
   };
   std::vector<std::pair<Tensors::value_type*, ReductionPtr>> known;
   known.reserve(tensors.size());
   for (const auto& [fused, set] : sets) {
     const ReductionPtr magnitude = shares ? shared_magnitude(set) : nullptr;
     for (auto* weight : set) {
-      if (encoder.knows(weight->second))
+      if (encoder.knows(weight->second, importances_of(*weight) != nullptr))
         known.emplace_back(weight, magnitude);
       else
         encode(*weight, magnitude);
