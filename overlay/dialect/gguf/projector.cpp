@@ -6,6 +6,7 @@
 
 #include "codec/gguf.h"
 #include "overlay/dialect/gguf/conversion.h"
+#include "overlay/dialect/gguf/mix.h"
 #include "overlay/dialect/gguf/projector_table.h"
 #include "overlay/dialect/rotations.h"
 #include "overlay/model/layout/checks.h"
@@ -119,6 +120,8 @@ class TowerConverter {
   void write_keys() {
     gguf_.keys.emplace(kGgufArchitectureKey, GgufValue(GgufType::String, "clip"));
     gguf_.keys.emplace("general.type", GgufValue(GgufType::String, "mmproj"));
+    if (!source_.name.empty())
+      gguf_.keys.emplace("general.name", GgufValue(GgufType::String, source_.name));
     gguf_.keys.emplace(gguf_.own_key(kProjectorTypeKey),
                        GgufValue(GgufType::String, family_.at("architecture")));
     const GgufValue yes(GgufType::Bool, true);
@@ -260,7 +263,7 @@ void apply_types(Checkpoint& model, const Json& family, const SchemeEntry& schem
       dtype = Dtype::F16;
       ++fallbacks;
     }
-    tensor = with_context(name, [dtype, own = tensor] { return in_type(own, dtype); });
+    tensor = with_context(name, [dtype, own = tensor] { return in_ggml_type(own, dtype); });
   }
   set_file_type(gguf_of(model), scheme.file_type);
   if (fallbacks > 0)
