@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "codec/ggml.h"
 #include "overlay/dialect/gguf/companions.h"
 #include "overlay/model/quant/decoded_weights.h"
 #include "overlay/model/quant/forms.h"
@@ -14,11 +15,6 @@ namespace graftfs {
 namespace {
 
 constexpr uint32_t kF32FileType = 0, kMxfp4FileType = 38, kQuantizationVersion = 2;
-
-// ggml's encoders of the other types ignore an imatrix.
-bool heeds_importances(Dtype dtype) {
-  return is_block_type(dtype) && dtype != Dtype::Q8_0 && dtype != Dtype::MXFP4;
-}
 
 // A tensor that has such a type already may keep it, so this sees only those that change.
 void require_encoders(const TypesByName& changes) {
@@ -50,7 +46,7 @@ TypesByName changes_of_type(const Tensors& tensors, const TypesByName& chosen, b
     if (dtype != tensor.dtype()) {
       changes.emplace(name, dtype);
       if (holds_gguf_codes(tensor) && is_block_type(dtype)) ++requantized;
-    } else if (has_imatrix && heeds_importances(dtype)) {
+    } else if (has_imatrix && blocks_use_importances(dtype)) {
       ++unweighted;
     }
   }
@@ -76,7 +72,7 @@ void change_types(Checkpoint& model, const TypesByName& changes,
   require_encoders(changes);
   Names weighted;
   for (const auto& [name, dtype] : changes)
-    if (heeds_importances(dtype)) weighted.push_back(name);
+    if (blocks_use_importances(dtype)) weighted.push_back(name);
   const Tensors importances =
       imatrix && !weighted.empty() ? imatrix->importances(model, weighted, diagnostics) : Tensors();
   for (const auto& change : changes) {
