@@ -16,6 +16,8 @@ namespace graftfs::HWY_NAMESPACE {
 
 enum class GridKind : uint8_t { Integer, Affine, E2M1 };
 
+inline constexpr unsigned kMostTrials = 9;
+
 // A group in each lane. The scale includes any global one.
 struct Grid {
   Floats scale, bias;
@@ -72,21 +74,24 @@ class Grids {
     }
   }
 
-  // The multiple of the scale that is nearest. Integers count from the middle code, and E2M1 takes
-  // magnitudes.
+  // The multiple of the scale that is nearest to (value - bias) / scale. Integers are counted from
+  // the middle code, which keeps sums small, and E2M1 takes magnitudes.
   HWY_INLINE Floats nearest(Floats quotient) const {
     if constexpr (kKind == GridKind::E2M1) {
       return nearest_small_float<1>(hn::Min(quotient, floats(6)), 1);
     } else {
+      // The last place of such a sum is worth 1. Its bits are quicker to clamp than a float.
       const Floats whole = floats(0x1.8p23F);
-      return hn::Clamp(quotient, hn::Neg(half()), floats(half_ - 1)) + whole - whole;
+      const Floats middle = kKind == GridKind::Affine ? whole + half() : whole;
+      const auto ints = [](Floats x) GRAFTFS_INLINE { return hn::BitCast(IntTag(), x); };
+      const Ints clamped = hn::Clamp(ints(quotient + whole), ints(middle - half()),
+                                     ints(middle + floats(half_ - 1)));
+      return hn::BitCast(FloatTag(), clamped) - middle;
     }
   }
 
   HWY_INLINE Words code(Floats quotient) const {
-    if constexpr (kKind == GridKind::E2M1) return e2m1_code(quotient);
-    if constexpr (kKind == GridKind::Integer) return integer_code(nearest(quotient), half_);
-    return integer_code(hn::Clamp(quotient, floats(0), floats(2 * half_ - 1)));
+    return kKind == GridKind::E2M1 ? e2m1_code(quotient) : integer_code(nearest(quotient), half_);
   }
 
   HWY_INLINE Floats in_dtype(Floats values) const {
@@ -152,10 +157,10 @@ class Grids {
   };
 
   static Ladder ladder_of(unsigned bits, Dtype scale_dtype) {
-    if (kKind == GridKind::Affine) return {3, -0.2F, 0.6F};
+    if (kKind == GridKind::Affine) return {2, 0.1F, 0.7F};
     if (kKind == GridKind::Integer)
-      return bits == 8 ? Ladder{12, 0.97F, 0.01F} : Ladder{14, 0.4F, 0.05F};
-    return scale_dtype == Dtype::F8_E8M0 ? Ladder{3, 0.6F, 0.5F} : Ladder{9, 0.65F, 0.12F};
+      return bits == 8 ? Ladder{kMostTrials, 0.97F, 0.01F} : Ladder{kMostTrials, 0.42F, 0.075F};
+    return scale_dtype == Dtype::F8_E8M0 ? Ladder{3, 0.6F, 0.5F} : Ladder{5, 0.75F, 0.19F};
   }
 
   // Rounds a magnitude to `kMantissa` stored bits, with even steps below `least_normal`.

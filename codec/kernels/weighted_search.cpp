@@ -13,8 +13,6 @@
 #include <hwy/foreach_target.h>
 
 #include "codec/kernels/grids-inl.h"
-#include "codec/kernels/groups-inl.h"
-#include "codec/kernels/sub_blocks-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace graftfs::HWY_NAMESPACE {
@@ -70,16 +68,16 @@ class GridSearch {
   HWY_INLINE GridSearch(const Grids<kKind>& grids, const float* values, size_t size,
                         GroupImportances::Lanes importances)
       : grids_(grids), size_(size), importances_(importances) {
-    for (size_t first = 0; first < size; first += kSmallestGroup) {
-      HWY_ALIGN float rows[kLanes * kSmallestGroup];
+    // As integers, which more ports can store. That beats shuffling vectors.
+    HWY_ALIGN uint32_t columns[kLargestGroup * kLanes];
+    for (size_t i = 0; i < size; ++i) {
+#pragma GCC unroll 16
       for (size_t lane = 0; lane < kLanes; ++lane)
-        std::copy_n(values + lane * size + first, kSmallestGroup, rows + lane * kSmallestGroup);
-      Columns<kSmallestGroup> columns;
-      columns.transpose_from(rows);
-      for (size_t i = 0; i < kSmallestGroup; ++i) x_[first + i] = columns[i];
+        columns[i * kLanes + lane] = std::bit_cast<uint32_t>(values[lane * size + i]);
     }
     Floats low = floats(kInfinity), high = hn::Neg(low), total = floats(0), moment = floats(0);
     for (size_t i = 0; i < size; ++i) {
+      x_[i] = from_bits(hn::Load(WordTag(), columns + i * kLanes));
       low = hn::Min(low, x_[i]);
       high = hn::Max(high, x_[i]);
       w_[i] = hn::Max(importances[i], importances.least());
@@ -89,18 +87,23 @@ class GridSearch {
     low_ = low, high_ = high, total_ = total;
     mean_ = kHasBias ? moment / total : floats(0);
     for (size_t i = 0; i < size; ++i) {
-      x_[i] = kKind == GridKind::E2M1 ? magnitude_of(x_[i]) : x_[i] - mean_;
-      wx_[i] = w_[i] * x_[i];
+      if constexpr (kKind == GridKind::E2M1) x_[i] = magnitude_of(x_[i]);
+      wx_[i] = w_[i] * (x_[i] - mean_);
     }
   }
 
   // Replaces each grid for which it finds a better one, and returns which those are.
   HWY_INLINE auto improve(Grid& grid) const {
     Fit best{grid, floats(kInfinity)};
-    for (unsigned trial = 0; trial < grids_.trials(); ++trial)
-      best = better(best, fit(grids_.start(trial, low_, high_)));
+    // In stages, since each trial alone would wait for its divisions.
+    const unsigned trials = grids_.trials();
+    Trial started[kMostTrials];
+    Sums sums[kMostTrials];
+    for (unsigned i = 0; i < trials; ++i) started[i] = trial_of(grids_.start(i, low_, high_));
+    for (unsigned i = 0; i < trials; ++i) sums[i] = sums_of(started[i]);
+    for (unsigned i = 0; i < trials; ++i) best = better(best, fit(sums[i], started[i].scale));
     for (unsigned round = 0; round < Grids<kKind>::kRefits; ++round)
-      best = better(best, fit(best.grid));
+      best = better(best, fit(sums_of(trial_of(best.grid)), best.grid.scale));
     // Whatever the other lanes computed, NaN included, is dropped here.
     const auto is_sound = hn::And(total_ > floats(0), grids_.can_search(low_, high_));
     const auto gains = hn::And(is_sound, error_of(best.grid) < error_of(grid));
@@ -110,6 +113,16 @@ class GridSearch {
 
  private:
   static constexpr bool kHasBias = kKind == GridKind::Affine;
+
+  // A grid, in the form that finds codes.
+  struct Trial {
+    Floats scale, inverse, bias;
+  };
+
+  // Over a group, with importances w, values x less their mean, and multiples q of the scale.
+  struct Sums {
+    Floats wq, wqq, wxq;
+  };
 
   struct Fit {
     Grid grid;
@@ -125,34 +138,42 @@ class GridSearch {
     return {pick(gains, other.grid, known.grid), hn::IfThenElse(gains, other.loss, known.loss)};
   }
 
-  // Where the grid's middle code lies, from the group's mean.
-  HWY_INLINE Floats middle_of(const Grid& grid) const {
-    return kHasBias ? grid.bias - mean_ + grid.scale * grids_.half() : floats(0);
+  HWY_INLINE void for_each_place(const auto& visit) const {
+    for (size_t first = 0; first < size_; first += 4) {
+#pragma GCC unroll 4
+      for (size_t i = 0; i < 4; ++i) visit(first + i);
+    }
   }
 
-  // Takes the codes that `start` gives, and fits a grid to them by least squares. The loss is that
-  // of the grid as it is stored.
-  HWY_INLINE Fit fit(const Grid& start) const {
-    const Floats inverse = inverse_of(start.scale), middle = middle_of(start);
+  static HWY_INLINE Trial trial_of(const Grid& grid) {
+    return {grid.scale, inverse_of(grid.scale), grid.bias};
+  }
+
+  HWY_INLINE Sums sums_of(const Trial& trial) const {
     Floats wq = floats(0), wqq = floats(0), wxq = floats(0);
-#pragma GCC unroll 4
-    for (size_t i = 0; i < size_; ++i) {
-      const Floats q = grids_.nearest((kHasBias ? x_[i] - middle : x_[i]) * inverse);
+    for_each_place([&](size_t i) GRAFTFS_INLINE {
+      const Floats q = grids_.nearest((kHasBias ? x_[i] - trial.bias : x_[i]) * trial.inverse);
       const Floats weighted = w_[i] * q;
-      wq = wq + weighted;
+      if constexpr (kHasBias) wq = wq + weighted;
       wqq = wqq + weighted * q;
       wxq = wxq + wx_[i] * q;
-    }
+    });
+    return {wq, wqq, wxq};
+  }
+
+  // Fits a grid to a trial's codes by least squares. The loss is that of the grid as it is stored.
+  HWY_INLINE Fit fit(const Sums& sums, Floats trial_scale) const {
+    const auto [wq, wqq, wxq] = sums;
     const Floats mean_code = kHasBias ? wq / total_ : floats(0);
     const Floats spread = kHasBias ? wqq - wq * mean_code : wqq;
     // Codes that are all alike tell nothing of the scale.
     Grid grid{grids_.stored_scale(
-                  hn::IfThenElse(spread > wqq * floats(0x1p-16F), wxq / spread, start.scale)),
+                  hn::IfThenElse(spread > wqq * floats(0x1p-16F), wxq / spread, trial_scale)),
               floats(0)};
     Floats loss = grid.scale * (grid.scale * wqq - (wxq + wxq));
     if constexpr (kHasBias) {
       grid.bias = grids_.in_dtype(mean_ - grid.scale * (mean_code + grids_.half()));
-      const Floats offset = middle_of(grid);
+      const Floats offset = grid.bias - mean_ + grid.scale * grids_.half();
       loss = loss + offset * (offset * total_ + grid.scale * (wq + wq));
     }
     return {grid, loss};
@@ -160,13 +181,14 @@ class GridSearch {
 
   // By the importances as they were given.
   HWY_INLINE Floats error_of(const Grid& grid) const {
-    const Floats inverse = inverse_of(grid.scale), middle = middle_of(grid);
+    const Trial trial = trial_of(grid);
     Floats sum = floats(0);
-    for (size_t i = 0; i < size_; ++i) {
-      const Floats x = x_[i] - middle;
-      const Floats miss = x - grid.scale * grids_.nearest(x * inverse);
+    for_each_place([&](size_t i) GRAFTFS_INLINE {
+      const Floats x = kHasBias ? x_[i] - trial.bias : x_[i];
+      const Floats q = grids_.nearest(x * trial.inverse);
+      const Floats miss = x - trial.scale * (kHasBias ? q + grids_.half() : q);
       sum = sum + importances_[i] * miss * miss;
-    }
+    });
     return sum;
   }
 

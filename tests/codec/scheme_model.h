@@ -5,7 +5,7 @@
 #include <string>
 
 #include "codec/scheme.h"
-#include "tests/codec/numbers.h"
+#include "tests/codec/search_model.h"
 
 namespace graftfs::numbers {
 
@@ -14,7 +14,8 @@ class SchemeModel {
   SchemeModel(const Scheme& scheme, Dtype dtype) : facts_(scheme.facts()), dtype_(dtype) {}
 
   // The bytes of each part of a weight of rank 2.
-  std::vector<Blob> encode(const Values& weight, const Shape& shape) && {
+  std::vector<Blob> encode(const Values& weight, const Shape& shape,
+                           const Values& importances = {}) && {
     const std::string& name = facts_.name;
     const uint64_t height = name == "fp8-block" ? 128 : 1;
     const uint64_t width = name == "fp8-block" ? 128 : name == "fp8" ? shape[1] : facts_.group_size;
@@ -31,6 +32,8 @@ class SchemeModel {
         for (size_t i = 0; i < places.size(); ++i) group[i] = weight[places[i]];
         choose_scale(group);
         for (const size_t place : places) codes[place] = code(weight[place]);
+        if (!importances.empty())
+          search(group, std::span(importances).subspan(left, width), &codes[places[0]]);
       }
     }
 
@@ -80,6 +83,25 @@ class SchemeModel {
       if (scale_ == 0) scale_ = std::ldexp(1.0F, -format_of(dtype_).mantissa_bits);
       scales_.push_back(scale_);
     }
+  }
+
+  // Replaces the group's scale, bias and codes, if the search finds better ones.
+  void search(const Values& group, std::span<const float> importances, uint64_t* codes) {
+    const SearchModel model(facts_, dtype_, global_, group, importances);
+    const bool is_e4m3 = facts_.name.ends_with("nvfp4");
+    const float scale =
+        is_e4m3           ? static_cast<float>(value_of(kE4m3, scale_bytes_.back())) * (1 / global_)
+        : scales_.empty() ? scale_
+                          : as_dtype(scale_);
+    const auto found = model.improved({scale, biases_.empty() ? 0 : as_dtype(biases_.back())});
+    if (!found) return;
+    if (!biases_.empty()) biases_.back() = found->bias;
+    if (!scales_.empty())
+      scales_.back() = found->scale;
+    else
+      scale_bytes_.back() =
+          is_e4m3 ? code_of(kE4m3, found->scale * global_) : std::ilogb(found->scale) + 127;
+    for (const float value : group) *codes++ = model.code(value, *found);
   }
 
   int mxfp4_exponent(float peak) const {
