@@ -7,10 +7,18 @@ import os
 import time
 from pathlib import Path
 
+import torch
 import transformers
-from perplexity import HERE, model_folder, mounted, transformers_loss
+from divergence import HERE, model_folder, mounted
 
 RECIPE = HERE.parent / "examples" / "slerp-sweep.yaml"
+
+
+def transformers_loss(folder: Path, tokens: list[int]) -> float:
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
+    inputs = torch.tensor([tokens])
+    with torch.no_grad():
+        return float(model(inputs, labels=inputs).loss)
 
 
 def tokens_of(chat_model: Path) -> dict[str, list[int]]:
