@@ -172,7 +172,8 @@ def test_each_type_is_what_the_converter_writes(family, made, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "kind"), [*((each, "f16") for each in FAMILIES), ("qwen3_vl", "bf16"), ("gemma3", "q8_0")]
+    ("family", "kind"),
+    [*((each, "f16") for each in FAMILIES), ("qwen3_vl", "bf16"), ("gemma3", "q8_0")],
 )
 def test_llama_cpp_sees_what_transformers_does(family, kind, made, tmp_path):
     mmproj = projector(made(family), tmp_path, kind)

@@ -16,7 +16,11 @@ def test_smolvlm_describes_a_picture(tmp_path, mnt):
         "mmproj-f16": {"metadata": {"clip.vision.preproc_image_size": 512}},
     }
     views = {
-        scheme: {"from": source, "steps": [{"quantize": scheme}], "output": {"folder": "."} | output}
+        scheme: {
+            "from": source,
+            "steps": [{"quantize": scheme}],
+            "output": {"folder": "."} | output,
+        }
         for scheme, output in outputs.items()
     }
     with mounted(write_recipe(tmp_path / "recipe.json", {"views": views}), mnt, "--strict"):

@@ -11,6 +11,7 @@
 #include "overlay/dialect/rotations.h"
 #include "overlay/model/layout/checks.h"
 #include "overlay/model/lora/own_adapters.h"
+#include "overlay/model/quant/decoded_weights.h"
 #include "overlay/model/quant/forms.h"
 #include "overlay/model/quant/stored_weights.h"
 #include "overlay/tensor/arithmetic.h"

@@ -36,7 +36,8 @@ class TowerShapes {
     for (const std::string_view side :
          split_at(family_.at("shapes").at(module).get_ref<const std::string&>(), ", ")) {
       const Json length = sides_.evaluate(fmt::format("{} | null", side));
-      shape.push_back(length.is_null() ? Side() : std::min<double>(length, kMaxBytes));
+      shape.push_back(length.is_number() && length < kMaxBytes ? Side(length.get<uint64_t>())
+                                                               : Side());
     }
     if (is_bias) shape.resize(1);
     return shape;
@@ -115,7 +116,8 @@ std::vector<TowerTensor> tower_tensors(const Json& family, uint64_t blocks,
 
 std::string_view projector_module(std::string_view name) {
   // The second frame's patches are "v.patch_embd.weight.1".
-  const std::string_view module = name.substr(0, std::min(name.find(".weight"), name.find(".bias")));
+  const std::string_view module =
+      name.substr(0, std::min(name.find(".weight"), name.find(".bias")));
   return name.starts_with("v.") && cut_at_layer(module) ? leaf_of(module) : module;
 }
 
