@@ -6,6 +6,7 @@ import json
 
 import llama_cpp
 import numpy as np
+import pytest
 import sentencepiece
 import tokenizers
 import torch
@@ -26,6 +27,7 @@ CHAT = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end
 LLAMA = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
 GPT_4O = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
 TEKKEN = GPT_4O.replace("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "").replace("{1,3}", "")
+SEED = "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}{1}| ?[^\\s\\p{L}\\p{N}\r\n]+|\\s*[\r\n]+|\\s+(?!\\S)|\\s+"  # noqa: E501
 DEEPSEEK = "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+"  # noqa: E501
 
 
@@ -45,6 +47,7 @@ def steps_of(pre):
         "qwen35": splitting(transformers.models.qwen3_5.tokenization_qwen3_5.PRETOKENIZE_REGEX),
         "gpt-4o": splitting(GPT_4O),
         "tekken": splitting(TEKKEN),
+        "seed-coder": splitting(SEED),
         "deepseek-v3": splitting(r"\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+", DEEPSEEK),
     }[pre]
 
@@ -127,8 +130,44 @@ def write_sentencepiece(folder, kind):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
+def write_glm_tokenizer(folder):
+    """Llama 3's, with the tokens that the converter looks for, and nothing before the text."""
+    write_bpe(folder, "llama-bpe")
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["[gMASK]", "<|user|>", "<|observation|>"])
+    tokenizer.post_processor = tokenizers.processors.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def write_gemma_4_tokenizer(folder):
+    """It has merges and no scores, and no token joins a newline to anything else."""
+    learner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    marks = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>"]
+    marks += ["<|im_start|>", "<|im_end|>", "<|channel>", "<channel|>"]
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCABULARY,
+        special_tokens=marks + [f"<0x{byte:02X}>" for byte in range(256)],
+        limit_alphabet=60,
+        max_token_length=6,
+        show_progress=False,
+    )
+    lines = "\n".join(CORPUS).replace(" ", "▁").split("\n") + ["\n\n", "\n\n\n"] * 50
+    learner.train_from_iterator(lines, trainer)
+    learnt = json.loads(learner.to_str())["model"]
+    transformers.GemmaTokenizer(
+        learnt["vocab"],
+        [tuple(pair) for pair in learnt["merges"]],
+        extra_special_tokens=marks[5:],
+        add_bos_token=True,
+        chat_template=CHAT,
+    ).save_pretrained(folder)
+
+
 def write_tokenizer(folder, kind):
-    (write_sentencepiece if kind[0].isupper() else write_bpe)(folder, kind)
+    if own := {"glm4": write_glm_tokenizer, "gemma4": write_gemma_4_tokenizer}.get(kind):
+        own(folder)
+    else:
+        (write_sentencepiece if kind[0].isupper() else write_bpe)(folder, kind)
 
 
 SIZES = {
@@ -264,6 +303,177 @@ FAMILIES = {
         },
     ),
 }
+ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 3e3}, "rms_norm_eps": 3e-3}
+PARTIAL_ROPE = {"rope_parameters": ROPE["rope_parameters"] | {"partial_rotary_factor": 0.25}}
+QWEN_3_VL = {
+    "head_dim": 32,
+    "rope_parameters": ROPE["rope_parameters"]
+    | {"mrope_section": [6, 5, 5], "mrope_interleaved": True},
+}
+GEMMA_4 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention"] * 2 + ["full_attention"],
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "sliding_window": 8,
+    "final_logit_softcapping": 2.0,
+    "rope_parameters": {
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 1e3,
+        },
+        "sliding_attention": {"rope_type": "default", "rope_theta": 3e2},
+    },
+}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GRANITE = ROPE | {
+    "attention_multiplier": 0.05,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 6.0,
+    "tie_word_embeddings": True,
+}
+MINISTRAL_ROPE = YARN | {
+    "original_max_position_embeddings": 16,
+    "factor": 32.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.5,
+}
+
+# Of the tests that take each family, only two run on these outside the nightly run.
+MORE_FAMILIES = {
+    "smolvlm": ("idefics3", "smollm", ROPE | {"model_type": "llama"}),
+    "qwen3-vl": ("qwen3_vl", "qwen2", QWEN_3_VL),
+    "qwen3-vl-moe": ("qwen3_vl_moe", "qwen2", QWEN_3_VL | EXPERTS),
+    "qwen2-moe": ("qwen2_moe", "qwen2", ROPE | EXPERTS | {"shared_expert_intermediate_size": 128}),
+    "qwen3-next": (
+        "qwen3_next",
+        "qwen2",
+        QWEN_3_5 | EXPERTS | PARTIAL_ROPE | {"shared_expert_intermediate_size": 128},
+    ),
+    "gemma-2": (
+        "gemma2",
+        "Gemma",
+        {
+            "head_dim": 32,
+            "query_pre_attn_scalar": 32,
+            "sliding_window": 8,
+            "attn_logit_softcapping": 1.0,
+            "final_logit_softcapping": 2.0,
+        },
+    ),
+    "gemma-4": ("gemma4_unified_text", "gemma4", GEMMA_4 | KEYS_AS_VALUES),
+    "gemma-4-moe": (
+        "gemma4_text",
+        "gemma4",
+        GEMMA_4
+        | KEYS_AS_VALUES
+        | {
+            "hidden_size_per_layer_input": 0,
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 96,
+        },
+    ),
+    "gemma-4-e": (
+        "gemma4",
+        "gemma4",
+        GEMMA_4
+        | {
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 64,
+            "vocab_size_per_layer_input": VOCABULARY,
+        },
+    ),
+    "glm-4": ("glm4", "glm4", PARTIAL_ROPE | {"head_dim": 32}),
+    "glm-4-moe": (
+        "glm4_moe",
+        "glm4",
+        PARTIAL_ROPE
+        | {
+            "head_dim": 32,
+            "attention_bias": True,
+            "use_qk_norm": True,
+            "n_routed_experts": 6,
+            "n_group": 2,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 64,
+            "n_shared_experts": 2,
+            "routed_scaling_factor": 2.5,
+        },
+    ),
+    "mistral-3": (
+        "mistral3",
+        "tekken",
+        ROPE | {"model_type": "mistral", "head_dim": 32, "sliding_window": None},
+    ),
+    "ministral-3": (
+        "mistral3",
+        "tekken",
+        {"model_type": "ministral3", "head_dim": 32, "rope_parameters": MINISTRAL_ROPE},
+    ),
+    "smollm-3": ("smollm3", "llama-bpe", ROPE | {"num_hidden_layers": 4}),
+    "granite": ("granite", "smollm", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granite-moe": (
+        "granitemoe",
+        "smollm",
+        GRANITE | {"num_local_experts": 4, "intermediate_size": 96},
+    ),
+    "olmo-2": ("olmo2", "dbrx", ROPE),
+    "olmo-3": (
+        "olmo3",
+        "dbrx",
+        {
+            "num_hidden_layers": 4,
+            "sliding_window": 8,
+            "rope_parameters": {
+                "full_attention": YARN,
+                "sliding_attention": {"rope_type": "default", "rope_theta": 5e4},
+            },
+        },
+    ),
+    "lfm-2": (
+        "lfm2",
+        "dbrx",
+        {
+            "num_hidden_layers": 3,
+            "full_attn_idxs": [1],
+            "conv_L_cache": 4,
+            "norm_eps": 3e-3,
+            "block_multiple_of": 32,
+            "block_ffn_dim_multiplier": 1.4,
+        },
+    ),
+    "minimax-m2": (
+        "minimax_m2",
+        "gpt-4o",
+        {
+            "head_dim": 32,
+            "rotary_dim": 16,
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "intermediate_size": 96,
+            "scoring_func": "sigmoid",
+        },
+    ),
+    "seed-oss": ("seed_oss", "seed-coder", ROPE | {"head_dim": 32}),
+    "ernie-4.5": ("ernie4_5", "Llama", ROPE | {"head_dim": 32}),
+    "ernie-4.5-moe": (
+        "ernie4_5_moe",
+        "Llama",
+        ROPE | {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 64},
+    ),
+}
+FAMILIES |= MORE_FAMILIES
+EACH_FAMILY = [
+    pytest.param(name, marks=[pytest.mark.nightly] * (name in MORE_FAMILIES)) for name in FAMILIES
+]
 TOWER = {"hidden_size": 32, "intermediate_size": 32}
 TOWERS = {
     "gemma3": TOWER
@@ -272,6 +482,16 @@ TOWERS = {
     | {"depth": 1, "num_heads": 2, "num_position_embeddings": 4, "out_hidden_size": 256},
 }
 TOWERS["qwen3_5_moe"] = TOWERS["qwen3_5"]
+TOWERS["qwen3_vl"] = TOWERS["qwen3_vl_moe"] = TOWERS["qwen3_5"] | {"deepstack_visual_indexes": [0]}
+TOWERS["idefics3"] = TOWERS["smolvlm"] = TOWERS["gemma3"]
+TOWERS["mistral3"] = TOWERS["gemma3"] | {"model_type": "pixtral", "head_dim": 16}
+TOWERS["gemma4"] = TOWER | {
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "position_embedding_size": 4,
+}
 
 
 def edit_config(folder, change, name="config.json"):
@@ -308,6 +528,26 @@ def add_mtp_head(tensors):
     for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc"):
         shape = (256, 512) if name == "fc" else (256,)
         tensors[f"mtp.{name}.weight"] = (0.05 * torch.randn(shape)).bfloat16()
+
+
+def add_mtp_layer(tensors):
+    """GLM's head is one more layer, with an embedding and a head of its own."""
+    lead = "model.layers.2."
+    tensors |= {
+        name.replace(".layers.1.", ".layers.2."): each.flip(-1)
+        for name, each in tensors.items()
+        if ".layers.1." in name
+    }
+    for name in (
+        "enorm",
+        "hnorm",
+        "shared_head.norm",
+        "eh_proj",
+        "embed_tokens",
+        "shared_head.head",
+    ):
+        shape = (256,) if "norm" in name else (256, 512) if name == "eh_proj" else (VOCABULARY, 256)
+        tensors[f"{lead}{name}.weight"] = (0.05 * torch.randn(shape)).bfloat16()
 
 
 def pack_experts(folder):
@@ -360,6 +600,8 @@ def write_family(folder, family, seed=0, dtype=torch.bfloat16, wrapper=None, **c
         edit_config(
             folder, lambda config: config.get("text_config", config).update(mtp_num_hidden_layers=1)
         )
+    if model_type == "glm4_moe":
+        edit_tensors(folder, add_mtp_layer)
     if model_type == "phi3":
         edit_config(folder, as_transformers_4)
     return folder
@@ -390,6 +632,12 @@ def assert_answers_like(folder, model, scratch, tolerance=0.01):
 def exported(source, out, *flags):
     graftfs("export", source, out, *flags, "--strict")
     return out
+
+
+def by_converter(source, out, family, outtype="bf16", *flags, **options):
+    """By llama.cpp's converter, which fails on a Qwen3-Next that has no MTP head."""
+    flags += ("--no-mtp",) * (family == "qwen3-next")
+    return llama_cpp.convert(source, out, outtype, FAMILIES[family][1], *flags, **options)
 
 
 def reference_logits(folder, ids):

@@ -12,7 +12,7 @@ import peft
 import pytest
 import torch
 import transformers
-from gguf_models import FAMILIES, auto_class, edit_config, exported, shared_family
+from gguf_models import EACH_FAMILY, FAMILIES, auto_class, edit_config, exported, shared_family
 from harness import diagnostic_codes, graftfs, read_config, refusal, write_recipe
 from quantized import differing
 
@@ -22,6 +22,7 @@ ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 LINEAR = {"target_modules": [*ATTENTION, "gate_proj", "up_proj", "down_proj"]}
 STACKS = {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
 RECURRENT = ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj", "q_proj"]
+TEXT = {"target_modules": r".*(language|text)_model.*_proj"}
 ADAPTERS = {
     "llama-2": LINEAR | {"lora_bias": True},
     "llama-3": {"target_modules": [*ATTENTION, "embed_tokens"]},
@@ -36,6 +37,32 @@ ADAPTERS = {
     "phi-3": {"target_modules": ["qkv_proj", "gate_up_proj"]},
     "deepseek-v3": STACKS | {"target_modules": ["q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"]},
     "gpt-oss": STACKS | {"target_modules": ATTENTION},
+    "smolvlm": TEXT,
+    "qwen3-vl": LINEAR,
+    "qwen3-vl-moe": STACKS | {"target_modules": ATTENTION},
+    "qwen2-moe": STACKS | {"target_modules": [*ATTENTION, "shared_expert_gate"]},
+    "qwen3-next": STACKS | {"target_modules": ["in_proj_qkvz", "in_proj_ba", "out_proj", "q_proj"]},
+    "gemma-2": LINEAR | {"modules_to_save": ["input_layernorm"]},
+    "gemma-4": LINEAR,
+    "gemma-4-moe": LINEAR | {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+    "gemma-4-e": {"target_modules": r".*language_model.*(_proj|_projection|input_gate)"},
+    "glm-4": {"target_modules": [*ATTENTION, "gate_up_proj"]},
+    "glm-4-moe": STACKS | {"target_modules": ATTENTION},
+    "mistral-3": TEXT,
+    "ministral-3": TEXT,
+    "smollm-3": LINEAR,
+    "granite": LINEAR,
+    "granite-moe": {
+        "target_modules": ATTENTION,
+        "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+    },
+    "olmo-2": LINEAR,
+    "olmo-3": LINEAR,
+    "lfm-2": {"target_modules": ["in_proj", "out_proj", "q_proj", "w1", "w2", "w3"]},
+    "minimax-m2": STACKS | {"target_modules": ATTENTION},
+    "seed-oss": LINEAR,
+    "ernie-4.5": LINEAR,
+    "ernie-4.5-moe": STACKS | {"target_modules": ATTENTION},
 }
 
 
@@ -81,7 +108,7 @@ def assert_merged_like(ours, theirs, source, tolerance):
         assert np.linalg.norm(ours[name] - theirs[name]) <= tolerance * change, name
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_it_equals_the_conversion_of_what_peft_merges(family, made, place):
     base, adapter, merged = made(family), place(), place()
     model = train(base, adapter, ADAPTERS[family])

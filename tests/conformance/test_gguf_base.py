@@ -11,7 +11,9 @@ import pytest
 import torch
 from gguf_models import (
     CHAT,
+    EACH_FAMILY,
     FAMILIES,
+    by_converter,
     edit_config,
     edit_tensors,
     exported,
@@ -66,7 +68,7 @@ def assert_near(view, original, tolerance):
         assert error <= tolerance * tensor.float().norm(), name
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_there_and_back_gives_the_original(family, made, converted, place):
     original = made(family)
     view = exported(converted(family), place(), "--base", original)
@@ -88,9 +90,7 @@ QUICK = {"llama-2": ["--fuse-qkv"], "qwen3.5-moe": ["--fuse-gate-up-exps"], "dee
 )
 def test_what_llama_cpp_converted_fused_quantized_and_split(family, made, place):
     original, flags = made(family), QUICK.get(family, [])
-    whole = llama_cpp.convert(
-        original, place(".gguf"), "q8_0", FAMILIES[family][1], *flags, fuse=True
-    )
+    whole = by_converter(original, place(".gguf"), family, "q8_0", *flags, fuse=True)
     parts = place()
     parts.mkdir()
     llama_cpp.run("llama-gguf-split", "--split-max-tensors", 20, whole, parts / "m")

@@ -10,11 +10,14 @@ import pytest
 import torch
 import transformers
 from gguf_models import (
+    EACH_FAMILY,
     FAMILIES,
+    MORE_FAMILIES,
     PROSE,
     YARN,
     as_transformers_4,
     assert_answers_like,
+    by_converter,
     edit_config,
     edit_tensors,
     exported,
@@ -49,22 +52,30 @@ def assert_same_tensors(ours, theirs):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bf16_is_what_the_converter_writes(family, made, tmp_path):
-    source, pre = made(family), FAMILIES[family][1]
+    source = made(family)
     keys, tensors = llama_cpp.read(
         exported(source, tmp_path / "ours.gguf", "--quantize", "gguf-bf16")
     )
     their_keys, their_tensors = llama_cpp.read(
-        llama_cpp.convert(source, tmp_path / "theirs.gguf", pre=pre)
+        by_converter(source, tmp_path / "theirs.gguf", family)
     )
     assert_same_tensors(tensors, their_tensors)
     assert diagnostic_codes(tmp_path / "theirs.gguf") == []
     read = {name: value for name, value in their_keys.items() if not name.startswith(UNREAD)}
     for name in ("general.architecture", "general.file_type", "general.quantization_version"):
         read[name] = their_keys[name]
-    assert {name: keys.get(name) for name in read} == read
+    assert {
+        name: (keys.get(name), value) for name, value in read.items() if keys.get(name) != value
+    } == {}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", MORE_FAMILIES)
+def test_the_logits_are_those_of_transformers(family, made, tmp_path):
+    model = exported(made(family), tmp_path / "ours.gguf", "--quantize", "gguf-f16")
+    assert_answers_like(made(family), model, tmp_path)
+
+
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_each_mix_is_what_llama_quantize_writes(family, made, tmp_path):
     whole = exported(made(family), tmp_path / "bf16.gguf", "--quantize", "gguf-bf16")
     for mix in MIXES:
@@ -87,7 +98,7 @@ def test_each_mix_is_what_llama_quantize_writes(family, made, tmp_path):
         )
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", EACH_FAMILY)
 def test_llama_cpp_answers_as_transformers_does(family, made, tmp_path, mnt):
     source = made(family)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
@@ -98,7 +109,10 @@ def test_llama_cpp_answers_as_transformers_does(family, made, tmp_path, mnt):
         assert_answers_like(source, mnt / "model.gguf", tmp_path)
 
 
-@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"phi-3"}))
+@pytest.mark.parametrize(
+    "family",
+    [each for each in EACH_FAMILY if not each.values[0].startswith(("phi", "gemma-4", "olmo-3"))],
+)
 def test_either_spelling_of_a_config_gives_the_same_file(family, made, tmp_path):
     older = shutil.copytree(made(family), tmp_path / "older")
     edit_config(older, as_transformers_4)
@@ -356,8 +370,8 @@ def test_a_rotation_follows_its_weight_into_gguf_or_is_refused(made, tmp_path):
     [
         (
             "qwen2",
-            "config: {set: {model_type: olmo2}}",
-            "the model_type 'olmo2'; it knows llama, mistral",
+            "config: {set: {model_type: bloom}}",
+            "the model_type 'bloom'; it knows llama, mistral",
         ),
         ("qwen2", "config: {drop: hidden_size}", "config.json does not give hidden_size"),
         ("qwen2", "config: {set: {intermediate_size: wide}}", 'intermediate_size: "wide" is not'),

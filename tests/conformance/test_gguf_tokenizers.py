@@ -76,7 +76,7 @@ def assert_same_ids(source, text, expected=None):
     assert llama_ids(exported(source, source.with_suffix(".gguf"), *Q8), text) == expected
 
 
-@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
+@pytest.mark.parametrize("pre", [*PRE_TOKENIZERS, "seed-coder"])
 def test_pre_follows_from_the_structure(pre, with_tokenizer, tmp_path):
     source = with_tokenizer(pre)
     model = exported(source, tmp_path / "model.gguf", *Q8)

@@ -14,6 +14,10 @@ namespace {
 bool is_nearly(const Json& left, const Json& right) {
   constexpr double kTolerance = 1e-4;
   if (left.is_array() && right.is_array()) return std::ranges::equal(left, right, is_nearly);
+  // One value may stand for all layers.
+  if (left.is_array())
+    return std::ranges::all_of(left, [&](const Json& each) { return is_nearly(each, right); });
+  if (right.is_array()) return is_nearly(right, left);
   if (!left.is_number_float() && !right.is_number_float()) return left == right;
   return left.is_number() && right.is_number() &&
          std::abs(left.get<double>() - right.get<double>()) <=
@@ -25,7 +29,7 @@ Json value_or_default(const GgufModel& gguf, const std::string& key) {
   static const Json defaults{{"rope.freq_base", 10000},      {"rope.freq_base_swa", 10000},
                              {"rope.scaling.type", "none"},  {"rope.scaling.factor", 1},
                              {"final_logit_softcapping", 0}, {"expert_count", 0},
-                             {"attention.causal", true}};
+                             {"attention.causal", true},     {"attention.temperature_scale", 0}};
   const auto found = gguf.keys.find(gguf.own_key(key));
   // LongRoPE shows in its factors.
   if (found == gguf.keys.end() || found->second.json() == "longrope")
@@ -37,6 +41,7 @@ Json value_or_default(const GgufModel& gguf, const std::string& key) {
 bool is_free_key(std::string_view key, const Json& family) {
   return is_one_of(key, {"context_length", "block_count", "vocab_size",
                          text_at(family, "period.key"), text_at(family, "period.list")}) ||
+         std::ranges::count(value_at(family, "unread"), Json(key)) > 0 ||
          (key == "attention.sliding_window" && family.contains("ignores_window")) ||
          (key == "attention.causal" && family.contains("is_encoder"));
 }
@@ -68,7 +73,8 @@ void check_base_settings(const Checkpoint& model, const Checkpoint& base, const 
           ? Checkpoint{.header = GgufModel()}
           : with_context("its base", [&] { return settings_for_llama_cpp(base, layout); });
   const GgufModel& other = gguf_of(expected);
-  if (own.architecture() != other.architecture())
+  if (const std::string older = text_at(other.family(), "older_architecture");
+      own.architecture() != other.architecture() && (older.empty() || own.architecture() != older))
     fail(
         "its architecture is {:.100}, which graftfs does not make of the base's model_type {:.100}",
         own.architecture(), layout.model_type());
@@ -80,7 +86,8 @@ void check_base_settings(const Checkpoint& model, const Checkpoint& base, const 
   const std::string lead = own.own_key("");
   for (const GgufModel* each : {&own, &other})
     for (const auto& entry : each->keys)
-      if (entry.first.starts_with(lead)) keys.insert(entry.first.substr(lead.size()));
+      if (const std::string start = each->own_key(""); entry.first.starts_with(start))
+        keys.insert(entry.first.substr(start.size()));
   // Older converters described latent attention by other heads.
   if (own.count("attention.key_length_mla") != other.count("attention.key_length_mla") &&
       own.count("attention.key_length_mla") == 0)

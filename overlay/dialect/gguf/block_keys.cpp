@@ -145,8 +145,7 @@ std::map<uint64_t, uint64_t> block_origins(const Checkpoint& model, const Checkp
 Json value_for_block(const GgufModel& gguf, const std::string& key, GgufType type, uint64_t block) {
   const Json* period = find_period(gguf);
   if (period != nullptr && key == gguf.own_key(text_at(*period, "list"))) {
-    const bool flag = block < std::min(gguf.layers(), kMaxGgufLayers) &&
-                      !full_layers(gguf, *period, block + 1).back();
+    const bool flag = !has_full_attention(gguf, block);
     return type == GgufType::Bool ? Json(flag) : Json(flag ? 1 : 0);
   }
   const auto found = gguf.keys.find(key);
@@ -191,8 +190,9 @@ void set_full_layers(GgufModel& gguf, const Json& period, const std::vector<bool
   const uint64_t each = fitting_period(period, is_full), usual = period.at("usual");
   if (each == 0 && !has_list)
     diagnostics.report(code::kBrokenResult,
-                       "llama.cpp gives full attention to the last of every so many layers, and "
+                       "llama.cpp gives {} to the last of every so many layers, and "
                        "these are in another order{}; drop or repeat whole groups of {}",
+                       period.value("what", "full attention"),
                        list.empty() ? "" : ", which only builds newer than b9222 can follow",
                        usual);
   if (each != 0 && !(has_list && key == list)) {
@@ -211,7 +211,7 @@ void set_full_layers(GgufModel& gguf, const Json& period, const std::vector<bool
 void check_full_layers(const GgufModel& gguf, Diagnostics& diagnostics) {
   const Json* period = find_period(gguf);
   const uint64_t layers = gguf.layers();
-  if (period == nullptr || layers > kMaxGgufLayers) return;
+  if (period == nullptr || period->contains("reads_list") || layers > kMaxGgufLayers) return;
   const std::string list = gguf.own_key(text_at(*period, "list"));
   const std::vector<bool> is_full = full_layers(gguf, *period, layers);
   if (const uint64_t each = period_of(gguf, *period); is_full != every_so_many(each, layers))
@@ -227,6 +227,33 @@ void check_full_layers(const GgufModel& gguf, Diagnostics& diagnostics) {
                        usual);
 }
 
+uint64_t count_for_block(const GgufModel& gguf, uint64_t block, std::string_view key) {
+  const auto found = gguf.keys.find(gguf.own_key(key));
+  if (found == gguf.keys.end() || found->second.count() <= block ||
+      found->second.count() > kMaxGgufLayers)
+    return gguf.count(key);
+  const Json value = found->second.json()[block];
+  return value.is_number_integer() && value > 0 ? value.get<uint64_t>() : 0;
+}
+
+bool has_full_attention(const GgufModel& gguf, uint64_t block) {
+  const Json* period = find_period(gguf);
+  return period == nullptr || block >= std::min(gguf.layers(), kMaxGgufLayers) ||
+         full_layers(gguf, *period, block + 1).back();
+}
+
+uint64_t first_sharing_block(const GgufModel& gguf) {
+  return gguf.layers() - std::min(gguf.layers(), gguf.count("attention.shared_kv_layers"));
+}
+
+std::vector<std::string_view> weights_done_without(const GgufModel& gguf, uint64_t block) {
+  if (block >= first_sharing_block(gguf) && block < gguf.layers())
+    return {"attn_k.weight", "attn_k_norm.weight", "attn_v.weight"};
+  if (gguf.family().contains("keys_may_be_values") && has_full_attention(gguf, block))
+    return {"attn_v.weight"};
+  return {};
+}
+
 std::optional<std::string> depth_fault(const GgufModel& gguf) {
   const Json& family = gguf.family();
   const uint64_t count = gguf.count("block_count");
@@ -236,7 +263,8 @@ std::optional<std::string> depth_fault(const GgufModel& gguf) {
     return fmt::format(
         "llama.cpp cannot load this model with {} layers, where it expects no q_lora_rank", count);
   const Json* period = find_path(family, "period");
-  if (period == nullptr || lacks_window(gguf, *period) || count > kMaxGgufLayers)
+  if (period == nullptr || !period->contains("list") || lacks_window(gguf, *period) ||
+      count > kMaxGgufLayers)
     return std::nullopt;
   const std::vector<bool> is_full = full_layers(gguf, *period, gguf.layers());
   const auto full = std::count(is_full.begin(), is_full.end(), true);

@@ -23,6 +23,17 @@ void set_full_layers(GgufModel& gguf, const Json& period, const std::vector<bool
 // Reports a loader that would give the layers other kinds than the keys mean.
 void check_full_layers(const GgufModel& gguf, Diagnostics& diagnostics);
 
+// Takes a key that may have a value for each block. An absent count is 0.
+uint64_t count_for_block(const GgufModel& gguf, uint64_t block, std::string_view key);
+
+bool has_full_attention(const GgufModel& gguf, uint64_t block);
+
+// The layers from this one on take their keys and values from earlier ones.
+uint64_t first_sharing_block(const GgufModel& gguf);
+
+// Returns the weights of attention that this block does not need, though its like have them.
+std::vector<std::string_view> weights_done_without(const GgufModel& gguf, uint64_t block);
+
 // Says why llama.cpp cannot run a model of this depth, if it cannot.
 std::optional<std::string> depth_fault(const GgufModel& gguf);
 

@@ -80,8 +80,12 @@ class GgufCheck {
   void check_whole_blocks() {
     constexpr size_t kMostKinds = 64;
     std::map<Weights, uint64_t> kinds;
-    for (const auto& [number, weights] : blocks_)
-      if (number < layers_ && kinds.size() < kMostKinds) kinds.emplace(weights, number);
+    for (auto [number, weights] : blocks_) {
+      if (number >= std::min(layers_, kMaxGgufLayers) || kinds.size() == kMostKinds) break;
+      for (const std::string_view weight : weights_done_without(gguf_, number))
+        weights.insert(weight);
+      kinds.emplace(std::move(weights), number);
+    }
     for (const auto& [part, number] : kinds) {
       for (const auto& [whole, other] : kinds) {
         if (part.size() >= whole.size() || !std::ranges::includes(whole, part)) continue;

@@ -134,9 +134,20 @@ void carry_rotations(GgufModel& gguf, const GgufModel& source, const std::vector
 
 }  // namespace
 
+bool has_router_factors(const Tensors& tensors, std::string_view weight) {
+  const auto scale =
+      tensors.find(fmt::format("{}.ffn_gate_inp.scale", parent_of(parent_of(weight))));
+  return scale != tensors.end() && element_count(scale->second.shape()) > 1;
+}
+
 Names scale_endings(const Tensors& tensors, const std::string& weight) {
   Names endings;
   const Shape& shape = tensors.at(weight).shape();
+  // Gemma 4's router has a factor for each expert under this name. NVFP4's scale is merged with it.
+  if (weight.ends_with(".ffn_down_exps.weight") &&
+      !is_one_of(dtype_name(tensors.at(weight).dtype()), {"NVFP4", "F8_E4M3"}) &&
+      has_router_factors(tensors, weight))
+    return endings;
   for (const char* ending : {".scale", ".input_scale", ".k_scale", ".v_scale"}) {
     const auto scale = tensors.find(std::string(module_of(weight)) + ending);
     // A tensor of another size, as beside Gemma 4's router, is a weight in its own right.

@@ -7,6 +7,9 @@
 
 namespace graftfs {
 
+// Whether the weight is in a block with Gemma 4's router, which scales each expert's output.
+bool has_router_factors(const Tensors& tensors, std::string_view weight);
+
 // Returns the endings, such as ".scale", of the tensors that scale this weight.
 Names scale_endings(const Tensors& tensors, const std::string& weight);
 

@@ -9,8 +9,8 @@
 namespace graftfs {
 
 // A language model's settings under one spelling, whichever version of transformers saved them:
-// `text_config` is lifted, RoPE's are "rope.NAME" and "local_rope.NAME", and defaults are filled
-// in.
+// `text_config` is lifted, RoPE's are "rope.NAME" and "local_rope.NAME", those of the first entry
+// of `per_layer_config` are "full.NAME", and defaults are filled in.
 class ModelSettings {
  public:
   // `family` is an entry of gguf_family.
@@ -19,8 +19,11 @@ class ModelSettings {
   // Returns JSON null if the setting is absent.
   const Json& find(std::string_view name) const;
 
+  void set(const std::string& name, Json value) { values_[name] = std::move(value); }
+
   // Evaluates an expression such as "a | b * 2 | null" from left to right, and returns the first
-  // choice whose settings are all present. Throws if there is none. "#a" is the length of a list.
+  // choice whose settings are all present. Throws if there is none. The operators are + - * / // ^
+  // < and ==. "#a" is the length of a list, and "a if b" is absent unless b is set and not 0.
   Json evaluate(std::string_view expression) const;
 
   // These throw unless the value is above zero.
@@ -34,6 +37,23 @@ class ModelSettings {
 
   std::map<std::string, Json, std::less<>> values_;
 };
+
+// Returns the table's entry for a model, which may be a variant of that for its model_type.
+const Json& gguf_entry_for(const ModelLayout& layout);
+
+// Reports the settings that have another value than `family` assumes.
+void check_assumptions(const Json& family, const ModelSettings& settings, Diagnostics& diagnostics);
+
+// Writes the keys that `family` lists under their types.
+void write_listed_keys(const Json& family, const ModelSettings& settings, GgufModel& gguf);
+
+// Writes the keys that say how the layers differ, and refuses an order that llama.cpp would
+// misread.
+void write_layer_kinds(const Json& family, const ModelLayout& layout, const ModelSettings& settings,
+                       GgufModel& gguf, Diagnostics& diagnostics);
+
+// Returns a setting's value for a message.
+std::string one_line(const Json& value);
 
 struct TransformContext {
   const ModelSettings& settings;

@@ -4,7 +4,6 @@
 
 #include "base/error.h"
 #include "codec/gguf.h"
-#include "overlay/dialect/gguf/block_keys.h"
 #include "overlay/dialect/gguf/companions.h"
 #include "overlay/dialect/gguf/conversion.h"
 #include "overlay/dialect/gguf/repack.h"
@@ -19,7 +18,7 @@
 namespace graftfs {
 namespace {
 
-void add_sampling(const Checkpoint& source, GgufModel& gguf) {
+void add_sampling(const Checkpoint& source, const Json& family, GgufModel& gguf) {
   // Each key after "general.sampling.", with its name in the file. The first that is there wins.
   constexpr auto kSampling = std::to_array<std::tuple<const char*, const char*, GgufType>>({
       {"temp", "temperature", GgufType::F32},
@@ -44,22 +43,11 @@ void add_sampling(const Checkpoint& source, GgufModel& gguf) {
       gguf.keys.emplace(fmt::format("general.sampling.{}", key),
                         with_context(fmt::format("{}: {}", kGenerationConfigFile, name),
                                      [&, own = type] { return GgufValue(own, value); }));
-}
-
-std::string one_line(const Json& value) {
-  std::string text = dump_json(value);
-  std::erase(text, '\n');
-  return text;
-}
-
-// A family whose attention may look both ways has another entry for that.
-const Json& entry_for(const ModelLayout& layout) {
-  const Json& family = gguf_family(layout.model_type());
-  const std::string other = text_at(family, "bidirectional");
-  return !other.empty() &&
-                 ModelSettings(layout.config(), family).find("use_bidirectional_attention") == true
-             ? gguf_family(other)
-             : family;
+  if (const Json& ids = value_at(config, "suppress_tokens");
+      family.contains("suppresses_tokens") && ids.is_array() && !ids.empty())
+    gguf.keys.emplace("tokenizer.ggml.suppress_tokens",
+                      with_context(fmt::format("{}: suppress_tokens", kGenerationConfigFile),
+                                   [&] { return GgufValue(GgufType::I32, ids); }));
 }
 
 class Converter {
@@ -68,16 +56,16 @@ class Converter {
       : source_(source),
         layout_(layout),
         diagnostics_(diagnostics),
-        family_(entry_for(layout)),
+        family_(gguf_entry_for(layout)),
         settings_(layout.config(), family_),
         gguf_(result_.header.emplace<GgufModel>()) {}
 
   Checkpoint run(BlockMover* mover) && {
     choose_rope();
-    check_assumptions();
+    check_assumptions(family_, settings_, diagnostics_);
     check_window();
     write_keys();
-    add_sampling(source_, gguf_);
+    add_sampling(source_, family_, gguf_);
     add_embedding_modules(source_, result_, diagnostics_);
     add_converted_tensors(source_, layout_, settings_, mover, result_, diagnostics_);
     write_positions();
@@ -94,7 +82,7 @@ class Converter {
 
  private:
   void write_positions() {
-    if (const Json* period = find_path(family_, "period")) write_layer_kinds(*period);
+    write_layer_kinds(family_, layout_, settings_, gguf_, diagnostics_);
     add_rope_factors(family_, settings_, result_);
   }
 
@@ -106,22 +94,6 @@ class Converter {
       fail("llama.cpp's {} has no RoPE of the type {:.100}",
            family_.at("architecture").get<std::string>(), one_line(type));
     family_.merge_patch(Json(*patch));
-  }
-
-  void check_assumptions() {
-    for (const auto& [name, allowed] : family_.at("assumes").items()) {
-      const Json& value = settings_.find(name);
-      if (value.is_null() || std::ranges::count(allowed, value) > 0) continue;
-      if (const Json& ratio = family_.at("moot_at_one").value(name, Json());
-          ratio.is_string() && settings_.evaluate(ratio.get<std::string>()) == 1)
-        continue;
-      diagnostics_
-          .report(code::kIgnoredSetting,
-                  "would answer differently, since it computes as if {} were {}, and not {:.100}",
-                  name, allowed.empty() ? "unset" : one_line(allowed.front()), one_line(value))
-          .concerning({Loader::LlamaCpp});
-    }
-    if (family_.contains("advice")) diagnostics_.add({code::kLongContext, family_.at("advice")});
   }
 
   // Whether one of Qwen's layers has the sliding window.
@@ -152,16 +124,7 @@ class Converter {
         source_.files.at(std::string(kConfigFile)).open(std::string(kConfigFile))->traits().mode;
     for (const auto& [name, file] : source_.files)
       if (changes_answers(name)) gguf_.mode &= file.open(name)->traits().mode;
-    for (const GgufType type : kListedGgufTypes) {
-      const Json listed = family_.value(gguf_type_name(type), Json::object());
-      for (const auto& entry : listed.items()) {
-        const std::string expression = entry.value();
-        if (const Json value = settings_.evaluate(expression); !value.is_null())
-          gguf_.keys.emplace(
-              gguf_.own_key(entry.key()),
-              with_context("config.json: " + expression, [&] { return GgufValue(type, value); }));
-      }
-    }
+    write_listed_keys(family_, settings_, gguf_);
     const uint64_t layers = settings_.count("num_hidden_layers");
     if (layers > kMaxGgufLayers)
       fail("llama.cpp reads at most {} layers, and not {}", kMaxGgufLayers, layers);
@@ -170,29 +133,6 @@ class Converter {
         (settings_.find("use_bidirectional_attention") == true &&
          (family_.contains("is_encoder") || !settings_.find("auto_map").is_null())))
       gguf_.keys.emplace(gguf_.own_key("attention.causal"), GgufValue(GgufType::Bool, false));
-  }
-
-  void write_layer_kinds(const Json& period) {
-    // A list that has a key of its own does not get in the way of builds that read the period.
-    if (period.at("list") != period.at("key") && settings_.find("layer_types").is_array())
-      gguf_.keys.emplace(gguf_.own_key(text_at(period, "list")),
-                         GgufValue(GgufType::Bool, std::vector(gguf_.count("block_count"), false)));
-    set_full_layers(gguf_, period, full_by_config(period, gguf_.layers()), diagnostics_);
-  }
-
-  std::vector<bool> full_by_config(const Json& period, uint64_t layers) const {
-    const Json& types = settings_.find("layer_types");
-    if (!types.is_array()) {
-      const std::string from = period.at("from");
-      return every_so_many(settings_.evaluate(from).is_null() ? period.at("usual").get<uint64_t>()
-                                                              : settings_.count(from),
-                           layers);
-    }
-    if (types.size() != layers)
-      fail("config.json: layer_types lists {} of {} layers", types.size(), layers);
-    std::vector<bool> is_full;
-    for (const Json& type : types) is_full.push_back(type == "full_attention");
-    return is_full;
   }
 
   void add_tokenizer() {

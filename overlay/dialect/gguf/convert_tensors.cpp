@@ -32,8 +32,9 @@ class TensorConverter {
     if (targets->empty())
       fail("llama.cpp's {} has no place for this tensor; `strip` or `rename` it first",
            context_.gguf.architecture());
-    if (layout_.is(name, Mark::Mtp) && cut_at_layer(name))
-      mtp_blocks = std::max(mtp_blocks, cut_at_layer(name)->number + 1);
+    if (const auto block = block_of(targets->front().name);
+        block && layout_.is_mtp(name) && cut_at_layer(name))
+      mtp_blocks = std::max(mtp_blocks, block->number + 1 - context_.gguf.layers());
     const auto expert = cut_at_expert(name);
     const bool is_rotated = rotations_.tensors.contains(name);
     if (!expert) return place(name, *targets, {prepared(tensor)}, false, is_rotated);
@@ -124,15 +125,19 @@ void add_converted_tensors(const Checkpoint& source, const ModelLayout& layout,
     with_context(entry.first, [&] { named.add(entry.first, entry.second); });
   named.stack_experts();
   write_rotations(result, rotations, named.rotated, diagnostics);
+  const Json& family = gguf_family(layout.model_type());
+  const bool is_tied = Ties(source.tensors, layout).are_on();
   // llama.cpp would take the embedding for a missing head, which an embedding model never uses.
-  const bool needs_head = !Ties(source.tensors, layout).are_on() &&
-                          !source.files.contains(kSentenceModulesFile) &&
-                          gguf.count(kPoolingKey) == 0;
+  const bool needs_head =
+      !is_tied && !source.files.contains(kSentenceModulesFile) && gguf.count(kPoolingKey) == 0;
+  const std::string head(kGgufHead), embedding(kGgufEmbedding);
   for (const auto& [name, what] :
-       {std::pair{"token_embd.weight", "embedding"},
-        {"output_norm.weight", "final norm"},
-        {needs_head ? "output.weight" : "token_embd.weight", "output head, and does not tie it"}})
+       {std::pair{embedding, "embedding"},
+        {text_at(family, "final_norm"), "final norm"},
+        {needs_head ? head : embedding, "output head, and does not tie it"}})
     if (!tensors.contains(name)) fail("the model has no {}", what);
+  if (text_at(family, "head") == "stored") tensors.emplace(head, tensors.at(embedding));
+  if (text_at(family, "head") == "tied" && is_tied) tensors.erase(head);
   if (named.mtp_blocks > 0) {
     gguf.set_count(kMtpBlocksKey, named.mtp_blocks);
     gguf.set_count("block_count", gguf.count("block_count") + named.mtp_blocks);

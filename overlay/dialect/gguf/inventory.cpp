@@ -13,15 +13,18 @@ namespace {
 
 // A block needs each weight that its family has, unless it has one of the others in its row here.
 constexpr auto kStandIns = std::to_array<std::pair<std::string_view, std::string_view>>({
-    {"attn_q", "attn_qkv attn_qkv_gate attn_q_b"},
-    {"attn_k attn_v", "attn_qkv attn_qkv_gate attn_kv_a_mqa"},
+    {"attn_q", "attn_qkv attn_qkv_gate attn_q_b ssm_in"},
+    {"attn_k attn_v", "attn_qkv attn_qkv_gate attn_kv_a_mqa ssm_in"},
     {"attn_q_a attn_q_a_norm attn_q_b", "attn_q"},
     {"attn_k_b attn_v_b", "attn_kv_b"},
     {"attn_output attn_q_norm attn_k_norm", "ssm_out"},
-    {"attn_qkv", "attn_q attn_qkv_gate"},
-    {"attn_gate", "attn_output attn_qkv_gate"},
+    {"attn_q attn_k attn_v attn_output attn_q_norm attn_k_norm", "shortconv.out_proj"},
+    {"attn_qkv", "attn_q attn_qkv_gate ssm_in"},
+    {"attn_gate", "attn_output attn_qkv_gate ssm_in"},
     {"ssm_alpha ssm_beta", "attn_output ssm_beta_alpha ssm_ba"},
-    {"ssm_conv1d ssm_a ssm_norm ssm_out", "attn_output"},
+    {"ssm_conv1d ssm_a ssm_ba ssm_norm ssm_out", "attn_output"},
+    {"shortconv.conv shortconv.in_proj shortconv.out_proj", "attn_output"},
+    {"ffn_gate_up_exps", "ffn_gate_exps"},
     {"ffn_gate ffn_up ffn_down", "ffn_gate_inp"},
     {"ffn_gate_exps ffn_up_exps", "ffn_down ffn_gate_up_exps"},
     {"ffn_gate_inp ffn_down_exps", "ffn_down"},
@@ -86,8 +89,12 @@ class GgufInventory {
     if ((is_known || gguf_.keys.contains("tokenizer.ggml.tokens")) &&
         architecture_ != "codeshell" && !tensors_.contains(kGgufEmbedding))
       missing_.emplace_back(kGgufEmbedding);
-    if (is_known && !tensors_.contains("output_norm.weight"))
-      missing_.emplace_back("output_norm.weight");
+    if (const std::string norm = text_at(family_, "final_norm");
+        is_known && !tensors_.contains(norm))
+      missing_.push_back(norm);
+    if (text_at(family_, "head") == "stored" && !tensors_.contains(kGgufHead) &&
+        !gguf_.dropped.contains(std::string(kGgufHead)))
+      missing_.emplace_back(kGgufHead);
     if (is_known ? blocks_.empty() : !has_layers)
       missing_.push_back(fmt::format("its {}", count_of(gguf_.layers(), "layer")));
     else if (gguf_.count("expert_count") > 1 && !has_name_with("_exps.") &&
@@ -104,13 +111,18 @@ class GgufInventory {
         missing_.push_back(name);
   }
 
+  bool is_optional(std::string_view kind) const {
+    const Json& optional = value_at(family_, "optional");
+    return optional.contains(kind) && gguf_.count(optional.at(kind).get<std::string>()) == 0;
+  }
+
   // Returns the kinds of weights that the family's layers become.
   Names family_weights() const {
     std::set<std::string> kinds;
     for (const Json& rule : value_at(family_, "layer"))
       for (const std::string_view target : split_at(rule.get_ref<const std::string&>(), ", "))
         if (const std::string_view name = split_at(target, " ").front();
-            !name.ends_with(".bias") &&
+            !name.ends_with(".bias") && !is_optional(module_of(name)) &&
             (!name.ends_with("_shexp") || gguf_.count("expert_shared_count") > 0 ||
              gguf_.count("expert_shared_feed_forward_length") > 0))
           kinds.emplace(module_of(name));
@@ -121,6 +133,8 @@ class GgufInventory {
     if (kinds.contains("ffn_gate_inp") && !kinds.contains("ffn_down.0") &&
         std::ranges::count(needed, "ffn_down_exps") == 0)
       needed.emplace_back("ffn_down_exps");
+    for (const std::string_view weight : weights_done_without(gguf_, block))
+      std::erase(needed, std::string(module_of(weight)));
     for (const std::string& kind : needed) {
       const auto is_spared = [&](const auto& row) {
         return has_word(row.first, kind) &&
@@ -132,19 +146,9 @@ class GgufInventory {
     }
   }
 
-  // Returns 0 if the key is absent.
-  uint64_t count_for(uint64_t block, std::string_view key) const {
-    const auto found = gguf_.keys.find(gguf_.own_key(key));
-    if (found == gguf_.keys.end() || found->second.count() <= block ||
-        found->second.count() > kMaxGgufLayers)
-      return gguf_.count(key);
-    const Json value = found->second.json()[block];
-    return value.is_number_integer() && value > 0 ? value.get<uint64_t>() : 0;
-  }
-
   // A side of 0 may have any length. Only a few shapes are the same in every architecture.
   ByName<Shape> shapes_of(uint64_t block) const {
-    const auto count = [&](std::string_view key) { return count_for(block, key); };
+    const auto count = [&](std::string_view key) { return count_for_block(gguf_, block, key); };
     const uint64_t width = count("embedding_length");
     if (family_.empty())
       return {{"token_embd", {0, width}},
@@ -155,22 +159,28 @@ class GgufInventory {
     const uint64_t heads = count("attention.head_count"), shared = count("attention.head_count_kv");
     const auto head_size = [&](std::string_view key) -> uint64_t {
       if (count("attention.kv_lora_rank") > 0) return 0;
+      if (const uint64_t local = count(fmt::format("{}_swa", key));
+          local > 0 && !has_full_attention(gguf_, block))
+        return local;
       return count(key) > 0 || heads == 0 ? count(key) : width / heads;
     };
     const uint64_t key = head_size("attention.key_length"),
                    value = head_size("attention.value_length");
     const uint64_t inner = count("feed_forward_length"), experts = count("expert_count");
-    const uint64_t of_expert =
-        architecture_ == "llama" ? inner : count("expert_feed_forward_length");
-    // Qwen3.5's queries come with a gate, and so does Phi-3's way up.
-    const uint64_t queries = heads * key * (architecture_.starts_with("qwen35") ? 2 : 1);
-    const uint64_t up = inner * (architecture_ == "phi3" ? 2 : 1);
+    const uint64_t of_expert = family_.at("u32").contains("expert_feed_forward_length")
+                                   ? count("expert_feed_forward_length")
+                                   : inner;
+    const auto parts = [&](const char* kind) -> uint64_t {
+      return 1 + std::ranges::count(value_at(family_, "doubled"), Json(kind));
+    };
+    const uint64_t queries = heads * key * parts("attn_q"), up = inner * parts("ffn_up");
+    const bool spans_heads = family_.contains("norms_span_heads");
     ByName<Shape> shapes{{"attn_q", {queries, width}},
                          {"attn_k", {shared * key, width}},
                          {"attn_v", {shared * value, width}},
                          {"attn_output", {width, heads * value}},
-                         {"attn_q_norm", {key}},
-                         {"attn_k_norm", {key}},
+                         {"attn_q_norm", {spans_heads ? heads * key : key}},
+                         {"attn_k_norm", {spans_heads ? shared * key : key}},
                          {"attn_sinks", {heads}},
                          {"ffn_gate", {inner, width}},
                          {"ffn_up", {up, width}},
@@ -231,6 +241,11 @@ class GgufInventory {
   // llama.cpp refuses a tensor that it has no use for.
   void check_rivals() {
     if (family_.empty()) return;
+    if (text_at(family_, "head") == "tied" && tensors_.contains(kGgufHead))
+      diagnostics_.report(
+          code::kBrokenResult,
+          "llama.cpp's {} takes the embedding for the head, and cannot load one of its own",
+          architecture_);
     for (const auto& entry : tensors_) {
       for (const std::string& rival : rival_names(entry.first)) {
         if (!tensors_.contains(rival)) continue;

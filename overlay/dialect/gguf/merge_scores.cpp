@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "overlay/dialect/gguf/token_list.h"
 
 namespace graftfs {
@@ -51,6 +52,22 @@ class MergeRanks {
 };
 
 }  // namespace
+
+bool merges_keep_lines_apart(const TokenList& list) {
+  std::vector<std::string> merges;
+  std::ranges::copy_if(list.merges, std::back_inserter(merges),
+                       [](const std::string& merge) { return contains(merge, "\n"); });
+  MergeRanks ranks(merges);
+  return std::ranges::all_of(list.tokens, [&](const Token& token) {
+    if (!contains(token.text, "\n")) return true;
+    if (token.text.size() > kLongestPiece ||
+        token.text.find_first_not_of('\n') != std::string::npos)
+      return false;
+    std::vector<std::string_view> parts = utf8_characters(token.text);
+    ranks.join(parts);
+    return parts.size() == 1;
+  });
+}
 
 void score_by_merges(TokenList& list) {
   const auto ids = list.ids_by_text();

@@ -5,6 +5,7 @@
 #include <numbers>
 
 #include "base/error.h"
+#include "codec/gguf.h"
 #include "overlay/dialect/gguf/conversion.h"
 
 namespace graftfs {
@@ -15,12 +16,30 @@ void add_factors(Checkpoint& model, const char* name, const Json& factors) {
   add_tensor(model.tensors, name, {Dtype::F32, {factors.size()}, inline_data(*encoded.elements())});
 }
 
+uint64_t pairs_in(const ModelSettings& settings, std::string_view expression) {
+  constexpr uint64_t kMostPairs = 65'536;
+  const uint64_t pairs = settings.count(expression);
+  if (pairs > kMostPairs) fail("config.json: a head has over {} dimensions", 2 * kMostPairs);
+  return pairs;
+}
+
+// Only the first frequencies turn. llama.cpp stops the others by dividing them by a huge number.
+Json proportional_factors(const ModelSettings& settings) {
+  constexpr double kHuge = 1e30;
+  const uint64_t pairs = pairs_in(settings, "full_head_size / 2");
+  const double turning =
+      std::floor(settings.number("rope.partial_rotary_factor | 1") * static_cast<double>(pairs));
+  const double factor = settings.number("rope.factor | 1");
+  Json factors = Json::array();
+  for (uint64_t pair = 0; pair < pairs; ++pair)
+    factors.push_back(static_cast<double>(pair) < turning ? factor : kHuge);
+  return factors;
+}
+
 // Frequencies with a wavelength that is short for the original context stay. Long ones are divided
 // by `factor`, and the ones between are interpolated.
 Json llama3_factors(const ModelSettings& settings) {
-  constexpr uint64_t kMostPairs = 65'536;
-  const uint64_t pairs = settings.count("head_size / 2");
-  if (pairs > kMostPairs) fail("config.json: a head has over {} dimensions", 2 * kMostPairs);
+  const uint64_t pairs = pairs_in(settings, "head_size / 2");
   const double base = settings.number("rope.rope_theta"), factor = settings.number("rope.factor");
   const double low = settings.number("rope.low_freq_factor"),
                high = settings.number("rope.high_freq_factor");
@@ -67,6 +86,10 @@ void add_yarn_scale(const ModelSettings& settings, GgufModel& gguf) {
   else if (has("rope.mscale") && has("rope.mscale_all_dim"))
     scale =
         scale_at(settings.number("rope.mscale")) / scale_at(settings.number("rope.mscale_all_dim"));
+  // It divides by the scale of this weight, if the keys give one.
+  if (const Json weight = gguf_scalar(gguf.keys, gguf.own_key("rope.scaling.yarn_log_multiplier"));
+      weight.is_number())
+    scale *= scale_at(weight);
   if (scale != scale_at(1))
     gguf.keys.emplace(gguf.own_key("rope.scaling.attn_factor"),
                       GgufValue(GgufType::F32, scale / (1 + 0.1 * log)));
@@ -78,6 +101,8 @@ void add_yarn_scale(const ModelSettings& settings, GgufModel& gguf) {
 void add_rope_factors(const Json& family, const ModelSettings& settings, Checkpoint& model) {
   const Json& type = settings.find("rope.rope_type");
   if (type == "llama3") add_factors(model, "rope_freqs.weight", llama3_factors(settings));
+  if (type == "proportional")
+    add_factors(model, "rope_freqs.weight", proportional_factors(settings));
   if (type == "longrope" || type == "su") add_long_rope(settings, model);
   if (family.contains("scales_yarn")) add_yarn_scale(settings, gguf_of(model));
 }

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"
@@ -5,6 +6,18 @@
 #include "overlay/dialect/gguf/conversion.h"
 
 namespace graftfs {
+namespace {
+
+Json operated(double left, std::string_view sign, double right) {
+  if (sign == "<") return left < right;
+  if (sign == "==") return left == right;
+  if (sign == "^") return std::pow(left, right);
+  if (sign == "//") return std::floor(left / right);
+  if (sign == "/") return left / right;
+  return sign == "*" ? left * right : sign == "+" ? left + right : left - right;
+}
+
+}  // namespace
 
 ModelSettings::ModelSettings(const Json& config, const Json& family) {
   add("", family.at("defaults"));
@@ -20,6 +33,8 @@ ModelSettings::ModelSettings(const Json& config, const Json& family) {
     add("rope.", full);
     add("local_rope.", rope.value("sliding_attention", Json()));
   }
+  if (const Json layers = find("per_layer_config"); layers.is_object() && !layers.empty())
+    add("full.", layers.front());
   // llama.cpp expects four sections.
   if (Json& sections = values_["rope.mrope_section"]; sections.is_array() && sections.size() == 3)
     sections.push_back(0);
@@ -50,9 +65,12 @@ Json ModelSettings::evaluate_choice(std::string_view choice) const {
   for (size_t i = 1; i + 1 < words.size(); i += 2) {
     const Json operand = term(words[i + 1]);
     if (result.is_null() || operand.is_null()) return nullptr;
+    if (words[i] == "if") {
+      if (operand == false || operand == 0) return nullptr;
+      continue;
+    }
     if (!result.is_number() || !operand.is_number()) fail("config.json: {} needs numbers", choice);
-    const double left = result, right = operand;
-    result = words[i] == "+" ? left + right : words[i] == "*" ? left * right : left / right;
+    result = operated(result, words[i], operand);
   }
   return result;
 }
@@ -76,6 +94,55 @@ uint64_t ModelSettings::count(std::string_view expression) const {
   if (value != std::trunc(value) || value > INT32_MAX)
     fail("config.json: {} must be a whole number below 2^31, not {}", expression, value);
   return static_cast<uint64_t>(value);
+}
+
+std::string one_line(const Json& value) {
+  std::string text = dump_json(value);
+  std::erase(text, '\n');
+  return text;
+}
+
+const Json& gguf_entry_for(const ModelLayout& layout) {
+  const Json& family = gguf_family(layout.model_type());
+  for (const auto& [other, signs] : value_at(family, "variants").items()) {
+    const ModelSettings settings(layout.config(), family);
+    for (const auto& [name, value] : signs.items())
+      if (settings.find(name) == value) return gguf_family(other);
+  }
+  return family;
+}
+
+void check_assumptions(const Json& family, const ModelSettings& settings,
+                       Diagnostics& diagnostics) {
+  for (const auto& entry : family.at("assumes").items()) {
+    const std::string& name = entry.key();
+    const Json &allowed = entry.value(), &value = settings.find(name);
+    const auto is_allowed = [&](const Json& each) { return std::ranges::count(allowed, each) > 0; };
+    if (value.is_null() || is_allowed(value) ||
+        (value.is_array() && std::ranges::all_of(value, is_allowed)))
+      continue;
+    if (const Json ratio = family.value("moot_at_one", Json::object()).value(name, Json());
+        ratio.is_string() && settings.evaluate(ratio.get<std::string>()) == 1)
+      continue;
+    diagnostics
+        .report(code::kIgnoredSetting,
+                "would answer differently, since it computes as if {} were {}, and not {:.100}",
+                name, allowed.empty() ? "unset" : one_line(allowed.front()), one_line(value))
+        .concerning({Loader::LlamaCpp});
+  }
+  if (family.contains("advice")) diagnostics.add({code::kLongContext, family.at("advice")});
+}
+
+void write_listed_keys(const Json& family, const ModelSettings& settings, GgufModel& gguf) {
+  for (const GgufType type : kListedGgufTypes) {
+    for (const auto& entry : value_at(family, gguf_type_name(type)).items()) {
+      const std::string expression = entry.value();
+      if (const Json value = settings.evaluate(expression); !value.is_null())
+        gguf.keys.emplace(
+            gguf.own_key(entry.key()),
+            with_context("config.json: " + expression, [&] { return GgufValue(type, value); }));
+    }
+  }
 }
 
 }  // namespace graftfs

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "codec/arithmetic.h"
+#include "overlay/dialect/gguf/block_keys.h"
 #include "overlay/dialect/gguf/companions.h"
 #include "overlay/model/layout/experts.h"
 #include "overlay/model/layout/stock.h"
@@ -51,13 +52,16 @@ void require_known_conversion(const GgufModel& gguf, std::string_view cure) {
 SourceWeights::SourceWeights(Tensors tensors, const GgufModel& gguf, const ModelLayout& layout)
     : tensors_(std::move(tensors)),
       layout_(layout),
-      settings_(layout.config(), gguf_family(layout.model_type())),
+      settings_(layout.config(), gguf_entry_for(layout)),
       context_{settings_, gguf},
       inventory_(find_inventory(layout, true)) {
   for (const std::string& name : names_in(tensors_)) {
     if (!tensors_.contains(name)) continue;  // It was the scale of an earlier weight.
     with_context(name, [&] {
       join_gguf_scales(tensors_, name);
+      if (name.ends_with(".ffn_down_exps.weight") && has_router_factors(tensors_, name) &&
+          !tensors_.contains(fmt::format("{}.scale", module_of(name))))
+        fail("the router's factor for each expert is merged with it; start from the safetensors");
       unfuse(name);
     });
   }
@@ -79,11 +83,13 @@ void SourceWeights::unfuse(const std::string& name) {
     parts = {{"attn_qkv", 0}, {"attn_gate", gguf.count("ssm.inner_size")}};
   } else if (kind == "ssm_beta_alpha") {
     parts = {{"ssm_beta", 0}, {"ssm_alpha", side / 2}};
-  } else if (kind == "ffn_gate_up_exps") {
+  } else if (kind == "ffn_gate_up_exps" &&
+             !gguf.family().at("layer").contains("experts.gate_up_proj")) {
     parts = {{"ffn_gate_exps", 0}, {"ffn_up_exps", side / 2}};
   } else if (kind == "attn_qkv" && !gguf.family().at("layer").contains("self_attn.qkv_proj") &&
              !tensors_.contains(fmt::format("{}.ssm_out.weight", block))) {
-    const uint64_t rows = gguf.count("attention.head_count_kv") * settings_.count("head_size");
+    const uint64_t rows = count_for_block(gguf, block_of(name)->number, "attention.head_count_kv") *
+                          settings_.count("head_size");
     parts = {{"attn_q", 0}, {"attn_k", rows}, {"attn_v", rows}};
   } else {
     return;
@@ -107,6 +113,7 @@ std::vector<SourceWeights::Implied> SourceWeights::implied() const {
   const Json& of_mtp = value_at(gguf.family(), "mtp");
   const uint64_t layers = gguf.layers(),
                  blocks = of_mtp.is_null() ? layers : gguf.count("block_count");
+  const bool is_layer = gguf.family().contains("mtp_is_a_layer");
   std::vector<Implied> all;
   if (!inventory_) return all;
   for (const ImpliedTensor& tensor : inventory_->tensors) {
@@ -120,24 +127,28 @@ std::vector<SourceWeights::Implied> SourceWeights::implied() const {
       const std::optional<bool> is_needed = is_mtp ? std::nullopt : tensor.is_needed(layer);
       for (uint64_t entry = 0; entry < entries; ++entry) {
         std::string name = Shortage{&tensor, layer, 1, entry}.name();
-        if (is_mtp) name = fmt::format("mtp.layers.{}{}", layer - layers, cut_at_layer(name)->rest);
+        if (is_mtp && !is_layer)
+          name = fmt::format("mtp.layers.{}{}", layer - layers, cut_at_layer(name)->rest);
         all.push_back({std::move(name), tensor.shape, is_needed});
       }
     }
   }
+  const std::string head = is_layer ? fmt::format("model.layers.{}", layers) : "mtp";
   for (const auto& rule : of_mtp.items())
-    all.push_back({fmt::format("mtp.{}.weight", rule.key()), std::nullopt, std::nullopt});
+    all.push_back({fmt::format("{}.{}.weight", head, rule.key()), std::nullopt, std::nullopt});
   return all;
 }
 
 std::vector<NameMap::GgufName> SourceWeights::targets_of(const std::string& name) const {
   auto targets = layout_.names().in_gguf(name).value_or(std::vector<NameMap::GgufName>());
-  // Older converters left the way up from latent attention in one piece.
-  if (!targets.empty() && targets[0].name.ends_with(".attn_k_b.weight"))
-    if (std::string whole =
-            fmt::format("{}.attn_kv_b.weight", parent_of(module_of(targets[0].name)));
-        tensors_.contains(whole) && !tensors_.contains(targets[0].name))
-      return {{std::move(whole), {}}};
+  // Older converters left these in one piece.
+  for (const auto& [first, older] :
+       {std::pair{".attn_k_b.weight", "attn_kv_b"}, {".attn_qkv.weight", "ssm_in"}})
+    if (targets.size() > 1 && targets[0].name.ends_with(first))
+      if (std::string whole =
+              fmt::format("{}.{}.weight", parent_of(module_of(targets[0].name)), older);
+          tensors_.contains(whole) && !tensors_.contains(targets[0].name))
+        return {{std::move(whole), {}}};
   return targets;
 }
 

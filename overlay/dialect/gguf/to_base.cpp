@@ -60,7 +60,7 @@ class ReverseConverter {
 
  private:
   uint64_t vocabulary() const {
-    return ModelSettings(layout_.config(), gguf_family(layout_.model_type())).count("vocab_size");
+    return ModelSettings(layout_.config(), gguf_entry_for(layout_)).count("vocab_size");
   }
 
   const Tensor* in_base(const std::string& name) const {
@@ -95,6 +95,14 @@ class ReverseConverter {
         0);
   }
 
+  // Whether the base may store this stack either way round.
+  bool may_be_turned(const std::string& name) const {
+    const auto targets = layout_.names().in_gguf(name);
+    return targets && !targets->empty() &&
+           std::ranges::any_of(targets->front().transforms,
+                               [](std::string_view word) { return word.starts_with("hidden_"); });
+  }
+
   // `wanted` is null if no shape is known.
   void add(const std::string& name, const std::optional<std::vector<Side>>& wanted) {
     const Dtype dtype = dtype_for(name);
@@ -104,6 +112,8 @@ class ReverseConverter {
       tensor = padded(name, tensor, dtype);
       if (wanted && !wanted->empty()) implied.shape->front().reset();
     }
+    if (!fits(tensor.shape(), implied) && tensor.shape().size() == 3 && may_be_turned(name))
+      tensor = permute(cast_tensor(decode(tensor, dtype), dtype), {0, 2, 1});
     if (!fits(tensor.shape(), implied))
       fail("{} gives {} the shape {}, which is not the base's; name the model that it was made of",
            weights_.holders(name).front(), name, shape_text(tensor.shape()));

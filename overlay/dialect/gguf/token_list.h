@@ -51,6 +51,8 @@ struct TokenList {
   std::optional<uint64_t> unknown_id;   // Unigram gives this token for a character that it lacks.
   std::set<uint64_t> whole_pieces;      // SentencePiece's user-defined pieces.
   bool strips_like_phi3 = false;
+  // If set, llama.cpp joins the pieces by their merges, with its model "gemma4".
+  bool is_gemma4 = false;
   Diagnostics diagnostics;
 
   // Refuses the tokenizer. `cause` is a sentence about it, such as "it has dropout".
@@ -68,6 +70,10 @@ TokenList read_piece_model(const std::string& bytes);
 
 // Gives the tokens the scores with which llama.cpp joins them as the merges do.
 void score_by_merges(TokenList& list);
+
+// Whether the tokens come out the same if each run of newlines is cut out, and taken whole if it is
+// a token.
+bool merges_keep_lines_apart(const TokenList& list);
 
 // Sets `rules` and `pre` from the structure, and refuses all that llama.cpp does not reproduce.
 void match_structure(TokenList& list, std::string_view model_type);

@@ -35,7 +35,7 @@ class TokenizerWriter {
     put_text_rules();
     find_special_tokens();
     find_first_end();
-    put_frame("bos", list_.settings.frame.before);
+    put_frame("bos", first_tokens());
     put_frame("eos", list_.settings.frame.after);
     find_further_ends();
     if (!special_.contains("eos")) avoid_assumed_end();
@@ -53,26 +53,33 @@ class TokenizerWriter {
 
   void put_vocabulary() {
     std::string texts, scores, types, merges;
+    // llama.cpp's converter gives this score, which nothing reads.
+    constexpr float kNoScore = -1000;
+    const Names shown = gguf_family(model_type_).value("shown_tokens", Names());
     for (const Token& token : list_.tokens) {
+      const bool is_shown =
+          token.type == TokenType::Control && std::ranges::count(shown, token.text) > 0;
       append_gguf_string(texts, token.text);
-      append_gguf_number(scores, token.score);
-      append_gguf_number(types, static_cast<int32_t>(token.type));
+      append_gguf_number(scores, list_.is_gemma4 ? kNoScore : token.score);
+      append_gguf_number(types,
+                         static_cast<int32_t>(is_shown ? TokenType::UserDefined : token.type));
     }
     const uint64_t count = list_.tokens.size();
     constexpr std::array kNames{"gpt2", "llama", "t5"};
-    put("ggml.model", {GgufType::String, kNames.at(static_cast<size_t>(list_.kind))});
+    put("ggml.model", {GgufType::String,
+                       list_.is_gemma4 ? "gemma4" : kNames.at(static_cast<size_t>(list_.kind))});
     put("ggml.tokens", {GgufType::String, count, std::move(texts)});
     put("ggml.token_type", {GgufType::I32, count, std::move(types)});
-    if (list_.kind == TokenizerKind::ByteLevel) {
+    if (list_.kind == TokenizerKind::ByteLevel || list_.is_gemma4) {
       for (const std::string& merge : list_.merges) append_gguf_string(merges, merge);
       put("ggml.merges", {GgufType::String, list_.merges.size(), std::move(merges)});
-    } else {
-      put("ggml.scores", {GgufType::F32, count, std::move(scores)});
     }
+    if (list_.kind != TokenizerKind::ByteLevel)
+      put("ggml.scores", {GgufType::F32, count, std::move(scores)});
   }
 
   void put_text_rules() {
-    if (list_.pre) put("ggml.pre", {GgufType::String, *list_.pre});
+    if (list_.pre && !list_.is_gemma4) put("ggml.pre", {GgufType::String, *list_.pre});
     result_.unknown_pre = !list_.pre;
     const TextRules& rules = list_.rules;
     put("ggml.add_space_prefix", {GgufType::Bool, rules.prefix != SpacePrefix::Never});
@@ -116,6 +123,17 @@ class TokenizerWriter {
       ends.push_back(eos->second);
     else if (!ends.empty())
       special_["eos"] = ends.front();
+  }
+
+  // Gemma 4 needs its first token, which some of its tokenizers leave to the chat template.
+  std::vector<Json> first_tokens() {
+    if (!list_.is_gemma4 || !list_.settings.frame.before.empty())
+      return list_.settings.frame.before;
+    if (!special_.contains("bos")) fail("llama.cpp needs a bos_token for Gemma 4's tokenizer");
+    list_.diagnostics.report(
+        code::kStepNote, "llama.cpp puts '{:.100}' before each text, where transformers does not",
+        list_.tokens[special_.at("bos")].text);
+    return {Json(special_.at("bos"))};
   }
 
   // Without these keys, llama.cpp adds a token for some kinds of tokenizer.

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "overlay/dialect/gguf/token_list.h"
+#include "overlay/model/layout/family.h"
 
 namespace graftfs {
 namespace {
@@ -50,6 +51,9 @@ std::vector<PreTokenizer> known_pre_tokenizers() {
           {"dbrx", like_llama(R"(\p{L})", digits, ""), false},
           {"qwen2", like_llama(R"(\p{L})", digit, ""), false},
           {"qwen35", like_llama(R"([\p{L}\p{M}])", digit, R"(\p{M})"), false},
+          {"seed-coder",
+           {endings + "|" + lead + R"(\p{L}+|\p{N}{1}| ?[^\s\p{L}\p{N}\r\n]+)" + spaces},
+           false},
           {"gpt-4o", by_case(endings + "?", digits), std::nullopt},
           {"tekken", by_case("", digit), true},
           {"deepseek-v3", {digits, "[一-龥぀-ゟ゠-ヿ]+", deepseek_words + spaces}, false}};
@@ -118,13 +122,16 @@ class StructureMatcher {
   StructureMatcher(TokenList& list, std::string_view model_type)
       : list_(list),
         rules_(list.rules),
+        has_gemma4_(text_at(gguf_family(model_type), "tokenizer") == "gemma4"),
         model_(list.structure.value("model", nlohmann::json::object())),
         normalizers_(tokenizer_steps(list.structure, "normalizer")),
         pre_tokenizers_(tokenizer_steps(list.structure, "pre_tokenizer")) {
     // llama.cpp seldom composes accents, but nearly all text is NFC already.
     rules_.composes = std::erase(normalizers_, TokenizerStep{{"type", "NFC"}}) > 0;
     // For these families, transformers disregards the class that the config names.
-    if (!is_one_of(model_type, {"mistral", "mixtral", "phi3"}) || is_byte_level())
+    if (!is_one_of(model_type, {"mistral", "mistral3", "ministral3", "mixtral", "phi3", "ernie4_5",
+                                "ernie4_5_moe"}) ||
+        is_byte_level())
       class_ = text_at(list.settings.config, "tokenizer_class");
   }
 
@@ -295,7 +302,10 @@ class StructureMatcher {
       list_.differs("it normalizes text, as by NFKC, which llama.cpp does only for Unigram");
     if (rules_.squeezes_spaces)
       list_.differs("it removes extra whitespace, which llama.cpp does only for Unigram");
-    if (!list_.has_scores) score_by_merges(list_);
+    list_.is_gemma4 = has_gemma4_ && !list_.has_scores && rules_.prefix == SpacePrefix::Never &&
+                      !class_.starts_with("LlamaTokenizer") &&
+                      !model_.value("ignore_merges", false) && merges_keep_lines_apart(list_);
+    if (!list_.has_scores && !list_.is_gemma4) score_by_merges(list_);
     if (!list_.structure.empty() && !model_.value("byte_fallback", false)) {
       list_.differs("the model of tokenizer.json has no byte_fallback");
     } else {
@@ -332,6 +342,7 @@ class StructureMatcher {
 
   TokenList& list_;
   TextRules& rules_;
+  bool has_gemma4_;
   nlohmann::json model_;
   std::vector<TokenizerStep> normalizers_;  // Those that are not yet accounted for.
   std::vector<TokenizerStep> pre_tokenizers_;

@@ -90,7 +90,9 @@ Tensor half_of_rows(const Tensor& tensor, const TransformContext& /*context*/) {
   return cut(tensor, 1, kPlace * half, half);
 }
 
-Tensor joined_halves(const std::vector<Tensor>& parts) { return concatenate(parts, 1); }
+Tensor joined_halves(const std::vector<Tensor>& parts, const TransformContext& /*context*/) {
+  return concatenate(parts, 1);
+}
 
 template <uint64_t kPlace>
 Tensor alternate_rows(const Tensor& tensor, const TransformContext& /*context*/) {
@@ -100,7 +102,7 @@ Tensor alternate_rows(const Tensor& tensor, const TransformContext& /*context*/)
   return reshape(cut(unfolded(tensor, 1, {half, 2}), 2, kPlace, 1), shape);
 }
 
-Tensor joined_in_turn(const std::vector<Tensor>& parts) {
+Tensor joined_in_turn(const std::vector<Tensor>& parts, const TransformContext& /*context*/) {
   const Shape shape = concatenated_shape(parts, 1);
   std::vector<Tensor> rows;
   rows.reserve(parts.size());
@@ -118,9 +120,57 @@ Tensor latent_part(const Tensor& tensor, const TransformContext& context) {
              kValues ? values : keys);
 }
 
-Tensor joined_heads(const std::vector<Tensor>& parts) {
+Tensor joined_heads(const std::vector<Tensor>& parts, const TransformContext& /*context*/) {
   const Tensor heads = concatenate(parts, 1);
   return reshape(heads, {heads.shape()[0] * heads.shape()[1], heads.shape().back()});
+}
+
+// For each key head, Qwen3-Next has this many rows of queries, keys, values and gates.
+std::array<uint64_t, 4> rows_of_key_head(const TransformContext& context) {
+  const uint64_t key = context.settings.count("linear_key_head_dim"),
+                 values =
+                     context.settings.count(kValuesPerKey) * context.settings.count(kValueHeadSize);
+  return {key, key, values, values};
+}
+
+// Takes those kinds of rows, one after the other, from all heads.
+template <size_t kFirst, size_t kLast>
+Tensor gathered_rows(const Tensor& tensor, const TransformContext& context) {
+  const auto rows = rows_of_key_head(context);
+  const uint64_t heads = context.settings.count("linear_num_key_heads"),
+                 each = 2 * (rows[0] + rows[2]);
+  if (tensor.shape().size() != 2 || side_in_groups(tensor, 0, each) / each != heads)
+    fail("its shape {} does not fit the config's key heads", shape_text(tensor.shape()));
+  const Tensor by_head = unfolded(tensor, 0, {heads, each});
+  std::vector<Tensor> runs;
+  for (uint64_t kind = 0, start = 0; kind <= kLast; start += rows.at(kind++))
+    if (kind + 1 > kFirst)
+      runs.push_back(reshape(cut(by_head, 1, start, rows.at(kind)),
+                             {heads * rows.at(kind), tensor.shape()[1]}));
+  return concatenate(runs, 0);
+}
+
+Tensor joined_by_key_head(const std::vector<Tensor>& parts, const TransformContext& context) {
+  const Tensor all = concatenate(parts, 0);
+  const uint64_t heads = context.settings.count("linear_num_key_heads");
+  std::vector<Tensor> runs;
+  uint64_t start = 0;
+  for (const uint64_t rows : rows_of_key_head(context)) {
+    if ((side_in_groups(all, 0, heads) - start) / heads < rows)
+      fail("its shape {} does not fit the config's key heads", shape_text(all.shape()));
+    runs.push_back(unfolded(cut(all, 0, start, heads * rows), 0, {heads, rows}));
+    start += heads * rows;
+  }
+  return reshape(concatenate(runs, 1), all.shape());
+}
+
+template <uint64_t kPlace>
+Tensor one_frame(const Tensor& tensor, const TransformContext& /*context*/) {
+  Shape shape = tensor.shape();
+  if (shape.size() != 5 || shape[2] != 2)
+    fail("its shape {} is not that of a convolution over two frames", shape_text(shape));
+  shape.erase(shape.begin() + 2);
+  return reshape(cut(tensor, 2, kPlace, 1), shape);
 }
 
 Tensor transposed(const Tensor& tensor, const TransformContext& /*context*/) {
@@ -189,7 +239,7 @@ struct GgufTransform {
   Tensor (*apply)(const Tensor&, const TransformContext&);
   Tensor (*undo)(const Tensor&, const TransformContext&);
   // One that takes a part has this in place of `undo`. It gets all parts, in the table's order.
-  Tensor (*join)(const std::vector<Tensor>&) = nullptr;
+  Tensor (*join)(const std::vector<Tensor>&, const TransformContext&) = nullptr;
 };
 
 const GgufTransform& find_transform(std::string_view name) {
@@ -205,6 +255,10 @@ const GgufTransform& find_transform(std::string_view name) {
       {"odd_rows", {Rows, alternate_rows<1>, nullptr, joined_in_turn}},
       {"latent_keys", {Rows, latent_part<false>, nullptr, joined_heads}},
       {"latent_values", {Rows, latent_part<true>, nullptr, joined_heads}},
+      {"heads_qkv", {Rows, gathered_rows<0, 2>, nullptr, joined_by_key_head}},
+      {"heads_gates", {Rows, gathered_rows<3, 3>, nullptr, joined_by_key_head}},
+      {"first_frame", {Values, one_frame<0>, nullptr}},
+      {"second_frame", {Values, one_frame<1>, nullptr}},
       {"transposed", {Values, transposed, transposed}},
       {"hidden_rows", {Rows, hidden_axis<1>, unchanged}},
       {"hidden_columns", {Rows, hidden_axis<2>, unchanged}},
@@ -260,7 +314,7 @@ Tensor untransformed(const std::vector<NameMap::GgufName>& targets, std::vector<
     join_parts = undo(words, parts[i]);
   }
   if (join_parts == nullptr) return parts.front();
-  Tensor whole = join_parts(parts);
+  Tensor whole = join_parts(parts, context);
   words.pop_back();
   undo(words, whole);
   return whole;

@@ -93,11 +93,10 @@ std::vector<NameRule> name_rules(const Json& given) {
   return rules;
 }
 
-void patch_with(Json& facts, std::string_view key) {
-  const Json& entry = gguf_table().at(key);
-  check_gguf_entry(entry);
+void patch_with(Json& facts, const Json& table, std::string_view key) {
+  const Json& entry = table.at(key);
   for (const Json& base : entry.value("like", Json::array()))
-    patch_with(facts, base.get<std::string>());
+    patch_with(facts, table, base.get<std::string>());
   facts.merge_patch(entry);
 }
 
@@ -211,48 +210,34 @@ const Json& gguf_table() {
 }
 
 void check_gguf_entry(const Json& entry) {
+  static const std::vector<std::string_view> keys = split_at(
+      "like architecture older_architecture variants defaults derived assumes moot_at_one advice "
+      "u32 i32 f32 bool string by_layer unread rope period kinds periods window_from tensors layer "
+      "mtp biases head final_norm optional doubled tokenizer shown_tokens suppresses_tokens "
+      "scales_yarn is_encoder takes_rotations ignores_window keeps_mxfp4 mtp_is_a_layer "
+      "norms_span_heads keys_may_be_values full_layers_differ_in scales_queries_by_depth "
+      "depths_without_query_rank",
+      " ");
   for (const auto& [key, value] : entry.items()) {
-    if (!is_one_of(key, {"like",
-                         "architecture",
-                         "defaults",
-                         "derived",
-                         "assumes",
-                         "advice",
-                         "u32",
-                         "i32",
-                         "f32",
-                         "bool",
-                         "string",
-                         "rope",
-                         "period",
-                         "tensors",
-                         "layer",
-                         "mtp",
-                         "biases",
-                         "moot_at_one",
-                         "periods",
-                         "bidirectional",
-                         "window_from",
-                         "scales_yarn",
-                         "is_encoder",
-                         "takes_rotations",
-                         "ignores_window",
-                         "keeps_mxfp4",
-                         "scales_queries_by_depth",
-                         "depths_without_query_rank"}))
+    if (std::ranges::count(keys, key) == 0)
       fail("the architecture table has no key '{}' for GGUF", key);
     if (key == "rope") std::ranges::for_each(value, check_gguf_entry);
   }
+}
+
+Json merged_entry(const Json& table, std::string_view key) {
+  Json facts = Json::object();
+  patch_with(facts, table, "*");
+  patch_with(facts, table, key);
+  return facts;
 }
 
 const Json& gguf_family(std::string_view model_type) {
   // Entries that start with * or + are only fragments that other entries include.
   if (!gguf_table().contains(model_type) || model_type.find_first_of("*+") == 0) model_type = {};
   return made_once<Json>(std::string(model_type), [&] {
-    Json facts = Json::object();
-    if (model_type.empty()) return facts;
-    patch_with(facts, "*");
-    patch_with(facts, model_type);
+    Json facts = model_type.empty() ? Json::object() : merged_entry(gguf_table(), model_type);
+    check_gguf_entry(facts);
     return facts;
   });
 }

@@ -180,27 +180,39 @@ Json inventory_entry(std::string_view name);
 // What the table says of llama.cpp is in gguf.json. A model_type's entry is a JSON merge patch,
 // over the entry `*` and those that it is `like`.
 //
-//   architecture           llama.cpp's name for it.
+//   architecture           llama.cpp's name for it. Older converters used `older_architecture`.
+//   variants               Other entries, each with the settings that choose it. The name of one
+//                          that is no model_type starts with ~.
 //   defaults, derived      Settings that a config may leave out, and those that follow from others.
 //   assumes                The values that a setting may have, since llama.cpp does not read it.
 //   moot_at_one            For some of those, an expression at 1 of which any value will do.
 //   u32, i32, f32, ...     Keys of that type, each with an expression over the settings.
+//   by_layer               The same for lists, over `is_full`, `is_other` and `shares_kv` too.
+//   unread                 Keys that change no answer.
 //   rope                   The types of RoPE that it may have, each with a further patch.
-//   period                 The key that says which layers have full attention: every so many.
-//                          `from` is the setting that a config without `layer_types` has for it.
-//                          `list` is the key that may instead have a flag for each layer.
+//   kinds                  Which layers of a config without `layer_types` have full attention: the
+//                          last of every `usual` or `from`, or those in the setting `numbers`.
+//                          `zeros` is a setting that is read in place of `layer_types`.
+//   period                 The same, with the `key` that says every how many. `list` is the key
+//                          that may instead have a flag for each layer, and must if `reads_list`.
 //   periods                The same, for architectures that graftfs only edits.
-//   bidirectional          The entry for a config whose attention looks both ways.
-//                          Its name starts with ~, since it is no model_type.
 //   window_from            The first layer that `use_sliding_window` gives a window.
 //   tensors, layer, mtp    By module: "NAME TRANSFORM..." for each tensor that it becomes.
 //   biases                 The new names that may have one.
+//   optional               Those that a block needs only if this key is above zero, or never.
+//   doubled                Those that have the rows of a gate too.
+//   head                   "tied" or "stored", if llama.cpp reads only such a head.
+//   tokenizer              llama.cpp's own model for the family's tokenizer.
+//   shown_tokens           Special tokens that llama.cpp's parser of answers must see.
 //
 // The other facts are about one family each, and are explained where they are read.
 const Json& gguf_table();
 
 // Throws if an entry of gguf.json has an unknown key.
 void check_gguf_entry(const Json& entry);
+
+// Returns the entry `*` of a table, patched by those that `key` is like, and then by its own.
+Json merged_entry(const Json& table, std::string_view key);
 
 // Returns a family's entry with its patches applied. It is empty if graftfs cannot convert it.
 const Json& gguf_family(std::string_view model_type);

@@ -24,27 +24,6 @@ bool take_prefix(std::string_view& name, std::string_view prefix) {
   return true;
 }
 
-// Applies the rule that one section of the family's entry has for the name.
-std::vector<NameMap::GgufName> by_gguf_rule(const Json& family, const char* section,
-                                            std::string name, std::string_view lead) {
-  if (const auto expert = cut_at_expert(name))
-    name = fmt::format("{}N{}", expert->prefix, expert->rest);
-  const std::string_view module = name.ends_with(".bias") ? parent_of(name) : module_of(name);
-  const std::string_view suffix = std::string_view(name).substr(module.size());
-  const auto rule = family.at(section).find(module);
-  if (rule == family.at(section).end()) return {};
-  std::vector<NameMap::GgufName> names;
-  for (const std::string_view result : split_at(rule->get_ref<const std::string&>(), ", ")) {
-    const std::vector<std::string_view> words = split_at(result, " ");
-    if (suffix == ".bias" && std::ranges::count(family.at("biases"), Json(words[0])) == 0)
-      return {};
-    names.push_back(
-        {fmt::format("{}{}{}", lead, words[0], words[0].ends_with(suffix) ? "" : suffix),
-         {words.begin() + 1, words.end()}});
-  }
-  return names;
-}
-
 // The table lists the tensors that a loader joins in their order, as q before k and v.
 void put_joined_in_order(std::vector<StoredRows>& rows, const std::vector<NameRule>& rules) {
   const auto place_of = [&](const StoredRows& run) {
@@ -66,6 +45,28 @@ bool put_experts_in_order(StoredRows& rows) {
 }
 
 }  // namespace
+
+std::vector<NameMap::GgufName> by_gguf_rule(const Json& family, const char* section,
+                                            std::string name, std::string_view lead) {
+  if (const auto expert = cut_at_expert(name))
+    name = fmt::format("{}N{}", expert->prefix, expert->rest);
+  const std::string_view module = family.at(section).contains(name) ? std::string_view(name)
+                                  : name.ends_with(".bias")         ? parent_of(name)
+                                                                    : module_of(name);
+  const std::string_view suffix = std::string_view(name).substr(module.size());
+  const auto rule = family.at(section).find(module);
+  if (rule == family.at(section).end()) return {};
+  std::vector<NameMap::GgufName> names;
+  for (const std::string_view result : split_at(rule->get_ref<const std::string&>(), ", ")) {
+    const std::vector<std::string_view> words = split_at(result, " ");
+    if (suffix == ".bias" && std::ranges::count(family.at("biases"), Json(words[0])) == 0)
+      return {};
+    names.push_back(
+        {fmt::format("{}{}{}", lead, words[0], words[0].ends_with(suffix) ? "" : suffix),
+         {words.begin() + 1, words.end()}});
+  }
+  return names;
+}
 
 Names NameMap::in_memory(std::string_view name) const {
   for (const Family* family : {layout_.overrides(), &layout_.family()}) {
@@ -142,8 +143,10 @@ std::optional<std::vector<NameMap::GgufName>> NameMap::in_gguf(std::string_view 
          take_prefix(rest, "text_model."))
     continue;
   const bool is_mtp = family.contains("mtp") && take_prefix(rest, "mtp.");
+  // GLM stores its MTP head as one more layer.
+  const bool is_last = family.contains("mtp_is_a_layer") && layout_.is_mtp(name);
   if (layout_.is(name, Mark::Buffer) || layout_.is(name, Mark::Tower) ||
-      layout_.is(name, Mark::SeesImages) || (!is_mtp && layout_.is_mtp(name)))
+      layout_.is(name, Mark::SeesImages) || (!is_mtp && !is_last && layout_.is_mtp(name)))
     return std::nullopt;
 
   const auto layer = cut_at_number(rest, [](std::string_view lead) { return lead == "layers"; });
@@ -155,7 +158,8 @@ std::optional<std::vector<NameMap::GgufName>> NameMap::in_gguf(std::string_view 
         !counts.empty() && counts.front().value->is_number())
       block += counts.front().value->get<uint64_t>();
   if (layer) rest = layer->rest.substr(layer->rest.empty() ? 0 : 1);
-  return by_gguf_rule(family, layer ? "layer" : "mtp", std::string(rest),
+  const bool is_of_head = !layer || (is_last && family.at("mtp").contains(module_of(rest)));
+  return by_gguf_rule(family, is_of_head ? "mtp" : "layer", std::string(rest),
                       fmt::format("{}.{}.", kBlockPrefix, block));
 }
 

@@ -80,6 +80,10 @@ class NameMap {
   const ModelLayout& layout_;
 };
 
+// Applies the rule that one section of a table's entry has for the name, or else for its module.
+std::vector<NameMap::GgufName> by_gguf_rule(const Json& family, const char* section,
+                                            std::string name, std::string_view lead);
+
 enum class Naming : uint8_t { Memory, Mlx, LlamaCpp };
 
 // Stored rows that a loader's tensor is made of.
