@@ -29,7 +29,7 @@ enum class Weighing : uint8_t { None, Importance, ByRow, ByBlock, ByBlockTwice }
 
 struct TileEncoder {
   Dtype dtype;
-  void (*encode)(Dtype dtype, BlockTile& tile, BlockWriter out);
+  void (*encode)(Dtype dtype, BlockTile& tile, BlockWriter& out);
   Weighing weighing = Weighing::None;
 };
 
@@ -166,11 +166,15 @@ bool blocks_kernel(Dtype from, ConstBytes in, Dtype to, Bytes out,
       std::ranges::copy(rest, spare.begin());
     }
     if (!load_tile(from, is_short ? spare.data() : rest.data(), tile)) return false;
+    // The CPU does not foresee reads that hop between lanes.
+    for (size_t ahead = in_bytes; ahead < std::min(2 * in_bytes, rest.size()); ahead += 64) __builtin_prefetch(&rest[ahead]);
     if (weigher) weigher->weigh(done * kTileValues, tile);
-    encoder.encode(to, tile, BlockWriter(is_short ? spare.data() : place.data(), lane_bytes));
+    BlockWriter writer(is_short ? spare.data() : place.data(), lane_bytes);
+    encoder.encode(to, tile, writer);
+    if (!writer.all_fit()) return false;
     if (is_short) std::memcpy(place.data(), spare.data(), place.size());
   }
-  return !find_bad_scale(to, 0, out) && all_finite(to, out);
+  return true;
 }
 
 }  // namespace

@@ -94,7 +94,7 @@ inline HWY_NOINLINE void put_single_bits(const TileCodes& codes, int shift, Bloc
 }
 
 // Q4_K and Q5_K.
-inline HWY_NOINLINE void encode_offset_blocks(Dtype dtype, BlockTile& tile, BlockWriter out) {
+inline HWY_NOINLINE void encode_offset_blocks(Dtype dtype, BlockTile& tile, BlockWriter& out) {
   const bool has_fifth = dtype == Dtype::Q5_K;
   RangeSearch search{32, has_fifth ? 31.0F : 15.0F};
   if (!tile.has_importances) {
@@ -126,7 +126,7 @@ inline HWY_NOINLINE void encode_offset_blocks(Dtype dtype, BlockTile& tile, Bloc
   for (size_t first = 0; first < kLaneValues; first += 64) blocks.codes.pack(first, 32, 0, 4, out);
 }
 
-inline HWY_NOINLINE void encode_q2_k_blocks(Dtype /*dtype*/, BlockTile& tile, BlockWriter out) {
+inline HWY_NOINLINE void encode_q2_k_blocks(Dtype /*dtype*/, BlockTile& tile, BlockWriter& out) {
   RangeSearch search{16, 3};
   if (!tile.has_importances) {
     search = {16, 3, -0.5F, 0.1F, 16, false};
@@ -203,7 +203,7 @@ struct SymmetricTile {
   TileCodes codes;
 };
 
-inline HWY_NOINLINE void encode_q6_k_blocks(Dtype /*dtype*/, BlockTile& tile, BlockWriter out) {
+inline HWY_NOINLINE void encode_q6_k_blocks(Dtype /*dtype*/, BlockTile& tile, BlockWriter& out) {
   if (!tile.has_importances) tile.weigh_by_squares();
   SymmetricTile blocks(32);
   blocks.search(tile);
@@ -224,7 +224,7 @@ inline HWY_NOINLINE void encode_q6_k_blocks(Dtype /*dtype*/, BlockTile& tile, Bl
   out.put_half(fit.scale);
 }
 
-inline HWY_NOINLINE void encode_q3_k_blocks(Dtype /*dtype*/, BlockTile& tile, BlockWriter out) {
+inline HWY_NOINLINE void encode_q3_k_blocks(Dtype /*dtype*/, BlockTile& tile, BlockWriter& out) {
   SymmetricTile blocks(4);
   if (tile.has_importances) {
     blocks.search(tile);

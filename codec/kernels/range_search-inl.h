@@ -52,23 +52,30 @@ class RangeFitter {
     const ColumnSpan x = x_, weights = weights_, other_x = other.x_, other_weights = other.weights_;
     const float top = top_;
     Floats sum_l = floats(0), sum_ll = floats(0), sum_lx = floats(0), error = floats(0);
-    const auto add = [&](size_t i, Floats level) GRAFTFS_INLINE {
-      const Floats weighted = weights[i] * level;
-      sum_l += weighted;
-      sum_ll += weighted * level;
-      sum_lx += weighted * x[i];
-      const Floats difference = other_scale * other.levels_[i] + other_offset - other_x[i];
-      error += other_weights[i] * penalty(difference, kSquaresErrors);
-      levels_.set(i, level);
+    const auto add_levels = [&](const auto& level_of) GRAFTFS_INLINE {
+      for (size_t i = 0; i < x.size; ++i) {
+        const Floats level = level_of(inverse * (x[i] - origin)), weighted = weights[i] * level;
+        sum_l += weighted;
+        sum_ll += weighted * level;
+        sum_lx += weighted * x[i];
+        const Floats difference = other_scale * other.levels_[i] + other_offset - other_x[i];
+        error += other_weights[i] * penalty(difference, kSquaresErrors);
+        levels_.set(i, level);
+      }
     };
-    // The largest value comes out near `range`, so only the least can be too far off to round.
-    if (hn::AllTrue(FloatTag(), magnitude_of(inverse * (least_ - origin)) < floats(0x1p21F))) {
-      x.for_each_place([&](size_t i) GRAFTFS_INLINE {
-        add(i, nearest_whole(hn::Clamp(inverse * (x[i] - origin), floats(0), floats(top))));
-      });
-    } else {
-      for (size_t i = 0; i < x.size; ++i) add(i, nearest_level(inverse * (x[i] - origin), 0, top));
-    }
+    // The least and the largest value tell how much care the rounding needs.
+    const auto off_centre = [&](Floats value) GRAFTFS_INLINE {
+      return magnitude_of(inverse * (value - origin) - floats(top / 2));
+    };
+    const auto all_within = [&](float reach) GRAFTFS_INLINE {
+      return hn::AllTrue(FloatTag(), hn::And(off_centre(least_) < floats(reach), off_centre(most_) < floats(reach)));
+    };
+    if (all_within(top / 2 + 0.5F))
+      add_levels([](Floats value) GRAFTFS_INLINE { return nearest_whole(value); });
+    else if (all_within(0x1p21F))
+      add_levels([top](Floats value) GRAFTFS_INLINE { return nearest_whole(clamped(value, 0, top)); });
+    else
+      add_levels([top](Floats value) GRAFTFS_INLINE { return nearest_level(value, 0, top); });
     determinant_ = sum_w_ * sum_ll - sum_l * sum_l;
     const Floats offset = (sum_ll * sum_x_ - sum_l * sum_lx) / determinant_;
     // ggml allows no positive offsets.

@@ -10,6 +10,7 @@
 #endif
 
 #include <algorithm>
+#include <utility>
 
 #include "codec/kernels/sub_blocks-inl.h"
 
@@ -28,12 +29,18 @@ HWY_INLINE Floats nearest_whole(Floats value) {
   return kRoundsNatively ? hn::Round(value) : value + floats(kRounder) - floats(kRounder);
 }
 
+// For bounds that are not negative. It compares bits, which leaves the CPU's adders free.
+HWY_INLINE Floats clamped(Floats value, float least, float most) {
+  const auto as_ints = [](Floats lanes) GRAFTFS_INLINE { return hn::BitCast(IntTag(), lanes); };
+  return hn::BitCast(FloatTag(), hn::Clamp(as_ints(value), as_ints(floats(least)), as_ints(floats(most))));
+}
+
 // The nearest integer within bounds. Like ggml, it reads only the sum's fraction, which decides the
 // codes of values so small that a reciprocal overflows.
 HWY_INLINE Floats nearest_level(Floats value, float least, float most) {
   const Words sum = bits_of(value + floats(kRounder));
   const Floats wrapped = from_bits(hn::OrAnd(bits_of(floats(0x1p23F)), sum, words(0x7FFFFF)));
-  return hn::Min(hn::Max(wrapped, floats(kRounder + least)), floats(kRounder + most)) -
+  return clamped(wrapped, kRounder + least, kRounder + most) -
          floats(kRounder);
 }
 
@@ -136,35 +143,34 @@ class LevelSweeper {
   // Gives each sub-block's scale.
   HWY_NOINLINE void sweep(PerSubBlock& scales) {
     const size_t count = x_.size / size_;
-    size_t unsettled[kMostSubBlocks], movable[kMostSubBlocks], settles_at[kMostSubBlocks];
+    size_t settles_at[kLaneValues / 16];
     for (size_t sub = 0; sub < count; ++sub) {
       start(sub);
-      unsettled[sub] = sub;
       settles_at[sub] = size_;
     }
-    // A sub-block has settled once each place has had a turn since its last move. The lists spare
-    // the CPU branches that it could not predict.
-    for (size_t step = 0, left = count; step < 5 * size_ && left > 0; ++step) {
+    // A sub-block has settled once each place has had a turn since its last move. Sets of
+    // sub-blocks, as bits, spare the CPU branches that it could not predict.
+    uint32_t unsettled = (1U << count) - 1;
+    for (size_t step = 0; step < 5 * size_ && unsettled != 0; ++step) {
       const size_t place = step % size_;
-      size_t kept = 0, proposals = 0;
-      for (size_t n = 0; n < left; ++n) {
-        const size_t sub = unsettled[kept] = movable[proposals] = unsettled[n];
-        kept += step < settles_at[sub] ? 1 : 0;
-        proposals += propose(sub, sub * size_ + place) ? 1 : 0;
+      uint32_t movable = 0;
+      for (uint32_t left = std::exchange(unsettled, 0); left != 0; left &= left - 1) {
+        const size_t sub = std::countr_zero(left);
+        unsettled |= uint32_t{step < settles_at[sub]} << sub;
+        movable |= uint32_t{propose(sub, sub * size_ + place)} << sub;
       }
-      for (size_t n = 0; n < proposals; ++n) {
-        const size_t sub = movable[n];
-        const size_t if_moved = judge(sub, sub * size_ + place) ? step + size_ : 0;
+      for (; movable != 0; movable &= movable - 1) {
+        const size_t sub = std::countr_zero(movable);
+        const size_t if_moved = size_t{judge(sub, sub * size_ + place)} * (step + size_);
         settles_at[sub] = std::max(settles_at[sub], if_moved);
       }
-      left = kept;
     }
     for (size_t sub = 0; sub < count; ++sub)
       scales.set(sub, hn::IfThenElseZero(sums_ll_[sub] > floats(0), sums_lx_[sub] / sums_ll_[sub]));
   }
 
  private:
-  static constexpr size_t kMostSubBlocks = kLaneValues / 16;
+  
 
   HWY_INLINE Floats level_at(size_t i) const { return load_aligned(levels_ + i * kLanes); }
 

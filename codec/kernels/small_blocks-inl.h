@@ -39,7 +39,7 @@ HWY_INLINE void put_small_codes(const TileCodes& codes, bool has_fifth, BlockWri
   codes.pack(0, 16, 0, 4, out);
 }
 
-inline HWY_NOINLINE void encode_q8_0_blocks(Dtype /*dtype*/, BlockTile& tile, BlockWriter out) {
+inline HWY_NOINLINE void encode_q8_0_blocks(Dtype /*dtype*/, BlockTile& tile, BlockWriter& out) {
   TileCodes codes;
   for (size_t block = 0; block < kLaneValues / 32; ++block) {
     const ColumnSpan x = tile.x.sub_block(block, 32);
@@ -55,7 +55,7 @@ inline HWY_NOINLINE void encode_q8_0_blocks(Dtype /*dtype*/, BlockTile& tile, Bl
 }
 
 // Q4_0 and Q5_0 give the extreme value code 0, and zero the code `half`.
-inline HWY_NOINLINE void encode_blocks_around_zero(Dtype dtype, BlockTile& tile, BlockWriter out) {
+inline HWY_NOINLINE void encode_blocks_around_zero(Dtype dtype, BlockTile& tile, BlockWriter& out) {
   const float half = dtype == Dtype::Q5_0 ? 16 : 8;
   TileCodes codes;
   for (size_t block = 0; block < kLaneValues / 32; ++block) {
@@ -78,7 +78,7 @@ inline HWY_NOINLINE void encode_blocks_around_zero(Dtype dtype, BlockTile& tile,
 }
 
 // Q4_1 and Q5_1 count from an offset.
-inline HWY_NOINLINE void encode_blocks_from_least(Dtype dtype, BlockTile& tile, BlockWriter out) {
+inline HWY_NOINLINE void encode_blocks_from_least(Dtype dtype, BlockTile& tile, BlockWriter& out) {
   const float top = dtype == Dtype::Q5_1 ? 31 : 15;
   RangeFits fits;
   if (tile.has_importances) fit_ranges(tile, {32, top}, fits);

@@ -205,6 +205,13 @@ class BlockWriter {
  public:
   BlockWriter(std::byte* start, size_t lane_bytes) : next_(start), lane_bytes_(lane_bytes) {}
 
+  // Whether every number was small enough for its format.
+  bool all_fit() const { return all_fit_; }
+
+  HWY_INLINE void expect_below(Floats numbers, float limit) {
+    all_fit_ &= hn::AllTrue(FloatTag(), magnitude_of(numbers) < floats(limit));
+  }
+
   // The low bits of each lane.
   template <typename Number>
   HWY_INLINE void put(Words numbers) {
@@ -214,6 +221,7 @@ class BlockWriter {
   }
 
   HWY_INLINE void put_half(Floats numbers) {
+    expect_below(numbers, 65520);  // The least that rounds to infinity.
     std::byte lanes[2 * kLanes];
     store<Dtype::F16>(numbers, lanes);
     scatter(2, [&](size_t lane) GRAFTFS_INLINE { return lanes + 2 * lane; });
@@ -245,6 +253,7 @@ class BlockWriter {
 
   std::byte* next_;
   size_t lane_bytes_;
+  bool all_fit_ = true;
 };
 
 // Four numbers below 256 as one word, from `number_of(first)` on.

@@ -124,7 +124,7 @@ HWY_INLINE void round_and_put_iq4_scales(PerSubBlock& scales, BlockWriter& out) 
   out.put<uint32_t>(low);
 }
 
-inline HWY_NOINLINE void encode_iq4_blocks(Dtype dtype, BlockTile& tile, BlockWriter out) {
+inline HWY_NOINLINE void encode_iq4_blocks(Dtype dtype, BlockTile& tile, BlockWriter& out) {
   if (!tile.has_importances) tile.weigh_by_squares();
   PerSubBlock scales;
   for (size_t sub = 0; sub < 8; ++sub)
@@ -147,16 +147,14 @@ HWY_INLINE uint8_t mxfp4_scale(float largest) {
 }
 
 // Halves round up, as in ggml. There every scale from 248 on becomes 448, which loses up to a bit.
-// This gives a NaN for one that E4M3 cannot hold.
 HWY_INLINE uint8_t nvfp4_scale(float largest) {
   const float exact = largest / 6;
   if (exact < 0x1p-6F) return static_cast<uint8_t>(std::min(7.0F, exact * 512 + 0.5F));
-  const uint32_t code = ((std::bit_cast<uint32_t>(exact) + (1U << 19)) >> 20) - (120U << 3);
-  return static_cast<uint8_t>(code < 0x7F ? code : 0xFF);
+  return static_cast<uint8_t>(((std::bit_cast<uint32_t>(exact) + (1U << 19)) >> 20) - (120U << 3));
 }
 
 // MXFP4 has sub-blocks of 32, and NVFP4 has four of 16 in a block.
-inline HWY_NOINLINE void encode_fp4_blocks(Dtype dtype, BlockTile& tile, BlockWriter out) {
+inline HWY_NOINLINE void encode_fp4_blocks(Dtype dtype, BlockTile& tile, BlockWriter& out) {
   const bool is_mx = dtype == Dtype::MXFP4;
   const size_t size = is_mx ? 32 : 16, in_block = is_mx ? 1 : 4;
   TileCodes codes;
@@ -165,6 +163,7 @@ inline HWY_NOINLINE void encode_fp4_blocks(Dtype dtype, BlockTile& tile, BlockWr
     Columns<1> scale;
     uint8_t stored[kLanes];
     scale.set(0, largest_of(x));
+ if (!is_mx) out.expect_below(scale[0] / floats(6), 464);  // It would round past 448.
     for (size_t lane = 0; lane < kLanes; ++lane) {
       float& own = scale.values[lane];
       stored[lane] = is_mx ? mxfp4_scale(own) : nvfp4_scale(own);
@@ -188,14 +187,11 @@ inline HWY_NOINLINE void encode_fp4_blocks(Dtype dtype, BlockTile& tile, BlockWr
   }
 }
 
-// This gives a NaN for a value that would not round to 448 or less, where ggml saturates.
-inline HWY_NOINLINE void encode_fp8_values(Dtype /*dtype*/, BlockTile& tile, BlockWriter out) {
+// This refuses a value that would not round to 448 or less, where ggml saturates.
+inline HWY_NOINLINE void encode_fp8_values(Dtype /*dtype*/, BlockTile& tile, BlockWriter& out) {
+  out.expect_below(largest_of(tile.x.first(kLaneValues)), std::nextafter(464.0F, 480.0F));
   TileCodes codes;
-  codes.set(0, kLaneValues, [&](size_t i) GRAFTFS_INLINE {
-    const Floats x = tile.x[i];
-    const Floats nan = hn::IfThenElseZero(magnitude_of(x) > floats(464), from_bits(words(0x7F)));
-    return (e4m3_code(x) | bits_of(nan)) & words(0xFF);
-  });
+  codes.set(0, kLaneValues, [&](size_t i) GRAFTFS_INLINE { return e4m3_code(tile.x[i]) & words(0xFF); });
   codes.pack(0, kLaneValues, 0, 8, out);
 }
 
