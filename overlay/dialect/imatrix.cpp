@@ -161,9 +161,8 @@ Tensors Imatrix::importances(const Checkpoint& model, const Names& weights,
 
 void Imatrix::record(GgufKeys& keys) const {
   const ImatrixHeader& header = contents_->file.header();
-  std::erase_if(keys, [](const auto& key) { return key.first.starts_with("quantize.imatrix."); });
   const auto add = [&](std::string_view key, GgufType type, const Json& value) {
-    keys.emplace(fmt::format("quantize.imatrix.{}", key), GgufValue(type, value));
+    keys.insert_or_assign(fmt::format("quantize.imatrix.{}", key), GgufValue(type, value));
   };
   add("file", GgufType::String, without_folders(contents_->file.facts().name));
   if (!header.dataset.empty()) add("dataset", GgufType::String, without_folders(header.dataset));

@@ -113,12 +113,14 @@ void MatrixIndex::add_aliases(MatrixSet& set, const std::string& name) const {
     add(map.without_prefix(name));
     auto in_gguf = map.in_gguf(name).value_or(std::vector<NameMap::GgufName>());
     const std::string_view module = module_of(name);
+    const Tensor& tensor = set.members.begin()->second->second;
     // MLX has a stack for each projection, so its names serve all the other forms of experts.
     if (const auto expert = cut_at_expert(name); expert && !name.ends_with(".bias")) {
       add(map.mlx_stack(parent_of(expert->prefix), leaf_of(module)));
       for (const NameMap::StackPlace& each : map.stacks_in_memory(name))
         add(map.without_prefix(each.stack));
-    } else if (is_routed_expert(name) || NameMap::is_mlx_stack(name)) {
+    } else if (is_routed_expert(name) || NameMap::is_mlx_stack(name) ||
+               (!tensor.is_absent() && is_stacked_experts(layout(), name, tensor))) {
       for (const Names& projections : {map.projections(name), map.mlx_projections(name)})
         for (const std::string& projection : projections)
           if (!NameMap::is_mlx_stack(name) && !name.ends_with(".bias"))

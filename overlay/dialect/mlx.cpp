@@ -31,18 +31,16 @@ void note_declared_dtype(const ModelLayout& layout, Dtype weights, Diagnostics& 
                        actual, declared.get<std::string>());
 }
 
-// Routers and a few other weights get 8 bits in every scheme. This takes them out of `names`.
-void encode_precise_weights(Names& names, Tensors& tensors, const ModelLayout& layout) {
-  const auto scheme = make_scheme("mlx-q8");
-  Names precise;
-  std::erase_if(names, [&](const std::string& name) {
-    if (!layout.is(name, Mark::MlxEightBits) ||
-        tensors.at(name).shape().back() % scheme->facts().group_size != 0)
+// Routers and a few other weights get 8 bits in every scheme.
+void choose_precise_weights(MovedExperts& experts, const Tensors& tensors,
+                            const ModelLayout& layout) {
+  const uint64_t group_size = make_scheme(kPreciseScheme)->facts().group_size;
+  std::erase_if(experts.chosen, [&](const std::string& name) {
+    if (!layout.is(name, Mark::MlxEightBits) || tensors.at(name).shape().back() % group_size != 0)
       return false;
-    precise.push_back(name);
+    experts.precise.push_back(name);
     return true;
   });
-  encode_weights(tensors, std::move(precise), scheme, layout);
 }
 
 // In some families, mlx-lm takes stacked experts to mean that the whole model is converted.
@@ -153,7 +151,7 @@ class MlxDialect final : public TransformersDialect {
       note_declared_dtype(layout, first.dtype(), diagnostics);
     if (is_default_choice &&
         (model.loader == Loader::MlxLm || experts.stacked + experts.transposed > 0))
-      encode_precise_weights(experts.chosen, model.tensors, layout);
+      choose_precise_weights(experts, model.tensors, layout);
     if (experts.stacked > 0 && layout.family().has(Mark::MlxShifted))
       finish_conversion(model.tensors, layout, diagnostics);
   }

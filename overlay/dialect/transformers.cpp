@@ -163,8 +163,15 @@ Checkpoint TransformersDialect::quantize(Checkpoint model, const SchemeEntry& en
   MovedExperts experts =
       lay_out_experts(model.tensors, layout, std::move(names), entry.family, context);
   convert(model, layout, experts, arguments.find("tensors") == nullptr, context);
-  const Tensors importances =
-      imatrix ? imatrix->importances(model, experts.chosen, context) : Tensors();
+  Tensors importances;
+  if (imatrix) {
+    Names all = experts.chosen;
+    all.insert(all.end(), experts.precise.begin(), experts.precise.end());
+    importances = imatrix->importances(model, all, context);
+  }
+  if (!experts.precise.empty())
+    encode_weights(model.tensors, std::move(experts.precise), make_scheme(kPreciseScheme), layout,
+                   importances);
   encode_weights(model.tensors, std::move(experts.chosen), scheme, layout, importances,
                  context.threads);
   return model;

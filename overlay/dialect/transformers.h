@@ -9,7 +9,10 @@ namespace graftfs {
 struct MovedExperts {
   Names chosen;  // The weights to quantize, by the names that they have now.
   uint64_t transposed = 0, stacked = 0;  // Both count stacks.
+  Names precise = {};  // Those that the dialect has taken out of `chosen`, for kPreciseScheme.
 };
+
+inline constexpr std::string_view kPreciseScheme = "mlx-q8";
 
 // transformers' dialect, which vLLM and SGLang share. MLX's differs only in its weights.
 class TransformersDialect : public Dialect {

@@ -13,6 +13,7 @@
 #include "overlay/model/lora/own_adapters.h"
 #include "overlay/plan/flag_advice.h"
 #include "overlay/plan/mean.h"
+#include "overlay/plan/provenance.h"
 #include "overlay/plan/thin_plan.h"
 #include "overlay/plan/thin_record.h"
 #include "overlay/recipe/node.h"
@@ -258,6 +259,7 @@ const View& Planner::build(const ViewRecipe& recipe) {
   Context context(*this, recipe, view);
   if (const std::optional<Node>& from = recipe.from) {
     view.checkpoint = load(*from, first_request(recipe), context);
+    name_model(view.checkpoint, recipe_, context.bases.words);
     const auto base = from->is_scalar() && from->text().starts_with(kViewPrefix)
                           ? built_.find(from->text().substr(kViewPrefix.size()))
                           : built_.end();
@@ -400,6 +402,7 @@ Checkpoint Planner::load_alone(const Node& source, const LoadRequest& request,
   Diagnostics& diagnostics = context.view.diagnostics;
   const bool wants_weights = request.kind != LoadRequest::Kind::FilesOnly;
   const auto [opened, location] = sources_.open(source, context.bases, diagnostics, wants_weights);
+  context.bases.words.add_origin(source, location, opened.folder, context.step.step, request.kind);
   Folder& folder = *opened.folder;
   if (wants_weights && !folder.is_remote())
     if (const auto record = find_thin_record(location, *context.bases.journal))

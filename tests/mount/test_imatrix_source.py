@@ -120,7 +120,7 @@ def test_a_file_that_names_few_weights_or_none(source, imatrix):
 
 def test_keys_that_a_scheme_does_not_take(source, imatrix, tmp_path):
     recipe = tmp_path / "r.json"
-    for scheme, advice in (("fp8", "w4a16"), ("mlx-mxfp4", "mlx-q4"), ("same", "name a scheme")):
+    for scheme, advice in (("fp8", "w4a16"), ("mlx-mxfp8", "mlx-q4"), ("same", "name a scheme")):
         assert advice in refusal("plan", with_imatrix(recipe, source, imatrix, scheme))
     assert "GGUF" in refusal("plan", with_imatrix(recipe, source, imatrix, types={"*": "q8_0"}))
     assert "is a model" in refusal("plan", with_imatrix(recipe, source, {"mean": [source] * 2}))

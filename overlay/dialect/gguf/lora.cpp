@@ -62,13 +62,15 @@ Tensor in_place_of_encoded(const NamedTensor& encoded) {
 
 Tensors weights_for_adapter(SourceWeights& weights, const Checkpoint& adapter) {
   // A Llama, say, may have been the language model of any wrapper for images.
-  constexpr std::string_view kModel = "model.", kWrapped = "language_model.";
-  const bool is_wrapped = names_any_of(adapter, {kWrapped});
+  constexpr std::string_view kModel = "model.";
+  const std::string_view wrapper =
+      names_any_of(adapter, {"text_model."}) ? "text_model." : "language_model.";
+  const bool is_wrapped = names_any_of(adapter, {wrapper});
   Tensors tensors;
   for (SourceWeights::Implied& each : weights.implied()) {
     std::string& name = each.name;
-    if (is_wrapped && name.starts_with(kModel) && !contains(name, kWrapped))
-      name.insert(kModel.size(), kWrapped);
+    if (is_wrapped && name.starts_with(kModel) && !contains(name, wrapper))
+      name.insert(kModel.size(), wrapper);
     if (weights.holders(name).empty()) continue;
     const std::optional<NamedTensor> encoded = weights.find_encoded(name);
     const size_t rank = each.shape ? each.shape->size() : 0;

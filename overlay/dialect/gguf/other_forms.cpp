@@ -37,6 +37,7 @@ Json config_by_keys(const Checkpoint& model) {
            {"hidden_size", gguf.count("embedding_length")},
            {"num_attention_heads", gguf.count("attention.head_count")},
            {"head_dim", gguf.count("attention.key_length")},
+           {"linear_key_head_dim", gguf.count("ssm.state_size")},
            {"linear_num_key_heads", gguf.count("ssm.group_count")},
            {"linear_num_value_heads", value_heads},
            {"linear_value_head_dim",
