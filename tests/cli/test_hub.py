@@ -682,8 +682,8 @@ def test_any_part_of_a_split_gguf_on_the_hub_is_the_whole_model(hub, tmp_path):
 def test_types_are_copied_from_a_gguf_on_the_hub_without_its_weights(hub, tmp_path):
     (local := tmp_path / "repository").mkdir()
     names = [f"blk.{n}.attn_q.weight" for n in range(2)]
-    values = np.ones((2048, 256), np.float32)
-    kinds = [llama_cpp.Type.Q8_0, llama_cpp.Type.Q4_0]
+    values = np.ones((16384, 256), np.float32)  # A small file would be fetched whole.
+    kinds = [llama_cpp.Type.Q8_0, llama_cpp.Type.F16]
     blocks = [(kind, llama_cpp.gguf.quantize(values, kind)) for kind in kinds]
     llama_cpp.write(local / "tiny.gguf", {}, dict(zip(names, blocks)), split_max_tensors=1)
     hub.publish("org/gguf", read_tree(local))

@@ -133,6 +133,15 @@ def test_deeper_models_get_the_same_types(name, layers, weighted, mixes, made, t
     assert_same_choices(made(name), steps, [(mix, weighted) for mix in mixes], tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("family", "changes"), [("lfm-2", {}), ("gemma-4", {"num_global_key_value_heads": 2})]
+)
+def test_the_first_blocks_count_of_heads_stands_for_all(family, changes, tmp_path):
+    source = write_family(tmp_path / "source", family, num_key_value_heads=1, **changes)
+    cases = [("q2_k", False), ("iq4_xs", False)]
+    assert_same_choices(Model(source, None, None), [], cases, tmp_path)
+
+
 @pytest.mark.nightly
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_gets_the_same_types_and_weighted_bytes(family, made, tmp_path):
