@@ -71,7 +71,7 @@ def quantize(source, out, mix, *flags):
 def imatrix(model, out, *flags):
     """What llama-imatrix makes of a few sentences."""
     text = ROOT / "bench" / "perplexity.txt"
-    sizes = ["-c", 64, "-b", 64, "--chunks", 2, "-t", 1, "--no-ppl", "--no-warmup"]
+    sizes = ["-c", 64, "-b", 64, "--chunks", 2, "-t", 1, "--no-ppl"]
     run("llama-imatrix", "-m", model, "-f", text, "-o", out, *sizes, *flags)
     return out
 
