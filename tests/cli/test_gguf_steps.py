@@ -149,6 +149,9 @@ WINDOW, PATTERN = {".attention.sliding_window": 8}, ".attention.sliding_window_p
 )
 def test_an_order_that_the_keys_cannot_describe_is_refused(architecture, keys, order, write):
     source = write(architecture, 6, keys)
+    if architecture == "gemma2":  # llama.cpp loads it only with a tied head.
+        untied, source = source, source.with_name("tied.gguf")
+        graftfs("export", untied, source, "--strip", "output.weight", "--allow", "missing-weights")
     assert "broken-result" in refusal("plan", source, "--layers", order)
     assert "broken-result" not in diagnostic_codes(source, "--layers", "0-5")
 

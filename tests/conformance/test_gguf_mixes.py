@@ -239,6 +239,7 @@ def test_types_that_cannot_be_copied_are_refused_by_name(made, tmp_path):
         ({"*.attn_q.weight": "nvfp4"}, "cannot encode NVFP4"),
         ({"*.attn_q.weight": "q4_k_m"}, "did you mean 'q4_k'"),
         (["attn_q"], "a map such as"),
+        ("attn_q=q8_0", "a map such as"),
     ]:
         assert cause in refusal("plan", model.source, *quantize("q4_k_m", types=types))
     # A tensor that has such a type needs no encoder.

@@ -157,7 +157,8 @@ GivenTypes types_of_other(const Checkpoint& model, const Checkpoint& other,
 }  // namespace
 
 GivenTypes given_types(const Checkpoint& model, const Node& types, StepContext& context) {
-  if (types.is_list() || types.is_null())
+  static const RE2 as_for_llama_quantize(R"([^/]+=\w+)");
+  if (types.is_scalar() ? RE2::FullMatch(types.text(), as_for_llama_quantize) : !types.is_map())
     types.refuse("`types` is a map such as {{\"*.attn_v.weight\": q8_0}}, or a GGUF file");
   const Node* path = types.is_scalar() ? &types : types.find("path");
   if (path == nullptr) return {types_by_pattern(model, types, context)};
