@@ -40,6 +40,13 @@ void carry_dropped_scales(GgufModel& gguf, const GgufModel& source,
   }
 }
 
+void refuse_scheme_for_projector(const Checkpoint& model) {
+  if (gguf_of(model).is_projector())
+    fail(
+        "this is a projector (mmproj), which takes the schemes mmproj-f16, mmproj-bf16 and "
+        "mmproj-q8_0");
+}
+
 class LlamaCppDialect final : public Dialect {
   std::string_view container() const override { return "gguf"; }
 
@@ -88,7 +95,8 @@ class LlamaCppDialect final : public Dialect {
       check_gguf(model, diagnostics);
   }
 
-  Checkpoint to_transformers(Checkpoint /*model*/, Diagnostics& /*diagnostics*/) const override {
+  Checkpoint to_transformers(Checkpoint model, Diagnostics& /*diagnostics*/) const override {
+    refuse_scheme_for_projector(model);
     fail(
         "the model is GGUF, which takes only the schemes that start with gguf-; for another, give "
         "it a `base` (--base), which needs only the model's config.json and tokenizer");
@@ -120,10 +128,7 @@ class LlamaCppDialect final : public Dialect {
             "{} chooses each tensor's type as llama-quantize does, so it takes no `{}`; "
             "`types: {{PATTERN: TYPE}}` overrules it",
             scheme.name, key);
-    if (model.dialect == this && gguf_of(model).is_projector())
-      fail(
-          "this is a projector (mmproj), which takes the schemes mmproj-f16, mmproj-bf16 and "
-          "mmproj-q8_0");
+    if (model.dialect == this) refuse_scheme_for_projector(model);
     const std::optional<Imatrix> imatrix = Imatrix::of_step(model, scheme, arguments, context);
     if (const Dialect* own = model.dialect; own != this)
       model = converted_for_llama_cpp(own->to_transformers(std::move(model), context), context);
