@@ -28,6 +28,10 @@ void report_weights(Diagnostics& diagnostics, Names weights, std::string text) {
 struct Imatrix::Contents {
   Contents(const Checkpoint& model, const Node& source, StepContext& context);
 
+  [[noreturn]] void refuse(std::string_view fault) const {
+    fail("{} is an imatrix for another model: {}", file.facts().label, fault);
+  }
+
   // Returns the entry for a weight that comes from `origin` in the model that the file describes.
   const MatrixSet* entry_for(const MatrixSet& origin, const MatrixSet& weight) const;
   // Sets `is_partial` if only some matrices of a stack have an entry.
@@ -61,7 +65,7 @@ Imatrix::Contents::Contents(const Checkpoint& model, const Node& source, StepCon
       is_near = fit.matched > 0;
     }
   }
-  if (!entries) fail("{} is an imatrix for another model: {}", file.facts().label, fault);
+  if (!entries) refuse(fault);
   if (chosen + 1 < steps.size())
     described =
         fmt::format(", which fits the model as `{}` left it", steps[chosen + 1].step().step);
@@ -96,15 +100,13 @@ std::optional<Tensor> Imatrix::Contents::importances_of(MatrixPlace first, bool&
     const MatrixSet* found = matrix ? entry_for(*matrix->set, weight) : nullptr;
     const Tensors::value_type* holder = found != nullptr ? found->holder(matrix->place) : nullptr;
     if (holder == nullptr) continue;
-    const uint64_t values = element_count(holder->second.shape());
-    if (found != entry) {
-      const std::string fault = entry_fault(*found, weight.is_latent_part() ? weight : *matrix->set,
-                                            file.header().is_of_llama_cpp);
-      if (!fault.empty() && found->name == "token_embd.weight") return std::nullopt;
-      if (!fault.empty()) fail("{} is an imatrix for another model: {}", file.facts().label, fault);
-    }
+    const std::string fault = entry_fault(*holder, weight.is_latent_part() ? first : *matrix,
+                                          file.header().is_of_llama_cpp);
+    if (!fault.empty() && found->name == kEmbeddingEntry) return std::nullopt;
+    if (!fault.empty()) refuse(fault);
     entry = found;
-    rows[row] = {holder->first, values == columns ? 0 : matrix->place};
+    const bool is_one_row = element_count(holder->second.shape()) == columns;
+    rows[row] = {holder->first, is_one_row ? 0 : matrix->place};
   }
   if (entry == nullptr) return std::nullopt;
   is_partial = std::ranges::any_of(rows, [](const auto& row) { return row.entry.empty(); });

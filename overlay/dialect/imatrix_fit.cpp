@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "overlay/model/names.h"
+#include "overlay/model/layout/experts.h"
 
 namespace graftfs {
 namespace {
@@ -39,25 +39,23 @@ class LayerCounts {
 
 }  // namespace
 
-std::string entry_fault(const MatrixSet& entry, const MatrixSet& weight, bool is_of_llama_cpp) {
-  for (const auto& [place, member] : entry.members) {
-    const Shape& shape = member->second.shape();
-    const uint64_t values = element_count(shape), columns = weight.columns(place),
-                   count = entry.is_apart ? 1 : weight.count();
-    if (columns == 0 || count == 0) continue;
-    // The older form does not say where one expert's values end, and nor does a head's entry.
-    const bool is_flat = shape.size() == 1 || shape[0] == 1;
-    if (!is_flat && shape[1] == columns && shape[0] != count) return experts_fault(shape[0], count);
-    if (is_flat ? values == count * columns || (values == columns && !is_of_llama_cpp)
-                : shape[1] == columns)
-      continue;
-    if (is_flat && count > 1 && values % columns == 0 && !weight.is_latent_part())
-      return experts_fault(values / columns, count);
-    return fmt::format("its entry for {:.100} has {}, and {} needs {}", member->first,
-                       count_of(shape.back(), "value"), weight.holder(place)->first,
-                       is_flat ? count * columns : columns);
-  }
-  return "";
+std::string entry_fault(const Tensors::value_type& entry, MatrixPlace weight,
+                        bool is_of_llama_cpp) {
+  const Shape& shape = entry.second.shape();
+  const uint64_t values = element_count(shape), columns = weight.set->columns(weight.place),
+                 count = cut_at_expert(entry.first) ? 1 : weight.set->count();
+  if (columns == 0 || count == 0) return "";
+  // The older form does not say where one expert's values end, and nor does a head's entry.
+  const bool is_flat = shape.size() == 1 || shape[0] == 1;
+  const bool has_whole_rows = is_flat ? values % columns == 0 : shape[1] == columns;
+  if (has_whole_rows && (values == count * columns || (values == columns && !is_of_llama_cpp)))
+    return "";
+  if (has_whole_rows && count > 1 && !weight.set->is_latent_part())
+    return experts_fault(values / columns, count);
+  return fmt::format("its entry for {:.100} has {}, and {} needs {}", entry.first,
+                     count_of(is_flat || has_whole_rows ? values : shape[1], "value"),
+                     weight.set->holder(weight.place)->first,
+                     is_flat || has_whole_rows ? count * columns : columns);
 }
 
 ImatrixFit fit_imatrix(const MatrixIndex& entries, const MatrixIndex& model, bool is_of_llama_cpp) {
@@ -75,10 +73,9 @@ ImatrixFit fit_imatrix(const MatrixIndex& entries, const MatrixIndex& model, boo
     }
     const MatrixSet& weight = *weights.front();
     ++fit.matched;
-    // llama-quantize passes over an embedding's entry that has another length.
-    if (fit.fault.empty() && entry.is_latent_part() == weight.is_latent_part() &&
-        key != "token_embd.weight")
-      fit.fault = entry_fault(entry, weight, is_of_llama_cpp);
+    if (entry.is_latent_part() == weight.is_latent_part() && key != kEmbeddingEntry)
+      for (const auto& [place, member] : entry.members)
+        if (fit.fault.empty()) fit.fault = entry_fault(*member, {&weight, place}, is_of_llama_cpp);
     if (entry.is_apart) {
       // Some experts may have seen no token.
       file_experts = std::max(file_experts, entry.count());

@@ -6,6 +6,9 @@
 
 namespace graftfs {
 
+// llama-quantize passes over this entry if it has another length than its weight needs.
+inline constexpr std::string_view kEmbeddingEntry = "token_embd.weight";
+
 struct ImatrixFit {
   uint64_t matched = 0;    // The sets of entries that have a weight.
   std::string fault = {};  // Why the file is for another model, or "".
@@ -15,6 +18,6 @@ struct ImatrixFit {
 ImatrixFit fit_imatrix(const MatrixIndex& entries, const MatrixIndex& model, bool is_of_llama_cpp);
 
 // Returns why an entry cannot be that of a weight, or "".
-std::string entry_fault(const MatrixSet& entry, const MatrixSet& weight, bool is_of_llama_cpp);
+std::string entry_fault(const Tensors::value_type& entry, MatrixPlace weight, bool is_of_llama_cpp);
 
 }  // namespace graftfs

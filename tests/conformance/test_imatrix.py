@@ -15,6 +15,7 @@ from gguf_models import (
     CORPUS,
     FAMILIES,
     edit_tensors,
+    pack_experts,
     shared_family,
     stack_experts,
     write_family,
@@ -35,7 +36,7 @@ numbers = itertools.count()
 def calibrate(model, out, *flags):
     text = out.with_name("corpus.txt")
     text.write_text(TEXT)
-    sizes = ["-c", TOKENS, "-b", TOKENS, "--chunks", 1, "-t", 1, "--no-ppl", "--no-warmup"]
+    sizes = ["-c", TOKENS, "-b", TOKENS, "--chunks", 1, "-t", 1, "--no-ppl"]
     llama_cpp.run("llama-imatrix", "-m", model, "-f", text, "-o", out, *sizes, *flags)
     return out
 
@@ -67,11 +68,16 @@ def recipe(tmp_path):
     return write
 
 
+def blocks_of(path):
+    """Without their shapes, since llama-quantize writes a matrix of one row as a vector."""
+    return {name: (kind, data) for name, (kind, _, data) in llama_cpp.read(path)[1].items()}
+
+
 def weights_of(recipe):
     """The tensors of a recipe's export."""
     out = recipe.with_suffix("")
     graftfs("export", recipe, out)
-    return llama_cpp.read(*files)[1] if (files := list(out.glob("*.gguf"))) else read_tensors(out)
+    return blocks_of(*files) if (files := list(out.glob("*.gguf"))) else read_tensors(out)
 
 
 def differing(one, other):
@@ -173,7 +179,7 @@ def test_each_weight_gets_its_entry(family, calibrated, recipe, tmp_path):
         assert all(re.search("embed_tokens|lm_head|kv_b_proj|vision|visual", n) for n in missing)
 
     theirs = llama_cpp.quantize(made.gguf, tmp_path / "q.gguf", "q4_0", "--imatrix", made.imatrix)
-    expected = llama_cpp.read(theirs)[1]
+    expected = blocks_of(theirs)
     assert differing(weights_of(recipe(made.folder, quantize(GGUF, made.imatrix))), expected) == []
     for source in (made.folder, made.gguf):
         ours = weights_of(recipe(source, quantize(GGUF, named)))
@@ -200,12 +206,15 @@ def test_the_older_form_and_the_recorded_keys(calibrated, tmp_path):
 def test_counts_are_rounded_and_an_unseen_expert_gets_ones(calibrated, recipe, tmp_path):
     made = calibrated("gpt-oss")
     entries = read_imatrix(made.imatrix)
-    entries["blk.0.ffn_gate_exps.weight"][1].flat[:3] = 0, 0.4, 2.5
+    counts = entries["blk.0.ffn_gate_exps.weight"][1]
+    counts.flat[:3] = 0, 0, 3
     del entries["blk.1.attn_k.weight"]
     imatrix = write_imatrix(tmp_path / "edited.gguf", entries)
     theirs = llama_cpp.quantize(made.gguf, tmp_path / "q.gguf", "q4_0", "--imatrix", imatrix)
-    ours = weights_of(recipe(made.folder, quantize(GGUF, imatrix)))
-    assert differing(ours, llama_cpp.read(theirs)[1]) == []
+    # Later builds of llama-quantize round the counts.
+    counts.flat[:3] = 0, 0.4, 2.5
+    ours = weights_of(recipe(made.folder, quantize(GGUF, write_imatrix(imatrix, entries))))
+    assert differing(ours, blocks_of(theirs)) == []
 
 
 @pytest.mark.parametrize("entry", ["output.weight", "token_embd.weight"])
@@ -234,7 +243,7 @@ def edited_entries(entries, order, experts=None):
         ("qwen3.5-moe+stacks", [2, 0, 0, 3], [3, 0, 2]),
         ("deepseek-v3", [0, 2, 1, 2], [2, 0, 5, 3]),
         ("gpt-oss", [0, 1, 0, 1], [3, 1]),
-        slow("qwen3.5-moe", [2, 0, 0, 3], [3, 2, 1, 0]),
+        slow("qwen3.5-moe", [2, 0, 0, 3], [3, 2]),
         slow("mixtral", [1], [7, 0, 3]),
     ],
 )
@@ -249,8 +258,6 @@ def test_entries_follow_layers_and_experts(family, order, experts, calibrated, r
         followed = recipe(made.folder, *steps, quantize(scheme, made.imatrix))
         assert differing(weights_of(followed), expected) == []
     assert "as it was loaded" in " ".join(last_step(followed)["notes"])
-    if len(order) == 4 and len(experts) == 4 and family != "deepseek-v3":
-        return  # Either file fits either model.
     standing = recipe(made.folder, *steps, {"cast": "bf16"}, quantize(GGUF, edited))
     assert differing(weights_of(standing), expected) == []
     assert "as `experts` left it" in " ".join(last_step(standing)["notes"])
@@ -267,7 +274,7 @@ def test_entries_follow_through_views_and_a_conversion(calibrated, recipe, tmp_p
     path = write_recipe(tmp_path / "views.json", {"views": views})
     graftfs("export", path, tmp_path / "last.gguf", "--view", "last")
     expected = weights_of(recipe(made.folder, {"layers": "2,0,1,3"}, last))
-    assert differing(llama_cpp.read(tmp_path / "last.gguf")[1], expected) == []
+    assert differing(blocks_of(tmp_path / "last.gguf"), expected) == []
 
 
 QKV = "model.layers.{n}.self_attn.qkv_proj.weight"
@@ -348,6 +355,32 @@ def test_a_merge_and_a_base_are_models_of_their_own(calibrated, recipe):
     expected = weights_of(recipe(made.folder, last))
     for source in ({"mean": [made.folder] * 2}, {"path": made.gguf, "base": made.folder}):
         assert differing(weights_of(recipe(source, last)), expected) == []
+
+
+def test_sources_in_other_forms(calibrated, recipe, tmp_path):
+    """MLX has its own names for experts, and MXFP4 its own orientation."""
+    for family, scheme in (("qwen3.5-moe", "mlx-q8"), ("gpt-oss", None)):
+        made, source, plain = calibrated(family), tmp_path / family, tmp_path / f"plain-{family}"
+        if scheme:
+            step = {"quantize": {"scheme": scheme, "group_size": 32}}
+            graftfs("export", recipe(made.folder, step), source, "--for", "mlx-lm")
+        else:
+            pack_experts(shutil.copytree(made.folder, source))
+        steps, last = [{"experts": {"keep": [3, 1]}}], quantize(GGUF, made.imatrix)
+        graftfs("export", source, plain, "--dequantize", "bf16", "--for", "transformers")
+        expected = weights_of(recipe(plain, *steps, last))
+        ours = weights_of(recipe(source, *steps, {"dequantize": "bf16"}, last))
+        assert differing(ours, expected) == []
+
+
+@pytest.mark.usefixtures("package")
+def test_python_takes_the_flag(calibrated, recipe):
+    import graftfs as package
+
+    made = calibrated("phi-3")
+    expected = weights_of(recipe(made.folder, quantize({"scheme": "mlx-q4"}, made.imatrix)))
+    with package.open(made.folder, "np", quantize="mlx-q4", imatrix=made.imatrix) as view:
+        assert view.get_tensor(FIRST).tobytes() == expected[FIRST][2]
 
 
 def test_plan_names_the_weights_without_an_entry(calibrated):
