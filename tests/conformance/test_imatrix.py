@@ -143,7 +143,7 @@ def vectors_by_stored_name(made):
 
 
 def test_entries_are_the_inputs_that_transformers_gives_the_weights(calibrated):
-    """This checks the test's own table, with its order of columns, which the next test relies on."""
+    """This checks the test's own table, and its order of columns, for the next test."""
     made = calibrated("qwen3.5-moe")
     model = transformers.AutoModelForCausalLM.from_pretrained(made.folder, dtype=torch.float32)
     seen = {}
@@ -367,7 +367,7 @@ def test_sources_in_other_forms(calibrated, recipe, tmp_path):
         else:
             pack_experts(shutil.copytree(made.folder, source))
         steps, last = [{"experts": {"keep": [3, 1]}}], quantize(GGUF, made.imatrix)
-        graftfs("export", source, plain, "--dequantize", "bf16", "--for", "transformers")
+        graftfs("export", source, plain, "--dequantize", "--for", "transformers")
         expected = weights_of(recipe(plain, *steps, last))
         ours = weights_of(recipe(source, *steps, {"dequantize": "bf16"}, last))
         assert differing(ours, expected) == []
