@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -47,9 +47,19 @@ GGML_ENCODED = [
     *(f"Q{bits}_K" for bits in range(2, 7)),
     *("IQ4_NL", "IQ4_XS", "MXFP4", "NVFP4"),
 ]
-GGML_KERNELS = [f"quantize/{each}" for each in GGML_ENCODED] + [
-    f"decode/{each}" for each in [*GGML_ENCODED, "TQ1_0", "TQ2_0", "Q1_0"]
+GGML_WEIGHTED = [each for each in GGML_ENCODED if each not in ("Q8_0", "MXFP4", "NVFP4")]
+GGML_KERNELS = [
+    *(f"quantize/{each}" for each in GGML_ENCODED),
+    *(f"imatrix/{each}" for each in GGML_WEIGHTED),
+    *(f"decode/{each}" for each in [*GGML_ENCODED, "TQ1_0", "TQ2_0", "Q1_0"]),
 ]
+# The least ratios to the reference, and the least rate of a search with importances.
+RATIO_GOALS = {
+    **{f"imatrix/{each}": 6 for each in GGML_WEIGHTED},
+    **{f"quantize/{each}": 6 for each in ("Q2_K", "Q3_K", "IQ4_NL")},
+    **{f"{side}/IQ4_XS": 10 for side in ("quantize", "imatrix")},
+}
+WEIGHTED_RATE_GOAL = 0.5
 MLX_OPTIONS: dict[str, dict[str, object]] = {
     **{f"mlx-q{bits}": {"bits": bits, "group_size": 64} for bits in (2, 3, 4, 5, 6, 8)},
     **{f"mlx-{mode}": {"mode": mode} for mode in ("mxfp4", "nvfp4", "mxfp8")},
@@ -62,7 +72,7 @@ class Row:
 
     name: str
     rate: float
-    reference_rate: float
+    reference_rate: float | None
     memcpy_rate: float
 
 
@@ -193,17 +203,38 @@ def measure(program: Path, only: str = "") -> list[Row]:
     references = reference_rates(weight, only)
     kernels = [name for name in GGML_KERNELS if re.search(only, name.partition("/")[2])]
     both = [side + name for name in kernels for side in ("", "ggml-")]
-    ours = graftfs_rates(program.resolve(), weight, ["memcpy", *references, *both])
+    # No library searches the other schemes' scales in this way, so they have no reference.
+    listed = subprocess.check_output([program.resolve(), "--benchmark_list_tests"], text=True)
+    searches = [
+        name
+        for name in re.findall(r"^imatrix/.*", listed, re.MULTILINE)
+        if name not in GGML_KERNELS and re.search(only, name.partition("/")[2])
+    ]
+    ours = graftfs_rates(program.resolve(), weight, ["memcpy", *references, *both, *searches])
     references |= {name: ours[f"ggml-{name}"] for name in kernels}
-    return [Row(name, ours[name], rate, ours["memcpy"]) for name, rate in references.items()]
+    return [
+        Row(name, ours[name], references.get(name), ours["memcpy"])
+        for name in [*references, *searches]
+    ]
+
+
+def misses(rows: list[Row]) -> Iterator[str]:
+    for row in rows:
+        goal = RATIO_GOALS.get(row.name)
+        if goal and row.reference_rate and row.rate < goal * row.reference_rate:
+            yield f"{row.name}: {row.rate / row.reference_rate:.1f}×, for a goal of {goal}×"
+        if row.name.startswith("imatrix/") and row.rate < WEIGHTED_RATE_GOAL:
+            yield f"{row.name}: {row.rate:.2f} GB/s, for a goal of {WEIGHTED_RATE_GOAL} GB/s"
 
 
 def table(rows: list[Row]) -> str:
     lines = ["| kernel | GB/s | reference, GB/s | ratio | of `memcpy` |", "|---|--:|--:|--:|--:|"]
     for row in sorted(rows, key=lambda row: row.name.partition("/")[0], reverse=True):
+        against = " | "
+        if row.reference_rate:
+            against = f"{row.reference_rate:.3f} | {row.rate / row.reference_rate:.1f}×"
         lines.append(
-            f"| {row.name} | {row.rate:.2f} | {row.reference_rate:.3f} "
-            f"| {row.rate / row.reference_rate:.1f}× | {row.rate / row.memcpy_rate:.2f}× |"
+            f"| {row.name} | {row.rate:.2f} | {against} | {row.rate / row.memcpy_rate:.2f}× |"
         )
     lines += [f"| `memcpy` | {row.memcpy_rate:.2f} | | | |" for row in rows[:1]]
     return "\n".join(lines)
@@ -214,7 +245,8 @@ def main() -> None:
     parser.add_argument("program", type=Path, help="kernel_bench, from -DGRAFTFS_BENCHMARKS=ON")
     parser.add_argument("--only", default="", metavar="REGEX", help="time only these schemes")
     arguments = parser.parse_args()
-    print(table(measure(arguments.program, arguments.only)))
+    rows = measure(arguments.program, arguments.only)
+    print(table(rows), *(f"Missed: {miss}" for miss in misses(rows)), sep="\n")
 
 
 if __name__ == "__main__":

@@ -254,10 +254,9 @@ void time_blocks(benchmark::State& state, Dtype dtype, ConstBytes weight,
   });
 }
 
-// ggml's time leaves out the widening. Its searches are so slow that some rows must do.
+// ggml's time leaves out the widening.
 void time_libggml(benchmark::State& state, Dtype dtype, ConstBytes weight,
                   const Importances& importances) {
-  weight = weight.first(kBlockSide * kRowBytes);
   const Libggml ggml;
   if (!ggml.is_there()) return state.SkipWithError(::dlerror());
   std::vector<float> values(weight.size() / 2);

@@ -27,8 +27,9 @@ bool blocks_use_importances(Dtype dtype);
 // one for each column, the blocks are whole rows. Returns false if a value is NaN or infinite, or
 // too large for the type, or if an importance is negative or not finite.
 //
-// The bytes differ only where ggml's go wrong: for FP4 scales at the ends of their range, and for
-// importances that are all zero, or whose largest is not within 2^-64 to 2^64.
+// The bytes differ only where ggml's may go wrong: for FP4 scales at the ends of their range, for
+// importances that are all zero or whose largest is not within 2^-64 to 2^64, and where so few
+// values of a sub-block matter that its fitted scale comes out negative.
 [[nodiscard]] bool encode_blocks(Dtype from, ConstBytes in, Dtype to, Bytes out,
                                  std::span<const float> importances = {});
 

@@ -167,7 +167,8 @@ bool blocks_kernel(Dtype from, ConstBytes in, Dtype to, Bytes out,
     }
     if (!load_tile(from, is_short ? spare.data() : rest.data(), tile)) return false;
     // The CPU does not foresee reads that hop between lanes.
-    for (size_t ahead = in_bytes; ahead < std::min(2 * in_bytes, rest.size()); ahead += 64) __builtin_prefetch(&rest[ahead]);
+    for (size_t ahead = in_bytes; ahead < std::min(2 * in_bytes, rest.size()); ahead += 64)
+      __builtin_prefetch(&rest[ahead]);
     if (weigher) weigher->weigh(done * kTileValues, tile);
     BlockWriter writer(is_short ? spare.data() : place.data(), lane_bytes);
     encoder.encode(to, tile, writer);

@@ -26,7 +26,7 @@ HWY_INLINE ColumnSpan sum_weights(const BlockTile& tile, size_t size, PerSubBloc
 // Numbers as multiples of one step, which is stored as F16.
 struct StepMultiples {
   HWY_INLINE Floats value(size_t i) const { return round_to<Dtype::F16>(step[0]) * multiples[i]; }
-  HWY_INLINE Words code(size_t i) const { return truncated(multiples[i]) & words(0xFF); }
+  HWY_INLINE Words code(size_t i) const { return nearest_byte(multiples[i]); }
 
   // Makes the step a `top`th of the largest number. A negative number wraps around, as in ggml.
   HWY_INLINE void divide_largest(ColumnSpan numbers, float top) {
@@ -35,8 +35,7 @@ struct StepMultiples {
     const Floats inverse = hn::IfThenElseZero(is_positive, floats(top) / most);
     step.set(0, hn::IfThenElseZero(is_positive, most) / floats(top));
     for (size_t i = 0; i < numbers.size; ++i)
-      multiples.set(i,
-                    integer_value(bits_of(inverse * numbers[i] + floats(kRounder)) & words(0xFF)));
+      multiples.set(i, integer_value(nearest_byte(inverse * numbers[i])));
   }
 
   Columns<1> step;
@@ -73,7 +72,7 @@ struct OffsetTile {
       codes.set(sub * size, size, [&](size_t i) GRAFTFS_INLINE {
         const Floats level =
             hn::IfThenElse(scale == floats(0), inverse * (x[i] - origin), (x[i] + minimum) / scale);
-        return truncated(nearest_level(level, 0, top));
+        return nearest_byte(nearest_level(level, 0, top));
       });
     }
   }
@@ -172,14 +171,13 @@ struct SymmetricTile {
       inverses.set(sub, fit.inverse);
       set_levels(sub, x, fit);
     }
-    LevelSweeper(tile.x.first(kLaneValues), tile.weights.first(kLaneValues), levels.values, 16,
-                 -half, half - 1)
-        .sweep(exact_scales);
+    sweep_levels(tile.x.first(kLaneValues), tile.weights.first(kLaneValues), 16, -half, half - 1,
+                 levels.values, exact_scales);
     for (size_t sub = 0; sub < 16; ++sub)
       exact_scales.set(sub, hn::IfThenZeroElse(inverses[sub] == floats(0), exact_scales[sub]));
   }
 
-  HWY_INLINE void set_levels(size_t sub, ColumnSpan x, const SymmetricFit& fit) {
+  HWY_INLINE void set_levels(size_t sub, ColumnSpan x, SymmetricFit fit) {
     const float own_half = half;
     for (size_t i = 0; i < 16; ++i) levels.set(16 * sub + i, fit.level(x[i], own_half));
   }
@@ -190,8 +188,8 @@ struct SymmetricTile {
       const Floats scale = scales.value(first / 16);
       codes.set(first, 16, [&](size_t i) GRAFTFS_INLINE {
         const Floats level = nearest_level(tile.x[first + i] / scale, -own_half, own_half - 1);
-        return truncated(hn::IfThenElse(scale == floats(0), levels[first + i], level) +
-                         floats(own_half));
+        return nearest_byte(hn::IfThenElse(scale == floats(0), levels[first + i], level) +
+                            floats(own_half));
       });
     }
   }
@@ -241,7 +239,7 @@ inline HWY_NOINLINE void encode_q3_k_blocks(Dtype /*dtype*/, BlockTile& tile, Bl
   TileCodes scale_codes;
   scale_codes.set(0, 16, [&](size_t sub) GRAFTFS_INLINE {
     blocks.scales.multiples.set(sub, fit.level(exact[sub], 32));
-    return truncated(blocks.scales.multiples[sub] + floats(32));
+    return nearest_byte(blocks.scales.multiples[sub] + floats(32));
   });
   blocks.choose_codes(tile);
   put_single_bits(blocks.codes, 2, out);

@@ -43,16 +43,31 @@ class RangeFitter {
     start(search.squares_errors);
   }
 
-  // Proposes a fit that spreads the values over `range` levels. Meanwhile it judges the proposal of
-  // `other`, since the sums of either alone would leave the CPU waiting.
-  template <bool kSquaresErrors>
-  HWY_INLINE void propose(float range, RangeFitter& other) {
+  // A round has four steps. This one spreads the values over `range` levels.
+  HWY_INLINE void aim(float range) {
     const Floats origin = best_.offset, inverse = floats(range) / (most_ - origin);
+    proposed_.origin = origin;
+    proposed_.inverse = inverse;
+    // The least and the largest value tell how much care the rounding needs.
+    const Floats low = magnitude_of(inverse * (least_ - origin) - floats(top_ / 2));
+    const Floats high = magnitude_of(inverse * (most_ - origin) - floats(top_ / 2));
+    const auto all_within = [&](float reach) GRAFTFS_INLINE {
+      return hn::AllTrue(FloatTag(), hn::And(low < floats(reach), high < floats(reach)));
+    };
+    is_in_bounds_ = all_within(top_ / 2 + 0.5F);
+    is_roundable_ = all_within(0x1p21F);
+  }
+
+  // Chooses the levels, and sums them. Meanwhile it sums the errors of the proposal of `other`,
+  // since the sums of either alone would leave the CPU waiting.
+  template <bool kSquaresErrors>
+  HWY_INLINE void sum_beside(RangeFitter& other) {
+    const Floats origin = proposed_.origin, inverse = proposed_.inverse;
     const Floats other_scale = other.proposed_.scale, other_offset = other.proposed_.offset;
     const ColumnSpan x = x_, weights = weights_, other_x = other.x_, other_weights = other.weights_;
     const float top = top_;
     Floats sum_l = floats(0), sum_ll = floats(0), sum_lx = floats(0), error = floats(0);
-    const auto add_levels = [&](const auto& level_of) GRAFTFS_INLINE {
+    const auto sum = [&](const auto& level_of) GRAFTFS_INLINE {
       for (size_t i = 0; i < x.size; ++i) {
         const Floats level = level_of(inverse * (x[i] - origin)), weighted = weights[i] * level;
         sum_l += weighted;
@@ -63,27 +78,35 @@ class RangeFitter {
         levels_.set(i, level);
       }
     };
-    // The least and the largest value tell how much care the rounding needs.
-    const auto off_centre = [&](Floats value) GRAFTFS_INLINE {
-      return magnitude_of(inverse * (value - origin) - floats(top / 2));
-    };
-    const auto all_within = [&](float reach) GRAFTFS_INLINE {
-      return hn::AllTrue(FloatTag(), hn::And(off_centre(least_) < floats(reach), off_centre(most_) < floats(reach)));
-    };
-    if (all_within(top / 2 + 0.5F))
-      add_levels([](Floats value) GRAFTFS_INLINE { return nearest_whole(value); });
-    else if (all_within(0x1p21F))
-      add_levels([top](Floats value) GRAFTFS_INLINE { return nearest_whole(clamped(value, 0, top)); });
+    if (is_in_bounds_)
+      sum([](Floats value) GRAFTFS_INLINE { return nearest_whole(value); });
+    else if (is_roundable_)
+      sum([top](Floats value) GRAFTFS_INLINE { return nearest_whole(clamped(value, 0, top)); });
     else
-      add_levels([top](Floats value) GRAFTFS_INLINE { return nearest_level(value, 0, top); });
-    determinant_ = sum_w_ * sum_ll - sum_l * sum_l;
-    const Floats offset = (sum_ll * sum_x_ - sum_l * sum_lx) / determinant_;
+      sum([top](Floats value) GRAFTFS_INLINE { return nearest_level(value, 0, top); });
+    sum_l_ = sum_l;
+    sum_ll_ = sum_ll;
+    sum_lx_ = sum_lx;
+    other.error_ = error;
+  }
+
+  HWY_INLINE void propose() {
+    determinant_ = sum_w_ * sum_ll_ - sum_l_ * sum_l_;
+    const Floats offset = (sum_ll_ * sum_x_ - sum_l_ * sum_lx_) / determinant_;
     // ggml allows no positive offsets.
     const auto is_positive = offset > floats(0);
-    const Floats scale = hn::IfThenElse(is_positive, sum_lx, sum_w_ * sum_lx - sum_x_ * sum_l) /
-                         hn::IfThenElse(is_positive, sum_ll, determinant_);
-    proposed_ = {scale, hn::IfThenZeroElse(is_positive, offset), inverse, origin};
-    other.judge(error);
+    proposed_.offset = hn::IfThenZeroElse(is_positive, offset);
+    proposed_.scale = hn::IfThenElse(is_positive, sum_lx_ / sum_ll_,
+                                     (sum_w_ * sum_lx_ - sum_x_ * sum_l_) / determinant_);
+  }
+
+  HWY_INLINE void judge() {
+    const auto wins = hn::And(determinant_ > floats(0), error_ < least_error_);
+    least_error_ = hn::IfThenElse(wins, error_, least_error_);
+    best_ = {hn::IfThenElse(wins, proposed_.scale, best_.scale),
+             hn::IfThenElse(wins, proposed_.offset, best_.offset),
+             hn::IfThenElse(wins, proposed_.inverse, best_.inverse),
+             hn::IfThenElse(wins, proposed_.origin, best_.origin)};
   }
 
   HWY_INLINE void copy_best(size_t sub, RangeFits& fits) const {
@@ -123,42 +146,41 @@ class RangeFitter {
     best_ = {scale, least, inverse, least};
   }
 
-  HWY_INLINE void judge(Floats error) {
-    const auto wins = hn::And(determinant_ > floats(0), error < least_error_);
-    least_error_ = hn::IfThenElse(wins, error, least_error_);
-    best_ = {hn::IfThenElse(wins, proposed_.scale, best_.scale),
-             hn::IfThenElse(wins, proposed_.offset, best_.offset),
-             hn::IfThenElse(wins, proposed_.inverse, best_.inverse),
-             hn::IfThenElse(wins, proposed_.origin, best_.origin)};
-  }
-
   ColumnSpan x_, weights_;
   float top_;
   Columns<32> levels_;
-  Floats least_, most_, sum_w_, sum_x_, least_error_, determinant_;
+  Floats least_, most_, sum_w_, sum_x_, least_error_;
+  // These belong to the proposal.
+  Floats sum_l_, sum_ll_, sum_lx_, determinant_, error_;
+  bool is_in_bounds_ = false, is_roundable_ = false;
   RangeFit best_, proposed_;
 };
 
-// Four sub-blocks take turns, so that each one's divisions end before their results are needed.
+// Two teams of four sub-blocks take turns, so that their divisions overlap.
 inline HWY_NOINLINE void fit_ranges(const BlockTile& tile, const RangeSearch& search,
                                     RangeFits& fits) {
-  for (size_t first = 0; first < kLaneValues / search.size; first += 4) {
-    RangeFitter fitters[] = {{tile, first, search},
-                             {tile, first + 1, search},
-                             {tile, first + 2, search},
-                             {tile, first + 3, search}};
-    // The last two turns are only for judging.
-    for (int turn = 0; turn < 4 * search.rounds + 2; ++turn) {
-      const int round = turn / 4;
+  for (size_t first = 0; first < kLaneValues / search.size; first += 8) {
+    RangeFitter fitters[] = {{tile, first, search},     {tile, first + 1, search},
+                             {tile, first + 2, search}, {tile, first + 3, search},
+                             {tile, first + 4, search}, {tile, first + 5, search},
+                             {tile, first + 6, search}, {tile, first + 7, search}};
+    // The last turn is only for judging.
+    for (int turn = 0; turn <= 2 * search.rounds; ++turn) {
+      const int round = turn / 2;
       const float range =
           search.first_stretch + search.stretch_step * static_cast<float>(round) + search.top;
-      RangeFitter &fitter = fitters[turn % 4], &other = fitters[(turn + 2) % 4];
-      if (search.squares_errors)
-        fitter.propose<true>(range, other);
-      else
-        fitter.propose<false>(range, other);
+      RangeFitter *team = fitters + turn % 2 * 4, *others = fitters + (turn + 1) % 2 * 4;
+      for (size_t i = 0; i < 4; ++i) team[i].aim(range);
+      for (size_t i = 0; i < 4; ++i) {
+        if (search.squares_errors)
+          team[i].sum_beside<true>(others[i]);
+        else
+          team[i].sum_beside<false>(others[i]);
+      }
+      for (size_t i = 0; i < 4; ++i) others[i].judge();
+      for (size_t i = 0; i < 4; ++i) team[i].propose();
     }
-    for (size_t i = 0; i < 4; ++i) fitters[i].copy_best(first + i, fits);
+    for (size_t i = 0; i < 8; ++i) fitters[i].copy_best(first + i, fits);
   }
 }
 

@@ -10,6 +10,7 @@
 #endif
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "codec/kernels/sub_blocks-inl.h"
@@ -17,8 +18,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace graftfs::HWY_NAMESPACE {
 
-// Adding this leaves the nearest integer in the low bits.
-inline constexpr float kRounder = 0x1.8p23F;
 // The searches here take anything smaller for zero.
 inline constexpr float kNegligible = 1e-15F;
 // Highway's emulation of rounding misses near a half.
@@ -32,7 +31,8 @@ HWY_INLINE Floats nearest_whole(Floats value) {
 // For bounds that are not negative. It compares bits, which leaves the CPU's adders free.
 HWY_INLINE Floats clamped(Floats value, float least, float most) {
   const auto as_ints = [](Floats lanes) GRAFTFS_INLINE { return hn::BitCast(IntTag(), lanes); };
-  return hn::BitCast(FloatTag(), hn::Clamp(as_ints(value), as_ints(floats(least)), as_ints(floats(most))));
+  return hn::BitCast(FloatTag(),
+                     hn::Clamp(as_ints(value), as_ints(floats(least)), as_ints(floats(most))));
 }
 
 // The nearest integer within bounds. Like ggml, it reads only the sum's fraction, which decides the
@@ -40,16 +40,15 @@ HWY_INLINE Floats clamped(Floats value, float least, float most) {
 HWY_INLINE Floats nearest_level(Floats value, float least, float most) {
   const Words sum = bits_of(value + floats(kRounder));
   const Floats wrapped = from_bits(hn::OrAnd(bits_of(floats(0x1p23F)), sum, words(0x7FFFFF)));
-  return clamped(wrapped, kRounder + least, kRounder + most) -
-         floats(kRounder);
+  return clamped(wrapped, kRounder + least, kRounder + most) - floats(kRounder);
 }
 
 // Values are about scale * level, with levels from -half to half - 1.
 struct SymmetricFit {
   // A negligible sub-block has an inverse of 0, and the least level throughout.
   HWY_INLINE Floats level(Floats value, float half) const {
-    return hn::IfThenElse(inverse == floats(0), floats(-half),
-                          nearest_level(inverse * value, -half, half - 1));
+    const Floats most = hn::IfThenElse(inverse == floats(0), floats(-half), floats(half - 1));
+    return nearest_whole(hn::Clamp(inverse * value, floats(-half), most));
   }
 
   Floats scale, inverse;
@@ -131,95 +130,77 @@ inline HWY_NOINLINE SymmetricFit fit_symmetric(ColumnSpan x, ColumnSpan weights,
   return SymmetricFitter(x, weights, half).fit();
 }
 
-// Moves one level at a time while that improves the fit, in up to five sweeps over each sub-block.
-// A sub-block's steps wait on each other, so all the sub-blocks take turns.
-class LevelSweeper {
- public:
-  // The levels, from `least` to `most`, are changed where they are.
-  HWY_INLINE LevelSweeper(ColumnSpan x, ColumnSpan weights, float* levels, size_t size, float least,
-                          float most)
-      : x_(x), weights_(weights), levels_(levels), size_(size), least_(least), most_(most) {}
+// Moves single levels, from `least` to `most`, while that improves the fit, in up to five sweeps
+// over each sub-block of `size` values. Gives the sub-blocks' scales.
+inline HWY_NOINLINE void sweep_levels(ColumnSpan x, ColumnSpan weights, size_t size, float least,
+                                      float most, float* level_lanes, PerSubBlock& scales) {
+  const size_t count = x.size / size;
+  const ColumnSpan levels{level_lanes, x.size};
+  const Floats zero = floats(0);
+  // ggml tests the sum of the others' squares only if no level is negative.
+  const Floats least_ll = floats(least == 0 ? 0 : -std::numeric_limits<float>::infinity());
+  PerSubBlock sums_lx, sums_ll, others_lx, others_ll, proposed;
+  size_t settles_at[kLaneValues / 16];
 
-  // Gives each sub-block's scale.
-  HWY_NOINLINE void sweep(PerSubBlock& scales) {
-    const size_t count = x_.size / size_;
-    size_t settles_at[kLaneValues / 16];
-    for (size_t sub = 0; sub < count; ++sub) {
-      start(sub);
-      settles_at[sub] = size_;
+  for (size_t sub = 0; sub < count; ++sub) {
+    Floats sum_lx = zero, sum_ll = zero;
+    for (size_t i = sub * size; i < (sub + 1) * size; ++i) {
+      sum_lx += weights[i] * x[i] * levels[i];
+      sum_ll += weights[i] * levels[i] * levels[i];
     }
-    // A sub-block has settled once each place has had a turn since its last move. Sets of
-    // sub-blocks, as bits, spare the CPU branches that it could not predict.
-    uint32_t unsettled = (1U << count) - 1;
-    for (size_t step = 0; step < 5 * size_ && unsettled != 0; ++step) {
-      const size_t place = step % size_;
-      uint32_t movable = 0;
-      for (uint32_t left = std::exchange(unsettled, 0); left != 0; left &= left - 1) {
-        const size_t sub = std::countr_zero(left);
-        unsettled |= uint32_t{step < settles_at[sub]} << sub;
-        movable |= uint32_t{propose(sub, sub * size_ + place)} << sub;
+    sums_lx.set(sub, sum_lx);
+    sums_ll.set(sub, sum_ll);
+    settles_at[sub] = size;
+  }
+  // A sub-block has settled once each place has had a turn since its last move. Its steps wait on
+  // each other, so the sub-blocks take turns. Sets of them, as bits, spare the CPU branches that it
+  // could not predict.
+  uint32_t unsettled = (1U << count) - 1;
+  for (size_t step = 0; step < 5 * size && unsettled != 0; ++step) {
+    const size_t place = step % size;
+    const auto for_each_of = [&](uint32_t set, const auto& body) GRAFTFS_INLINE {
+      for (; set != 0; set &= set - 1) {
+        const size_t sub = std::countr_zero(set);
+        body(sub, sub * size + place);
       }
-      for (; movable != 0; movable &= movable - 1) {
-        const size_t sub = std::countr_zero(movable);
-        const size_t if_moved = size_t{judge(sub, sub * size_ + place)} * (step + size_);
-        settles_at[sub] = std::max(settles_at[sub], if_moved);
-      }
-    }
-    for (size_t sub = 0; sub < count; ++sub)
-      scales.set(sub, hn::IfThenElseZero(sums_ll_[sub] > floats(0), sums_lx_[sub] / sums_ll_[sub]));
+    };
+    for_each_of(unsettled, [&](size_t sub, size_t i) GRAFTFS_INLINE {
+      const Floats other_lx = sums_lx[sub] - weights[i] * x[i] * levels[i];
+      const Floats other_ll = sums_ll[sub] - weights[i] * levels[i] * levels[i];
+      proposed.set(sub, x[i] * other_ll / other_lx);
+      others_lx.set(sub, other_lx);
+      others_ll.set(sub, other_ll);
+    });
+    uint32_t movable = 0;
+    for_each_of(std::exchange(unsettled, 0), [&](size_t sub, size_t i) GRAFTFS_INLINE {
+      const Floats level = nearest_level(proposed[sub], least, most);
+      proposed.set(sub, level);
+      const auto moves = hn::AndNot(level == levels[i], others_lx[sub] > zero);
+      movable |= uint32_t{!hn::AllFalse(FloatTag(), moves)} << sub;
+      // A last turn to spare saves the next step from waiting for this one.
+      unsettled |= uint32_t{step < settles_at[sub]} << sub;
+    });
+    for_each_of(movable, [&](size_t sub, size_t i) GRAFTFS_INLINE {
+      const Floats old = levels[i], level = proposed[sub];
+      const Floats sum_lx = sums_lx[sub], lx = others_lx[sub] + weights[i] * x[i] * level;
+      const Floats sum_ll = sums_ll[sub], ll = others_ll[sub] + weights[i] * level * level;
+      const auto has_fit =
+          hn::And(hn::And(others_lx[sub] > zero, others_ll[sub] > least_ll), ll > zero);
+      const auto wins =
+          hn::And(hn::AndNot(level == old, has_fit), lx * lx * sum_ll > sum_lx * sum_lx * ll);
+      store_aligned(hn::IfThenElse(wins, level, old), level_lanes + i * kLanes);
+      sums_lx.set(sub, hn::IfThenElse(wins, lx, sum_lx));
+      sums_ll.set(sub, hn::IfThenElse(wins, ll, sum_ll));
+      const size_t has_moved = hn::AllFalse(FloatTag(), wins) ? 0 : 1;
+      settles_at[sub] = std::max(settles_at[sub], has_moved * (step + size));
+    });
   }
+  for (size_t sub = 0; sub < count; ++sub)
+    scales.set(sub, hn::IfThenElseZero(sums_ll[sub] > zero, sums_lx[sub] / sums_ll[sub]));
+}
 
- private:
-  
-
-  HWY_INLINE Floats level_at(size_t i) const { return load_aligned(levels_ + i * kLanes); }
-
-  HWY_INLINE void start(size_t sub) {
-    Floats sum_lx = floats(0), sum_ll = floats(0);
-    for (size_t i = sub * size_; i < (sub + 1) * size_; ++i) {
-      sum_lx += weights_[i] * x_[i] * level_at(i);
-      sum_ll += weights_[i] * level_at(i) * level_at(i);
-    }
-    sums_lx_.set(sub, sum_lx);
-    sums_ll_.set(sub, sum_ll);
-  }
-
-  // Fits the other values, and returns whether that fit gives this one another level in any lane.
-  HWY_INLINE bool propose(size_t sub, size_t i) {
-    const Floats old = level_at(i), weight = weights_[i];
-    const Floats other_lx = sums_lx_[sub] - weight * x_[i] * old;
-    const Floats other_ll = sums_ll_[sub] - weight * old * old;
-    auto has_fit = other_lx > floats(0);
-    if (least_ == 0) has_fit = hn::And(has_fit, other_ll > floats(0));
-    const Floats level =
-        hn::IfThenElse(has_fit, nearest_level(x_[i] * other_ll / other_lx, least_, most_), old);
-    others_lx_.set(sub, other_lx);
-    others_ll_.set(sub, other_ll);
-    proposed_.set(sub, level);
-    return !hn::AllTrue(FloatTag(), level == old);
-  }
-
-  // Returns whether any lane took its proposal.
-  HWY_INLINE bool judge(size_t sub, size_t i) {
-    const Floats old = level_at(i), level = proposed_[sub];
-    const Floats sum_lx = sums_lx_[sub], lx = others_lx_[sub] + weights_[i] * x_[i] * level;
-    const Floats sum_ll = sums_ll_[sub], ll = others_ll_[sub] + weights_[i] * level * level;
-    const auto wins =
-        hn::And(hn::AndNot(level == old, ll > floats(0)), lx * lx * sum_ll > sum_lx * sum_lx * ll);
-    store_aligned(hn::IfThenElse(wins, level, old), levels_ + i * kLanes);
-    sums_lx_.set(sub, hn::IfThenElse(wins, lx, sum_lx));
-    sums_ll_.set(sub, hn::IfThenElse(wins, ll, sum_ll));
-    return !hn::AllFalse(FloatTag(), wins);
-  }
-
-  ColumnSpan x_, weights_;
-  float* levels_;
-  size_t size_;
-  float least_, most_;
-  PerSubBlock sums_lx_, sums_ll_, others_lx_, others_ll_, proposed_;
-};
-
-// Gives numbers that are not negative their multiples, up to `top`, of the step that it returns.
+// Gives numbers their multiples, up to `top`, of the step that it returns. A negative one gets 0.
+// In ggml it wraps around, which spoils the whole block.
 inline HWY_NOINLINE Floats fit_positive(ColumnSpan x, ColumnSpan weights, float top,
                                         PerSubBlock& multiples) {
   const Floats most = range_of(x).most;
@@ -239,7 +220,7 @@ inline HWY_NOINLINE Floats fit_positive(ColumnSpan x, ColumnSpan weights, float 
   best = hn::IfThenZeroElse(most < floats(kNegligible), best);
   for (size_t i = 0; i < x.size; ++i) multiples.set(i, nearest_level(best * x[i], 0, top));
   PerSubBlock steps;
-  LevelSweeper(x, weights, multiples.values, x.size, 0, top).sweep(steps);
+  sweep_levels(x, weights, x.size, 0, top, multiples.values, steps);
   return steps[0];
 }
 

@@ -47,7 +47,7 @@ inline HWY_NOINLINE void encode_q8_0_blocks(Dtype /*dtype*/, BlockTile& tile, Bl
     set_codes_by_scale(x, scale, codes, [](Floats value, Floats inverse) GRAFTFS_INLINE {
       // Just under a half, so that the sum rounds up only from a half on.
       const Floats scaled = value * inverse;
-      return truncated(scaled + hn::CopySignToAbs(floats(0x1.fffffep-2F), scaled)) & words(0xFF);
+      return truncated_byte(scaled + hn::CopySignToAbs(floats(0x1.fffffep-2F), scaled));
     });
     out.put_half(scale);
     codes.pack(0, 32, 0, 8, out);
@@ -63,13 +63,13 @@ inline HWY_NOINLINE void encode_blocks_around_zero(Dtype dtype, BlockTile& tile,
     if (tile.has_importances) {
       const SymmetricFit fit = fit_symmetric(x, tile.weights.sub_block(block, 32), half);
       codes.set(0, 32, [&](size_t i) GRAFTFS_INLINE {
-        return truncated(fit.level(x[i], half) + floats(half));
+        return nearest_byte(fit.level(x[i], half) + floats(half));
       });
       out.put_half(fit.scale);
     } else {
       const Floats scale = extreme_of(x) / floats(-half);
       set_codes_by_scale(x, scale, codes, [=](Floats value, Floats inverse) GRAFTFS_INLINE {
-        return truncated(hn::Min(value * inverse + floats(half + 0.5F), floats(2 * half - 1)));
+        return truncated_byte(hn::Min(value * inverse + floats(half + 0.5F), floats(2 * half - 1)));
       });
       out.put_half(scale);
     }
@@ -87,14 +87,14 @@ inline HWY_NOINLINE void encode_blocks_from_least(Dtype dtype, BlockTile& tile, 
     const ColumnSpan x = tile.x.sub_block(block, 32);
     if (tile.has_importances) {
       codes.set(0, 32, [&](size_t i) GRAFTFS_INLINE {
-        return truncated(
+        return nearest_byte(
             nearest_level(fits.inverses[block] * (x[i] - fits.origins[block]), 0, top));
       });
     } else {
       const ValueRange range = signed_range_of(x);
       const Floats scale = magnitude_of(range.most - range.least) / floats(top);
       set_codes_by_scale(x, scale, codes, [&](Floats value, Floats inverse) GRAFTFS_INLINE {
-        return truncated((value - range.least) * inverse + floats(0.5F));
+        return truncated_byte((value - range.least) * inverse + floats(0.5F));
       });
       fits.scales.set(block, scale);
       fits.offsets.set(block, range.least);

@@ -125,9 +125,15 @@ HWY_INLINE Floats reciprocal_or_zero(Floats values) {
   return hn::IfThenZeroElse(values == floats(0), floats(1) / values);
 }
 
-HWY_INLINE Words truncated(Floats values) {
-  return hn::BitCast(WordTag(), hn::ConvertTo(IntTag(), values));
+// Adding this leaves the nearest integer in the low bits.
+inline constexpr float kRounder = 0x1.8p23F;
+
+// The low byte of the nearest integer. Highway's conversion also saturates, which takes longer.
+HWY_INLINE Words nearest_byte(Floats values) {
+  return bits_of(values + floats(kRounder)) & words(0xFF);
 }
+
+HWY_INLINE Words truncated_byte(Floats values) { return nearest_byte(hn::Trunc(values)); }
 
 // Where each lane's bytes start.
 using LaneStarts = std::array<const std::byte*, kLanes>;
@@ -267,8 +273,8 @@ class TileCodes {
  public:
   // `code_of(i)` gives the codes at place `first` + i.
   HWY_INLINE void set(size_t first, size_t count, const auto& code_of) {
-    for (size_t i = 0; i < count; i += 4)
-      hn::Store(four_bytes(i, code_of), WordTag(), fours_[(first + i) / 4]);
+    for (size_t word = 0; word < count / 4; ++word)
+      hn::Store(four_bytes(4 * word, code_of), WordTag(), fours_[first / 4 + word]);
   }
 
   // Makes the first `count` codes of some lanes zero.

@@ -45,15 +45,37 @@ struct Iq4Pair {
   Floats low, high, bound;
 };
 
-// The code of the nearest level. That of a NaN is the last.
-HWY_INLINE Words nearest_iq4(Floats value) {
-  // The bound above code c lies between c + 0.14 and c + 0.86 on this line, so the line gives the
-  // right code or the one below.
-  const Floats capped = hn::IfThenElse(value < floats(96), value, floats(96));
-  const Words code = truncated(hn::Max(capped * floats(0.072F) + floats(7.875F), floats(0)));
-  const auto stays = hn::RebindMask(WordTag(), value < Iq4Pair(code).bound);
-  return code + hn::IfThenZeroElse(stays, words(1));
-}
+// The codes of the levels that are nearest to 32 values. That of a NaN is the last.
+class Iq4Codes {
+ public:
+  // A CPU has room for few operations that wait on others, so several short loops beat a long one.
+  HWY_INLINE void choose(const auto& value_of) {
+    Columns<32> values;
+    for (size_t i = 0; i < 32; ++i) values.set(i, value_of(i));
+    choose_for(values);
+  }
+
+  HWY_INLINE Words operator[](size_t i) const { return bits_of(codes_[i]); }
+
+ private:
+  HWY_NOINLINE void choose_for(const Columns<32>& values) {
+    for (size_t i = 0; i < 32; ++i) {
+      // The bound above code c lies between c - 0.36 and c + 0.36 on this line, so the line gives
+      // the right code or the one below.
+      const Floats line = values[i] * floats(0.072F) + floats(7.375F);
+      const Floats guess = clamped(hn::IfThenElse(values[i] < floats(96), line, floats(14)), 0, 14);
+      codes_.set(i, from_bits(nearest_byte(guess)));
+    }
+    for (size_t i = 0; i < 32; ++i) {
+      const Words guess = (*this)[i];
+      const Floats carry =
+          hn::IfThenZeroElse(values[i] < Iq4Pair(guess).bound, from_bits(words(1)));
+      codes_.set(i, from_bits(guess + bits_of(carry)));
+    }
+  }
+
+  Columns<32> codes_;
+};
 
 // Puts the extreme value at 127, and then at each level from -134 to -120.
 HWY_INLINE Floats fit_iq4_scale(ColumnSpan x, ColumnSpan weights) {
@@ -63,8 +85,10 @@ HWY_INLINE Floats fit_iq4_scale(ColumnSpan x, ColumnSpan weights) {
   };
   const Floats first_inverse = floats(1) / (extreme / floats(127));
   Floats first_lx = floats(0), first_ll = floats(0);
+  Iq4Codes codes;
+  codes.choose([&](size_t i) GRAFTFS_INLINE { return first_inverse * x[i]; });
   for (size_t i = 0; i < 32; ++i) {
-    const Floats level = level_of_code(kIq4Levels, nearest_iq4(first_inverse * x[i]));
+    const Floats level = level_of_code(kIq4Levels, codes[i]);
     first_lx += weights[i] * level * x[i];
     first_ll += weights[i] * level * level;
   }
@@ -75,8 +99,9 @@ HWY_INLINE Floats fit_iq4_scale(ColumnSpan x, ColumnSpan weights) {
   // two terms to each sum.
   const Floats widest = inverse_for(-134), narrowest = inverse_for(-120);
   Columns<32> bounds, low_lx, low_ll, high_lx, high_ll;
+  codes.choose([&](size_t i) GRAFTFS_INLINE { return hn::Min(widest * x[i], narrowest * x[i]); });
   for (size_t i = 0; i < 32; ++i) {
-    const Iq4Pair pair(nearest_iq4(hn::Min(widest * x[i], narrowest * x[i])));
+    const Iq4Pair pair(codes[i]);
     const Floats value = x[i], low = weights[i] * pair.low, high = weights[i] * pair.high;
     bounds.set(i, pair.bound);
     low_lx.set(i, low * value);
@@ -114,7 +139,7 @@ HWY_INLINE void round_and_put_iq4_scales(PerSubBlock& scales, BlockWriter& out) 
   Words high = words(0), low = words(0);
   for (int sub = 0; sub < 8; ++sub) {
     const Floats multiple = nearest_level(inverse * scales[sub], -32, 31);
-    const Words code = truncated(multiple + floats(32));
+    const Words code = nearest_byte(multiple + floats(32));
     high |= hn::ShiftLeftSame(hn::ShiftRight<4>(code), 2 * sub);
     low |= hn::ShiftLeftSame(code & words(15), 4 * sub);
     scales.set(sub, step * multiple);
@@ -134,7 +159,9 @@ inline HWY_NOINLINE void encode_iq4_blocks(Dtype dtype, BlockTile& tile, BlockWr
   for (size_t sub = 0; sub < 8; ++sub) {
     const ColumnSpan x = tile.x.sub_block(sub, 32);
     const Floats inverse = reciprocal_or_zero(scales[sub]);
-    codes.set(0, 32, [&](size_t i) GRAFTFS_INLINE { return nearest_iq4(inverse * x[i]); });
+    Iq4Codes chosen;
+    chosen.choose([&](size_t i) GRAFTFS_INLINE { return inverse * x[i]; });
+    codes.set(0, 32, [&](size_t i) GRAFTFS_INLINE { return chosen[i]; });
     if (dtype == Dtype::IQ4_NL) out.put_half(scales[sub]);
     codes.pack(0, 16, 0, 4, out);
   }
@@ -163,7 +190,7 @@ inline HWY_NOINLINE void encode_fp4_blocks(Dtype dtype, BlockTile& tile, BlockWr
     Columns<1> scale;
     uint8_t stored[kLanes];
     scale.set(0, largest_of(x));
- if (!is_mx) out.expect_below(scale[0] / floats(6), 464);  // It would round past 448.
+    if (!is_mx) out.expect_below(scale[0] / floats(6), 464);  // It would round past 448.
     for (size_t lane = 0; lane < kLanes; ++lane) {
       float& own = scale.values[lane];
       stored[lane] = is_mx ? mxfp4_scale(own) : nvfp4_scale(own);
@@ -180,7 +207,7 @@ inline HWY_NOINLINE void encode_fp4_blocks(Dtype dtype, BlockTile& tile, BlockWr
         code = hn::IfThenElse(error < least, floats(static_cast<float>(other)) + sign, code);
         least = hn::Min(least, error);
       }
-      return truncated(code);
+      return nearest_byte(code);
     });
     for (size_t n = 0; (sub + 1) % in_block == 0 && n < in_block; ++n)
       codes.pack(n * size, size / 2, 0, 4, out);
@@ -191,7 +218,8 @@ inline HWY_NOINLINE void encode_fp4_blocks(Dtype dtype, BlockTile& tile, BlockWr
 inline HWY_NOINLINE void encode_fp8_values(Dtype /*dtype*/, BlockTile& tile, BlockWriter& out) {
   out.expect_below(largest_of(tile.x.first(kLaneValues)), std::nextafter(464.0F, 480.0F));
   TileCodes codes;
-  codes.set(0, kLaneValues, [&](size_t i) GRAFTFS_INLINE { return e4m3_code(tile.x[i]) & words(0xFF); });
+  codes.set(0, kLaneValues,
+            [&](size_t i) GRAFTFS_INLINE { return e4m3_code(tile.x[i]) & words(0xFF); });
   codes.pack(0, kLaneValues, 0, 8, out);
 }
 

@@ -3,6 +3,7 @@
 #include <functional>
 #include <random>
 
+#include "base/error.h"
 #include "codec/arithmetic.h"
 #include "tests/codec/numbers.h"
 #include "tests/codec/targets.h"
@@ -56,6 +57,13 @@ Values awkward_weights(Dtype dtype) {
   return values;
 }
 
+Values ordinary_weights(size_t count) {
+  std::mt19937 random(17);
+  Values values(count);
+  for (float& value : values) value = std::normal_distribution<float>(0, 0.02F)(random);
+  return values;
+}
+
 // Importances of several kinds, which change every 256 columns.
 Values awkward_importances(size_t columns) {
   std::mt19937 random(34);
@@ -69,8 +77,7 @@ Values awkward_importances(size_t columns) {
       [&](size_t) { return 1.0F; },
       [&](size_t) { return 1e-30F * spread(5); },
       [&](size_t) { return 1e16F * spread(1); },
-      [&](size_t) { return 0.0F; },
-      [&](size_t) { return random() % 16 == 0 ? spread(1) : 0; }};
+      [&](size_t) { return 0.0F; }};
   Values importances;
   for (size_t i = 0; i < columns; ++i) importances.push_back(kinds[i / 256 % std::size(kinds)](i));
   return importances;
@@ -133,25 +140,60 @@ TEST_F(AgainstLibggml, EveryTargetEncodesTheSameBytes) {
 }
 
 TEST_F(AgainstLibggml, EveryTargetEncodesTheSameBytesWithImportances) {
+  struct Rows {
+    Dtype dtype;
+    size_t columns;
+  };
   for (const Dtype to : kEncodedTypes) {
-    if (!blocks_use_importances(to)) continue;
-    for (const auto& [from, columns] :
-         {std::pair{Dtype::F32, 2048}, {Dtype::BF16, 576}, {Dtype::F16, 32}, {Dtype::BF16, 768}}) {
-      if (columns % dtype_block(to) != 0) continue;
-      Values exact = awkward_weights(to);
-      exact.resize(exact.size() / columns * columns);
-      Blob in(exact.size() * dtype_width(from));
-      ASSERT_TRUE(narrow(exact, from, in));
-      widen(from, in, exact);
-      const Values importances = awkward_importances(columns);
+    const Values drawn = awkward_weights(to);
+    // Rows of 576 end within a lane, and rows of 32 do so several times.
+    const bool is_small = dtype_block(to) == 32;
+    for (const Rows rows : {Rows{Dtype::F32, 1792}, Rows{Dtype::BF16, is_small ? 576U : 768U},
+                            Rows{Dtype::F16, dtype_block(to)}}) {
+      if (rows.dtype != Dtype::F32 && (to == Dtype::IQ4_XS || !blocks_use_importances(to)))
+        continue;
+      Values exact(drawn.size() / rows.columns * rows.columns);
+      Blob in(exact.size() * dtype_width(rows.dtype));
+      ASSERT_TRUE(narrow(std::span(drawn).first(exact.size()), rows.dtype, in));
+      widen(rows.dtype, in, exact);
+      const Values importances = awkward_importances(rows.columns);
       const Blob expected = ggml.quantize(to, exact, importances);
-      on_every_target([&, from = from, columns = columns] {
-        EXPECT_EQ(
-            first_other_block(to, encoded(from, in, to, importances).value_or(Blob(1)), expected),
-            exact.size() / dtype_block(to))
-            << dtype_name(from) << " to " << dtype_name(to) << " in rows of " << columns;
+      on_every_target([&] {
+        EXPECT_EQ(first_other_block(to, encoded(rows.dtype, in, to, importances).value(), expected),
+                  exact.size() / dtype_block(to))
+            << dtype_name(rows.dtype) << " to " << dtype_name(to) << " in rows of " << rows.columns;
       });
     }
+  }
+}
+
+// A sub-block in which one value matters can be fitted with a negative scale, which ggml wraps.
+TEST_F(AgainstLibggml, SparseImportancesSpoilNoBlock) {
+  const Values values = ordinary_weights(600 * 256);
+  std::mt19937 random(35);
+  Values importances(values.size());
+  for (float& importance : importances)
+    importance = random() % 12 == 0 ? std::lognormal_distribution<float>()(random) : 0;
+  for (const Dtype to : {Dtype::Q4_K, Dtype::Q5_K}) {
+    const auto spoiled_blocks = [&](const Blob& blocks) {
+      Values again(values.size());
+      ggml.dequantize(to, blocks, again);
+      int spoiled = 0;
+      for (size_t first = 0; first < values.size(); first += 256) {
+        double error = 0, size = 0;
+        for (size_t i = first; i < first + 256; ++i) {
+          error += importances[i] * std::pow(again[i] - values[i], 2);
+          size += importances[i] * std::pow(values[i], 2);
+        }
+        spoiled += error > size ? 1 : 0;
+      }
+      return spoiled;
+    };
+    EXPECT_GT(spoiled_blocks(ggml.quantize(to, values, importances)), 0) << dtype_name(to);
+    EXPECT_EQ(spoiled_blocks(
+                  encoded(Dtype::F32, std::as_bytes(std::span(values)), to, importances).value()),
+              0)
+        << dtype_name(to);
   }
 }
 
@@ -207,12 +249,35 @@ TEST_F(AgainstLibggml, FindsTheScalesThatGgmlChecks) {
 TEST(GgmlBlocks, EveryTargetAgrees) {
   for (const Dtype to : kEncodedTypes) {
     Values drawn = awkward_weights(to);
-    if (to == Dtype::IQ4_NL || to == Dtype::IQ4_XS) drawn.resize(53 * 256);
-    const Blob expected = encoded(Dtype::F32, std::as_bytes(std::span(drawn)), to).value();
-    on_every_target([&] {
-      EXPECT_TRUE(encoded(Dtype::F32, std::as_bytes(std::span(drawn)), to) == expected)
-          << dtype_name(to);
-    });
+    drawn.resize(drawn.size() / 1792 * 1792);
+    const ConstBytes in = std::as_bytes(std::span(drawn));
+    for (const Values& importances : {Values(), awkward_importances(1792)}) {
+      const Blob expected = encoded(Dtype::F32, in, to, importances).value();
+      on_every_target([&] {
+        EXPECT_TRUE(encoded(Dtype::F32, in, to, importances) == expected) << dtype_name(to);
+      });
+    }
+  }
+}
+
+TEST(GgmlBlocks, ImportancesOfAnySizeKeepTheWeight) {
+  const Values values = ordinary_weights(1024);
+  const ConstBytes in = std::as_bytes(std::span(values));
+  for (const Dtype to : kEncodedTypes) {
+    const auto with = [&](float low, float high) {
+      Values importances(512, low);
+      for (size_t i = 0; i < importances.size(); i += 2) importances[i] = high;
+      return encoded(Dtype::F32, in, to, importances);
+    };
+    SCOPED_TRACE(dtype_name(to));
+    EXPECT_EQ(with(0.125F, 1).value() != encoded(Dtype::F32, in, to), blocks_use_importances(to));
+    EXPECT_TRUE(with(0x1p124F, 0x1p127F) == with(0.125F, 1));
+    EXPECT_TRUE(with(0x1p-149F, 0x1p-146F) == with(0.125F, 1));
+    EXPECT_TRUE(with(0, 0) == with(1, 1));
+    if (!blocks_use_importances(to)) continue;
+    for (const float bad : {numbers::kNan, numbers::kInfinity, -1.0F}) EXPECT_FALSE(with(bad, 1));
+    EXPECT_THROW(encoded(Dtype::F32, in, to, Values(768, 1)), Error);
+    EXPECT_THROW(encoded(Dtype::F32, in, to, Values(16, 1)), Error);
   }
 }
 
