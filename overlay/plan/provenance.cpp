@@ -59,12 +59,15 @@ std::string name_of_origin(const ModelOrigin& origin) {
     return is_usable_name(part) && !has_source_ending(part) ? name + '-' + part : name;
   }
   const FolderPtr folder = origin.folder.lock();
+  const auto name_of_id = [](const std::string& text) -> std::string {
+    return Path(stated_hub_id(text).value_or("")).filename();
+  };
   const std::string in_card = SourceCard(*folder).model_name();
-  if (const auto id = stated_hub_id(in_card)) return Path(*id).filename();
-  if (names_a_model(in_card)) return in_card;
   const Json config =
       Checkpoint{.files = {{std::string(kConfigFile), {folder, nullptr}}}}.try_read_json();
-  if (const auto id = stated_hub_id(text_at(config, "_name_or_path"))) return Path(*id).filename();
+  for (const std::string& name :
+       {in_card, name_of_id(in_card), name_of_id(text_at(config, "_name_or_path"))})
+    if (names_a_model(name)) return name;
   return place_counts ? name_of_path(origin.location) : "";
 }
 
@@ -83,7 +86,7 @@ std::optional<std::string> stated_hub_id(const std::string& text) {
   if (const auto place = hub_location_of(text)) return place->repository;
   const auto bare = is_url(text) ? std::nullopt : HubLocation::parse(text);
   if (!bare || says_nothing(Path(bare->repository).parent_path()) ||
-      !names_a_model(Path(bare->repository).filename()))
+      names_a_save(Path(bare->repository).filename()))
     return std::nullopt;
   return bare->repository;
 }

@@ -89,7 +89,9 @@ def test_a_model_of_the_hub_is_the_base(release, tmp_path, monkeypatch):
         graftfs("export", write_recipe(tmp_path / "hub.json", view), tmp_path / "out")
     finally:
         hub.close()
-    assert (tmp_path / "out" / "README.md").read_text() == card.content.replace(COMMIT, commit)
+    assert (tmp_path / "out" / "README.md").read_text().replace(commit, COMMIT) == files[
+        "README.md"
+    ].decode()
 
 
 @pytest.mark.parametrize(
@@ -147,14 +149,14 @@ def test_nothing_of_the_computer_is_published(release, tmp_path, monkeypatch):
         "e": "/home/ann",
         "f": "file:///home/ann/private-notes/x",
     }
-    for given in ("${MODEL}", source(home)):
+    for given in ("${MODEL}", source(tmp_path / "Users" / "ann")):
         text = release(given, [{"config": {"set": settings}}])["README.md"].decode()
         for secret in (str(tmp_path), "ann", "private", "pw", "Secret"):
             assert secret not in text
 
 
 def test_names_stay_text(release, tmp_path):
-    nasty = "a|b `c` ```\n---\n<img src=x> [d](e) \"f\": #g \\ \x1b\u2028\u202e"
+    nasty = 'a|b `c` ```\n---\n<img src=x> [d](e) "f": #g \\ \x1b\u2028\u202e'
     keys = ("license", "license_name", "license_link", "base_model", "model_name")
     model = source(tmp_path / nasty, **dict.fromkeys(keys, nasty.replace("\n---\n", "\n")))
     (model / nasty).write_text("")

@@ -51,7 +51,9 @@ def test_each_command_has_each_file_once(model, tmp_path, given, prefix):
     for name in ("bf16", "f16", "f32"):
         graftfs("export", recipe, tmp_path / name, "--view", name)
         alone = read_tree(tmp_path / name)
-        assert alone == {file: files[prefix + file] for file in ("LICENSE", f"m-{name}.safetensors")}
+        assert alone == {
+            file: files[prefix + file] for file in ("LICENSE", f"m-{name}.safetensors")
+        }
         pins = read_config(out, "graftfs-manifest.json")["views"][name]["files"]
         assert {file: pin["sha256"] for file, pin in pins.items()} == {
             file: hashlib.sha256(content).hexdigest() for file, content in alone.items()

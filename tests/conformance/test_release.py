@@ -19,8 +19,10 @@ SNAPSHOT = "models--org--Tiny-1B/snapshots/" + "0123456789" * 4
 
 @pytest.fixture
 def copy_of(tmp_path_factory, tmp_path):
-    def copy(path, family="llama"):
-        return shutil.copytree(shared_family(tmp_path_factory.getbasetemp(), family), tmp_path / path)
+    def copy(path, family="llama-2"):
+        return shutil.copytree(
+            shared_family(tmp_path_factory.getbasetemp(), family), tmp_path / path
+        )
 
     return copy
 
@@ -54,7 +56,7 @@ def test_the_name_is_that_of_the_model(copy_of, tmp_path, path, card, config, na
     assert name_in(converted(model, tmp_path / "out.gguf")) == name
 
 
-@pytest.mark.parametrize(("family", "name"), [("llama", "Delphi3-Phi-3"), ("phi3", "Tuned")])
+@pytest.mark.parametrize(("family", "name"), [("llama-2", "Delphi3-Phi-3"), ("phi-3", "Tuned")])
 def test_a_name_does_not_change_the_tokens(copy_of, tmp_path, family, name):
     named = converted(copy_of(name, family), tmp_path / "named.gguf")
     plain = converted(copy_of("model", family), tmp_path / "plain.gguf")

@@ -74,7 +74,7 @@ def test_a_folder_heals_with_a_card_of_all_its_views(views, tmp_path, mnt):
 
 def test_a_refused_save_is_left_out_of_the_folder_and_its_card(tmp_path, mnt):
     def save(name, tensor):
-        write_model(tmp_path / "run" / name, {tensor: random_bf16(0, 8, 64)}, config={})
+        write_model(tmp_path / "run" / name, {tensor: random_bf16(0, 8, 64)}, config={"a": 1})
 
     save("good-1", "weight")
     save("refused-2", "other")
