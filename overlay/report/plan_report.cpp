@@ -197,7 +197,9 @@ void put_step(JsonWriter& writer, const StepReport& step) {
 
 std::string plan_text(const View& view, const Terminal& terminal) {
   const std::string from = view.source.empty() ? "without a source" : "from " + view.source;
-  const std::string title = view.name == "." ? "View" : "View " + view.name;
+  const std::string title =
+      (view.name == "." ? "View" : "View " + view.name) +
+      (view.output.folder && !view.folder.empty() ? " in " + view.folder : "");
   return terminal.paint(Colour::Bold, title) + ' ' + printable(from) + '\n' +
          plan_section("Steps", steps_text(view, terminal), terminal) +
          plan_section("Files", files_text(view, terminal), terminal) +
@@ -224,6 +226,7 @@ void write_plan_json(const Plan& plan, const TextSink& sink) {
   for (const View& view : plan.views) {
     writer.open_object();
     writer.put("name", view.name);
+    writer.put("folder", view.folder);
     writer.put("source", view.source.empty() ? Json() : Json(view.source));
     writer.open_list("steps");
     for (const StepReport& step : view.steps) put_step(writer, step);

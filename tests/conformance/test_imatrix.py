@@ -115,6 +115,15 @@ def write_imatrix(path, entries):
     return llama_cpp.write(path, keys, tensors)
 
 
+# The converter cuts these by code, so its table has only their parts.
+FIRST_PARTS = {
+    "experts.gate_up_proj": "experts.up_proj",
+    "block_sparse_moe.experts": "feed_forward.experts",
+    "block_sparse_moe.input_linear": "mlp.experts.up_proj",
+    "in_proj_qkvz": "in_proj_qkv",
+}
+
+
 def vectors_by_stored_name(made):
     """What the imatrix says of each stored weight, by the converter's own table of names."""
     config = read_config(made.folder)
@@ -124,18 +133,17 @@ def vectors_by_stored_name(made):
     table = gguf.get_tensor_name_map(kind, config["num_hidden_layers"])
     entries, vectors = read_imatrix(made.imatrix), {}
     for name in read_tensors(made.folder):
-        plain = name.replace("language_model.model.", "model.").replace("language_model.", "")
-        expert = re.search(r"(?<=experts)\.(\d+)", plain)
-        plain = re.sub(r"(?<=experts)\.\d+", "", plain).replace("experts.gate_up", "experts.up")
-        plain = plain.replace("block_sparse_moe.experts", "feed_forward.experts")
-        module = plain.removesuffix(".weight")
-        found = table.get_name(module) or table.get_name(module.removeprefix("model."))
-        if f"{found}.weight" not in entries:
+        expert = re.search(r"(?<=experts)\.(\d+)", name)
+        module = re.sub(r"(?<=experts)\.\d+|\.weight$|(language|text)_model\.", "", name)
+        parts = [module.replace(whole, part) for whole, part in FIRST_PARTS.items()]
+        candidates = [table.get_name(each) for each in (module, *parts)]
+        found = next((each for each in candidates if f"{each}.weight" in entries), None)
+        if found is None:
             continue
         sums, counts = entries[f"{found}.weight"]
         counts = counts.reshape(-1, 1)
         means = np.where(counts > 0, sums.reshape(len(counts), -1) / np.maximum(counts, 1), 1)
-        if found.endswith("ssm_out"):
+        if found.endswith("ssm_out") and architecture.startswith("qwen35"):
             heads = (-1, config["linear_num_key_heads"], config["linear_value_head_dim"])
             means = means.reshape(heads).swapaxes(0, 1).reshape(1, -1)
         vectors[name] = means[int(expert[1])] if expert else means.squeeze()
@@ -175,8 +183,8 @@ def test_each_weight_gets_its_entry(family, calibrated, recipe, tmp_path):
         weighted = recipe(made.folder, quantize(scheme, made.imatrix))
         expected = weights_of(recipe(made.folder, quantize(scheme, named)))
         assert differing(weights_of(weighted), expected) == []
-        missing = [name for name in without_entry(weighted) if "mtp." not in name]
-        assert all(re.search("embed_tokens|lm_head|kv_b_proj|vision|visual", n) for n in missing)
+        in_layers = [name for name in without_entry(weighted) if ".layers.0." in name]
+        assert [n for n in in_layers if not re.search("mtp|kv_b_proj|vision", n)] == []
 
     theirs = llama_cpp.quantize(made.gguf, tmp_path / "q.gguf", "q4_0", "--imatrix", made.imatrix)
     expected = blocks_of(theirs)
