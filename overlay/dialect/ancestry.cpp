@@ -6,9 +6,9 @@ namespace graftfs {
 namespace {
 
 // Consecutive numbers of 64 bits. It is read only in whole numbers.
-class Addresses final : public Data {
+class AddressData final : public Data {
  public:
-  Addresses(uint64_t first, uint64_t bytes) : Data({.size = bytes}), first_(first) {}
+  AddressData(uint64_t first, uint64_t bytes) : Data({.size = bytes}), first_(first) {}
 
   void read(uint64_t offset, Bytes out) const override {
     for (size_t at = 0; at < out.size(); at += sizeof(uint64_t)) {
@@ -49,7 +49,7 @@ const StepBack::Repeated& StepBack::repeated() const {
     if (entry.second.is_absent()) continue;
     const Shape& shape = entry.second.shape();
     model.tensors.at(entry.first) = {
-        Dtype::U64, shape, std::make_shared<Addresses>(next, byte_size(Dtype::U64, shape))};
+        Dtype::U64, shape, std::make_shared<AddressData>(next, byte_size(Dtype::U64, shape))};
     result.by_address[next] = &entry;
     next += element_count(shape);
   }

@@ -148,13 +148,13 @@ Tensors Imatrix::importances(const Checkpoint& model, const Names& weights,
   const uint64_t all = found.size() + without.size();
   const std::string& label = contents_->file.facts().label;
   if (all > 0)
-    diagnostics.report(code::kStepNote, "found entries for {} of {} in {}{}", found.size(),
-                       count_of(all, "weight"), label, contents_->described);
+    diagnostics.report(code::kStepNote, "found entries for {} of {} weights in {}{}", found.size(),
+                       all, label, contents_->described);
   if (4 * found.size() < all)
     diagnostics.report(
         code::kNoEffect,
-        "{} has entries for only {} of {}, so it does little; `plan` names the others", label,
-        found.size(), count_of(all, "weight"));
+        "{} has entries for only {} of {} weights, so it does little; `plan` names the others",
+        label, found.size(), all);
   report_weights(diagnostics, std::move(without), "quantized as if there were none");
   report_weights(diagnostics, std::move(partial),
                  "only some experts have one, and the others' columns count alike");
