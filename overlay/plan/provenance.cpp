@@ -99,6 +99,8 @@ bool is_home_folder(const std::string& path) {
 std::string name_of_origins(const std::vector<ModelOrigin>& origins) {
   for (const ModelOrigin& origin : origins) {
     if (origin.kind != LoadRequest::Kind::Model) continue;
+    // A GGUF's file is named after its types too, so its base has the better name.
+    if (origin.location.ends_with(kGgufEnding) && &origin != &origins.back()) continue;
     if (const std::string name = name_of_origin(origin); !name.empty())
       return is_one_of(origin.step, {"merge", "mean"}) ? name + '-' + origin.step : name;
   }

@@ -24,8 +24,8 @@ def test_layers(family, order, tmp_path):
     edited = exported(
         exported(source, tmp_path / "whole.gguf", *F16), tmp_path / "edited.gguf", "--layers", order
     )
-    assert_answers_like(exported(source, tmp_path / "plain", "--layers", order), edited, tmp_path)
-    graftfs("diff", edited, exported(tmp_path / "plain", tmp_path / "plain.gguf", *F16))
+    assert_answers_like(exported(source, tmp_path / "model", "--layers", order), edited, tmp_path)
+    graftfs("diff", edited, exported(tmp_path / "model", tmp_path / "plain.gguf", *F16))
 
 
 def test_an_order_without_a_period_gets_the_converters_list(tmp_path):
