@@ -154,8 +154,9 @@ def write_gemma_4_tokenizer(folder):
     lines = "\n".join(CORPUS).replace(" ", "▁").split("\n") + ["\n\n", "\n\n\n"] * 50
     learner.train_from_iterator(lines, trainer)
     learnt = json.loads(learner.to_str())["model"]
+    spare = {f"<unused{id}>": id for id in range(len(learnt["vocab"]), VOCABULARY)}
     transformers.GemmaTokenizer(
-        learnt["vocab"],
+        learnt["vocab"] | spare,
         [tuple(pair) for pair in learnt["merges"]],
         extra_special_tokens=marks[5:],
         add_bos_token=True,
@@ -344,7 +345,11 @@ MINISTRAL_ROPE = YARN | {
 
 # Of the tests that take each family, only two run on these outside the nightly run.
 MORE_FAMILIES = {
-    "smolvlm": ("idefics3", "smollm", ROPE | {"model_type": "llama"}),
+    "smolvlm": (
+        "idefics3",
+        "smollm",
+        ROPE | {"model_type": "llama", "architectures": ["VLlama3ForCausalLM"]},
+    ),
     "qwen3-vl": ("qwen3_vl", "qwen2", QWEN_3_VL),
     "qwen3-vl-moe": ("qwen3_vl_moe", "qwen2", QWEN_3_VL | EXPERTS),
     "qwen2-moe": ("qwen2_moe", "qwen2", ROPE | EXPERTS | {"shared_expert_intermediate_size": 128}),
@@ -364,7 +369,7 @@ MORE_FAMILIES = {
             "final_logit_softcapping": 2.0,
         },
     ),
-    "gemma-4": ("gemma4_unified_text", "gemma4", GEMMA_4 | KEYS_AS_VALUES),
+    "gemma-4": ("gemma4_unified", "gemma4", GEMMA_4 | KEYS_AS_VALUES),
     "gemma-4-moe": (
         "gemma4_text",
         "gemma4",
@@ -485,6 +490,7 @@ TOWERS["qwen3_5_moe"] = TOWERS["qwen3_5"]
 TOWERS["qwen3_vl"] = TOWERS["qwen3_vl_moe"] = TOWERS["qwen3_5"] | {"deepstack_visual_indexes": [0]}
 TOWERS["idefics3"] = TOWERS["smolvlm"] = TOWERS["gemma3"]
 TOWERS["mistral3"] = TOWERS["gemma3"] | {"model_type": "pixtral", "head_dim": 16}
+TOWERS["gemma4_unified"] = None
 TOWERS["gemma4"] = TOWER | {
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
@@ -550,6 +556,12 @@ def add_mtp_layer(tensors):
         tensors[f"{lead}{name}.weight"] = (0.05 * torch.randn(shape)).bfloat16()
 
 
+def turn_experts(tensors):
+    """Qwen3-VL is published with its stacks the other way round than transformers 5 saves them."""
+    for name in [name for name in tensors if ".experts." in name]:
+        tensors[name] = tensors[name].transpose(1, 2).contiguous()
+
+
 def pack_experts(folder):
     """Gives gpt-oss random experts in MXFP4."""
 
@@ -600,6 +612,8 @@ def write_family(folder, family, seed=0, dtype=torch.bfloat16, wrapper=None, **c
         edit_config(
             folder, lambda config: config.get("text_config", config).update(mtp_num_hidden_layers=1)
         )
+    if model_type == "qwen3_vl_moe":
+        edit_tensors(folder, turn_experts)
     if model_type == "glm4_moe":
         edit_tensors(folder, add_mtp_layer)
     if model_type == "phi3":

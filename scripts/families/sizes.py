@@ -64,6 +64,7 @@ HEADS = {"head_dim": 32, "num_key_value_heads": 2}
 ROUTED = {"num_experts_per_tok": 2}
 GEMMA_EXPERTS = {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 128}
 GEMMA_KINDS = alternating("layer_types", "sliding_attention", "full_attention")
+GEMMA_WIDE = {"use_double_wide_mlp": True}  # It shows once a probe makes layers share their keys.
 HYBRID = alternating("layers_block_type", "linear_attention", "hybrid")
 IMAGE_TOKENS = {"vocabulary_map": {"<image>": 300, "<|extra_200|>": 301}}
 SMALL_VQ = {"vq_config": {"base_channels": 32, "latent_channels": 32, "num_embeddings": 32}}
@@ -90,8 +91,8 @@ EXCEPTIONS: dict[str, Settings] = {
     "esm": {"vocab_size": 320, "pad_token_id": 1, "mask_token_id": 2},
     "esmc": {"num_key_value_heads": 4},
     "florence_vision": {"embed_dim": [32] * 4, "depths": [1] * 4, "num_heads": [4] * 4},
-    "gemma4_text": GEMMA_EXPERTS | GEMMA_KINDS | {"enable_moe_block": True},
-    "gemma4_unified_text": GEMMA_KINDS,
+    "gemma4_text": GEMMA_EXPERTS | GEMMA_KINDS | GEMMA_WIDE | {"enable_moe_block": True},
+    "gemma4_unified_text": GEMMA_KINDS | GEMMA_WIDE,
     "glm4v_moe_text": rope(2, 3, 3),
     "glm4v_text": rope(4, 6, 6),
     "glm5_next_text": {"qk_rope_head_dim": 0},

@@ -148,6 +148,14 @@ def test_quantized_weights_keep_their_types_and_the_others_their_bytes(family, m
     assert differing(ours, source) == differing(theirs, source)
 
 
+def test_gemma_4s_factor_for_each_expert_stays_apart_from_its_weights(made, place):
+    """Its name is that of a scale, which `dequantize` would multiply in."""
+    source = exported(made("gemma-4-moe"), place(".gguf"), *Q8_0)
+    before, after = values(source), values(exported(source, place(".gguf"), "--dequantize=f32"))
+    for name in ("blk.0.ffn_down_exps.scale", "blk.0.ffn_down_exps.weight"):
+        np.testing.assert_array_equal(after[name], before[name])
+
+
 def write_factors(folder, shapes, config, file):
     folder.mkdir()
     mx.random.seed(0)

@@ -12,8 +12,11 @@ import transformers
 from gguf_models import (
     EACH_FAMILY,
     FAMILIES,
+    GEMMA_4,
+    MINISTRAL_ROPE,
     MORE_FAMILIES,
     PROSE,
+    VOCABULARY,
     YARN,
     as_transformers_4,
     assert_answers_like,
@@ -24,17 +27,21 @@ from gguf_models import (
     pack_experts,
     shared_family,
     stack_experts,
+    turn_experts,
     write_family,
 )
-from harness import diagnostic_codes, mounted, refusal, report, write_recipe
+from harness import diagnostic_codes, graftfs, mounted, read_config, refusal, report, write_recipe
 from quantized import differing
+from safetensors.torch import load_file
 
 MIXES = ["gguf-q8_0", "gguf-q4_0", "gguf-q4_k_s", "gguf-q4_k_m", "gguf-q5_k_m", "gguf-q6_k"]
 WITH_SPECIAL_TOKENS = f"<|im_start|>user\n{PROSE}<|im_end|>\n<|im_start|>42 <think>"
 # Computed with exp or pow.
 INEXACT = ("ssm_a", "rope_freqs.weight")
 # llama.cpp does not read these. It would read general.name only for Phi-3, whose ids are checked.
-UNREAD = ("general.", "tokenizer.ggml.add_sep_token")
+UNREAD = ("general.", "tokenizer.ggml.add_sep_token", "olmo2.attention.sliding_window_pattern")
+# The converter sets GLM's tokens by their texts, and its `pre` lacks the tokenizer's ignore_merges.
+OF_GLM = tuple(f"tokenizer.ggml.{key}" for key in ("pre", "eot_", "eom_", "unknown_"))
 
 
 @pytest.fixture(scope="module")
@@ -61,12 +68,11 @@ def test_bf16_is_what_the_converter_writes(family, made, tmp_path):
     )
     assert_same_tensors(tensors, their_tensors)
     assert diagnostic_codes(tmp_path / "theirs.gguf") == []
-    read = {name: value for name, value in their_keys.items() if not name.startswith(UNREAD)}
+    unread = UNREAD + OF_GLM * family.startswith("glm")
+    read = {name: value for name, value in their_keys.items() if not name.startswith(unread)}
     for name in ("general.architecture", "general.file_type", "general.quantization_version"):
         read[name] = their_keys[name]
-    assert {
-        name: (keys.get(name), value) for name, value in read.items() if keys.get(name) != value
-    } == {}
+    assert {name: keys.get(name) for name in read} == read
 
 
 @pytest.mark.parametrize("family", MORE_FAMILIES)
@@ -131,6 +137,21 @@ def test_experts_give_the_same_file_stacked_or_apart(made, tmp_path):
         for each in (made("qwen3-moe"), stacked)
     )
     assert one.read_bytes() == other.read_bytes()
+
+
+def test_qwen3_vls_stacks_may_be_either_way_round(made, tmp_path):
+    """The converter takes only the published way, and turns the other into nonsense."""
+    turned = shutil.copytree(made("qwen3-vl-moe"), tmp_path / "turned")
+    edit_tensors(turned, turn_experts)
+    one, other = (
+        exported(each, tmp_path / f"{each.name}.gguf", "--quantize", "gguf-bf16")
+        for each in (made("qwen3-vl-moe"), turned)
+    )
+    assert differing(*(llama_cpp.read(each)[1] for each in (one, other))) == []
+    for base in (made("qwen3-vl-moe"), turned):
+        back = exported(one, tmp_path / f"back-{base.name}", "--base", base)
+        ours, theirs = (load_file(each / "model.safetensors") for each in (back, base))
+        assert all(ours[name].equal(tensor) for name, tensor in theirs.items())
 
 
 @pytest.mark.parametrize(
@@ -255,9 +276,141 @@ def test_unusual_settings_are_followed_too(family, changes, tmp_path):
     )
 
 
+SLIDING, FULL = "sliding_attention", "full_attention"
+SHARING = {"num_hidden_layers": 5, "layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL]}
+
+
+def gemma_4_rope(**full):
+    ropes = GEMMA_4["rope_parameters"]
+    return {"rope_parameters": ropes | {FULL: ropes[FULL] | full}}
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma-4", {"final_logit_softcapping": None, "global_head_dim": 32}),
+        ("gemma-4", {"attention_k_eq_v": False, "tie_word_embeddings": False}),
+        ("gemma-4", gemma_4_rope(factor=4.0, partial_rotary_factor=0.5)),
+        ("gemma-4", {"num_hidden_layers": 4, "layer_types": [FULL, SLIDING, FULL, FULL]}),
+        ("gemma-4-e", SHARING | {"use_double_wide_mlp": False}),
+        ("gemma-2", {"rope_parameters": YARN}),
+        ("gemma-2", {"num_hidden_layers": 3, "layer_types": [SLIDING, SLIDING, FULL]}),
+        (
+            "ministral-3",
+            {"rope_parameters": MINISTRAL_ROPE | {"mscale": 2.0, "mscale_all_dim": 0.5}},
+        ),
+        ("ministral-3", {"rope_parameters": MINISTRAL_ROPE | {"attention_factor": 1.5}}),
+        ("glm-4-moe", {"use_qk_norm": False, "norm_topk_prob": False, "n_group": 1}),
+        ("glm-4-moe", {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}}),
+        (
+            "qwen3-next",
+            {"layer_types": ["linear_attention", FULL] * 2, "linear_num_value_heads": 2},
+        ),
+        ("qwen3-vl-moe", {"moe_intermediate_size": 64, "num_experts_per_tok": 1}),
+        ("smolvlm", {"wrapper": "smolvlm"}),
+        ("smollm-3", {"num_hidden_layers": 2, "attention_bias": False}),
+        ("olmo-2", {"tie_word_embeddings": True}),
+        ("olmo-3", {"layer_types": [SLIDING, FULL] * 2}),
+        ("olmo-3", {"layer_types": [FULL] * 4}),
+        ("qwen2-moe", {"tie_word_embeddings": True}),
+        ("minimax-m2", {"tie_word_embeddings": True, "rotary_dim": 32}),
+        ("lfm-2", {"full_attn_idxs": None, "block_auto_adjust_ff_dim": False}),
+        ("lfm-2", {"full_attn_idxs": [0, 2], "block_ffn_dim_multiplier": None}),
+        ("ernie-4.5-moe", {"moe_num_shared_experts": 3, "moe_layer_start_index": 0}),
+        ("ernie-4.5-moe", {"moe_num_shared_experts": 0}),
+    ],
+)
+def test_unusual_settings_of_more_families(family, changes, tmp_path):
+    test_unusual_settings_are_followed_too(family, changes, tmp_path)
+
+
+def own_keys(source):
+    """Returns None if the model is refused."""
+    done = graftfs("ls", source, "--quantize", "gguf-bf16", "--json", status=None)
+    if done.returncode != 0:
+        return None
+    keys = json.loads(done.stdout)["views"][0]["metadata"]
+    return {name: value for name, value in keys.items() if not name.startswith(("tok", "general"))}
+
+
+@pytest.mark.nightly
+@pytest.mark.parametrize("family", MORE_FAMILIES)
+def test_a_setting_that_is_left_out_has_the_default_of_transformers(family, made, tmp_path):
+    whole = read_config(made(family))
+    short, filled = (shutil.copytree(made(family), tmp_path / each) for each in ("short", "filled"))
+    wrong = {}
+    for key in set(whole.get("text_config", whole)) - {"model_type"}:
+        config = json.loads(json.dumps(whole))
+        del config.get("text_config", config)[key]
+        (short / "config.json").write_text(json.dumps(config))
+        try:
+            transformers.AutoConfig.from_pretrained(short).save_pretrained(filled)
+        except Exception:
+            continue
+        ours, theirs = own_keys(short), own_keys(filled)
+        if ours and theirs:
+            wrong[key] = {
+                name: theirs[name] for name in ours if theirs.get(name, ours[name]) != ours[name]
+            }
+        elif ours:
+            wrong[key] = "--strict" not in refusal(
+                "plan", short, "--quantize", "gguf-bf16", "--strict"
+            )
+    assert {key: each for key, each in wrong.items() if each} == {}
+
+
+@pytest.mark.parametrize(
+    ("family", "order"),
+    [
+        ("gemma-4", "2,0,2,1,2"),
+        ("lfm-2", "1,0,1,2"),
+        *(
+            pytest.param(*each, marks=pytest.mark.nightly)
+            for each in [
+                ("gemma-4-moe", "0,2"),
+                ("gemma-2", "0,0,1"),
+                ("olmo-3", "0,3,1,3"),
+                ("smollm-3", "0-3,1"),
+                ("qwen3-next", "0,3"),
+                ("glm-4-moe", "0,0,1"),
+                ("ernie-4.5-moe", "0,0,1"),
+                ("lfm-2", "1,1"),
+            ]
+        ),
+    ],
+)
+def test_layers_keep_their_kinds_in_gguf(family, order, made, tmp_path):
+    whole = exported(made(family), tmp_path / "whole.gguf", "--quantize", "gguf-f16")
+    plain = exported(made(family), tmp_path / "plain", "--layers", order)
+    assert_answers_like(plain, exported(whole, tmp_path / "ours.gguf", "--layers", order), tmp_path)
+
+
+def test_gemma_4s_tokenizer_keeps_its_merges_where_llama_cpp_follows_them(made, tmp_path):
+    source = shutil.copytree(made("gemma-4"), tmp_path / "source")
+    text = f"{WITH_SPECIAL_TOKENS}\n\n\n\n<|channel>\n1\n"
+
+    def join_a_newline(tokenizer):
+        model = tokenizer["model"]
+        model["vocab"]["1\n"] = model["vocab"].pop(f"<unused{VOCABULARY - 1}>")
+        model["merges"].append(["1", "\n"])
+
+    for kind, change in [("gemma4", lambda _: None), ("llama", join_a_newline)]:
+        edit_config(source, change, "tokenizer.json")
+        model = exported(source, tmp_path / f"{kind}.gguf", "--quantize", "gguf-bf16")
+        assert report("ls", model)["views"][0]["metadata"]["tokenizer.ggml.model"] == kind
+        ids = transformers.AutoTokenizer.from_pretrained(source).encode(text)
+        assert llama_cpp.token_ids(model, text) == ids
+
+
 @pytest.mark.parametrize(
     ("family", "setting"),
     [
+        ("gemma-2", {"query_pre_attn_scalar": 64}),
+        ("gemma-4-moe", {"per_layer_config": {"1": {"sliding_window": 4}, "2": {"head_dim": 64}}}),
+        ("qwen2-moe", {"norm_topk_prob": True}),
+        ("qwen3-next", {"norm_topk_prob": False}),
+        ("smollm-3", {"layer_types": [FULL] * 3 + [SLIDING]}),
         ("qwen3-moe", {"norm_topk_prob": False}),
         ("llama-2", {"hidden_act": "gelu"}),
         ("deepseek-v3", {"rope_interleave": False}),
@@ -404,6 +557,14 @@ def test_a_rotation_follows_its_weight_into_gguf_or_is_refused(made, tmp_path):
         ("qwen3.5", "strip: 'mtp.layers.*'", "block 4"),
         ("gpt-oss", "layers: 1,1", "all of its layers have full attention"),
         ("qwen3.5", "layers: 0-2", "none of its layers have full attention"),
+        ("smollm-3", "layers: 3,0-2", "no RoPE to the last"),
+        ("gemma-2", "config: {set: {attn_logit_softcapping: null}}", "attn_logit_softcapping"),
+        ("gemma-4", "strip: '*.0.self_attn.v_proj.*'", "v_proj"),
+        (
+            "gemma-4-e",
+            "config: {set: {text_config.num_kv_shared_layers: 1, text_config.use_double_wide_mlp: false}}",
+            "would share other keys",
+        ),
         ("gemma-3", "layers: 5,0-4", "whole groups of 6"),
         ("qwen3.5", "permute: {tensors: '*.conv1d.weight', axes: [0, 2, 1]}", "cannot become"),
     ],
@@ -424,6 +585,14 @@ def test_what_cannot_be_converted_is_refused_with_the_cause(family, step, cause,
 )
 def test_what_graftfs_does_not_make_is_refused_by_name(arguments, cause, made):
     assert cause in refusal("plan", made("qwen2"), "--step", f"quantize: {arguments}")
+
+
+def test_gemma_2_has_no_head_of_its_own(made):
+    flags = ["--step", "copy: {model.embed_tokens.weight: lm_head.weight}"]
+    [view] = report("ls", made("gemma-2"), *flags, "--quantize", "gguf-bf16")["views"]
+    assert "output.weight" not in [each["name"] for each in view["tensors"]]
+    flags += ["--step", "config: {set: {tie_word_embeddings: false}}", "--quantize", "gguf-bf16"]
+    assert "cannot load one of its own" in refusal("plan", made("gemma-2"), *flags)
 
 
 def test_deepseeks_mtp_layer_is_left_out_without_complaint(made, tmp_path):
