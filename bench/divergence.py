@@ -64,7 +64,7 @@ def transformers_logits(folder: Path, windows: list[list[int]]) -> Iterator[torc
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
     # The first pass decodes the weights. Sums in BF16 would blur the finer schemes.
     model(torch.tensor([windows[0][:1]]))
-    model.float()
+    torch.nn.Module.float(model)  # transformers' own method refuses a quantized model.
     for window in windows:
         yield model(torch.tensor([window])).logits[0, SCORED]
 

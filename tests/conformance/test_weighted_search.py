@@ -38,11 +38,11 @@ def family(tmp_path_factory, name):
 
 @pytest.fixture(scope="module")
 def dense(tmp_path_factory):
-    return family(tmp_path_factory, "llama")
+    return family(tmp_path_factory, "qwen3")
 
 
-def loaded_weights(folder, scheme):
-    if not scheme.startswith("mlx"):
+def loaded_weights(folder, form):
+    if not form.startswith("mlx"):
         return repacked.in_transformers(folder)[0]
     return {f"{module}.weight": each for module, each in repacked.in_mlx(folder)[0].items()}
 
@@ -72,7 +72,7 @@ def test_a_loader_finds_less_error_in_the_columns_that_matter(dense, tmp_path, s
     for name, importances in entries.items():
         before = error(plain[name], weights[name], importances)
         assert error(searched[name], weights[name], importances) < share * before, name
-    if not scheme.startswith("mlx-q"):  # There, the loaded weights are not rounded.
+    if not scheme.startswith("mlx-q"):  # Those were loaded without MLX's rounding.
         decoded = read_tensors(exported(tmp_path / "decoded", folder, {"dequantize": "bf16"}))
         for name in entries:
             values = np.frombuffer(decoded[name][2], np.uint16).astype(np.uint32) << 16
@@ -98,13 +98,14 @@ def test_each_expert_of_a_stack_is_searched_by_its_own_importances(tmp_path_fact
     ("scheme", "form"), [("w4a16", "mlx"), ("mlx-nvfp4", "compressed-tensors")]
 )
 def test_repack_and_same_keep_the_searched_values(dense, tmp_path, scheme, form):
-    source, imatrix, _, _ = dense
+    source, imatrix, _, entries = dense
     folder = exported(tmp_path / "searched", source, quantize(scheme, imatrix=imatrix))
-    decode = {"dequantize": "f32"}
-    expected = read_tensors(exported(tmp_path / "decoded", folder, decode))
-    for name, steps in [("repacked", [{"repack": form}]), ("same", [decode, {"quantize": "same"}])]:
-        found = read_tensors(exported(tmp_path / name, folder, *steps, decode))
-        assert not differing(found, expected), name
+    same = exported(tmp_path / "same", folder, {"dequantize": "bf16"}, {"quantize": "same"})
+    assert not differing(read_tensors(same), read_tensors(folder))
+    expected = loaded_weights(folder, scheme)
+    found = loaded_weights(exported(tmp_path / "repacked", folder, {"repack": form}), form)
+    for name in entries:  # transformers rounds each value to BF16.
+        assert np.allclose(found[name], expected[name], rtol=2**-8, atol=0), name
 
 
 def test_a_weight_without_an_entry_keeps_its_bytes_and_its_global_scale(dense, tmp_path):

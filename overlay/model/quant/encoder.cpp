@@ -215,7 +215,11 @@ Encoder::Layout& Encoder::layout_of(Dtype dtype, const Shape& shape, bool is_wei
                                          dtype_name(dtype), shape_text(shape)),
                .units = ceil_div(element_count(shape), unit_elements),
                .kernel = kernel};
-  if (is_weighted) spec.definition += " search 1";
+  if (is_weighted) {
+    spec.definition += " search 1";
+    // Each pass prepares the importances, which only many rows repay.
+    spec.pass_bytes = std::clamp(16 * layout.unit_bytes, spec.pass_bytes, kMiB);
+  }
   // A pass covers at least one unit, so that a later step asks for whole bands of blocks.
   spec.pass_bytes = std::max(spec.pass_bytes, layout.unit_bytes);
   for (const SchemePart& part : layout.parts)
