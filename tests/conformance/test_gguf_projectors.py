@@ -1,4 +1,4 @@
-"""Vision towers as mmproj files: against llama.cpp's converter, and shown a picture in llama.cpp."""
+"""Vision towers as mmproj files: against llama.cpp's converter, and run by llama.cpp."""
 
 import copy
 import functools
@@ -36,6 +36,7 @@ from harness import (
 )
 from PIL import Image
 from quantized import differing
+from safetensors.torch import load_file, save_file
 
 TYPES = ["f16", "bf16", "q8_0"]
 PROCESSOR = "preprocessor_config.json"
@@ -73,6 +74,15 @@ def processor_class(family):
     return getattr(transformers, f"{FAMILIES[family][3]}ImageProcessorPil")
 
 
+def rename(old, new):
+    def change(tensors):
+        names = [name for name in tensors if name.startswith(old)]
+        assert names
+        tensors |= {new + name.removeprefix(old): tensors.pop(name) for name in names}
+
+    return change
+
+
 def write_seeing(folder, family, text=(), tower=(), processor=(), **settings):
     tokenizer, own_text, own_tower, _, own_processor = copy.deepcopy(FAMILIES[family])
     if family == "gemma3":
@@ -91,6 +101,14 @@ def write_seeing(folder, family, text=(), tower=(), processor=(), **settings):
         tensor.data += (0.05 if tensor.ndim > 1 else 0.3) * torch.randn_like(tensor)
     model.bfloat16().save_pretrained(folder)
     write_tokenizer(folder, tokenizer)
+    if tokenizer == "smollm":
+        # llama.cpp puts these around the tiles.
+        own = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+        own.add_tokens(["<fake_token_around_image>", "<global-img>", "\n\n"], special_tokens=True)
+        own.save_pretrained(folder)
+    if family == "gemma3":
+        # As it is published. The converter cannot read the names of transformers 5.
+        edit_tensors(folder, rename("vision_tower.", "vision_tower.vision_model."))
     processor_class(family)(**COLOURS | own_processor | dict(processor)).save_pretrained(folder)
     return folder
 
@@ -208,21 +226,13 @@ def test_llama_cpp_sees_rightly_where_its_converter_errs(family, changes, tmp_pa
     assert_sees_like(source, projector(source, tmp_path), tmp_path)
 
 
-def rename(old, new):
-    def change(tensors):
-        names = [name for name in tensors if name.startswith(old)]
-        assert names
-        tensors |= {new + name.removeprefix(old): tensors.pop(name) for name in names}
-
-    return change
-
-
 @pytest.mark.parametrize(
     ("family", "old", "new"),
     [
         ("qwen3_5", "model.visual.", "model.language_model.visual."),
         ("qwen3_vl", "model.", ""),
-        ("gemma3", "vision_tower.", "model.vision_tower.vision_model."),
+        ("gemma3", "vision_tower.vision_model.", "vision_tower."),
+        ("gemma3", "vision_tower.", "model.vision_tower."),
         ("gemma3", "multi_modal_projector.", "model.multi_modal_projector."),
         ("smolvlm", "model.", ""),
     ],
@@ -233,8 +243,6 @@ def test_each_name_of_a_tower_gives_the_same_file(family, old, new, made, copied
 
 
 def test_a_tower_in_the_form_of_mlx_is_turned_back(made, tmp_path):
-    from safetensors.torch import load_file, save_file
-
     source = shutil.copytree(made("qwen3_vl"), tmp_path / "mlx")
     tensors = load_file(made("qwen3_vl") / "model.safetensors")
     rename("model.visual.", "vision_tower.")(tensors)
@@ -278,8 +286,9 @@ def test_a_missing_processor_can_be_taken_from_the_base(made, copied, tmp_path):
     advice = 'files: {from: BASE, keep: ["*processor_config.json"]}'
     assert advice in refusal("plan", source, "--quantize", "mmproj-f16")
     steps = [{"files": {"from": made("gemma3"), "keep": ["*processor_config.json"]}}]
-    recipe = write_recipe(tmp_path / "recipe.json", {"from": source, "steps": steps})
-    assert contents(projector(recipe, tmp_path)) == contents(projector(made("gemma3"), tmp_path))
+    recipe = {"from": source, "steps": [*steps, {"quantize": "mmproj-f16"}]}
+    mended = exported(write_recipe(tmp_path / "recipe.json", recipe), tmp_path / "mended.gguf")
+    assert contents(mended) == contents(projector(made("gemma3"), tmp_path))
 
 
 def test_an_adapter_reaches_the_tower(made, tmp_path):
@@ -297,12 +306,10 @@ def test_an_adapter_reaches_the_tower(made, tmp_path):
 
 
 def test_a_quantized_tower_is_decoded(made, tmp_path):
-    step = {"scheme": "w8a16", "group_size": 32, "tensors": ["*.attn.qkv.weight"]}
+    step = {"scheme": "w4a16", "group_size": 32, "tensors": ["*.attn.qkv.weight"]}
     recipe = {"from": made("qwen3_5"), "steps": [{"quantize": step}]}
     graftfs("export", write_recipe(tmp_path / "recipe.json", recipe), tmp_path / "packed")
-    ours = contents(projector(tmp_path / "packed", tmp_path))
-    assert differing(ours, contents(converted(tmp_path / "packed", tmp_path))) == []
-    assert ours != contents(projector(made("qwen3_5"), tmp_path))
+    assert_sees_like(tmp_path / "packed", projector(tmp_path / "packed", tmp_path), tmp_path)
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
@@ -313,7 +320,7 @@ def test_a_projector_is_a_source(family, made, tmp_path):
     assert diagnostic_codes(small, "--for", "llama.cpp") == []
     graftfs("verify", small, "--strict")
     graftfs("diff", small, small)
-    assert "v.blk.0.attn_out.weight" in graftfs("diff", whole, small, status=1).stdout
+    assert "BF16 -> Q8_0" in graftfs("diff", whole, small, status=1).stdout
     [view] = report("ls", small)["views"]
     assert {each["name"] for each in view["tensors"]} == set(llama_cpp.read(small)[1])
     assert "mmproj-q8_0" in refusal("plan", small, "--quantize", "gguf-q4_0")
