@@ -316,6 +316,7 @@ GEMMA_4 = {
     "layer_types": ["sliding_attention"] * 2 + ["full_attention"],
     "head_dim": 32,
     "global_head_dim": 64,
+    "pad_token_id": 0,
     "sliding_window": 8,
     "final_logit_softcapping": 2.0,
     "rope_parameters": {
@@ -515,6 +516,10 @@ def stack_experts(tensors):
             for kind in ("gate", "up", "down")
         )
         tensors |= {f"{lead}.gate_up_proj": torch.cat([gate, up], 1), f"{lead}.down_proj": down}
+
+
+def weights_in(folder):
+    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
 
 
 def edit_tensors(folder, change):

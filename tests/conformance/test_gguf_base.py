@@ -21,10 +21,10 @@ from gguf_models import (
     reference_logits,
     shared_family,
     stack_experts,
+    weights_in,
     write_tokenizer,
 )
 from harness import diagnostic_codes, graftfs, read_config, refusal, write_recipe
-from safetensors.torch import load_file
 
 IDS = list(range(5, 25))
 
@@ -54,13 +54,9 @@ def without_weights(folder, out):
     return shutil.copytree(folder, out, ignore=shutil.ignore_patterns("*.safetensors"))
 
 
-def weights(folder):
-    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
-
-
 def assert_near(view, original, tolerance):
     """An F32 norm that had 1 added keeps the digits of all but the smallest values."""
-    ours, theirs = weights(view), weights(original)
+    ours, theirs = weights_in(view), weights_in(original)
     assert ours.keys() == theirs.keys()
     for name, tensor in theirs.items():
         assert (ours[name].dtype, ours[name].shape) == (tensor.dtype, tensor.shape), name
@@ -162,7 +158,7 @@ def test_only_what_the_gguf_lacks_comes_from_the_base(made, converted, place):
     base = shutil.copytree(original, place())
     edit_tensors(base, lambda tensors: tensors.update({k: v + 1 for k, v in tensors.items()}))
     source = exported(converted("qwen3.5"), place(".gguf"), "--strip", "blk.4.*")
-    view, changed = weights(exported(source, place(), "--base", base)), weights(base)
+    view, changed = weights_in(exported(source, place(), "--base", base)), weights_in(base)
     taken = {name for name in changed if torch.equal(view[name], changed[name])}
     assert taken == {name for name in changed if name.startswith(("mtp.", "model.visual."))}
 
@@ -196,7 +192,7 @@ def test_rows_that_the_converter_cut_off_come_back(made, place):
     assert_near(exported(short, place(), "--base", original), original, 0)
     flags = ["--base", without_weights(original, place())]
     quantized = exported(short, place(".gguf"), "--quantize", "gguf-q8_0")
-    table = weights(exported(quantized, place(), *flags))["model.embed_tokens.weight"]
+    table = weights_in(exported(quantized, place(), *flags))["model.embed_tokens.weight"]
     assert table.shape[0] == 800 and table[767].any() and not table[768:].any()
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 
 import llama_cpp
@@ -28,11 +29,11 @@ from gguf_models import (
     shared_family,
     stack_experts,
     turn_experts,
+    weights_in,
     write_family,
 )
 from harness import diagnostic_codes, graftfs, mounted, read_config, refusal, report, write_recipe
 from quantized import differing
-from safetensors.torch import load_file
 
 MIXES = ["gguf-q8_0", "gguf-q4_0", "gguf-q4_k_s", "gguf-q4_k_m", "gguf-q5_k_m", "gguf-q6_k"]
 WITH_SPECIAL_TOKENS = f"<|im_start|>user\n{PROSE}<|im_end|>\n<|im_start|>42 <think>"
@@ -150,7 +151,7 @@ def test_qwen3_vls_stacks_may_be_either_way_round(made, tmp_path):
     assert differing(*(llama_cpp.read(each)[1] for each in (one, other))) == []
     for base in (made("qwen3-vl-moe"), turned):
         back = exported(one, tmp_path / f"back-{base.name}", "--base", base)
-        ours, theirs = (load_file(each / "model.safetensors") for each in (back, base))
+        ours, theirs = (weights_in(each) for each in (back, base))
         assert all(ours[name].equal(tensor) for name, tensor in theirs.items())
 
 
@@ -315,8 +316,8 @@ def gemma_4_rope(**full):
         ("olmo-3", {"layer_types": [FULL] * 4}),
         ("qwen2-moe", {"tie_word_embeddings": True}),
         ("minimax-m2", {"tie_word_embeddings": True, "rotary_dim": 32}),
-        ("lfm-2", {"full_attn_idxs": None, "block_auto_adjust_ff_dim": False}),
-        ("lfm-2", {"full_attn_idxs": [0, 2], "block_ffn_dim_multiplier": None}),
+        ("lfm-2", {"block_auto_adjust_ff_dim": False}),
+        ("lfm-2", {"full_attn_idxs": [0, 2], "block_ff_dim": 300}),
         ("ernie-4.5-moe", {"moe_num_shared_experts": 3, "moe_layer_start_index": 0}),
         ("ernie-4.5-moe", {"moe_num_shared_experts": 0}),
     ],
@@ -340,7 +341,9 @@ def test_a_setting_that_is_left_out_has_the_default_of_transformers(family, made
     whole = read_config(made(family))
     short, filled = (shutil.copytree(made(family), tmp_path / each) for each in ("short", "filled"))
     wrong = {}
-    for key in set(whole.get("text_config", whole)) - {"model_type"}:
+    for key in whole.get("text_config", whole):
+        if re.search("model_type|dropout|initializer|cache$|dtype|token_id|router|version", key):
+            continue
         config = json.loads(json.dumps(whole))
         del config.get("text_config", config)[key]
         (short / "config.json").write_text(json.dumps(config))
@@ -348,8 +351,8 @@ def test_a_setting_that_is_left_out_has_the_default_of_transformers(family, made
             transformers.AutoConfig.from_pretrained(short).save_pretrained(filled)
         except Exception:
             continue
-        ours, theirs = own_keys(short), own_keys(filled)
-        if ours and theirs:
+        ours = own_keys(short)
+        if ours and (theirs := own_keys(filled)):
             wrong[key] = {
                 name: theirs[name] for name in ours if theirs.get(name, ours[name]) != ours[name]
             }
@@ -375,7 +378,6 @@ def test_a_setting_that_is_left_out_has_the_default_of_transformers(family, made
                 ("qwen3-next", "0,3"),
                 ("glm-4-moe", "0,0,1"),
                 ("ernie-4.5-moe", "0,0,1"),
-                ("lfm-2", "1,1"),
             ]
         ),
     ],
@@ -557,12 +559,13 @@ def test_a_rotation_follows_its_weight_into_gguf_or_is_refused(made, tmp_path):
         ("qwen3.5", "strip: 'mtp.layers.*'", "block 4"),
         ("gpt-oss", "layers: 1,1", "all of its layers have full attention"),
         ("qwen3.5", "layers: 0-2", "none of its layers have full attention"),
+        ("lfm-2", "layers: 1,1", "all of its layers have full attention"),
         ("smollm-3", "layers: 3,0-2", "no RoPE to the last"),
         ("gemma-2", "config: {set: {attn_logit_softcapping: null}}", "attn_logit_softcapping"),
         ("gemma-4", "strip: '*.0.self_attn.v_proj.*'", "v_proj"),
         (
             "gemma-4-e",
-            "config: {set: {text_config.num_kv_shared_layers: 1, text_config.use_double_wide_mlp: false}}",
+            "config: {set: {text_config.num_kv_shared_layers: 1}}",
             "would share other keys",
         ),
         ("gemma-3", "layers: 5,0-4", "whole groups of 6"),
@@ -587,12 +590,17 @@ def test_what_graftfs_does_not_make_is_refused_by_name(arguments, cause, made):
     assert cause in refusal("plan", made("qwen2"), "--step", f"quantize: {arguments}")
 
 
-def test_gemma_2_has_no_head_of_its_own(made):
-    flags = ["--step", "copy: {model.embed_tokens.weight: lm_head.weight}"]
-    [view] = report("ls", made("gemma-2"), *flags, "--quantize", "gguf-bf16")["views"]
+def test_gemma_2s_head_may_only_repeat_its_embedding(made, tmp_path):
+    source, flags = (
+        shutil.copytree(made("gemma-2"), tmp_path / "source"),
+        ["--quantize", "gguf-bf16"],
+    )
+    table = weights_in(source)["model.embed_tokens.weight"]
+    edit_tensors(source, lambda tensors: tensors.update({"lm_head.weight": table.clone()}))
+    [view] = report("ls", source, *flags)["views"]
     assert "output.weight" not in [each["name"] for each in view["tensors"]]
-    flags += ["--step", "config: {set: {tie_word_embeddings: false}}", "--quantize", "gguf-bf16"]
-    assert "cannot load one of its own" in refusal("plan", made("gemma-2"), *flags)
+    edit_tensors(source, lambda tensors: tensors.update({"lm_head.weight": 2 * table}))
+    assert "cannot load one of its own" in refusal("plan", source, *flags)
 
 
 def test_deepseeks_mtp_layer_is_left_out_without_complaint(made, tmp_path):

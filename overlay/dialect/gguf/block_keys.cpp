@@ -262,11 +262,14 @@ std::optional<std::string> depth_fault(const GgufModel& gguf) {
       gguf.count("attention.q_lora_rank") > 0)
     return fmt::format(
         "llama.cpp cannot load this model with {} layers, where it expects no q_lora_rank", count);
-  const Json* period = find_path(family, "period");
-  if (period == nullptr || !period->contains("list") || lacks_window(gguf, *period) ||
-      count > kMaxGgufLayers)
-    return std::nullopt;
-  const std::vector<bool> is_full = full_layers(gguf, *period, gguf.layers());
+  if (count > kMaxGgufLayers) return std::nullopt;
+  std::vector<bool> is_full;
+  if (const Json* period = find_path(family, "period");
+      period != nullptr && period->contains("list") && !lacks_window(gguf, *period))
+    is_full = full_layers(gguf, *period, gguf.layers());
+  // Without a period, the layers of the other kind have no heads for keys and values.
+  for (uint64_t block = 0; family.contains("kinds") && block < count; ++block)
+    is_full.push_back(count_for_block(gguf, block, "attention.head_count_kv") > 0);
   const auto full = std::count(is_full.begin(), is_full.end(), true);
   if (is_full.empty() || (full > 0 && full < std::ssize(is_full))) return std::nullopt;
   return fmt::format("llama.cpp stops on this model, since {} of its layers have full attention",

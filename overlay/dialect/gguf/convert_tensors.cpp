@@ -3,7 +3,9 @@
 #include "base/error.h"
 #include "overlay/dialect/gguf/companions.h"
 #include "overlay/dialect/gguf/conversion.h"
+#include "overlay/dialect/gguf/projector_table.h"
 #include "overlay/dialect/gguf/repack.h"
+#include "overlay/dialect/gguf/source_weights.h"
 #include "overlay/model/layout/experts.h"
 #include "overlay/model/layout/ties.h"
 #include "overlay/model/quant/decoded_weights.h"
@@ -111,6 +113,15 @@ class TensorConverter {
   std::map<std::string, Stack> stacks_;
 };
 
+// transformers unties a head that is stored with other values. One row tells.
+bool is_saved_twice(const Tensor& head, const Tensor& embedding) {
+  if (head.shape() != embedding.shape() || head.shape().size() != 2 || head.shape()[0] == 0 ||
+      !is_plain_float(head.dtype()) || !is_plain_float(embedding.dtype()))
+    return false;
+  const uint64_t row = head.shape()[0] / 3;
+  return values_of_small(take(head, row)) == values_of_small(take(embedding, row));
+}
+
 }  // namespace
 
 void add_converted_tensors(const Checkpoint& source, const ModelLayout& layout,
@@ -137,15 +148,19 @@ void add_converted_tensors(const Checkpoint& source, const ModelLayout& layout,
         {needs_head ? head : embedding, "output head, and does not tie it"}})
     if (!tensors.contains(name)) fail("the model has no {}", what);
   if (text_at(family, "head") == "stored") tensors.emplace(head, tensors.at(embedding));
-  if (text_at(family, "head") == "tied" && is_tied) tensors.erase(head);
+  if (text_at(family, "head") == "tied" && is_tied && tensors.contains(head) &&
+      is_saved_twice(tensors.at(head), tensors.at(embedding)))
+    tensors.erase(head);
   if (named.mtp_blocks > 0) {
     gguf.set_count(kMtpBlocksKey, named.mtp_blocks);
     gguf.set_count("block_count", gguf.count("block_count") + named.mtp_blocks);
   }
   if (named.of_towers > 0)
-    diagnostics.report(code::kStepNote,
-                       "left out {} of vision and audio; `quantize: mmproj-f16` makes their file",
-                       count_of(named.of_towers, "tensor"));
+    diagnostics.report(code::kStepNote, "left out {} of vision and audio{}",
+                       count_of(named.of_towers, "tensor"),
+                       projector_families().contains(layout.model_type())
+                           ? "; `quantize: mmproj-f16` converts the vision tower"
+                           : "");
   if (named.of_mtp > 0)
     diagnostics.report(code::kStepNote, "left out {} of MTP, which llama.cpp does not run here",
                        count_of(named.of_mtp, "tensor"));
