@@ -216,9 +216,9 @@ inline HWY_NOINLINE void encode_q6_k_blocks(Dtype /*dtype*/, BlockTile& tile, Bl
   blocks.codes.clear(kLaneValues, hn::RebindMask(WordTag(), is_blank));
   for (const size_t first : {0, 128}) blocks.codes.pack(first, 64, 0, 4, out);
   put_bit_pairs(blocks.codes, 4, out);
-  out.put_words(4, [&](size_t word) GRAFTFS_INLINE {
-    return four_bytes(4 * word, [&](size_t sub) GRAFTFS_INLINE { return blocks.scales.code(sub); });
-  });
+  TileCodes multiples;
+  multiples.set(0, 16, [&](size_t sub) GRAFTFS_INLINE { return blocks.scales.code(sub); });
+  multiples.pack(0, 16, 0, 8, out);
   out.put_half(fit.scale);
 }
 

@@ -34,7 +34,7 @@ struct RangeFits {
 
 class RangeFitter {
  public:
-  HWY_INLINE RangeFitter(const BlockTile& tile, size_t sub, const RangeSearch& search)
+  HWY_NOINLINE RangeFitter(const BlockTile& tile, size_t sub, const RangeSearch& search)
       : x_(tile.x.sub_block(sub, search.size)),
         weights_(tile.weights.sub_block(sub, search.size)),
         top_(search.top),
@@ -61,7 +61,7 @@ class RangeFitter {
   // Chooses the levels, and sums them. Meanwhile it sums the errors of the proposal of `other`,
   // since the sums of either alone would leave the CPU waiting.
   template <bool kSquaresErrors>
-  HWY_INLINE void sum_beside(RangeFitter& other) {
+  HWY_NOINLINE void sum_beside(RangeFitter& other) {
     const Floats origin = proposed_.origin, inverse = proposed_.inverse;
     const Floats other_scale = other.proposed_.scale, other_offset = other.proposed_.offset;
     const ColumnSpan x = x_, weights = weights_, other_x = other.x_, other_weights = other.weights_;
@@ -121,7 +121,7 @@ class RangeFitter {
     return squares ? difference * difference : magnitude_of(difference);
   }
 
-  HWY_NOINLINE void start(bool squares_errors) {
+  HWY_INLINE void start(bool squares_errors) {
     const ValueRange range = signed_range_of(x_);
     const Floats least = hn::IfThenZeroElse(range.least > floats(0), range.least);
     const auto is_flat = range.most == least;

@@ -26,11 +26,10 @@ HWY_INLINE void set_codes_by_scale(ColumnSpan x, Floats scale, TileCodes& codes,
   if (!hn::AllFalse(FloatTag(), overflows)) codes.clear(32, hn::RebindMask(WordTag(), overflows));
 }
 
-HWY_INLINE void put_small_codes(const TileCodes& codes, bool has_fifth, BlockWriter& out) {
+inline HWY_NOINLINE void put_small_codes(const TileCodes& codes, bool has_fifth, BlockWriter& out) {
   if (has_fifth) {
     Words all = words(0);
     // The product gathers the lowest bit of each byte in its top four.
-#pragma GCC unroll 8
     for (size_t place = 0; place < 32; place += 4)
       all = hn::ShiftRight<4>(all) |
             (codes.bits(place, 4, 1) * words(0x10204080) & words(0xF0000000));

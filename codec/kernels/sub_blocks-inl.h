@@ -26,13 +26,6 @@ struct ColumnSpan {
     return {values + index * sub_size * kLanes, sub_size};
   }
 
-  HWY_INLINE void for_each_place(const auto& body) const {
-    for (size_t first = 0; first < size; first += 4) {
-#pragma GCC unroll 4
-      for (size_t i = 0; i < 4; ++i) body(first + i);
-    }
-  }
-
   const float* values;
   size_t size;
 };
@@ -69,7 +62,7 @@ struct ValueRange {
 };
 
 // Either zero may stand for the other here.
-HWY_INLINE ValueRange range_of(ColumnSpan x) {
+inline HWY_NOINLINE ValueRange range_of(ColumnSpan x) {
   Floats least = x[0], most = x[0];
   for (size_t i = 0; i < x.size; i += 4) {
     least = hn::Min(least, hn::Min(hn::Min(x[i], x[i + 1]), hn::Min(x[i + 2], x[i + 3])));
@@ -86,10 +79,8 @@ HWY_INLINE Floats largest_of(ColumnSpan x) {
 // The first of the values that have this magnitude, with its sign.
 inline HWY_NOINLINE Floats first_of_magnitude(ColumnSpan x, Floats magnitude) {
   Floats found = floats(0);
-  x.for_each_place([&](size_t i) GRAFTFS_INLINE {
-    const Floats value = x[x.size - 1 - i];
-    found = hn::IfThenElse(magnitude_of(value) == magnitude, value, found);
-  });
+  for (size_t i = x.size; i-- > 0;)
+    found = hn::IfThenElse(magnitude_of(x[i]) == magnitude, x[i], found);
   return found;
 }
 
@@ -112,12 +103,12 @@ HWY_INLINE Floats extreme_of(ColumnSpan x) {
 
 HWY_INLINE Floats sum_of(ColumnSpan x) {
   Floats sum = floats(0);
-  x.for_each_place([&](size_t i) GRAFTFS_INLINE { sum += x[i]; });
+  for (size_t i = 0; i < x.size; ++i) sum += x[i];
   return sum;
 }
 
 HWY_INLINE Floats sum_of_squares(ColumnSpan x, Floats sum) {
-  x.for_each_place([&](size_t i) GRAFTFS_INLINE { sum += x[i] * x[i]; });
+  for (size_t i = 0; i < x.size; ++i) sum += x[i] * x[i];
   return sum;
 }
 
@@ -220,31 +211,32 @@ class BlockWriter {
 
   // The low bits of each lane.
   template <typename Number>
-  HWY_INLINE void put(Words numbers) {
+  HWY_NOINLINE void put(Words numbers) {
     HWY_ALIGN uint32_t lanes[kLanes];
     hn::Store(numbers, WordTag(), lanes);
     scatter(sizeof(Number), [&](size_t lane) GRAFTFS_INLINE { return lanes + lane; });
   }
 
-  HWY_INLINE void put_half(Floats numbers) {
+  HWY_NOINLINE void put_half(Floats numbers) {
     expect_below(numbers, 65520);  // The least that rounds to infinity.
     std::byte lanes[2 * kLanes];
     store<Dtype::F16>(numbers, lanes);
     scatter(2, [&](size_t lane) GRAFTFS_INLINE { return lanes + 2 * lane; });
   }
 
-  HWY_INLINE void put_words(size_t count, const auto& word_of) {
+  HWY_NOINLINE void put_words(const uint32_t (*rows)[kLanes], size_t count) {
+    const auto word = [&](size_t i) GRAFTFS_INLINE { return hn::Load(WordTag(), rows[i]); };
     size_t i = 0;
 #if HWY_TARGET != HWY_SCALAR
     for (; i + 4 <= count; i += 4) {
-      HWY_ALIGN uint32_t rows[4][kLanes];
-      transpose_fours(word_of(i), word_of(i + 1), word_of(i + 2), word_of(i + 3),
-                      [&](size_t row, Words four)
-                          GRAFTFS_INLINE { hn::Store(four, WordTag(), rows[row]); });
-      scatter(16, [&](size_t lane) GRAFTFS_INLINE { return rows[lane % 4] + lane / 4 * 4; });
+      HWY_ALIGN uint32_t fours[4][kLanes];
+      transpose_fours(word(i), word(i + 1), word(i + 2), word(i + 3),
+                      [&](size_t n, Words four)
+                          GRAFTFS_INLINE { hn::Store(four, WordTag(), fours[n]); });
+      scatter(16, [&](size_t lane) GRAFTFS_INLINE { return fours[lane % 4] + lane / 4 * 4; });
     }
 #endif
-    for (; i < count; ++i) put<uint32_t>(word_of(i));
+    for (; i < count; ++i) put<uint32_t>(word(i));
   }
 
  private:
@@ -289,17 +281,20 @@ class TileCodes {
            words(0x01010101U * ((1U << count) - 1));
   }
 
-  // Writes `size` bytes. Byte j has `count` bits, from bit `shift` on, of code `first` + j, and
-  // above them those of each code that is `size` places further on.
+  // Writes `size` bytes, at most 64 unless they are whole codes. Byte j has `count` bits, from bit
+  // `shift` on, of code `first` + j, and above them those of each code that is `size` places
+  // further on.
   HWY_INLINE void pack(size_t first, size_t size, int shift, int count, BlockWriter& out) const {
-    out.put_words(size / 4, [&](size_t word) GRAFTFS_INLINE {
+    if (count == 8) return out.put_words(fours_ + first / 4, size / 4);
+    HWY_ALIGN uint32_t packed[16][kLanes];
+    for (size_t word = 0; word < size / 4; ++word) {
       Words all = words(0);
-#pragma GCC unroll 8
       for (int field = 0; field < 8 / count; ++field)
         all |=
             hn::ShiftLeftSame(bits(first + field * size + 4 * word, shift, count), field * count);
-      return all;
-    });
+      hn::Store(all, WordTag(), packed[word]);
+    }
+    out.put_words(packed, size / 4);
   }
 
  private:
