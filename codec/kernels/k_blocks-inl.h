@@ -114,9 +114,10 @@ inline HWY_NOINLINE void encode_offset_blocks(Dtype dtype, BlockTile& tile, Bloc
   // The first four multiples have a byte each, whose top bits are those of the last four.
   Words late_nibbles = words(0);
   for (const StepMultiples* each : {&blocks.scales, &blocks.minima}) {
-    const auto code_of = [&](size_t sub) GRAFTFS_INLINE { return each->code(sub); };
-    const Words late = four_bytes(4, code_of);
-    out.put<uint32_t>(four_bytes(0, code_of) | hn::ShiftLeft<2>(late & words(0x30303030)));
+    TileCodes multiples;
+    multiples.set(0, 8, [&](size_t sub) GRAFTFS_INLINE { return each->code(sub); });
+    const Words late = multiples.bits(4, 0, 6);
+    out.put<uint32_t>(multiples.bits(0, 0, 6) | hn::ShiftLeft<2>(late & words(0x30303030)));
     late_nibbles = hn::ShiftRight<4>(late_nibbles) | hn::ShiftLeft<4>(late & words(0x0F0F0F0F));
   }
   out.put<uint32_t>(late_nibbles);

@@ -254,19 +254,18 @@ class BlockWriter {
   bool all_fit_ = true;
 };
 
-// Four numbers below 256 as one word, from `number_of(first)` on.
-HWY_INLINE Words four_bytes(size_t first, const auto& number_of) {
-  return number_of(first) | hn::ShiftLeft<8>(number_of(first + 1)) |
-         hn::ShiftLeft<16>(number_of(first + 2)) | hn::ShiftLeft<24>(number_of(first + 3));
-}
-
 // Codes, a byte each. Formats are packed from these a word at a time.
 class TileCodes {
  public:
-  // `code_of(i)` gives the codes at place `first` + i.
+  // `code_of(i)` gives the codes at place `first` + i, in its low bytes.
   HWY_INLINE void set(size_t first, size_t count, const auto& code_of) {
-    for (size_t word = 0; word < count / 4; ++word)
-      hn::Store(four_bytes(4 * word, code_of), WordTag(), fours_[first / 4 + word]);
+    // Each word is stored four times, and the last time whole. Four copies of `code_of` in one loop
+    // would take an instrumented build minutes to compile.
+    Words four = words(0);
+    for (size_t i = 0; i < count; ++i) {
+      four = hn::ShiftRight<8>(four) | hn::ShiftLeft<24>(code_of(i));
+      hn::Store(four, WordTag(), fours_[(first + i) / 4]);
+    }
   }
 
   // Makes the first `count` codes of some lanes zero.

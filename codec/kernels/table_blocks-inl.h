@@ -218,8 +218,7 @@ inline HWY_NOINLINE void encode_fp4_blocks(Dtype dtype, BlockTile& tile, BlockWr
 inline HWY_NOINLINE void encode_fp8_values(Dtype /*dtype*/, BlockTile& tile, BlockWriter& out) {
   out.expect_below(largest_of(tile.x.first(kLaneValues)), std::nextafter(464.0F, 480.0F));
   TileCodes codes;
-  codes.set(0, kLaneValues,
-            [&](size_t i) GRAFTFS_INLINE { return e4m3_code(tile.x[i]) & words(0xFF); });
+  codes.set(0, kLaneValues, [&](size_t i) GRAFTFS_INLINE { return e4m3_code(tile.x[i]); });
   codes.pack(0, kLaneValues, 0, 8, out);
 }
 
