@@ -78,7 +78,7 @@ class Iq4Codes {
 };
 
 // Puts the extreme value at 127, and then at each level from -134 to -120.
-HWY_INLINE Floats fit_iq4_scale(ColumnSpan x, ColumnSpan weights) {
+inline HWY_NOINLINE Floats fit_iq4_scale(ColumnSpan x, ColumnSpan weights) {
   const Floats extreme = extreme_of(x);
   const auto inverse_for = [&](int level) GRAFTFS_INLINE {
     return floats(static_cast<float>(level)) / extreme;
