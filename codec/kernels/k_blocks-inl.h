@@ -114,9 +114,10 @@ inline HWY_NOINLINE void encode_offset_blocks(Dtype dtype, BlockTile& tile, Bloc
   // The first four multiples have a byte each, whose top bits are those of the last four.
   Words late_nibbles = words(0);
   for (const StepMultiples* each : {&blocks.scales, &blocks.minima}) {
-    const auto code_of = [&](size_t sub) GRAFTFS_INLINE { return each->code(sub); };
-    const Words late = four_bytes(4, code_of);
-    out.put<uint32_t>(four_bytes(0, code_of) | hn::ShiftLeft<2>(late & words(0x30303030)));
+    TileCodes multiples;
+    multiples.set(0, 8, [&](size_t sub) GRAFTFS_INLINE { return each->code(sub); });
+    const Words late = multiples.bits(4, 0, 6);
+    out.put<uint32_t>(multiples.bits(0, 0, 6) | hn::ShiftLeft<2>(late & words(0x30303030)));
     late_nibbles = hn::ShiftRight<4>(late_nibbles) | hn::ShiftLeft<4>(late & words(0x0F0F0F0F));
   }
   out.put<uint32_t>(late_nibbles);
@@ -216,9 +217,9 @@ inline HWY_NOINLINE void encode_q6_k_blocks(Dtype /*dtype*/, BlockTile& tile, Bl
   blocks.codes.clear(kLaneValues, hn::RebindMask(WordTag(), is_blank));
   for (const size_t first : {0, 128}) blocks.codes.pack(first, 64, 0, 4, out);
   put_bit_pairs(blocks.codes, 4, out);
-  out.put_words(4, [&](size_t word) GRAFTFS_INLINE {
-    return four_bytes(4 * word, [&](size_t sub) GRAFTFS_INLINE { return blocks.scales.code(sub); });
-  });
+  TileCodes multiples;
+  multiples.set(0, 16, [&](size_t sub) GRAFTFS_INLINE { return blocks.scales.code(sub); });
+  multiples.pack(0, 16, 0, 8, out);
   out.put_half(fit.scale);
 }
 
