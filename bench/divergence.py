@@ -39,7 +39,7 @@ SCORED = slice(WINDOW // 2, WINDOW - 1)
 # Their usual groups of 128 fit few weights of a small model.
 ALSO_IN_GROUPS_OF_64 = ("w8a16", "w4a16")
 
-Logits = Callable[[Path, list[list[int]]], Iterator[torch.Tensor]]
+Logits = Callable[[Path, list[list[int]]], torch.Tensor]
 
 
 @contextlib.contextmanager
@@ -60,21 +60,19 @@ def model_folder(name: str) -> Path:
 
 
 @torch.no_grad()
-def transformers_logits(folder: Path, windows: list[list[int]]) -> Iterator[torch.Tensor]:
+def transformers_logits(folder: Path, windows: list[list[int]]) -> torch.Tensor:
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
     # The first pass decodes the weights. Sums in BF16 would blur the finer schemes.
     model(torch.tensor([windows[0][:1]]))
     torch.nn.Module.float(model)  # transformers' own method refuses a quantized model.
-    for window in windows:
-        yield model(torch.tensor([window])).logits[0, SCORED]
+    return model(torch.tensor(windows), use_cache=False).logits[:, SCORED]
 
 
-def mlx_logits(folder: Path, windows: list[list[int]]) -> Iterator[torch.Tensor]:
+def mlx_logits(folder: Path, windows: list[list[int]]) -> torch.Tensor:
     # On a CPU, mlx multiplies quickly only in float32, so it decodes the weights first.
     model = dequantize_model(load_model(folder)[0])
     model.set_dtype(mx.float32)
-    for window in windows:
-        yield torch.from_numpy(np.array(model(mx.array([window]))[0, SCORED]))
+    return torch.from_numpy(np.array(model(mx.array(windows))[:, SCORED]))
 
 
 def llama_perplexity(folder: Path, *words: object) -> str:
@@ -118,13 +116,11 @@ class Comparison:
         return max(0.0, float(re.findall(r"Mean +KLD: +(\S+)", log)[0]))
 
     def by_logits(self, logits: Logits, folder: Path) -> float:
-        def log_probabilities(model: Path) -> torch.Tensor:
-            return torch.cat([each.log_softmax(-1) for each in logits(model, self.windows)])
-
         if logits not in self.originals:
-            self.originals[logits] = log_probabilities(self.model)
+            self.originals[logits] = logits(self.model, self.windows).log_softmax(-1)
         original = self.originals[logits]
-        return float((original.exp() * (original - log_probabilities(folder))).sum(-1).mean())
+        found = logits(folder, self.windows).log_softmax(-1)
+        return float((original.exp() * (original - found)).sum(-1).mean())
 
     def measure(self, arguments: dict[str, Any]) -> tuple[str, int, float]:
         """The loader, the bytes and the divergence, for these arguments of `quantize`."""
