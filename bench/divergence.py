@@ -18,9 +18,11 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import llama_tools
 import mlx.core as mx
+import mlx.nn
 import numpy as np
 import torch
 import transformers
@@ -68,8 +70,15 @@ def transformers_logits(folder: Path, windows: list[list[int]]) -> torch.Tensor:
     return model(torch.tensor(windows), use_cache=False).logits[:, SCORED]
 
 
+def numpy_linear(layer: mlx.nn.Module, inputs: mx.array) -> mx.array:
+    outputs = mx.array(np.tensordot(np.asarray(inputs), np.asarray(layer["weight"]), (-1, 1)))
+    return outputs + layer["bias"] if "bias" in layer else outputs
+
+
+@mock.patch.object(mlx.nn.Linear, "__call__", numpy_linear)
+@mock.patch.object(mlx.nn.Embedding, "as_linear", numpy_linear)
 def mlx_logits(folder: Path, windows: list[list[int]]) -> torch.Tensor:
-    # On a CPU, mlx multiplies quickly only in float32, so it decodes the weights first.
+    # On a CPU, mlx's products take minutes. So it decodes the weights, and numpy multiplies.
     model = dequantize_model(load_model(folder)[0])
     model.set_dtype(mx.float32)
     return torch.from_numpy(np.array(model(mx.array(windows))[:, SCORED]))
