@@ -6,7 +6,6 @@
 #include <set>
 
 #include "base/error.h"
-#include "base/text.h"
 #include "codec/gguf.h"
 
 namespace graftfs {
@@ -99,7 +98,7 @@ ImatrixHeader parse_gguf_imatrix(const GgufHeader& gguf) {
       fail("it has no {}{}", name, sums == nullptr ? kSumsEnding : kCountsEnding);
     const uint64_t values = element_count(sums->shape), shares = element_count(counts->shape);
     if (values == 0 || shares == 0 || values % shares != 0)
-      fail("{} has {} for {}", name, count_of(shares, "count"), count_of(values, "sum"));
+      fail("{} has {} counts for {} sums", name, shares, values);
     header.entries.push_back(
         {placed_in_file(
              {std::string(name), Dtype::F32, {shares, values / shares}, sums->begin, sums->end},
@@ -118,9 +117,10 @@ ImatrixHeader parse_gguf_imatrix(const GgufHeader& gguf) {
 // Only a stack of experts has more than one vector.
 bool may_be_importances(const HeaderEntry& entry) {
   const Shape& shape = entry.shape;
-  return shape.size() == 1 ||
-         (shape.size() == 2 &&
-          (shape[0] == 1 || contains_any(entry.name, {"expert", "moe", "switch_", "_exps"})));
+  const bool is_stack = std::ranges::any_of(
+      std::array{"expert", "moe", "switch_", "_exps"},
+      [&](const char* word) { return entry.name.find(word) != std::string::npos; });
+  return shape.size() == 1 || (shape.size() == 2 && (shape[0] == 1 || is_stack));
 }
 
 ImatrixHeader parse_safetensors_imatrix(ImatrixCursor file, uint64_t header_bytes) {

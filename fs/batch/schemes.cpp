@@ -65,6 +65,7 @@ std::set<std::string> add_trials(Recipe& recipe, ViewRecipe original) {
   original.metadata.reset();
   trial.from = Node::of_text("view:" + original.name, "");
   trial.body.add("from", *trial.from);
+  recipe.needs_names = true;  // A GGUF's size counts its header.
   std::set<std::string> names{original.name};
   recipe.views.push_back(std::move(original));
   for (const std::string_view name : scheme_names()) {

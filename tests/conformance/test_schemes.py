@@ -89,7 +89,11 @@ def test_only_those_that_fit_are_shown_with_the_best_first(model):
 
 
 def test_it_follows_the_steps_but_a_last_quantize(model, tmp_path):
-    steps = [{"layers": "0"}, {"cast": "f16"}, {"scale": {"tensors": "*_proj.weight", "value": 1.1}}]
+    steps = [
+        {"layers": "0"},
+        {"cast": "f16"},
+        {"scale": {"tensors": "*_proj.weight", "value": 1.1}},
+    ]
     views = {
         "plain": {"from": model, "steps": steps},
         "small": {"from": model, "steps": [*steps, {"quantize": "mlx-q2"}]},

@@ -1,5 +1,4 @@
-// What it takes to find a GGUF's matrices in transformers' form of the model, without converting
-// it.
+// Finds a GGUF's matrices in transformers' form of the model, without converting it.
 
 #include "overlay/dialect/gguf/block_keys.h"
 #include "overlay/dialect/gguf/conversion.h"

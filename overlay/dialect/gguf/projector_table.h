@@ -6,11 +6,12 @@
 //   architecture   The projector's type. Its architecture is always `clip`.
 //   defaults       By their paths in config.json, or in the image processor's after "processor.".
 //   aliases        Further paths that an expression may name.
-//   towers         The prefixes of the tensors, which the rules leave out. The first that fits
-//   wins. unused         The prefix of a module that the model never runs. blocks         The list
-//   of modules that `layer` describes. deepstack      The rules for a merger that takes the output
-//   of a block. types          The types that a module's weight may have. The first stands in for
-//   any other. sides, shapes  The shape of each module's weight, in expressions over the keys.
+//   towers         The prefixes that the rules leave out of names. The first that fits wins.
+//   unused         The prefix of a module that the model never runs.
+//   blocks         The list of modules that `layer` describes.
+//   deepstack      The rules for a merger that takes the output of a block.
+//   types          The types that a module's weight may have. The first stands in for any other.
+//   sides, shapes  The shape of each module's weight, in expressions over the keys.
 //   swaps_ffn      llama.cpp swaps ffn_up and ffn_down if the rows of ffn_down are as long as the
 //                  tower is wide, since older converters confused the two.
 

@@ -29,22 +29,13 @@ Tensor scaled_values(const Tensor& blocks, const Tensor* factors, Dtype dtype) {
         "graftfs can move {} but not decode it; start from a file of other types, such as IQ4_XS, "
         "Q2_K or Q3_K_M",
         dtype_name(from));
-  const uint64_t width = dtype_width(from), value_bytes = byte_size(dtype, {dtype_block(from)});
+  const uint64_t width = dtype_width(from);
   const uint64_t matrices = factors != nullptr ? element_count(factors->shape()) : 1;
   const uint64_t each = blocks.data()->size() / width / std::max<uint64_t>(matrices, 1);
   const auto kernel = [=](const Pass& pass) {
-    for (uint64_t done = 0, count = 0; done < pass.count; done += count) {
-      const uint64_t unit = pass.first + done;
-      count = std::min(pass.count - done, each - unit % each);
-      float factor = 1;
-      if (const auto& inputs = pass.job.inputs(); inputs.size() > 1)
-        inputs[1].data->read(unit / each * sizeof factor,
-                             std::as_writable_bytes(std::span(&factor, 1)));
-      if (!decode_blocks(from, pass.in[0].subspan(done * width, count * width), dtype,
-                         pass.out[0].subspan(done * value_bytes, count * value_bytes), factor))
-        return false;
-    }
-    return true;
+    return run_by_matrix(pass, each, 1, [&](ConstBytes in, auto out, auto factor) {
+      return decode_blocks(from, in, dtype, out[0], factor[0]);
+    });
   };
   JobSpec spec{.label = fmt::format("{} {}", is_plain_float(from) ? "scale" : "dequantize",
                                     dtype_name(from)),
@@ -105,26 +96,19 @@ Tensor weighted_blocks(const Tensor& tensor, Dtype dtype, const Tensor& importan
     fail("importances of shape {} do not fit a weight of shape {}", shape_text(importances.shape()),
          shape_text(shape));
   const Dtype from = tensor.dtype();
-  const uint64_t each = rows / matrices;
-  const uint64_t in_bytes = byte_size(from, {columns}), out_bytes = byte_size(dtype, {columns});
   const auto kernel = [=](const Pass& pass) {
-    std::vector<float> of_matrix(columns);
-    for (uint64_t done = 0, count = 0; done < pass.count; done += count) {
-      const uint64_t row = pass.first + done;
-      count = std::min(pass.count - done, each - row % each);
-      pass.job.inputs()[1].data->read(row / each * columns * sizeof(float),
-                                      std::as_writable_bytes(std::span(of_matrix)));
-      if (!encode_blocks(from, pass.in[0].subspan(done * in_bytes, count * in_bytes), dtype,
-                         pass.out[0].subspan(done * out_bytes, count * out_bytes), of_matrix))
-        return false;
-    }
-    return true;
+    return run_by_matrix(pass, rows / matrices, columns,
+                         [&](ConstBytes in, auto out, auto weights) {
+                           return encode_blocks(from, in, dtype, out[0], weights);
+                         });
   };
-  return block_job({.label = fmt::format("quantize {}", dtype_name(dtype)),
-                    .definition = fmt::format("1 {} weighted {}", dtype_name(from), matrices),
-                    .inputs = {{float_data(tensor), in_bytes}, {importances.data(), 0}},
-                    .kernel = kernel},
-                   dtype, shape, columns);
+  return block_job(
+      {.label = fmt::format("quantize {}", dtype_name(dtype)),
+       .definition = fmt::format("1 {} weighted {}", dtype_name(from), matrices),
+       .inputs = {{float_data(tensor), byte_size(from, {columns})}, {importances.data(), 0}},
+       .kernel = kernel,
+       .rounds = from},
+      dtype, shape, columns);
 }
 
 }  // namespace
@@ -139,7 +123,8 @@ Tensor encode_ggml(const Tensor& tensor, Dtype dtype, const Tensor* importances)
        .definition = fmt::format("1 {}", dtype_name(from)),
        .inputs = {{float_data(tensor), byte_size(from, {dtype_block(dtype)})}},
        .kernel =
-           [=](const Pass& pass) { return encode_blocks(from, pass.in[0], dtype, pass.out[0]); }},
+           [=](const Pass& pass) { return encode_blocks(from, pass.in[0], dtype, pass.out[0]); },
+       .rounds = from},
       dtype, tensor.shape(), dtype_block(dtype));
 }
 

@@ -138,28 +138,6 @@ uint64_t rows_of_matrix(const Shape& shape) {
   return shape.size() < 2 ? 1 : shape[shape.size() - 2];
 }
 
-// The kernel of a job whose units are rows, and whose second input has a row of importances for
-// each matrix. `run` has the pass's values.
-bool encode_weighted(const Scheme& scheme, EncodeRun run, const Pass& pass) {
-  const uint64_t columns = run.shape.back(), row_bytes = columns * dtype_width(run.dtype);
-  const uint64_t height = rows_of_matrix(run.shape);
-  std::vector<float> importances(columns);
-  run.importances = importances;
-  std::vector<Bytes> out(pass.out.size());
-  for (uint64_t done = 0, rows = 0; done < pass.count; done += rows) {
-    const uint64_t row = pass.first + done;
-    rows = std::min(pass.count - done, height - row % height);
-    pass.job.inputs()[1].data->read(row / height * columns * sizeof(float),
-                                    std::as_writable_bytes(std::span(importances)));
-    run.values = pass.in[0].subspan(done * row_bytes, rows * row_bytes);
-    for (size_t i = 0; i < out.size(); ++i)
-      out[i] = pass.out[i].subspan(pass.job.output_range(i, pass.first, done).length,
-                                   pass.job.output_range(i, row, rows).length);
-    if (!scheme.encode(run, out)) return false;
-  }
-  return true;
-}
-
 class Encoder {
  public:
   explicit Encoder(std::shared_ptr<const Scheme> scheme)
@@ -204,7 +182,13 @@ Encoder::Layout& Encoder::layout_of(Dtype dtype, const Shape& shape, bool is_wei
     EncodeRun run{dtype, shape, pass.in[0], 0};
     if (const auto& reductions = pass.job.reductions(); !reductions.empty())
       run.shared_magnitude = reductions[0]->number();
-    return is_weighted ? encode_weighted(*scheme, run, pass) : scheme->encode(run, pass.out);
+    if (!is_weighted) return scheme->encode(run, pass.out);
+    return run_by_matrix(pass, rows_of_matrix(shape), shape.back(),
+                         [&](ConstBytes in, auto out, auto importances) {
+                           run.values = in;
+                           run.importances = importances;
+                           return scheme->encode(run, out);
+                         });
   };
   const uint64_t unit_elements = is_weighted ? shape.back() : scheme_->unit_elements(shape);
   const uint64_t scheme_units = unit_elements / scheme_->unit_elements(shape);
@@ -214,7 +198,8 @@ Encoder::Layout& Encoder::layout_of(Dtype dtype, const Shape& shape, bool is_wei
                .definition = fmt::format("1 {} {} {}", scheme_->facts().group_size,
                                          dtype_name(dtype), shape_text(shape)),
                .units = ceil_div(element_count(shape), unit_elements),
-               .kernel = kernel};
+               .kernel = kernel,
+               .rounds = dtype};
   if (is_weighted) {
     spec.definition += " search 1";
     // Each pass prepares the importances, which only many rows repay.
@@ -274,6 +259,26 @@ ReductionPtr shared_magnitude(const FusedSet& set) {
 }
 
 }  // namespace
+
+bool run_by_matrix(const Pass& pass, uint64_t units, size_t count, const MatrixKernel& kernel) {
+  const std::vector<JobInput>& inputs = pass.job.inputs();
+  const uint64_t in_bytes = inputs[0].unit_bytes;
+  std::vector<float> of_matrix(count, 1);
+  std::vector<Bytes> out(pass.out.size());
+  for (uint64_t done = 0, length = 0; done < pass.count; done += length) {
+    const uint64_t first = pass.first + done;
+    length = std::min(pass.count - done, units - first % units);
+    if (inputs.size() > 1)
+      inputs[1].data->read(first / units * count * sizeof(float),
+                           std::as_writable_bytes(std::span(of_matrix)));
+    for (size_t i = 0; i < out.size(); ++i)
+      out[i] = pass.out[i].subspan(pass.job.output_range(i, pass.first, done).length,
+                                   pass.job.output_range(i, first, length).length);
+    if (!kernel(pass.in[0].subspan(done * in_bytes, length * in_bytes), out, of_matrix))
+      return false;
+  }
+  return true;
+}
 
 ReductionPtr largest_magnitude_of(const std::vector<Tensor>& weights) {
   std::vector<JobInput> inputs;

@@ -5,6 +5,12 @@
 
 namespace graftfs {
 
+// Cuts a pass at the ends of matrices, which are `units` long. `kernel` gets each part, with the
+// `count` F32 that the job's second input has for that matrix, or ones if there is no such input.
+using MatrixKernel =
+    std::function<bool(ConstBytes in, std::span<const Bytes> out, std::span<const float>)>;
+bool run_by_matrix(const Pass& pass, uint64_t units, size_t count, const MatrixKernel& kernel);
+
 // The largest magnitude in some plain weights of one dtype, as one F32.
 ReductionPtr largest_magnitude_of(const std::vector<Tensor>& weights);
 
