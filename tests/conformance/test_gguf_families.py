@@ -58,6 +58,12 @@ def assert_same_tensors(ours, theirs):
         )
 
 
+def assert_same_but_for_name(one, other):
+    (keys, tensors), (other_keys, other_tensors) = llama_cpp.read(one), llama_cpp.read(other)
+    assert differing(keys, other_keys) == ["general.name"]
+    assert differing(tensors, other_tensors) == []
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bf16_is_what_the_converter_writes(family, made, tmp_path):
     source = made(family)
@@ -127,7 +133,7 @@ def test_either_spelling_of_a_config_gives_the_same_file(family, made, tmp_path)
         exported(each, tmp_path / f"{each.name}.gguf", "--quantize", "gguf-q8_0")
         for each in (made(family), older)
     )
-    assert one.read_bytes() == other.read_bytes()
+    assert_same_but_for_name(one, other)
 
 
 def test_experts_give_the_same_file_stacked_or_apart(made, tmp_path):
@@ -137,7 +143,7 @@ def test_experts_give_the_same_file_stacked_or_apart(made, tmp_path):
         exported(each, tmp_path / f"{each.name}.gguf", "--quantize", "gguf-q4_k_m")
         for each in (made("qwen3-moe"), stacked)
     )
-    assert one.read_bytes() == other.read_bytes()
+    assert_same_but_for_name(one, other)
 
 
 def test_qwen3_vls_stacks_may_be_either_way_round(made, tmp_path):
@@ -562,7 +568,7 @@ def test_a_rotation_follows_its_weight_into_gguf_or_is_refused(made, tmp_path):
         ("lfm-2", "layers: 1,1", "all of its layers have full attention"),
         ("smollm-3", "layers: 3,0-2", "no RoPE to the last"),
         ("gemma-2", "config: {set: {attn_logit_softcapping: null}}", "attn_logit_softcapping"),
-        ("gemma-4", "strip: '*.0.self_attn.v_proj.*'", "v_proj"),
+        ("gemma-4", "strip: '*.0.self_attn.v_proj.*'", "block 0 lacks attn_v.weight"),
         (
             "gemma-4-e",
             "config: {set: {text_config.num_kv_shared_layers: 1}}",
@@ -581,8 +587,7 @@ def test_what_cannot_be_converted_is_refused_with_the_cause(family, step, cause,
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("gguf-iq4_xs", "unknown scheme 'gguf-iq4_xs'"),
-        ("{scheme: gguf-q4_k_m, imatrix: ./imatrix.gguf}", "'imatrix'"),
+        ("gguf-iq2_xs", "unknown scheme 'gguf-iq2_xs'"),
         ("{scheme: gguf-q4_k_m, skip: '*.q_proj.*'}", "takes no `skip`"),
     ],
 )
@@ -637,7 +642,7 @@ def test_it_follows_a_merge_a_graft_and_layers(made, tmp_path, mnt):
     )
     with mounted(recipe, mnt):
         expected = exported(plain, tmp_path / "apart.gguf", "--quantize", "gguf-q8_0")
-        assert (mnt / "model.gguf").read_bytes() == expected.read_bytes()
+        assert_same_but_for_name(mnt / "model.gguf", expected)
     assert_answers_like(
         plain, exported(plain, tmp_path / "f16.gguf", "--quantize", "gguf-f16"), tmp_path
     )

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from gguf_models import shared_family
+from gguf_models import shared_family, weights_in
 from harness import (
     PROGRAM,
     graftfs,
@@ -65,7 +65,7 @@ def test_errors_are_those_of_the_whole_exports(model, tmp_path):
     original = load_file(model / "model.safetensors")
     for scheme in ("nvfp4", "fp8-block", "mlx-q3"):
         graftfs("export", model, "--quantize", scheme, "--dequantize=f32", tmp_path / scheme)
-        decoded = load_file(*(tmp_path / scheme).glob("*.safetensors"))
+        decoded = weights_in(tmp_path / scheme)
         pairs = [
             (each.float().numpy(), decoded[name].float().numpy())
             for name, each in original.items()

@@ -9,7 +9,10 @@ Recipe = dict[str, Any]
 FLOATS = ("bf16", "f16", "f32")
 GROUPED = ("w8a16", "w4a16", "mlx-q2", "mlx-q3", "mlx-q4", "mlx-q5", "mlx-q6", "mlx-q8")
 FIXED = ("fp8", "fp8-block", "nvfp4", "mxfp4", "mlx-mxfp4", "mlx-nvfp4", "mlx-mxfp8")
-MIXES = ("bf16", "f16", "q8_0", "q4_0", "q4_k_s", "q4_k_m", "q5_k_m", "q6_k")
+SEARCHED = (*GROUPED, "nvfp4", "mxfp4", "mlx-mxfp4", "mlx-nvfp4")
+WEIGHTED_MIXES = ("q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s", "q4_1", "q4_0",
+                  "iq4_nl", "iq4_xs", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k")  # fmt: skip
+MIXES = ("bf16", "f16", "q8_0", *WEIGHTED_MIXES)
 QKV = ["*.q_proj.weight", "*.k_proj.weight", "*.v_proj.weight"]
 
 
@@ -23,6 +26,10 @@ def view(source: str, *steps: dict[str, Any], **output: Any) -> Recipe:
 
 def dequantized(source: str, *steps: dict[str, Any]) -> Recipe:
     return {"views": {to: view(source, *steps, {"dequantize": to}) for to in FLOATS}}
+
+
+def weighted(source: str, scheme: str) -> Recipe:
+    return view(source, {"quantize": {"scheme": scheme, "imatrix": pinned(f"{source}-imatrix")}})
 
 
 def lora(name: str, **options: Any) -> dict[str, Any]:
@@ -171,6 +178,10 @@ CASES: dict[str, Recipe] = {
     "merge-nuslerp-by-rows": merge("nuslerp", "other", "third", nuslerp_flatten=False),
     "merge-passthrough": merge("passthrough", "other", base=None, scale=0.7),
     **{f"gguf-{mix}": view("llama", {"quantize": f"gguf-{mix}"}) for mix in MIXES},
+    **{f"imatrix-{name}": weighted("matrices", name) for name in SEARCHED},
+    **{f"imatrix-{mix}": weighted("llama", f"gguf-{mix}") for mix in WEIGHTED_MIXES},
+    **{f"mmproj-{to}": view("seeing", {"quantize": f"mmproj-{to}"}) for to in MIXES[:3]},
+    "gguf-parts": view("llama", {"quantize": "gguf-q8_0"}, shard_size="12KiB"),
     **{f"gguf-{name}": view(name, {"quantize": "gguf-bf16"}) for name in ("qwen3_5", "gpt_oss")},
     "merge-slices": merged(
         "linear",

@@ -360,6 +360,36 @@ def gguf_models() -> dict[str, Model]:
     }
 
 
+def seeing() -> Model:
+    """The tower of an Idefics3, with one block."""
+    block = "vision_model.encoder.layers.0"
+    shapes = {f"{block}.self_attn.{p}_proj": (32, 32) for p in ("q", "k", "v", "out")}
+    shapes |= {f"{block}.mlp.fc1": (48, 32), f"{block}.mlp.fc2": (32, 48)}
+    shapes |= {f"{block}.layer_norm1": (32,), f"{block}.layer_norm2": (32,)}
+    shapes |= {"vision_model.post_layernorm": (32,)}
+    shapes |= {"vision_model.embeddings.patch_embedding": (32, 3, 2, 2)}
+    named = {f"{name}.weight": shape for name, shape in shapes.items()}
+    named |= {f"{name}.bias": shape[:1] for name, shape in shapes.items()}
+    named["vision_model.embeddings.position_embedding.weight"] = 4, 32
+    named["connector.modality_projection.proj.weight"] = 8, 128
+    tensors = {f"model.{n}": floats("BF16", spread(n, *shape)) for n, shape in named.items()}
+    tower = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+    tower |= {"image_size": 4, "patch_size": 2}
+    files = model(
+        tensors, model_type="idefics3", vision_config=tower, text_config={"hidden_size": 8}
+    )
+    return files | {"preprocessor_config.json": {"max_image_size": {"longest_edge": 4}}}
+
+
+def imatrix(source: Model) -> Model:
+    return {
+        "imatrix.safetensors": {
+            name: floats("F32", np.abs(spread(name, shape[-1], octaves=12)))
+            for name, (_, shape, _) in source["model.safetensors"].items()
+        }
+    }
+
+
 def mixture(seed: str, words: str) -> Model:
     """A whole model with three experts, and a token for each letter of `words`."""
     shapes: dict[str, tuple[int, ...]] = {"lm_head": (16, 256), "model.embed_tokens": (16, 256)}
@@ -467,6 +497,9 @@ def all_models() -> dict[str, Model]:
         **gguf_models(),
         "moe": mixture("moe", "cd"),
         "moe-other": mixture("other", "dec"),
+        "seeing": seeing(),
+        "matrices-imatrix": imatrix(matrices()),
+        "llama-imatrix": imatrix(gguf_models()["llama"]),
         **gguf_files(),
         **torch_files(),
     }

@@ -6,7 +6,7 @@ Run it as root, in tests/, with the program of the release:
 
 It only adds what is missing: rows for cases that have none, and files that are not in data/. To
 record something again, delete it first. A cache is named for the commit that filled it. Commit
-a192ccf made the disk and the manifest, and 877492f gives every row of the table.
+a192ccf made the disk and the manifest.
 """
 
 import contextlib

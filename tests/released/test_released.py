@@ -98,7 +98,7 @@ def test_every_step_and_scheme_has_a_row(root):
     unknown = "?" * 40  # Too far from any name for the program to suggest just one.
     steps, schemes = known_names(root, {unknown: 0}), known_names(root, {"quantize": unknown})
     assert "strip" in steps and "fp8" in schemes
-    undecoded = {name for name in schemes if not name.startswith("gguf-")} - {"same"}
+    undecoded = {name for name in schemes if not name.startswith(("gguf-", "mmproj-", "same"))}
     for case in TABLE.keys() & CASES.keys():
         for view in CASES[case].get("views", {".": CASES[case]}).values():
             steps -= {name for step in view["steps"] for name in step}
