@@ -228,7 +228,7 @@ class FolderCard {
   // Returns the address or the file that a source's card gives for its licence, or "".
   static std::string licence_link(const CreditedSource& source) {
     static const RE2 address(R"(https://[\w.-]+(/[\w./%+~#=-]*)?)");
-    const std::string link = publishable(source.card->text("license_link"));
+    std::string link = publishable(source.card->text("license_link"));
     if (RE2::FullMatch(link, address)) return link;
     // The Hub knows only these two files.
     const std::string name = Path(link).lexically_normal();

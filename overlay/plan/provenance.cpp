@@ -1,5 +1,6 @@
 #include "overlay/plan/provenance.h"
 
+#include <fmt/format.h>
 #include <re2/re2.h>
 
 #include "base/text.h"
@@ -44,7 +45,8 @@ std::string name_of_path(Path path) {
        level < kMaxLevels && path.parent_path().has_relative_path() && !is_home_folder(path);
        ++level, path = path.parent_path()) {
     const std::string name = path.filename();
-    if (names_a_model(name)) return level == 0 ? name : save.empty() ? "" : name + '-' + save;
+    if (names_a_model(name))
+      return level == 0 ? name : save.empty() ? "" : fmt::format("{}-{}", name, save);
     if (save.empty() && is_usable_name(name)) save = name;
   }
   return "";

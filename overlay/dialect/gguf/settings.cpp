@@ -66,7 +66,7 @@ Json ModelSettings::evaluate_choice(std::string_view choice) const {
     const Json operand = term(words[i + 1]);
     if (result.is_null() || operand.is_null()) return nullptr;
     if (words[i] == "if") {
-      if (operand == false || operand == 0) return nullptr;
+      if (operand == (operand.is_boolean() ? Json(false) : Json(0))) return nullptr;
       continue;
     }
     if (!result.is_number() || !operand.is_number()) fail("config.json: {} needs numbers", choice);
