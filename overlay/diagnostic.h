@@ -67,7 +67,8 @@ inline constexpr Code kUnknownFamily{"unknown-family", Severity::Advice},
     kUnmergedWeights{"unmerged-weights", Severity::Advice},
     kMlxLeftOut{"mlx-left-out", Severity::Advice},
     kRoundedChange{"rounded-change", Severity::Advice}, kNoEffect{"no-effect", Severity::Advice},
-    kLongContext{"long-context", Severity::Advice};
+    kLongContext{"long-context", Severity::Advice},
+    kUnpublishedFiles{"unpublished-files", Severity::Advice};
 
 inline constexpr Code kUnreadFile{"unread-file", Severity::Warning},
     kStaleIndex{"stale-index", Severity::Warning},

@@ -44,12 +44,14 @@ def convert(folder, out, outtype="bf16", pre=None, *flags, fuse=False):
     """
     import convert_hf_to_gguf
     from conversion.base import TextModel
-    from conversion.qwen import Qwen3_5TextModel
+    from conversion.qwen import Qwen3_5TextModel, Qwen3NextModel
 
     words = ["convert", str(folder), "--outtype", outtype, "--outfile", str(out), *flags]
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(sys, "argv", words))
         patches.enter_context(mock.patch.object(logging, "basicConfig"))
+        # --no-mtp sets this on the class, from which Qwen3.5's would inherit it in later tests.
+        patches.enter_context(mock.patch.object(Qwen3NextModel, "no_mtp", False))
         if not fuse:
             patches.enter_context(mock.patch.object(Qwen3_5TextModel, "_SHARED_INPUT_MERGES", ()))
         if pre:

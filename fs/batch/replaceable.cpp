@@ -196,7 +196,8 @@ class OldExport {
     const auto [first, is_new] = models_.try_emplace(folder, name);
     if (is_new) first_weights_[folder] = path;
     if (first->second != name)
-      refuse("another model", name == kSharedModels ? first_weights_.at(folder) : path);
+      refuse("another model",
+             new_.contains(path) || name == kSharedModels ? first_weights_.at(folder) : path);
   }
 
   // Other files count as part of a model only beside its config, or in a subfolder that models

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 #include "codec/arithmetic.h"
 #include "fs/batch/batch.h"
@@ -121,11 +122,14 @@ void fit_global_scales(std::vector<SampledRun>& runs, Engine& engine) {
 void measure(SampledRun& run) {
   const auto before = read_elements<float>(*run.before), after = read_elements<float>(*run.after);
   const auto weights = run.importances ? read_elements<float>(*run.importances) : std::vector{1.F};
+  // Only the errors are weighed, since the columns that matter most often have tiny values.
+  const double mean =
+      std::reduce(weights.begin(), weights.end(), 0.0) / static_cast<double>(weights.size());
   double errors = 0, squares = 0;
   for (size_t i = 0; i < before.size(); ++i) {
     const double value = before[i], error = value - after[i], weight = weights[i % weights.size()];
     errors += weight * error * error;
-    squares += weight * value * value;
+    squares += mean * value * value;
   }
   if (squares > 0) run.error_square = errors / squares;
 }

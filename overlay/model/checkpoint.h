@@ -18,7 +18,8 @@ inline constexpr std::string_view kConfigFile = "config.json";
 // A file beside the weights. A source's file is opened only when it is shown or read.
 struct OtherFile {
   FolderPtr folder;
-  DataPtr content;  // Set instead of `folder` once a step has written the file.
+  DataPtr content;        // Set instead of `folder` once a step has written the file.
+  bool is_named = false;  // The recipe has chosen it by `keep`, or edited it.
 
   DataPtr open(const std::string& name) const;
 };

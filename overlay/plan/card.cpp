@@ -28,6 +28,8 @@ constexpr std::string_view kHubLicences =
     R"(|zlib|pddl|deepfloyd-if-license|fair-noncommercial-research-license|llama(2|3(\.[123])?|4))"
     R"(|grok2-community|gemma|unknown|other)";
 
+constexpr std::string_view kSensitiveTag = "not-for-all-audiences";
+
 // In the order of how far a model is from its base. The card of several tells the furthest.
 enum class Kinship : uint8_t { Same, Quantized, Adapter, Finetune, Merge };
 constexpr std::array<std::string_view, 5> kRelationNames{"", "quantized", "adapter", "finetune",
@@ -167,6 +169,7 @@ class FolderCard {
   void credit(const std::vector<ModelOrigin>& origins) {
     for (const ModelOrigin& origin : origins) {
       const SourceCard& card = card_of(origin);
+      if (std::ranges::count(card.texts("tags"), kSensitiveTag) > 0) tags_.emplace(kSensitiveTag);
       const bool is_known = std::ranges::any_of(sources_, [&](const CreditedSource& source) {
         return source.origin.location == origin.location;
       });
@@ -276,12 +279,22 @@ class FolderCard {
     return text;
   }
 
+  static std::vector<std::string> plain_words(const SourceCard& card, std::string_view key) {
+    static const RE2 plain("[a-z][a-z-]{0,40}");
+    std::vector<std::string> words = card.texts(key);
+    std::erase_if(words, [](const std::string& word) { return !RE2::FullMatch(word, plain); });
+    return words;
+  }
+
   std::string front_matter() const {
     std::string text = yaml_key("base_model", bases_);
     if (!bases_.empty() && kinship_ != Kinship::Same)
       text += fmt::format("base_model_relation: {}\n",
                           kRelationNames.at(static_cast<size_t>(kinship_)));
     if (tags_.contains("mlx")) text += "library_name: mlx\n";
+    if (!sources_.empty())
+      for (const char* key : {"language", "pipeline_tag"})
+        text += yaml_key(key, plain_words(*sources_.front().card, key));
     return text + licence_keys() + yaml_key("tags", {tags_.begin(), tags_.end()});
   }
 

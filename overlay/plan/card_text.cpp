@@ -75,6 +75,10 @@ class RecipeWriter {
     return fmt::format("{{{}}}", fmt::join(parts, ", "));
   }
 
+  bool is_source(const std::string& text) const {
+    return words_.contains({RecipeWord::Kind::Source, text});
+  }
+
   std::string scalar(const std::string& text) {
     static const RE2 like_a_path(R"((~|\.\.?|\$\{\w+\})?/[^/\n][^\n]*)", RE2::Latin1);
     const std::string bare = is_url(text) ? without_secrets(text) : text;
@@ -86,6 +90,10 @@ class RecipeWriter {
         location = resolutions_.meanings.at(word).text();
       is_place |= contains(file, "/") && (word.text == bare || word.text.ends_with(file));
     }
+    // mergekit's MODEL+ADAPTER names two places.
+    if (const size_t plus = text.find('+');
+        plus != std::string::npos && is_source(text.substr(0, plus)))
+      return scalar(text.substr(0, plus)) + '+' + scalar(text.substr(plus + 1));
     if (!is_place) return publishable(text);
     std::string shown = published_place(text, location);
     // Two paths may end alike.

@@ -12,8 +12,8 @@
 #include "overlay/plan/flag_advice.h"
 #include "overlay/plan/mean.h"
 #include "overlay/plan/planner.h"
+#include "overlay/plan/published_files.h"
 #include "overlay/plan/shared_folders.h"
-#include "overlay/plan/source_card.h"
 #include "overlay/plan/thin_plan.h"
 #include "overlay/source/file_names.h"
 #include "overlay/source/local/local_folder.h"
@@ -25,8 +25,7 @@ namespace {
 void note_stale_files(View& view) {
   std::set<std::string> stale;
   for (const auto& [name, file] : view.checkpoint.files)
-    if (describes_training(name) && !stands_for_weights(name) &&
-        !(view.output.card && name == kCardFile))
+    if (describes_training(name) && !stands_for_weights(name))
       stale.insert(name.substr(0, std::min(name.find('/'), name.size()) + 1));
   if (stale.empty() || !view.changes_tensors) return;
   view.diagnostics
@@ -79,6 +78,9 @@ std::vector<std::string> make_views(Plan& plan, Planner& planner,
                                     const std::vector<const ViewRecipe*>& shown,
                                     const PlanOptions& options) {
   std::vector<std::string> errors(shown.size());
+  std::set<std::string> folders_with_cards;
+  for (const ViewRecipe* view : shown)
+    if (view->output.card) folders_with_cards.insert(view->folder());
   const auto attempt = [&](size_t index, const std::function<void()>& work) {
     try {
       if (errors[index].empty()) work();
@@ -105,8 +107,12 @@ std::vector<std::string> make_views(Plan& plan, Planner& planner,
     parallel_for(2, overlaps ? options.sources.threads : 1, [&](size_t task) {
       if (task == 0 && next > 0)
         attempt(next - 1, [&] {
-          if (!options.view) plan.views[next - 1].folder = shown[next - 1]->folder();
-          finish_view(plan.views[next - 1], options, pool);
+          View& view = plan.views[next - 1];
+          const std::string folder = shown[next - 1]->folder();
+          if (!options.view) view.folder = folder;
+          if (folders_with_cards.contains(folder))
+            keep_publishable_files(view.checkpoint, view.diagnostics);
+          finish_view(view, options, pool);
           require_same_folders(*shown[next - 1], plan.basis.recipe->watched);
         });
       if (task == 1 && next < shown.size())

@@ -79,6 +79,7 @@ Checkpoint apply_config(Checkpoint model, const Node& arguments, StepContext& co
     for (const Node& key : drop->items()) drop_path(config, key.text());
   context.report(code::kStepNote, "{} {}", model.files.contains(file) ? "edited" : "created", file);
   model.write_json(config, file);
+  model.files.at(file).is_named = true;
   if (file != kConfigFile) return model;
   if (names_setting(arguments, "dtype")) model.cast_dtype.reset();  // The user's word holds.
   if (names_setting(arguments, "$ref") && !names_setting(arguments, "quantization_config"))
@@ -91,6 +92,7 @@ void filter_files(Checkpoint& holder, const Node& arguments, StepContext& contex
     decltype(holder.files) kept;
     for (const std::string& name : select_files(holder, *keep, context))
       kept.insert(holder.files.extract(name));
+    for (auto& [name, file] : kept) file.is_named = true;
     holder.files = std::move(kept);
   }
   if (const Node* drop = arguments.find("drop"))

@@ -1,11 +1,20 @@
 """`output: {card: true}`, as huggingface_hub and a Markdown parser read it."""
 
 import json
+import re
 import shutil
 
 import pytest
 import yaml
-from harness import graftfs, random_bf16, read_tree, refusal, write_model, write_recipe
+from harness import (
+    diagnostic_codes,
+    graftfs,
+    random_bf16,
+    read_tree,
+    refusal,
+    write_model,
+    write_recipe,
+)
 from hub_server import Hub
 from huggingface_hub import ModelCard, ModelCardData
 from markdown_it import MarkdownIt
@@ -155,12 +164,54 @@ def test_nothing_of_the_computer_is_published(release, tmp_path, monkeypatch):
             assert secret not in text
 
 
+def test_only_what_loaders_read_is_published(release, tmp_path):
+    model = source(tmp_path / "run", language=["en", "no"], pipeline_tag="text-generation")
+    cached = in_hub_cache(tmp_path, "org/Base")
+    config = {"model_type": "llama", "_name_or_path": str(cached)}
+    config["text_config"] = {"_name_or_path": "/home/ann/private/older"}
+    needed = ["tokenizer.json", "generation_config.json", "modeling_own.py", "speakers.pt"]
+    needed += ["1_Pooling/config.json", "additional_chat_templates/tools.jinja"]
+    private = [".env", "train.py", "train.log", "training_args.bin", "trainer_state.json"]
+    private += ["ds_config.json", "wandb/debug.log", "checkpoint-5/config.json", ".git/config"]
+    for name in needed + private:
+        (model / name).parent.mkdir(exist_ok=True)
+        (model / name).write_text(json.dumps({"word": TOKEN if name in private else ""}))
+    (model / "config.json").write_text(json.dumps(config))
+    for steps in ([], FP8):
+        files = release(model, steps)
+        assert files.keys() == {"README.md", "config.json", "model.safetensors", *needed}
+        assert not [name for name, data in files.items() if re.search(b"Secret|/ann|/tmp", data)]
+    assert json.loads(files["config.json"])["_name_or_path"] == "org/Base"
+    assert diagnostic_codes(tmp_path / "recipe.json").count("unpublished-files") == 1
+    data = card_in(files).data
+    assert (data.language, data.pipeline_tag) == (["en", "no"], "text-generation")
+    assert "train.py" in release(model, [{"files": {"from": model, "keep": "train.py"}}])
+
+
+def test_the_recipe_keeps_both_places_of_a_model_with_an_adapter(release, tmp_path):
+    adapter = write_model(
+        tmp_path / "private" / "style",
+        {
+            f"base_model.model.model.layers.0.mlp.up_proj.lora_{factor}.weight": random_bf16(
+                0, *shape
+            )
+            for factor, shape in (("A", (2, 64)), ("B", (8, 2)))
+        },
+    )
+    (adapter / "model.safetensors").rename(adapter / "adapter_model.safetensors")
+    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 2}')
+    models = [{"model": f"{source(tmp_path / 'private' / 'base')}+{adapter}"}]
+    card = card_in(release({"merge_method": "passthrough", "models": models}))
+    assert recipe_in(card)["from"]["models"] == [{"model": "./base+./style"}]
+
+
 def test_names_stay_text(release, tmp_path):
     nasty = 'a|b `c` ```\n---\n<img src=x> [d](e) "f": #g \\ \x1b\u2028\u202e'
     keys = ("license", "license_name", "license_link", "base_model", "model_name")
     model = source(tmp_path / nasty, **dict.fromkeys(keys, nasty.replace("\n---\n", "\n")))
     (model / nasty).write_text("")
     steps = [{"config": {"set": {"note": nasty, "on": "no", "number": "1.10"}}}]
+    steps.append({"files": {"keep": "re:(?s).*"}})
     card = card_in(release(model, steps))
     assert card.data.to_dict().keys() == {"license", "license_name", "tags"}
     assert (card.data.license, card.data.license_name) == ("other", "a-b-c-img-src-x-d-e-f-g")

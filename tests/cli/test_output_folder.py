@@ -115,6 +115,9 @@ def test_force_replaces_only_the_models_that_it_writes_again(model, tmp_path):
     assert "m-f16" in refusal("export", ladder(model, ["bf16", "f32"]), out, "--force")
     assert "another model" in refusal("export", ladder(model, ["bf16"]), out, "--force")
     assert sorted(read_tree(out)) == FILES
+    graftfs("export", ladder(model, ["bf16"]), tmp_path / "one")
+    (tmp_path / "one" / "imatrix.gguf").write_text("precious")
+    assert "imatrix" in refusal("export", ladder(model, ["bf16"]), tmp_path / "one", "--force")
 
 
 @pytest.mark.parametrize("card", [False, True])

@@ -274,6 +274,8 @@ def test_a_pattern_that_changes_nothing_is_reported(made):
         ({"*_norm.weight": "f32", "*": "q8_0"}, []),
     ]:
         assert diagnostic_codes(made("gqa").source, *quantize("q4_0", types=types)) == codes
+    both = quantize("q4_0", types={"output.weight": "q8_0", "token_embd.weight": "q4_1"})
+    assert diagnostic_codes(made("odd").source, *both) == ["no-effect"]
 
 
 def test_the_keys_of_an_imatrix_last_as_long_as_its_tensors(made, tmp_path):

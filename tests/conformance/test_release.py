@@ -83,6 +83,7 @@ def test_thin_folders_and_pins_outlast_a_new_name(copy_of, tmp_path):
     assert name_in(tmp_path / "full" / "model.gguf") == "Tuned"
 
 
+@pytest.mark.usefixtures("package")
 def test_the_library_opens_a_view_that_has_a_folder(copy_of):
     model = copy_of("Tuned")
     with library.open({"from": str(model), "output": {"folder": "a/b", "card": True}}) as view:

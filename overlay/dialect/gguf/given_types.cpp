@@ -66,8 +66,13 @@ TypesByName types_by_pattern(const Checkpoint& model, const Node& types, StepCon
     const Dtype dtype = ggml_type_named(type);
     // The head's name stands for a tied embedding, unless that is named too.
     const bool is_tied_head = pattern.text() == kGgufHead && !model.tensors.contains(kGgufHead);
-    if (is_tied_head && types.find(kGgufEmbedding) != nullptr) {
-      context.report(code::kStepNote, "the head is tied, so it has the type of {}", kGgufEmbedding);
+    if (const Node* own = types.find(kGgufEmbedding); is_tied_head && own != nullptr) {
+      if (ggml_type_named(*own) != dtype)
+        context
+            .report(code::kNoEffect,
+                    "types: '{}' changes nothing, since the head is tied and has the type of {}",
+                    kGgufHead, kGgufEmbedding)
+            .at(pattern.place());
       continue;
     }
     patterns.push_back(is_tied_head ? pattern.with_text(std::string(kGgufEmbedding)) : pattern);
