@@ -97,8 +97,9 @@ class GridSearch {
     Fit best{grid, floats(kInfinity)};
     // In stages, since each trial alone would wait for its divisions.
     const unsigned trials = grids_.trials();
-    Trial started[kMostTrials];
-    Sums sums[kMostTrials];
+    // GCC cannot compile these types' implicit constructors for NEON.
+    Trial started[kMostTrials] = {};
+    Sums sums[kMostTrials] = {};
     for (unsigned i = 0; i < trials; ++i) started[i] = trial_of(grids_.start(i, low_, high_));
     for (unsigned i = 0; i < trials; ++i) sums[i] = sums_of(started[i]);
     for (unsigned i = 0; i < trials; ++i) best = better(best, fit(sums[i], started[i].scale));

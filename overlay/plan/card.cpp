@@ -7,9 +7,9 @@
 #include <array>
 
 #include "base/text.h"
+#include "overlay/plan/card_credits.h"
 #include "overlay/plan/card_text.h"
 #include "overlay/plan/provenance.h"
-#include "overlay/plan/shared_folders.h"
 #include "overlay/plan/source_card.h"
 #include "overlay/source/file_names.h"
 #include "overlay/steps/step.h"
@@ -17,27 +17,12 @@
 namespace graftfs {
 namespace {
 
-// The Hub refuses a card with any other `license`.
-constexpr std::string_view kHubLicences =
-    R"(apache-2\.0|mit|(bigscience-|bigcode-|creativeml-)openrail-m|openrail(\+\+)?|unlicense)"
-    R"(|bigscience-bloom-rail-1\.0|afl-3\.0|artistic-2\.0|bsl-1\.0|bsd(-[23]-clause|-3-clause-clear)?)"
-    R"(|c-uda|cc|cc0-1\.0|cc-by-(2\.[05]|[34]\.0|sa-[34]\.0|nc-(sa-)?[234]\.0|nd-4\.0|nc-nd-[34]\.0))"
-    R"(|cdla-(sharing-1|permissive-[12])\.0|wtfpl|ecl-2\.0|epl-[12]\.0|etalab-2\.0|eupl-1\.[12])"
-    R"(|agpl-3\.0|gfdl|gpl(-[23]\.0)?|lgpl(-2\.1|-3\.0|-lr)?|isc|h-research|intel-research|lppl-1\.3c)"
-    R"(|ms-pl|apple-(ascl|amlr)|mpl-2\.0|odc-by|odbl|openmdw-1\.0|osl-3\.0|postgresql|ofl-1\.1|ncsa)"
-    R"(|zlib|pddl|deepfloyd-if-license|fair-noncommercial-research-license|llama(2|3(\.[123])?|4))"
-    R"(|grok2-community|gemma|unknown|other)";
-
 constexpr std::string_view kSensitiveTag = "not-for-all-audiences";
 
 // In the order of how far a model is from its base. The card of several tells the furthest.
 enum class Kinship : uint8_t { Same, Quantized, Adapter, Finetune, Merge };
 constexpr std::array<std::string_view, 5> kRelationNames{"", "quantized", "adapter", "finetune",
                                                          "merge"};
-
-void add_once(std::vector<std::string>& list, const std::string& item) {
-  if (!item.empty() && std::ranges::count(list, item) == 0) list.push_back(item);
-}
 
 // An imatrix, or a model that is only compared with, gives the view none of its content.
 bool gives_content(const ModelOrigin& origin) {
@@ -62,12 +47,6 @@ std::string main_dtype_of(const ViewFile& file) {
       std::ranges::max_element(bytes, {}, [](const auto& each) { return each.second; })->first);
 }
 
-struct CreditedSource {
-  ModelOrigin origin;
-  const SourceCard* card;
-  std::vector<ViewFilePtr> licence_files = {};
-};
-
 // Each source's card is read once, however many folders have a card.
 using SourceCards = std::map<std::string, SourceCard>;
 
@@ -80,7 +59,7 @@ class FolderCard {
       for (const ViewFilePtr& file : view->files) files_.emplace(file->path, file);
       study(*view);
     }
-    for (CreditedSource& source : sources_) find_licence_files(source);
+    for (CreditedSource& source : sources_) find_licence_files(source, files_);
   }
 
   // Returns the card and the licence files.
@@ -95,7 +74,8 @@ class FolderCard {
     const std::string text = fmt::format(
         "---\n{}---\n\n# {}\n\n{}\n## Files\n\n{}\n## Recipe\n\n"
         "graftfs made the files with this recipe. Local paths are shortened.\n\n```yaml\n{}```\n",
-        front_matter(), title(), credits(), file_table(), published_recipe(basis_, views_));
+        front_matter(), title(), credits_table(sources_), file_table(),
+        published_recipe(basis_, views_));
     made.push_back(plain_file(std::string(kCardFile), inline_data(text, mode)));
     return made;
   }
@@ -212,73 +192,6 @@ class FolderCard {
     return kinship;
   }
 
-  // A file whose name another's has taken gets a number.
-  void find_licence_files(CreditedSource& source) {
-    const FolderPtr folder = source.origin.folder.lock();
-    for (const std::string& name : folder->names()) {
-      if (!is_licence_file(name)) continue;
-      const DataPtr content = whole_file_data(folder->open(name));
-      const std::string ending = Path(name).extension();
-      ViewFilePtr file = plain_file(name, content);
-      for (size_t number = 2; !is_same_file(*files_.emplace(file->path, file).first->second, *file);
-           ++number)
-        file =
-            plain_file(fmt::format("{}-{}{}", Path(name).stem().native(), number, ending), content);
-      source.licence_files.push_back(files_.at(file->path));
-    }
-  }
-
-  // Returns the address or the file that a source's card gives for its licence, or "".
-  static std::string licence_link(const CreditedSource& source) {
-    static const RE2 address(R"(https://[\w.-]+(/[\w./%+~#=-]*)?)");
-    std::string link = publishable(source.card->text("license_link"));
-    if (RE2::FullMatch(link, address)) return link;
-    // The Hub knows only these two files.
-    const std::string name = Path(link).lexically_normal();
-    return is_one_of(name, {"LICENSE", "LICENSE.md"}) &&
-                   std::ranges::count(source.licence_files, name, &ViewFile::path) > 0
-               ? name
-               : "";
-  }
-
-  std::string licence_keys() const {
-    static const RE2 known(std::string{kHubLicences});
-    static const RE2 foreign(R"(^[^a-z0-9]+|[^a-z0-9]+$)", RE2::Latin1);
-    static const RE2 gap(R"([^a-z0-9.]+)", RE2::Latin1);
-    constexpr size_t kMaxNameBytes = 100;
-    std::vector<std::string> ids, names, links;
-    const auto add_name = [&](const std::string& text) {
-      std::string name = lower_case(publishable(text)).substr(0, kMaxNameBytes);
-      RE2::GlobalReplace(&name, foreign, "");
-      RE2::GlobalReplace(&name, gap, "-");
-      add_once(names, name);
-    };
-    for (const CreditedSource& source : sources_) {
-      for (const std::string& licence : source.card->texts("license")) {
-        const bool is_known = RE2::FullMatch(lower_case(licence), known);
-        add_once(ids, is_known ? lower_case(licence) : "other");
-        if (!is_known && source.card->text("license_name").empty()) add_name(licence);
-      }
-      add_name(source.card->text("license_name"));
-      add_once(links, licence_link(source));
-    }
-    if (ids.empty()) return "";
-    // One link would pass for that of all the licences.
-    if (ids.size() > 1 || names.size() > 1 || links.size() > 1) links.clear();
-    if (!names.empty()) names = {fmt::format("{}", fmt::join(names, "-and-"))};
-    return yaml_key("license", ids) + yaml_key("license_name", names) +
-           yaml_key("license_link", links);
-  }
-
-  static std::string yaml_key(std::string_view key, const std::vector<std::string>& values) {
-    if (values.empty()) return "";
-    if (values.size() == 1 && key != "tags")
-      return fmt::format("{}: {}\n", key, yaml_string(values.front()));
-    std::string text = fmt::format("{}:\n", key);
-    for (const std::string& value : values) text += fmt::format("- {}\n", yaml_string(value));
-    return text;
-  }
-
   static std::vector<std::string> plain_words(const SourceCard& card, std::string_view key) {
     static const RE2 plain("[a-z][a-z-]{0,40}");
     std::vector<std::string> words = card.texts(key);
@@ -295,7 +208,7 @@ class FolderCard {
     if (!sources_.empty())
       for (const char* key : {"language", "pipeline_tag"})
         text += yaml_key(key, plain_words(*sources_.front().card, key));
-    return text + licence_keys() + yaml_key("tags", {tags_.begin(), tags_.end()});
+    return text + licence_keys(sources_) + yaml_key("tags", {tags_.begin(), tags_.end()});
   }
 
   std::string title() const {
@@ -309,30 +222,6 @@ class FolderCard {
                           !hub_location_of(first.location);
     if (name.empty() || may_tell) return "Model";
     return RE2::FullMatch(name, plain) && !contains(name, "www.") ? name : code_span(name);
-  }
-
-  std::string credits() const {
-    constexpr size_t kMaxTextBytes = 200;
-    if (sources_.empty()) return "";
-    std::string text = "| Made from | Licence |\n|---|---|\n";
-    for (const CreditedSource& source : sources_) {
-      std::vector<std::string> terms;
-      for (const char* key : {"license", "license_name"})
-        for (const std::string& term : source.card->texts(key))
-          add_once(terms, code_span(publishable(term).substr(0, kMaxTextBytes)));
-      if (const std::string link = licence_link(source); is_url(link))
-        terms.push_back(fmt::format("[terms]({})", link));
-      for (const ViewFilePtr& file : source.licence_files)
-        terms.push_back("see " + code_span(file->path));
-      if (terms.empty()) terms.emplace_back("not stated");
-      const auto hub = hub_location_of(source.origin.location);
-      text +=
-          fmt::format("| {} | {} |\n",
-                      hub ? fmt::format("[`{0}`](https://huggingface.co/{0})", hub->repository)
-                          : code_span(published_place(source.origin.word, source.origin.location)),
-                      fmt::join(terms, ", "));
-    }
-    return text;
   }
 
   // The files of weights come first, in the order of their views.
@@ -358,7 +247,7 @@ class FolderCard {
   const PlanBasis& basis_;
   const std::vector<View*> views_;
   SourceCards& cards_;
-  std::map<std::string, ViewFilePtr> files_;
+  FilesByPath files_;
   std::map<std::string, std::string> schemes_;  // By the path of a file of weights.
   std::vector<CreditedSource> sources_;
   std::vector<std::string> bases_;

@@ -147,6 +147,19 @@ std::string yaml_string(std::string_view text) {
   return '"' + with_marks_escaped(quoted, "`<") + '"';
 }
 
+std::string yaml_key(std::string_view key, const std::vector<std::string>& values) {
+  if (values.empty()) return "";
+  if (values.size() == 1 && key != "tags")
+    return fmt::format("{}: {}\n", key, yaml_string(values.front()));
+  std::string text = fmt::format("{}:\n", key);
+  for (const std::string& value : values) text += fmt::format("- {}\n", yaml_string(value));
+  return text;
+}
+
+void add_once(std::vector<std::string>& list, const std::string& item) {
+  if (!item.empty() && std::ranges::count(list, item) == 0) list.push_back(item);
+}
+
 std::string published_recipe(const PlanBasis& basis, const std::vector<View*>& views) {
   std::set<std::string> names;
   for (const View* view : views)

@@ -16,6 +16,11 @@ std::string published_place(const std::string& word, const std::string& location
 std::string code_span(std::string_view text);
 // Returns a YAML scalar on one line, which is a string in YAML 1.1 and 1.2.
 std::string yaml_string(std::string_view text);
+// Returns the lines of a key with one value or a list, or "" if it has none.
+std::string yaml_key(std::string_view key, const std::vector<std::string>& values);
+
+// Passes over an empty item too.
+void add_once(std::vector<std::string>& list, const std::string& item);
 
 // Returns the YAML of these views and of those that they are built on, with variables expanded.
 std::string published_recipe(const PlanBasis& basis, const std::vector<View*>& views);
