@@ -1,5 +1,6 @@
 """Each family as GGUF: against llama.cpp's converter and quantizer, and loaded by llama.cpp."""
 
+import filecmp
 import functools
 import json
 import re
@@ -58,10 +59,14 @@ def assert_same_tensors(ours, theirs):
         )
 
 
-def assert_same_but_for_name(one, other):
-    (keys, tensors), (other_keys, other_tensors) = llama_cpp.read(one), llama_cpp.read(other)
-    assert differing(keys, other_keys) == ["general.name"]
-    assert differing(tensors, other_tensors) == []
+def before_and_after(edit, change, source, scheme, scratch):
+    """Exports the source and an edited copy, which keeps the folder's name since GGUF holds it."""
+    copy = shutil.copytree(source, scratch / source.name)
+    edit(copy, change)
+    return (
+        exported(source, scratch / "one.gguf", "--quantize", scheme),
+        exported(copy, scratch / "other.gguf", "--quantize", scheme),
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -127,36 +132,24 @@ def test_llama_cpp_answers_as_transformers_does(family, made, tmp_path, mnt):
     [each for each in EACH_FAMILY if not each.values[0].startswith(("phi", "gemma-4", "olmo-3"))],
 )
 def test_either_spelling_of_a_config_gives_the_same_file(family, made, tmp_path):
-    older = shutil.copytree(made(family), tmp_path / "older")
-    edit_config(older, as_transformers_4)
-    one, other = (
-        exported(each, tmp_path / f"{each.name}.gguf", "--quantize", "gguf-q8_0")
-        for each in (made(family), older)
-    )
-    assert_same_but_for_name(one, other)
+    files = before_and_after(edit_config, as_transformers_4, made(family), "gguf-q8_0", tmp_path)
+    assert filecmp.cmp(*files, shallow=False)
 
 
 def test_experts_give_the_same_file_stacked_or_apart(made, tmp_path):
-    stacked = shutil.copytree(made("qwen3-moe"), tmp_path / "stacked")
-    edit_tensors(stacked, stack_experts)
-    one, other = (
-        exported(each, tmp_path / f"{each.name}.gguf", "--quantize", "gguf-q4_k_m")
-        for each in (made("qwen3-moe"), stacked)
+    files = before_and_after(
+        edit_tensors, stack_experts, made("qwen3-moe"), "gguf-q4_k_m", tmp_path
     )
-    assert_same_but_for_name(one, other)
+    assert filecmp.cmp(*files, shallow=False)
 
 
 def test_qwen3_vls_stacks_may_be_either_way_round(made, tmp_path):
     """The converter takes only the published way, and turns the other into nonsense."""
-    turned = shutil.copytree(made("qwen3-vl-moe"), tmp_path / "turned")
-    edit_tensors(turned, turn_experts)
-    one, other = (
-        exported(each, tmp_path / f"{each.name}.gguf", "--quantize", "gguf-bf16")
-        for each in (made("qwen3-vl-moe"), turned)
-    )
+    source = made("qwen3-vl-moe")
+    one, other = before_and_after(edit_tensors, turn_experts, source, "gguf-bf16", tmp_path)
     assert differing(*(llama_cpp.read(each)[1] for each in (one, other))) == []
-    for base in (made("qwen3-vl-moe"), turned):
-        back = exported(one, tmp_path / f"back-{base.name}", "--base", base)
+    for number, base in enumerate((source, tmp_path / source.name)):
+        back = exported(one, tmp_path / f"back-{number}", "--base", base)
         ours, theirs = (weights_in(each) for each in (back, base))
         assert all(ours[name].equal(tensor) for name, tensor in theirs.items())
 
@@ -635,14 +628,15 @@ def test_it_follows_a_merge_a_graft_and_layers(made, tmp_path, mnt):
     }
     steps = [{"graft": {"from": other, "tensors": "mtp.*", "replace": True}}, {"layers": "0-3,0-3"}]
     plain = exported(
-        write_recipe(tmp_path / "plain.json", {"from": merge, "steps": steps}), tmp_path / "plain"
+        write_recipe(tmp_path / "plain.json", {"from": merge, "steps": steps}),
+        tmp_path / f"{made('qwen3.5-moe').name}-merge",
     )
     recipe = write_recipe(
         tmp_path / "recipe.json", {"from": merge, "steps": [*steps, {"quantize": "gguf-q8_0"}]}
     )
     with mounted(recipe, mnt):
         expected = exported(plain, tmp_path / "apart.gguf", "--quantize", "gguf-q8_0")
-        assert_same_but_for_name(mnt / "model.gguf", expected)
+        assert filecmp.cmp(mnt / "model.gguf", expected, shallow=False)
     assert_answers_like(
         plain, exported(plain, tmp_path / "f16.gguf", "--quantize", "gguf-f16"), tmp_path
     )

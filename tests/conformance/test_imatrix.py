@@ -22,6 +22,7 @@ from gguf_models import (
 )
 from harness import graftfs, read_config, read_tensors, refusal, report, write_recipe
 from llama_cpp import ValueType, gguf
+from quantized import differing
 from safetensors.numpy import save_file
 
 TEXT = " ".join(CORPUS)[:1000]
@@ -78,10 +79,6 @@ def weights_of(recipe):
     out = recipe.with_suffix("")
     graftfs("export", recipe, out)
     return blocks_of(*files) if (files := list(out.glob("*.gguf"))) else read_tensors(out)
-
-
-def differing(one, other):
-    return sorted(name for name in one.keys() | other.keys() if one.get(name) != other.get(name))
 
 
 def quantize(scheme, imatrix):
