@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -18,6 +19,11 @@ inline bool contains(std::string_view text, std::string_view part) {
 using Words = std::initializer_list<std::string_view>;
 bool contains_any(std::string_view text, Words words);
 bool is_one_of(std::string_view text, Words words);
+
+// For short lists that keep their order.
+void append_new(auto& list, const auto& item) {
+  if (std::ranges::count(list, item) == 0) list.emplace_back(item);
+}
 
 // There is always at least one part.
 std::vector<std::string_view> split_at(std::string_view text, std::string_view separator);

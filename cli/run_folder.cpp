@@ -161,7 +161,7 @@ std::string run_folder_name(const Arguments& arguments) {
   for (const ViewRecipe& view : recipe.views) {
     if (view.name != arguments.view.value_or(".") || !view.from) continue;
     const Node* from = view.from->is_map() ? view.from->find("path") : &*view.from;
-    if (from != nullptr && from->is_scalar() && !from->text().starts_with("view:"))
+    if (from != nullptr && from->is_scalar() && !from->text().starts_with(kViewPrefix))
       source = resolved(*from);
   }
   if (recipe.thin) source = recipe.thin->parent_path();

@@ -63,7 +63,7 @@ std::set<std::string> add_trials(Recipe& recipe, ViewRecipe original) {
   original.name = fmt::format("{}original", kTrialPrefix);
   original.output = {};
   original.metadata.reset();
-  trial.from = Node::of_text("view:" + original.name, "");
+  trial.from = Node::of_text(std::string(kViewPrefix) + original.name, "");
   trial.body.add("from", *trial.from);
   recipe.needs_names = true;  // A GGUF's size counts its header.
   std::set<std::string> names{original.name};

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "overlay/dialect/dialect.h"
 #include "overlay/dialect/rotations.h"
 #include "overlay/model/layout/experts.h"
@@ -34,10 +35,6 @@ std::shared_ptr<const ModelLayout> layout_for_names(const Checkpoint& model) {
 std::string key_of_set(const std::string& name) {
   const auto expert = cut_at_expert(name);
   return expert ? fmt::format("{}0{}", expert->prefix, expert->rest) : name;
-}
-
-void append_new(auto& list, const auto& item) {
-  if (std::ranges::count(list, item) == 0) list.emplace_back(item);
 }
 
 }  // namespace

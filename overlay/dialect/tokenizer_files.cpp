@@ -265,8 +265,7 @@ void check_token_rows(const Checkpoint& model, const ModelLayout& layout,
 void take_end_tokens(Checkpoint& model, const Checkpoint& given) {
   if (!given.files.contains(kGenerationConfigFile)) return;
   std::vector<uint64_t> ids = generation_ends(model).ids;
-  for (const uint64_t id : generation_ends(given).ids)
-    if (std::ranges::count(ids, id) == 0) ids.push_back(id);
+  for (const uint64_t id : generation_ends(given).ids) append_new(ids, id);
   set_end_tokens(model, ids);
 }
 

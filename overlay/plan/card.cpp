@@ -129,10 +129,9 @@ class FolderCard {
 
   // Returns the schemes that its weights still have, those of the view that it starts from first.
   std::vector<std::string> schemes_of(const ViewRecipe& recipe) const {
-    constexpr std::string_view kView = "view:";
     std::vector<std::string> schemes;
-    if (recipe.from && recipe.from->is_scalar() && recipe.from->text().starts_with(kView))
-      schemes = schemes_of(recipe_of(recipe.from->text().substr(kView.size())));
+    if (recipe.from && recipe.from->is_scalar() && recipe.from->text().starts_with(kViewPrefix))
+      schemes = schemes_of(recipe_of(recipe.from->text().substr(kViewPrefix.size())));
     for (const StepCall& call : recipe.steps) {
       const std::string& step = call.name.text();
       if (step == "dequantize" || step == "repack") schemes.clear();

@@ -141,9 +141,10 @@ std::string code_span(std::string_view text) {
 std::string yaml_string(std::string_view text) {
   static const RE2 plain(R"(([A-Za-z]|\./)[\w./@+-]*|\d+[KMGT]i?B)");
   static const RE2 keyword(R"((?i)y|n|yes|no|on|off|true|false|null)");
+  static const RE2 escaped(R"([\\"])", RE2::Latin1);
   std::string quoted(text);
   if (RE2::FullMatch(quoted, plain) && !RE2::FullMatch(quoted, keyword)) return quoted;
-  RE2::GlobalReplace(&quoted, RE2(R"([\\"])", RE2::Latin1), "\\\\\\0");
+  RE2::GlobalReplace(&quoted, escaped, "\\\\\\0");
   return '"' + with_marks_escaped(quoted, "`<") + '"';
 }
 
@@ -157,7 +158,7 @@ std::string yaml_key(std::string_view key, const std::vector<std::string>& value
 }
 
 void add_once(std::vector<std::string>& list, const std::string& item) {
-  if (!item.empty() && std::ranges::count(list, item) == 0) list.push_back(item);
+  if (!item.empty()) append_new(list, item);
 }
 
 std::string published_recipe(const PlanBasis& basis, const std::vector<View*>& views) {

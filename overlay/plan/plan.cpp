@@ -25,8 +25,7 @@ namespace {
 void note_stale_files(View& view) {
   std::set<std::string> stale;
   for (const auto& [name, file] : view.checkpoint.files)
-    if (describes_training(name) && !stands_for_weights(name))
-      stale.insert(name.substr(0, std::min(name.find('/'), name.size()) + 1));
+    if (describes_training(name) && !stands_for_weights(name)) stale.insert(top_entry(name));
   if (stale.empty() || !view.changes_tensors) return;
   view.diagnostics
       .report(

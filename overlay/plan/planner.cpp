@@ -84,7 +84,6 @@ class IdlePatterns {
   std::vector<std::pair<Pattern, Node>> idle_;
 };
 
-constexpr std::string_view kViewPrefix = "view:";
 constexpr size_t kMaxViewChain = 64;
 
 void count_changes(const TensorSnapshot& before, const Tensors& after, StepReport& report) {

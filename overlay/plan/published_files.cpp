@@ -57,8 +57,7 @@ void keep_publishable_files(Checkpoint& model, Diagnostics& diagnostics) {
   std::erase_if(model.files, [&](const auto& entry) {
     const auto& [path, file] = entry;
     if (file.is_named || is_read_by_loaders(path)) return false;
-    if (path != kCardFile)
-      left_out.insert(path.substr(0, std::min(path.find('/'), path.size()) + 1));
+    if (path != kCardFile) left_out.insert(top_entry(path));
     return true;
   });
   for (const auto& [path, file] : model.files) {

@@ -13,6 +13,9 @@
 
 namespace graftfs {
 
+// A source that starts like this is another view of the recipe.
+inline constexpr std::string_view kViewPrefix = "view:";
+
 // A step as typed on the command line: {"--strip", "mtp.*"}.
 struct StepFlag {
   std::string flag, value;

@@ -1,8 +1,7 @@
 #include "overlay/plan/resolutions.h"
 
-#include <algorithm>
-
 #include "base/file.h"
+#include "base/text.h"
 #include "overlay/recipe/variables.h"
 
 namespace graftfs {
@@ -19,8 +18,7 @@ std::vector<std::string> Resolutions::views_behind(const std::string& view) cons
   std::vector<std::string> names{view};
   for (size_t next = 0; next < names.size(); ++next)
     if (const auto found = by_view.find(names[next]); found != by_view.end())
-      for (const std::string& other : found->second.views)
-        if (std::ranges::count(names, other) == 0) names.push_back(other);
+      for (const std::string& other : found->second.views) append_new(names, other);
   return names;
 }
 

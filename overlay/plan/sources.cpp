@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/text.h"
 #include "overlay/plan/recipe.h"
 #include "overlay/plan/thin_record.h"
 #include "overlay/source/file_names.h"
@@ -246,7 +247,7 @@ void Sources::add_input(const Node& where, const Path& canonical) {
     where.refuse("the cache {} lies inside the source {}, which is never written; use --cache",
                  options_.cache_folder.native(), canonical.native());
   }
-  if (std::ranges::count(inputs_, canonical) == 0) inputs_.push_back(canonical);
+  append_new(inputs_, canonical);
 }
 
 }  // namespace graftfs

@@ -89,7 +89,7 @@ RecipeKey dtype_key(std::string_view fallback) {
   RecipeKey key{"to", Takes::Text, fallback, "the dtype", {}, "dtype", true};
   for (const FloatDtypeNames& names : kFloatDtypeNames)
     for (const std::string_view name : {names.in_recipe, names.also, names.in_config})
-      if (std::ranges::count(key.choices, name) == 0) key.choices.push_back(name);
+      append_new(key.choices, name);
   return key;
 }
 

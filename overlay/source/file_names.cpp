@@ -74,6 +74,10 @@ std::string npy_name(std::string_view tensor) {
   return name + ".npy";
 }
 
+std::string top_entry(const std::string& path) {
+  return path.substr(0, std::min(path.find('/'), path.size()) + 1);
+}
+
 bool is_reserved_path(std::string_view path) {
   return fmt::format("/{}/", path).find(fmt::format("/{}/", kInspectionFolder)) !=
          std::string::npos;

@@ -35,6 +35,9 @@ std::vector<std::string> parts_of_split(const std::string& name);
 // NAME.npy, with whatever a file name cannot hold percent-encoded.
 std::string npy_name(std::string_view tensor);
 
+// The file itself if it lies at the top, or else the top folder that holds it, with its slash.
+std::string top_entry(const std::string& path);
+
 // Whether a part of the path is the name that a mount keeps for itself.
 bool is_reserved_path(std::string_view path);
 // Whether it is named as one of several files that hold a model, as in model-00001-of-00002.bin.

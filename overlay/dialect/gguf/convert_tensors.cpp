@@ -6,6 +6,7 @@
 #include "overlay/dialect/gguf/projector_table.h"
 #include "overlay/dialect/gguf/repack.h"
 #include "overlay/dialect/gguf/source_weights.h"
+#include "overlay/dialect/matrices.h"
 #include "overlay/model/layout/experts.h"
 #include "overlay/model/layout/ties.h"
 #include "overlay/model/quant/decoded_weights.h"
@@ -91,7 +92,7 @@ class TensorConverter {
         Tensor tensor = is_stack ? stack(parts) : parts.front();
         // A rotation mixes the columns, so llama.cpp reorders the input in their stead.
         for (const std::string_view word : target.transforms)
-          if (!is_rotated || word != "value_columns") tensor = transformed(word, tensor, context_);
+          if (!is_rotated || word != kDealtColumns) tensor = transformed(word, tensor, context_);
         return tensor;
       };
       Tensor tensor = mover_ != nullptr && std::ranges::any_of(weights, is_encoded)

@@ -33,16 +33,13 @@ void require_encoders(const TypesByName& changes) {
        fmt::join(choices, ", "));
 }
 
-// Narrows the chosen types to those that fit their rows, and that their tensors lack.
+// Returns the chosen types that their tensors lack.
 TypesByName changes_of_type(const Tensors& tensors, const TypesByName& chosen, bool has_imatrix,
                             Diagnostics& diagnostics) {
   TypesByName changes;
-  std::map<std::pair<Dtype, Dtype>, uint64_t> fallbacks;
   uint64_t requantized = 0, unweighted = 0;
-  for (const auto& [name, wanted] : chosen) {
+  for (const auto& [name, dtype] : chosen) {
     const Tensor& tensor = tensors.at(name);
-    const Dtype dtype = fitting_type(wanted, tensor.shape().back());
-    if (dtype != wanted) ++fallbacks[{wanted, dtype}];
     if (dtype != tensor.dtype()) {
       changes.emplace(name, dtype);
       if (holds_gguf_codes(tensor) && is_block_type(dtype)) ++requantized;
@@ -50,11 +47,6 @@ TypesByName changes_of_type(const Tensors& tensors, const TypesByName& chosen, b
       ++unweighted;
     }
   }
-  for (const auto& [types, count] : fallbacks)
-    diagnostics.report(code::kStepNote,
-                       "{} in place of {} for {}, whose rows are no multiple of {}",
-                       dtype_name(types.second), dtype_name(types.first), count_of(count, "tensor"),
-                       dtype_block(types.first));
   if (requantized > 0)
     diagnostics.report(code::kStepNote,
                        "quantized {} a second time, which loses more than starting from floats",
@@ -89,6 +81,20 @@ void change_types(Checkpoint& model, const TypesByName& changes,
 }
 
 }  // namespace
+
+void fit_types_to_rows(const Tensors& tensors, TypesByName& chosen, Diagnostics& diagnostics) {
+  std::map<std::pair<Dtype, Dtype>, uint64_t> fallbacks;
+  for (auto& [name, dtype] : chosen) {
+    if (!is_block_type(dtype)) continue;
+    const Dtype wanted = std::exchange(dtype, fitting_type(dtype, tensors.at(name).shape().back()));
+    if (dtype != wanted) ++fallbacks[{wanted, dtype}];
+  }
+  for (const auto& [types, count] : fallbacks)
+    diagnostics.report(code::kStepNote,
+                       "{} in place of {} for {}, whose rows are no multiple of {}",
+                       dtype_name(types.second), dtype_name(types.first), count_of(count, "tensor"),
+                       dtype_block(types.first));
+}
 
 void undo_decoding(Checkpoint& model) {
   for (const auto& entry : model.decoded)
@@ -145,6 +151,7 @@ void apply_mix(Checkpoint& model, const SchemeEntry& mix, const GivenTypes& give
     return model.tensors.at(entry.first).dtype() == Dtype::MXFP4 &&
            !decoded.contains(entry.first) && !given.types.contains(entry.first);
   });
+  fit_types_to_rows(model.tensors, chosen, diagnostics);
   change_types(model, changes_of_type(model.tensors, chosen, imatrix.has_value(), diagnostics),
                imatrix, diagnostics);
   set_file_type(gguf_of(model), given.file_type.value_or(kept > 0 && !is_block_type(mix.main_dtype)

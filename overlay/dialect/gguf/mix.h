@@ -35,6 +35,9 @@ TypesByName choose_types(const Checkpoint& model, const SchemeEntry& mix, const 
 // Returns the type for rows of this length: `wanted`, or else one with smaller blocks.
 Dtype fitting_type(Dtype wanted, uint64_t columns);
 
+// Gives each chosen type its fitting_type, and reports those that change.
+void fit_types_to_rows(const Tensors& tensors, TypesByName& chosen, Diagnostics& diagnostics);
+
 // Lists the types that a mix can give, from the widest.
 std::vector<Dtype> mixable_types();
 

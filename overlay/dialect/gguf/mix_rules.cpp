@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "overlay/dialect/gguf/block_keys.h"
 #include "overlay/dialect/gguf/mix.h"
 
 namespace graftfs {
@@ -116,18 +117,13 @@ MixRole mix_role(std::string_view name, bool is_tied) {
   return contains(name, "ffn_down") ? MixRole::Down : MixRole::Other;
 }
 
-// Where each block has a count of its own, the first block's stands for all.
-uint64_t count_in_first_block(const GgufModel& gguf, std::string_view key, uint64_t fallback) {
-  const auto found = gguf.keys.find(gguf.own_key(key));
-  if (found == gguf.keys.end() || found->second.count() > kMaxGgufLayers) return fallback;
-  const Json value = found->second.json();
-  const Json& first = value.is_array() && !value.empty() ? value.front() : value;
-  return first.is_number_integer() && first >= 0 ? first.get<uint64_t>() : fallback;
-}
-
 MixSpot spot_of_model(const GgufModel& gguf, bool has_imatrix) {
-  const uint64_t heads = count_in_first_block(gguf, "attention.head_count", 0),
-                 shared = count_in_first_block(gguf, "attention.head_count_kv", heads);
+  // Where each block has a count of its own, the first block's stands for all.
+  constexpr std::string_view kSharedHeads = "attention.head_count_kv";
+  const uint64_t heads = count_for_block(gguf, 0, "attention.head_count"),
+                 shared = gguf.keys.contains(gguf.own_key(kSharedHeads))
+                              ? count_for_block(gguf, 0, kSharedHeads)
+                              : heads;
   const std::string architecture = gguf.architecture();
   return {.has_imatrix = has_imatrix,
           .is_70b = gguf.count("block_count") == 80 &&

@@ -257,21 +257,14 @@ void apply_types(Checkpoint& model, const Json& family, const SchemeEntry& schem
                  Diagnostics& diagnostics) {
   undo_decoding(model);
   model.decoded.clear();
-  uint64_t fallbacks = 0;
-  for (auto& [name, tensor] : model.tensors) {
-    Dtype dtype = type_in_projector(name, tensor.shape(), family, scheme.main_dtype);
-    if (is_block_type(dtype) && tensor.shape().back() % dtype_block(dtype) != 0) {
-      dtype = Dtype::F16;
-      ++fallbacks;
-    }
-    tensor = with_context(name, [dtype, own = tensor] { return in_ggml_type(own, dtype); });
-  }
+  TypesByName chosen;
+  for (const auto& [name, tensor] : model.tensors)
+    chosen.emplace(name, type_in_projector(name, tensor.shape(), family, scheme.main_dtype));
+  fit_types_to_rows(model.tensors, chosen, diagnostics);
+  for (auto& entry : model.tensors)
+    entry.second = with_context(entry.first,
+                                [&] { return in_ggml_type(entry.second, chosen.at(entry.first)); });
   set_file_type(gguf_of(model), scheme.file_type);
-  if (fallbacks > 0)
-    diagnostics.report(code::kStepNote,
-                       "F16 in place of {} for {}, whose rows are no multiple of {}",
-                       dtype_name(scheme.main_dtype), count_of(fallbacks, "tensor"),
-                       dtype_block(scheme.main_dtype));
 }
 
 }  // namespace
