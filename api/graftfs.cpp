@@ -7,6 +7,7 @@
 #include "api/library_view.h"
 #include "api/tensor_memory.h"
 #include "base/log.h"
+#include "base/progress.h"
 #include "base/text.h"
 
 struct graftfs_view : graftfs::LibraryView {
@@ -49,16 +50,23 @@ class Messages final : public spdlog::sinks::base_sink<std::mutex> {
   std::deque<std::pair<graftfs_level, std::string>> waiting_;
 };
 
+// The mutex is taken only in calls, so a fork finds it free.
+std::mutex progress_mutex;
+std::string progress_line;
+
+void keep_progress(std::string line) {
+  const std::lock_guard lock(progress_mutex);
+  progress_line = std::move(line);
+}
+
 // No exception may reach a caller in C.
 int library_call(const std::function<void()>& action) {
   try {
     const auto no_fork = keep_from_forking();
     action();
     return 0;
-  } catch (const std::bad_alloc&) {
-    last_error = "out of memory";
   } catch (const std::exception& error) {
-    last_error = printable(error.what());
+    last_error = printable(describe(error));
   }
   return -1;
 }
@@ -84,6 +92,15 @@ const char* graftfs_next_message(graftfs_level* level) {
   return message;
 }
 
+const char* graftfs_progress() {
+  thread_local std::string line;
+  library_call([] {
+    const std::lock_guard lock(graftfs::progress_mutex);
+    line = graftfs::progress_line;
+  });
+  return line.c_str();
+}
+
 graftfs_view* graftfs_open(const char* const* words, size_t count, const char* recipe) {
   using namespace graftfs;
   graftfs_view* view = nullptr;
@@ -92,6 +109,7 @@ graftfs_view* graftfs_open(const char* const* words, size_t count, const char* r
     std::call_once(started, [] {
       logger().sinks() = {Messages::own()};
       logger().set_level(spdlog::level::debug);
+      Progress::draw_with(keep_progress);
     });
     Target origin{.working_folder = std::filesystem::current_path()};
     if (recipe != nullptr) origin.piped_recipe = recipe;

@@ -51,6 +51,10 @@ const char* graftfs_error(void);
  * The text lasts until this thread takes another. */
 const char* graftfs_next_message(graftfs_level* level);
 
+/* The line that shows how far a download or a hash has got, or "" if none is under way. Ask for it
+ * from another thread than the one that waits. The text lasts until this thread asks again. */
+const char* graftfs_progress(void);
+
 /* Plans one view. `words` are a target and its flags as on the command line, such as
  * {"./base", "--quantize", "fp8"}. The flag --store also keeps what is computed in the cache.
  * If the target is "-", `recipe` is its text. Returns null on failure. */

@@ -58,6 +58,9 @@ class LocatedError : public Error {
   explicit LocatedError(const std::string& message) : Error(message) { is_located = true; }
 };
 
+// Returns what to tell the user of any exception. Those of libraries speak in terms of C++.
+std::string describe(const std::exception& error);
+
 template <typename... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
   throw Error(fmt::format(format, std::forward<Args>(args)...));

@@ -122,8 +122,7 @@ class JsonBuilder final : public nlohmann::json_sax<Json> {
   }
   bool parse_error(size_t /*position*/, const std::string& /*token*/,
                    const Json::exception& error) override {
-    const std::string_view message = error.what();
-    fail("invalid JSON: {:.200}", message.substr(message.find("] ") + 2));
+    fail("invalid JSON: {:.200}", describe(error));
   }
 
   const NonFinite& masked_;

@@ -1,6 +1,7 @@
 #include "base/mount_table.h"
 
 #include <sys/sysmacros.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -19,6 +20,16 @@ std::string as_listed(const Path& folder) {
   return listed;
 }
 
+Path from_listed(std::string_view listed) {
+  const std::vector<std::string_view> parts = split_at(listed, "\\");
+  std::string path(parts.front());
+  for (size_t i = 1; i < parts.size(); ++i) {
+    path += static_cast<char>(std::stoi(std::string(parts[i].substr(0, 3)), nullptr, 8));
+    path += parts[i].substr(3);
+  }
+  return path;
+}
+
 // Only a space parts the fields. Other white space, such as \r, may be part of a path.
 void each_mount(const auto& visit) {
   const std::string table = read_file("/proc/self/mountinfo", 256 * kMiB);
@@ -29,7 +40,7 @@ void each_mount(const auto& visit) {
     const std::vector<std::string_view> device = split_at(fields[2], ":");
     visit(fields[4], MountEntry{makedev(parse_unsigned(device.front()).value(),
                                         parse_unsigned(device.back()).value()),
-                                std::string(dash[1])});
+                                std::string(dash[1]), std::string(fields.back())});
   }
 }
 
@@ -51,6 +62,16 @@ std::optional<std::string> find_mount_below(const Path& folder) {
     if (point.starts_with(wanted) && point != wanted) found = point;
   });
   return found;
+}
+
+std::set<Path> own_mounts() {
+  const std::string owner = fmt::format("user_id={}", ::getuid());
+  std::set<Path> points;
+  each_mount([&](std::string_view point, const MountEntry& entry) {
+    if (entry.type == kMountType && std::ranges::count(split_at(entry.options, ","), owner) > 0)
+      points.insert(from_listed(point));
+  });
+  return points;
 }
 
 Path resolve_mount_point(const Path& folder) {

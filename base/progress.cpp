@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstdio>
 
@@ -15,7 +16,7 @@ namespace {
 
 constexpr size_t kProgressColumns = 80;
 
-bool is_progress_enabled = false;
+std::atomic<Progress::Draw> draw_progress = nullptr;
 
 std::string clock_text(uint64_t seconds) {
   if (seconds < 3600) return fmt::format("{}:{:02}", seconds / 60, seconds % 60);
@@ -29,27 +30,27 @@ size_t progress_width() {
   return std::min<size_t>(size.ws_col != 0 ? size.ws_col : kProgressColumns, kProgressColumns) - 1;
 }
 
+}  // namespace
+
+void Progress::draw_with(Draw draw) { draw_progress = draw; }
+
 // Leaves the cursor at the start, so that a log line takes the bar's place.
-void draw_progress_line(std::string line) {
+void Progress::draw_on_stderr(std::string line) {
+  if (::isatty(STDERR_FILENO) == 0 && first_variable({"GRAFTFS_PROGRESS"}) != "1") return;
   line.resize(progress_width(), ' ');
   std::fputs((line + '\r').c_str(), stderr);
 }
 
-}  // namespace
-
-void Progress::enable() { is_progress_enabled = true; }
-
 Progress::Progress(std::string label, uint64_t total_bytes)
-    : label_(std::move(label)),
-      total_(total_bytes),
-      visible_(is_progress_enabled && ::isatty(STDERR_FILENO) != 0) {}
+    : label_(std::move(label)), total_(total_bytes) {}
 
 Progress::~Progress() {
-  if (drawn_) draw_progress_line({});
+  if (drawn_) draw_progress.load()({});
 }
 
 void Progress::advance(uint64_t bytes) {
-  if (!visible_) return;
+  const Draw draw = draw_progress;
+  if (draw == nullptr) return;
   const std::lock_guard lock(mutex_);
   done_ = std::min(total_, done_ + bytes);
   const auto now = Clock::now();
@@ -64,10 +65,10 @@ void Progress::advance(uint64_t bytes) {
       fmt::format("{:>3}% of {} {:>8}/s {:>7} left", done_ * 100 / total_, human_size(total_),
                   human_size(static_cast<uint64_t>(rate)), clock_text(left));
   const size_t width = progress_width(), taken = label_.size() + figures.size() + 4;
-  if (taken >= width) return draw_progress_line(figures);
+  if (taken >= width) return draw(figures);
   const size_t room = width - taken;
-  draw_progress_line(fmt::format("{} [{:<{}}] {}", label_, std::string(done_ * room / total_, '='),
-                                 room, figures));
+  draw(fmt::format("{} [{:<{}}] {}", label_, std::string(done_ * room / total_, '='), room,
+                   figures));
 }
 
 }  // namespace graftfs

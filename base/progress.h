@@ -6,11 +6,16 @@
 
 namespace graftfs {
 
-// A bar with rate and time left, drawn on stderr. Thread-safe.
+// A bar with rate and time left. Thread-safe.
 class Progress {
  public:
-  // No bar is drawn unless a program calls this at its start, and stderr is a terminal.
-  static void enable();
+  // Gets each new line of a bar from any thread, and "" once the work is over.
+  using Draw = void (*)(std::string line);
+
+  // No bar is drawn until this is called.
+  static void draw_with(Draw draw);
+  // Draws only if stderr is a terminal, or GRAFTFS_PROGRESS is 1.
+  static void draw_on_stderr(std::string line);
 
   Progress(std::string label, uint64_t total_bytes);
   ~Progress();
@@ -22,7 +27,7 @@ class Progress {
   std::mutex mutex_;
   std::string label_;
   uint64_t total_, done_ = 0;
-  bool visible_, drawn_ = false;
+  bool drawn_ = false;
   Clock::time_point started_ = Clock::now(), last_drawn_ = started_;
 };
 

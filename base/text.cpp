@@ -43,24 +43,6 @@ bool steers_terminal(uint32_t value) {
          (value >= 0x2066 && value <= 0x2069);
 }
 
-size_t edit_distance(std::string_view pattern, std::string_view text) {
-  std::vector<size_t> row(text.size() + 1);
-  std::iota(row.begin(), row.end(), size_t{0});
-  for (const char wanted : pattern) {
-    size_t diagonal = row[0];
-    if (wanted != '*') ++row[0];
-    for (size_t i = 1; i < row.size(); ++i) {
-      const size_t above = row[i];
-      row[i] =
-          wanted == '*'
-              ? std::min(above, row[i - 1])
-              : std::min({above + 1, row[i - 1] + 1, diagonal + (wanted == text[i - 1] ? 0 : 1)});
-      diagonal = above;
-    }
-  }
-  return row.back();
-}
-
 std::string_view take_number(std::string_view& text) {
   const auto length =
       static_cast<size_t>(std::ranges::find_if_not(text, is_ascii_digit) - text.begin());
@@ -177,6 +159,24 @@ bool natural_less(std::string_view left, std::string_view right) {
   return a.empty() && b.empty() ? left < right : a.empty();
 }
 
+size_t edit_distance(std::string_view pattern, std::string_view text) {
+  std::vector<size_t> row(text.size() + 1);
+  std::iota(row.begin(), row.end(), size_t{0});
+  for (const char wanted : pattern) {
+    size_t diagonal = row[0];
+    if (wanted != '*') ++row[0];
+    for (size_t i = 1; i < row.size(); ++i) {
+      const size_t above = row[i];
+      row[i] =
+          wanted == '*'
+              ? std::min(above, row[i - 1])
+              : std::min({above + 1, row[i - 1] + 1, diagonal + (wanted == text[i - 1] ? 0 : 1)});
+      diagonal = above;
+    }
+  }
+  return row.back();
+}
+
 std::vector<std::string_view> closest(std::string_view text,
                                       const std::vector<std::string_view>& candidates,
                                       size_t count) {
@@ -192,15 +192,6 @@ std::vector<std::string_view> closest(std::string_view text,
   std::vector<std::string_view> nearest;
   for (size_t i = 0; i < std::min(count, ranked.size()); ++i) nearest.push_back(ranked[i].second);
   return nearest;
-}
-
-std::string suggestion(std::string_view text, const std::vector<std::string_view>& candidates) {
-  const std::string wanted = lower_case(text.substr(0, 200));
-  const auto nearest = closest(wanted, candidates, 1);
-  if (nearest.empty()) return "";
-  if (edit_distance(wanted, nearest[0]) <= std::max<size_t>(2, wanted.size() / 2))
-    return fmt::format("; did you mean '{}'?", nearest[0]);
-  return fmt::format("; expected one of {}", fmt::join(candidates, ", "));
 }
 
 std::string first_variable(std::initializer_list<const char*> names, std::string fallback) {

@@ -48,7 +48,10 @@ std::string count_of(uint64_t count, std::string_view noun);
 // Orders runs of digits by value, so that layers.2 comes before layers.10.
 bool natural_less(std::string_view left, std::string_view right);
 
-// Up to `count` of the candidates, nearest to `text` first. A `*` in `text` matches anything.
+// Counts the letters that must be added, removed or replaced. A `*` in `pattern` matches anything.
+size_t edit_distance(std::string_view pattern, std::string_view text);
+
+// Up to `count` of the candidates, nearest to `text` first.
 std::vector<std::string_view> closest(std::string_view text,
                                       const std::vector<std::string_view>& candidates,
                                       size_t count);
@@ -59,9 +62,6 @@ std::vector<std::string_view> closest_keys(std::string_view text, const auto& ma
   for (const auto& entry : map) keys.emplace_back(entry.first);
   return closest(text, keys, count);
 }
-
-// "; did you mean 'x'?" if a candidate is near, else a list of them all.
-std::string suggestion(std::string_view text, const std::vector<std::string_view>& candidates);
 
 // The first of these environment variables that is set and not empty.
 std::string first_variable(std::initializer_list<const char*> names, std::string fallback = {});

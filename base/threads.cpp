@@ -36,7 +36,7 @@ std::jthread keep_calling(const char* name, std::chrono::milliseconds pause,
       try {
         action();
       } catch (const std::exception& error) {
-        logger().error("{}", error.what());
+        logger().error("{}", describe(error));
       }
     }
   });
@@ -149,7 +149,7 @@ void Workers::run() {
       task();
     } catch (const std::exception& error) {
       // A dead daemon would take its readers down.
-      logger().error("{}", error.what());
+      logger().error("{}", describe(error));
     }
     task = nullptr;
     lock.lock();

@@ -11,71 +11,95 @@
 #include "base/budget.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "overlay/report/help.h"
 #include "overlay/report/terminal.h"
 #include "overlay/steps/same_form.h"
 #include "overlay/steps/step.h"
+#include "overlay/suggestion.h"
 
 namespace graftfs {
 namespace {
 
-// Turns `help`, `help COMMAND` or `help STEP` into the command line that prints that help.
+// Turns `help`, `help COMMAND` or `help NAME` into the command line that prints that help.
 std::vector<std::string> words_for_help(const CLI::App& app, std::vector<std::string> topics) {
   if (topics.empty() || topics[0].starts_with('-') || topics[0] == "help") return {"--help"};
-  std::vector<std::string_view> names;
+  Candidates names = help_names();
+  if (std::ranges::count(names, topics[0]) > 0) return {"steps", topics[0]};
   for (const CLI::App* command : app.get_subcommands({})) {
     names.push_back(command->get_name());
     if (!command->check_name(topics[0])) continue;
     topics.emplace_back("--help");
     return topics;
   }
-  for (const Step& step : all_steps())
-    if (names.emplace_back(step.name) == topics[0]) return {"steps", topics[0]};
-  fail("help: no command or step is called '{}'{}", topics[0], suggestion(topics[0], names));
+  fail("help: no command, step or topic is called '{}'{}", topics[0],
+       suggestion(topics[0], names, "--help"));
+}
+
+// Meaning comes before spelling: another tool's flag, another command's, then a recipe's word.
+[[noreturn]] void refuse_flag(const std::string& flag, const CLI::App& command,
+                              const CLI::App& app) {
+  std::vector<std::string> own;
+  for (const CLI::Option* option : command.get_options()) own.push_back(option->get_name());
+  Candidates names(own.begin(), own.end());
+  std::string advice = advice_by_meaning(flag, names);
+  Candidates owners;
+  for (const CLI::App* other : app.get_subcommands({}))
+    if (other->get_option_no_throw(flag) != nullptr) owners.push_back(other->get_name());
+  if (advice.empty() && !owners.empty())
+    fail("{} has no {}, which goes with {}", command.get_name(), flag, fmt::join(owners, ", "));
+  std::erase_if(names, [](std::string_view name) { return !name.starts_with("--"); });
+  if (advice.empty() && std::ranges::count(names, "--step") > 0 &&
+      std::ranges::count(names, "-" + flag) == 0)
+    advice = advice_on_recipe_word(flag);
+  if (advice.empty())
+    advice = suggestion(flag, names,
+                        command.get_parent() != &app || app.get_name().empty()
+                            ? "--help"
+                            : command.get_name() + " --help");
+  fail("unknown flag '{}'{}", flag, advice);
+}
+
+// A step is no command, though other tools have it as one.
+std::string advice_on_command(const std::string& word, const Candidates& commands) {
+  const auto step = std::ranges::find(all_steps(), word, &Step::name);
+  if (step == all_steps().end()) return suggestion(word, commands, "--help");
+  return fmt::format("; it is a step, as in `graftfs export MODEL DIR --step '{}: {}'`", word,
+                     step->example);
 }
 
 // After a parse has failed, throws for the first flag that the command lacks, if there is one.
 void refuse_unknown_flag(const CLI::App& app) {
   const CLI::App* command = &app;
   while (!command->get_subcommands().empty()) command = command->get_subcommands().front();
-  std::vector<std::string> flags;
-  for (const CLI::Option* option : command->get_options())
-    for (const std::string& name : option->get_lnames()) flags.push_back("--" + name);
   for (const std::string& word : app.remaining(true)) {
     // `--dequantize` may stand before the target, so it takes no word after it.
     if (const CLI::Option* decoding = command->get_option_no_throw("--dequantize");
         decoding != nullptr && decoding->count() > 0 && float_dtype_named(word))
       fail("write --dequantize={0}, with '=', to give it the dtype {0}", word);
     const std::string flag = word.substr(0, word.find('='));
-    if (!flag.starts_with('-') || flag == "--" || flag == "-") continue;
-    std::vector<std::string_view> owners;
-    for (const CLI::App* other : app.get_subcommands({}))
-      if (other->get_option_no_throw(flag) != nullptr) owners.push_back(other->get_name());
-    if (!owners.empty())
-      fail("{} has no {}, which goes with {}", command->get_name(), flag, fmt::join(owners, ", "));
-    const std::string_view name = std::string_view(flag).substr(flag.starts_with("--") ? 2 : 1);
-    for (const Step& step : all_steps())
-      if (step.name == name && command->get_option_no_throw("--step") != nullptr &&
-          std::ranges::count(flags, fmt::format("--{}", name)) == 0)
-        fail("unknown flag '{}'; give that step as in --step '{}: {}'", flag, name, step.example);
-    fail("unknown flag '{}'{}", flag, suggestion(flag, {flags.begin(), flags.end()}));
+    if (flag.starts_with('-') && flag != "--" && flag != "-") refuse_flag(flag, *command, app);
   }
 }
 
 constexpr unsigned kMostParts = 100'000;
 
-constexpr const char* kOverview =
-    R"(TARGET is a recipe (.yaml, .yml, .json, or - for standard input), or a model
-followed by step flags. A model is a folder, one safetensors, GGUF or PyTorch
+std::string overview() {
+  return fmt::format(R"(TARGET is a recipe (.yaml, .yml, .json, or - for standard input) or a model,
+followed by any step flags. A model is a folder, one safetensors, GGUF or PyTorch
 file, a mergekit config, or a Hub id such as org/name or hf://org/name@revision.
-`graftfs help NAME` explains a command or a step.
+
+`graftfs help NAME` explains a command, a step, a warning's code, or a topic.
+Topics: {}
 
 Examples:
   graftfs mount ./finetune /mnt/model --graft 'mtp.*=./base'
-  graftfs run ./finetune --quantize nvfp4 -- vllm serve {}
-  graftfs run ties.yaml --quantize fp8 -- vllm serve {}
+  graftfs run ./finetune --quantize nvfp4 -- vllm serve {{}}
+  graftfs run ties.yaml --quantize fp8 -- vllm serve {{}}
   graftfs plan recipe.yaml
 
-Exit status: 0 success; 1 a difference or a fault found; 2 refused or failed.)";
+Exit status: 0 success; 1 a difference or a fault found; 2 refused or failed.)",
+                     fmt::join(help_topics(), ", "));
+}
 
 // The completions take a flag's values from such a list in its help.
 std::string one_of(const std::vector<std::string_view>& values) {
@@ -98,7 +122,7 @@ std::vector<StepFlagHelp> step_flags() {
           {"--graft", "PATTERN=SOURCE", "Add the matching tensors of another model"},
           {"--layers", "ORDER", "Choose layers, as in 0-15,8-31 or 4-"},
           {"--lora", "SOURCE[:SCALE]", "Merge a LoRA adapter"},
-          {"--cast", "DTYPE", one_of(float_dtype_names())},
+          {"--cast", "DTYPE", "Convert floats. " + one_of(float_dtype_names())},
           {"--dequantize", nullptr, "Decode quantized weights to bf16, or as in\n--dequantize=f16"},
           {"--quantize", "SCHEME", one_of(quantize_choices())},
           {"--step", "YAML", "Any of `graftfs steps`, as in 'layers: 0-15'"}};
@@ -148,12 +172,12 @@ class CommandFlags {
     return *this;
   }
 
-  CommandFlags& folder(const char* help) {
+  CommandFlags& folder(const char* help, bool is_required = true) {
     option("DIR", "", help, [&folder = arguments_.folder](const std::string& text) {
       if (text.empty()) fail("DIR is empty");
       folder = text;
     });
-    app_.get_option("DIR")->required();
+    app_.get_option("DIR")->required(is_required);
     return *this;
   }
 
@@ -161,21 +185,22 @@ class CommandFlags {
 
   CommandFlags& cache() {
     Arguments& arguments = arguments_;
-    option("--cache", "DIR", "Default: $GRAFTFS_CACHE, else ~/.cache/graftfs",
+    option("--cache", "DIR",
+           "The cache. Default: $GRAFTFS_CACHE, else\n$XDG_CACHE_HOME/graftfs or ~/.cache/graftfs",
            [&](const std::string& text) {
              if (text.empty()) fail("--cache is empty");
              arguments.cache = text;
            });
-    return option("--cache-size", "SIZE", "As 200G; 0 is off. Default: half the free disk",
-                  [&](const std::string& text) {
-                    arguments.cache_size =
-                        with_context("--cache-size", [&] { return parse_size(text); });
-                  });
+    return option(
+        "--cache-size", "SIZE", "Its limit, as 200G; 0 turns it off.\nDefault: half the free disk",
+        [&](const std::string& text) {
+          arguments.cache_size = with_context("--cache-size", [&] { return parse_size(text); });
+        });
   }
 
   CommandFlags& targets(std::initializer_list<const char*> names = {"TARGET"}) {
     for (const char* name : names)
-      app_.add_option(name)->description("A recipe, or a model with step flags")->required();
+      app_.add_option(name)->description("A recipe or a model, with any step flags")->required();
     static const std::vector<StepFlagHelp> flags = step_flags();
     for (const auto& [name, value, help] : flags) {
       CLI::Option* step =
@@ -212,8 +237,8 @@ class CommandFlags {
                     "Make a refusal a warning, by the code that it names")
         ->each([](const std::string& text) {
           if (std::ranges::count(allowable_codes(), text) == 0)
-            fail("--allow: unknown code '{}'; use one of {}", text,
-                 fmt::join(allowable_codes(), ", "));
+            fail("--allow: '{}' is no code that can be allowed{}", text,
+                 suggestion(text, allowable_codes(), "help codes"));
         })
         ->allow_extra_args(false)
         ->delimiter(',')
@@ -260,7 +285,7 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
   command("unmount", "Unmount, and wait for the daemon to end")
       .alias("umount")
       .folder("The mount point")
-      .flag("--force", arguments.force, "Even if files are open, which then fail");
+      .flag("--force", arguments.force, "Unmount even if files are open, which then fail");
   command("run", "Mount while `-- CMD...` runs; {} is the folder")
       .targets()
       .serving()
@@ -275,7 +300,8 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
       .flag("--thin", arguments.thin, "Write graftfs.json in place of the weights")
       .flag("--manifest", arguments.write_manifest, "Add graftfs-manifest.json")
       .flag("--force", arguments.force, "Replace the one model that DIR holds")
-      .option("--umask", "MASK", "As 022. Default: the modes of the inputs",
+      .option("--umask", "MASK",
+              "Set every mode by this mask, as 022.\nDefault: no more readable than the inputs",
               [&](const std::string& text) {
                 if (!RE2::FullMatch(text, "(?:0o|0)?(0?[0-7]{1,2})",
                                     RE2::Octal(&arguments.umask.emplace())))
@@ -303,7 +329,7 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
       .json();
   command("schemes", "Compare the size and error of every scheme")
       .targets()
-      .option("--fit", "SIZE", "Only those that fit, as in 24GB, best first",
+      .option("--fit", "SIZE", "List only those that fit, as in 24GB, best first",
               [&](const std::string& text) {
                 arguments.fit = with_context("--fit", [&] { return parse_size(text); });
               })
@@ -319,7 +345,9 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
               [&](const std::string& text) { parse_part(text, arguments); })
       .flag("--copies", arguments.copies, "Also cache shards that need no computation")
       .json();
-  command("status", "Show how a mount is doing").folder("The mount point").json();
+  command("status", "Show how a mount is doing, or list your mounts")
+      .folder("The mount point", false)
+      .json();
   command("reload", "Make a mount read its recipe again").folder("The mount point").json();
   command("restart", "Replace a mount's server, with files open").folder("The mount point").json();
   command("steps", "List the steps, or explain one")
@@ -422,7 +450,7 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words, const T
   CLI::App app("Mount a changed model as real files, without copying it.", "graftfs");
   app.get_formatter()->column_width(30);
   app.set_version_flag("--version", "graftfs " GRAFTFS_VERSION);
-  app.require_subcommand(1)->footer(kOverview);
+  app.require_subcommand(1)->footer(overview());
   declare_commands(app, arguments);
   std::vector<std::string_view> names;
   for (const CLI::App* command : app.get_subcommands({})) names.push_back(command->get_name());
@@ -435,7 +463,7 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words, const T
     // mount(8) runs `graftfs SOURCE DIR -o OPTIONS` for the type fuse.graftfs, and knows a mount
     // that it has made by that source.
     if (words.size() != 4 || words[2] != "-o")
-      fail("unknown command '{}'{}", words[0], suggestion(words[0], names));
+      fail("unknown command '{}'{}", words[0], advice_on_command(words[0], names));
     options.push_back("fsname=" + words[0]);
     words.insert(words.begin(), "mount");
   }
@@ -455,6 +483,8 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words, const T
     return std::nullopt;
   } catch (const CLI::ParseError& error) {
     refuse_unknown_flag(app);
+    if (app.got_subcommand("cache") && app.get_subcommand("cache")->get_subcommands().empty())
+      fail("write `graftfs cache ls` to list the cache, or `graftfs cache prune` to empty it");
     fail("{}; see `graftfs {}`", error.what(), help);
   }
   take_targets(*app.get_subcommands().front(), origin, arguments);

@@ -8,9 +8,10 @@
 #include "fs/batch/manifest.h"
 #include "fs/batch/schemes.h"
 #include "fs/batch/verify.h"
+#include "overlay/report/help.h"
 #include "overlay/report/listing.h"
 #include "overlay/report/plan_report.h"
-#include "overlay/report/recipe_help.h"
+#include "overlay/report/recipe_schema.h"
 #include "overlay/source/pins.h"
 
 namespace graftfs {
@@ -85,8 +86,7 @@ int run_schemes(const Arguments& arguments) {
 
 int run_steps(const Arguments& arguments) {
   const Terminal terminal = Terminal::of_stdout();
-  print(arguments.step ? step_help(find_step(Node::of_text(*arguments.step, "steps")), terminal)
-                       : steps_help(terminal));
+  print(arguments.step ? help_on(*arguments.step, terminal) : steps_help(terminal));
   return kExitSuccess;
 }
 

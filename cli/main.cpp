@@ -35,10 +35,8 @@ int main(int argc, char** argv) {
                                                         {"cache ls", run_cache_ls},
                                                         {"cache prune", run_cache_prune}};
     return commands.at(arguments->command)(*arguments);
-  } catch (const std::bad_alloc&) {
-    logger().error("out of memory");
   } catch (const std::exception& error) {
-    logger().error("{}", error.what());
+    logger().error("{}", describe(error));
   }
   return kExitFailure;
 }

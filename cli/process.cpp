@@ -86,7 +86,7 @@ class Sink final : public spdlog::sinks::base_sink<std::mutex> {
 }  // namespace
 
 void prepare_process() {
-  Progress::enable();
+  Progress::draw_with(Progress::draw_on_stderr);
   ::getrlimit(RLIMIT_NOFILE, &original_open_files);
   const rlimit raised{original_open_files.rlim_max, original_open_files.rlim_max};
   ::setrlimit(RLIMIT_NOFILE, &raised);

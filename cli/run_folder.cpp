@@ -97,7 +97,7 @@ bool sweep(const Path& folder, const File& claim) try {
       kept.native());
   return true;
 } catch (const std::exception& error) {
-  logger().warn("{}: cannot be removed: {}", folder.native(), error.what());
+  logger().warn("{}: cannot be removed: {}", folder.native(), describe(error));
   return false;
 }
 
@@ -143,7 +143,9 @@ std::string plain_name(const std::string& source) {
 
 Path temporary_folder() {
   Path folder = first_variable({"TMPDIR"}, "/tmp");
-  if (!stdfs::is_directory(folder)) fail("{}: not a folder; set TMPDIR to one", folder.native());
+  if (std::error_code error; !stdfs::is_directory(folder, error))
+    fail("{}: {}; set TMPDIR to a folder", folder.native(),
+         error ? error.message() : "not a folder");
   return folder;
 }
 
@@ -175,6 +177,11 @@ std::string run_folder_name(const Arguments& arguments) {
     hasher.add(contains(word.text(), "/") || path == source ? path : word.text());
   };
   recipe.document.each_scalar(add);
+  recipe.flag_steps.each_scalar([&](const Node& word) {
+    hasher.add(contains(word.text(), "/")
+                   ? (target.working_folder / word.text()).lexically_normal().native()
+                   : word.text());
+  });
   for (const auto& [name, value] : recipe.settings) {
     hasher.add(name);
     value.each_scalar(add);

@@ -15,8 +15,9 @@ std::string loaders_text(const std::vector<Loader>& loaders) {
 }
 
 std::vector<std::string_view> allowable_codes() {
-  std::vector<std::string_view> names(code::kAllowable.size());
-  std::ranges::transform(code::kAllowable, names.begin(), &Code::name);
+  std::vector<std::string_view> names;
+  for (const Code& each : code::kAll)
+    if (each.is_allowable) names.push_back(each.name);
   return names;
 }
 
@@ -32,6 +33,13 @@ Diagnostic& Diagnostic::concerning(std::vector<Loader> some) {
 
 Diagnostic& Diagnostic::mended_by(WayOut way) {
   way_out = std::move(way);
+  return *this;
+}
+
+Diagnostic& Diagnostic::until(std::vector<std::string_view> steps,
+                              std::vector<std::string> replaced) {
+  settled_by = std::move(steps);
+  subjects = std::move(replaced);
   return *this;
 }
 
@@ -69,7 +77,7 @@ std::optional<Error> Policy::apply(Diagnostics& diagnostics) const {
   if (found == diagnostics.all.end()) found = std::ranges::find_if(diagnostics.all, fails_for);
   if (found != diagnostics.all.end()) {
     std::string message = found->message();
-    if (std::ranges::count(code::kAllowable, found->code) > 0)
+    if (found->code.is_allowable)
       message += fmt::format(" (`--allow {}` makes this a warning)", found->code.name);
     return Error(message, found->way_out);
   }

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "overlay/diagnostic_codes.h"
 
 namespace graftfs {
 
@@ -34,83 +35,6 @@ constexpr const LoaderNames& names_of(Loader loader) {
 // Lists the loaders for a message, as in "vLLM 0.36 and SGLang 1.0".
 std::string loaders_text(const std::vector<Loader>& loaders);
 
-enum class Severity : uint8_t {
-  Note,     // Only `plan` shows it.
-  Advice,   // A warning about a view that works, or that only some loaders get wrong.
-  Warning,  // The view is broken, so --strict refuses it.
-  Error     // The view is refused, unless it allows the code.
-};
-
-struct Code {
-  std::string_view name;
-  Severity severity;
-  bool fails_for = false;  // Any `for` refuses it, though it names no loader.
-
-  bool operator==(const Code& other) const { return name == other.name; }
-};
-
-// Scripts rely on these names, and docs/diagnostics.md explains each.
-namespace code {
-inline constexpr Code kStepNote{"step-note", Severity::Note},
-    kLeftAlone{"left-alone", Severity::Note}, kStaleFiles{"stale-files", Severity::Note},
-    kUncheckedHead{"unchecked-head", Severity::Note};
-inline constexpr Code kRanksDiffer{"ranks-differ", Severity::Note},
-    kNoImatrixEntry{"no-imatrix-entry", Severity::Note};
-
-inline constexpr Code kUnknownFamily{"unknown-family", Severity::Advice},
-    kLoaderMisreads{"loader-misreads", Severity::Advice},
-    kWrongLoader{"wrong-loader", Severity::Advice},
-    kLittleQuantized{"little-quantized", Severity::Advice},
-    kExpertGroups{"expert-groups", Severity::Advice}, kUntiedHead{"untied-head", Severity::Advice},
-    kConfigsDiffer{"configs-differ", Severity::Advice},
-    kTokenizersDiffer{"tokenizers-differ", Severity::Advice},
-    kUnmergedWeights{"unmerged-weights", Severity::Advice},
-    kMlxLeftOut{"mlx-left-out", Severity::Advice},
-    kRoundedChange{"rounded-change", Severity::Advice}, kNoEffect{"no-effect", Severity::Advice},
-    kLongContext{"long-context", Severity::Advice},
-    kUnpublishedFiles{"unpublished-files", Severity::Advice};
-
-inline constexpr Code kUnreadFile{"unread-file", Severity::Warning},
-    kStaleIndex{"stale-index", Severity::Warning},
-    kUnreadMapping{"unread-mapping", Severity::Warning},
-    kLfsPointer{"lfs-pointer", Severity::Warning},
-    kUnreadableConfig{"unreadable-config", Severity::Warning},
-    kUnmatchedPattern{"unmatched-pattern", Severity::Warning},
-    kLayerCount{"layer-count", Severity::Warning}, kLayerGap{"layer-gap", Severity::Warning},
-    kLayerSetting{"layer-setting", Severity::Warning},
-    kIncompleteLayer{"incomplete-layer", Severity::Warning},
-    kMissingMtp{"missing-mtp", Severity::Warning}, kExpertCount{"expert-count", Severity::Warning},
-    kExpertGap{"expert-gap", Severity::Warning}, kRouterSize{"router-size", Severity::Warning},
-    kVocabularySize{"vocabulary-size", Severity::Warning},
-    kSpecialToken{"special-token", Severity::Warning}, kTiedHead{"tied-head", Severity::Warning},
-    kNormConvention{"norm-convention", Severity::Warning},
-    kQuantizationConfig{"quantization-config", Severity::Warning};
-
-// What the inventory finds.
-inline constexpr Code kUnusedWeights{"unused-weights", Severity::Advice},
-    kTokenCount{"token-count", Severity::Advice, true},
-    kMissingWeights{"missing-weights", Severity::Advice, true},
-    kWeightShape{"weight-shape", Severity::Warning, true};
-
-inline constexpr Code kUnknownPreTokenizer{"unknown-pre-tokenizer", Severity::Error},
-    kTokenizerStructure{"tokenizer-structure", Severity::Error},
-    kEndToken{"end-token", Severity::Error}, kIgnoredSetting{"ignored-setting", Severity::Error},
-    kLostModule{"lost-module", Severity::Error},
-    kRotatedWeights{"rotated-weights", Severity::Error},
-    kUnmergedAdapter{"unmerged-adapter", Severity::Error},
-    kZeroScale{"zero-scale", Severity::Error}, kAdapterFactors{"adapter-factors", Severity::Error},
-    kTaskHead{"task-head", Severity::Error}, kTokenRows{"token-rows", Severity::Error},
-    kBrokenResult{"broken-result", Severity::Error}, kLayerDepth{"layer-depth", Severity::Error},
-    kOneRank{"one-rank", Severity::Error};
-
-// The values of `allow`.
-inline constexpr std::array kAllowable{
-    kUnknownPreTokenizer, kTokenizerStructure, kEndToken,      kIgnoredSetting, kLostModule,
-    kRotatedWeights,      kUnmergedAdapter,    kZeroScale,     kAdapterFactors, kTaskHead,
-    kTokenRows,           kBrokenResult,       kLayerDepth,    kOneRank,        kMissingWeights,
-    kWeightShape,         kTokenCount,         kLoaderMisreads};
-}  // namespace code
-
 std::vector<std::string_view> allowable_codes();
 
 struct Diagnostic {
@@ -123,10 +47,15 @@ struct Diagnostic {
   // The keys of the config that a later step may correct. An empty list stands for any.
   std::optional<std::vector<std::string>> settings = {};
   bool is_allowed = false;
+  // A later step of one of these names withdraws it. If there are `subjects`, which are files or
+  // tensors, that step must replace one.
+  std::vector<std::string_view> settled_by = {};
+  std::vector<std::string> subjects = {};
 
   Diagnostic& at(std::string where);
   Diagnostic& concerning(std::vector<Loader> some);
   Diagnostic& mended_by(WayOut way);
+  Diagnostic& until(std::vector<std::string_view> steps, std::vector<std::string> replaced = {});
 
   bool is_note() const { return code.severity == Severity::Note; }
   std::string message() const;

@@ -13,6 +13,7 @@ _graftfs() {
     choices="ls prune"
   elif ((COMP_CWORD == 2)) && [[ ${command[0]} =~ ^(help|steps)$ && $word != -* ]]; then
     choices=$("$1" steps | grep -oP '^[a-z]+(?=  )')
+    [[ ${command[0]} != help ]] || choices+=" $("$1" --help | sed -n 's/^Topics://p' | tr -d ,)"
   elif [[ $word == -* ]]; then
     choices=$("$1" "${command[@]}" --help 2>/dev/null | grep -oP '^  (-\w,)?\K--?[a-z-]+(?= )')
   elif [[ $flag == --* && $flag != *[^a-z-]* ]]; then

@@ -4,7 +4,7 @@ local -a choices command=($words[2])
 local flag=$words[CURRENT-1]
 [[ $command != cache ]] || command=($words[2,3])
 if ((CURRENT == 2)); then
-  choices=(${(f)"$($words[1] --help | sed -n '/^Subcommands:/,/^$/s/^  \([a-z]*\)\(, [a-z]*\)*  */\1:/p')"} 'help:Explain a command or a step')
+  choices=(${(f)"$($words[1] --help | sed -n '/^Subcommands:/,/^$/s/^  \([a-z]*\)\(, [a-z]*\)*  */\1:/p')"} 'help:Explain a command, a step or a topic')
   _describe command choices
 elif ((CURRENT == 3)) && [[ $words[2] == cache ]]; then
   compadd ls prune

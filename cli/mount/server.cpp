@@ -83,10 +83,8 @@ int run_server(File socket, const std::function<void(const File&)>& body) {
   try {
     body(kept);
     return kExitSuccess;
-  } catch (const std::bad_alloc&) {
-    send_message(kept, {Message::Kind::Failed, 0, "out of memory"});
   } catch (const std::exception& error) {
-    send_message(kept, {Message::Kind::Failed, 0, error.what()});
+    send_message(kept, {Message::Kind::Failed, 0, describe(error)});
   }
   return kExitFailure;
 }
@@ -99,7 +97,7 @@ void start_or_exit(Server& server, const File& socket,
   if (inherited) leave_terminal(*inherited);
   server.start();
 } catch (const std::exception& error) {
-  send_message(socket, {Message::Kind::Failed, 0, error.what()});
+  send_message(socket, {Message::Kind::Failed, 0, describe(error)});
   ::_exit(kExitFailure);
 }
 

@@ -105,9 +105,59 @@ std::string status_text(const Json& status, const Terminal& terminal) {
   return text + "\n" + table.render(terminal) + (remarks.empty() ? "" : "\n" + remarks);
 }
 
+// A mount that does not answer is listed with the cause.
+Json list_mounts() {
+  Json mounts = Json::array();
+  for (const Path& folder : own_mounts()) {
+    Json entry{{"mount", printable(folder.native())}, {"status", nullptr}, {"error", nullptr}};
+    try {
+      entry["status"] = read_status(folder);
+    } catch (const Error& error) {
+      entry["error"] = printable(error.what());
+    }
+    mounts.push_back(std::move(entry));
+  }
+  return mounts;
+}
+
+std::string mounts_text(const Json& mounts, const Terminal& terminal) {
+  if (mounts.empty()) return "You have no mounts.\n";
+  constexpr auto kNumber = Column::Kind::Number;
+  Table table({{"mount"},
+               {"process", kNumber},
+               {"views", kNumber},
+               {"size", kNumber},
+               {"open", kNumber},
+               {"errors", kNumber}});
+  std::string remarks;
+  for (const Json& entry : mounts) {
+    const Json& status = entry["status"];
+    if (status.is_null()) {
+      table.add({entry["mount"], "-", "-", "-", "-", "-"}, Colour::Red);
+      remarks += terminal.wrap("error: ", entry["error"].get<std::string>(), Colour::Red);
+      continue;
+    }
+    const auto sum = [&](const char* key) {
+      uint64_t total = 0;
+      for (const Json& view : status["views"]) total += view[key].get<uint64_t>();
+      return total;
+    };
+    table.add({entry["mount"], status["pid"].dump(), std::to_string(status["views"].size()),
+               human_size(sum("bytes")), std::to_string(sum("open_files")),
+               std::to_string(sum("errors"))});
+  }
+  return table.render(terminal) + (remarks.empty() ? "" : "\n" + remarks);
+}
+
 }  // namespace
 
 int run_status(const Arguments& arguments) {
+  if (arguments.folder.empty()) {
+    const Json mounts = list_mounts();
+    print(arguments.json ? dump_json({{"mounts", mounts}})
+                         : mounts_text(mounts, Terminal::of_stdout()));
+    return kExitSuccess;
+  }
   const Json status = read_status(resolve_mount_point(arguments.folder));
   print(arguments.json ? dump_json(status) : status_text(status, Terminal::of_stdout()));
   return kExitSuccess;

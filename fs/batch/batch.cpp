@@ -76,7 +76,7 @@ void run_batch(Engine& engine, size_t count, size_t window,
             work_of(own), Urgency::Demand, Scheduler::kNoDeadline,
             [&accept, own](const WorkResult& result) { accept(own, result); });
       } catch (const std::exception& error) {
-        accept(own, {.error = error.what()});
+        accept(own, {.error = describe(error)});
       }
     }
     lock.lock();

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "fs/batch/compare.h"
 #include "overlay/dialect/dialect.h"
@@ -175,12 +176,50 @@ std::map<std::string_view, Survival> measure_survivals(const View& view, Engine&
   return survivals;
 }
 
+Checkpoint with_tensors(const View& view) {
+  Checkpoint model = view.checkpoint;
+  for (const SharedTensor& entry : view.tensors) model.tensors.emplace(entry->name, entry->tensor);
+  return model;
+}
+
+View view_of(const Tensors& tensors, const View& original) {
+  View view{.checkpoint = {.decoded = original.checkpoint.decoded}};
+  for (const auto& [name, tensor] : tensors)
+    view.tensors.push_back(std::make_shared<const NamedTensor>(NamedTensor{name, tensor}));
+  return view;
+}
+
+// If only one side is GGUF, gives both the names of transformers, and compares their settings.
+void find_common_terms(ViewDiff& diff) try {
+  if (diff.before == nullptr || diff.after == nullptr) return;
+  const bool is_first_bare = !diff.before->checkpoint.dialect->has_config();
+  const View &bare = is_first_bare ? *diff.before : *diff.after,
+             &full = is_first_bare ? *diff.after : *diff.before;
+  const Dialect &of_bare = *bare.checkpoint.dialect, &of_full = *full.checkpoint.dialect;
+  if (of_bare.has_config() == of_full.has_config()) return;
+  Diagnostics unheard;
+  const Checkpoint usual = of_full.to_transformers(with_tensors(full), unheard);
+  Counterpart found = of_bare.counterpart(with_tensors(bare), usual);
+  std::array views{view_of(found.tensors, bare), view_of(usual.tensors, full)};
+  if (!is_first_bare) {
+    std::swap(views[0], views[1]);
+    std::swap(found.settings, found.other_settings);
+  }
+  diff.config = header_changes(fmt::format("model.{}", of_bare.container()), found.settings,
+                               found.other_settings);
+  diff.in_common_terms = std::make_shared<const std::array<View, 2>>(std::move(views));
+} catch (const Error& error) {
+  logger().warn("each side keeps its own names: {}", error.what());
+}
+
 ViewDiff diff_views(const View* before, const View* after, Engine& engine, bool with_values) {
   static const View nothing;
-  const View& one = before != nullptr ? *before : nothing;
-  const View& other = after != nullptr ? *after : nothing;
   ViewDiff diff{before, after};
-  diff.config = config_changes(one.checkpoint, other.checkpoint);
+  find_common_terms(diff);
+  const auto& common = diff.in_common_terms;
+  const View& one = common ? common->front() : before != nullptr ? *before : nothing;
+  const View& other = common ? common->back() : after != nullptr ? *after : nothing;
+  if (!common) diff.config = config_changes(one.checkpoint, other.checkpoint);
   diff.files = file_changes(one.checkpoint, other.checkpoint, engine);
 
   std::vector<TensorPair> alike;

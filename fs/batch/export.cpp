@@ -133,7 +133,7 @@ class Staging {
       remove_root();
     } catch (const std::exception& error) {
       logger().warn("{}: some of its files are links into {}, which the next export mends: {}",
-                    target_.native(), root_.native(), error.what());
+                    target_.native(), root_.native(), describe(error));
     }
     std::error_code ignored;
     for (const Path& folder : created_) stdfs::remove(folder, ignored);
@@ -254,25 +254,33 @@ void while_syncing(const std::vector<File>& outs, const std::function<void()>& w
   });
 }
 
-// safetensors saves shards that only their owner can read, beside a config that all can.
-void warn_of_unlike_modes(const Path& folder) {
-  std::map<mode_t, Path> by_readers;
-  for (const Path& path : std::filesystem::recursive_directory_iterator(folder))
-    if (struct stat status{}; ::stat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode)) {
-      Path& first = by_readers.try_emplace(status.st_mode & 0444U, path).first->second;
-      first = std::min(first, path);
-    }
-  if (by_readers.size() < 2) return;
-  const Path &closed = by_readers.begin()->second, &open = by_readers.rbegin()->second;
-  const auto described = [&](const Path& path) {
-    return fmt::format("{} has mode {:o}", path.lexically_relative(folder).native(),
-                       static_cast<unsigned>(std::filesystem::status(path).permissions()));
-  };
-  logger().warn("the files differ in who can read them, as their inputs do: {}, and {}; {}",
-                described(closed), described(open),
-                std::filesystem::is_symlink(closed) || std::filesystem::is_symlink(open)
-                    ? "a link has its source's mode, so change that, or leave out --symlinks"
-                    : "--umask 022 opens all to everyone, and --umask 077 keeps all private");
+// Whether the folder passes its group or an access list on to new files.
+bool is_shared_folder(const Path& folder) {
+  return (File(folder, O_PATH).status().st_mode & S_ISGID) != 0 ||
+         ::getxattr(folder.c_str(), "system.posix_acl_default", nullptr, 0) > 0;
+}
+
+// Private shards beside an open config are what every trainer saves, and so no news, unless the
+// folder is set up for sharing. Open shards beside a private config only look loadable.
+void warn_of_closed_file(const Plan& plan, const Path& folder) {
+  std::map<std::string, mode_t> modes;
+  std::optional<mode_t> of_all_weights;
+  mode_t of_any = 0;
+  for (const auto& [path, file] : files_by_path(plan)) {
+    const mode_t mode = modes[path] = File(folder / path, O_PATH).status().st_mode & 0777U;
+    of_any |= mode;
+    if (!file->tensors.empty()) of_all_weights = of_all_weights.value_or(mode) & mode;
+  }
+  const mode_t expected = (is_shared_folder(folder) ? of_any : of_all_weights.value_or(0)) & 0044U;
+  for (const auto& [path, mode] : modes)
+    if ((mode & expected) != expected)
+      return logger().warn(
+          "{} has mode {:o}, like an input of it, so others who can read the rest cannot load the "
+          "model; {}",
+          path, mode,
+          stdfs::is_symlink(folder / path)
+              ? "a link has its source's mode, so change that, or leave out --symlinks"
+              : "--umask 022 opens all to everyone, and --umask 077 keeps all private");
 }
 
 }  // namespace
@@ -327,7 +335,7 @@ void export_plan(Engine& engine, const Plan& plan, const Path& folder,
   constexpr unsigned kSyncThreads = 8;
   parallel_for(written.size(), kSyncThreads, [&](size_t i) { File(written[i], O_RDONLY).sync(); });
   options.poll();
-  warn_of_unlike_modes(staging.path());
+  warn_of_closed_file(plan, staging.path());
   // Something may have been saved there meanwhile.
   check_export_place(folder, replaces, options.as_one_file, plan);
   staging.publish(options.as_one_file);

@@ -110,6 +110,8 @@ void write_manifest(const Plan& plan, const FileHashes& hashes, const Path& path
   writer.put("format", kManifestFormat);
   writer.put("version", GRAFTFS_VERSION);
   writer.put_document("recipe", plan.basis.recipe->document.json());
+  if (const Node& steps = plan.basis.recipe->flag_steps; !steps.is_null())
+    writer.put_document("flag_steps", steps.json());
   if (const Variables& settings = plan.basis.recipe->settings; !settings.empty())
     writer.put_document("set", Node::of_map({settings.begin(), settings.end()}, "").json());
   if (!plan.basis.merge_configs.empty()) {
@@ -137,7 +139,9 @@ void write_manifest(const Plan& plan, const FileHashes& hashes, const Path& path
     writer.close();
   }
   writer.finish();
-  replace_file(path, text, 0644);
+  const mode_t mask = ::umask(0077);
+  ::umask(mask);
+  replace_file(path, text, (mode_of_record(all_files(plan), plan.basis) | S_IWUSR) & ~mask);
 }
 
 void add_manifest(const Plan& plan, const Path& folder, CacheStore* cache, unsigned threads) {

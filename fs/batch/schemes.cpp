@@ -55,6 +55,8 @@ bool is_for(const SchemeEntry& scheme, std::optional<Loader> loader) {
 
 // Adds a view of the original, and then one on top of it for each scheme. Returns their names.
 std::set<std::string> add_trials(Recipe& recipe, ViewRecipe original) {
+  const bool follows_recipe = !original.flag_steps.is_null();
+  original.flag_steps = {};  // The trials are built on all of its steps.
   const Node given = take_last_quantize(original.steps);
   ViewRecipe trial{.body = Node::of_map({}, ""),
                    .output = {.shard_size = original.output.shard_size},
@@ -72,7 +74,8 @@ std::set<std::string> add_trials(Recipe& recipe, ViewRecipe original) {
     const SchemeEntry& scheme = find_scheme(name);
     if (!is_for(scheme, trial.loader)) continue;
     trial.name = fmt::format("{}{}", kTrialPrefix, name);
-    trial.steps = {{Node::of_text("quantize", "--quantize"), arguments_for(scheme, given)}};
+    trial.steps = {{Node::of_text("quantize", "--quantize"), arguments_for(scheme, given), false,
+                    follows_recipe}};
     names.insert(recipe.views.emplace_back(trial).name);
   }
   return names;

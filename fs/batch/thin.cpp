@@ -73,9 +73,11 @@ void add_recipe(ThinRecord& record, const PlanBasis& basis) {
   };
   for (auto& [word, meaning] : record.meanings) meaning = meaning.with_scalars(scrub);
   Node views = Node::of_map({}, "");
-  for (const ViewRecipe& view : basis.recipe->views)
+  for (const ViewRecipe& view : basis.recipe->views) {
     if (std::ranges::count(names, view.name) > 0)
       views.add(view.name, body_with_flags(view).with_scalars(scrub));
+    if (view.name == record.view) record.flag_steps = view.flag_steps.with_scalars(scrub);
+  }
   record.recipe = names.size() == 1 && record.view == "." ? views.at(".")
                                                           : Node::of_map({{"views", views}}, "");
 }
@@ -124,20 +126,10 @@ std::vector<ThinEntry> source_entries(const std::vector<ViewFilePtr>& files,
   return entries;
 }
 
-// The record tells of every file, and repeats the recipe.
-mode_t mode_of_record(const View& view, const PlanBasis& basis) {
-  mode_t mode = 0444;
-  for (const ViewFilePtr& file : view.files)
-    if (!is_left_out_of_thin(*file)) mode &= file->mode;
-  const auto narrow = [&](const Path& path) {
-    struct stat status {};
-    if (::stat(path.c_str(), &status) != 0) return;
-    mode &= status.st_mode;
-    if ((status.st_mode & S_IROTH) == 0 && status.st_gid != ::getegid()) mode &= S_IRUSR;
-  };
-  if (basis.recipe->file) narrow(*basis.recipe->file);
-  for (const auto& [path, config] : basis.merge_configs) narrow(path);
-  return mode | S_IRUSR;
+mode_t mode_of_thin_record(const View& view, const PlanBasis& basis) {
+  std::vector<ViewFilePtr> files = view.files;
+  std::erase_if(files, [](const ViewFilePtr& file) { return is_left_out_of_thin(*file); });
+  return mode_of_record(files, basis);
 }
 
 void write_plain_file(const ViewFile& file, const Path& path) {
@@ -186,8 +178,8 @@ Plan thin_plan(const OpenTarget& target, bool hashes_sources, unsigned threads) 
         thin.inputs.push_back(std::filesystem::weakly_canonical(source.path));
 
     const auto add = [&](std::string_view name, std::string text) {
-      kept.push_back(plain_file(std::string(name),
-                                inline_data(std::move(text), mode_of_record(view, full.basis))));
+      kept.push_back(plain_file(
+          std::string(name), inline_data(std::move(text), mode_of_thin_record(view, full.basis))));
     };
     if (std::ranges::any_of(kept, may_pass_for_weights))
       add(kThinDecoyFile,

@@ -60,7 +60,7 @@ class Cache::Entry final : public CacheEntry {
       logger().warn("{}", error.what());
       return false;
     } catch (const std::exception& error) {
-      logger().debug("{}", error.what());
+      logger().debug("{}", describe(error));
       return false;
     }
   }

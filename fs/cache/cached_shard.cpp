@@ -348,7 +348,7 @@ bool CachedShard::store(size_t index, const std::vector<Piece>& pieces) {
   try {
     files->store(chunks_->chunk(index), pieces);
   } catch (const std::exception& error) {
-    failure = error.what();
+    failure = describe(error);
   }
   if (!failure.empty()) {
     const std::lock_guard role(role_mutex_);
@@ -417,7 +417,7 @@ bool CachedShard::publish_or_release(bool closing, unsigned threads) {
     unsound = full->publish(threads);
     for (const size_t index : unsound) full->forget(chunks_->chunk(index));
   } catch (const std::exception& error) {
-    failure = error.what();
+    failure = describe(error);
     full->discard();
   }
   if (!unsound.empty()) {

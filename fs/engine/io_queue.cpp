@@ -33,7 +33,7 @@ void IoQueue::perform(Tickets::iterator ticket, const Task& task) {
     try {
       task();
     } catch (const std::exception& failure) {
-      error = failure.what();
+      error = describe(failure);
     }
     lock.lock();
   }

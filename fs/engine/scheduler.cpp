@@ -11,7 +11,7 @@ namespace {
 void tell(const Scheduler::Then& then, const WorkResult& result) try {
   if (then) then(result);
 } catch (const std::exception& error) {
-  logger().error("{}", error.what());
+  logger().error("{}", describe(error));
 }
 
 }  // namespace
@@ -62,7 +62,7 @@ void Scheduler::begin(const Attempt& attempt) try {
       return;
   }
 } catch (const std::exception& error) {
-  give_up(attempt, {.error = error.what()});
+  give_up(attempt, {.error = describe(error)});
 }
 
 // A cache that fails or does not answer only means computing.

@@ -36,7 +36,7 @@ void WriteBehind::drain(const void* file) {
     try {
       write.run();
     } catch (const std::exception& error) {
-      logger().warn("{}", error.what());
+      logger().warn("{}", describe(error));
     }
     const uint64_t bytes = std::exchange(write, {}).bytes;
     lock.lock();
@@ -124,7 +124,7 @@ void Janitor::run(const std::stop_token& stop) {
         if (!(closing && shard.is_speculative()) && shard.publish_or_release(closing, threads))
           watch(shards[i]);
       } catch (const std::exception& error) {
-        logger().warn("{}", error.what());
+        logger().warn("{}", describe(error));
       }
       const std::lock_guard lock(mutex_);
       in_hand_.erase(&shard);

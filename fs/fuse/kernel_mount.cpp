@@ -109,7 +109,7 @@ KernelMount::~KernelMount() {
     if (!ended && entry && entry->device == device_)
       unmount(folder_, aborts_ ? Unmounting::Abort : Unmounting::Detach);
   } catch (const std::exception& error) {
-    logger().warn("{}", error.what());
+    logger().warn("{}", describe(error));
   }
 }
 

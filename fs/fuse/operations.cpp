@@ -45,7 +45,7 @@ void Operations::guarded(fuse_req_t request, Arguments... arguments) noexcept {
   try {
     (static_cast<Operations*>(fuse_req_userdata(request))->*Method)(request, arguments...);
   } catch (const std::exception& error) {
-    logger().error("{}", error.what());
+    logger().error("{}", describe(error));
     if (!is_deferred) refuse(request, EIO);
   }
 }

@@ -98,7 +98,7 @@ class Keeper::State {
     } catch (const Stopped&) {
       logger().debug("ending the mount");
     } catch (const std::exception& error) {
-      logger().error("{}: {}; the mount is ended", options_.folder.native(), error.what());
+      logger().error("{}: {}; the mount is ended", options_.folder.native(), describe(error));
       has_given_up = true;
     }
     header().is_ending = true;

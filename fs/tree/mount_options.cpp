@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "overlay/suggestion.h"
 
 namespace graftfs {
 namespace {

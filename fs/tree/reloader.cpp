@@ -97,7 +97,7 @@ void Reloader::reload() {
     start_from(std::move(plan.basis), std::move(plan.left_out));
     setup_.on_offer();
   } catch (const std::exception& failure) {
-    error = failure.what();
+    error = describe(failure);
     logger().error("reload refused, the old views are still being served: {}", error);
   }
   const std::lock_guard lock(mutex_);
@@ -166,7 +166,7 @@ void Reloader::watch() try {
   save(now, attempts_);
   request();
 } catch (const std::exception& failure) {
-  logger().error("cannot look for changes: {}", failure.what());
+  logger().error("cannot look for changes: {}", describe(failure));
 }
 
 void Reloader::heal() {
@@ -210,7 +210,7 @@ std::string Reloader::try_to_heal(const std::set<std::string>& views) try {
   setup_.on_offer();
   return "";
 } catch (const std::exception& failure) {
-  return failure.what();
+  return describe(failure);
 }
 
 }  // namespace graftfs

@@ -100,7 +100,7 @@ class Replay {
   } catch (const OutOfDescriptors&) {
     throw;
   } catch (const std::runtime_error& error) {
-    return error.what();
+    return describe(error);
   }
 
   const MakePlan& make_plan_;

@@ -13,8 +13,8 @@ namespace {
 // Takes the adapter's tokenizer, unless it is the model's own, saved again.
 void take_adapter_tokenizer(Checkpoint& model, const Checkpoint& adapter, bool trained_tokens,
                             bool has_task_head, Diagnostics& diagnostics) {
-  if (std::ranges::none_of(adapter.files, [](auto& file) { return is_tokenizer_file(file.first); }))
-    return;
+  const Names saved = tokenizer_file_names(adapter);
+  if (saved.empty()) return;
   TokenizerChange change(model, adapter);
   const std::optional<uint64_t> too_many = change.count_past_rows();
   const bool is_needed = change.changes_template() || change.changes_token("eos_token") ||
@@ -35,10 +35,12 @@ void take_adapter_tokenizer(Checkpoint& model, const Checkpoint& adapter, bool t
       std::ranges::all_of(chosen, [](const auto& file) { return is_template_file(file.first); });
   if (!only_template && !(trained_tokens && change.changes_vocabulary())) {
     if (is_needed || change.changes_vocabulary())
-      diagnostics.report(
-          code::kTokenizersDiffer,
-          "the adapter was saved with another tokenizer or chat template than an earlier "
-          "step chose, and that one stays; a later `files` step can take the adapter's");
+      point_to_files(
+          diagnostics.report(
+              code::kTokenizersDiffer,
+              "the adapter was saved with another tokenizer or chat template than an earlier "
+              "step chose, and that one stays"),
+          adapter, saved);
     return;
   }
   if (too_many)

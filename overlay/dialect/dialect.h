@@ -9,6 +9,12 @@ namespace graftfs {
 // Merges an adapter into a model that has transformers' names.
 using AdapterMerge = std::function<void(Checkpoint& model, const Checkpoint& adapter)>;
 
+// A model in the terms of another, which has transformers' names.
+struct Counterpart {
+  Tensors tensors;                // Those that the other model lacks keep their own names.
+  Json settings, other_settings;  // Only those that both state, as header() has them.
+};
+
 // How a family of loaders names tensors and keeps settings. Each checkpoint has one, and steps ask
 // it for whatever differs between them. A dialect has no state of its own.
 class Dialect {
@@ -47,6 +53,11 @@ class Dialect {
   virtual Checkpoint to_base(const Checkpoint& model, const Checkpoint& /*base*/,
                              std::optional<Dtype> /*dtype*/, Diagnostics& /*diagnostics*/) const {
     return model;
+  }
+
+  // Returns a model without a config as it compares with `other`. Throws if graftfs cannot tell.
+  virtual Counterpart counterpart(const Checkpoint& model, const Checkpoint& /*other*/) const {
+    return {model.tensors};
   }
 
   // Runs `merge` on the model as an adapter knows it.

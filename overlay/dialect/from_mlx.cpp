@@ -124,10 +124,12 @@ class WayBack {
       add_tensor(tensors_, names.emplace_back(shortage->name()), zeros(Dtype::F32, shape));
     }
     if (!names.empty())
-      diagnostics_.report(code::kMlxLeftOut,
-                          "MLX's form lacks {}, so they are zero, and the view answers as it does "
-                          "in MLX; `graft` them from the original model to answer as that does",
-                          some_names(names));
+      diagnostics_
+          .report(code::kMlxLeftOut,
+                  "MLX's form lacks {}, so they are zero, and the view answers as it does "
+                  "in MLX; `graft` them from the original model to answer as that does",
+                  some_names(names))
+          .until({"graft"}, names);
   }
 
   void restore_settings(Checkpoint& model) const {

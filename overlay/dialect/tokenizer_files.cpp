@@ -251,6 +251,26 @@ void TokenizerChange::follow_end_token(Diagnostics& diagnostics) {
   diagnostics.report(code::kStepNote, "generation now stops at {:.100}", text);
 }
 
+Names tokenizer_file_names(const Checkpoint& model) {
+  Names names;
+  for (const auto& file : model.files)
+    if (is_tokenizer_file(file.first)) names.push_back(file.first);
+  return names;
+}
+
+void point_to_files(Diagnostic& diagnostic, const Checkpoint& saved, const Names& names) {
+  if (names.empty()) return;
+  diagnostic.until({"files", "config"}, names);
+  const auto span = saved.files.at(names[0]).open(names[0])->as_span();
+  if (!span || !span->file->facts().label.ends_with("/" + names[0])) return;
+  std::string folder = span->file->facts().label;
+  folder.resize(folder.size() - names[0].size() - 1);
+  const std::string step =
+      Json{{"from", folder}, {"keep", names}}.dump(-1, ' ', false, Json::error_handler_t::replace);
+  diagnostic.text += fmt::format("; `files: {}` takes the saved one", step);
+  diagnostic.mended_by(further_step("files", step));
+}
+
 void check_token_rows(const Checkpoint& model, const ModelLayout& layout,
                       Diagnostics& diagnostics) {
   const auto rows = layout.count(Setting::VocabularySize);

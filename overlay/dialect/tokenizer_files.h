@@ -9,6 +9,11 @@
 namespace graftfs {
 
 bool is_template_file(std::string_view name);
+Names tokenizer_file_names(const Checkpoint& model);
+
+// Gives a diagnostic the `files` step that takes these files of `saved`, and so withdraws it. They
+// lie in one folder.
+void point_to_files(Diagnostic& diagnostic, const Checkpoint& saved, const Names& names);
 
 // Compares the tokenizer's files in `given`, which may be only some of a tokenizer, with a model's.
 class TokenizerChange {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "overlay/model/tokenizer.h"
+#include "overlay/suggestion.h"
 
 namespace graftfs {
 namespace {

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "overlay/recipe/keys.h"
+#include "overlay/suggestion.h"
 
 namespace graftfs {
 namespace {

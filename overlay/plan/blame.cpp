@@ -5,7 +5,6 @@
 #include "base/text.h"
 #include "overlay/dialect/dialect.h"
 #include "overlay/model/layout/checks.h"
-#include "overlay/trained/saved_files.h"
 
 namespace graftfs {
 namespace {
@@ -29,16 +28,35 @@ void allow_corrected(const Checkpoint& before, const Checkpoint& after, Diagnost
       each.is_allowed = true;
 }
 
+bool is_file_replaced(const std::string& name, const Checkpoint& before, const Checkpoint& after) {
+  const auto old = before.files.find(name), now = after.files.find(name);
+  return now != after.files.end() &&
+         (old == before.files.end() || old->second.folder != now->second.folder ||
+          old->second.content != now->second.content);
+}
+
+bool is_tensor_replaced(const std::string& name, const TensorSnapshot& before,
+                        const Checkpoint& after) {
+  const auto now = after.tensors.find(name);
+  return now != after.tensors.end() && std::ranges::none_of(before, [&](const auto& old) {
+           return old.first == name && old.second == now->second;
+         });
+}
+
 }  // namespace
 
 void Blame::after_step(std::string_view step, const std::string& place, Checkpoint before,
                        const TensorSnapshot& tensors_before, const Checkpoint& after,
                        Diagnostics& reported) {
   keeps_a_part_ = keeps_a_part_ || step == "keep";
-  if (is_one_of(step, {"config", "files"})) {
-    allow_corrected(before, after, reported);
-    forget_replaced_files(before, after, reported);
-  }
+  if (is_one_of(step, {"config", "files"})) allow_corrected(before, after, reported);
+  const auto is_changed = [&](const std::string& name) {
+    return is_file_replaced(name, before, after) || is_tensor_replaced(name, tensors_before, after);
+  };
+  std::erase_if(reported.all, [&](const Diagnostic& each) {
+    return std::ranges::count(each.settled_by, step) > 0 &&
+           (each.subjects.empty() || std::ranges::any_of(each.subjects, is_changed));
+  });
   if (!is_one_of(step, {"layers", "experts"})) return;
   std::vector<Diagnostic> faults = inventory_faults(after);
   if (faults.empty()) return;

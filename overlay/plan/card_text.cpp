@@ -55,6 +55,9 @@ class RecipeWriter {
       text += '\n';
       for (const Node& step : value.items()) text += fmt::format("{}  - {}\n", indent, flow(step));
     }
+    // As steps they would also reach the views that are built on this one.
+    if (!recipe.flag_steps.is_null())
+      text += fmt::format("{}# then, by flags: {}\n", indent, flow(recipe.flag_steps));
     return text;
   }
 

@@ -1,6 +1,7 @@
 #include "overlay/plan/plan.h"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -94,7 +95,7 @@ std::vector<std::string> make_views(Plan& plan, Planner& planner,
            (from && is_mean_of_folders(*from) && (options.is_recipe_proven || shown.size() > 1)));
       const bool is_spared = options.leaves_out_folders && (shown[index]->is_of_folders || waits);
       if (!is_spared && !shown[index]->may_be_refused) throw;
-      errors[index] = error.what();
+      errors[index] = describe(error);
     }
   };
   // A view takes far more memory before it has its files than after. So only two are under way: one
@@ -234,16 +235,19 @@ Plan make_plan(const Target& target, const PlanOptions& options) {
 Plan plan_recipe(std::shared_ptr<const Recipe> recipe, const std::string& name,
                  const PlanOptions& options) {
   const bool is_of_flags = recipe->is_of_flags;
+  // With a recipe, only the advice on a flag itself is told as a flag.
+  const auto advice = [is_of_flags](const WayOut& way) {
+    return is_of_flags || way.kind == WayOut::Kind::InPlaceOfFlag ? advice_for_flags(way) : "";
+  };
   Plan plan{.basis = {std::move(recipe), options.sources.journal}};
   try {
     fill_plan(plan, name, options);
   } catch (Error& error) {
-    if (is_of_flags) error.reword(error.what() + advice_for_flags(error.way_out));
+    error.reword(error.what() + advice(error.way_out));
     throw;
   }
   for (View& view : plan.views)
-    for (Diagnostic& each : view.diagnostics.all)
-      if (is_of_flags) each.text += advice_for_flags(each.way_out);
+    for (Diagnostic& each : view.diagnostics.all) each.text += advice(each.way_out);
   return plan;
 }
 
@@ -265,6 +269,20 @@ std::vector<SourceUse> source_uses(const std::vector<ViewFilePtr>& files) {
   std::ranges::sort(
       uses, {}, [](const SourceUse& use) -> auto& { return use.file->facts().label; });
   return uses;
+}
+
+mode_t mode_of_record(const std::vector<ViewFilePtr>& files, const PlanBasis& basis) {
+  mode_t mode = 0444;
+  for (const ViewFilePtr& file : files) mode &= file->mode;
+  const auto narrow = [&](const Path& path) {
+    struct stat status {};
+    if (::stat(path.c_str(), &status) != 0) return;
+    mode &= status.st_mode;
+    if ((status.st_mode & S_IROTH) == 0 && status.st_gid != ::getegid()) mode &= S_IRUSR;
+  };
+  if (basis.recipe->file) narrow(*basis.recipe->file);
+  for (const auto& [path, config] : basis.merge_configs) narrow(path);
+  return mode | S_IRUSR;
 }
 
 FilesByPath files_by_path(const Plan& plan) {

@@ -104,6 +104,8 @@ std::vector<SourceUse> source_uses(const std::vector<ViewFilePtr>& files);
 Plan without_repeats(const Plan& plan);
 // Returns one file for each path.
 std::vector<ViewFilePtr> all_files(const Plan& plan);
+// Returns the read bits of a file that tells of these files, and repeats the recipe.
+mode_t mode_of_record(const std::vector<ViewFilePtr>& files, const PlanBasis& basis);
 // Maps each path in a mount to its file.
 using FilesByPath = std::map<std::string, ViewFilePtr>;
 FilesByPath files_by_path(const Plan& plan);

@@ -9,8 +9,8 @@
 #include "overlay/dialect/dialect.h"
 #include "overlay/dialect/mixed_forms.h"
 #include "overlay/mergekit/merge.h"
-#include "overlay/model/layout/family.h"
 #include "overlay/model/lora/own_adapters.h"
+#include "overlay/plan/architecture.h"
 #include "overlay/plan/flag_advice.h"
 #include "overlay/plan/mean.h"
 #include "overlay/plan/provenance.h"
@@ -21,68 +21,12 @@
 #include "overlay/source/file_names.h"
 #include "overlay/steps/followed.h"
 #include "overlay/steps/lora.h"
+#include "overlay/suggestion.h"
 #include "overlay/trained/as_base.h"
 #include "overlay/trained/held_lora.h"
 
 namespace graftfs {
 namespace {
-
-// Compiles a view's `architecture` into facts that overrule the table's.
-std::shared_ptr<const Family> compile_overrides(const Node& layout) {
-  Json facts = Json::object();
-  for (const auto& [key, value] : layout.entries()) {
-    Json& fact = facts[key.text()];
-    if (key.text() == "like") {
-      if (!is_known_family(value.text()))
-        value.refuse("graftfs does not know the model_type '{}' either; name one such as llama",
-                     value.text());
-      fact = value.text();
-    } else if (key.text() == "renames") {
-      for (const auto& [from, to] : value.entries())
-        fact[patterns_of(from).front().text()] = template_of(to).text();
-    } else if (key.text() == "ties") {
-      if (value.items().size() < 2) value.refuse("`ties` lists an embedding and what shares it");
-      for (const Node& name : value.items()) fact[0].push_back(name.text());
-    } else {
-      for (const Pattern& pattern : patterns_of(value)) fact.push_back(pattern.text());
-    }
-    if (fact.is_null()) facts.erase(key.text());
-  }
-  // A router has a row for each expert.
-  for (const Json& pattern : facts.value("router", Json::array()))
-    facts["by_expert"].push_back(pattern);
-  return std::make_shared<const Family>(facts);
-}
-
-// The patterns of a view's `architecture` that no tensor has matched yet. A mistyped one would
-// silence the warning about an unknown family, and describe nothing.
-class IdlePatterns {
- public:
-  explicit IdlePatterns(const std::optional<Node>& architecture) {
-    if (!architecture) return;
-    // A tied head need not be stored.
-    for (const auto& [key, value] : architecture->entries())
-      if (!is_one_of(key.text(), {"like", "renames", "ties", "output_head"}))
-        for (const Pattern& pattern : patterns_of(value)) idle_.emplace_back(pattern, key);
-  }
-
-  void meet(const Tensors& tensors) {
-    std::erase_if(idle_, [&](const auto& idle) {
-      return std::ranges::any_of(tensors,
-                                 [&](auto& each) { return idle.first.matches(each.first); });
-    });
-  }
-
-  void report(Diagnostics& diagnostics) const {
-    for (const auto& [pattern, key] : idle_)
-      diagnostics
-          .report(code::kUnmatchedPattern, "{}: '{}' matches no tensor", key.text(), pattern.text())
-          .at(key.place());
-  }
-
- private:
-  std::vector<std::pair<Pattern, Node>> idle_;
-};
 
 constexpr size_t kMaxViewChain = 64;
 
@@ -104,6 +48,12 @@ LoadRequest first_request(const ViewRecipe& recipe) {
   if (recipe.steps.empty() || recipe.steps.front().name.text() != "keep") return {};
   const StepCall& keep = recipe.steps.front();
   return wanting(find_step(keep.name).bind(keep.arguments).at("tensors"));
+}
+
+// As "--lora", or as "recipe.yaml:4: lora".
+std::string place_of(const StepCall& call) {
+  const std::string place = call.name.place();
+  return place == "--" + call.name.text() ? place : place + ": " + call.name.text();
 }
 
 bool has_base(const Node& source) {
@@ -227,7 +177,7 @@ Planner::Planner(PlanBasis& basis, Sources& sources)
     may_pin_ |=
         text == "pins" || has_recipe_ending(text) || (contains(text, "${") && text.ends_with('}'));
   };
-  for (const ViewRecipe& view : recipe_.views) view.body.each_scalar(notice);
+  for (const ViewRecipe& view : recipe_.views) view.each_scalar(notice);
 }
 
 void Planner::check_settings() const {
@@ -246,6 +196,13 @@ const ViewRecipe& Planner::find_view(const Node& where, std::string_view name) c
 
 const View& Planner::build(const ViewRecipe& recipe) {
   if (const auto done = built_.find(recipe.name); done != built_.end()) return done->second;
+  ViewRecipe own = recipe;
+  if (!own.flag_steps.is_null()) std::erase_if(own.steps, std::mem_fn(&StepCall::follows_recipe));
+  View view = make_view(own);
+  return built_.emplace(recipe.name, std::move(view)).first->second;
+}
+
+View Planner::make_view(const ViewRecipe& recipe) {
   if (const auto start = std::ranges::find(building_, recipe.name); start != building_.end()) {
     recipe.body.refuse("views refer to each other in a circle: {} -> {}",
                        fmt::join(start, building_.end(), " -> "), recipe.name);
@@ -283,7 +240,14 @@ const View& Planner::build(const ViewRecipe& recipe) {
   IdlePatterns patterns(recipe.architecture);
   patterns.meet(view.checkpoint.tensors);
   for (const StepCall& call : recipe.steps) {
-    run_step(call, context);
+    const size_t depth = building_.size();
+    try {
+      run_step(call, context);
+    } catch (const Error&) {
+      building_.resize(depth - 1);
+      refuse_if_misordered(recipe, call);
+      throw;
+    }
     patterns.meet(view.checkpoint.tensors);
   }
   patterns.report(view.diagnostics);
@@ -299,7 +263,26 @@ const View& Planner::build(const ViewRecipe& recipe) {
   const Policy policy{.loader = view.checkpoint.loader, .allowed = view.checkpoint.allowed};
   if (const auto refusal = policy.apply(view.diagnostics)) throw Error(*refusal);
   building_.pop_back();
-  return built_.emplace(recipe.name, std::move(view)).first->second;
+  return view;
+}
+
+// A step has failed. If the view works once it is quantized last, the order is the cause.
+void Planner::refuse_if_misordered(const ViewRecipe& recipe, const StepCall& failed) {
+  const auto encodes = [](const StepCall& call) {
+    return is_one_of(call.name.text(), {"quantize", "repack"});
+  };
+  const auto first = std::ranges::find_if(recipe.steps, encodes);
+  if (encodes(failed) || first == recipe.steps.end() || &*first > &failed) return;
+  ViewRecipe swapped = recipe;
+  std::stable_partition(swapped.steps.begin(), swapped.steps.end(), std::not_fn(encodes));
+  try {
+    make_view(swapped);
+  } catch (const Error&) {
+    return;
+  }
+  throw LocatedError(fmt::format(
+      "{}: this must come before {}, so {}", place_of(failed), place_of(*first),
+      failed.follows_recipe == first->follows_recipe ? "swap the two" : "put it into the recipe"));
 }
 
 // Converts a model that the view's container does not hold, if the container has a way to.
@@ -341,10 +324,8 @@ View Planner::take(const ViewRecipe& recipe, const std::vector<const ViewRecipe*
   // An earlier view may have been refused halfway.
   building_.clear();
   merges_under_way_ = 0;
-  const View& built = build(recipe);
-  View view = mentioned_.contains(recipe.name)
-                  ? built
-                  : View(std::move(built_.extract(recipe.name).mapped()));
+  const bool is_built_on = mentioned_.contains(recipe.name) && recipe.flag_steps.is_null();
+  View view = is_built_on ? build(recipe) : make_view(recipe);
   view.checkpoint.ancestry = nullptr;
   for (auto& [name, base] : built_) {
     if (std::ranges::count(shown, name, &ViewRecipe::name) == 0)
@@ -499,8 +480,12 @@ void Planner::run_step(const StepCall& call, Context context) {
   context.optional = call.optional;
   context.begin(call.name.text(), call.name.place());
   StepReport& report = context.step;
-  const bool is_flag = report.place == "--" + report.step;
-  const std::string place = is_flag ? report.place : report.place + ": " + report.step;
+  const std::string place = place_of(call);
+  const bool is_flag = place == report.place;
+  if (call.follows_recipe) {
+    context.bases.own = recipe_.working_folder;
+    context.bases.words.config = kCommandLine;
+  }
   try {
     const TensorSnapshot before(view.checkpoint.tensors.begin(), view.checkpoint.tensors.end());
     const Step& step = find_step(call.name);

@@ -29,7 +29,10 @@ class Planner {
  private:
   class Context;
 
+  // Returns the view that others are built on, which lacks the flags after the recipe.
   const View& build(const ViewRecipe& recipe);
+  View make_view(const ViewRecipe& recipe);
+  void refuse_if_misordered(const ViewRecipe& recipe, const StepCall& failed);
   Checkpoint load(const Node& source, const LoadRequest& request, const Context& context);
   Checkpoint load_with_base(const Node& source, const LoadRequest& request, Context context);
   // Unless it `is_bare`, a training checkpoint is made a model as far as its own config allows.

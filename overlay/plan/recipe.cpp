@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "overlay/mergekit/config.h"
+#include "overlay/plan/step_flags.h"
 #include "overlay/plan/thin_record.h"
 #include "overlay/source/file_names.h"
 #include "overlay/steps/step.h"
@@ -182,40 +183,11 @@ ViewRecipe parse_view(std::string name, const Node& body) {
   return view;
 }
 
-// Splits SOURCE:0.5 into a source and a scale, unless a path has that whole name.
-Node lora_arguments(const StepFlag& step, const Path& folder, Journal& journal) {
-  std::string source, scale;
-  if (!RE2::FullMatch(step.value, R"((.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?))", &source,
-                      &scale) ||
-      journal.exists(folder / step.value, kUntilReload))
-    return Node::of_text(step.value, step.flag);
-  return Node::of_map(
-      {{"from", Node::of_text(source, step.flag)}, {"scale", Node::of_text(scale, step.flag)}},
-      step.flag);
-}
-
-Node flag_step(const StepFlag& step, const std::optional<Node>& imatrix, const Path& folder,
-               Journal& journal) {
-  const std::string& flag = step.flag;
-  if (flag == "--step" && step.value.empty()) fail("--step is empty");
-  if (flag == "--step") return Node::parse(step.value, flag);
-  const auto text = [&](std::string value) { return Node::of_text(std::move(value), flag); };
-  Node arguments = text(flag == "--dequantize" && step.value == "true" ? "bf16" : step.value);
-  if (flag == "--lora") arguments = lora_arguments(step, folder, journal);
-  if (flag == "--quantize" && imatrix)
-    arguments = Node::of_map({{"scheme", arguments}, {"imatrix", *imatrix}}, flag);
-  if (flag == "--rename" || flag == "--graft") {
-    const size_t equals = step.value.find('=');
-    if (equals == std::string::npos) {
-      arguments.refuse("expected PATTERN={} but found '{}'",
-                       flag == "--graft" ? "SOURCE" : "TEMPLATE", step.value);
-    }
-    const std::string left = step.value.substr(0, equals), right = step.value.substr(equals + 1);
-    arguments = flag == "--graft"
-                    ? Node::of_map({{"from", text(right)}, {"tensors", text(left)}}, flag)
-                    : Node::of_map({{left, text(right)}}, flag);
-  }
-  return Node::of_map({{flag.substr(2), arguments}}, flag);
+void add_flag_steps(ViewRecipe& view, Node steps) {
+  const size_t own = view.steps.size();
+  parse_steps(steps, view.steps);
+  for (size_t i = own; i < view.steps.size(); ++i) view.steps[i].follows_recipe = true;
+  view.flag_steps = std::move(steps);
 }
 
 void add_views(const Node& key, const Node& body, Expander& expander, Recipe& recipe,
@@ -242,65 +214,14 @@ void add_views(const Node& key, const Node& body, Expander& expander, Recipe& re
           name);
     ViewRecipe& view =
         recipe.views.emplace_back(parse_view(name, expander.expand(rest, variables)));
+    if (!recipe.flag_steps.is_null())
+      add_flag_steps(view, expander.expand(recipe.flag_steps, variables));
     view.variables = std::move(variables);
     view.is_of_folders = sweep.has_folders;
-    view.body.each_scalar([&](const Node& word) {
+    view.each_scalar([&](const Node& word) {
       recipe.needs_names |= contains_any(lower_case(word.text()), {"gguf", "mmproj"});
     });
   }
-}
-
-constexpr std::string_view kBaseFlag = "--base";
-
-// Removes a flag that is no step, and that a target may have once.
-std::optional<StepFlag> take_flag(std::vector<StepFlag>& flags, std::string_view name) {
-  const auto found = std::ranges::find(flags, name, &StepFlag::flag);
-  if (found == flags.end()) return std::nullopt;
-  StepFlag given = *found;
-  if (given.value.empty()) fail("{} is empty", name);
-  if (std::erase_if(flags, [&](const StepFlag& each) { return each.flag == name; }) > 1)
-    fail("{} is given twice for one target", name);
-  return given;
-}
-
-// `--base` belongs to the source, wherever it is typed. A cast that comes first gives the dtype, so
-// that no weight is rounded to the base's on its way.
-Node with_base_flag(Node source, std::vector<StepFlag>& flags) {
-  const std::optional<StepFlag> base = take_flag(flags, kBaseFlag);
-  if (!base) return source;
-  source = Node::of_map({{"path", source}, {"base", Node::of_text(base->value, base->flag)}},
-                        source.place());
-  if (!flags.empty() && flags.front().flag == "--cast")
-    source.add("dtype", Node::of_text(flags.front().value, flags.front().flag));
-  return source;
-}
-
-// `--imatrix` belongs to every `--quantize`, wherever it is typed.
-std::optional<Node> take_imatrix_flag(std::vector<StepFlag>& flags) {
-  const std::optional<StepFlag> given = take_flag(flags, "--imatrix");
-  if (!given) return std::nullopt;
-  if (std::ranges::count(flags, "--quantize", &StepFlag::flag) == 0)
-    fail("--imatrix goes with --quantize; in a --step, write `imatrix:` beside the scheme");
-  return Node::of_text(given->value, given->flag);
-}
-
-Node document_of_flags(const Target& target, const std::optional<Node>& merge, Journal& journal) {
-  const std::string place = "command line";
-  std::vector<StepFlag> flags = target.flags;
-  const std::optional<Node> imatrix = take_imatrix_flag(flags);
-  const Node source = with_base_flag(merge.value_or(Node::of_text(target.name, place)), flags);
-  std::vector<Node> steps;
-  steps.reserve(flags.size());
-  for (const StepFlag& flag : flags)
-    steps.push_back(flag_step(flag, imatrix, target.working_folder, journal));
-  Node document =
-      Node::of_map({{"from", source}, {"steps", Node::of_list(std::move(steps), place)}}, place);
-  if (target.loader) document.add("for", Node::of_text(*target.loader, "--for"));
-  if (target.shard_size)
-    document.add(
-        "output",
-        Node::of_map({{"shard_size", Node::of_text(*target.shard_size, "--shard-size")}}, place));
-  return document;
 }
 
 }  // namespace
@@ -322,7 +243,7 @@ const DocumentKeys& document_keys() {
                {"output", Takes::Output, kOptional, "how the result is laid out in files"},
                {"for", Takes::Text, kOptional, "who will load the view", loader_names(), "loader"},
                {"allow", Takes::Texts, kOptional, "refusals that are only to be warnings",
-                allowable_codes(), "code"},
+                allowable_codes(), "code", false, "help codes"},
                {"architecture", Takes::Architecture, kOptional, "what graftfs should know of it"},
                {"each", Takes::Map, kOptional, "names with several values, for a view of each"}},
       .output =
@@ -452,13 +373,8 @@ Recipe read_recipe(const Target& target, Journal& journal, Watched watched) {
   if (recipe.is_of_flags) {
     recipe.document =
         document_of_flags(target, target.piped_recipe ? given : std::nullopt, journal);
-  } else if (!target.flags.empty()) {
-    const std::string& flag = target.flags.front().flag;
-    fail("{}: {} goes with a model, not a recipe; {}", label, flag,
-         flag == kBaseFlag     ? "write `from: {path: SOURCE, base: SOURCE}` in the recipe"
-         : flag == "--imatrix" ? "write `imatrix: SOURCE` in the recipe's `quantize`"
-                               : "add the step to the recipe");
   } else {
+    if (!target.flags.empty()) recipe.flag_steps = steps_after_recipe(target, journal);
     recipe.document = *given;
     if (!target.piped_recipe) recipe.base = recipe.file.emplace(path).parent_path();
   }

@@ -16,12 +16,15 @@ namespace graftfs {
 // A source that starts like this is another view of the recipe.
 inline constexpr std::string_view kViewPrefix = "view:";
 
+// The place of what was typed.
+inline constexpr std::string_view kCommandLine = "command line";
+
 // A step as typed on the command line: {"--strip", "mtp.*"}.
 struct StepFlag {
   std::string flag, value;
 };
 
-// What a command works on: a recipe file, or a model or mergekit config with step flags.
+// What a command works on: a recipe file, a model or a mergekit config, with step flags.
 struct Target {
   std::string name;
   std::vector<StepFlag> flags;
@@ -36,6 +39,7 @@ struct Target {
 struct StepCall {
   Node name, arguments;
   bool optional = false;
+  bool follows_recipe = false;  // It is a flag after one, so its paths start at the working folder.
 };
 
 struct ViewRecipe {
@@ -43,6 +47,9 @@ struct ViewRecipe {
   Node body;
   std::optional<Node> from;
   std::vector<StepCall> steps;
+  // The last of those that are flags after the recipe, or null. A view that is built on this one
+  // does not get them from here, since it has them too.
+  Node flag_steps;
   OutputOptions output;  // Without the metadata, whose meaning depends on the container.
   std::optional<Node> metadata;
   std::optional<Loader> loader;
@@ -53,12 +60,18 @@ struct ViewRecipe {
   bool is_container_implied = false;  // Only the name of an export's file asks for it.
   bool may_be_refused = false;        // It is only a trial, and is left out if it fails.
 
+  void each_scalar(const std::function<void(const Node&)>& visit) const {
+    body.each_scalar(visit);
+    flag_steps.each_scalar(visit);
+  }
+
   // Returns where its files appear, which is "" for the root.
   std::string folder() const { return output.folder.value_or(name == "." ? "" : name); }
 };
 
 struct Recipe {
   Node document;
+  Node flag_steps;  // The list of steps that flags add to each view, or null.
   std::optional<Path> file;
   bool is_of_flags = false;
   bool needs_names = false;  // Whether a view may be GGUF. Finding a model's name reads its card.

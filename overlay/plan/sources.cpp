@@ -170,7 +170,7 @@ std::string Sources::read_input(const Node& where, const Path& path) {
     error.locate(where.place());
     throw;
   } catch (const std::exception& error) {
-    where.refuse("{}", error.what());
+    where.refuse("{}", describe(error));
   }
 }
 

@@ -74,6 +74,7 @@ class ThinFolder {
 
   Plan plan(const Target& target) && {
     const auto recipe = std::make_shared<Recipe>(Recipe{.document = record_.recipe,
+                                                        .flag_steps = record_.flag_steps,
                                                         .file = label_,
                                                         .base = folder_,
                                                         .working_folder = folder_,

@@ -166,6 +166,7 @@ std::string thin_record_text(const ThinRecord& record) {
                                 {"format", kThinFormat},
                                 {"version", record.version},
                                 {"recipe", json_of_node(record.recipe)},
+                                {"flag_steps", json_of_node(record.flag_steps)},
                                 {"view", json_of_text(record.view)},
                                 {"resolved", json_of_meanings(record.meanings)},
                                 {"weights", json_of_entries(record.weights, "digest")},
@@ -186,6 +187,7 @@ ThinRecord parse_thin_record(std::string_view text, const std::string& label) {
   const Node root = node_of_json(json, label);
   return {.version = root.at("version").text(),
           .recipe = root.at("recipe"),
+          .flag_steps = root.find("flag_steps") != nullptr ? root.at("flag_steps") : Node(),
           .view = root.at("view").text(),
           .meanings = parse_meanings(root.at("resolved")),
           .weights = parse_entries(root.at("weights"), "digest", true),

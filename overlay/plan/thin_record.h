@@ -23,6 +23,7 @@ struct ThinEntry {
 struct ThinRecord {
   std::string version;  // Of the graftfs that wrote it.
   Node recipe;
+  Node flag_steps;  // Those that follow the view's own, or null.
   std::string view;
   Meanings meanings;
   std::vector<ThinEntry> weights;

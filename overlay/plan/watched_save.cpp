@@ -148,7 +148,7 @@ WatchedSave::WatchedSave(Path folder, std::vector<std::string> names, const Watc
   } catch (const OutOfDescriptors&) {
     throw;
   } catch (const std::runtime_error& error) {
-    error_ = error.what();
+    error_ = describe(error);
   }
 }
 

@@ -1,7 +1,5 @@
 #include "overlay/recipe/keys.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -9,6 +7,7 @@
 #include <sstream>
 
 #include "base/text.h"
+#include "overlay/suggestion.h"
 
 namespace graftfs {
 namespace {
@@ -40,8 +39,8 @@ Node bind_keys(Node map, const RecipeKeys& keys) {
     for (const Node& one : key.takes == Takes::Texts ? given->items() : std::vector{*given}) {
       if (std::ranges::count(key.choices, key.ignores_case ? lower_case(one.text()) : one.text()) ==
           0)
-        one.refuse("unknown {} '{}'; use one of {}", key.noun, one.text(),
-                   fmt::join(key.choices, ", "));
+        one.refuse("unknown {} '{}'{}", key.noun, one.text(),
+                   suggestion(one.text(), key.choices, key.listed_by));
     }
   }
   return map;

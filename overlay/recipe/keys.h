@@ -39,6 +39,7 @@ struct RecipeKey {
   std::vector<std::string_view> choices = {};  // If set, no other value is allowed.
   std::string_view noun = name;                // What a choice is called in an error.
   bool ignores_case = false;                   // If set, `choices` must be in lower case.
+  std::string_view listed_by = {};  // The command that lists `choices`, if they are many.
 };
 
 using RecipeKeys = std::vector<RecipeKey>;

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "base/text.h"
+#include "overlay/suggestion.h"
 
 namespace graftfs {
 namespace {

@@ -246,6 +246,10 @@ std::string diff_summary(const ViewDiff& diff, const Terminal& terminal) {
   if (!diff.files.empty())
     counts += (counts.empty() ? "" : "; ") + count_of(diff.files.size(), "other file") + " changed";
   std::string text = counts.empty() ? "" : terminal.wrap("", counts);
+  if (diff.in_common_terms)
+    text += terminal.wrap("",
+                          "Only one is GGUF, so the names are those of the other, and the "
+                          "tokenizers were not compared");
   if (diff.is_measured) text += total_text(ValueTotal(diff), terminal);
   return text;
 }
@@ -325,6 +329,7 @@ void put_view_diff(JsonWriter& writer, const ViewDiff& diff) {
   }
   writer.close();
   writer.put("unchanged", diff.unchanged);
+  writer.put("across_formats", diff.in_common_terms != nullptr);
   writer.put("values", values_json(total_values(diff)));
   writer.put("measured", diff.is_measured ? total_json(ValueTotal(diff)) : Json());
   writer.put("survival", survival_json(diff));

@@ -54,6 +54,13 @@ std::vector<ConfigChange> config_changes(const Checkpoint& before, const Checkpo
   return changes;
 }
 
+std::vector<ConfigChange> header_changes(const std::string& file, const Json& before,
+                                         const Json& after) {
+  std::vector<ConfigChange> changes;
+  collect_changes(file, {}, &before, &after, changes);
+  return changes;
+}
+
 std::vector<QuantizedPart> sorted_parts(const Tensor& quantized) {
   std::vector<QuantizedPart> parts = quantized.quantized()->parts;
   std::ranges::sort(parts, {}, &QuantizedPart::suffix);
@@ -107,8 +114,8 @@ double Survival::noise() const {
 }
 
 bool ViewDiff::same() const {
-  return before != nullptr && after != nullptr && added.empty() && removed.empty() &&
-         renamed.empty() && changed.empty() && config.empty() && files.empty();
+  return before != nullptr && after != nullptr && !in_common_terms && added.empty() &&
+         removed.empty() && renamed.empty() && changed.empty() && config.empty() && files.empty();
 }
 
 // A change that has no figure, such as that of a shape, counts as the largest.

@@ -2,6 +2,7 @@
 
 // What `diff` finds. A quantized weight and its scales count as one tensor.
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -21,6 +22,10 @@ struct ConfigChange {
 
 // Compares config.json, adapter_config.json and GGUF's keys. The order of keys does not matter.
 std::vector<ConfigChange> config_changes(const Checkpoint& before, const Checkpoint& after);
+
+// Compares the keys of two headers, which `file` names.
+std::vector<ConfigChange> header_changes(const std::string& file, const Json& before,
+                                         const Json& after);
 
 // A tensor of the first target and one of the second. `name` is for errors.
 struct TensorPair {
@@ -74,6 +79,9 @@ struct ViewDiff {
   size_t unchanged = 0;
   std::vector<ConfigChange> config;
   std::vector<FileChange> files;  // Only files that hold neither weights nor a config.
+
+  // Set if only one view is GGUF. These are then the two views as they were compared.
+  std::shared_ptr<const std::array<View, 2>> in_common_terms = {};
 
   bool is_measured = false;  // Values were asked for.
   bool is_sorted_by_change = false;

@@ -3,6 +3,7 @@
 #include "overlay/model/quant/decoded_weights.h"
 #include "overlay/steps/lora.h"
 #include "overlay/steps/step.h"
+#include "overlay/suggestion.h"
 
 // Each step has a line here. STEP(x) stands for the function x_step, which returns the step.
 #define GRAFTFS_STEPS(STEP) \
@@ -49,7 +50,7 @@ const Step& find_step(const Node& name) {
     if (step.name == name.text()) return step;
     names.push_back(step.name);
   }
-  name.refuse("unknown step '{}'{}", name.text(), suggestion(name.text(), names));
+  name.refuse("unknown step '{}'{}", name.text(), suggestion(name.text(), names, "steps"));
 }
 
 Checkpoint apply_step(const std::string& name,

@@ -48,7 +48,7 @@ class HeldBlocks {
       try {
         make(share, block->buffer.bytes());
       } catch (const std::exception& error) {
-        failure = error.what();
+        failure = describe(error);
         block->started_shares = shares;
         forget(number, block);
       }

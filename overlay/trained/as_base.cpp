@@ -347,8 +347,10 @@ Checkpoint show_as_base(Checkpoint saved, Checkpoint base, const BaseOptions& op
     base.adapters = {};
     if (base.dialect == &mlx_dialect()) narrow_mlx_to_text(base, diagnostics);
     if (make_plain(base, options.dtype, diagnostics) && !options.dtype)
-      diagnostics.report(code::kConfigsDiffer,
-                         "the base is quantized, but the view is not unless `quantize` follows");
+      diagnostics
+          .report(code::kConfigsDiffer,
+                  "the base is quantized, but the view is not unless `quantize` follows")
+          .until({"quantize", "repack"});
   });
   return with_context(label_or(saved, "the source"), [&] {
     if (is_adapter) return BaseFitting(saved, base, options, diagnostics).with_adapter();

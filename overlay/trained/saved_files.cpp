@@ -13,20 +13,11 @@
 namespace graftfs {
 namespace {
 
-// `names` are the saved files that would mend it. They lie in one folder.
 void report_other_file(const Code& code, std::string_view what, const Checkpoint& saved,
                        const Names& names, Diagnostics& diagnostics) {
-  Diagnostic& diagnostic =
-      diagnostics.report(code, "it was saved with {}, but the view has the base's", what);
-  const auto span =
-      names.empty() ? std::nullopt : saved.files.at(names[0]).open(names[0])->as_span();
-  if (!span || !span->file->facts().label.ends_with("/" + names[0])) return;
-  std::string folder = span->file->facts().label;
-  folder.resize(folder.size() - names[0].size() - 1);
-  const std::string step =
-      Json{{"from", folder}, {"keep", names}}.dump(-1, ' ', false, Json::error_handler_t::replace);
-  diagnostic.text += fmt::format("; `files: {}` takes the saved one", step);
-  diagnostic.mended_by(further_step("files", step));
+  point_to_files(
+      diagnostics.report(code, "it was saved with {}, but the view has the base's", what), saved,
+      names);
 }
 
 // A language model may be trained without its towers.
@@ -68,9 +59,7 @@ void take_saved_tokenizer(Checkpoint& model, const Checkpoint& saved, std::strin
 bool is_of_training(const Checkpoint& saved) { return saved.stored && saved.stored->save_prefix; }
 
 void settle_saved_tokenizer(Checkpoint& model, const Checkpoint& saved, Diagnostics& diagnostics) {
-  Names names;
-  for (const auto& file : saved.files)
-    if (is_tokenizer_file(file.first)) names.push_back(file.first);
+  const Names names = tokenizer_file_names(saved);
   if (names.empty()) return;
   Checkpoint files{.files = model.files};
   const TokenizerChange change(files, saved);
@@ -112,25 +101,6 @@ void take_resized_tokenizer(Checkpoint& model, const Checkpoint& saved, Diagnost
       "its embedding was resized to {}, but it has no tokenizer that says what "
       "they stand for; put the run's tokenizer in its folder",
       count_of(ModelLayout(model).count(Setting::VocabularySize).value_or(0), "row"));
-}
-
-void forget_replaced_files(const Checkpoint& before, const Checkpoint& after,
-                           Diagnostics& reported) {
-  const auto is_replaced = [&](const Json& name) {
-    const auto old = before.files.find(name.get<std::string>()),
-               now = after.files.find(name.get<std::string>());
-    return now != after.files.end() &&
-           (old == before.files.end() || old->second.folder != now->second.folder ||
-            old->second.content != now->second.content);
-  };
-  std::erase_if(reported.all, [&](const Diagnostic& each) {
-    if (each.way_out.key != "files" ||
-        !(each.code == code::kConfigsDiffer || each.code == code::kTokenizersDiffer ||
-          each.code == code::kIgnoredSetting))
-      return false;
-    const Json step = parse_json(each.way_out.value, "files");
-    return std::ranges::any_of(step.at("keep"), is_replaced);
-  });
 }
 
 }  // namespace graftfs

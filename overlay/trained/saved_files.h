@@ -13,8 +13,4 @@ void settle_saved_files(Checkpoint& model, const Checkpoint& saved, Diagnostics&
 // Gives a model whose vocabulary was resized in training the saved tokenizer, or refuses it.
 void take_resized_tokenizer(Checkpoint& model, const Checkpoint& saved, Diagnostics& diagnostics);
 
-// Withdraws those reports whose files a step has replaced.
-void forget_replaced_files(const Checkpoint& before, const Checkpoint& after,
-                           Diagnostics& reported);
-
 }  // namespace graftfs

@@ -16,10 +16,12 @@ from pathlib import Path
 from typing import Any, Union
 
 from ._flags import as_json, flags_of, word_of
+from ._progress import Bar
 
 Target = Union[Mapping[str, Any], str, "os.PathLike[str]"]
 
 LOG = logging.getLogger("graftfs")
+_LINE_END = re.compile(rb"(?<=[\r\n])")
 _LOG_LINE = re.compile(r"(?:graftfs: (debug|info|warning|error): )?(.*)")
 
 
@@ -75,6 +77,7 @@ class Command:
                 stderr=subprocess.PIPE,
                 pass_fds=recipes,
                 start_new_session=True,
+                env=os.environ | {"GRAFTFS_PROGRESS": "1"},
             )
         # From then on an error belongs to a read, and no exception of ours can tell of it.
         self.is_serving = False
@@ -84,16 +87,26 @@ class Command:
 
     def _listen(self) -> None:
         assert self.process.stderr is not None
-        with self.process.stderr as lines:
-            for line in lines:
-                parts = _LOG_LINE.match(line.decode(errors="replace"))
-                assert parts is not None
-                level, message = parts[1] or "error", parts[2]
-                if level == "error" and not self.is_serving:
-                    self._error = message
-                else:
-                    LOG.log(getattr(logging, level.upper()), "%s", message)
+        bar, rest = Bar(), b""
+        with self.process.stderr as pipe:
+            while more := os.read(pipe.fileno(), 1 << 16):
+                *lines, rest = _LINE_END.split(rest + more)
+                for line in (each.decode(errors="replace") for each in lines):
+                    # A bar ends with a carriage return, and a message takes its place.
+                    bar.draw(line if line.endswith("\r") else "")
+                    if line.endswith("\n"):
+                        self._log(line)
+        bar.draw("")
         self.process.wait()
+
+    def _log(self, line: str) -> None:
+        parts = _LOG_LINE.match(line)
+        assert parts is not None
+        level, message = parts[1] or "error", parts[2]
+        if level == "error" and not self.is_serving:
+            self._error = message
+        else:
+            LOG.log(getattr(logging, level.upper()), "%s", message)
 
     def wait(self) -> int:
         self._listener.join()

@@ -34,6 +34,7 @@ class _Part(ctypes.Structure):
 _SIGNATURES: dict[str, Sequence[Any]] = {
     "error": [c_char_p],
     "next_message": [c_char_p, POINTER(c_int)],
+    "progress": [c_char_p],
     "open": [c_void_p, POINTER(c_char_p), c_size_t, c_char_p],
     "close": [None, c_void_p],
     "tensors": [POINTER(_Tensor), c_void_p, POINTER(c_size_t)],
@@ -96,6 +97,10 @@ def log_messages(library: ctypes.CDLL | None = None) -> None:
     library, level = library or _library(), c_int()
     while (text := library.graftfs_next_message(level)) is not None:
         LOG.log(_LEVELS[level.value], "%s", text.decode(errors="replace"))
+
+
+def progress_line() -> str:
+    return str(_library().graftfs_progress().decode())
 
 
 class Handle:

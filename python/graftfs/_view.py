@@ -15,7 +15,8 @@ from ._ahead import groups_of, read_ahead
 from ._command import Error, Target
 from ._flags import as_json, flags_of, word_of
 from ._frameworks import WRAPPERS, framework_named, shown_shape
-from ._library import Handle, Stored, log_messages
+from ._library import Handle, Stored, log_messages, progress_line
+from ._progress import Bar
 from ._ranks import Ranks
 from ._slices import Slice
 from ._task import Task
@@ -58,10 +59,7 @@ class View:
         else:
             word, recipe, source = word_of(target), None, target
         self._name = _folder_name(source)
-        # Planning may download for long. The task keeps no reference that would delay `close`.
-        opened: list[Handle] = []
-        Task(lambda: opened.append(Handle([word, *flags], recipe))).result(log_messages)
-        handle = opened.pop()
+        handle = _open_handle([word, *flags], recipe)
         self._open: Handle | None = handle
         self._tensors = {tensor.name: tensor for tensor in handle.tensors()}
         self._groups = groups_of(each for each in self._tensors.values() if each.is_computed)
@@ -173,6 +171,23 @@ class View:
                 kept += 1
             else:
                 self._spares.pop(group, None)
+
+
+def _open_handle(words: list[str], recipe: str | None) -> Handle:
+    """Planning may download or hash for long, so the caller shows how far it has got."""
+    bar = Bar()
+
+    def meanwhile() -> None:
+        log_messages()
+        bar.draw(progress_line())
+
+    # The task keeps no reference that would delay `close`.
+    opened: list[Handle] = []
+    try:
+        Task(lambda: opened.append(Handle(words, recipe))).result(meanwhile)
+    finally:
+        bar.draw("")
+    return opened.pop()
 
 
 def _folder_name(source: Any) -> str:

@@ -1,9 +1,9 @@
 """What the shell offers is what the program takes."""
 
+import re
 import subprocess
 
-import numpy as np
-from harness import PROGRAM, ROOT, refusal, write_model
+from harness import PROGRAM, ROOT, graftfs
 
 
 def completions(*words):
@@ -13,10 +13,9 @@ def completions(*words):
     return subprocess.check_output(command, text=True).split()
 
 
-def test_every_scheme_is_offered(tmp_path):
-    model = write_model(tmp_path / "model", {"weight": np.ones(4, np.float32)})
-    schemes = refusal("plan", model, "--quantize", "none").split("use one of ")[1]
-    assert set(completions("plan", model, "--quantize", "")) == set(schemes.strip().split(", "))
+def test_every_scheme_is_offered():
+    rows = re.findall(r"^  .*  (\S.*)", graftfs("help", "quantization").stdout, re.M)
+    assert set(completions("plan", "m", "--quantize", "")) == {*", ".join(rows).split(", "), "same"}
 
 
 def test_the_values_of_other_flags_come_from_the_help():
@@ -41,3 +40,4 @@ def test_commands_and_flags_come_from_the_help():
     assert completions("un") == ["unmount"]
     assert completions("export", "--man") == ["--manifest"]
     assert completions("help", "de") == ["dequantize"]
+    assert completions("help", "sw") == ["sweep"]

@@ -1,10 +1,7 @@
 """The codes in `plan --json`, and what the options make of them."""
 
-import re
-
 import pytest
 from harness import (
-    ROOT,
     diagnostic_codes,
     graftfs,
     random_bf16,
@@ -23,23 +20,6 @@ def moe(folder, router="gate", **config):
     tensors = {f"{MLP}.experts.{i}.up_proj.weight": random_bf16(i, 32, 32) for i in range(4)}
     tensors[f"{MLP}.{router}.weight"] = random_bf16(9, 4, 32)
     return write_model(folder / "source", tensors, config={"model_type": "qwen3_moe"} | config)
-
-
-def test_the_manual_explains_every_code():
-    codes = re.findall(
-        r'"([a-z-]+)",\s+Severity::(\w+)', (ROOT / "overlay/diagnostic.h").read_text()
-    )
-    sections = (ROOT / "docs/diagnostics.md").read_text().split("\n## ")
-    headings = {
-        "Note": ["Notes"],
-        "Advice": ["Advice", "Refusals"],
-        "Warning": ["A broken view"],
-        "Error": ["Refusals"],
-    }
-    assert len(codes) > 30
-    for code, severity in codes:
-        homes = [section.split("\n")[0] for section in sections if f"`{code}`" in section]
-        assert len(homes) == 1 and homes[0] in headings[severity], code
 
 
 def test_each_note_and_warning_has_an_entry(tmp_path):

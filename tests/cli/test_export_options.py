@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import graftfs, refusal, write_model
+from harness import graftfs, refusal, write_model, write_recipe
 
 
 @pytest.fixture
@@ -15,12 +15,36 @@ def modes(folder):
     return {path.stat().st_mode & 0o777 for path in folder.iterdir()}
 
 
-def test_files_that_differ_in_their_readers_are_reported(model, tmp_path):
-    assert graftfs("export", model, tmp_path / "same", umask=0o022).stderr == ""
+def test_a_trainers_private_shards_stay_private_without_a_warning(model, tmp_path):
     (model / "model.safetensors").chmod(0o600)
+    out = tmp_path / "out"
+    assert (
+        graftfs("export", model, out, "--rename", "*=a.*", "--manifest", umask=0o022).stderr == ""
+    )
+    assert {path.name: path.stat().st_mode & 0o777 for path in out.iterdir()} == {
+        "config.json": 0o644, "model.safetensors": 0o600, "graftfs-manifest.json": 0o600,
+    }  # fmt: skip
+
+
+def test_a_private_file_is_reported_where_others_would_expect_to_load_the_model(model, tmp_path):
+    (model / "config.json").chmod(0o600)
     said = graftfs("export", model, tmp_path / "out", "--strict", umask=0o022).stderr
-    assert "model.safetensors has mode 600" in said and "--umask 022" in said
-    assert modes(tmp_path / "out") == {0o600, 0o644}
+    assert "config.json has mode 600" in said and "--umask 022" in said
+    (model / "config.json").chmod(0o644)
+    (model / "model.safetensors").chmod(0o600)
+    (tmp_path / "team").mkdir()
+    (tmp_path / "team").chmod(0o2775)
+    said = graftfs("export", model, tmp_path / "team" / "out", umask=0o022).stderr
+    assert "model.safetensors has mode 600" in said
+
+
+def test_a_manifest_is_as_private_as_the_recipe_and_the_umask(model, tmp_path):
+    graftfs("export", model, tmp_path / "masked", "--manifest", umask=0o077)
+    assert modes(tmp_path / "masked") == {0o600}
+    recipe = write_recipe(tmp_path / "recipe.json", {"from": model})
+    recipe.chmod(0o600)
+    graftfs("export", recipe, tmp_path / "out", "--manifest", umask=0o022)
+    assert (tmp_path / "out" / "graftfs-manifest.json").stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize(("mask", "own"), [("022", 0o077), ("0027", 0o022), ("77", 0o022)])

@@ -1,12 +1,13 @@
 """The command line as people type it, and advice that they can follow."""
 
 import json
+import os
 import re
 import shlex
 
 import numpy as np
 import pytest
-from harness import graftfs, read_tensors, refusal, report, write_model, write_recipe
+from harness import graftfs, read_tensors, refusal, report, write_model, write_recipe, write_shard
 
 WEIGHT = "model.layers.0.mlp.up_proj.weight"
 
@@ -40,10 +41,96 @@ def test_help(typed, meant):
      ("cache prune --cachesize 1G", "did you mean '--cache-size'?"),
      ("plan m --dequantize fp16", "--dequantize=fp16"),
      ("plan m --values", "goes with diff"),
-     ("plan m --blend b", "--step 'blend: ")],
+     ("plan m --blend b", "--step 'blend: "),
+     ("plan m --for ollama", "did you mean 'llama.cpp'?"),
+     ("plan m --for MLX_LM", "did you mean 'mlx-lm'?"),
+     ("plan m --dtype bf16", "did you mean '--cast'?"),
+     ("plan m --group-size 64", "group_size: 64"),
+     ("plan m --exact false", "--step 'repack: "),
+     ("plan m --stem tuned", "graftfs help output"),
+     ("export m -o out", "the folder after the target"),
+     ("convert m out", "did you mean 'export'?"),
+     ("quantize m", "--step 'quantize: "),
+     ("cache clear", "graftfs cache prune"),
+     ("help mergekit", "did you mean 'merge'?")],
 )  # fmt: skip
 def test_a_near_miss(typed, advice):
     assert advice in refusal(*typed.split())
+
+
+@pytest.mark.parametrize(
+    ("scheme", "advice"),
+    [("Q4_K_M", "did you mean 'gguf-q4_k_m'?"), ("q8_0", "did you mean 'gguf-q8_0'?"),
+     ("FP8_DYNAMIC", "did you mean 'fp8'?"), ("fp8_block", "did you mean 'fp8-block'?"),
+     ("awq", "w4a16"), ("IQ2_XS", "no IQ1 to IQ3"), ("bf16", "--cast")],
+)  # fmt: skip
+def test_a_scheme_by_another_tools_name(model, scheme, advice):
+    said = refusal("plan", model, "--quantize", scheme)
+    assert advice in said and "mlx-q3" not in said
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["--frobnicate", "--gpu", "--seed 1", "--for tgi", "--quantize hqq", "--quantize mlx-q7",
+     "--step distil"],
+)  # fmt: skip
+def test_nothing_is_offered_where_nothing_is_near(model, typed):
+    said = refusal("plan", model, *typed.split())
+    assert "unknown" in said and "did you mean" not in said and len(said) < 130
+
+
+@pytest.mark.parametrize(
+    ("topic", "word"),
+    [("merge", "dare_ties"), ("sweep", "each"), ("gguf", "qwen3_moe"), ("output", "shard_size"),
+     ("recipe", "pins"), ("quantization", "nvfp4"), ("codes", "one-rank"), ("one-rank", "--allow")],
+)  # fmt: skip
+def test_a_topic(topic, word):
+    assert word in graftfs("help", topic).stdout
+    assert topic in graftfs("help").stdout or topic == "one-rank"
+
+
+def test_the_example_of_a_sweep_plans(model, tmp_path):
+    example = "".join(re.findall(r"^    (.*\n)", graftfs("help", "sweep").stdout, re.M))
+    model.rename(tmp_path / "base")
+    write_adapter(tmp_path / "adapter")
+    assert len(report("plan", "-", input=example, cwd=tmp_path)["views"]) == 2
+
+
+def write_adapter(folder):
+    folder.mkdir()
+    module = "base_model.model." + WEIGHT.removesuffix("weight")
+    factors = {"lora_A.weight": np.ones((2, 96), "f4"), "lora_B.weight": np.ones((64, 2), "f4")}
+    write_shard(folder / "adapter_model.safetensors", {module + k: v for k, v in factors.items()})
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 2}')
+    return folder
+
+
+def test_a_step_after_quantize_is_told_to_come_first(model, tmp_path):
+    lora = ["--lora", write_adapter(tmp_path / "adapter")]
+    said = refusal("plan", model, "--quantize", "fp8", *lora)
+    assert "--lora: this must come before --quantize, so swap the two" in said
+    graftfs("plan", model, *lora, "--quantize", "fp8")
+    recipe = write_recipe(tmp_path / "r.json", {"from": model, "steps": [{"quantize": "fp8"}]})
+    assert "put it into the recipe" in refusal("plan", recipe, *lora)
+    # Where a swap would not help, the step's own cause stands.
+    assert "swap" not in refusal("plan", model, "--quantize", "fp8", "--strip", "absent")
+    graftfs("export", recipe, tmp_path / "fp8")
+    assert "`dequantize`" in refusal("plan", tmp_path / "fp8", *lora)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["export MODEL loop/out", "verify MODEL --manifest loop/m", "cache ls --cache loop",
+     f"export MODEL {'a' * 300}", "run MODEL --no-mount --cache-size 0 -- true",
+     "run MODEL --thin -- true"],
+    ids=lambda typed: typed[:30],
+)  # fmt: skip
+def test_a_bad_path_is_named_in_plain_words(model, tmp_path, typed):
+    (tmp_path / "loop").symlink_to("loop")
+    words = [model if word == "MODEL" else word for word in typed.split()]
+    said = refusal(*words, cwd=tmp_path, env=os.environ | {"TMPDIR": "loop"})
+    assert re.search("(loop|aaa).*: (Too many levels|File name too long)", said)
+    assert "filesystem error" not in said and "[" not in said
 
 
 @pytest.mark.parametrize("name", ["f16", "fp16", "FP16", "float16"])

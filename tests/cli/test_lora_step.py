@@ -1,6 +1,7 @@
 """The lora step on hand-built adapters: large weights, renames, chains and refusals."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from harness import (
     read_config,
     read_tensors,
     refusal,
+    report,
     write_model,
     write_shard,
 )
@@ -225,3 +227,6 @@ def test_a_template_that_an_earlier_step_chose_stays(base, tmp_path):
     (base / "tokenizer_config.json").write_text("{}")
     edit = "config: {file: tokenizer_config.json, set: {chat_template: mine}}"
     assert diagnostic_codes(base, "--step", edit, "--lora", adapter) == ["tokenizers-differ"]
+    (view,) = report("plan", base, "--step", edit, "--lora", adapter)["views"]
+    advice = re.search("--step '(.*)'", view["warnings"][0])[1]
+    assert diagnostic_codes(base, "--step", edit, "--lora", adapter, "--step", advice) == []

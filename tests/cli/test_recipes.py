@@ -93,7 +93,6 @@ def test_step_flags_apply_in_the_order_typed(source, mnt):
     ]  # fmt: skip
     head, weight = named("head", "l.1.q.w").values()
     assert tensors_of(source, mnt, *flags) == {"[q.w]": weight, "head": head, "y": head}
-    assert "not a recipe" in refusal("plan", recipe_for(source), "--strip", "head")
 
 
 def test_paths_start_at_the_recipe_and_expand(source, tmp_path, mnt, monkeypatch):

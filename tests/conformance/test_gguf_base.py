@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import shutil
 
 import llama_cpp
@@ -24,7 +25,7 @@ from gguf_models import (
     weights_in,
     write_tokenizer,
 )
-from harness import diagnostic_codes, graftfs, read_config, refusal, write_recipe
+from harness import diagnostic_codes, graftfs, read_config, refusal, report, write_recipe
 
 IDS = list(range(5, 25))
 
@@ -265,3 +266,48 @@ def test_refusals_say_what_would_work(made, converted, place):
         rotated,
     )
     assert "Hadamard" in refusal("ls", rotated, "--base", base)
+
+
+@pytest.mark.parametrize("family", EACH_FAMILY)
+def test_diff_compares_a_gguf_with_safetensors_by_the_same_names(made, converted, family):
+    [found] = report("diff", made(family), converted(family), "--values", status=1)["views"]
+    assert found["across_formats"] and found["added"] == found["config"] == found["files"] == []
+    left_out = [each["name"] for each in found["removed"]]
+    assert all(re.search("vis|projector|connector|mtp", name) for name in left_out), left_out
+    assert found["unchanged"] > 0 and found["values"]["max_error"] < 1e-5
+
+
+def test_diff_finds_what_a_gguf_changed(made, tmp_path):
+    source, name = made("llama-3"), "model.layers.1.self_attn.q_proj.weight"
+    steps = [{"scale": {"tensors": name, "value": 2}}, {"quantize": "gguf-q8_0"}]
+    recipe = {"from": source, "steps": steps, "output": {"metadata": {"llama.rope.freq_base": 5.0}}}
+    recipe = write_recipe(tmp_path / "recipe.json", recipe)
+    [found] = report("diff", recipe, source, "--sort", "change", status=1)["views"]
+    first, second = found["changed"][:2]
+    assert (first["name"], first["a"]["dtype"]) == (name, "Q8_0")
+    assert first["values"]["relative_rms"] == pytest.approx(0.5, abs=0.01)
+    assert second["values"]["relative_rms"] < 0.01
+    assert [(each["key"], each["a"]) for each in found["config"]] == [("llama.rope.freq_base", 5)]
+
+
+def test_a_warning_of_a_chat_template_goes_once_its_advice_is_followed(made, converted, tmp_path):
+    (tmp_path / "new").mkdir()
+    (tmp_path / "new" / "chat_template.jinja").write_text("{{ mended }}")
+    take = {"files": {"from": "./new"}}
+    recipe = {"from": converted("llama-3"), "steps": [take]}
+    assert "no-effect" in diagnostic_codes(write_recipe(tmp_path / "r.json", recipe))
+    keys = {"tokenizer.chat_template": {"$text": "./new/chat_template.jinja"}}
+    recipe["output"] = {"metadata": keys}
+    assert "no-effect" not in diagnostic_codes(write_recipe(tmp_path / "r.json", recipe))
+
+    mended = exported(tmp_path / "r.json", tmp_path / "mended") / "model.gguf"
+    recipe = {"from": {"path": mended, "base": made("llama-3")}}
+    assert "tokenizers-differ" in diagnostic_codes(write_recipe(tmp_path / "r.json", recipe))
+    recipe["steps"] = [take]
+    assert "tokenizers-differ" not in diagnostic_codes(write_recipe(tmp_path / "r.json", recipe))
+
+
+def test_a_warning_of_a_quantized_base_goes_once_the_view_is_quantized(made, tmp_path):
+    flags = ["--base", exported(made("llama-3"), tmp_path / "fp8", "--quantize", "fp8")]
+    assert "configs-differ" in diagnostic_codes(made("llama-3"), *flags)
+    assert "configs-differ" not in diagnostic_codes(made("llama-3"), *flags, "--quantize", "fp8")

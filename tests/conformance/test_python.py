@@ -1,7 +1,10 @@
 """The Python package, as a notebook uses it."""
 
+import contextlib
 import gc
+import itertools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -10,11 +13,13 @@ from pathlib import Path
 
 import graftfs
 import harness
+import needs
 import numpy as np
 import peft
 import pytest
 import tiny_models
 import torch
+from hub_server import Hub
 from mounts import children_of, differing, exported, has_ended, layered_model, shell, wait_until
 
 pytestmark = pytest.mark.usefixtures("package")
@@ -51,6 +56,61 @@ def test_a_file_that_is_open_is_still_computed_after_the_block(model, tmp_path):
         file = open(folder / "model.safetensors", "rb")  # noqa: SIM115
     with file:
         assert file.read() == (tmp_path / "out" / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("no_mount", [False, True])
+def test_a_mount_needs_no_block(tmp_path, no_mount):
+    base = tiny_models.make("llama", tmp_path / "base")
+    mount = graftfs.mount("./base", no_mount=no_mount)
+    assert (mount / "config.json").exists() and os.listdir(mount) == os.listdir(mount.folder)
+    loaded = tiny_models.load("llama", mount)
+    mount.close()
+    mount.close()
+    assert not mount.folder.exists()
+    assert torch.equal(tiny_models.logits(loaded), tiny_models.logits(base))
+    with pytest.raises(graftfs.Error, match="closed"), mount:
+        pytest.fail("it was entered")
+
+
+def test_a_mount_that_is_never_closed_lasts_until_python_ends(model):
+    script = """if True:
+        import gc, graftfs, os, sys, time
+        folder = graftfs.mount(sys.argv[1]).folder
+        gc.collect()
+        time.sleep(0.3)
+        print(os.path.ismount(folder), folder)"""
+    needs.require(needs.MOUNT)
+    is_there, folder = shell(sys.executable, "-c", script, model).stdout.strip().split(" ", 1)
+    assert is_there == "True"
+    wait_until(lambda: not os.path.lexists(folder))
+
+
+def test_a_notebook_sees_the_progress_of_a_command(model, monkeypatch, capsys, caplog):
+    graftfs.export(model, "quiet", cast="f32")
+    assert capsys.readouterr().err == ""
+    monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    graftfs.export(model, "out", cast="f32")
+    *bars, last, _ = capsys.readouterr().err.split("\r")
+    assert re.match(r"exporting \[.*% of .* left", bars[0]) and last.isspace()
+    assert caplog.records == []
+
+
+def test_open_shows_the_progress_of_a_download(model, tmp_path, monkeypatch, capsys):
+    hub, shown = Hub(), []
+    hub.publish("org/model", harness.read_tree(layered_model(tmp_path / "large", layers=2)))
+
+    large = itertools.count()
+
+    def hold_back_the_rest(request, reply):
+        if len(reply.body) > 1 << 20 and next(large) > 0:
+            wait_until(lambda: shown.append(capsys.readouterr().err) or "% of" in "".join(shown), 8)
+
+    hub.fault = hold_back_the_rest
+    for name, value in {"ENDPOINT": hub.api.url, "HOME": tmp_path / "hf", "TOKEN": ""}.items():
+        monkeypatch.setenv(f"HF_{name}", str(value))
+    monkeypatch.setenv("GRAFTFS_PROGRESS", "1")
+    with contextlib.closing(hub), graftfs.open("hf://org/model", "np"):
+        assert "downloading [" in "".join(shown)
 
 
 def test_the_mount_is_gone_after_an_exception(model):
@@ -177,7 +237,7 @@ def test_a_refusal_raises_and_a_warning_is_logged(model, caplog):
     (model / "config.json").chmod(0o600)
     graftfs.export(model, "out", manifest=True)
     [record] = caplog.records
-    assert record.levelname == "WARNING" and "who can read" in record.getMessage()
+    assert record.levelname == "WARNING" and "has mode 600" in record.getMessage()
 
 
 def test_the_program_is_found_where_pip_target_puts_it(model, tmp_path):

@@ -1,11 +1,13 @@
 """A sound view, on a sound machine."""
 
 import errno
+import json
 import os
 import re
 import signal
 import struct
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -27,6 +29,7 @@ from harness import (
 from mounts import (
     MIB,
     Q4,
+    as_user,
     differing,
     disk_bytes,
     exported,
@@ -35,6 +38,7 @@ from mounts import (
     layered_model,
     mapped,
     namespace,
+    shared_host,
     shell,
     view_status,
     wait_until,
@@ -256,3 +260,28 @@ def test_a_mount_point_with_any_white_space_is_found(source, tmp_path, name):
     finally:
         graftfs("unmount", tmp_path / name)
     assert os.listdir(tmp_path / name) == []
+
+
+@pytest.mark.root
+def test_status_lists_a_users_own_mounts(tmp_path):
+    with shared_host() as (folder, enter):
+        model = layered_model(folder / "model", layers=1, rows=8)
+        live, dead = folder / "a mount\\040", folder / "dead"
+
+        def listed(*user):
+            found = json.loads(shell(*enter, *user, "graftfs", "status", "--json").stdout)["mounts"]
+            return {Path(each["mount"]): each for each in found if str(folder) in each["mount"]}
+
+        try:
+            for point in (live, dead):
+                point.mkdir()
+                shell(*enter, "graftfs", "mount", model, point)
+            os.kill(listed()[dead]["status"]["pid"], signal.SIGKILL)
+            wait_until(lambda: "has died" in (listed()[dead]["error"] or ""))
+            assert listed()[live]["status"]["views"][0]["files"] == 2
+            text = shell(*enter, "graftfs", "status").stdout
+            assert "a mount" in text and "has died" in text
+            assert listed(*as_user(1234)) == {}
+        finally:
+            for point in (live, dead):
+                shell(*enter, "graftfs", "unmount", point, "--force")

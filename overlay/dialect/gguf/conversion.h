@@ -88,7 +88,8 @@ void set_model_name(const Checkpoint& source, bool strips_like_phi3, GgufModel& 
 // Returns what a conversion makes of the config alone: keys, and the factors of RoPE.
 Checkpoint settings_for_llama_cpp(const Checkpoint& model, const ModelLayout& layout);
 
-// These are Dialect::to_base and merge_adapter for llama.cpp.
+// These are Dialect::counterpart, to_base and merge_adapter for llama.cpp.
+Counterpart gguf_counterpart(const Checkpoint& model, const Checkpoint& other);
 Checkpoint gguf_to_base(const Checkpoint& model, const Checkpoint& base, std::optional<Dtype> dtype,
                         Diagnostics& diagnostics);
 void merge_into_gguf(Checkpoint& model, const Checkpoint& adapter, const AdapterMerge& merge,
@@ -101,6 +102,9 @@ void check_base_settings(const Checkpoint& model, const Checkpoint& base, const 
 // Compares the tokenizer that `view` has from its base with the keys. It gains their end tokens,
 // and their chat template if it has none.
 void settle_base_tokens(const Checkpoint& model, Checkpoint& view, Diagnostics& diagnostics);
+
+// Reports where the tokenizer's files beside a GGUF say something else than its keys.
+void report_ignored_tokenizer(const Checkpoint& model, Diagnostics& diagnostics);
 
 // Gives a GGUF model the vocabulary, special tokens and chat templates of a merged adapter.
 // `config` describes the merged model.

@@ -11,6 +11,7 @@
 #include "overlay/dialect/gguf/mix.h"
 #include "overlay/recipe/keys.h"
 #include "overlay/recipe/variables.h"
+#include "overlay/suggestion.h"
 
 namespace graftfs {
 namespace {

@@ -70,13 +70,7 @@ class LlamaCppDialect final : public Dialect {
 
   void check(const Checkpoint& model, Diagnostics& diagnostics,
              unsigned /*threads*/) const override {
-    if (std::ranges::any_of(model.files,
-                            [](const auto& file) { return is_tokenizer_file(file.first); }))
-      diagnostics
-          .report(code::kNoEffect,
-                  "GGUF has its own tokenizer and chat template, which the files beside it do "
-                  "not change; set keys with `output: {{metadata: ...}}`")
-          .mended_by(view_key("output"));
+    report_ignored_tokenizer(model, diagnostics);
     if (gguf_of(model).unknown_pre && !gguf_of(model).keys.contains(kPreTokenizerKey))
       diagnostics
           .report(code::kUnknownPreTokenizer,
@@ -107,6 +101,10 @@ class LlamaCppDialect final : public Dialect {
   Checkpoint to_base(const Checkpoint& model, const Checkpoint& base, std::optional<Dtype> dtype,
                      Diagnostics& diagnostics) const override {
     return gguf_to_base(model, base, dtype, diagnostics);
+  }
+
+  Counterpart counterpart(const Checkpoint& model, const Checkpoint& other) const override {
+    return gguf_counterpart(model, other);
   }
 
   void merge_adapter(Checkpoint& model, const Checkpoint& adapter, const AdapterMerge& merge,

@@ -198,8 +198,10 @@ void settle_base_tokens(const Checkpoint& model, Checkpoint& view, Diagnostics& 
       view.files["chat_template.jinja"] = {nullptr, inline_data(own.get<std::string>(), gguf.mode)};
       diagnostics.report(code::kStepNote, "took the GGUF's chat template, since the base has none");
     } else if (given["default"] != own.get<std::string>()) {
-      diagnostics.report(code::kTokenizersDiffer,
-                         "the GGUF has another chat template, but the view has the base's");
+      diagnostics
+          .report(code::kTokenizersDiffer,
+                  "the GGUF has another chat template, but the view has the base's")
+          .until({"files", "config"}, {"chat_template.jinja", "tokenizer_config.json"});
     }
   }
   std::vector<uint64_t> ends = generation_ends(view).ids;
@@ -210,6 +212,30 @@ void settle_base_tokens(const Checkpoint& model, Checkpoint& view, Diagnostics& 
   ends.push_back(*end);
   set_end_tokens(view, ends);
   diagnostics.report(code::kStepNote, "generation stops at the GGUF's end token {} too", *end);
+}
+
+void report_ignored_tokenizer(const Checkpoint& model, Diagnostics& diagnostics) {
+  if (tokenizer_file_names(model).empty()) return;
+  const GgufModel& gguf = gguf_of(model);
+  const Checkpoint files{.files = model.files};
+  const auto report = [&](std::string_view what, std::string_view cure) {
+    diagnostics
+        .report(code::kNoEffect,
+                "a GGUF has its own {}, which the files beside it do not change; {}", what, cure)
+        .mended_by(view_key("output"));
+  };
+  if (const ChatTemplates given = chat_templates(files);
+      given.contains("default") && gguf_scalar(gguf.keys, kChatTemplateKey) != given.at("default"))
+    report("chat template",
+           fmt::format("set it with `output: {{metadata: {{{}: {{$text: FILE}}}}}}`",
+                       kChatTemplateKey));
+  if (const auto end = special_token_id(files, "eos_token"); end && end != id_in_role(gguf, "eos"))
+    report("end token", fmt::format("set it with `output: {{metadata: {{{}: {}}}}}`",
+                                    token_id_key("eos"), *end));
+  if (other_base_token(gguf, listed_tokens(gguf).size(), files))
+    diagnostics.report(code::kNoEffect,
+                       "a GGUF has its own tokens, which the files beside it do not change; bring "
+                       "the tokenizer before the model is converted");
 }
 
 void follow_adapter_tokens(Checkpoint& model, const Checkpoint& adapter, const Json& config,

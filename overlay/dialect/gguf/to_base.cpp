@@ -26,6 +26,18 @@ Tensors as_last_stored(const Checkpoint& model) {
   return tensors;
 }
 
+// A family may store a stack either way round.
+Tensor turned_to_fit(const Tensor& tensor, const ImpliedTensor& implied, const ModelLayout& layout,
+                     Dtype dtype) {
+  if (fits(tensor.shape(), implied) || tensor.shape().size() != 3) return tensor;
+  const auto targets = layout.names().in_gguf(implied.name);
+  const bool may_be_turned =
+      targets && !targets->empty() &&
+      std::ranges::any_of(targets->front().transforms,
+                          [](std::string_view word) { return word.starts_with("hidden_"); });
+  return may_be_turned ? permute(cast_tensor(decode(tensor, dtype), dtype), {0, 2, 1}) : tensor;
+}
+
 class ReverseConverter {
  public:
   ReverseConverter(const Checkpoint& model, const Checkpoint& base, const ModelLayout& layout,
@@ -95,14 +107,6 @@ class ReverseConverter {
         0);
   }
 
-  // Whether the base may store this stack either way round.
-  bool may_be_turned(const std::string& name) const {
-    const auto targets = layout_.names().in_gguf(name);
-    return targets && !targets->empty() &&
-           std::ranges::any_of(targets->front().transforms,
-                               [](std::string_view word) { return word.starts_with("hidden_"); });
-  }
-
   // `wanted` is null if no shape is known.
   void add(const std::string& name, const std::optional<std::vector<Side>>& wanted) {
     const Dtype dtype = dtype_for(name);
@@ -112,8 +116,7 @@ class ReverseConverter {
       tensor = padded(name, tensor, dtype);
       if (wanted && !wanted->empty()) implied.shape->front().reset();
     }
-    if (!fits(tensor.shape(), implied) && tensor.shape().size() == 3 && may_be_turned(name))
-      tensor = permute(cast_tensor(decode(tensor, dtype), dtype), {0, 2, 1});
+    tensor = turned_to_fit(tensor, implied, layout_, dtype);
     if (!fits(tensor.shape(), implied))
       fail("{} gives {} the shape {}, which is not the base's; name the model that it was made of",
            weights_.holders(name).front(), name, shape_text(tensor.shape()));
@@ -238,6 +241,39 @@ class ReverseConverter {
 };
 
 }  // namespace
+
+Counterpart gguf_counterpart(const Checkpoint& model, const Checkpoint& other) {
+  const GgufModel& gguf = gguf_of(model);
+  require_known_conversion(gguf, "compare two GGUFs");
+  const ModelLayout layout(other);
+  if (gguf_family(layout.model_type()).empty())
+    fail("the other model has no config.json with a model_type that graftfs converts to GGUF");
+  Counterpart result{.settings = Json::object(), .other_settings = Json::object()};
+  const Json own = gguf.summary(),
+             expected = gguf_of(settings_for_llama_cpp(other, layout)).summary();
+  for (const auto& [key, value] : expected.items()) {
+    if (!own.contains(key)) continue;
+    Json& given = result.settings[key] = own.at(key);
+    // The other's settings leave out an MTP head, which the tensors show.
+    if (key == gguf.own_key("block_count")) given = gguf.layers();
+    if (given.is_array() && given.size() == gguf.count("block_count"))
+      given.get_ref<Json::array_t&>().resize(gguf.layers());
+    result.other_settings[key] = value;
+  }
+  SourceWeights weights(model.tensors, gguf, layout);
+  for (const auto& [name, tensor] : other.tensors) {
+    if (weights.holders(name).empty()) continue;
+    const Shape& shape = tensor.shape();
+    const ImpliedTensor implied{.name = name,
+                                .shape = std::vector<Side>(shape.begin(), shape.end())};
+    result.tensors.emplace(name, turned_to_fit(weights.take(name, shape.size(), Dtype::F32),
+                                               implied, layout, Dtype::F32));
+  }
+  for (const auto& [name, tensor] : model.tensors)
+    if (weights.untaken().contains(name) && !name.starts_with("rope_f"))
+      result.tensors.emplace(name, tensor);
+  return result;
+}
 
 Checkpoint gguf_to_base(const Checkpoint& model, const Checkpoint& base, std::optional<Dtype> dtype,
                         Diagnostics& diagnostics) {

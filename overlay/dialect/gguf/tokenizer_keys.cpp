@@ -299,9 +299,7 @@ TokenizerKeys tokenizer_keys(const Checkpoint& model, const ModelSettings& setti
   last.second.mode = mode;
   return last.second;
 } catch (const Json::exception& error) {
-  const std::string_view message = error.what();
-  fail("tokenizer.json or a file beside it is not as transformers writes it: {}",
-       message.substr(message.find("] ") + 2));
+  fail("tokenizer.json or a file beside it is not as transformers writes it: {}", describe(error));
 }
 
 }  // namespace graftfs

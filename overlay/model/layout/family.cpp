@@ -232,6 +232,14 @@ Json merged_entry(const Json& table, std::string_view key) {
   return facts;
 }
 
+std::vector<std::string> gguf_model_types() {
+  std::vector<std::string> types;
+  for (const auto& entry : gguf_table().items())
+    if (entry.key().find_first_of("*+~") != 0) types.push_back(entry.key());
+  std::ranges::sort(types);
+  return types;
+}
+
 const Json& gguf_family(std::string_view model_type) {
   // Entries that start with * or + are only fragments that other entries include.
   if (!gguf_table().contains(model_type) || model_type.find_first_of("*+") == 0) model_type = {};

@@ -216,5 +216,7 @@ Json merged_entry(const Json& table, std::string_view key);
 
 // Returns a family's entry with its patches applied. It is empty if graftfs cannot convert it.
 const Json& gguf_family(std::string_view model_type);
+// Lists the model_types that have such an entry.
+std::vector<std::string> gguf_model_types();
 
 }  // namespace graftfs

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "overlay/model/layout/diffusion_modules.h"
 #include "overlay/source/file_names.h"
+#include "overlay/suggestion.h"
 #include "overlay/tensor/reshape.h"
 
 namespace graftfs {

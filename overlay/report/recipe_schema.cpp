@@ -1,4 +1,4 @@
-#include "overlay/report/recipe_help.h"
+#include "overlay/report/recipe_schema.h"
 
 #include <fmt/format.h>
 
@@ -6,7 +6,7 @@
 
 #include "overlay/plan/mean.h"
 #include "overlay/plan/recipe.h"
-#include "overlay/report/table.h"
+#include "overlay/steps/step.h"
 
 namespace graftfs {
 namespace {
@@ -77,8 +77,6 @@ Json schema_of(const RecipeKeys& keys, const Json& type = "object") {
   return schema;
 }
 
-const RecipeKey kOptionalKey{"optional", Takes::Boolean, "false", "whether it may match no tensor"};
-
 bool needs_no_value(const Step& step) {
   return step.form == Step::Form::KeysOrShort && step.keys.front().fallback != kRequired &&
          step.keys.front().fallback != kOptional;
@@ -86,7 +84,7 @@ bool needs_no_value(const Step& step) {
 
 Json schema_of(const Step& step) {
   RecipeKeys keys = step.keys;
-  keys.push_back(kOptionalKey);
+  keys.push_back(optional_key());
   Json forms =
       Json::array({step.form == Step::Form::Renames ? schema_of(Takes::Renames) : schema_of(keys)});
   if (step.form == Step::Form::KeysOrShort) forms.push_back(schema_of(step.keys.front()));
@@ -96,7 +94,7 @@ Json schema_of(const Step& step) {
 
 // `steps` is one step, a list of them, or nothing. A step that needs no value may be a bare name.
 Json steps_schema() {
-  Json call = schema_of(RecipeKeys{kOptionalKey}), bare = Json::array({nullptr});
+  Json call = schema_of(RecipeKeys{optional_key()}), bare = Json::array({nullptr});
   for (const Step& step : all_steps()) {
     call["properties"][std::string(step.name)] = schema_of(step);
     call["oneOf"].push_back({{"required", Json::array({step.name})}});
@@ -108,28 +106,10 @@ Json steps_schema() {
 
 }  // namespace
 
-std::string steps_help(const Terminal& terminal) {
-  Table table({{""}, {""}});
-  for (const Step& step : all_steps())
-    table.add({std::string(step.name), std::string(step.summary)});
-  return table.render(terminal) + "\n`graftfs steps NAME` shows the keys of one.\n";
-}
+std::string_view kind_in_words(Takes takes) { return kind_of(takes).in_help; }
 
-std::string step_help(const Step& step, const Terminal& terminal) {
-  std::string text = fmt::format("{}.\n\n  - {}: {}\n\n", step.summary, step.name, step.example);
-  RecipeKeys keys = step.keys;
-  keys.push_back(kOptionalKey);
-  for (const RecipeKey& key : keys) {
-    std::string takes = kind_of(key.takes).in_help;
-    if (!key.choices.empty()) takes = fmt::format("one of {}", fmt::join(key.choices, ", "));
-    if (key.fallback != kOptional)
-      takes += fmt::format("; {}{}", key.fallback == kRequired ? "" : "default ", key.fallback);
-    text += terminal.wrap(fmt::format("  {:12}", key.name), fmt::format("{} ({})", key.help, takes),
-                          Colour::Bold);
-  }
-  if (step.form == Step::Form::KeysOrShort)
-    text += fmt::format("\nA value that is not a map stands for `{}`.\n", keys.front().name);
-  return text;
+RecipeKey optional_key() {
+  return {"optional", Takes::Boolean, "false", "whether it may match no tensor"};
 }
 
 Json recipe_schema() {
