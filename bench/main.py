@@ -18,6 +18,7 @@ from pathlib import Path
 
 import kernel_rates
 import models
+from chart import HEADLINES, chart, times
 from measures import Measure, Measures
 from release_measures import release_measures
 from rig import Rig, Run
@@ -74,10 +75,6 @@ def spread(runs: list[Run]) -> str:
         return f"{median(runs):.2f} GB"
     extremes = f" ({min(figures):.2f}–{max(figures):.2f})" if len(runs) > 1 else ""
     return f"{median(runs):.2f}{extremes}"
-
-
-def times(ratio: float) -> str:
-    return f"{ratio:.{0 if ratio >= 10 else 1 if ratio >= 2 else 2}f}×"
 
 
 def row(result: Result) -> str:
@@ -146,6 +143,7 @@ class Report:
         self.log = log
         self.missed: list[str] = []
         self.failed: list[str] = []
+        self.ratios: dict[str, float] = {}
 
     @contextmanager
     def attempt(self, name: str) -> Iterator[None]:
@@ -167,6 +165,7 @@ class Report:
             with self.attempt(measure.name):
                 result = compare(measure, repeats)
                 line = row(result)
+                self.ratios[measure.name] = result.ratio
                 self.missed += [f"{measure.name}: {miss}" for miss in misses(result)]
             print(line, flush=True)
 
@@ -189,6 +188,9 @@ def main() -> None:
     parser.add_argument(
         "--all", action="store_true", help="adds the extra measures, which are slow"
     )
+    parser.add_argument(
+        "--chart", type=Path, metavar="SVG", help="draws the headline measures, and runs no others"
+    )
     parser.add_argument("--repeats", type=int, help="in place of each measure's own number")
     parser.add_argument("--tiny", action="store_true", help="uses tiny models, to try the scripts")
     parser.add_argument("--program", type=Path, default=BUILD / "graftfs")
@@ -204,6 +206,10 @@ def main() -> None:
     tables = measures.tables()
     tables.append(("A release", partial(release_measures, measures)))
     tables.append(("Training checkpoints", partial(training_measures, rig, size)))
+    if options.chart:
+        # Only listing the measures of these would make large models.
+        tables = [each for each in tables if each[0] not in ("Chains and large plans", "Repacking")]
+        options.only = f"^({'|'.join(map(re.escape, HEADLINES))})$"
     for title, group in tables:
         chosen: list[Measure] = []
         with report.attempt(f"the models for {title}"):
@@ -219,6 +225,8 @@ def main() -> None:
         with report.attempt("Kernels"):
             rows = kernel_rates.measure(options.kernels)
         print(f"\n## Kernels\n\n{kernel_rates.table(rows)}")
+    if options.chart and not report.failed:
+        options.chart.write_text(chart(report.ratios))
     report.finish()
     print(f"\nThe run took {(time.perf_counter() - start) / 60:.1f} minutes.")
     sys.exit(1 if report.failed else 0)

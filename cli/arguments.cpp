@@ -118,7 +118,7 @@ struct StepFlagHelp {
 std::vector<StepFlagHelp> step_flags() {
   return {{"--strip", "PATTERN", "Remove the tensors that match; * is any text"},
           {"--keep", "PATTERN", "Remove all other tensors"},
-          {"--rename", "PATTERN=TEMPLATE", "Rename, as in '_orig_mod.*=*'"},
+          {"--rename", "PATTERN=TEMPLATE", "Rename, as in `_orig_mod.*=*`"},
           {"--graft", "PATTERN=SOURCE", "Add the matching tensors of another model"},
           {"--layers", "ORDER", "Choose layers, as in 0-15,8-31 or 4-"},
           {"--lora", "SOURCE[:SCALE]", "Merge a LoRA adapter"},
@@ -221,7 +221,7 @@ class CommandFlags {
         ->description("Give ${NAME} a value in the target before it")
         ->type_name("NAME=VALUE")
         ->take_all();
-    app_.add_option("--threads", arguments_.threads, "Compute threads. Default: one a core")
+    app_.add_option("--threads", arguments_.threads, "Compute threads. Default: one for each core")
         ->check(CLI::Range(1U, Budget::kMostThreads).description(""))
         ->type_name("N");
     option("--view", "NAME", "Use only this view of the recipe, at the root",

@@ -1,6 +1,6 @@
 #pragma once
 
-// The record of where a plan's files came from. docs/inspect.md gives its format.
+// The record of where a plan's files came from. docs/reference/formats.md gives its format.
 
 #include <map>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// `.graftfs/status.json` and `.graftfs/metrics`. docs/commands.md gives their shapes.
+// `.graftfs/status.json` and `.graftfs/metrics`. docs/reference/formats.md has the JSON.
 
 #include "fs/tree/generations.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
-// The graftfs.json of a thin folder. docs/without-fuse.md has its format, which every later release
-// must be able to read.
+// The graftfs.json of a thin folder. docs/reference/formats.md has its format, which every later
+// release must be able to read.
 
 #include "overlay/plan/resolutions.h"
 #include "overlay/source/folder.h"

@@ -172,19 +172,19 @@ void explain_quantization(HelpPage& page) {
 }
 
 void explain_gguf(HelpPage& page) {
-  HelpRows rows = scheme_rows(true);
-  rows.emplace_back("families", fmt::format("{}", fmt::join(gguf_model_types(), ", ")));
   page.prose(
           "A scheme that starts with gguf- converts a model for llama.cpp and Ollama. Other steps "
           "go before it.")
       .example(
           "graftfs run ./base --quantize gguf-q4_k_m -- llama-server -m {}/model.gguf\n"
           "graftfs export ./base tuned.gguf --lora ./adapter --quantize gguf-q8_0")
-      .rows(rows)
+      .rows(scheme_rows(true))
+      .prose("These families can be converted:")
+      .rows({{"model_type", fmt::format("{}", fmt::join(gguf_model_types(), ", "))}})
       .prose(
           "A GGUF file is a target too. `--dequantize --lora ./adapter --quantize same` merges an "
-          "adapter into it, "
-          "`output: {metadata: {KEY: VALUE}}` in a recipe sets its keys, and `--base MODEL` turns "
+          "adapter into it, `output: {metadata: {KEY: VALUE}}` in a recipe sets its keys, and "
+          "`--base MODEL` turns "
           "it into safetensors.");
 }
 

@@ -1,4 +1,7 @@
-"""The table of docs/families.md, which has a row for each set of families that fare alike."""
+"""The table in results.tsv, which has a row for each family and a column for each job.
+
+A family is named by its model_type, and a further class of the same type by its own name.
+"""
 
 import importlib.metadata
 from collections import Counter
@@ -7,18 +10,19 @@ from pathlib import Path
 from families.sweep import LOADER_OF, Verdict
 from families.tiny import Family, all_families
 
-PAGE = Path(__file__).resolve().parents[2] / "docs/families.md"
+TABLE = Path(__file__).resolve().with_name("results.tsv")
 CELLS = {
-    Verdict.RIGHT: "✓",
-    Verdict.MOSTLY_PLAIN: "plain",
-    Verdict.TEXT_ONLY: "text",
+    Verdict.RIGHT: "right",  # With no warning about this loader.
+    Verdict.MOSTLY_PLAIN: "plain",  # Right, with a warning that most weights stay unquantized.
+    Verdict.TEXT_ONLY: "text",  # Right for text, with a warning that mlx-lm left out the towers.
+    # The loader fails, graftfs warns of it, and it fails alike on its reference tool's output.
     Verdict.LOADERS_BUG: "bug",
-    Verdict.WARNED: "warned",
+    Verdict.WARNED: "warned",  # The view is wrong, and graftfs says so.
     Verdict.REFUSED: "refused",
-    Verdict.SILENT: "**silent**",
-    Verdict.FALSE_ALARM: "**false alarm**",
-    Verdict.MISSED: "missed",
-    Verdict.NOT_APPLICABLE: "",
+    Verdict.SILENT: "SILENT",
+    Verdict.FALSE_ALARM: "FALSE ALARM",
+    Verdict.MISSED: "missed",  # transformers trips over the damage, and graftfs does not report it.
+    Verdict.NOT_APPLICABLE: "-",  # The job cannot be set up without graftfs either.
 }
 
 Results = dict[Family, dict[str, Verdict]]
@@ -41,39 +45,15 @@ def tally(results: Results, job: str) -> tuple[int, int, int]:
     return right, counts[Verdict.LOADERS_BUG], len(results) - counts[Verdict.NOT_APPLICABLE]
 
 
-def table_rows(results: Results) -> list[list[str]]:
-    versions = {loader: importlib.metadata.version(loader) for loader in set(LOADER_OF.values())}
-    tallies = [tally(results, job) for job in LOADER_OF]
-    rows = [
-        ["families", *(f"`{job}`" for job in LOADER_OF)],
-        ["---"] * (len(LOADER_OF) + 1),
-        ["**loader**", *(f"{loader} {versions[loader]}" for loader in LOADER_OF.values())],
-        ["**tried**", *(str(tried) for _, _, tried in tallies)],
-        ["**right**", *(str(right) for right, _, _ in tallies)],
-        ["**loader's bug**", *(str(bugs) for _, bugs, _ in tallies)],
-        [
-            "**right, of the rest**",
-            *(f"{right / (tried - bugs):.1%}" for right, bugs, tried in tallies),
-        ],
-    ]
-    alike: dict[tuple[str, ...], list[str]] = {}
-    for family, verdicts in results.items():
-        alike.setdefault(cells_of(verdicts), []).append(label_of(family))
-    for cells, labels in sorted(
-        alike.items(), key=lambda row: (not any(row[0]), -len(row[1]), row[0])
-    ):
-        rows.append([", ".join(sorted(labels, key=str.lower)), *cells])
-    return rows
+def table_text(results: Results) -> str:
+    loaders = [f"{each} {importlib.metadata.version(each)}" for each in LOADER_OF.values()]
+    rows = [[label_of(family), *cells_of(verdicts)] for family, verdicts in results.items()]
+    rows.sort(key=lambda row: row[0].lower())
+    rows = [["family", *LOADER_OF], ["loader", *loaders], *rows]
+    return "".join("\t".join(row) + "\n" for row in rows)
 
 
-def page_with(results: Results) -> str:
-    """The page's text with a new table, which is its end."""
-    text = PAGE.read_text().partition("| families |")[0]
-    return text + "".join(f"| {' | '.join(row)} |\n" for row in table_rows(results))
-
-
-def documented() -> dict[str, tuple[str, ...]]:
-    """The page's cells, by label."""
-    lines = PAGE.read_text().partition("| families |")[2].splitlines()
-    rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
-    return {label: tuple(cells) for labels, *cells in rows for label in labels.split(", ")}
+def recorded() -> dict[str, tuple[str, ...]]:
+    """The table's cells, by label."""
+    rows = (line.split("\t") for line in TABLE.read_text().splitlines())
+    return {label: tuple(cells) for label, *cells in rows}

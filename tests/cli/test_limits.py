@@ -1,4 +1,4 @@
-"""Input past a limit of docs/limits.md is refused, by a process with little memory."""
+"""Input past a limit of docs/reference/limits.md is refused, by a process with little memory."""
 
 import json
 import resource

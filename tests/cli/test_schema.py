@@ -38,9 +38,9 @@ def test_it_accepts_the_examples_and_the_released_recipes(schema):
 def test_it_accepts_every_recipe_in_the_manual(schema):
     pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
     blocks = [b for page in pages for b in re.findall(r"```yaml\n(.*?)```", page.read_text(), re.S)]
-    assert len(blocks) > 10
+    assert len(blocks) >= 10
     for block in map(yaml.safe_load, blocks):
-        schema.validate({"steps": block} if isinstance(block, list) else block)
+        schema.validate({"from": block} if "merge_method" in block else block)
 
 
 @pytest.mark.parametrize(

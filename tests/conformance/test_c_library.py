@@ -13,7 +13,9 @@ BUILD = harness.PROGRAM.parent
 def test_the_example_of_the_manual(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny_models.make("llama", tmp_path / "base")
-    [source] = re.findall(r"```c\n(.*?)```", (harness.ROOT / "docs/library.md").read_text(), re.S)
+    [source] = re.findall(
+        r"```c\n(.*?)```", (harness.ROOT / "docs/reference/python.md").read_text(), re.S
+    )
     Path("list.c").write_text(source)
     places = [f"-I{harness.ROOT}/api", f"-L{BUILD}", f"-Wl,-rpath,{BUILD}"]
     shell("cc", "-std=c99", "-Wall", "-Werror", "list.c", "-lgraftfs", *places)

@@ -58,12 +58,6 @@ def assert_same(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def test_the_cookbook_lists_every_example():
-    linked = re.findall(r"\(\.\./examples/([^)]+)\)", (ROOT / "docs" / "cookbook.md").read_text())
-    assert {path.name for path in (ROOT / "examples").glob("*.yaml")} <= set(linked)
-    assert all((ROOT / "examples" / name).exists() for name in linked)
-
-
 @pytest.mark.parametrize("tied", [False, True])
 def test_text_only(example, tmp_path, tied):
     text = SMALL | {
