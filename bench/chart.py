@@ -24,9 +24,9 @@ GROUPS = {
 }
 HEADLINES = [name for labels in GROUPS.values() for name in labels]
 
-WIDTH, ROW = 720, 24
+WIDTH, ROW = 800, 24
 # The scale is logarithmic, so twice as fast and half as fast are equally far from a tie.
-TIE, PER_DOUBLING = 410, 50
+TIE, PER_DOUBLING = 460, 48
 
 
 def times(ratio: float) -> str:

@@ -59,16 +59,8 @@ std::vector<std::string> words_for_help(const CLI::App& app, std::vector<std::st
   fail("unknown flag '{}'{}", flag, advice);
 }
 
-// A step is no command, though other tools have it as one.
-std::string advice_on_command(const std::string& word, const Candidates& commands) {
-  const auto step = std::ranges::find(all_steps(), word, &Step::name);
-  if (step == all_steps().end()) return suggestion(word, commands, "--help");
-  return fmt::format("; it is a step, as in `graftfs export MODEL DIR --step '{}: {}'`", word,
-                     step->example);
-}
-
-// After a parse has failed, throws for the first flag that the command lacks, if there is one.
-void refuse_unknown_flag(const CLI::App& app) {
+// After a parse has failed, throws for the first flag or word that the command has no place for.
+void refuse_unknown_word(const CLI::App& app) {
   const CLI::App* command = &app;
   while (!command->get_subcommands().empty()) command = command->get_subcommands().front();
   for (const std::string& word : app.remaining(true)) {
@@ -79,6 +71,11 @@ void refuse_unknown_flag(const CLI::App& app) {
     const std::string flag = word.substr(0, word.find('='));
     if (flag.starts_with('-') && flag != "--" && flag != "-") refuse_flag(flag, *command, app);
   }
+  const std::vector<std::string> extra = command->remaining();
+  if (extra.empty() || command->get_option_no_throw("TARGET") == nullptr) return;
+  fail("{} has one target, and no place for '{}'; {}", command->get_name(), extra.front(),
+       command->check_name("run") ? "put -- before the command, as in `-- vllm serve {}`"
+                                  : "a further model goes with a step, such as --lora or --graft");
 }
 
 constexpr unsigned kMostParts = 100'000;
@@ -128,6 +125,18 @@ std::vector<StepFlagHelp> step_flags() {
           {"--step", "YAML", "Any of `graftfs steps`, as in 'layers: 0-15'"}};
 }
 
+// A step is no command, though other tools have it as one.
+std::string advice_on_command(const std::string& word, const Candidates& commands) {
+  const auto step = std::ranges::find(all_steps(), word, &Step::name);
+  if (step == all_steps().end()) return suggestion(word, commands, "--help");
+  const std::vector<StepFlagHelp> flags = step_flags();
+  const auto flag = std::ranges::find(flags, "--" + word, &StepFlagHelp::name);
+  return fmt::format("; it is a step, as in `graftfs export MODEL DIR {}`",
+                     flag == flags.end()      ? fmt::format("--step '{}: {}'", word, step->example)
+                     : flag->value == nullptr ? flag->name
+                                              : fmt::format("{} {}", flag->name, flag->value));
+}
+
 // The flags that -o can give too, since an fstab line has no other way.
 constexpr std::string_view kFlagsAsOptions[] = {
     "cache",    "cache_size", "threads", "view",  "strict",     "symlinks", "lazy", "log_level",
@@ -168,15 +177,18 @@ class CommandFlags {
 
   CommandFlags& option(const char* name, const char* value, const std::string& help,
                        const std::function<void(const std::string&)>& take) {
-    app_.add_option_function<std::string>(name, take, help)->type_name(value);
+    const bool is_path = is_one_of(value, {"FILE", "DIR"}) || std::string_view(name) == "DIR";
+    const auto checked = [=](const std::string& text) {
+      if (is_path && text.empty()) fail("{} is empty", name);
+      take(text);
+    };
+    app_.add_option_function<std::string>(name, checked, help)->type_name(value);
     return *this;
   }
 
   CommandFlags& folder(const char* help, bool is_required = true) {
-    option("DIR", "", help, [&folder = arguments_.folder](const std::string& text) {
-      if (text.empty()) fail("DIR is empty");
-      folder = text;
-    });
+    option("DIR", "", help,
+           [&folder = arguments_.folder](const std::string& text) { folder = text; });
     app_.get_option("DIR")->required(is_required);
     return *this;
   }
@@ -187,10 +199,7 @@ class CommandFlags {
     Arguments& arguments = arguments_;
     option("--cache", "DIR",
            "The cache. Default: $GRAFTFS_CACHE, else\n$XDG_CACHE_HOME/graftfs or ~/.cache/graftfs",
-           [&](const std::string& text) {
-             if (text.empty()) fail("--cache is empty");
-             arguments.cache = text;
-           });
+           [&](const std::string& text) { arguments.cache = text; });
     return option(
         "--cache-size", "SIZE", "Its limit, as 200G; 0 turns it off.\nDefault: half the free disk",
         [&](const std::string& text) {
@@ -209,8 +218,8 @@ class CommandFlags {
     }
     app_.add_option("--base")
         ->description(
-            "Show the target before it as this model, with\nits names, dtypes, config and other "
-            "files")
+            "The model that the target was trained from,\nwhose names, dtypes and other files it "
+            "gets")
         ->type_name("SOURCE")
         ->take_all();
     app_.add_option("--imatrix")
@@ -243,7 +252,7 @@ class CommandFlags {
         ->allow_extra_args(false)
         ->delimiter(',')
         ->type_name("CODE");
-    option("--shard-size", "SIZE", "The largest shard, as 2GB. Default: 5GB",
+    option("--shard-size", "SIZE", "Split the weights into files of at most, say, 2GB",
            [&size = arguments_.shard_size](const std::string& text) { size = text; });
     return flag("--strict", arguments_.strict, "Make warnings of a broken view errors").cache();
   }
@@ -349,7 +358,9 @@ void declare_commands(CLI::App& app, Arguments& arguments) {
       .folder("The mount point", false)
       .json();
   command("reload", "Make a mount read its recipe again").folder("The mount point").json();
-  command("restart", "Replace a mount's server, with files open").folder("The mount point").json();
+  command("restart", "Upgrade a mount's daemon, while files stay open")
+      .folder("The mount point")
+      .json();
   command("steps", "List the steps, or explain one")
       .option("NAME", "", "A step, such as graft",
               [&](const std::string& text) { arguments.step = text; });
@@ -462,7 +473,9 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words, const T
   if (!words[0].starts_with('-') && std::as_const(app).get_subcommands(is_named).empty()) {
     // mount(8) runs `graftfs SOURCE DIR -o OPTIONS` for the type fuse.graftfs, and knows a mount
     // that it has made by that source.
-    if (words.size() != 4 || words[2] != "-o")
+    const bool is_guess = std::ranges::count(all_steps(), words[0], &Step::name) > 0 ||
+                          !advice_by_meaning(words[0], names).empty();
+    if (words.size() != 4 || words[2] != "-o" || is_guess)
       fail("unknown command '{}'{}", words[0], advice_on_command(words[0], names));
     options.push_back("fsname=" + words[0]);
     words.insert(words.begin(), "mount");
@@ -482,7 +495,7 @@ std::optional<Arguments> parse_arguments(std::vector<std::string> words, const T
     app.exit(request);
     return std::nullopt;
   } catch (const CLI::ParseError& error) {
-    refuse_unknown_flag(app);
+    refuse_unknown_word(app);
     if (app.got_subcommand("cache") && app.get_subcommand("cache")->get_subcommands().empty())
       fail("write `graftfs cache ls` to list the cache, or `graftfs cache prune` to empty it");
     fail("{}; see `graftfs {}`", error.what(), help);
@@ -508,7 +521,7 @@ Arguments parse_open_arguments(std::vector<std::string> words, const Target& ori
     words.emplace_back("open");
     app.parse(words);
   } catch (const CLI::ParseError& error) {
-    refuse_unknown_flag(app);
+    refuse_unknown_word(app);
     fail("{}", error.what());
   }
   take_targets(*app.get_subcommands().front(), &origin, arguments);

@@ -14,6 +14,8 @@ struct EncodeBand {
   bool has_scales = false;  // The scales are given, and are not fitted to the values.
   Bytes codes, scales;
   std::span<int8_t> zero_points;  // Empty if the codes are symmetric.
+  // For integers, the grids that the groups had before, or none. Both are in the scales' dtype.
+  ConstBytes old_scales = {}, old_zero_points = {};
 };
 
 enum class Encoded : uint8_t { Done, NotFinite, OverGlobalScale };
@@ -22,7 +24,8 @@ enum class Encoded : uint8_t { Done, NotFinite, OverGlobalScale };
 float code_range(CodeKind kind, unsigned bits);
 
 // The inverse of `decode` for FP8, FP4, and Offset or Signed codes. Each scale is fitted to the
-// extremes of its group as in compressed-tensors, but in F32.
+// extremes of its group as in compressed-tensors, but in F32. A group keeps its old grid unless the
+// new one is closer, since rounding onto another grid would add noise where nothing has changed.
 Encoded encode(const Encoding& encoding, const EncodeBand& band);
 
 }  // namespace graftfs

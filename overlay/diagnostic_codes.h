@@ -70,8 +70,10 @@ inline constexpr auto kAll = [] {
        kAllowable},
       {"rotated-weights", Severity::Error,
        "Weights have a Hadamard rotation that the view cannot describe", kAllowable},
-      {"weight-shape", Warning, "A weight has another shape than the config implies", kAllowable,
-       kFailsFor},
+      {"weight-shape", Warning,
+       "A weight has another shape than the config implies. A training checkpoint is always "
+       "refused for this",
+       kAllowable, kFailsFor},
       {"layer-count", Warning, "No list of layers is as long as the config says"},
       {"layer-gap", Warning, "A number is missing among the layers"},
       {"layer-setting", Warning, "A GGUF's keys do not fit its blocks"},
@@ -83,7 +85,8 @@ inline constexpr auto kAll = [] {
       {"vocabulary-size", Warning,
        "The embedding or the head has another number of rows than the config says"},
       {"special-token", Warning,
-       "A special token lies outside the vocabulary, or a new `general.name` changes how llama.cpp "
+       "A step cut a special token out of the vocabulary, or a new `general.name` changes how "
+       "llama.cpp "
        "treats it"},
       {"tied-head", Warning,
        "The tie flag is off and there is no head, or it is on and the head differs from the "
@@ -106,7 +109,8 @@ inline constexpr auto kAll = [] {
        kAllowable, kFailsFor},
       {"loader-misreads", Advice, "Some loaders are known to misread the view", kAllowable},
       {"wrong-loader", Advice,
-       "The loader that `--for` names does not read this container or scheme"},
+       "The loader that `--for` names does not read this container or scheme. It is always "
+       "refused"},
       {"unused-weights", Advice, "A layer has weights that the config gives no place"},
       {"unknown-family", Advice,
        "A step had to guess, since graftfs does not know the `model_type`"},

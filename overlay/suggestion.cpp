@@ -34,14 +34,16 @@ constexpr Synonym kSynonyms[] = {
     {"each|watch", "sweep"},
     {"ollama|llama.?cpp", "gguf"},
     {"warnings?|diagnostics?|errors?", "codes"},
-    {"merge", "run", "a mergekit config is a target, as in `graftfs export ties.yaml ./merged`"},
+    {"merge", "run",
+     "write `graftfs export ties.yaml DIR` for a mergekit config, or `graftfs export BASE DIR "
+     "--lora ADAPTER`"},
     // Flags.
     {"-o|--(out|output|save)(-?(dir|file|path|folder))?", "DIR",
      "give the folder after the target"},
     {"--(model|input|source|recipe)(-?(dir|path|id))?", "TARGET",
      "give it as the target, with no flag"},
     {"--((torch|out)-)?dtype|--(half|fp16|bf16|precision)", "--cast"},
-    {"-q|--(quantization|scheme|outtype|q?type|q?-?bits)", "--quantize"},
+    {"-q|--(quantization|scheme|outtype|q?type|q?-?bits|load-in-[48]bit)", "--quantize"},
     {"--(adapter|peft|lora)(-(path|modules|model))?|--adapters", "--lora"},
     {"--base-model(-id|-path)?", "--base"},
     {"--(drop|remove|delete|exclude)", "--strip"},
@@ -58,7 +60,7 @@ constexpr Synonym kSynonyms[] = {
     {"--offline", "TARGET", "set HF_HUB_OFFLINE=1"},
     {"--(q-)?group-?size", "--step",
      "write it as in --step 'quantize: {scheme: w4a16, group_size: 64}'"},
-    {"--(lora-)?(alpha|scale|strength)", "--lora",
+    {"--(lora-)?(alpha|scaled?|strength)", "--lora",
      "an adapter's scale follows it, as in --lora ./adapter:0.5"},
     {"--(merge|mergekit)", "TARGET", "a mergekit config is a target; see `graftfs help merge`"},
     // Steps and keys.

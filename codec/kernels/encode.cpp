@@ -29,7 +29,8 @@ class BandEncoder {
         groups_(band.scales.size() / dtype_width(encoding.scale_dtype)),
         low_(groups_),
         high_(groups_),
-        scales_(groups_) {}
+        scales_(groups_),
+        zero_points_(groups_) {}
 
   Encoded run() {
     if (!all_finite(Dtype::F32, std::as_bytes(band_.values))) return Encoded::NotFinite;
@@ -37,7 +38,12 @@ class BandEncoder {
     if (!band_.has_scales)
       if (const Encoded result = fit_scales(); result != Encoded::Done) return result;
     widen(encoding_.scale_dtype, band_.scales, scales_);
-    spread_scales();
+    fit_zero_points();
+    if (!band_.old_scales.empty()) keep_closer_grids();
+    spread(scales_, zero_points_);
+    std::ranges::transform(std::span(zero_points_).first(band_.zero_points.size()),
+                           band_.zero_points.begin(),
+                           [](float zero) { return static_cast<int8_t>(zero); });
     write_codes();
     return Encoded::Done;
   }
@@ -100,24 +106,74 @@ class BandEncoder {
     return Encoded::Done;
   }
 
-  // Gives each column the divisor and the zero point of its group.
-  void spread_scales() {
-    std::vector<float> zeros(groups_);
-    for (size_t group = 0; group < groups_; ++group) {
-      float& scale = scales_[group];
-      // Under a scale of zero every value is nearest to zero.
-      scale = scale != 0 ? with_global_scale(scale, GlobalScale::Multiplies) : INFINITY;
-      if (band_.zero_points.empty()) continue;
-      zeros[group] = std::clamp(std::nearbyint(-half_ - low_[group] / scale), 1 - half_, half_ - 1);
-      band_.zero_points[group] = static_cast<int8_t>(zeros[group]);
+  float divisor_of(float scale) const {
+    // Under a scale of zero every value is nearest to zero.
+    return scale != 0 ? with_global_scale(scale, GlobalScale::Multiplies) : INFINITY;
+  }
+
+  void fit_zero_points() {
+    for (size_t group = 0; group < band_.zero_points.size(); ++group)
+      zero_points_[group] = std::clamp(
+          std::nearbyint(-half_ - low_[group] / divisor_of(scales_[group])), 1 - half_, half_ - 1);
+  }
+
+  // Calls `visit` with the group, the first column and the length of each run of a group's columns.
+  void for_each_run(const auto& visit) const {
+    for (size_t first = 0, group = 0, count = 0; first < band_.columns; first += count, ++group) {
+      count = band_.group_of.empty() ? std::min(encoding_.group_size, band_.columns - first) : 1;
+      visit(band_.group_of.empty() ? group : band_.group_of[first], first, count);
     }
+  }
+
+  // Gives each column the divisor and the zero point of its group.
+  void spread(const std::vector<float>& scales, const std::vector<float>& zero_points) {
     divisors_.resize(band_.columns);
     zeros_.resize(band_.columns);
-    for (size_t first = 0, group = 0, count = 0; first < band_.columns; first += count, ++group) {
-      const size_t own = band_.group_of.empty() ? group : band_.group_of[first];
-      count = band_.group_of.empty() ? std::min(encoding_.group_size, band_.columns - first) : 1;
-      std::fill_n(&divisors_[first], count, scales_[own]);
-      std::fill_n(&zeros_[first], count, zeros[own]);
+    for_each_run([&](size_t group, size_t first, size_t count) {
+      std::fill_n(&divisors_[first], count, divisor_of(scales[group]));
+      std::fill_n(&zeros_[first], count, zero_points[group]);
+    });
+  }
+
+  // Returns each group's squared error. Its sum has one order, whatever the width of the vectors.
+  std::vector<float> errors_of(const std::vector<float>& scales,
+                               const std::vector<float>& zero_points) {
+    spread(scales, zero_points);
+    std::vector<float> sums(groups_), codes(band_.columns + hn::Lanes(FloatTag()));
+    for (size_t row = 0; row < band_.values.size(); row += band_.columns) {
+      const float* values = &band_.values[row];
+      for_each_vector(band_.columns, [&](size_t i, size_t lanes) GRAFTFS_INLINE {
+        const Floats zero = load_floats(&zeros_[i], lanes);
+        const Floats shifted =
+            load_floats(values + i, lanes) / load_floats(&divisors_[i], lanes) + zero;
+        const Floats code = hn::Round(hn::Clamp(shifted, floats(-half_), floats(half_ - 1)));
+        hn::StoreU(code - zero, FloatTag(), &codes[i]);
+      });
+      for_each_run([&](size_t group, size_t first, size_t count) {
+        float sum = 0;
+        for (size_t i = first; i < first + count; ++i) {
+          const float error = codes[i] * scales[group] - values[i];
+          sum += error * error;
+        }
+        sums[group] += sum;
+      });
+    }
+    return sums;
+  }
+
+  void keep_closer_grids() {
+    std::vector<float> old_scales(groups_), old_zeros(groups_);
+    widen(encoding_.scale_dtype, band_.old_scales, old_scales);
+    if (!band_.zero_points.empty()) widen(encoding_.scale_dtype, band_.old_zero_points, old_zeros);
+    const std::vector<float> fitted = errors_of(scales_, zero_points_),
+                             kept = errors_of(old_scales, old_zeros);
+    const size_t width = dtype_width(encoding_.scale_dtype);
+    for (size_t group = 0; group < groups_; ++group) {
+      // The lowest zero point is left out, as in fit_scales.
+      if (!(kept[group] <= fitted[group] && std::abs(old_zeros[group]) < half_)) continue;
+      scales_[group] = old_scales[group];
+      zero_points_[group] = old_zeros[group];
+      std::copy_n(&band_.old_scales[group * width], width, &band_.scales[group * width]);
     }
   }
 
@@ -148,8 +204,8 @@ class BandEncoder {
   const EncodeBand& band_;
   float half_;
   size_t groups_;
-  std::vector<float> low_, high_, scales_;  // For each group.
-  std::vector<float> divisors_, zeros_;     // For each column.
+  std::vector<float> low_, high_, scales_, zero_points_;  // For each group.
+  std::vector<float> divisors_, zeros_;                   // For each column.
 };
 
 Encoded encode_kernel(const Encoding& encoding, const EncodeBand& band) {

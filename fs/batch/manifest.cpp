@@ -100,7 +100,7 @@ void check_manifest_path(const Plan& plan, const Path& path) {
     fail("{}: the manifest would change an input of the view; put it elsewhere", path.string());
   if (std::filesystem::exists(place) && !std::filesystem::is_regular_file(place))
     fail("{}: the manifest must be a regular file", path.string());
-  if (::access(folder.c_str(), W_OK | X_OK) != 0) fail_errno(path, "write the manifest");
+  if (::access((folder / ".").c_str(), W_OK | X_OK) != 0) fail_errno(path, "write the manifest");
 }
 
 void write_manifest(const Plan& plan, const FileHashes& hashes, const Path& path, CacheStore* cache,

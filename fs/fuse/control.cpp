@@ -79,7 +79,10 @@ void prepare_mount_point(const Path& folder) {
   if (const auto entry = find_mount(folder); entry && entry->type == kMountType)
     fail("{}: a graftfs is already mounted there; unmount or reload it", folder.native());
   struct stat status {};
-  if (::stat(folder.c_str(), &status) != 0) fail_errno(folder, "mount on");
+  if (::stat(folder.c_str(), &status) != 0) {
+    if (errno == ENOENT) fail("{}: no such folder; create the mount point first", folder.native());
+    fail_errno(folder, "mount there");
+  }
   if (!S_ISDIR(status.st_mode)) fail("{}: the mount point is not a folder", folder.native());
 }
 

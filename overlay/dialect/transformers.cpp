@@ -131,6 +131,13 @@ void TransformersDialect::check(const Checkpoint& model, Diagnostics& diagnostic
                 "reads only GGUF; end with a step such as `quantize: gguf-q8_0`")
         .concerning({Loader::LlamaCpp})
         .mended_by(further_step("quantize", "gguf-q8_0"));
+  else if (model.loader && !is_adapter_checkpoint(model) && !model.files.contains(kConfigFile) &&
+           !model.files.contains("params.json"))
+    diagnostics
+        .report(code::kLoaderMisreads,
+                "cannot load a folder without config.json; name the model that these weights "
+                "belong to with `base` (--base)")
+        .concerning({*model.loader});
   check_loaders(model, layout, diagnostics);
   check_rotations(model, diagnostics);
   check_token_rows(model, layout, diagnostics);

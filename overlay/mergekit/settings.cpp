@@ -21,9 +21,17 @@ double setting_value(const Node& value, const MergeParameter& parameter) {
   return value.number();
 }
 
-std::vector<double> gradient_of(const Node& values, const MergeParameter& parameter) {
+std::vector<double> gradient_of(const Node& values, const MergeParameter& parameter,
+                                Diagnostics& diagnostics) {
   std::vector<double> gradient;
-  for (const Node& value : values.items()) gradient.push_back(setting_value(value, parameter));
+  for (const Node& value : values.items()) {
+    const double number = gradient.emplace_back(setting_value(value, parameter));
+    if (parameter.name == "density" && (number < 0 || number > 1))
+      diagnostics
+          .report(code::kNoEffect, "density is a share from 0 to 1, so {} counts as {}",
+                  value.text(), number < 0 ? 0 : 1)
+          .at(value.place());
+  }
   return gradient;
 }
 
@@ -60,7 +68,7 @@ MergeSettings::MergeSettings(const Node* parameters, const MergeMethod& method, 
     std::vector<Case>& cases = cases_[parameter.name];
     const std::vector<Node> items = given->items();
     if (std::ranges::none_of(items, &Node::is_map)) {
-      cases.push_back({"", gradient_of(*given, parameter)});
+      cases.push_back({"", gradient_of(*given, parameter, context)});
       continue;
     }
     for (const Node& item : items) {
@@ -69,8 +77,8 @@ MergeSettings::MergeSettings(const Node* parameters, const MergeMethod& method, 
       const Node* filter = find_given(item, "filter");
       if (filter != nullptr && filter->text() == "*") filter = nullptr;
       if (filter != nullptr) filters_.push_back(*filter);
-      cases.push_back(
-          {filter != nullptr ? filter->text() : "", gradient_of(item.at("value"), parameter)});
+      cases.push_back({filter != nullptr ? filter->text() : "",
+                       gradient_of(item.at("value"), parameter, context)});
     }
   }
   pass_over_other_keys(*parameters, known, context);

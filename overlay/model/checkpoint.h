@@ -81,6 +81,7 @@ struct Checkpoint {
   std::vector<std::string> allowed;         // The view's `allow`.
   std::shared_ptr<const Family> overrides;  // The view's `architecture`, or null.
   std::optional<Dtype> cast_dtype;          // What a step gave all weights, for a later config.
+  std::string dtype_before_decoding;  // What the config said, if `dequantize` has changed that.
   AdapterHistory adapters;
   DecodedWeights decoded;  // By the name that the weight has now.
   // What the model was when it was loaded. It is set only where an imatrix may need it.

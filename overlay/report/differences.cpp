@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "overlay/dialect/dialect.h"
+#include "overlay/model/layout/end_tokens.h"
 #include "overlay/model/quant/format.h"
 
 namespace graftfs {
@@ -47,6 +48,11 @@ std::vector<ConfigChange> config_changes(const Checkpoint& before, const Checkpo
     const Json one = before.read_json(file), other = after.read_json(file);
     collect_changes(file, {}, &one, &other, changes);
   }
+  // It is compared as a file too, which covers one that cannot be read.
+  if (const Json one = before.try_read_json(kGenerationConfigFile),
+      other = after.try_read_json(kGenerationConfigFile);
+      !one.empty() && !other.empty())
+    collect_changes(std::string(kGenerationConfigFile), {}, &one, &other, changes);
   if (const Json one = before.dialect->header(before), other = after.dialect->header(after);
       !one.is_null() && !other.is_null())
     collect_changes(fmt::format("model.{}", before.dialect->container()), {}, &one, &other,

@@ -20,7 +20,7 @@ struct ConfigChange {
   std::optional<Json> before, after;
 };
 
-// Compares config.json, adapter_config.json and GGUF's keys. The order of keys does not matter.
+// Compares the configs of the model, an adapter and generation, and GGUF's keys, in any order.
 std::vector<ConfigChange> config_changes(const Checkpoint& before, const Checkpoint& after);
 
 // Compares the keys of two headers, which `file` names.

@@ -203,7 +203,7 @@ std::string plan_text(const View& view, const Terminal& terminal) {
   return terminal.paint(Colour::Bold, title) + ' ' + printable(from) + '\n' +
          plan_section("Steps", steps_text(view, terminal), terminal) +
          plan_section("Files", files_text(view, terminal), terminal) +
-         plan_section("Hidden, since a loader would take them in place of the view",
+         plan_section("Hidden, since they belong to the source's weights and not the view's",
                       hidden_text(view), terminal) +
          plan_section("Bytes", totals_text(byte_totals(view.files), terminal), terminal) +
          plan_section("Notes", bullet_list(view.notes(), terminal), terminal) +

@@ -81,7 +81,10 @@ Checkpoint apply_config(Checkpoint model, const Node& arguments, StepContext& co
   model.write_json(config, file);
   model.files.at(file).is_named = true;
   if (file != kConfigFile) return model;
-  if (names_setting(arguments, "dtype")) model.cast_dtype.reset();  // The user's word holds.
+  if (names_setting(arguments, "dtype")) {  // The user's word holds.
+    model.cast_dtype.reset();
+    model.dtype_before_decoding.clear();
+  }
   if (names_setting(arguments, "$ref") && !names_setting(arguments, "quantization_config"))
     follow_earlier_cast(model);
   return model;

@@ -46,7 +46,11 @@ Checkpoint apply_dequantize(Checkpoint model, const Node& arguments, StepContext
     fail(step_key("optional", "true"),
          "no {} is quantized; leave the step out, or mark it `optional: true`",
          patterns != nullptr ? "tensor that matches" : "tensor");
-  if (found) declare_if_whole(model, dtype, false);
+  if (!found) return model;
+  const Json declared = ModelLayout(model).value(Setting::Dtype);
+  declare_if_whole(model, dtype, false);
+  if (declared.is_string() && declared != ModelLayout(model).value(Setting::Dtype))
+    model.dtype_before_decoding = declared;
   return model;
 }
 

@@ -134,6 +134,12 @@ Checkpoint quantize_as_stored(Checkpoint model, const Node& arguments, StepConte
     restore_companions(model.tensors, name, known);
   }
   model.dialect->split_scales(model.tensors);
+  // Some kernels take only the dtype of the scales.
+  if (const std::string dtype = std::exchange(model.dtype_before_decoding, {});
+      !dtype.empty() && model.files.contains(kConfigFile)) {
+    declare_dtype(model, dtype, false);
+    model.cast_dtype.reset();
+  }
 
   if (kept > 0)
     context.report(code::kStepNote, "kept the stored bytes of {}", count_of(kept, "weight"));

@@ -91,6 +91,7 @@ void declare_if_whole(Checkpoint& model, Dtype dtype, bool even_if_absent) {
   });
   if (!whole) return;
   model.cast_dtype = dtype;
+  model.dtype_before_decoding.clear();
   if (model.files.contains(kConfigFile))
     declare_dtype(model, config_dtype_name(dtype), even_if_absent);
 }

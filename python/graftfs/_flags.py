@@ -59,7 +59,9 @@ def split_keywords(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
 
 
 def likely_meant(keyword: str) -> list[str]:
-    """The keyword of `open` that this one misspells, if any."""
+    """The keyword of `open` that this one misspells or means, if any."""
+    if keyword in ("adapter", "adapter_path"):
+        return ["lora"]
     return difflib.get_close_matches(keyword, _OF_OPEN, 1, 0.85)
 
 

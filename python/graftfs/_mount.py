@@ -16,8 +16,8 @@ from ._command import Command, Error, Target
 # outlive this process however that dies.
 _HOLDER = ["/bin/sh", "-c", 'printf "%s\\0" "$0"; read -r _ <&1; exit 0', "{}"]
 
-# A caller may keep only the folder's path, so garbage collection must not end a mount.
-_unclosed: set[Mount] = set()
+# By id. A caller may keep only the folder's path, so garbage collection must not end a mount.
+_unclosed: dict[int, Mount] = {}
 
 
 def mount(target: Target, **options: Any) -> Mount:
@@ -29,37 +29,49 @@ def mount(target: Target, **options: Any) -> Mount:
     return Mount(target, options)
 
 
-class Mount:
-    """What `graftfs.mount` returns. It serves as the path of its `folder`, which `with` gives."""
+def _await_folder(ours: socket.socket, command: Command) -> str:
+    said = b""
+    try:
+        while not said.endswith(b"\0"):
+            if not (more := ours.recv(4096)):
+                raise command.failure()
+            said += more
+    except BaseException:
+        command.stop()
+        raise
+    return os.fsdecode(said[:-1])
 
-    def __init__(self, target: Target, options: Mapping[str, Any]) -> None:
-        self._socket, theirs = socket.socketpair()
+
+class Mount(str):
+    """What `graftfs.mount` returns. It is the folder's path as text, which every loader takes.
+
+    `folder` has it as a Path, which is also what `with` gives.
+    """
+
+    folder: Path
+    _socket: socket.socket
+    _command: Command
+    _owner: int
+    _is_mounted: bool
+
+    def __new__(cls, target: Target, options: Mapping[str, Any]) -> Mount:
+        ours, theirs = socket.socketpair()
         try:
             with theirs:
                 words = ["--", *_HOLDER]
-                self._command = Command("run", [target], {**options, "linger": True}, words, theirs)
-            self.folder = self._await_folder()
+                command = Command("run", [target], {**options, "linger": True}, words, theirs)
+            self = super().__new__(cls, _await_folder(ours, command))
         except BaseException:
-            self._socket.close()
+            ours.close()
             raise
-        self._command.is_serving = True
-        self._owner, self._is_mounted = os.getpid(), os.path.ismount(self.folder)
-        _unclosed.add(self)
-
-    def _await_folder(self) -> Path:
-        said = b""
-        try:
-            while not said.endswith(b"\0"):
-                if not (more := self._socket.recv(4096)):
-                    raise self._command.failure()
-                said += more
-        except BaseException:
-            self._command.stop()
-            raise
-        return Path(os.fsdecode(said[:-1]))
+        command.is_serving = True
+        self.folder, self._socket, self._command = Path(str(self)), ours, command
+        self._owner, self._is_mounted = os.getpid(), os.path.ismount(self)
+        _unclosed[id(self)] = self
+        return self
 
     def __enter__(self) -> Path:
-        if self not in _unclosed:
+        if id(self) not in _unclosed:
             raise Error("the mount is closed")
         return self.folder
 
@@ -70,26 +82,16 @@ class Mount:
             if error is None:
                 raise
 
-    def __fspath__(self) -> str:
-        return str(self.folder)
-
-    __str__ = __fspath__
-
-    def __repr__(self) -> str:
-        return f"<graftfs.Mount {self.folder}{'' if self in _unclosed else ', closed'}>"
-
-    def __reduce__(self) -> tuple[type[Path], tuple[str]]:
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
         """transformers copies its arguments, and a worker may get them. Both want only the path."""
-        return Path, (str(self),)
+        return str, (str(self),)
 
     def __truediv__(self, name: str | os.PathLike[str]) -> Path:
         return self.folder / name
 
     def close(self) -> None:
         """Removes the folder. Raises if its files changed under a reader while it was there."""
-        try:
-            _unclosed.remove(self)
-        except KeyError:
+        if _unclosed.pop(id(self), None) is None:
             return
         with self._socket:
             # A forked child leaves the mount to its parent.

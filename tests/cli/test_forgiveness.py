@@ -50,7 +50,11 @@ def test_help(typed, meant):
      ("plan m --stem tuned", "graftfs help output"),
      ("export m -o out", "the folder after the target"),
      ("convert m out", "did you mean 'export'?"),
-     ("quantize m", "--step 'quantize: "),
+     ("quantize m", "--quantize SCHEME"),
+     ("blend m", "--step 'blend: "),
+     ("run m vllm serve", "no place for 'vllm'; put -- before"),
+     ("plan m adapter", "--lora"),
+     ("quantize m -o out", "--quantize SCHEME"),
      ("cache clear", "graftfs cache prune"),
      ("help mergekit", "did you mean 'merge'?")],
 )  # fmt: skip
@@ -94,6 +98,34 @@ def test_the_example_of_a_sweep_plans(model, tmp_path):
     model.rename(tmp_path / "base")
     write_adapter(tmp_path / "adapter")
     assert len(report("plan", "-", input=example, cwd=tmp_path)["views"]) == 2
+
+
+def test_a_density_in_percent_is_pointed_out(model):
+    def warnings(density):
+        member = {"model": str(model), "parameters": {"weight": 1, "density": density}}
+        merge = {"merge_method": "ties", "base_model": str(model), "models": [member]}
+        return graftfs("plan", "-", input=json.dumps(merge)).stderr
+
+    assert "50 counts as 1" in warnings(50) and "density" not in warnings(0.5)
+
+
+def test_a_loader_needs_a_config(model):
+    (model / "config.json").unlink()
+    assert "--base" in refusal("plan", model, "--for", "transformers")
+    assert "config.json" not in graftfs("plan", model).stderr
+
+
+def test_diff_names_a_setting_of_generation(model):
+    (model / "generation_config.json").write_text('{"eos_token_id": 2}')
+    step = "config: {file: generation_config.json, set: {eos_token_id: 7}}"
+    [found] = report("diff", model, model, "--step", step, status=1)["views"]
+    assert found["config"] == [
+        {"file": "generation_config.json", "key": "eos_token_id", "a": 2, "b": 7}
+    ]
+
+
+def test_an_empty_path_is_refused_by_its_flag(model):
+    assert "--manifest is empty" in refusal("verify", model, "--manifest", "")
 
 
 def write_adapter(folder):

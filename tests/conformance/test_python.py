@@ -63,6 +63,7 @@ def test_a_mount_needs_no_block(tmp_path, no_mount):
     base = tiny_models.make("llama", tmp_path / "base")
     mount = graftfs.mount("./base", no_mount=no_mount)
     assert (mount / "config.json").exists() and os.listdir(mount) == os.listdir(mount.folder)
+    assert isinstance(mount, str)  # transformers' `pipeline` takes nothing else for a path.
     loaded = tiny_models.load("llama", mount)
     mount.close()
     mount.close()

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import struct
 import tarfile
@@ -88,15 +87,10 @@ def test_every_row_has_its_case():
     assert set(TABLE) <= set(CASES)
 
 
-def known_names(root, step):
-    """The names that the program offers in place of the unknown one in `step`."""
-    message = refusal("plan", root / "sources" / "model", "--step", json.dumps(step))
-    return set(re.search(r"one of ([\w-]+(?:, [\w-]+)+)", message)[1].split(", "))
-
-
-def test_every_step_and_scheme_has_a_row(root):
-    unknown = "?" * 40  # Too far from any name for the program to suggest just one.
-    steps, schemes = known_names(root, {unknown: 0}), known_names(root, {"quantize": unknown})
+def test_every_step_and_scheme_has_a_row():
+    call = json.loads(graftfs("schema").stdout)["definitions"]["steps"]["anyOf"][0]["properties"]
+    steps = set(call) - {"optional"}
+    schemes = set(call["quantize"]["anyOf"][0]["properties"]["scheme"]["anyOf"][0]["enum"])
     assert "strip" in steps and "fp8" in schemes
     undecoded = {name for name in schemes if not name.startswith(("gguf-", "mmproj-", "same"))}
     for case in TABLE.keys() & CASES.keys():

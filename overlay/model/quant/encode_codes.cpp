@@ -35,7 +35,7 @@ DataPtr scale_of_magnitude(const ReductionPtr& magnitude, float range, bool inve
 
 // Lays out the job for one weight, and is its kernel.
 struct RowEncoder {
-  enum Input : uint8_t { Values, Factor, GroupIndex };
+  enum Input : uint8_t { Values, Factor, GroupIndex, OldScales, OldZeroPoints };
 
   Encoding encoding;
   unsigned value_bits;
@@ -50,7 +50,7 @@ struct RowEncoder {
   uint64_t unit_rows() const { return packs_zeros() ? kRowsOfWholeWords : band_rows(); }
 
   std::string definition() const {
-    return fmt::format("1 {} {} {} {} {} {} {} {} {} {} {}", static_cast<int>(encoding.kind),
+    return fmt::format("2 {} {} {} {} {} {} {} {} {} {} {}", static_cast<int>(encoding.kind),
                        encoding.bits, value_bits, encoding.group_size,
                        dtype_name(encoding.scale_dtype), static_cast<int>(encoding.global),
                        dtype_name(dtype), rows, columns, block_rows, static_cast<int>(offsets));
@@ -101,6 +101,12 @@ struct RowEncoder {
       if (band.has_scales)
         inputs[Factor].data->read((pass.first + row) / rows * scale_bytes, band.scales);
       if (has_zeros) band.zero_points = std::span(zeros).subspan(place * groups(), groups());
+      const auto of_band = [&](Input input) {
+        return pass.in[input].empty() ? ConstBytes()
+                                      : pass.in[input].subspan(place * scale_bytes, scale_bytes);
+      };
+      band.old_scales = of_band(OldScales);
+      band.old_zero_points = of_band(OldZeroPoints);
       const Encoded result = encode(encoding, band);
       if (result == Encoded::OverGlobalScale)
         fail(
@@ -150,8 +156,26 @@ DataPtr matrix_scales(const Tensor& values, const RowEncoder& encoder) {
   return join(scales);
 }
 
+// Returns the scales and the zero points of integers, as far as the values may still lie on them.
+std::array<JobInput, 2> old_grids(const Tensor& values, const Tensor& like,
+                                  const RowEncoder& encoder) {
+  const Encoding& encoding = encoder.encoding;
+  std::array<JobInput, 2> grids{{{zero_data(0), 0}, {zero_data(0), 0}}};
+  if ((encoding.kind != CodeKind::Offset && encoding.kind != CodeKind::Signed) ||
+      encoding.global != GlobalScale::None || !is_plain_float(encoding.scale_dtype) ||
+      encoder.block_rows == 0 || values.shape() != like.shape())
+    return grids;
+  const uint64_t unit_bytes = encoder.unit_rows() / encoder.band_rows() * encoder.groups() *
+                              dtype_width(encoding.scale_dtype);
+  grids[0] = {find_part(*like.quantized(), PartRole::Scales)->data(), unit_bytes};
+  if (encoder.offsets != QuantFormat::Offsets::None)
+    grids[1] = {offsets_like_scales(like).data(), unit_bytes};
+  return grids;
+}
+
 // `values` have the orientation of the codes.
-Quantized encoded_rows(const Tensor& values, Quantized weight) {
+Quantized encoded_rows(const Tensor& values, const Tensor& like) {
+  Quantized weight = *like.quantized();
   const RowEncoder encoder = row_encoder(values, weight);
   const uint64_t rows = element_count(values.shape()) / encoder.columns;
   const uint64_t unit = encoder.unit_rows(), bands = unit / encoder.band_rows();
@@ -192,6 +216,7 @@ Quantized encoded_rows(const Tensor& values, Quantized weight) {
                  {factor, 0},
                  {part_or_nothing(PartRole::GroupIndex), 0}},
       .kernel = encoder};
+  std::ranges::copy(old_grids(values, like, encoder), std::back_inserter(spec.inputs));
   spec.pass_bytes = std::max(spec.pass_bytes, spec.inputs[0].unit_bytes);
   for (const Made& each : made)
     spec.outputs.push_back(
@@ -223,14 +248,11 @@ Tensor encode_codes(const Tensor& values, const Tensor& like) {
   std::iota(axes.begin(), axes.end(), 0);
   std::swap(axes.back(), axes[axes.size() - 2]);
 
-  Quantized weight = *like.quantized();
+  Quantized weight = encoded_rows(format.transposed ? permute(values, axes) : values, like);
   if (format.transposed) {
-    weight = encoded_rows(permute(values, axes), std::move(weight));
     // Its codes have an axis for the groups.
     const Shape& in_groups = like.quantized()->parts.front().tensor.shape();
     weight.parts.front().tensor = reshape(weight.parts.front().tensor, in_groups);
-  } else {
-    weight = encoded_rows(values, std::move(weight));
   }
   for (QuantizedPart& part : weight.parts)
     if (role_of(part) == PartRole::WeightShape && shape != like.shape())
