@@ -16,6 +16,7 @@ struct EncodeBand {
   std::span<int8_t> zero_points;  // Empty if the codes are symmetric.
   // For integers, the grids that the groups had before, or none. Both are in the scales' dtype.
   ConstBytes old_scales = {}, old_zero_points = {};
+  uint64_t first_row = 0;  // In the weight. It seeds the rounding.
 };
 
 enum class Encoded : uint8_t { Done, NotFinite, OverGlobalScale };
@@ -24,8 +25,11 @@ enum class Encoded : uint8_t { Done, NotFinite, OverGlobalScale };
 float code_range(CodeKind kind, unsigned bits);
 
 // The inverse of `decode` for FP8, FP4, and Offset or Signed codes. Each scale is fitted to the
-// extremes of its group as in compressed-tensors, but in F32. A group keeps its old grid unless the
-// new one is closer, since rounding onto another grid would add noise where nothing has changed.
+// extremes of its group as in compressed-tensors, but in F32.
+//
+// A group that still lies near its old grid keeps it, since another would add noise where nothing
+// has changed. Its values go up or down by a fixed draw, in proportion to how far they have moved,
+// because rounding to nearest would undo a small change such as an adapter's.
 Encoded encode(const Encoding& encoding, const EncodeBand& band);
 
 }  // namespace graftfs

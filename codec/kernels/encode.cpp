@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "codec/arithmetic.h"
@@ -25,6 +26,7 @@ class BandEncoder {
   BandEncoder(const Encoding& encoding, const EncodeBand& band)
       : encoding_(encoding),
         band_(band),
+        values_(band.values),
         half_(static_cast<float>(1U << (band.value_bits - 1))),
         groups_(band.scales.size() / dtype_width(encoding.scale_dtype)),
         low_(groups_),
@@ -33,13 +35,13 @@ class BandEncoder {
         zero_points_(groups_) {}
 
   Encoded run() {
-    if (!all_finite(Dtype::F32, std::as_bytes(band_.values))) return Encoded::NotFinite;
+    if (!all_finite(Dtype::F32, std::as_bytes(values_))) return Encoded::NotFinite;
     find_extremes();
     if (!band_.has_scales)
       if (const Encoded result = fit_scales(); result != Encoded::Done) return result;
     widen(encoding_.scale_dtype, band_.scales, scales_);
     fit_zero_points();
-    if (!band_.old_scales.empty()) keep_closer_grids();
+    if (!band_.old_scales.empty()) keep_near_grids();
     spread(scales_, zero_points_);
     std::ranges::transform(std::span(zero_points_).first(band_.zero_points.size()),
                            band_.zero_points.begin(),
@@ -50,8 +52,8 @@ class BandEncoder {
 
  private:
   void find_extremes() {
-    for (size_t row = 0; row < band_.values.size(); row += band_.columns) {
-      const float* values = &band_.values[row];
+    for (size_t row = 0; row < values_.size(); row += band_.columns) {
+      const float* values = &values_[row];
       for (size_t column = 0; column < band_.group_of.size(); ++column)
         take_extremes(band_.group_of[column], values[column], values[column]);
       if (!band_.group_of.empty()) continue;
@@ -135,58 +137,73 @@ class BandEncoder {
     });
   }
 
-  // Returns each group's squared error. Its sum has one order, whatever the width of the vectors.
-  std::vector<float> errors_of(const std::vector<float>& scales,
-                               const std::vector<float>& zero_points) {
-    spread(scales, zero_points);
-    std::vector<float> sums(groups_), codes(band_.columns + hn::Lanes(FloatTag()));
-    for (size_t row = 0; row < band_.values.size(); row += band_.columns) {
-      const float* values = &band_.values[row];
-      for_each_vector(band_.columns, [&](size_t i, size_t lanes) GRAFTFS_INLINE {
-        const Floats zero = load_floats(&zeros_[i], lanes);
-        const Floats shifted =
-            load_floats(values + i, lanes) / load_floats(&divisors_[i], lanes) + zero;
-        const Floats code = hn::Round(hn::Clamp(shifted, floats(-half_), floats(half_ - 1)));
-        hn::StoreU(code - zero, FloatTag(), &codes[i]);
-      });
-      for_each_run([&](size_t group, size_t first, size_t count) {
-        float sum = 0;
-        for (size_t i = first; i < first + count; ++i) {
-          const float error = codes[i] * scales[group] - values[i];
-          sum += error * error;
-        }
-        sums[group] += sum;
-      });
-    }
-    return sums;
+  // Returns a number in [0, 1) that depends only on the place. This is SplitMix64's mixer.
+  static float draw_at(uint64_t place) {
+    uint64_t bits = (place + 1) * 0x9E3779B97F4A7C15;
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
+    return static_cast<float>(static_cast<int32_t>(bits >> 40)) * 0x1p-24F;
   }
 
-  void keep_closer_grids() {
-    std::vector<float> old_scales(groups_), old_zeros(groups_);
-    widen(encoding_.scale_dtype, band_.old_scales, old_scales);
-    if (!band_.zero_points.empty()) widen(encoding_.scale_dtype, band_.old_zero_points, old_zeros);
-    const std::vector<float> fitted = errors_of(scales_, zero_points_),
-                             kept = errors_of(old_scales, old_zeros);
+  // Gives the groups that have barely moved their old grids, and moves their values onto those.
+  void keep_near_grids() {
+    std::vector<float> scales(groups_), zeros(groups_), distances(groups_), counts(groups_);
+    widen(encoding_.scale_dtype, band_.old_scales, scales);
+    if (!band_.zero_points.empty()) widen(encoding_.scale_dtype, band_.old_zero_points, zeros);
+    spread(scales, zeros);
+    moved_.resize(values_.size() + hn::Lanes(FloatTag()));
+    std::vector<float> draws(band_.columns + hn::Lanes(FloatTag())), squares(draws.size());
+    for (size_t row = 0; row < values_.size(); row += band_.columns) {
+      for (size_t i = 0; i < band_.columns; ++i)
+        draws[i] = draw_at(band_.first_row * band_.columns + row + i);
+      for_each_vector(band_.columns, [&](size_t i, size_t lanes) GRAFTFS_INLINE {
+        const Floats step = load_floats(&divisors_[i], lanes),
+                     zero = load_floats(&zeros_[i], lanes);
+        const Floats place = load_floats(&values_[row + i], lanes) / step + zero;
+        const Floats inside = hn::Clamp(place, floats(-half_), floats(half_ - 1));
+        const Floats below = hn::Floor(inside), off = place - hn::Round(inside);
+        const Floats code =
+            below + hn::IfThenElseZero(load_floats(&draws[i], lanes) < inside - below, floats(1));
+        hn::StoreU(off * off, FloatTag(), &squares[i]);
+        hn::StoreU((code - zero) * step, FloatTag(), &moved_[row + i]);
+      });
+      // The sums have one order, whatever the width of the vectors.
+      for_each_run([&](size_t group, size_t first, size_t count) {
+        distances[group] =
+            std::accumulate(&squares[first], &squares[first + count], distances[group]);
+        counts[group] += static_cast<float>(count);
+      });
+    }
+    // In squared steps, values that have nothing to do with a grid are 1/12 from it on average.
+    // The lowest zero point is left out, as in fit_scales.
+    const auto is_kept = [&](size_t group) {
+      return scales[group] != 0 && std::isfinite(scales[group]) &&
+             distances[group] < counts[group] / 24 && std::abs(zeros[group]) < half_;
+    };
     const size_t width = dtype_width(encoding_.scale_dtype);
     for (size_t group = 0; group < groups_; ++group) {
-      // The lowest zero point is left out, as in fit_scales.
-      if (!(kept[group] <= fitted[group] && std::abs(old_zeros[group]) < half_)) continue;
-      scales_[group] = old_scales[group];
-      zero_points_[group] = old_zeros[group];
+      if (!is_kept(group)) continue;
+      scales_[group] = scales[group];
+      zero_points_[group] = zeros[group];
       std::copy_n(&band_.old_scales[group * width], width, &band_.scales[group * width]);
     }
+    for (size_t row = 0; row < values_.size(); row += band_.columns)
+      for_each_run([&](size_t group, size_t first, size_t count) {
+        if (!is_kept(group)) std::copy_n(&values_[row + first], count, &moved_[row + first]);
+      });
+    values_ = std::span(moved_).first(values_.size());
   }
 
   void write_codes() {
     const CodeKind kind = encoding_.kind;
     const float offset = kind == CodeKind::Offset ? half_ : 0;
     CodeTile tile;
-    for (size_t done = 0, count = 0; done < band_.values.size(); done += count) {
+    for (size_t done = 0, count = 0; done < values_.size(); done += count) {
       const size_t column = done % band_.columns;
       count = std::min(kTileCodes, band_.columns - column);
       for_each_vector(count, [&](size_t i, size_t lanes) GRAFTFS_INLINE {
-        const Floats quotient = load_floats(&band_.values[done + i], lanes) /
-                                load_floats(&divisors_[column + i], lanes);
+        const Floats quotient =
+            load_floats(&values_[done + i], lanes) / load_floats(&divisors_[column + i], lanes);
         const Floats shifted = quotient + load_floats(&zeros_[column + i], lanes);
         store_codes(
             kind == CodeKind::E4M3 ? e4m3_code(quotient)
@@ -202,6 +219,8 @@ class BandEncoder {
 
   const Encoding& encoding_;
   const EncodeBand& band_;
+  std::span<const float> values_;  // Those of the band, or `moved_`.
+  std::vector<float> moved_;
   float half_;
   size_t groups_;
   std::vector<float> low_, high_, scales_, zero_points_;  // For each group.

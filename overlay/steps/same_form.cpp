@@ -90,8 +90,8 @@ void report_rounding(const Tensors& forms, Diagnostics& diagnostics) {
   if (is_coarse)
     diagnostics.report(
         code::kRoundedChange,
-        "{} got fewer than 8 bits again, which can round most of a small change "
-        "away; `diff --values` says how much of it survives, and a scheme of 8 bits keeps more",
+        "{} got fewer than 8 bits again, which can round a small change away, or add noise to it; "
+        "`diff --values` says how much of it survives, and a scheme of 8 bits keeps more",
         count_of(forms.size(), "changed weight"));
   else if (!forms.empty())
     diagnostics.report(code::kStepNote,

@@ -62,6 +62,29 @@ TEST(Encode, DecodingComesWithinHalfAStepAndEveryTargetAgrees) {
   }
 }
 
+TEST(Encode, ASmallMoveSurvivesOnTheOldGridAndEveryTargetAgrees) {
+  constexpr size_t kColumns = 40'001;
+  const float scale = -0.5F, move = 0.05F;
+  std::vector<float> values(kColumns);
+  for (size_t i = 0; i < kColumns; ++i) values[i] = (static_cast<float>(i % 9) - 4 + move) * scale;
+  std::vector<int8_t> first;
+  on_every_target([&] {
+    std::vector<int8_t> codes(kColumns);
+    float kept = 0;
+    EncodeBand band{.columns = kColumns, .values = values, .value_bits = 8};
+    band.codes = std::as_writable_bytes(std::span(codes));
+    band.scales = std::as_writable_bytes(std::span(&kept, 1));
+    band.old_scales = std::as_bytes(std::span(&scale, 1));
+    ASSERT_EQ(encode({CodeKind::Signed, 8, kColumns, Dtype::F32, Dtype::F32}, band), Encoded::Done);
+    EXPECT_EQ(kept, scale);
+    int moved = 0;
+    for (size_t i = 0; i < kColumns; ++i) moved += codes[i] - (static_cast<int>(i % 9) - 4);
+    EXPECT_NEAR(moved, move * kColumns, 150);
+    if (first.empty()) first = codes;
+    EXPECT_EQ(codes, first);
+  });
+}
+
 TEST(Encode, RefusesWhatItCannotHold) {
   const Encoding nvfp4{CodeKind::E2M1, 4, 16, Dtype::F8_E4M3, Dtype::F32, GlobalScale::Multiplies};
   const auto result_for = [&](float value) {

@@ -145,13 +145,13 @@ def test_changed_weights_are_encoded_for_auto_round(written, tmp_path, run):
 
 @pytest.mark.parametrize("run", EACH_RUN)
 def test_a_slight_change_leaves_the_weights_on_their_grid(written, tmp_path, run):
-    change = {"scale": {"tensors": "*_proj.weight", "value": 1.001}}
+    change = {"scale": {"tensors": "*_proj.weight", "value": 1.00001}}
     ours = assert_read_alike(
         exported(tmp_path / "same", written[run], DECODE, change, SAME), tmp_path
     )
     for name, weight in decoded(written[run], tmp_path / "before").items():
         if name.endswith("_proj.weight"):
-            assert distance(ours[name], weight) < 0.003, name
+            assert distance(ours[name], weight) < 0.01, name
 
 
 @pytest.mark.parametrize("run", ["gptq", "auto-round", "awq"])

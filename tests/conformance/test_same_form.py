@@ -112,16 +112,21 @@ def test_a_changed_weight_is_as_close_as_compressed_tensors_makes_it(tmp_path, n
     assert distance(layer.weight.data, wanted) < 1.03 * distance(theirs.weight.data, wanted)
 
 
-@pytest.mark.parametrize("scheme", ["w4a16", "w8a16"])
-def test_a_slight_change_adds_no_noise_and_keeps_the_config(tmp_path, scheme):
-    name = "model.layers.0.mlp.up_proj.weight"
+@pytest.mark.parametrize(("scheme", "step"), [("w4a16", 0.36), ("w8a16", 0.021)])
+def test_a_slight_change_survives_with_little_noise_and_the_config_stays(tmp_path, scheme, step):
+    name, change = "model.layers.0.mlp.up_proj.weight", step / 50
     config = {"model_type": "llama", "dtype": "float16"}
-    values = np.random.default_rng(0).standard_normal((70, 256)).astype(np.float16)
+    values = np.random.default_rng(0).standard_normal((1030, 256)).astype(np.float16)
     plain = write_model(tmp_path / "plain", {name: values}, config=config)
     source = exported(tmp_path / "source", plain, {"quantize": scheme})
-    out = exported(tmp_path / "out", source, DECODE, scale(name, 1.001), SAME)
-    assert distance(values_of(out)[name], values_of(source)[name]) < 0.003
+    steps = DECODE, {"add": {"tensors": name, "value": change}}, SAME
+    out = exported(tmp_path / "out", source, *steps)
+    moved = values_of(out)[name] - values_of(source)[name]
+    assert moved.mean().item() == pytest.approx(change, rel=0.1)
+    # A new grid would add 0.29 steps.
+    assert moved.std() < 0.18 * step
     assert read_config(out) == read_config(source)
+    graftfs("diff", out, recipe(tmp_path, source, *steps), "--threads", "1")
 
 
 def modelopt():

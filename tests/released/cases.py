@@ -150,6 +150,7 @@ CASES: dict[str, Recipe] = {
     },
     **{f"dequantize-{name}": dequantized(name) for name in stored_formats()},
     **{f"same-{name}": view(name, *HALVED) for name in (*stored_formats(), "q8")},
+    "same-slightly": view("awq", HALVED[0], {"scale": {"tensors": "*", "value": 1.01}}, HALVED[2]),
     **{f"repack-awq-{to}": view("awq", {"repack": to}) for to in ("compressed-tensors", "mlx")},
     "repack-modelopt": view("modelopt-nvfp4", {"repack": "compressed-tensors"}),
     **{

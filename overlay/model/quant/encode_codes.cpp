@@ -105,6 +105,7 @@ struct RowEncoder {
         return pass.in[input].empty() ? ConstBytes()
                                       : pass.in[input].subspan(place * scale_bytes, scale_bytes);
       };
+      band.first_row = pass.first * unit_rows() + row;
       band.old_scales = of_band(OldScales);
       band.old_zero_points = of_band(OldZeroPoints);
       const Encoded result = encode(encoding, band);
