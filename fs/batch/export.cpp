@@ -18,7 +18,9 @@
 #include "base/mount_table.h"
 #include "base/parallel.h"
 #include "base/progress.h"
+#include "base/text.h"
 #include "fs/batch/batch.h"
+#include "overlay/source/file_names.h"
 
 namespace graftfs {
 namespace {
@@ -267,6 +269,8 @@ void warn_of_closed_file(const Plan& plan, const Path& folder) {
   std::optional<mode_t> of_all_weights;
   mode_t of_any = 0;
   for (const auto& [path, file] : files_by_path(plan)) {
+    // No loader reads these, such as the private .cache of a download from the Hub.
+    if (path.starts_with('.') || contains(path, "/.") || describes_training(file->path)) continue;
     const mode_t mode = modes[path] = File(folder / path, O_PATH).status().st_mode & 0777U;
     of_any |= mode;
     if (!file->tensors.empty()) of_all_weights = of_all_weights.value_or(mode) & mode;

@@ -26,6 +26,14 @@ def test_a_trainers_private_shards_stay_private_without_a_warning(model, tmp_pat
     }  # fmt: skip
 
 
+def test_private_files_that_no_loader_reads_get_no_warning(model, tmp_path):
+    for name in (".cache/huggingface/trees/commit.json", "trainer_state.json"):
+        (model / name).parent.mkdir(parents=True, exist_ok=True)
+        (model / name).touch(0o600)
+    assert graftfs("export", model, tmp_path / "out", umask=0o022).stderr == ""
+    assert (tmp_path / "out" / "trainer_state.json").stat().st_mode & 0o777 == 0o600
+
+
 def test_a_private_file_is_reported_where_others_would_expect_to_load_the_model(model, tmp_path):
     (model / "config.json").chmod(0o600)
     said = graftfs("export", model, tmp_path / "out", "--strict", umask=0o022).stderr
