@@ -272,6 +272,8 @@ void Planner::refuse_if_misordered(const ViewRecipe& recipe, const StepCall& fai
     return is_one_of(call.name.text(), {"quantize", "repack"});
   };
   const auto first = std::ranges::find_if(recipe.steps, encodes);
+  // Elsewhere, `expect` would check another model.
+  if (failed.name.text() == "expect") return;
   if (encodes(failed) || first == recipe.steps.end() || &*first > &failed) return;
   ViewRecipe swapped = recipe;
   std::stable_partition(swapped.steps.begin(), swapped.steps.end(), std::not_fn(encodes));
