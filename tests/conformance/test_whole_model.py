@@ -4,10 +4,19 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import transformers
-from harness import diagnostic_codes, graftfs, read_config, refusal, report, write_recipe
+from harness import (
+    diagnostic_codes,
+    graftfs,
+    read_config,
+    refusal,
+    report,
+    write_model,
+    write_recipe,
+)
 from safetensors.torch import load_file, save_file
 from tiny_models import load, logits, make
 
@@ -218,6 +227,14 @@ def test_what_trainers_leave_is_found_in_a_family_without_an_inventory(tmp_path,
     assert diagnostic_codes(wrapped) == ["missing-weights"]
     flat = saved("llama", tmp_path / "c", changed(UP, torch.flatten))
     assert diagnostic_codes(flat / "model.safetensors") == ["weight-shape"]
+
+
+def test_an_empty_weight_is_found_where_the_config_implies_no_shape(tmp_path):
+    config = transformers.InternVLConfig().to_dict()
+    config["architectures"] = ["InternVLForConditionalGeneration"]
+    name = "vision_tower.embeddings.patch_embeddings.projection.weight"
+    model = write_model(tmp_path / "model", {name: np.zeros(0, np.float32)}, config=config)
+    assert "weight-shape" in diagnostic_codes(model)
 
 
 def test_a_packed_weight_counts_by_its_codes_and_not_by_its_scales(tmp_path, saved):

@@ -151,6 +151,7 @@ class StockTaking {
     if (is_past(implied, 0, found.layer)) return;
     if (!is_past(implied, 1, found.entry)) held_[&implied][found.layer].push_back(found.entry);
     if (implied.is_in_memory && is_routed_expert(name)) as_in_memory_.insert(found.layer);
+    if (!implied.shape) found_.unmeasured.push_back(&entry);
     if (!is_stranger && !has_its_shape(entry, implied))
       found_.misshapen.emplace_back(&entry, &implied);
   }

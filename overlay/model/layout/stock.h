@@ -20,8 +20,9 @@ struct Stock {
 
   std::vector<Shortage> missing;
   std::vector<std::pair<Entry, const ImpliedTensor*>> misshapen;
-  std::vector<Entry> strangers;  // The inventory has no such names.
-  std::vector<Entry> unused;     // Weights of a layer that a loader has no place for.
+  std::vector<Entry> strangers;   // The inventory has no such names.
+  std::vector<Entry> unmeasured;  // Those whose shape the inventory lacks.
+  std::vector<Entry> unused;      // Weights of a layer that a loader has no place for.
 };
 
 // How far a model may stray from the form that transformers saves.

@@ -217,8 +217,10 @@ void check_whole_model(const Checkpoint& model, const ModelLayout& layout, bool 
   }
   const Stock stock = take_stock(model.tensors, layout, *inventory, leeway);
   report_misshapen(stock, diagnostics);
-  for (const auto* stranger : stock.strangers)
-    if (!stock.misshapen.empty() || check_ungathered(*stranger, layout, diagnostics)) break;
+  bool is_misshapen = !stock.misshapen.empty();
+  for (const auto* unchecked : {&stock.strangers, &stock.unmeasured})
+    for (const auto* entry : *unchecked)
+      is_misshapen = is_misshapen || check_ungathered(*entry, layout, diagnostics);
   report_missing(stock, *inventory, true, diagnostics);
   // These two loaders read only the language model.
   if (!has_own_names && layout.loader() != Loader::LlamaCpp)
