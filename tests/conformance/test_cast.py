@@ -50,5 +50,5 @@ def test_overflow_is_an_error(tmp_path):
 def test_refusals(tmp_path):
     source = write_model(tmp_path / "source", decoder(1))
     assert "expected one of bf16, " in refused(tmp_path, source, {"cast": "f64"})
-    assert "dequantize" in refused(tmp_path, source, {"quantize": "fp8"}, {"cast": "f16"})
+    assert "swap the two" in refused(tmp_path, source, {"quantize": "fp8"}, {"cast": "f16"})
     assert "no tensor is quantized" in refused(tmp_path, source, {"dequantize": "f16"})

@@ -290,6 +290,6 @@ def test_a_source_that_was_broken_already_is_only_warned_of(tmp_path, saved):
 
 def test_an_unknown_code_is_refused(tmp_path, saved):
     source = saved("llama", tmp_path / "m")
-    assert "broken-result" in refusal("plan", source, "--allow", "everything")
+    assert "help codes" in refusal("plan", source, "--allow", "everything")
     recipe = write_recipe(tmp_path / "recipe.json", {"from": source, "allow": ["everything"]})
     assert "broken-result" in refusal("plan", recipe)
