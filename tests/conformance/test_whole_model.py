@@ -292,4 +292,4 @@ def test_an_unknown_code_is_refused(tmp_path, saved):
     source = saved("llama", tmp_path / "m")
     assert "help codes" in refusal("plan", source, "--allow", "everything")
     recipe = write_recipe(tmp_path / "recipe.json", {"from": source, "allow": ["everything"]})
-    assert "broken-result" in refusal("plan", recipe)
+    assert "help codes" in refusal("plan", recipe)
